@@ -1,0 +1,3 @@
+from nemo_rl_moe.cli import main
+
+main()

@@ -1,0 +1,9 @@
+"""Recipes: their types, loading, and the steps that write them onto a backend's configuration."""
+
+from nemo_rl_moe.config.apply import _apply_moe_config
+from nemo_rl_moe.config.loading import load_recipe
+from nemo_rl_moe.config.schema.megatron import MegatronConfig
+from nemo_rl_moe.config.schema.policy import PolicyConfig
+from nemo_rl_moe.errors import RecipeError
+
+__all__ = ["MegatronConfig", "PolicyConfig", "RecipeError", "_apply_moe_config", "load_recipe"]

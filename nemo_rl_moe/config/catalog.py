@@ -1,0 +1,35 @@
+"""Find recipes, and the files that they name."""
+
+import os
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel carries the recipes inside the package; a checkout has them beside it.
+SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
+
+
+def shipped_recipes() -> dict[str, Path]:
+    """The recipes that can run. `base` is only a parent."""
+    return dict(sorted((path.stem, path) for path in SHIPPED.glob("*.yaml") if path.stem != "base"))
+
+
+def find_recipe(name: str, folder: Path) -> Path | None:
+    """A path from `folder`, or else a shipped recipe's name."""
+    path = folder / os.path.expanduser(name)
+    shipped = SHIPPED / f"{name.removesuffix('.yaml')}.yaml"
+    if os.path.exists(path) and not os.path.isdir(path):
+        return path
+    return shipped if "/" not in name and os.path.isfile(shipped) else None
+
+
+def display_name(path: Path) -> str:
+    """Relative where the file is below the working folder."""
+    path = Path(os.path.abspath(path))
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def find_named_file(name: str, stated_in: Path | None) -> Path | None:
+    """Look from the working folder, then from the stating recipe's folder upward, then among the shipped files."""
+    folders = [Path.cwd(), *(stated_in.resolve().parents if stated_in else ()), SHIPPED]
+    paths = (folder / os.path.expanduser(name) for folder in folders)
+    return next((path for path in paths if os.path.exists(path)), None)

@@ -1,0 +1,88 @@
+"""The table of keys, read from the marks on the schema's types."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Annotated, Any, cast, get_args, get_origin
+
+from typing_extensions import get_type_hints, is_typeddict
+
+from nemo_rl_moe.config.schema.marks import UNSET, Honoured, Mark
+from nemo_rl_moe.config.schema.run import Recipe
+
+
+@dataclass(frozen=True)
+class Key:
+    annotation: Any
+    mark: Mark | None  # None for a plain section
+    children: Mapping[str, "Key"]
+
+    @property
+    def nullable(self) -> bool:
+        return type(None) in get_args(self.annotation)
+
+    @property
+    def default(self) -> Any:
+        return self.mark.default if isinstance(self.mark, Honoured) else UNSET
+
+
+@cache
+def keys_of(section: type = Recipe) -> Mapping[str, Key]:
+    keys = {}
+    for name, hint in get_type_hints(section, include_extras=True).items():
+        mark, annotation = None, hint
+        if get_origin(hint) is Annotated:
+            base, *constraints, mark = get_args(hint)
+            annotation = Annotated[base, *constraints] if constraints else base
+        inner = [kind for kind in (annotation, *get_args(annotation)) if is_typeddict(kind)]
+        keys[name] = Key(annotation, mark, keys_of(inner[0]) if inner else {})
+    return keys
+
+
+def all_keys(keys: Mapping[str, Key] | None = None, prefix: str = "") -> Iterator[tuple[str, Key]]:
+    """Every key by its dotted name, a section before what it holds."""
+    for name, key in (keys_of() if keys is None else keys).items():
+        yield prefix + name, key
+        yield from all_keys(key.children, f"{prefix}{name}.")
+
+
+def with_defaults(recipe: Recipe) -> Recipe:
+    """The settings that a run uses: the recipe, plus the defaults of the keys that are ours.
+
+    Backend keys have no default here, so they stay absent. A null withdraws a key that does not take one.
+    """
+    return cast(Recipe, _filled(recipe, keys_of()))
+
+
+def _filled(stated: Mapping[str, Any], keys: Mapping[str, Key]) -> dict[str, Any]:
+    filled = {}
+    for name, key in keys.items():
+        value = stated.get(name)
+        if key.mark is None:
+            filled[name] = _filled(value or {}, key.children)
+        elif value is not None or (name in stated and key.nullable):
+            filled[name] = copy.deepcopy(value)
+        elif key.default is not UNSET:
+            filled[name] = copy.copy(key.default)
+    return filled
+
+
+def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The dotted name and value of everything in nested mappings. A list is one value."""
+    if isinstance(value, Mapping) and (value or not path):
+        for name, item in value.items():
+            yield from leaves(item, f"{path}.{name}" if path else str(name))
+    else:
+        yield path, value
+
+
+def lookup(tree: Any, path: str, default: Any = None) -> Any:
+    for name in path.split("."):
+        if isinstance(tree, list) and name.isdigit() and int(name) < len(tree):
+            tree = tree[int(name)]
+        elif isinstance(tree, Mapping) and name in tree:
+            tree = tree[name]
+        else:
+            return default
+    return tree

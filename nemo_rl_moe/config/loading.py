@@ -1,0 +1,84 @@
+"""From a recipe's name and overrides to its values, and where each came from."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, cast
+
+from nemo_rl_moe.config.catalog import find_named_file
+from nemo_rl_moe.config.interpolation import resolve
+from nemo_rl_moe.config.keys import lookup, with_defaults
+from nemo_rl_moe.config.merging import Statement, merge_recipe
+from nemo_rl_moe.config.schema.run import Recipe
+from nemo_rl_moe.config.validation import validate
+from nemo_rl_moe.errors import Finding, Level, RecipeError
+
+
+@dataclass
+class LoadedRecipe:
+    values: Recipe  # what is stated and valid
+    shown: dict[str, Any]  # what is stated, safe to print or save
+    secrets: dict[str, Any]
+    statements: dict[str, list[Statement]]
+    findings: list[Finding]
+    unsupplied: frozenset[str]  # keys that wait for a value: `???`, or an unset variable
+
+    @cached_property
+    def settings(self) -> Recipe:
+        return with_defaults(self.values)
+
+    def statement(self, key: str) -> Statement | None:
+        """What holds for `key`. An item of a list is placed at the list, where it has no line of its own."""
+        if said := self.statements.get(key):
+            return said[-1]
+        parent = key.rpartition(".")[0]
+        return self.statement(parent) if any(part.isdigit() for part in key.split(".")) else None
+
+    def source(self, key: str) -> str:
+        statement = self.statement(key)
+        return statement.source if statement else ""
+
+    def finding(self, level: Level, key: str, message: str) -> Finding:
+        return Finding(level, key, self.redact(message), self.source(key))
+
+    def redact(self, text: str) -> str:
+        """Put the reference back wherever `text` quotes a text that came from the environment."""
+        for key, value in self.secrets.items():
+            if isinstance(value, str) and len(value) > 3:
+                text = text.replace(value[:80], str(lookup(self.shown, key))).replace(value[80:] or "\0", "")
+        return text
+
+    def find_file(self, key: str) -> Path | None:
+        statement = self.statement(key)
+        return find_named_file(lookup(self.values, key), statement.file if statement else None)
+
+
+def read_recipe(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> LoadedRecipe:
+    """Load as much as can be loaded. Only an unreadable file raises; other faults become `findings`."""
+    merged = merge_recipe(name, overrides)
+    resolved = resolve(merged.tree)
+    problems = resolved.missing | resolved.broken
+    values, invalid = validate(resolved.values, problems)
+    recipe = LoadedRecipe(
+        cast(Recipe, values),
+        resolved.shown,
+        resolved.secrets,
+        merged.statements,
+        merged.warnings,
+        frozenset(resolved.missing.keys() - invalid.keys()),
+    )
+    recipe.findings += [recipe.finding("error", key, message) for key, message in (problems | invalid).items()]
+    return recipe
+
+
+def load_recipe(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
+    """A shipped recipe or a file, with its parents and `KEY=VALUE` overrides, as nested dicts of the stated keys.
+
+    Raises RecipeError for an unknown key, a wrong type or a missing value. Whether it can run is `check`'s question.
+    """
+    recipe = read_recipe(name, overrides)
+    if errors := [finding for finding in recipe.findings if finding.blocks]:
+        raise RecipeError(errors)
+    return recipe.values

@@ -1,0 +1,88 @@
+"""`data` and `env`."""
+
+from typing import Annotated, Any, Literal
+
+from typing_extensions import TypedDict
+
+from nemo_rl_moe.config.schema.marks import (
+    BelowOne,
+    Count,
+    Flag,
+    Honoured,
+    NoEffect,
+    Open,
+    Positive,
+    Size,
+    Text,
+    Unsupported,
+    section,
+)
+
+_MISPLACED = NoEffect("only the key of this name under data.train, data.validation or data.default is read", loud=True)
+_SUPERVISED = NoEffect("it configures supervised data")
+_OTHER_ENVIRONMENT = NoEffect("that environment is not built")
+
+
+@section
+class SourceConfig(TypedDict, total=False):
+    dataset_name: Annotated[Text, Honoured("A known data set, or ResponseDataset (also when absent) for your own.")]
+    data_path: Annotated[Text | None, Honoured("A file or hub data set; with a known name, a local copy of it.")]
+    subset: Annotated[Text | None, Honoured("The hub data set's configuration.")]
+    split: Annotated[Text | None, Honoured("The hub data set's split.")]
+    input_key: Annotated[Text, Honoured("The prompt's column; `input` when absent.")]
+    output_key: Annotated[Text, Honoured("The answer's column; `output` when absent.")]
+    prompt_file: Annotated[Text | None, Honoured("A text in which `{}` stands for the prompt.")]
+    system_prompt_file: Annotated[Text | None, Honoured("The system message.")]
+    env_name: Annotated[Text, Honoured("The reward: math (also when absent), exact_match or position_match.")]
+    split_validation_size: Annotated[BelowOne, Honoured("The share of a training source held out for validation.")]
+    seed: Annotated[Count, Honoured("Seeds that split; grpo.seed when absent.")]
+    repeat: Annotated[Size, Honoured("Use each row this many times.")]
+    processor: Annotated[Text, NoEffect("every prompt goes through prompt_file and the chat template")]
+
+
+Sources = SourceConfig | list[SourceConfig] | None
+
+
+@section
+class DataConfig(TypedDict, total=False):
+    train: Annotated[Sources, Honoured("The training prompts: one source or a list. Required.")]
+    validation: Annotated[Sources, Honoured("The validation prompts: one source or a list.", None)]
+    default: Annotated[SourceConfig | None, Honoured("What a source does not state itself.", None)]
+    max_input_seq_length: Annotated[Size | None, Honoured("Longer prompts are skipped and counted.", None)]
+    shuffle: Annotated[Flag, Honoured("Shuffle the training prompts each epoch.", True)]
+
+    num_workers: Annotated[Count, NoEffect("prompts are encoded on the driver as they are drawn")]
+    use_multiple_dataloader: Annotated[Flag, Unsupported("List the sources under data.train; they are mixed.")]
+    num_prompts_per_dataloader: Annotated[Any, NoEffect("it configures use_multiple_dataloader")]
+    custom_dataloader: Annotated[Any, NoEffect("it configures use_multiple_dataloader")]
+    dataset_name: Annotated[Text, _MISPLACED]
+    prompt_file: Annotated[Text, _MISPLACED]
+    system_prompt_file: Annotated[Text, _MISPLACED]
+    add_bos: Annotated[Flag, _SUPERVISED]
+    add_eos: Annotated[Flag, _SUPERVISED]
+    add_generation_prompt: Annotated[Flag, _SUPERVISED]
+
+
+@section
+class MathConfig(TypedDict, total=False):
+    num_workers: Annotated[Size, Honoured("The most scoring processes; never more than the cores.", 8)]
+    timeout_seconds: Annotated[Positive, Honoured("A slower verdict scores 0, and counts as a timeout.", 10)]
+    math_verify_impl: Annotated[
+        Literal["hf_math_verify", "dapo_math_verify"],
+        Honoured("Find the answer anywhere in the completion, or only after its last `Answer:`.", "hf_math_verify"),
+    ]
+    verifier_type: Annotated[Text, Unsupported("Only the maths verifier is built.", ("math",))]
+
+
+@section
+class EnvConfig(TypedDict, total=False):
+    math: MathConfig
+    dapo: Annotated[Open, NoEffect("DAPO's verifier is env.math.math_verify_impl=dapo_math_verify")]
+    should_use_nemo_gym: Annotated[Flag, Unsupported("NeMo Gym is not built; set it to false.")]
+    should_log_nemo_gym_responses: Annotated[Flag, _OTHER_ENVIRONMENT]
+    nemo_gym: Annotated[Open, _OTHER_ENVIRONMENT]
+    code: Annotated[Open, _OTHER_ENVIRONMENT]
+    code_jaccard: Annotated[Open, _OTHER_ENVIRONMENT]
+    math_multi_reward: Annotated[Open, _OTHER_ENVIRONMENT]
+    reward_model: Annotated[Open, _OTHER_ENVIRONMENT]
+    sliding_puzzle_game: Annotated[Open, _OTHER_ENVIRONMENT]

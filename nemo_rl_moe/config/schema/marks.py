@@ -1,0 +1,91 @@
+"""The marks that classify a key, and the value types that keys share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field, with_config
+
+UNSET: Any = ...
+
+
+@dataclass(frozen=True, eq=False)
+class Honoured:
+    """The trainer acts on the key. `refuses` maps values that NeMo RL takes, and we do not, to advice."""
+
+    doc: str
+    default: Any = UNSET
+    refuses: Mapping[Any, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Backend(Honoured):
+    """Written by the apply step `step` onto the Megatron field of the same name. It never has a default of ours."""
+
+    step: str = ""
+    takes_none: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class NoEffect:
+    """Accepted and reported. `loud` makes it a warning when switched on, since the user would miss something."""
+
+    reason: str
+    loud: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Unsupported:
+    """Refused when switched on. A section is switched by its `enabled` key, or else by any value in it."""
+
+    advice: str
+    off: tuple[Any, ...] = ()
+
+
+Mark = Honoured | NoEffect | Unsupported
+
+section = with_config(ConfigDict(extra="forbid", strict=True, allow_inf_nan=False))
+
+
+def _number(value: Any) -> Any:
+    """Quoted numbers and environment variables arrive as text."""
+    if isinstance(value, str):
+        for kind in (int, float):
+            try:
+                return kind(value)
+            except ValueError:
+                continue
+    return value
+
+
+def _whole(value: Any) -> Any:
+    """`1e3` and the result of `div` are floats."""
+    value = _number(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _switch(value: Any) -> Any:
+    return {"true": True, "false": False}.get(value.lower(), value) if isinstance(value, str) else value
+
+
+def _text(value: Any) -> Any:
+    """A folder or a column may be named `2026`."""
+    return str(value) if type(value) is int else value
+
+
+Flag = Annotated[bool, BeforeValidator(_switch)]
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
+Integer = Annotated[int, BeforeValidator(_whole)]
+Count = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
+Size = Annotated[int, Field(ge=1, le=2**40), BeforeValidator(_whole)]
+Real = Annotated[float, BeforeValidator(_number)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_number)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_number)]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
+BelowOne = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
+TopP = Annotated[float, Field(gt=0, le=1), BeforeValidator(_number)]
+Precision = Literal["float32", "bfloat16", "float16"]
+Open = dict[str, Any] | None
+
+NEEDS_TE = NoEffect("it is a Transformer Engine or Apex kernel, and neither is used")
+OTHER_ENGINE = NoEffect("it configures another generation engine")

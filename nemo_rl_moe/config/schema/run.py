@@ -1,0 +1,81 @@
+"""`logger`, `checkpointing`, `cluster`, and the recipe as a whole."""
+
+from typing import Annotated, Any, Literal
+
+from typing_extensions import TypedDict
+
+from nemo_rl_moe.config.schema.algorithm import GRPOConfig, LossConfig
+from nemo_rl_moe.config.schema.data import DataConfig, EnvConfig
+from nemo_rl_moe.config.schema.marks import Count, Flag, Honoured, NoEffect, Open, Size, Text, Unsupported, section
+from nemo_rl_moe.config.schema.policy import PolicyConfig
+
+_NO_TRACKER = NoEffect("metrics go to metrics.jsonl only", loud=True)
+_TRACKER_DETAIL = NoEffect("metrics go to metrics.jsonl only")
+_NO_MONITOR = NoEffect("GPU use is not sampled")
+_NO_PORTS = NoEffect("ranks meet through a file")
+_NO_CHECKPOINTS = NoEffect("checkpoints are not written yet")
+_OTHER_TRAINING = Unsupported("Only GRPO and DAPO recipes run here; use NeMo RL for this one.")
+
+
+@section
+class LoggerConfig(TypedDict, total=False):
+    log_dir: Annotated[Text, Honoured("Where metrics.jsonl and the resolved recipe go.", "logs")]
+    num_val_samples_to_print: Annotated[Count, Honoured("Completions shown after each validation.", 0)]
+    wandb_enabled: Annotated[Flag, _NO_TRACKER]
+    tensorboard_enabled: Annotated[Flag, _NO_TRACKER]
+    mlflow_enabled: Annotated[Flag, _NO_TRACKER]
+    swanlab_enabled: Annotated[Flag, _NO_TRACKER]
+    wandb: Annotated[Open, _TRACKER_DETAIL]
+    tensorboard: Annotated[Open, _TRACKER_DETAIL]
+    mlflow: Annotated[Open, _TRACKER_DETAIL]
+    swanlab: Annotated[Open, _TRACKER_DETAIL]
+    monitor_gpus: Annotated[Flag, _NO_MONITOR]
+    gpu_monitoring: Annotated[Open, _NO_MONITOR]
+
+
+@section
+class CheckpointConfig(TypedDict, total=False):
+    enabled: Annotated[Flag, NoEffect("checkpoints are not written yet, so the trained weights are lost", loud=True)]
+    checkpoint_dir: Annotated[Text, _NO_CHECKPOINTS]
+    save_period: Annotated[Size, _NO_CHECKPOINTS]
+    keep_top_k: Annotated[Size, _NO_CHECKPOINTS]
+    metric_name: Annotated[Text, _NO_CHECKPOINTS]
+    higher_is_better: Annotated[Flag, _NO_CHECKPOINTS]
+    checkpoint_must_save_by: Annotated[Text, _NO_CHECKPOINTS]
+    save_optimizer: Annotated[Flag, _NO_CHECKPOINTS]
+    model_save_format: Annotated[Text, _NO_CHECKPOINTS]
+    save_consolidated: Annotated[Flag, _NO_CHECKPOINTS]
+    pretrained_checkpoint: Annotated[Any, Unsupported("Convert it to Hugging Face form for policy.model_name.")]
+
+
+@section
+class ClusterConfig(TypedDict, total=False):
+    num_nodes: Annotated[Size, Honoured("Nodes.", 1)]
+    gpus_per_node: Annotated[Size, Honoured("Ranks on each node.", 1)]
+    device: Annotated[Literal["cuda", "cpu"], Honoured("On cpu, a rank is a process.", "cuda")]
+    segment_size: Annotated[Size, NoEffect("ranks are ordered by node and GPU, not by NVLink domain")]
+    master_port_range_low: Annotated[Size, _NO_PORTS]
+    master_port_range_high: Annotated[Size, _NO_PORTS]
+
+
+@section
+class Recipe(TypedDict, total=False):
+    grpo: GRPOConfig
+    loss_fn: LossConfig
+    policy: PolicyConfig
+    data: DataConfig
+    env: EnvConfig
+    logger: LoggerConfig
+    checkpointing: CheckpointConfig
+    cluster: ClusterConfig
+
+    reward_penalties: Annotated[Open, Unsupported("These penalties belong to NeMo Gym; set each to false.")]
+    data_plane: Annotated[Open, Unsupported("Batches travel through Ray; set data_plane.enabled=false.")]
+    async_rl: Annotated[Open, Unsupported("Rollouts are synchronous; set async_rl=null.")]
+    on_policy_distillation: Annotated[Open, _OTHER_TRAINING]
+    distillation: Annotated[Open, _OTHER_TRAINING]
+    teacher: Annotated[Open, _OTHER_TRAINING]
+    sft: Annotated[Open, _OTHER_TRAINING]
+    dpo: Annotated[Open, _OTHER_TRAINING]
+    rm: Annotated[Open, _OTHER_TRAINING]
+    ppo: Annotated[Open, _OTHER_TRAINING]

@@ -1,0 +1,63 @@
+"""What can go wrong, in the forms that the command line reports without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+Level = Literal["error", "unsupported", "warning", "note"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing to say about a recipe. `source` is `file:line`, `command line`, or empty."""
+
+    level: Level
+    key: str
+    message: str
+    source: str = ""
+
+    @property
+    def blocks(self) -> bool:
+        return self.level in ("error", "unsupported")
+
+    def __str__(self) -> str:
+        return f"{self.source}: {self.message}" if self.source else self.message
+
+
+class InputError(ValueError):
+    """The input was refused before any work was done. Exit status 2."""
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [Finding("error", "", str(self))]
+
+
+class RecipeError(InputError):
+    """A recipe cannot be read or cannot run. `findings` holds every reason."""
+
+    def __init__(self, findings: Iterable[Finding]) -> None:
+        self._findings = list(findings)
+        super().__init__("\n".join(map(str, self._findings)))
+
+    @classmethod
+    def at(cls, source: str, message: str, key: str = "") -> "RecipeError":
+        return cls([Finding("error", key, message, source)])
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self._findings
+
+    def __reduce__(self) -> tuple[type, tuple[list[Finding]]]:
+        return type(self), (self._findings,)
+
+
+class RunError(RuntimeError):
+    """A run that had started could not go on. Exit status 1."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that names the nearest known word; empty where none is near."""
+    by_lowercase = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word.lower(), by_lowercase, n=1, cutoff=0.7)
+    return f" Did you mean {by_lowercase[close[0]]}?" if close else ""

@@ -1,0 +1,13 @@
+"""One module a family, named after its `model_type`, that defines `FAMILY`."""
+
+import importlib
+import pkgutil
+from functools import cache
+
+from nemo_rl_moe.models.model import Family
+
+
+@cache
+def families() -> dict[str, Family]:
+    names = sorted(module.name for module in pkgutil.iter_modules(__path__))
+    return {name: importlib.import_module(f"{__name__}.{name}").FAMILY for name in names}

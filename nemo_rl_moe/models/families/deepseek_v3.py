@@ -1,0 +1,61 @@
+"""DeepSeek-V3 and Moonlight: latent attention, leading dense layers, shared experts and a sigmoid router."""
+
+import math
+
+from nemo_rl_moe.models.model import MOE_DEFAULTS, Family, HfConfig, Model, decoder, rope_parameters
+
+
+def describe(hf: HfConfig) -> Model:
+    hf.require("scoring_func", "sigmoid")
+    hf.require("norm_topk_prob", True)
+    hf.require("rope_interleave", True)
+    hf.require("moe_layer_freq", 1)
+    dense, width = hf.size("first_k_dense_replace", 3, least=0), hf.size("moe_intermediate_size")
+    plain, rotary = hf.size("qk_nope_head_dim"), hf.size("qk_rope_head_dim")
+    rope, sharpening = rope_parameters(hf), 1.0
+    if rope["rope_type"] != "default" and rope["factor"] > 1:
+        sharpening += 0.1 * rope.get("mscale_all_dim", 0) * math.log(rope["factor"])
+    groups = hf.size("n_group", 8)
+    fields = {
+        "multi_latent_attention": True,
+        "num_query_groups": hf.size("num_attention_heads"),
+        "q_lora_rank": hf.size("q_lora_rank") if hf.get("q_lora_rank") else None,
+        "kv_lora_rank": hf.size("kv_lora_rank"),
+        "qk_head_dim": plain,
+        "qk_pos_emb_head_dim": rotary,
+        "v_head_dim": hf.size("v_head_dim"),
+        "kv_channels": hf.size("v_head_dim"),
+        "softmax_scale": sharpening**2 / math.sqrt(plain + rotary),
+        "num_moe_experts": hf.size("n_routed_experts"),
+        "moe_ffn_hidden_size": width,
+        "moe_shared_expert_intermediate_size": width * hf.size("n_shared_experts", 0, least=0) or None,
+        "moe_layer_freq": [int(layer >= dense) for layer in range(hf.size("num_hidden_layers"))],
+        "moe_router_topk": hf.size("num_experts_per_tok"),
+        "moe_router_num_groups": groups if groups > 1 else None,
+        "moe_router_group_topk": hf.size("topk_group", 4) if groups > 1 else None,
+        "moe_router_topk_scaling_factor": hf.number("routed_scaling_factor", 2.5),
+        "moe_router_score_function": "sigmoid",
+        "moe_router_enable_expert_bias": True,
+        "moe_router_dtype": "fp32",
+    }
+    return decoder(hf, MOE_DEFAULTS | fields)
+
+
+FAMILY = Family(
+    describe,
+    {
+        "num_key_value_heads": 4,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 16,
+        "qk_nope_head_dim": 16,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 16,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 16,
+        "n_shared_experts": 1,
+        "n_group": 4,
+        "topk_group": 2,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 32,
+    },
+)

@@ -1,0 +1,5 @@
+"""Dense Qwen3: Llama with a norm on each query and key head."""
+
+from nemo_rl_moe.models.model import Family, decoder
+
+FAMILY = Family(lambda hf: decoder(hf, {"qk_layernorm": True, "kv_channels": hf.size("head_dim", 128)}), {"head_dim": 16})

@@ -1,0 +1,1 @@
+"""What a recipe would do, worked out before anything is built."""

@@ -1,0 +1,35 @@
+"""Every finding on a recipe, at once."""
+
+from nemo_rl_moe.errors import Finding
+from nemo_rl_moe.plan import layout_rules, model_rules, training_rules
+from nemo_rl_moe.plan.classification import classify
+from nemo_rl_moe.plan.plan import Plan
+
+_FOR_ANY_MODEL = (
+    classify,
+    layout_rules.rank_grids,
+    layout_rules.sequence_parallelism,
+    training_rules.batch_sizes,
+    training_rules.lengths,
+    training_rules.rewards,
+    training_rules.loss,
+    training_rules.optimizer,
+    training_rules.data,
+)
+_WITH_THE_SHAPE = (
+    layout_rules.experts,
+    layout_rules.heads_and_widths,
+    layout_rules.pipeline_split,
+    model_rules.router,
+    model_rules.recomputation,
+    model_rules.lora_targets,
+    model_rules.lengths,
+)
+_ORDER = ("error", "unsupported", "warning", "note")
+
+
+def check(plan: Plan) -> list[Finding]:
+    """Most serious first. The recipe can run where none of them `blocks`."""
+    rules = (*_FOR_ANY_MODEL, *(_WITH_THE_SHAPE if plan.source else ()))
+    findings = [*plan.recipe.findings, *plan.findings, *(finding for rule in rules for finding in rule(plan))]
+    return sorted(findings, key=lambda finding: _ORDER.index(finding.level))

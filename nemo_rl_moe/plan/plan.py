@@ -1,0 +1,113 @@
+"""A recipe together with its model and its effective backend values: what the rules and `explain` look at."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from nemo_rl_moe.config.keys import lookup
+from nemo_rl_moe.config.loading import LoadedRecipe
+from nemo_rl_moe.config.schema.run import Recipe
+from nemo_rl_moe.config.validation import show
+from nemo_rl_moe.errors import Finding, InputError, Level
+from nemo_rl_moe.models.model import Model, UnsupportedModel
+from nemo_rl_moe.models.source import HubUnavailable, ModelSource, find_model
+from nemo_rl_moe.plan.effective import CFG, Setting, effective_backend, values_of
+from nemo_rl_moe.plan.layout import Layout, stage_sizes
+
+MODEL_KEY = "policy.model_name"
+
+
+@dataclass
+class Plan:
+    recipe: LoadedRecipe
+    source: ModelSource | None
+    backend: dict[str, Setting]
+    findings: list[Finding]  # from finding the model and applying model_overrides
+
+    @classmethod
+    def of(cls, recipe: LoadedRecipe, folder: str | None = None) -> "Plan":
+        """`folder` is where the named model's files were fetched to, if they were."""
+        source, findings = _find_model(recipe, folder)
+        backend, more = effective_backend(recipe, source.model if source else None)
+        return cls(recipe, source, backend, findings + more)
+
+    @property
+    def settings(self) -> Recipe:
+        return self.recipe.settings
+
+    @property
+    def model(self) -> Model:
+        assert self.source is not None, "only rules that run with a known model may ask for it"
+        return self.source.model
+
+    @cached_property
+    def fields(self) -> dict[str, Any]:
+        return values_of(self.backend)
+
+    @cached_property
+    def layout(self) -> Layout:
+        cluster = self.settings["cluster"]
+        return Layout.of(cluster["num_nodes"] * cluster["gpus_per_node"], self.fields)
+
+    @property
+    def stages(self) -> list[int] | None:
+        ends = (self.fields[f"num_layers_in_{end}_pipeline_stage"] for end in ("first", "last"))
+        return stage_sizes(self.fields["num_layers"], self.layout.pp, *ends)
+
+    @property
+    def longest_completion(self) -> int:
+        policy = self.settings["policy"]
+        room = policy["max_total_sequence_length"] - 1  # a prompt has at least one token
+        return min(policy["generation"]["max_new_tokens"] or room, room)
+
+    @property
+    def rollout_size(self) -> int:
+        return self.settings["grpo"]["num_prompts_per_step"] * self.settings["grpo"]["num_generations_per_prompt"]
+
+    @property
+    def batch_size(self) -> int:
+        return self.settings["policy"]["train_global_batch_size"] or self.rollout_size
+
+    def get(self, key: str) -> Any:
+        return lookup(self.settings, key)
+
+    def stated(self, key: str) -> bool:
+        return lookup(self.recipe.values, key) is not None
+
+    def at(self, key: str, text: str, level: Level = "error") -> Finding:
+        """A finding that opens with the key and its value."""
+        return self.recipe.finding(level, key, f"{key} = {show(self.get(key))} {text}")
+
+    def at_field(self, name: str, text: str, level: Level = "error") -> Finding:
+        """A finding on a backend field, placed at the key that set it or that could."""
+        setting = self.backend[name]
+        key = setting.key or f"{CFG}.{name}"
+        origin = "" if setting.key else f" ({setting.source})"
+        return self.recipe.finding(level, key, f"{key} = {show(setting.value)}{origin} {text}")
+
+
+def _find_model(recipe: LoadedRecipe, folder: str | None) -> tuple[ModelSource | None, list[Finding]]:
+    name = lookup(recipe.values, MODEL_KEY)
+    if name is None:
+        said = any(finding.key in (MODEL_KEY, "policy") for finding in recipe.findings)
+        return None, [] if said else [recipe.finding("error", MODEL_KEY, f"{MODEL_KEY} is required.")]
+    try:
+        source = find_model(folder or name, lookup(recipe.values, "policy.hf_config_overrides"))
+    except HubUnavailable as error:
+        message = (
+            f"The shape of {name} is unknown: {error}.\n  Skipped the rules on experts, heads and KV heads, widths, "
+            "the pipeline split, the router, LoRA targets, the context length and the KV cache."
+        )
+        return None, [recipe.finding("warning", MODEL_KEY, message)]
+    except InputError as error:
+        level: Level = "unsupported" if isinstance(error, UnsupportedModel) else "error"
+        return None, [recipe.finding(level, MODEL_KEY, f"{MODEL_KEY} = {name} cannot be used: {error}.")]
+    return source, list(_unread(recipe, source))
+
+
+def _unread(recipe: LoadedRecipe, source: ModelSource) -> Iterator[Finding]:
+    for name in source.unread_overrides:
+        key = f"policy.hf_config_overrides.{name}"
+        message = f"{key} has no effect: the {source.model.family} family does not read it."
+        yield recipe.finding("note" if name == "router_aux_loss_coef" else "warning", key, message)
