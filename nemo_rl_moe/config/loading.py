@@ -18,6 +18,8 @@ from nemo_rl_moe.errors import Finding, Level, RecipeError
 
 @dataclass
 class LoadedRecipe:
+    name: str
+    overrides: tuple[str, ...]
     values: Recipe  # what is stated and valid
     shown: dict[str, Any]  # what is stated, safe to print or save
     secrets: dict[str, Any]
@@ -28,6 +30,9 @@ class LoadedRecipe:
     @cached_property
     def settings(self) -> Recipe:
         return with_defaults(self.values)
+
+    def with_overrides(self, overrides: Sequence[str]) -> "LoadedRecipe":
+        return read_recipe(self.name, (*self.overrides, *overrides))
 
     def statement(self, key: str) -> Statement | None:
         """What holds for `key`. An item of a list is placed at the list, where it has no line of its own."""
@@ -62,6 +67,8 @@ def read_recipe(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
     problems = resolved.missing | resolved.broken
     values, invalid = validate(resolved.values, problems)
     recipe = LoadedRecipe(
+        os.fspath(name),
+        tuple(overrides),
         cast(Recipe, values),
         resolved.shown,
         resolved.secrets,

@@ -1,0 +1,1 @@
+"""GRPO and DAPO as pure functions. docs/algorithms.md has the formulas."""

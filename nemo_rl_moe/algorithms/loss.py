@@ -1,0 +1,96 @@
+"""The clipped policy-gradient loss of GRPO and DAPO."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nemo_rl_moe.batch import Totals
+from nemo_rl_moe.config.schema.algorithm import LossConfig
+
+
+@dataclass(frozen=True)
+class LossTokens:
+    """The sampled tokens of whole sequences, flat. Every tensor but `lengths` is [token]."""
+
+    sequence: Tensor
+    lengths: Tensor  # [sequence]
+    advantages: Tensor
+    rollout: Tensor  # log-probabilities, as the rest
+    old: Tensor | None = None  # None where the weights have not changed since the rollout
+    reference: Tensor | None = None
+
+    def sequence_sum(self, values: Tensor) -> Tensor:
+        """Each token gets its sequence's sum."""
+        return values.new_zeros(len(self.lengths)).index_add(0, self.sequence, values)[self.sequence]
+
+    def sequence_mean(self, values: Tensor) -> Tensor:
+        return self.sequence_sum(values) / self.lengths[self.sequence]
+
+
+def policy_loss(
+    logp: Tensor, uncut: Tensor, tokens: LossTokens, cfg: LossConfig, totals: Totals
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """These tokens' part of the step's loss, and of its metrics: both add up over microbatches and ranks.
+
+    `uncut` is `logp` without top-k and top-p. The KL uses it, as the reference may cut a sampled token.
+    """
+    old = logp.detach() if tokens.old is None else tokens.old
+    log_ratio = tokens.sequence_mean(logp - old) if cfg["sequence_level_importance_ratios"] else logp - old
+    ratio = log_ratio.exp()
+    clipped = ratio.clamp(1 - cfg["ratio_clip_min"], 1 + cfg["ratio_clip_max"])
+    losses = _surrogate(logp, ratio, clipped, tokens.advantages, cfg)
+    if cfg["use_importance_sampling_correction"]:
+        losses = losses * _importance_weights(old - tokens.rollout, tokens, cfg)
+    per_token = {
+        "token_mult_prob_error": (old - tokens.rollout).abs().double().exp(),
+        "approx_entropy": -old,
+        "probs_ratio": ratio,
+        "clip_fraction": ratio != clipped,
+    }
+    if tokens.reference is not None:
+        per_token["kl"] = kl = _kl(tokens.reference - uncut, cfg)
+        if cfg["use_on_policy_kl_approximation"]:
+            kl = kl * (uncut.detach() - tokens.rollout).exp()
+        losses = losses + cfg["reference_policy_kl_penalty"] * kl
+    if cfg["token_level_loss"]:
+        loss = losses.sum() / totals.loss_tokens
+    else:
+        loss = (losses / tokens.lengths[tokens.sequence]).sum() / totals.sequences
+    metrics = {name: values.detach().sum(dtype=torch.float64) / totals.loss_tokens for name, values in per_token.items()}
+    return loss, metrics | {"loss": loss.detach().double()}
+
+
+def _surrogate(logp: Tensor, ratio: Tensor, clipped: Tensor, advantages: Tensor, cfg: LossConfig) -> Tensor:
+    if cfg["disable_ppo_ratio"]:
+        return -advantages * logp
+    if cfg["use_cispo"]:
+        return -advantages * clipped.detach() * logp
+    losses = torch.maximum(-advantages * ratio, -advantages * clipped)
+    if (bound := cfg["ratio_clip_c"]) is not None:
+        losses = torch.where(advantages < 0, torch.minimum(losses, -advantages * bound), losses)
+    return losses
+
+
+def _importance_weights(drift: Tensor, tokens: LossTokens, cfg: LossConfig) -> Tensor:
+    weights = (tokens.sequence_sum(drift) if cfg["sequence_level_importance_ratios"] else drift).exp()
+    weights = weights.nan_to_num(0.0, 0.0, 0.0)
+    kind, high = cfg["truncated_importance_sampling_type"], cfg["truncated_importance_sampling_ratio"]
+    if kind is None or high is None:
+        return weights
+    low = cfg["truncated_importance_sampling_ratio_min"] or 0.0
+    if kind == "tis":
+        return weights.clamp(low, high)
+    judged = tokens.sequence_mean(drift).exp() if kind == "seq-mask-tis" else weights
+    return weights * ((low <= judged) & (judged <= high))
+
+
+def _kl(log_ratio: Tensor, cfg: LossConfig) -> Tensor:
+    d = _within(log_ratio, cfg["kl_input_clamp_value"])
+    kind = cfg["reference_policy_kl_type"]
+    kl = -d if kind == "k1" else d.square() / 2 if kind == "k2" else d.expm1() - d
+    return _within(kl, cfg["kl_output_clamp_value"])
+
+
+def _within(values: Tensor, bound: float | None) -> Tensor:
+    return values if bound is None else values.clamp(-bound, bound)

@@ -1,0 +1,1 @@
+"""Megatron-Core, with our attention, norm, router and adapters plugged in."""

@@ -1,0 +1,111 @@
+"""Build Megatron's GPTModel for one rank."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state
+from megatron.core.models.gpt import GPTModel
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.moe.experts import SequentialMLP
+from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from megatron.core.transformer.transformer_layer import (
+    TransformerLayer,
+    TransformerLayerSubmodules,
+    get_transformer_layer_offset,
+)
+from torch import Tensor
+
+from nemo_rl_moe.backend import compat
+from nemo_rl_moe.backend.attention import CoreAttention, RMSNorm
+from nemo_rl_moe.backend.latent import LatentAttention
+from nemo_rl_moe.backend.router import Router
+from nemo_rl_moe.models.model import Model
+from nemo_rl_moe.models.modules import is_moe_layer
+from nemo_rl_moe.moe.experts import RaggedExperts
+
+_MLP = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
+
+
+class HeadlessGPT(GPTModel):
+    """Stops before the output layer, which the caller applies only to the tokens that need logits."""
+
+    def _postprocess(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+        return hidden_states
+
+
+def transformer_config(fields: Mapping[str, Any], device: torch.device) -> Any:
+    """The recipe's values go in before `__post_init__`, which derives other fields from them."""
+    values = {name: value for name, value in fields.items() if "." not in name}
+    values["params_dtype"] = values["pipeline_dtype"] = getattr(torch, values["params_dtype"])
+    config = (MLATransformerConfig if values["multi_latent_attention"] else TransformerConfig)(
+        **values,
+        activation_func=F.silu,
+        transformer_impl="local",
+        perform_initialization=False,  # weights are read or drawn by name
+        use_cpu_initialization=device.type == "cpu",
+        calculate_per_token_loss=True,  # stops DDP and the schedule from scaling: our loss divides by global totals
+    )
+    # Set afterwards, since Megatron refuses it with the allgather dispatcher. That only needs equal lengths across
+    # ranks, which packing and generation provide.
+    config.variable_seq_lengths = True
+    return config
+
+
+def moe_spec(config: Any) -> Any:
+    experts = compat.mlp_spec(RaggedExperts) if config.moe_grouped_gemm else compat.mlp_spec(SequentialMLP, _MLP)
+    shared = compat.mlp_spec(SharedExpertMLP, _MLP)
+    return compat.mlp_spec(MoELayer, MoESubmodules(experts=experts, shared_experts=shared, router=Router))
+
+
+def build_gpt(config: Any, model: Model, max_length: int) -> Any:
+    compat.mend()
+    first, tp = get_transformer_layer_offset(config), config.tensor_model_parallel_size
+    layers = range(first, first + get_num_layers_to_build(config))
+    specs = [_layer_spec(config, model, is_moe_layer(vars(config), layer)) for layer in layers]
+    return HeadlessGPT(
+        config,
+        TransformerBlockSubmodules(layer_specs=specs, layer_norm=RMSNorm),
+        vocab_size=-(-model.vocab_size // tp) * tp,
+        max_sequence_length=max_length,
+        pre_process=parallel_state.is_pipeline_first_stage(),
+        post_process=parallel_state.is_pipeline_last_stage(),
+        share_embeddings_and_output_weights=model.tied_embeddings,
+        position_embedding_type="none",  # the attention core turns queries and keys by the plan's positions
+    )
+
+
+def _layer_spec(config: Any, model: Model, sparse: bool) -> Any:
+    head_norm = RMSNorm if config.qk_layernorm else None
+    attention = ModuleSpec(
+        module=SelfAttention,
+        params={"attn_mask_type": AttnMaskType.causal},
+        submodules=SelfAttentionSubmodules(
+            linear_qkv=ColumnParallelLinear,
+            core_attention=CoreAttention,
+            linear_proj=RowParallelLinear,
+            q_layernorm=head_norm,
+            k_layernorm=head_norm,
+        ),
+    )
+
+    def residual_adder(*_: Any) -> Callable[..., Tensor]:
+        return lambda output, residual, _dropout: torch.add(residual, output[0], alpha=model.residual_scale)
+
+    submodules = TransformerLayerSubmodules(
+        input_layernorm=RMSNorm,
+        self_attention=LatentAttention if config.multi_latent_attention else attention,
+        self_attn_bda=residual_adder,
+        pre_mlp_layernorm=RMSNorm,
+        mlp=moe_spec(config) if sparse else compat.mlp_spec(MLP, _MLP),
+        mlp_bda=residual_adder,
+    )
+    return ModuleSpec(module=TransformerLayer, submodules=submodules)

@@ -1,0 +1,42 @@
+"""Join and leave the process groups of a run."""
+
+import datetime
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+
+from nemo_rl_moe.plan.layout import Layout
+
+# A rank may wait in a collective for as long as the slowest rank generates. The driver notices dead ranks.
+_TIMEOUT_MINUTES = 24 * 60
+
+
+def join(layout: Layout, rank: int, store: dist.Store, device: torch.device, seed: int) -> None:
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        store=store,
+        rank=rank,
+        world_size=layout.ranks,
+        timeout=datetime.timedelta(minutes=_TIMEOUT_MINUTES),
+    )
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        context_parallel_size=layout.cp,
+        expert_model_parallel_size=layout.ep,
+        expert_tensor_parallel_size=layout.etp,
+        distributed_timeout_minutes=_TIMEOUT_MINUTES,
+        create_gloo_process_groups=False,
+    )
+    # Nothing draws from it, as there is no dropout; recomputation and the embedding save and restore it.
+    tensor_parallel.model_parallel_cuda_manual_seed(seed)
+    replica = parallel_state.get_data_parallel_rank(with_context_parallel=True)
+    if (layout.replica_of(rank), layout.dp_of(rank)) != (replica, parallel_state.get_data_parallel_rank()):
+        raise RuntimeError("This version of megatron-core orders ranks in another way than the driver expects.")
+
+
+def leave() -> None:
+    parallel_state.destroy_model_parallel()
+    if dist.is_initialized():
+        dist.destroy_process_group()

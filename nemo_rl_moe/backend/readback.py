@@ -1,0 +1,45 @@
+"""Read the backend's values back from what was really built."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.transformer.moe.token_dispatcher import MoEAllGatherTokenDispatcher, MoEAlltoAllTokenDispatcher
+
+from nemo_rl_moe.backend.optimizer import Optimization
+from nemo_rl_moe.moe.experts import RaggedExperts
+
+_DISPATCHERS = {MoEAllGatherTokenDispatcher: "allgather", MoEAlltoAllTokenDispatcher: "alltoall"}
+
+
+def built_values(built: Optimization) -> Iterator[tuple[str, Any]]:
+    """Each field as the live configurations have it, and again wherever a group, class or tensor shows it."""
+    gpt = built.network.gpt
+    owners = {"": gpt.config, "optimizer": built.optimizer.config, "ddp": built.ddp.ddp_config}
+    for name, planned in built.network.spec.fields.items():
+        owner, _, field = name.rpartition(".")
+        if name != "ddp.bucket_size" or (planned and owners["ddp"].overlap_grad_reduce):  # else DDP picks its own
+            yield name, _plain(getattr(owners[owner], field))
+    yield "tensor_model_parallel_size", parallel_state.get_tensor_model_parallel_world_size()
+    yield "pipeline_model_parallel_size", parallel_state.get_pipeline_model_parallel_world_size()
+    yield "context_parallel_size", parallel_state.get_context_parallel_world_size()
+    yield "expert_model_parallel_size", parallel_state.get_expert_model_parallel_world_size()
+    yield "expert_tensor_parallel_size", parallel_state.get_expert_tensor_parallel_world_size()
+    yield from (("params_dtype", _plain(dtype)) for dtype in {parameter.dtype for parameter in gpt.parameters()})
+    for layer in gpt.decoder.layers:
+        if layer.is_moe_layer:
+            yield "moe_grouped_gemm", isinstance(layer.mlp.experts, RaggedExperts)
+            yield "moe_token_dispatcher_type", _DISPATCHERS.get(type(layer.mlp.token_dispatcher))
+
+
+def verify(built: Optimization) -> None:
+    planned = built.network.spec.fields
+    wrong = {name: value for name, value in built_values(built) if value != planned[name]}
+    if wrong:
+        listed = "; ".join(f"{name} is {value}, not {planned[name]}" for name, value in wrong.items())
+        raise RuntimeError(f"The built model differs from what `explain` shows: {listed}.")
+
+
+def _plain(value: Any) -> Any:
+    return str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value

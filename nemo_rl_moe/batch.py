@@ -1,0 +1,134 @@
+"""The values that flow between the driver and the ranks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nemo_rl_moe.config.schema.policy import GenerationConfig
+
+Tokens = NDArray[np.int32]
+Routes = NDArray[np.integer]  # [token, layer, top-k]: the experts that the rollout chose
+
+
+class Ranks(Protocol):
+    """The workers of one run."""
+
+    def call(self, method: str | Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Run a Worker method, or a function of the Worker, on every rank with that rank's arguments."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int | None = None
+    top_p: float = 1.0
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_k is not None or self.top_p < 1
+
+
+def sampling_of(cfg: GenerationConfig, validation: bool = False) -> Sampling:
+    temperature, top_k, top_p = cfg["temperature"], cfg["top_k"], cfg["top_p"]
+    if validation:
+        temperature, top_k = cfg.get("val_temperature", temperature), cfg.get("val_top_k", top_k)
+        top_p = cfg.get("val_top_p", top_p)
+    return Sampling(temperature, top_k if top_k and top_k > 0 else None, top_p)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: Tokens
+    text: str
+    answer: str
+    reward: str  # its name
+    place: str  # the file and line, for messages
+
+
+@dataclass(frozen=True)
+class Request:
+    """Completions of one prompt. Sample `s` draws from the random stream seeded by `(*stream, s)`."""
+
+    prompt: Tokens
+    stream: tuple[int, ...]
+    samples: range
+
+
+@dataclass(frozen=True)
+class Completion:
+    tokens: Tokens  # with the stop token
+    logprobs: NDArray[np.float32]
+    truncated: bool
+    routes: Routes | None = None  # of the prompt and all but the last token
+
+
+@dataclass(frozen=True)
+class Group:
+    """One draw of a prompt. Two draws of equal prompts are two groups."""
+
+    prompt: Prompt
+    completions: Sequence[Completion]
+    texts: Sequence[str]
+    rewards: NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Branches:
+    """Completions that continue one prompt, which is computed once for all of them."""
+
+    prompt: Tokens
+    completions: Sequence[Completion]
+    advantages: Sequence[float]
+
+    @property
+    def length(self) -> int:
+        """Tokens that enter the model. A completion's last token is only ever a target."""
+        return len(self.prompt) + sum(len(completion.tokens) - 1 for completion in self.completions)
+
+
+@dataclass(frozen=True)
+class Microbatch:
+    branches: Sequence[Branches]
+    length: int  # with padding
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Of one optimizer step, over all ranks."""
+
+    sequences: int
+    loss_tokens: int
+    tokens: int  # that enter the model, counting a shared prompt for each of its completions
+
+
+@dataclass(frozen=True)
+class StepShare:
+    """One data-parallel rank's part of an optimizer step. All ranks have as many microbatches."""
+
+    trained: Sequence[Microbatch]
+    observed: Sequence[Microbatch]  # their gradient is known to be zero, so they only feed the metrics
+    totals: Totals
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A rank's part of a tensor with a Hugging Face name. NaN marks elements that another rank holds."""
+
+    name: str
+    index: tuple[slice, ...]
+    values: NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """One rank's account of an optimizer step. `sums` and `expert_load` add up over ranks."""
+
+    sums: dict[str, float]
+    expert_load: NDArray[np.float64] | None  # [layer, expert]
+    grad_norm: float
+    lr: float
+    skipped: bool
+    gradients: Sequence[Shard] = ()

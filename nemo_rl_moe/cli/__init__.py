@@ -1,0 +1,29 @@
+"""The command line. One module a command, each importing the heavy libraries only when it runs."""
+
+from typing import Annotated
+
+import typer
+
+from nemo_rl_moe import __version__
+from nemo_rl_moe.cli import check, diff, explain, recipes, rehearse, train
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for command in (recipes.recipes, train.train, check.check, explain.explain, diff.diff, rehearse.rehearse):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"nemo-rl-moe {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """GRPO and DAPO for Mixture-of-Experts models. Exit status: 0 done, 1 the run failed, 2 the input was refused."""
+
+
+def main() -> None:
+    app(prog_name="nemo-rl-moe")

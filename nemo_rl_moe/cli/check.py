@@ -1,0 +1,28 @@
+from typing import Annotated
+
+import typer
+
+from nemo_rl_moe.cli.common import AsJson, Overrides, RecipeName, findings_document, print_json, reporting
+from nemo_rl_moe.config.loading import read_recipe
+from nemo_rl_moe.plan import check as rules
+from nemo_rl_moe.plan.plan import Plan
+
+Notes = Annotated[bool, typer.Option("--notes", help="List the keys that have no effect.")]
+
+
+def check(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = False, notes: Notes = False) -> None:
+    """Report everything that is wrong with a recipe, or that it states to no effect."""
+    with reporting(as_json):
+        plan = Plan.of(read_recipe(recipe, overrides or ()))
+        findings = rules.check(plan)
+    blocking = sum(finding.blocks for finding in findings)
+    if as_json:
+        print_json(findings_document(findings))
+    else:
+        listed = [finding for finding in findings if notes or finding.level != "note"]
+        for finding in listed:
+            print(f"{finding.level}: {finding}")
+        if folded := len(findings) - len(listed):
+            print(f"note: {folded} stated key{'s have' if folded > 1 else ' has'} no effect here; --notes lists them.")
+        print(f"{recipe} cannot run: {blocking} to fix." if blocking else f"{recipe} can run on {plan.layout}.")
+    raise typer.Exit(2 if blocking else 0)

@@ -1,0 +1,1 @@
+"""Prompts: rows from files or the hub, through the chat template, in a seeded order."""

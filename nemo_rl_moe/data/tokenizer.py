@@ -1,0 +1,99 @@
+"""From messages to tokens, and from sampled tokens to text."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nemo_rl_moe.batch import Tokens
+from nemo_rl_moe.config.loading import LoadedRecipe
+from nemo_rl_moe.config.text import decode
+from nemo_rl_moe.data.sources import Example
+from nemo_rl_moe.errors import InputError, RecipeError
+from nemo_rl_moe.models.source import RANDOM
+
+_TEMPLATE_KEY = "policy.tokenizer.chat_template"
+
+
+def digit_tokenizer() -> Any:
+    """The thirteen tokens of the random models. Any other character is unknown."""
+    from tokenizers import Tokenizer, decoders, models
+    from transformers import PreTrainedTokenizerFast
+
+    vocabulary = {token: index for index, token in enumerate([*"0123456789=", "<eos>", "<unk>"])}
+    backend = Tokenizer(models.BPE(vocabulary, [], unk_token="<unk>"))
+    backend.decoder = decoders.Fuse()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>", unk_token="<unk>")
+
+
+class ChatTokenizer:
+    def __init__(self, recipe: LoadedRecipe, model_folder: Path | None) -> None:
+        policy = recipe.settings["policy"]
+        self.options = policy["tokenizer"]["chat_template_kwargs"] or {}
+        name, key = policy["tokenizer"]["name"], "policy.tokenizer.name"
+        if name in (None, policy["model_name"]):
+            name, key = str(model_folder or policy["model_name"]), "policy.model_name"
+        self.hf = _load(recipe, str(name), key)
+        self.template = self._template(recipe, policy["tokenizer"]["chat_template"])
+
+    def _template(self, recipe: LoadedRecipe, stated: str | None) -> str | None:
+        if stated is None:
+            return None
+        if stated.lower() == "default":
+            return self.hf.get_chat_template() if self.hf.chat_template else None
+        if not stated.endswith(".jinja"):
+            return stated
+        if (path := recipe.find_file(_TEMPLATE_KEY)) is None:
+            raise RecipeError([recipe.finding("error", _TEMPLATE_KEY, f"{_TEMPLATE_KEY} = {stated} is not a file.")])
+        return decode(path.read_bytes())
+
+    def encode(self, example: Example) -> tuple[str, Tokens]:
+        """A template writes its own special tokens. Plain text gets the tokenizer's, unless it opens with BOS."""
+        try:
+            if self.template is None:
+                text = "".join(message["content"] for message in example.messages)
+            else:
+                text = self.hf.apply_chat_template(
+                    example.messages, chat_template=self.template, tokenize=False, add_generation_prompt=True, **self.options
+                )
+            plain = self.template is None and not (self.hf.bos_token and text.startswith(self.hf.bos_token))
+            tokens = self.hf.encode(text, add_special_tokens=plain, verbose=False)
+        except Exception as error:  # a template can raise anything
+            raise InputError(f"{example.place}: the chat template or the tokenizer refused this prompt: {error}") from None
+        if not tokens:
+            raise InputError(f"{example.place}: this prompt has no tokens. Check {_TEMPLATE_KEY}.")
+        return text, np.array(tokens, np.int32)
+
+    def decode(self, completions: Sequence[Tokens]) -> list[str]:
+        return self.hf.backend_tokenizer.decode_batch([tokens.tolist() for tokens in completions], skip_special_tokens=True)
+
+    def end_tokens(self, config: Mapping[str, Any], folder: Path | None) -> frozenset[int]:
+        """Chat models often name a second one in generation_config.json."""
+        named = [self.hf.eos_token_id, config.get("eos_token_id")]
+        if folder and (path := folder / "generation_config.json").is_file():
+            try:
+                named.append(json.loads(decode(path.read_bytes())).get("eos_token_id"))
+            except (ValueError, AttributeError):
+                raise InputError(f"{path} is not a JSON object. Fetch the model again.") from None
+        return frozenset(t for each in named for t in (each if isinstance(each, list) else [each]) if t is not None)
+
+
+def _load(recipe: LoadedRecipe, name: str, key: str) -> Any:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores belong to the ranks
+    if name.startswith(RANDOM):
+        return digit_tokenizer()
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
+        # Given only a config.json, Transformers returns a tokenizer that knows nothing but its special tokens.
+        if len(tokenizer) <= len(tokenizer.all_special_ids) or not hasattr(tokenizer, "backend_tokenizer"):
+            raise ValueError("it has no tokenizer.json")
+    except Exception as error:  # the library raises many kinds
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        message = f"No tokenizer can be loaded from {name}: {reason}\n  Name one with policy.tokenizer.name."
+        raise RecipeError([recipe.finding("error", key, message)]) from None
+    return tokenizer

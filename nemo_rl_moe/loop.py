@@ -1,0 +1,124 @@
+"""The one training loop. GRPO and DAPO are two recipes over it."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nemo_rl_moe.algorithms.rewards import advantages, shaped
+from nemo_rl_moe.batch import Branches, Prompt
+from nemo_rl_moe.data.prompts import PromptStream
+from nemo_rl_moe.errors import RunError
+from nemo_rl_moe.metrics.log import RunLog
+from nemo_rl_moe.metrics.progress import Display
+from nemo_rl_moe.policy.client import PolicyClient, Trained
+from nemo_rl_moe.sampler import Draw, Sampler
+
+Metrics = dict[str, Any]
+Observer = Callable[[Metrics, Draw, Trained], None]
+
+
+@dataclass
+class Loop:
+    prompts: PromptStream
+    validation: Sequence[Prompt]
+    sampler: Sampler
+    policy: PolicyClient
+    log: RunLog
+    display: Display
+    observer: Observer | None = None  # gets every step's samples and gradients
+
+    def run(self) -> list[Metrics]:
+        cfg, history = self.sampler.settings["grpo"], list[Metrics]()
+        metrics = self._validate(0, "validation_at_start") if cfg["val_at_start"] else {}
+        for step in range(1, cfg["max_num_steps"] + 1):
+            started = self._start_step()
+            draw = self.sampler.draw(self.prompts, step)
+            if len(draw.kept) < cfg["num_prompts_per_step"]:
+                self._end_early(draw, step)
+                break
+            rewards = [shaped(group, cfg, self.policy.spec.longest_completion) for group in draw.kept]
+            batch = [
+                Branches(group.prompt.tokens, group.completions, advantages(reward, cfg).tolist())
+                for group, reward in zip(draw.kept, rewards, strict=True)
+            ]
+            training = time.perf_counter()
+            trained = self.policy.train(batch, keep_gradients=self.observer is not None)
+            metrics = {"step": step, **metrics, **self._step_metrics(draw, rewards, trained, started, training)}
+            if self._validates_after(step):
+                metrics |= self._validate(step, "validation")
+            self.log.write(metrics)
+            self.display.step(metrics)
+            if self.observer:
+                self.observer(metrics, draw, trained)
+            history.append(metrics)
+            if self._is_good_enough(metrics):
+                break
+            metrics = {}
+        return history
+
+    def _start_step(self) -> float:
+        self.sampler.seconds.clear()
+        self.sampler.scorer.failures.clear()
+        return time.perf_counter()
+
+    def _step_metrics(self, draw: Draw, rewards: Sequence[Any], trained: Trained, started: float, training: float) -> Metrics:
+        completions, now = [c for group in draw.generated for c in group.completions], time.perf_counter()
+        train = {
+            "reward": float(np.mean([group.rewards for group in draw.generated])),
+            "shaped_reward": float(np.mean(rewards)),
+            **trained.metrics,
+            "mean_gen_tokens_per_sample": float(np.mean([len(completion.tokens) for completion in completions])),
+            "truncation_rate": float(np.mean([completion.truncated for completion in completions])),
+            "groups_generated": len(draw.generated),
+            "groups_dropped": draw.dropped,
+            "reward_timeouts": self.sampler.scorer.failures["timeout"],
+            "reward_errors": self.sampler.scorer.failures["error"],
+            "prompts_too_long": self.prompts.position.too_long,
+        }
+        seconds = {**self.sampler.seconds, "policy_training": now - training, "total_step_time": now - started}
+        return {f"train/{k}": v for k, v in train.items()} | {f"timing/train/{k}": v for k, v in seconds.items()}
+
+    def _validates_after(self, step: int) -> bool:
+        cfg = self.sampler.settings["grpo"]
+        periodic = cfg["val_period"] > 0 and step % cfg["val_period"] == 0 and step >= cfg["val_start_at"]
+        last = step == cfg["max_num_steps"] or not self.prompts.has(cfg["num_prompts_per_step"])
+        return periodic or (cfg["val_at_end"] and last)
+
+    def _validate(self, step: int, prefix: str) -> Metrics:
+        if not self.validation:
+            return {}
+        groups = self.sampler.validate(self.validation, step)
+        rewards = np.array([group.rewards for group in groups])
+        accuracy, length = float(rewards.mean()), np.mean([len(c.tokens) for g in groups for c in g.completions])
+        self.display.say(f"validation after step {step}: accuracy {accuracy:.3f} on {len(groups)} prompts")
+        for group in groups[: self.sampler.settings["logger"]["num_val_samples_to_print"]]:
+            self.display.say(f"--- {group.prompt.text}{group.texts[0]}\n--- reward {group.rewards[0]:.3g}")
+        values = {"accuracy": accuracy, "pass_k": float(rewards.max(axis=1).mean()), "avg_length": float(length)}
+        return {f"{prefix}/{name}": value for name, value in values.items()}
+
+    def _is_good_enough(self, metrics: Metrics) -> bool:
+        cfg = self.sampler.settings["grpo"]
+        value, threshold = metrics.get(f"validation/{cfg['stop_at_validation_metric']}"), cfg["stop_at_validation_threshold"]
+        if value is None or threshold is None or value < threshold:
+            return False
+        self.display.say(f"Stopping: validation {cfg['stop_at_validation_metric']} {value:.3f} reached {threshold}.")
+        return True
+
+    def _end_early(self, draw: Draw, step: int) -> None:
+        cfg = self.sampler.settings["grpo"]
+        counts = (
+            f"{len(draw.kept)} of {cfg['num_prompts_per_step']} groups after {draw.rounds} rounds; "
+            f"{draw.dropped} of {len(draw.generated)} had equal rewards"
+        )
+        if not draw.out_of_prompts or step == 1:
+            raise RunError(
+                f"Dynamic sampling could not fill step {step}: {counts}. The prompts are too hard or too easy for "
+                "this model, or grpo.batch_multiplier and dynamic_sampling_max_gen_batches are too low."
+            )
+        self.display.say(
+            f"The data ran out after step {step - 1}: {len(self.prompts)} prompts x {cfg['max_num_epochs']} epochs"
+            f"{f' (step {step} had {counts})' if draw.rounds else ''}. Raise grpo.max_num_epochs to train longer."
+        )

@@ -1,0 +1,43 @@
+"""The terminal: a bar where there is one, and a line now and then in a log file."""
+
+import re
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+_LINE_SECONDS = 5.0
+
+
+class Display:
+    def __init__(self, quiet: bool = False) -> None:
+        self.console = Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        columns = (TextColumn("step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"))
+        self.bar = Progress(*columns, console=self.console, disable=quiet or not self.console.is_terminal)
+        self.total, self.done, self.started, self.last_line = 0, 0, 0.0, 0.0
+
+    def say(self, text: str) -> None:
+        """Model and user text must not steer the terminal, so control characters are spelled out."""
+        self.console.print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda m: ascii(m[0])[1:-1], text))
+
+    def start(self, total: int) -> None:
+        self.total, self.started = total, time.monotonic()
+        self.task = self.bar.add_task("", total=total)
+        self.bar.start()
+
+    def step(self, metrics: Mapping[str, Any]) -> None:
+        self.done += 1
+        step, now = metrics["step"], time.monotonic()
+        left = timedelta(seconds=round((now - self.started) / self.done * max(self.total - step, 0)))
+        text = f"reward {metrics['train/reward']:.3f}  grad norm {metrics['train/grad_norm']:.3g}  {left} left"
+        self.bar.update(self.task, completed=step, description=text)
+        if self.bar.disable and (now - self.last_line >= _LINE_SECONDS or step == self.total):
+            self.say(f"step {step}/{self.total}  {text}")
+            self.last_line = now
+
+    def stop(self) -> None:
+        if not self.bar.disable:
+            self.bar.stop()

@@ -1,0 +1,101 @@
+"""Where each tensor lies in a folder of safetensors files. Only their headers are read."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from nemo_rl_moe.errors import InputError
+from nemo_rl_moe.models.model import Model
+from nemo_rl_moe.models.tensors import EMBEDDING, HEAD, Shape
+
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+_PLAIN = ("F64", "F32", "F16", "BF16")
+
+
+@dataclass(frozen=True)
+class Stored:
+    file: Path
+    name: str
+    shape: Shape
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Location:
+    tensor: Stored
+    expert: int | None = None  # the index, where all experts share one tensor
+    first_row: int = 0  # where gate and up share one
+    scales: Stored | None = None  # of FP8 blocks
+
+
+class StoredWeights:
+    def __init__(self, folder: Path, model: Model) -> None:
+        self.folder, self.model = folder, model
+        self.tensors = {stored.name: stored for file in _weight_files(folder) for stored in _header(file)}
+
+    def locate(self, name: str, shape: Shape) -> Location:
+        """Raises InputError where the tensor is missing, has another shape, or cannot be decoded."""
+        stored, expert, first_row, expected = self._find(name), None, 0, shape
+        if stored is None and (match := _EXPERT.fullmatch(name)):
+            expert, kind = int(match[2]), match[3]
+            stored = self._find(_fused(name))
+            first_row = shape[0] * (kind == "up")
+            expected = (self.model.fields["num_moe_experts"], shape[0] * (1 if kind == "down" else 2), shape[1])
+        if stored is None:
+            names = list(self._names(name if expert is None else _fused(name)))
+            also = f" (also looked for {', '.join(n for n in names if n != name)})" if names != [name] else ""
+            raise InputError(f"The weights in {self.folder} lack the tensor {name}{also}. Fetch or export them again.")
+        if stored.shape != expected:
+            raise InputError(
+                f"{stored.file}: {stored.name} has the shape {list(stored.shape)}, and config.json with "
+                f"policy.hf_config_overrides gives {list(expected)}."
+            )
+        scales = self.tensors.get(f"{stored.name}_scale_inv") if self.model.fp8_block else None
+        if stored.dtype not in _PLAIN and not (stored.dtype == "F8_E4M3" and scales):
+            raise InputError(
+                f"{stored.file}: {stored.name} is {stored.dtype}. Only floating-point tensors are read, and FP8 "
+                f"ones with {stored.name}_scale_inv and a block size in config.json."
+            )
+        return Location(stored, expert, first_row, scales)
+
+    def verify(self, shapes: Mapping[str, Shape]) -> None:
+        for name, shape in shapes.items():
+            self.locate(name, shape)
+
+    def _names(self, name: str) -> Iterator[str]:
+        yield name
+        yield from (name.replace(ours, theirs) for ours, theirs in self.model.stored_names if ours in name)
+        if name == EMBEDDING and self.model.tied_embeddings:
+            yield HEAD
+
+    def _find(self, name: str) -> Stored | None:
+        return next((self.tensors[alias] for alias in self._names(name) if alias in self.tensors), None)
+
+
+def _fused(name: str) -> str:
+    return _EXPERT.sub(lambda m: f"{m[1]}.{'down' if m[3] == 'down' else 'gate_up'}_proj", name)
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if not index.is_file():
+        if files := sorted(folder.glob("model*.safetensors")):
+            return files
+        raise InputError(f"{folder} holds no model.safetensors. Save the model with Transformers' save_pretrained.")
+    try:
+        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"{index} is not a safetensors index. Fetch the model again.") from None
+
+
+def _header(file: Path) -> list[Stored]:
+    try:
+        with safe_open(file, "numpy") as opened:
+            slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118 (not a dict)
+            return [Stored(file, name, tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()]
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{file} cannot be read ({error}). Fetch the model again.") from None

@@ -1,0 +1,1 @@
+"""The MoE layer's own modules, which plug into Megatron's."""

@@ -1,0 +1,79 @@
+"""The driver's side of training: hand a rollout to the ranks once, and add up what they report."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from nemo_rl_moe.batch import Branches, Ranks, Shard, StepReport
+from nemo_rl_moe.plan.spec import PolicySpec
+from nemo_rl_moe.policy.packing import part_of, share_step
+
+
+@dataclass(frozen=True)
+class Trained:
+    metrics: dict[str, Any]  # means over the optimizer steps
+    gradients: list[list[Shard]]  # of each optimizer step, where they were asked for
+
+
+class PolicyClient:
+    def __init__(self, ranks: Ranks, spec: PolicySpec) -> None:
+        self.ranks, self.spec = ranks, spec
+
+    def train(self, groups: Sequence[Branches], keep_gradients: bool = False) -> Trained:
+        layout = self.spec.layout
+        steps = [share_step(batch, self.spec) for batch in self._optimizer_batches(groups)]
+        arguments = [([step[layout.dp_of(rank)] for step in steps], keep_gradients) for rank in range(layout.ranks)]
+        by_step: list[tuple[StepReport, ...]] = list(zip(*self.ranks.call("train", arguments), strict=True))
+        each = [_step_metrics(reports) for reports in by_step]
+        names = dict.fromkeys(name for metrics in each for name in metrics)
+        metrics: dict[str, Any] = {name: float(np.mean([m[name] for m in each if name in m])) for name in names}
+        metrics["skipped_steps"] = sum(reports[0].skipped for reports in by_step)
+        metrics |= self._load_metrics([report for reports in by_step for report in reports])
+        return Trained(metrics, [[shard for report in reports for shard in report.gradients] for reports in by_step])
+
+    def _optimizer_batches(self, groups: Sequence[Branches]) -> Iterator[list[Branches]]:
+        """Consecutive runs of `train_global_batch_size` sequences, less those that get no loss."""
+        count = sum(len(group.completions) for group in groups)
+        size = self.spec.settings["policy"]["train_global_batch_size"] or count
+        starts = np.cumsum([0, *(len(group.completions) for group in groups)])
+        for first in range(0, count, size):
+            parts = [
+                part_of(group, max(first - start, 0), max(first + size - start, 0))
+                for group, start in zip(groups, starts, strict=False)
+            ]
+            if self.spec.settings["grpo"]["overlong_filtering"]:
+                parts = list(map(_finished_only, parts))
+            yield [part for part in parts if part.completions]
+
+    def _load_metrics(self, reports: Sequence[StepReport]) -> dict[str, Any]:
+        loads = [report.expert_load for report in reports if report.expert_load is not None]
+        load = np.sum(loads, axis=0) if loads else np.zeros((0, 0))
+        layers = np.flatnonzero(load.sum(axis=1))
+        if not len(layers):
+            return {}
+        relative = load[layers] / load[layers].mean(axis=1, keepdims=True)
+        metrics = {"expert_load_max": float(relative.max()), "experts_unused": float((relative == 0).mean())}
+        if self.spec.settings["policy"]["megatron_cfg"]["moe_per_layer_logging"]:
+            return metrics | {f"expert_load/layer_{layer}": load[layer].astype(int).tolist() for layer in layers}
+        return metrics
+
+
+def _finished_only(group: Branches) -> Branches:
+    kept = [index for index, completion in enumerate(group.completions) if not completion.truncated]
+    return replace(group, completions=[group.completions[i] for i in kept], advantages=[group.advantages[i] for i in kept])
+
+
+def _step_metrics(reports: Sequence[StepReport]) -> dict[str, float]:
+    sums: Counter[str] = Counter()
+    for report in reports:
+        sums.update(report.sums)
+    metrics: dict[str, float] = {**sums, "grad_norm": reports[0].grad_norm, "lr": reports[0].lr}
+    compared, differing = metrics.pop("routes_compared", 0), metrics.pop("routes_differing", 0)
+    if compared:
+        metrics["routing_disagreement"] = differing / compared
+    if not metrics["token_mult_prob_error"]:  # no token had loss, so none disagreed
+        metrics["token_mult_prob_error"] = metrics["probs_ratio"] = 1.0
+    return metrics

@@ -1,0 +1,134 @@
+"""Everything that can refuse a run, done before any worker starts."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from nemo_rl_moe.batch import Prompt
+from nemo_rl_moe.config.loading import LoadedRecipe
+from nemo_rl_moe.data.prompts import Position, PromptStream, open_prompts
+from nemo_rl_moe.data.tokenizer import ChatTokenizer
+from nemo_rl_moe.errors import RecipeError
+from nemo_rl_moe.models.source import RANDOM, hub_failure, is_hub_name
+from nemo_rl_moe.models.stored import StoredWeights
+from nemo_rl_moe.models.tensors import tensor_shapes
+from nemo_rl_moe.plan.check import check
+from nemo_rl_moe.plan.plan import MODEL_KEY, Plan
+from nemo_rl_moe.plan.spec import PolicySpec
+
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "tokenizer.model"]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    plan: Plan
+    spec: PolicySpec
+    tokenizer: ChatTokenizer
+    prompts: PromptStream
+    validation: list[Prompt]
+    steps: int  # at most
+
+
+def prepare(recipe: LoadedRecipe, say: Callable[[str], None]) -> Prepared:
+    """The cheap checks come first, and the download of the weights last."""
+    plan = _checked(Plan.of(recipe))
+    _check_devices(plan)
+    folder = _model_folder(plan, _SMALL_FILES)
+    plan = _checked(Plan.of(recipe, str(folder))) if folder else plan
+    findings = check(plan)
+    for finding in findings:
+        if finding.level == "warning":
+            say(f"warning: {finding}")
+    if notes := sum(finding.level == "note" for finding in findings):
+        say(f"{notes} stated keys have no effect here; `check --notes` lists them.")
+
+    tokenizer, grpo = ChatTokenizer(recipe, folder), plan.settings["grpo"]
+    if len(tokenizer.hf) > plan.model.vocab_size:
+        message = f"has {plan.model.vocab_size} tokens, and the tokenizer {len(tokenizer.hf)}. Set policy.tokenizer.name."
+        raise RecipeError([plan.at(MODEL_KEY, message)])
+    prompts, held_out = open_prompts(recipe, tokenizer)
+    _check_first_step(plan, prompts, say)
+    validates = grpo["val_period"] > 0 or grpo["val_at_start"] or grpo["val_at_end"]
+    limit = len(held_out) if grpo["max_val_samples"] is None else grpo["max_val_samples"]
+    validation = held_out.draw(limit if validates else 0)
+    if held_out.position.too_long:
+        say(f"warning: {held_out.position.too_long} validation prompts are over {held_out.longest} tokens, and skipped.")
+
+    if folder:
+        _model_folder(plan, [*_SMALL_FILES, "model*.safetensors"])
+        StoredWeights(folder, plan.model).verify(tensor_shapes(plan.model, plan.fields))
+    steps = min(grpo["max_num_steps"], len(prompts) * grpo["max_num_epochs"] // grpo["num_prompts_per_step"])
+    return Prepared(plan, _spec(plan, tokenizer, folder, steps), tokenizer, prompts, validation, steps)
+
+
+def _checked(plan: Plan) -> Plan:
+    if blocking := [finding for finding in check(plan) if finding.blocks]:
+        raise RecipeError(blocking)
+    return plan
+
+
+def _check_devices(plan: Plan) -> None:
+    if plan.get("cluster.device") == "cpu":
+        return
+    import torch
+
+    if (found := torch.cuda.device_count()) < (needed := plan.layout.ranks):
+        raise RecipeError([
+            plan.at(
+                "cluster.device",
+                f"needs {needed} GPU{'s' * (needed > 1)} ({plan.get('cluster.num_nodes')} x "
+                f"{plan.get('cluster.gpus_per_node')}), and this machine has {found}.\n"
+                "  Use `nemo-rl-moe rehearse` to try the recipe here, or cluster.device=cpu for a small model.",
+            )
+        ])
+
+
+def _model_folder(plan: Plan, patterns: list[str]) -> Path | None:
+    name = plan.get(MODEL_KEY)
+    if name.startswith(RANDOM):
+        return None
+    if not is_hub_name(name):
+        return Path(os.path.expanduser(name)).absolute()
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # the client raises many kinds
+        raise RecipeError([plan.at(MODEL_KEY, f"is not a folder, and {hub_failure(error)}.")]) from None
+
+
+def _check_first_step(plan: Plan, prompts: PromptStream, say: Callable[[str], None]) -> None:
+    wanted = plan.get("grpo.num_prompts_per_step")
+    first, too_long, prompts.position = prompts.draw(wanted), prompts.position.too_long, Position()
+    if len(first) < wanted:
+        raise RecipeError([
+            plan.at(
+                "grpo.num_prompts_per_step",
+                f"cannot be filled: the data has {len(prompts)} rows for {prompts.epochs} epochs, and "
+                f"{too_long} draws were over {prompts.longest} tokens.\n  Lower it, or raise grpo.max_num_epochs, "
+                "policy.max_total_sequence_length or data.max_input_seq_length.",
+            )
+        ])
+    unknown = prompts.tokenizer.hf.unk_token_id
+    if plan.get(MODEL_KEY).startswith(RANDOM) and (odd := next((p for p in first if unknown in p.tokens), None)):
+        say(f"warning: {odd.place} has characters that the tokenizer lacks. Name a real model in {MODEL_KEY}.")
+
+
+def _spec(plan: Plan, tokenizer: ChatTokenizer, folder: Path | None, steps: int) -> PolicySpec:
+    assert plan.source is not None and plan.stages is not None
+    generation = plan.settings["policy"]["generation"]
+    spec = PolicySpec(
+        settings=plan.settings,
+        fields=plan.fields,
+        model=plan.model,
+        layout=plan.layout,
+        largest_stage=max(plan.stages),
+        weights=folder,
+        optimizer_steps=steps * (plan.rollout_size // plan.batch_size),
+        longest_completion=plan.longest_completion,
+        stop_tokens=tokenizer.end_tokens(plan.source.config, folder),
+        tokenizer=tokenizer.hf.backend_tokenizer if generation["stop_strings"] else None,
+    )
+    stated = generation["stop_token_ids"]
+    return spec if stated is None else replace(spec, stop_tokens=frozenset(stated))

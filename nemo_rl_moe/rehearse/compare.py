@@ -1,0 +1,91 @@
+"""Record a run, and measure how far another is from it."""
+
+import tempfile
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nemo_rl_moe.batch import Shard
+from nemo_rl_moe.cluster.actors import Cluster
+from nemo_rl_moe.config.loading import LoadedRecipe
+from nemo_rl_moe.launch import launch
+from nemo_rl_moe.loop import Metrics
+from nemo_rl_moe.policy.client import Trained
+from nemo_rl_moe.sampler import Draw
+
+TOLERANCE = 1e-4
+# A tensor is measured against its own gradient's norm, or this share of the whole gradient's where that is more:
+# some gradients, such as a key bias's, are nothing but rounding.
+_SMALLEST_SCALE = 1e-2
+
+
+@dataclass
+class Trace:
+    metrics: list[Metrics] = field(default_factory=list)
+    samples: list[tuple[list[list[int]], list[float]]] = field(default_factory=list)  # tokens and rewards, by group
+    gradients: list[list[Shard]] = field(default_factory=list)  # by optimizer step
+
+    def observe(self, metrics: Metrics, draw: Draw, trained: Trained) -> None:
+        self.metrics.append(metrics)
+        self.samples += [([c.tokens.tolist() for c in g.completions], g.rewards.tolist()) for g in draw.generated]
+        self.gradients += trained.gradients
+
+
+@dataclass(frozen=True)
+class Difference:
+    same_samples: bool
+    loss: float
+    grad_norm: float
+    gradient: float  # of the worst tensor, relative
+    tensor: str
+
+    @property
+    def agrees(self) -> bool:
+        return self.same_samples and all(value <= TOLERANCE for value in (self.loss, self.grad_norm, self.gradient))
+
+    def __str__(self) -> str:
+        return (
+            f"tokens and rewards {'equal' if self.same_samples else 'DIFFER'}, loss {self.loss:.1e}, "
+            f"gradient norm {self.grad_norm:.1e}, worst tensor {self.gradient:.1e} ({self.tensor})"
+        )
+
+
+def trace(recipe: LoadedRecipe, cluster: Cluster) -> Trace:
+    result = Trace()
+    with tempfile.TemporaryDirectory() as folder:
+        launch(recipe.with_overrides([f"logger.log_dir={folder}"]), cluster, result.observe, quiet=True)
+    return result
+
+
+def assemble(shards: list[Shard]) -> dict[str, NDArray[np.float32]]:
+    """Whole tensors by name. An element that no rank reported is NaN."""
+    shapes: dict[str, NDArray[np.int64]] = {}
+    for shard in shards:
+        extent = np.add([part.start or 0 for part in shard.index], shard.values.shape)
+        shapes[shard.name] = np.maximum(shapes.get(shard.name, extent), extent)
+    whole = {name: np.full(shape, np.nan, np.float32) for name, shape in shapes.items()}
+    for shard in shards:
+        np.copyto(whole[shard.name][shard.index], shard.values, where=~np.isnan(shard.values))
+    return whole
+
+
+def difference(reference: Trace, other: Trace) -> Difference:
+    def largest(name: str) -> float:
+        gaps = [abs(a[name] - b[name]) for a, b in zip(reference.metrics, other.metrics, strict=False)]
+        return float(np.max(gaps))
+
+    errors = [_worst_tensor(*step) for step in zip(reference.gradients, other.gradients, strict=False)]
+    return Difference(reference.samples == other.samples, largest("train/loss"), largest("train/grad_norm"), *max(errors))
+
+
+def _worst_tensor(reference: list[Shard], other: list[Shard]) -> tuple[float, str]:
+    """Every rank's copy is compared, so replicas that drift apart show too."""
+    expected, found = assemble(reference), assemble(other)
+    for name in expected.keys() | found.keys():
+        if name not in expected or name not in found or np.isnan(found[name]).any() or np.isnan(expected[name]).any():
+            return np.inf, name
+    norms = {name: float(np.linalg.norm(values)) for name, values in expected.items()}
+    floor = max(_SMALLEST_SCALE * float(np.linalg.norm(list(norms.values()))), 1e-12)
+    gaps = ((np.nan_to_num(shard.values - expected[shard.name][shard.index]), shard.name) for shard in other)
+    return max((float(np.linalg.norm(gap)) / max(norms[name], floor), name) for gap, name in gaps)

@@ -1,0 +1,144 @@
+"""Overrides that make a recipe tiny and keep its switches, and the layouts that cover its kinds of parallelism."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from nemo_rl_moe.config.datasets import DIGIT_REVERSAL
+from nemo_rl_moe.models.families import families
+from nemo_rl_moe.models.model import TINY
+from nemo_rl_moe.models.source import RANDOM
+from nemo_rl_moe.plan.effective import CFG
+from nemo_rl_moe.plan.layout import FIELDS, Layout
+from nemo_rl_moe.plan.plan import Plan
+
+MOST_RANKS = 8
+STEPS = 3
+_PROMPTS, _GENERATIONS, _NEW_TOKENS = 4, 4, 6
+_ENDS = [f"{CFG}.num_layers_in_{end}_pipeline_stage" for end in ("first", "last")]
+
+
+def as_overrides(values: Mapping[str, Any]) -> list[str]:
+    """A mapping is withdrawn first, so that it replaces the recipe's rather than merging into it."""
+    lines = []
+    for key, value in values.items():
+        lines += [f"{key}=null"] * isinstance(value, dict) + [f"{key}={json.dumps(value)}"]
+    return lines
+
+
+def shrunk(plan: Plan) -> dict[str, Any]:
+    """What every rehearsal of `plan` overrides, whatever its layout."""
+    values = _model(plan) | _workload(plan) | _schedule(plan)
+    if plan.get(f"{CFG}.peft.enabled"):
+        peft = plan.settings["policy"]["megatron_cfg"]["peft"]
+        # A pattern that picks layers by number would pick none of the few that are left.
+        targets = [p.rpartition(".")[2] if any(x.isdigit() for x in p.split(".")) else p for p in peft["target_modules"]]
+        excluded = [p for p in peft["exclude_modules"] if not any(part.isdigit() for part in p.split("."))]
+        # With B at zero, A would have no gradient to compare in the first step.
+        values[f"{CFG}.peft"] = peft | {
+            "dim": 4, "alpha": 4, "lora_B_init_method": "xavier", "target_modules": targets, "exclude_modules": excluded
+        }
+    return values
+
+
+def _is_uneven(plan: Plan) -> bool:
+    return len(set(plan.stages or ())) > 1
+
+
+def _model(plan: Plan) -> dict[str, Any]:
+    assert plan.source is not None
+    real, fields = plan.source.config, plan.fields
+    config = {**real, **TINY, **families()[plan.model.family].tiny}
+    # Sizes shrink; what a size switches off stays off.
+    switches = ("q_lora_rank", "n_shared_experts", "first_k_dense_replace", "norm_topk_prob")
+    config |= {name: real.get(name) for name in switches if name in config and not real.get(name)}
+    if "n_group" in config and not fields["moe_router_group_topk"]:
+        config |= {"n_group": 1, "topk_group": 1}
+    if not fields["multi_latent_attention"] and plan.layout.tp > fields["num_query_groups"]:
+        config["num_key_value_heads"] = 1
+    if plan.model.family == "qwen3_moe" and isinstance(fields["moe_layer_freq"], list):
+        config |= {"decoder_sparse_step": 1, "mlp_only_layers": [0]}
+    config |= {
+        "num_hidden_layers": 3 if _is_uneven(plan) else 2,
+        "head_dim": 16,
+        "initializer_range": 0.1,  # at the usual 0.02 attention is nearly uniform, and hides faults
+        "quantization_config": None,
+        "eos_token_id": None,
+    }
+    sized = ("num_layers", "moe_router_topk", "moe_router_num_groups", "moe_router_group_topk", "recompute_num_layers")
+    overrides = {name: value for name, value in (plan.get(f"{CFG}.model_overrides") or {}).items() if name not in sized}
+    return {
+        "policy.model_name": RANDOM + plan.model.family,
+        "policy.hf_config_overrides": config,
+        "policy.tokenizer": None,
+        "policy.precision": "float32",
+        f"{CFG}.pipeline_dtype": None,
+        f"{CFG}.model_overrides": overrides,
+    }
+
+
+def _workload(plan: Plan) -> dict[str, Any]:
+    policy, grpo = plan.settings["policy"], plan.settings["grpo"]
+    generation = policy["generation"]
+    return {
+        "cluster.device": "cpu",
+        "checkpointing": None,
+        "logger": None,
+        "data": {"train": {"dataset_name": DIGIT_REVERSAL, "env_name": "position_match", "split_validation_size": 0.01}},
+        "grpo.max_num_steps": STEPS,
+        "grpo.num_prompts_per_step": _PROMPTS,
+        "grpo.num_generations_per_prompt": _GENERATIONS,
+        "grpo.batch_multiplier": 2,
+        "grpo.dynamic_sampling_max_gen_batches": 20,
+        "grpo.val_period": STEPS if grpo["val_period"] > 0 else 0,
+        "grpo.val_start_at": -1,
+        "grpo.stop_at_validation_metric": None,
+        "grpo.reward_shaping.max_response_length": _NEW_TOKENS,
+        "grpo.reward_shaping.overlong_buffer_length": 2,
+        "policy.max_total_sequence_length": 12,
+        "policy.train_global_batch_size": _PROMPTS * _GENERATIONS // min(plan.rollout_size // plan.batch_size, 2),
+        "policy.train_micro_batch_size": 3,
+        "policy.sequence_packing.train_mb_tokens": 24,
+        "policy.logprob_chunk_size": policy["logprob_chunk_size"] and 5,
+        "policy.generation.max_new_tokens": _NEW_TOKENS,
+        "policy.generation.top_k": generation["top_k"] and min(generation["top_k"], 8),
+        "policy.generation.stop_token_ids": None,
+        "policy.generation.stop_strings": generation["stop_strings"] and ["=="],
+    }
+
+
+def _schedule(plan: Plan) -> dict[str, Any]:
+    """A learning rate at which three steps visibly move the weights."""
+    return {
+        f"{CFG}.optimizer.lr": 1e-3,
+        f"{CFG}.optimizer.min_lr": 1e-4,
+        f"{CFG}.scheduler.lr_warmup_init": 5e-4,
+        f"{CFG}.scheduler.lr_warmup_iters": min(plan.get(f"{CFG}.scheduler.lr_warmup_iters"), 1),
+        f"{CFG}.scheduler.lr_decay_iters": None,
+    }
+
+
+def covering_layouts(plan: Plan) -> list[Layout]:
+    """Each size cut to 2. Where that is too many ranks, three layouts that between them hold every pair of kinds."""
+    real = plan.layout
+    sizes = {name: min(getattr(real, name), 2) for name in ("dp", *FIELDS)}
+    sizes["edp"] = min(real.ranks // (real.pp * real.ep * real.etp), 2) if plan.fields["num_moe_experts"] else 1
+
+    def without(*dropped: str) -> Layout:
+        kept = sizes | dict.fromkeys(dropped, 1)
+        stage = max(math.prod(kept[name] for name in grid) for grid in (("tp", "cp", "dp"), ("ep", "etp", "edp")))
+        return Layout(stage * kept["pp"], **{name: kept[name] for name in FIELDS})
+
+    if without().ranks <= MOST_RANKS:
+        return [without()]
+    return list(dict.fromkeys([without("dp", "edp"), without("pp"), without("tp", "cp", "etp")]))
+
+
+def layout_overrides(plan: Plan, layout: Layout) -> list[str]:
+    stages = plan.stages or [0]
+    ends: list[int | None] = [None, None]
+    if layout.pp > 1 and _is_uneven(plan):
+        ends = [1, 2] if stages[0] < stages[-1] else [2, 1]
+    values = {f"{CFG}.sequence_parallel": plan.fields["sequence_parallel"] and layout.tp > 1}
+    return [*layout.overrides(), *as_overrides(values | dict(zip(_ENDS, ends, strict=True)))]

@@ -1,0 +1,1 @@
+"""Generation: `client` runs on the driver, the rest on each rank."""

@@ -1,0 +1,42 @@
+"""The driver's side of generation."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from nemo_rl_moe.batch import Completion, Ranks, Request, Sampling, Tokens
+from nemo_rl_moe.plan.layout import Layout
+
+
+class Rollout(Protocol):
+    """What the loop asks of a generation engine."""
+
+    def generate(
+        self, prompts: Sequence[Tokens], streams: Sequence[tuple[int, ...]], count: int, sampling: Sampling
+    ) -> list[list[Completion]]:
+        """`count` completions of each prompt. Sample `s` of prompt `p` depends only on `(*streams[p], s)`."""
+
+
+class MegatronRollout:
+    """Generates on the policy's own ranks and weights."""
+
+    def __init__(self, ranks: Ranks, layout: Layout) -> None:
+        self.ranks, self.layout = ranks, layout
+
+    def generate(
+        self, prompts: Sequence[Tokens], streams: Sequence[tuple[int, ...]], count: int, sampling: Sampling
+    ) -> list[list[Completion]]:
+        layout = self.layout
+        # A group stays on one replica, and shares its prompt, unless replicas would stand idle.
+        parts = min(max(layout.replicas // len(prompts), 1), count)
+        requests = [
+            Request(prompt, stream, range(count * part // parts, count * (part + 1) // parts))
+            for prompt, stream in zip(prompts, streams, strict=True)
+            for part in range(parts)
+        ]
+        shares = [requests[layout.replica_of(rank) :: layout.replicas] for rank in range(layout.ranks)]
+        answers = self.ranks.call("generate", [(share, sampling) for share in shares])
+        done: list[list[Completion]] = [[] for _ in requests]
+        for rank, answer in enumerate(answers):
+            if answer is not None:
+                done[layout.replica_of(rank) :: layout.replicas] = answer
+        return [[c for part in done[first : first + parts] for c in part] for first in range(0, len(done), parts)]

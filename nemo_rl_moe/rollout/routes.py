@@ -1,0 +1,39 @@
+"""Record the experts that generation chose."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch import Tensor
+
+from nemo_rl_moe.backend.network import Network
+from nemo_rl_moe.batch import Routes
+
+
+class RouteRecord:
+    """A rank sees only its layers and its tokens. It leaves the rest 0, and one sum at the end completes them."""
+
+    def __init__(self, network: Network) -> None:
+        self.network, self.count = network, 0
+        self.dtype = torch.uint8 if (network.config.num_moe_experts or 0) <= 256 else torch.int32
+        self.parts: list[Tensor] = []
+
+    def keep(self, chosen: dict[int, Tensor], length: int, rows: Sequence[int]) -> int:
+        """Keep `rows` of a forward pass of `length` tokens. Returns the first one's place in the record."""
+        config, first = self.network.config, self.count
+        if rows:
+            routes = torch.zeros(length, config.num_layers, config.moe_router_topk, dtype=self.dtype, device=self.network.device)
+            if chosen:
+                self.network.own_tokens(routes)[:, list(chosen)] = torch.stack(list(chosen.values()), 1).to(self.dtype)
+            self.parts.append(routes[list(rows)])
+            self.count += len(rows)
+        return first
+
+    def finish(self) -> Routes | None:
+        if not self.parts:
+            return None
+        routes = torch.cat(self.parts)
+        if (group := parallel_state.get_model_parallel_group()).size() > 1:
+            dist.all_reduce(routes, group=group)
+        return routes.cpu().numpy()

@@ -1,0 +1,113 @@
+"""What one rank does. It needs no Ray: any processes that share a store will do."""
+
+import logging
+import os
+import resource
+import sys
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from nemo_rl_moe.batch import Completion, Request, Sampling, StepReport, StepShare
+from nemo_rl_moe.plan.spec import PolicySpec
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A rank's place in a run."""
+
+    rank: int
+    store_path: str
+    threads: int
+    gpu: int = 0  # Ray shows each actor its own GPU as number 0
+
+
+@dataclass(frozen=True)
+class Built:
+    experts: str | None  # the class, on a stage that has experts
+    parameters: int
+    trainable: int
+
+
+def _prepare_process(spec: PolicySpec, seat: Seat) -> "torch.device":
+    """Whatever must happen before torch and Megatron are imported, which is why this module imports them late."""
+    for name, value in (spec.settings["policy"]["megatron_cfg"]["env_vars"] or {}).items():
+        os.environ[name] = str(value)
+    on_cpu = spec.settings["cluster"]["device"] == "cpu"
+    if on_cpu:
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Megatron's fused helpers would need a compiler
+    # Megatron warns, on every rank, about each optional package that we do without.
+    warnings.filterwarnings("ignore", module=r"megatron\.")
+    warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.")
+    logging.getLogger("megatron").setLevel(logging.ERROR)
+
+    import torch
+
+    torch.set_num_threads(seat.threads)
+    if not on_cpu:
+        torch.cuda.set_device(seat.gpu)
+        return torch.device("cuda", seat.gpu)
+    from nemo_rl_moe.backend import cpu
+
+    cpu.install()
+    return torch.device("cpu")
+
+
+class Worker:
+    def __init__(self, spec: PolicySpec, seat: Seat) -> None:
+        self.device = _prepare_process(spec, seat)
+        import torch.distributed as dist
+
+        from nemo_rl_moe.backend import groups, readback
+        from nemo_rl_moe.backend.network import Network
+        from nemo_rl_moe.backend.optimizer import Optimization
+        from nemo_rl_moe.policy.trainer import Trainer
+
+        store = dist.FileStore(seat.store_path, spec.layout.ranks)  # a TCPStore would listen on every interface
+        groups.join(spec.layout, seat.rank, store, self.device, spec.settings["grpo"]["seed"])
+        self.network = Network(spec, self.device)
+        self.optimization = Optimization(self.network)
+        readback.verify(self.optimization)
+        self.trainer = Trainer(self.network, self.optimization)
+
+    def describe(self) -> Built:
+        gpt = self.network.gpt
+        experts = next((type(layer.mlp.experts).__name__ for layer in gpt.decoder.layers if layer.is_moe_layer), None)
+        sizes = [(parameter.numel(), parameter.requires_grad) for parameter in gpt.parameters()]
+        return Built(experts, sum(size for size, _ in sizes), sum(size for size, trained in sizes if trained))
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]] | None:
+        """Every rank of a replica ends with the same completions, so only its first returns them."""
+        from nemo_rl_moe.rollout.engine import Generation
+
+        completions = Generation(self.network, requests, sampling).run()
+        self._release_memory()
+        return completions if self.network.gpt.pre_process and self.network.tp_rank == 0 else None
+
+    def train(self, steps: Sequence[StepShare], keep_gradients: bool = False) -> list[StepReport]:
+        reports = self.trainer.train(steps, keep_gradients)
+        self._release_memory()
+        return reports
+
+    def peak_bytes(self) -> int:
+        """Of the device's allocator, or of the whole process on the CPU."""
+        import torch
+
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated()
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def close(self) -> None:
+        from nemo_rl_moe.backend import groups
+
+        groups.leave()
+
+    def _release_memory(self) -> None:
+        import torch
+
+        if self.network.spec.settings["policy"]["megatron_cfg"]["empty_unused_memory_level"] >= 1:
+            torch.cuda.empty_cache()
