@@ -41,7 +41,9 @@ def launch(
             _describe(run, ranks, display)
             sampler = Sampler(settings, MegatronRollout(ranks, layout), run.tokenizer, scorer)
             display.start(run.steps)
-            history = Loop(run.prompts, run.validation, sampler, PolicyClient(ranks, run.spec), log, display, observer).run()
+            history = Loop(
+                run.prompts, run.validation, sampler, PolicyClient(ranks, run.spec), log, display, observer
+            ).run()
             peak = max(ranks.call("peak_bytes", [()] * layout.ranks))
         except WorkerError as error:
             with contextlib.suppress(OSError):

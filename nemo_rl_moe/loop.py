@@ -64,7 +64,9 @@ class Loop:
         self.sampler.scorer.failures.clear()
         return time.perf_counter()
 
-    def _step_metrics(self, draw: Draw, rewards: Sequence[Any], trained: Trained, started: float, training: float) -> Metrics:
+    def _step_metrics(
+        self, draw: Draw, rewards: Sequence[Any], trained: Trained, started: float, training: float
+    ) -> Metrics:
         completions, now = [c for group in draw.generated for c in group.completions], time.perf_counter()
         train = {
             "reward": float(np.mean([group.rewards for group in draw.generated])),
@@ -101,7 +103,10 @@ class Loop:
 
     def _is_good_enough(self, metrics: Metrics) -> bool:
         cfg = self.sampler.settings["grpo"]
-        value, threshold = metrics.get(f"validation/{cfg['stop_at_validation_metric']}"), cfg["stop_at_validation_threshold"]
+        value, threshold = (
+            metrics.get(f"validation/{cfg['stop_at_validation_metric']}"),
+            cfg["stop_at_validation_threshold"],
+        )
         if value is None or threshold is None or value < threshold:
             return False
         self.display.say(f"Stopping: validation {cfg['stop_at_validation_metric']} {value:.3f} reached {threshold}.")

@@ -45,7 +45,9 @@ def prepare(recipe: LoadedRecipe, say: Callable[[str], None]) -> Prepared:
 
     tokenizer, grpo = ChatTokenizer(recipe, folder), plan.settings["grpo"]
     if len(tokenizer.hf) > plan.model.vocab_size:
-        message = f"has {plan.model.vocab_size} tokens, and the tokenizer {len(tokenizer.hf)}. Set policy.tokenizer.name."
+        message = (
+            f"has {plan.model.vocab_size} tokens, and the tokenizer {len(tokenizer.hf)}. Set policy.tokenizer.name."
+        )
         raise RecipeError([plan.at(MODEL_KEY, message)])
     prompts, held_out = open_prompts(recipe, tokenizer)
     _check_first_step(plan, prompts, say)
@@ -53,7 +55,9 @@ def prepare(recipe: LoadedRecipe, say: Callable[[str], None]) -> Prepared:
     limit = len(held_out) if grpo["max_val_samples"] is None else grpo["max_val_samples"]
     validation = held_out.draw(limit if validates else 0)
     if held_out.position.too_long:
-        say(f"warning: {held_out.position.too_long} validation prompts are over {held_out.longest} tokens, and skipped.")
+        say(
+            f"warning: {held_out.position.too_long} validation prompts are over {held_out.longest} tokens, and skipped."
+        )
 
     if folder:
         _model_folder(plan, [*_SMALL_FILES, "model*.safetensors"])
@@ -74,14 +78,16 @@ def _check_devices(plan: Plan) -> None:
     import torch
 
     if (found := torch.cuda.device_count()) < (needed := plan.layout.ranks):
-        raise RecipeError([
-            plan.at(
-                "cluster.device",
-                f"needs {needed} GPU{'s' * (needed > 1)} ({plan.get('cluster.num_nodes')} x "
-                f"{plan.get('cluster.gpus_per_node')}), and this machine has {found}.\n"
-                "  Use `nemo-rl-moe rehearse` to try the recipe here, or cluster.device=cpu for a small model.",
-            )
-        ])
+        raise RecipeError(
+            [
+                plan.at(
+                    "cluster.device",
+                    f"needs {needed} GPU{'s' * (needed > 1)} ({plan.get('cluster.num_nodes')} x "
+                    f"{plan.get('cluster.gpus_per_node')}), and this machine has {found}.\n"
+                    "  Use `nemo-rl-moe rehearse` to try the recipe here, or cluster.device=cpu for a small model.",
+                )
+            ]
+        )
 
 
 def _model_folder(plan: Plan, patterns: list[str]) -> Path | None:
@@ -102,14 +108,16 @@ def _check_first_step(plan: Plan, prompts: PromptStream, say: Callable[[str], No
     wanted = plan.get("grpo.num_prompts_per_step")
     first, too_long, prompts.position = prompts.draw(wanted), prompts.position.too_long, Position()
     if len(first) < wanted:
-        raise RecipeError([
-            plan.at(
-                "grpo.num_prompts_per_step",
-                f"cannot be filled: the data has {len(prompts)} rows for {prompts.epochs} epochs, and "
-                f"{too_long} draws were over {prompts.longest} tokens.\n  Lower it, or raise grpo.max_num_epochs, "
-                "policy.max_total_sequence_length or data.max_input_seq_length.",
-            )
-        ])
+        raise RecipeError(
+            [
+                plan.at(
+                    "grpo.num_prompts_per_step",
+                    f"cannot be filled: the data has {len(prompts)} rows for {prompts.epochs} epochs, and "
+                    f"{too_long} draws were over {prompts.longest} tokens.\n  Lower it, or raise grpo.max_num_epochs, "
+                    "policy.max_total_sequence_length or data.max_input_seq_length.",
+                )
+            ]
+        )
     unknown = prompts.tokenizer.hf.unk_token_id
     if plan.get(MODEL_KEY).startswith(RANDOM) and (odd := next((p for p in first if unknown in p.tokens), None)):
         say(f"warning: {odd.place} has characters that the tokenizer lacks. Name a real model in {MODEL_KEY}.")

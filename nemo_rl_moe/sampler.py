@@ -53,7 +53,9 @@ class Sampler:
 
     def validate(self, prompts: Sequence[Prompt], step: int) -> list[Group]:
         size = self.settings["grpo"]["val_batch_size"] or len(prompts)
-        batches = (self._groups(prompts[at : at + size], step, at, validation=True) for at in range(0, len(prompts), size))
+        batches = (
+            self._groups(prompts[at : at + size], step, at, validation=True) for at in range(0, len(prompts), size)
+        )
         return [group for batch in batches for group in batch]
 
     def _groups(self, prompts: Sequence[Prompt], step: int, first: int, validation: bool) -> list[Group]:

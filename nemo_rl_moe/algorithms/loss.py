@@ -57,7 +57,9 @@ def policy_loss(
         loss = losses.sum() / totals.loss_tokens
     else:
         loss = (losses / tokens.lengths[tokens.sequence]).sum() / totals.sequences
-    metrics = {name: values.detach().sum(dtype=torch.float64) / totals.loss_tokens for name, values in per_token.items()}
+    metrics = {
+        name: values.detach().sum(dtype=torch.float64) / totals.loss_tokens for name, values in per_token.items()
+    }
     return loss, metrics | {"loss": loss.detach().double()}
 
 

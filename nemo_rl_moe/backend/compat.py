@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from megatron.core import tensor_parallel
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.spec_utils import ModuleSpec
@@ -12,9 +13,11 @@ _TAKES_BUILDERS = hasattr(MLP, "as_mlp_submodule")
 
 
 def mend() -> None:
-    """0.16 reads this name in the router, and defines it only where Transformer Engine is installed."""
+    """Two places where 0.16 reaches for Transformer Engine though it is absent."""
     if not hasattr(moe_utils, "te_general_gemm"):
         moe_utils.te_general_gemm = None
+    if not _TAKES_BUILDERS:  # recomputing a norm takes its default of fp8=False to mean that FP8 is on
+        tensor_parallel.CheckpointWithoutOutput.__init__.__defaults__ = (None,)
 
 
 def mlp_spec(module: type, submodules: Any = None) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,10 @@ class _Immediate:
 
 @functools.cache
 def install() -> None:
+    # Woken, gloo's socket thread preempts the thread whose lock it needs, then spins on that lock for a time slice.
+    # Batch scheduling has no such preemption, and made small collectives several times faster. Threads inherit it.
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     stream = _Immediate()
     replacements: dict[Any, dict[str, Any]] = {
         torch.cuda: {
@@ -80,7 +85,9 @@ def _all_to_all(
     output: Tensor, input: Tensor, output_split_sizes: Any = None, input_split_sizes: Any = None, **kwargs: Any
 ) -> Any:
     """Megatron turns split sizes into lists as it copies them off the GPU, so here they stay tensors."""
-    splits = (sizes.tolist() if isinstance(sizes, Tensor) else sizes for sizes in (output_split_sizes, input_split_sizes))
+    splits = (
+        sizes.tolist() if isinstance(sizes, Tensor) else sizes for sizes in (output_split_sizes, input_split_sizes)
+    )
     return _real_all_to_all(output, input, *splits, **kwargs)
 
 

@@ -28,7 +28,9 @@ class Adapter(nn.Module):
         # For experts the dispatcher moves the activations, not the layer.
         self.communicates = not expert and isinstance(layer, ColumnParallelLinear | RowParallelLinear)
         self.group = (
-            parallel_state.get_expert_tensor_parallel_group() if expert else parallel_state.get_tensor_model_parallel_group()
+            parallel_state.get_expert_tensor_parallel_group()
+            if expert
+            else parallel_state.get_tensor_model_parallel_group()
         )
         layer.adapter = self
         layer.register_forward_hook(self._add_to)

@@ -25,7 +25,9 @@ class Optimization:
         sharded = fields["optimizer.use_distributed_optimizer"]
         ddp_config = DistributedDataParallelConfig(**_section(fields, "ddp."), use_distributed_optimizer=sharded)
         self.ddp = DistributedDataParallel(config, ddp_config, network.gpt)
-        self.config = OptimizerConfig(**_section(fields, "optimizer."), bf16=config.bf16, params_dtype=config.params_dtype)
+        self.config = OptimizerConfig(
+            **_section(fields, "optimizer."), bf16=config.bf16, params_dtype=config.params_dtype
+        )
         self.optimizer = get_megatron_optimizer(self.config, [self.ddp], use_gloo_process_groups=False)
         self.schedule = _schedule(self.optimizer, network.spec)
         # Given no token count, Megatron only sums the gradients.
@@ -67,7 +69,9 @@ class Optimization:
         for holding in self.network.holdings:
             if holding.tensor.requires_grad:
                 values = read(holding.tensor).detach().float().cpu()
-                yield from (Shard(piece.name, piece.source, values[piece.local].numpy().copy()) for piece in holding.pieces)
+                yield from (
+                    Shard(piece.name, piece.source, values[piece.local].numpy().copy()) for piece in holding.pieces
+                )
 
 
 def _schedule(optimizer: Any, spec: PolicySpec) -> Any:

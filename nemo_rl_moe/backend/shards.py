@@ -94,7 +94,9 @@ def holdings(gpt: Any, model: Model) -> Iterator[Holding]:
         yield Holding(table, [Piece(name, (slice(start, stop), ALL), (slice(0, stop - start),))], split=True)
     for layer in gpt.decoder.layers:
         prefix, modules = f"model.layers.{layer.layer_number - 1}", dict(layer.named_modules())
-        yield from (_whole(modules[ours].weight, f"{prefix}.{hf}.weight") for ours, hf in _NORMS.items() if ours in modules)
+        yield from (
+            _whole(modules[ours].weight, f"{prefix}.{hf}.weight") for ours, hf in _NORMS.items() if ours in modules
+        )
         if router := modules.get("mlp.router"):
             yield _whole(router.weight, f"{prefix}.mlp.gate.weight")
             if router.expert_bias is not None:
@@ -119,7 +121,9 @@ def projections(gpt: Any) -> Iterator[Projection]:
             continue
         names = [f"{hf}.mlp.experts.{expert}" for expert in mlp.local_expert_indices]
         separate = getattr(mlp.experts, "local_experts", None)
-        for module, held in zip(separate, ([name] for name in names), strict=True) if separate else [(mlp.experts, names)]:
+        for module, held in (
+            zip(separate, ([name] for name in names), strict=True) if separate else [(mlp.experts, names)]
+        ):
             yield from _mlp(f"{ours}.mlp.experts", module, held, parallel_state.get_expert_tensor_parallel_rank(), True)
         if mlp.shared_experts is not None:
             yield from _mlp(f"{ours}.mlp.shared_experts", mlp.shared_experts, [f"{hf}.mlp.shared_experts"], tp_rank)

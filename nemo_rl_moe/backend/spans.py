@@ -60,7 +60,9 @@ class SpanAttention:
         for bucket in buckets.values():
             block = _block(bucket, device)
             for span in bucket:
-                restore[span.queries.start : span.queries.stop] = range(len(query_rows), len(query_rows) + len(span.queries))
+                restore[span.queries.start : span.queries.stop] = range(
+                    len(query_rows), len(query_rows) + len(span.queries)
+                )
                 query_rows += chain(span.queries, [0] * (block.queries - len(span.queries)))
                 keys += chain(*span.keys, [0] * (block.keys - span.key_count))
             self.blocks.append(block)

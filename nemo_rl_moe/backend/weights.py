@@ -27,7 +27,9 @@ def load_weights(holdings: Iterable[Holding], spec: PolicySpec) -> None:
                 if ".lora_" in piece.name:
                     values = _draw_adapter(piece.name, shapes, spec)[piece.source]
                 elif stored:
-                    values = _read(files, stored.locate(piece.name, shapes[piece.name]), piece, shapes[piece.name], spec)
+                    values = _read(
+                        files, stored.locate(piece.name, shapes[piece.name]), piece, shapes[piece.name], spec
+                    )
                 else:
                     values = _draw(piece.name, shapes[piece.name], spec)[piece.source]
                 holding.tensor[piece.local].copy_(values)
@@ -53,7 +55,9 @@ def _read(files: _Files, at: Location, piece: Piece, shape: Shape, spec: PolicyS
     values = files.read(at.tensor, at.expert, tuple(slice(r.start, r.stop) for r in ranges))
     if at.scales is None or spec.model.fp8_block is None:
         return values
-    rows, columns = (torch.arange(r.start, r.stop) // size for r, size in zip(ranges, spec.model.fp8_block, strict=True))
+    rows, columns = (
+        torch.arange(r.start, r.stop) // size for r, size in zip(ranges, spec.model.fp8_block, strict=True)
+    )
     return values.float() * files.read(at.scales, at.expert, (slice(None), slice(None)))[rows][:, columns].float()
 
 

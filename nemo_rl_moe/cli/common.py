@@ -49,5 +49,7 @@ def readable_plan(name: str, overrides: Sequence[str] | None = None) -> Plan:
         raise RecipeError(invalid)
     plan = Plan.of(recipe)
     if plan.source is None:
-        print(f"warning: {name}: the model is unknown, so its family's values are missing. See `check`.", file=sys.stderr)
+        print(
+            f"warning: {name}: the model is unknown, so its family's values are missing. See `check`.", file=sys.stderr
+        )
     return plan

@@ -5,7 +5,11 @@ from nemo_rl_moe.config.catalog import shipped_recipes
 def recipes(as_json: AsJson = False) -> None:
     """List the shipped recipes."""
     listed = [
-        {"name": name, "description": path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# "), "path": str(path)}
+        {
+            "name": name,
+            "description": path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# "),
+            "path": str(path),
+        }
         for name, path in shipped_recipes().items()
     ]
     if as_json:

@@ -65,7 +65,9 @@ class Cluster:
     def call(self, method: str | Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         """Results by rank. At the first failure every rank is ended, as the others would wait in a collective."""
         hosts = self.hosts[: self.ranks]
-        pending = {h.call.remote(method, *own): rank for rank, (h, own) in enumerate(zip(hosts, arguments, strict=True))}
+        pending = {
+            h.call.remote(method, *own): rank for rank, (h, own) in enumerate(zip(hosts, arguments, strict=True))
+        }
         results: dict[int, Any] = {}
         while pending:
             self._collect(pending, results, count=1, timeout=None)

@@ -45,9 +45,13 @@ class JsonLines:
             row = _DECODER.decode(decode(self.file.readline()))
         except (ValueError, RecursionError) as error:
             reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else "not text"
-            raise InputError(f"{self.place(index)}: this line is not JSON ({reason}). Put one object on each line.") from None
+            raise InputError(
+                f"{self.place(index)}: this line is not JSON ({reason}). Put one object on each line."
+            ) from None
         if not isinstance(row, dict):
-            raise InputError(f'{self.place(index)}: this line is not an object such as {{"input": ..., "output": ...}}.')
+            raise InputError(
+                f'{self.place(index)}: this line is not an object such as {{"input": ..., "output": ...}}.'
+            )
         return row
 
     def __iter__(self) -> Iterator[Mapping[str, Any]]:

@@ -25,7 +25,9 @@ class Position:
 class PromptStream:
     """Prompts in a seeded order, encoded as they are drawn. One that is too long is skipped and counted, never cut."""
 
-    def __init__(self, parts: Sequence[Selection], tokenizer: ChatTokenizer, longest: int, epochs: int, seed: int | None) -> None:
+    def __init__(
+        self, parts: Sequence[Selection], tokenizer: ChatTokenizer, longest: int, epochs: int, seed: int | None
+    ) -> None:
         self.parts, self.tokenizer, self.longest, self.epochs, self.seed = parts, tokenizer, longest, epochs, seed
         self.ends = np.cumsum([0, *(len(rows) for _, rows in parts)])
         self.position = Position()

@@ -83,7 +83,9 @@ class Examples:
         try:
             return _Named(datasets.load_dataset(name, subset, split=split), f"{name} ({split})")
         except Exception as error:  # the library raises many kinds
-            reason = str(error).splitlines()[0] if isinstance(error, ValueError | FileNotFoundError) else hub_failure(error)
+            reason = (
+                str(error).splitlines()[0] if isinstance(error, ValueError | FileNotFoundError) else hub_failure(error)
+            )
             advice = f"To use a local copy, set {self.source.path}.data_path to a JSON Lines file."
             key = "data_path" if config.get("data_path") else "dataset_name"
             raise self._refuse(key, f"cannot be fetched as {name}: {reason}\n  {advice}") from None
@@ -120,7 +122,9 @@ class Examples:
     def _messages(self, prompt: Any, place: str) -> list[Message]:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
-            raise InputError(f"{place}: {self.input_key} must be a text, or a list of messages with a role and a content.")
+            raise InputError(
+                f"{place}: {self.input_key} must be a text, or a list of messages with a role and a content."
+            )
         *earlier, last = messages
         if self.template is not None:
             # As str.format would, except that other braces, such as LaTeX's, need no doubling.

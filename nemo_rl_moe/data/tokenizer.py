@@ -57,18 +57,26 @@ class ChatTokenizer:
                 text = "".join(message["content"] for message in example.messages)
             else:
                 text = self.hf.apply_chat_template(
-                    example.messages, chat_template=self.template, tokenize=False, add_generation_prompt=True, **self.options
+                    example.messages,
+                    chat_template=self.template,
+                    tokenize=False,
+                    add_generation_prompt=True,
+                    **self.options,
                 )
             plain = self.template is None and not (self.hf.bos_token and text.startswith(self.hf.bos_token))
             tokens = self.hf.encode(text, add_special_tokens=plain, verbose=False)
         except Exception as error:  # a template can raise anything
-            raise InputError(f"{example.place}: the chat template or the tokenizer refused this prompt: {error}") from None
+            raise InputError(
+                f"{example.place}: the chat template or the tokenizer refused this prompt: {error}"
+            ) from None
         if not tokens:
             raise InputError(f"{example.place}: this prompt has no tokens. Check {_TEMPLATE_KEY}.")
         return text, np.array(tokens, np.int32)
 
     def decode(self, completions: Sequence[Tokens]) -> list[str]:
-        return self.hf.backend_tokenizer.decode_batch([tokens.tolist() for tokens in completions], skip_special_tokens=True)
+        return self.hf.backend_tokenizer.decode_batch(
+            [tokens.tolist() for tokens in completions], skip_special_tokens=True
+        )
 
     def end_tokens(self, config: Mapping[str, Any], folder: Path | None) -> frozenset[int]:
         """Chat models often name a second one in generation_config.json."""

@@ -20,7 +20,10 @@ class Scorer:
         verifier = cfg["math"]
         self.pools: dict[str, ScoringPool] = {}
         if "math" in names:
-            target, size = f"{rewards.__name__}:{verifier['math_verify_impl']}", min(verifier["num_workers"], os.cpu_count() or 1)
+            target, size = (
+                f"{rewards.__name__}:{verifier['math_verify_impl']}",
+                min(verifier["num_workers"], os.cpu_count() or 1),
+            )
             self.pools["math"] = ScoringPool(target, size, verifier["timeout_seconds"])
         self.failures: Counter[str] = Counter()  # by kind, until the loop takes them
         self.in_a_row = 0

@@ -33,7 +33,9 @@ class RunLog:
             (folder / RECIPE).write_text(header + yaml.safe_dump(dict(recipe), sort_keys=False), encoding="utf-8")
             self.path.touch()
         except OSError as error:
-            raise InputError(f"logger.log_dir = {folder} cannot be written: {error.strerror}. Name another folder.") from None
+            raise InputError(
+                f"logger.log_dir = {folder} cannot be written: {error.strerror}. Name another folder."
+            ) from None
 
     def write(self, metrics: Mapping[str, Any]) -> None:
         """JSON has no NaN or infinity, so those are written as null."""

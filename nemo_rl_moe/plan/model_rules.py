@@ -92,4 +92,6 @@ def lengths(plan: Plan) -> Iterator[Finding]:
         )
     for token in plan.get("policy.generation.stop_token_ids") or []:
         if token >= model.vocab_size:
-            yield plan.at("policy.generation.stop_token_ids", f"names {token}; the model has {model.vocab_size} tokens.")
+            yield plan.at(
+                "policy.generation.stop_token_ids", f"names {token}; the model has {model.vocab_size} tokens."
+            )

@@ -35,7 +35,9 @@ def batch_sizes(plan: Plan) -> Iterator[Finding]:
             "error" if grpo["use_dynamic_sampling"] else "warning",
         )
     if plan.get("policy.generation.temperature") == 0:
-        yield plan.at("policy.generation.temperature", "makes a group's completions equal: nothing to learn.", "warning")
+        yield plan.at(
+            "policy.generation.temperature", "makes a group's completions equal: nothing to learn.", "warning"
+        )
 
 
 def lengths(plan: Plan) -> Iterator[Finding]:
@@ -53,7 +55,11 @@ def lengths(plan: Plan) -> Iterator[Finding]:
             f"cannot hold a sequence of policy.max_total_sequence_length = {total}. Use {total} or more.",
         )
     limit = shaping["max_response_length"] or plan.longest_completion
-    if shaping["enabled"] and shaping["stop_properly_penalty_coef"] is None and shaping["overlong_buffer_length"] > limit:
+    if (
+        shaping["enabled"]
+        and shaping["stop_properly_penalty_coef"] is None
+        and shaping["overlong_buffer_length"] > limit
+    ):
         yield plan.at(
             "grpo.reward_shaping.overlong_buffer_length",
             f"is more than the longest response, {limit}, so every completion is penalised. Use {limit} or less.",
@@ -75,7 +81,9 @@ def rewards(plan: Plan) -> Iterator[Finding]:
 
 def loss(plan: Plan) -> Iterator[Finding]:
     cfg = plan.settings["loss_fn"]
-    kind, top, bottom = (plan.get(f"loss_fn.truncated_importance_sampling_{end}") for end in ("type", "ratio", "ratio_min"))
+    kind, top, bottom = (
+        plan.get(f"loss_fn.truncated_importance_sampling_{end}") for end in ("type", "ratio", "ratio_min")
+    )
     conflicts = [
         ("sequence_level_importance_ratios", "token_level_loss"),
         ("use_cispo", "disable_ppo_ratio"),
@@ -111,7 +119,9 @@ def optimizer(plan: Plan) -> Iterator[Finding]:
     elif schedule["lr_warmup_iters"] and schedule["lr_warmup_init"] > lr:
         yield plan.at(f"{CFG}.scheduler.lr_warmup_init", f"is above lr = {lr}. Lower it.")
     if decays and schedule["lr_decay_iters"] and schedule["lr_warmup_iters"] >= schedule["lr_decay_iters"]:
-        yield plan.at(f"{CFG}.scheduler.lr_warmup_iters", f"must be below lr_decay_iters = {schedule['lr_decay_iters']}.")
+        yield plan.at(
+            f"{CFG}.scheduler.lr_warmup_iters", f"must be below lr_decay_iters = {schedule['lr_decay_iters']}."
+        )
     start, end = (plan.get(f"{CFG}.scheduler.{at}_weight_decay") for at in ("start", "end"))
     start, end = (fields["optimizer.weight_decay"] if value is None else value for value in (start, end))
     if end < start or (end != start and schedule["weight_decay_incr_style"] == "constant"):

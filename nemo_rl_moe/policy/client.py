@@ -63,7 +63,9 @@ class PolicyClient:
 
 def _finished_only(group: Branches) -> Branches:
     kept = [index for index, completion in enumerate(group.completions) if not completion.truncated]
-    return replace(group, completions=[group.completions[i] for i in kept], advantages=[group.advantages[i] for i in kept])
+    return replace(
+        group, completions=[group.completions[i] for i in kept], advantages=[group.advantages[i] for i in kept]
+    )
 
 
 def _step_metrics(reports: Sequence[StepReport]) -> dict[str, float]:

@@ -117,6 +117,8 @@ class FlatBatch:
     def attend(self, _layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         if self.cp_group.size() > 1:
             # The backward of this gather sums each key's gradient back onto the rank that holds it.
-            both = tensor_parallel.gather_from_sequence_parallel_region(torch.cat([key, value], -1), group=self.cp_group)
+            both = tensor_parallel.gather_from_sequence_parallel_region(
+                torch.cat([key, value], -1), group=self.cp_group
+            )
             key, value = both.split([key.shape[-1], value.shape[-1]], dim=-1)
         return self.attention(query, key, value, scale)

@@ -16,7 +16,9 @@ def share_step(groups: Sequence[Branches], spec: PolicySpec) -> list[StepShare]:
         tokens=max(sum(prompt + completion - 1 for prompt, completion in lengths), 1),
     )
     trained, observed = list(groups), []
-    if not (spec.settings["loss_fn"]["reference_policy_kl_penalty"] or spec.balancing or spec.fields["moe_z_loss_coeff"]):
+    if not (
+        spec.settings["loss_fn"]["reference_policy_kl_penalty"] or spec.balancing or spec.fields["moe_z_loss_coeff"]
+    ):
         # Nothing else in the loss needs a sequence whose advantage is 0.
         trained = [group for group in groups if any(group.advantages)]
         observed = [group for group in groups if not any(group.advantages)]
@@ -35,7 +37,9 @@ class _Budget:
         policy = spec.settings["policy"]
         self.by_tokens, self.limit = policy["sequence_packing"]["enabled"], policy["train_micro_batch_size"]
         if self.by_tokens:
-            self.limit = policy["sequence_packing"]["train_mb_tokens"] or self.limit * policy["max_total_sequence_length"]
+            self.limit = (
+                policy["sequence_packing"]["train_mb_tokens"] or self.limit * policy["max_total_sequence_length"]
+            )
 
     def cost(self, group: Branches) -> int:
         return group.length if self.by_tokens else len(group.completions)
@@ -89,7 +93,10 @@ def _microbatches(groups: Sequence[Branches], spec: PolicySpec, at_least: int) -
 def _balance(units: list[Branches], ranks: int) -> list[list[Branches]]:
     """Longest first, each to the rank with the fewest tokens. A unit is halved only where a rank would stand idle."""
     units = sorted(units, key=lambda unit: -unit.length)
-    while len(units) < ranks and (wide := next((i for i, u in enumerate(units) if len(u.completions) > 1), None)) is not None:
+    while (
+        len(units) < ranks
+        and (wide := next((i for i, u in enumerate(units) if len(u.completions) > 1), None)) is not None
+    ):
         unit = units.pop(wide)
         half = len(unit.completions) // 2
         units = sorted([*units, part_of(unit, 0, half), part_of(unit, half, 2 * half + 1)], key=lambda u: -u.length)

@@ -64,7 +64,14 @@ class Trainer:
         self.optimization.zero_grad()
         self._run(observed, finish, replay=self.replay, tally=tally)
         self._run(
-            trained, finish, True, replay=self.replay, tally=tally, totals=totals, step_load=load, by_sequence=by_sequence
+            trained,
+            finish,
+            True,
+            replay=self.replay,
+            tally=tally,
+            totals=totals,
+            step_load=load,
+            by_sequence=by_sequence,
         )
         gradients, lr = self.optimization.gradients() if keep else [], self.optimization.lr
         norm, skipped = self.optimization.step()
@@ -76,7 +83,9 @@ class Trainer:
         if self.spec.balancing or self.spec.fields["moe_z_loss_coeff"]:
             sums["aux_loss"] = auxiliary
         expert_load = tally.load.cpu().numpy() if self.network.routers else None
-        return StepReport({name: float(value) for name, value in sums.items()}, expert_load, norm, lr, skipped, gradients)
+        return StepReport(
+            {name: float(value) for name, value in sums.items()}, expert_load, norm, lr, skipped, gradients
+        )
 
     def _step_load(self, batches: list[FlatBatch]) -> Tensor:
         """The whole step's load on each expert, which its auxiliary loss needs before the first backward pass."""
@@ -98,7 +107,9 @@ class Trainer:
                 loss = finish(batch, hidden)
                 return hidden if loss is None else loss, torch.zeros((), dtype=torch.int, device=hidden.device), None
 
-            return self.network.forward(batch.tokens, batch.positions, batch.attend, batch.routing(**routing)), loss_func
+            return self.network.forward(
+                batch.tokens, batch.positions, batch.attend, batch.routing(**routing)
+            ), loss_func
 
         if batches:
             with torch.set_grad_enabled(backward):

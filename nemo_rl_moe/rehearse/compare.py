@@ -76,7 +76,9 @@ def difference(reference: Trace, other: Trace) -> Difference:
         return float(np.max(gaps))
 
     errors = [_worst_tensor(*step) for step in zip(reference.gradients, other.gradients, strict=False)]
-    return Difference(reference.samples == other.samples, largest("train/loss"), largest("train/grad_norm"), *max(errors))
+    return Difference(
+        reference.samples == other.samples, largest("train/loss"), largest("train/grad_norm"), *max(errors)
+    )
 
 
 def _worst_tensor(reference: list[Shard], other: list[Shard]) -> tuple[float, str]:

@@ -54,7 +54,9 @@ def _rehearse(plan: Plan, layouts: list[Layout], cluster: Cluster, say: Callable
         # Rounding changes the samples, so there is nothing to compare with.
         last = trace(tiny(layouts[0], "policy.precision=bfloat16", "grpo.max_num_steps=2"), cluster).metrics[-1]
         finite = math.isfinite(last["train/loss"] + last["train/grad_norm"])
-        say(f"  {'ok' if finite else 'NOT FINITE'}: {layouts[0]} in bfloat16: gradient norm {last['train/grad_norm']:.3g}, not compared")
+        say(
+            f"  {'ok' if finite else 'NOT FINITE'}: {layouts[0]} in bfloat16: gradient norm {last['train/grad_norm']:.3g}, not compared"
+        )
         agrees &= finite
     say(_CANNOT_VOUCH)
     say("The rehearsal passed." if agrees else "The rehearsal FAILED: the layout changes the numbers.")
@@ -73,5 +75,7 @@ def _kept_and_shrunk(real: Plan, tiny: Plan) -> Iterator[str]:
     kept = [f"{short(name)}={show(value)}" for name, value in values.items() if name not in changed and is_set(name)]
     yield "Kept:\n  " + "\n  ".join(kept)
     noise = ("policy.hf_config_overrides", "logger.", "moe_layer_freq")
-    listed = [f"{short(name)}: {show(a)} -> {show(b)}" for name, (a, b) in changed.items() if not name.startswith(noise)]
+    listed = [
+        f"{short(name)}: {show(a)} -> {show(b)}" for name, (a, b) in changed.items() if not name.startswith(noise)
+    ]
     yield "Shrunk:\n  " + "\n  ".join(listed)

@@ -33,11 +33,17 @@ def shrunk(plan: Plan) -> dict[str, Any]:
     if plan.get(f"{CFG}.peft.enabled"):
         peft = plan.settings["policy"]["megatron_cfg"]["peft"]
         # A pattern that picks layers by number would pick none of the few that are left.
-        targets = [p.rpartition(".")[2] if any(x.isdigit() for x in p.split(".")) else p for p in peft["target_modules"]]
+        targets = [
+            p.rpartition(".")[2] if any(x.isdigit() for x in p.split(".")) else p for p in peft["target_modules"]
+        ]
         excluded = [p for p in peft["exclude_modules"] if not any(part.isdigit() for part in p.split("."))]
         # With B at zero, A would have no gradient to compare in the first step.
         values[f"{CFG}.peft"] = peft | {
-            "dim": 4, "alpha": 4, "lora_B_init_method": "xavier", "target_modules": targets, "exclude_modules": excluded
+            "dim": 4,
+            "alpha": 4,
+            "lora_B_init_method": "xavier",
+            "target_modules": targets,
+            "exclude_modules": excluded,
         }
     return values
 
@@ -85,7 +91,9 @@ def _workload(plan: Plan) -> dict[str, Any]:
         "cluster.device": "cpu",
         "checkpointing": None,
         "logger": None,
-        "data": {"train": {"dataset_name": DIGIT_REVERSAL, "env_name": "position_match", "split_validation_size": 0.01}},
+        "data": {
+            "train": {"dataset_name": DIGIT_REVERSAL, "env_name": "position_match", "split_validation_size": 0.01}
+        },
         "grpo.max_num_steps": STEPS,
         "grpo.num_prompts_per_step": _PROMPTS,
         "grpo.num_generations_per_prompt": _GENERATIONS,

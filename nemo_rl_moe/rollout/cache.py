@@ -53,7 +53,10 @@ class KVCache:
 
     def _allocate(self, layer: int, key: Tensor, value: Tensor) -> None:
         size = self.capacity
-        for store, slots, tokens in ((self.prompts, size.prompts, size.prompt_tokens), (self.own, size.sequences, size.new_tokens)):
+        for store, slots, tokens in (
+            (self.prompts, size.prompts, size.prompt_tokens),
+            (self.own, size.sequences, size.new_tokens),
+        ):
             # Zeros, because a masked value is still multiplied by its weight of 0.
             store[layer] = [x.new_zeros(slots, x.shape[1], tokens, x.shape[2]) for x in (key, value)]
 
@@ -76,7 +79,9 @@ class KVCache:
 
     def decode(self, readers: Sequence[Reader]) -> Attend:
         """Attention of one new token a reader over its prompt and its own tokens. Further rows are padding."""
-        slot, length, member, cached = self._tensor([[r.prompt_slot, r.prompt_length, r.member, r.cached] for r in readers]).T
+        slot, length, member, cached = self._tensor(
+            [[r.prompt_slot, r.prompt_length, r.member, r.cached] for r in readers]
+        ).T
         count, rows = len(readers), torch.arange(len(readers), device=self.device)
         slots, members = 1 + max(r.prompt_slot for r in readers), 1 + max(r.member for r in readers)
         longest, newest = max(r.prompt_length for r in readers), 1 + max(r.cached for r in readers)

@@ -113,7 +113,9 @@ class Generation:
             rows.append(place)
         self._extend([[draft] for draft in drafts], hidden, list(range(len(drafts))))
 
-    def _forward(self, tokens: list[int], positions: list[int], length: int, attend: Attend) -> tuple[Tensor, dict[int, Tensor]]:
+    def _forward(
+        self, tokens: list[int], positions: list[int], length: int, attend: Attend
+    ) -> tuple[Tensor, dict[int, Tensor]]:
         network, gpt, stage = self.network, self.network.gpt, self.pp_group.rank()
         padding = [0] * (length - len(tokens))
         inputs = torch.tensor([tokens + padding, positions + padding], device=network.device)

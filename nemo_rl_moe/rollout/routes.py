@@ -23,7 +23,9 @@ class RouteRecord:
         """Keep `rows` of a forward pass of `length` tokens. Returns the first one's place in the record."""
         config, first = self.network.config, self.count
         if rows:
-            routes = torch.zeros(length, config.num_layers, config.moe_router_topk, dtype=self.dtype, device=self.network.device)
+            routes = torch.zeros(
+                length, config.num_layers, config.moe_router_topk, dtype=self.dtype, device=self.network.device
+            )
             if chosen:
                 self.network.own_tokens(routes)[:, list(chosen)] = torch.stack(list(chosen.values()), 1).to(self.dtype)
             self.parts.append(routes[list(rows)])

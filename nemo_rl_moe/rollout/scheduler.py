@@ -41,7 +41,9 @@ class Job:
 
 
 class Scheduler:
-    def __init__(self, jobs: Sequence[Job], capacity: Capacity, max_tokens: int, drafts_of: Callable[[Job], list[Draft]]) -> None:
+    def __init__(
+        self, jobs: Sequence[Job], capacity: Capacity, max_tokens: int, drafts_of: Callable[[Job], list[Draft]]
+    ) -> None:
         self.capacity, self.max_tokens, self.drafts_of = capacity, max_tokens, drafts_of
         self.waiting = deque(jobs)
         self.cached: list[Job] = []

@@ -106,7 +106,9 @@ class LossConfig(TypedDict, total=False):
     ratio_clip_c: Annotated[Positive | None, Honoured("The dual clip for negative advantages; above 1.", None)]
     token_level_loss: Annotated[Flag, Honoured("Average over the step's tokens; false averages by sequence.", True)]
     sequence_level_importance_ratios: Annotated[Flag, Honoured("GSPO: one ratio for a whole sequence.", False)]
-    force_on_policy_ratio: Annotated[Flag, Honoured("Insist on one optimizer step a rollout, so the ratio is 1.", False)]
+    force_on_policy_ratio: Annotated[
+        Flag, Honoured("Insist on one optimizer step a rollout, so the ratio is 1.", False)
+    ]
     use_cispo: Annotated[Flag, Honoured("CISPO: the clipped ratio weights logp and has no gradient.", False)]
     disable_ppo_ratio: Annotated[Flag, Honoured("REINFORCE: the loss is -A logp.", False)]
     reference_policy_kl_penalty: Annotated[NonNegative, Honoured("The weight of the KL to the first weights.", 0.01)]

@@ -56,9 +56,7 @@ class PeftConfig(TypedDict, total=False):
     dim: Annotated[Size, Honoured("The adapters' rank.", 8)]
     alpha: Annotated[Positive, Honoured("An adapter's output is scaled by alpha / dim.", 32)]
     lora_A_init_method: Annotated[Literal["xavier", "kaiming", "normal"], Honoured("How A is drawn.", "xavier")]
-    lora_B_init_method: Annotated[
-        Literal["zero", "xavier", "kaiming", "normal"], Honoured("How B is drawn.", "zero")
-    ]
+    lora_B_init_method: Annotated[Literal["zero", "xavier", "kaiming", "normal"], Honoured("How B is drawn.", "zero")]
     dropout: Annotated[BelowOne, Unsupported("Dropout would make the trainer disagree with its rollout; use 0.")]
     dropout_position: Annotated[Text, NoEffect("there is no adapter dropout")]
     a2a_experimental: Annotated[Flag, NoEffect("adapters only exchange their rank-sized activations")]
@@ -163,7 +161,9 @@ class MegatronConfig(TypedDict, total=False):
     recompute_granularity: Annotated[
         Literal["full", "selective"] | None, Honoured("Whole layers (also when absent), or recompute_modules.")
     ]
-    recompute_modules: Annotated[list[RecomputeModule] | None, Honoured("What selective recomputes; null is core_attn.")]
+    recompute_modules: Annotated[
+        list[RecomputeModule] | None, Honoured("What selective recomputes; null is core_attn.")
+    ]
     empty_unused_memory_level: Annotated[
         Literal[0, 1, 2], Honoured("Release cached CUDA memory: 1 between phases, 2 also after each optimizer step.", 0)
     ]

@@ -95,9 +95,7 @@ class GenerationConfig(TypedDict, total=False):
         Literal["megatron", "vllm", "sglang", "trtllm", "dynamo"],
         Honoured("The engine.", "megatron", dict.fromkeys(("vllm", "sglang", "trtllm", "dynamo"), _USE_MEGATRON)),
     ]
-    max_new_tokens: Annotated[
-        Size | None, Honoured("The longest completion, within max_total_sequence_length.", None)
-    ]
+    max_new_tokens: Annotated[Size | None, Honoured("The longest completion, within max_total_sequence_length.", None)]
     temperature: Annotated[NonNegative, Honoured("0 is greedy.", 1.0)]
     top_p: Annotated[TopP, Honoured("Sample from the fewest tokens that hold this much probability.", 1.0)]
     top_k: Annotated[Integer | None, Honoured("Sample from this many tokens; null, 0 or -1 is all.", None)]

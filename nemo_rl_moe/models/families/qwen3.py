@@ -2,4 +2,6 @@
 
 from nemo_rl_moe.models.model import Family, decoder
 
-FAMILY = Family(lambda hf: decoder(hf, {"qk_layernorm": True, "kv_channels": hf.size("head_dim", 128)}), {"head_dim": 16})
+FAMILY = Family(
+    lambda hf: decoder(hf, {"qk_layernorm": True, "kv_channels": hf.size("head_dim", 128)}), {"head_dim": 16}
+)

@@ -1,0 +1,163 @@
+"""Functions that run inside a worker, to look at it or to plant a fault. A planted fault ends with its Worker."""
+
+import os
+import signal
+
+import torch
+
+
+def logprobs(worker, microbatch):
+    from nemo_rl_moe.policy.flat import FlatBatch
+
+    batch = FlatBatch(microbatch, worker.network)
+    worker.trainer._run([batch], worker.trainer._store("old", 0))
+    return None if batch.loss_tokens.old is None else batch.loss_tokens.old.cpu().numpy()
+
+
+def built_values(worker):
+    from nemo_rl_moe.backend.readback import built_values
+
+    return list(built_values(worker.optimization))
+
+
+def verify_after_changing(worker, field, value):
+    from nemo_rl_moe.backend.readback import verify
+
+    setattr(worker.network.gpt.config, field, value)
+    try:
+        verify(worker.optimization)
+    except RuntimeError as error:
+        return str(error)
+
+
+def structure(worker):
+    from megatron.core.models.gpt import GPTModel
+
+    gpt, optimizer = worker.network.gpt, worker.optimization.optimizer.chained_optimizers[0]
+    group = next(group for group in optimizer.param_groups if group["wd_mult"])
+    return {
+        "is_gpt": isinstance(gpt, GPTModel),
+        "ddp": type(worker.optimization.ddp).__name__,
+        "optimizer": type(optimizer).__name__,
+        "inner": type(optimizer.optimizer).__name__,
+        "group": {name: value for name, value in group.items() if name != "params"},
+        "layers": worker.network.layers,
+        "env": os.environ.get("NRM_PROBE"),
+        "reference_elements": worker.trainer.reference and sum(t.numel() for t in worker.trainer.reference.kept),
+    }
+
+
+def weights(worker):
+    return {
+        piece.name: holding.tensor.detach()[piece.local].float().cpu().numpy()
+        for holding in worker.network.holdings
+        for piece in holding.pieces
+    }
+
+
+def fix_logits(worker, logits):
+    """The output layer gives `logits` at every position, and still passes a gradient."""
+    network = worker.network
+    fixed = torch.tensor(logits, device=worker.device)
+    network.gpt.output_layer.register_forward_hook(lambda _m, _i, out: (out[0] - out[0].detach() + fixed, None))
+
+
+def prefer_experts(worker, experts):
+    for router in worker.network.routers:
+        bonus = torch.zeros(router.num_experts, device=worker.device)
+        bonus[experts] = 50.0
+        router.gating = lambda hidden, gating=router.gating, bonus=bonus: gating(hidden) + bonus
+
+
+def tie_routers(worker, scale):
+    for router in worker.network.routers:
+        router.weight.data.mul_(scale)
+
+
+def noise_in_rollout(worker, deviation):
+    """Noise that depends on the token alone, so that it is the same in every layout."""
+    for router in worker.network.routers:
+
+        def gating(hidden, plain=router.gating, router=router):
+            logits = plain(hidden)
+            if router.slot.current.chosen is None:
+                return logits
+            return logits + deviation * hidden[..., : router.num_experts].detach().to(logits.dtype)
+
+        router.gating = gating
+
+
+def watch_routing(worker):
+    """Collect the experts that each forward pass really dispatches to."""
+    worker.routed = []
+    for router in worker.network.routers:
+        router.register_forward_hook(
+            lambda r, _i, out: worker.routed.append((r.layer_number - 1, out[1].cpu().numpy()))
+        )
+
+
+def routed(worker):
+    return worker.routed
+
+
+def watch_saved_tensors(worker):
+    """Record what autograd keeps during training's forward passes."""
+    worker.saved, run = [], worker.trainer._run
+
+    def keep(tensor):
+        if not isinstance(tensor, torch.nn.Parameter) and not isinstance(tensor._base, torch.nn.Parameter):
+            worker.saved.append(tuple(tensor.shape))
+        return tensor
+
+    def watched(*arguments, **more):
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            run(*arguments, **more)
+
+    worker.trainer._run = watched
+
+
+def saved_shapes(worker):
+    return worker.saved
+
+
+def norm_of_planted_expert_gradients(worker, norms):
+    from nemo_rl_moe.backend.shards import projections
+
+    worker.optimization.zero_grad()
+    weight = next(p.module.weight for p in projections(worker.network.gpt) if p.expert)
+    weight.main_grad.view(-1)[0] = norms[torch.distributed.get_rank()]
+    return worker.optimization.step()[0], float(weight.main_grad.view(-1)[0])
+
+
+def scale_expert_gradients(worker, factor):
+    for holding in worker.network.holdings:
+        if holding.expert:
+            holding.tensor.register_hook(lambda gradient: gradient * factor)
+
+
+def poison_gradient(worker, rank):
+    if torch.distributed.get_rank() == rank:
+        worker.network.gpt.decoder.final_layernorm.weight.register_hook(lambda gradient: gradient * torch.nan)
+
+
+def fail(worker, rank, how):
+    """`rank` fails while the others wait for it in a collective."""
+    if torch.distributed.get_rank() == rank:
+        if how == "raise":
+            raise ValueError("the planted fault")
+        os.kill(os.getpid(), getattr(signal, how))
+    torch.distributed.barrier()
+
+
+def whole_weights(worker):
+    """On one rank, where the pieces of a name add up to the whole tensor."""
+    from nemo_rl_moe.batch import Shard
+    from nemo_rl_moe.rehearse.compare import assemble
+
+    return assemble(
+        [
+            Shard(piece.name, piece.source, holding.tensor.detach()[piece.local].float().cpu().numpy())
+            for holding in worker.network.holdings
+            for piece in holding.pieces
+        ]
+    )
