@@ -1,7 +1,7 @@
 """Scored groups for a step or a validation: draw prompts, generate, score, and filter."""
 
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -31,7 +31,7 @@ class Sampler:
     rollout: Rollout
     tokenizer: ChatTokenizer
     scorer: Scorer
-    seconds: dict[str, float] = field(default_factory=Counter)  # by phase, until the loop takes them
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by phase, until the loop takes them
 
     def draw(self, prompts: PromptStream, step: int) -> Draw:
         """The step's groups. There are too few where the prompts or dynamic sampling's rounds ran out."""

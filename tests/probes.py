@@ -1,5 +1,6 @@
 """Functions that run inside a worker, to look at it or to plant a fault. A planted fault ends with its Worker."""
 
+import contextlib
 import os
 import signal
 
@@ -161,3 +162,40 @@ def whole_weights(worker):
             for piece in holding.pieces
         ]
     )
+
+
+def megatrons_objection(worker, fields, model, layout):
+    """What Megatron raises on each stage's first rank, with none of our rules in the way."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    from nemo_rl_moe.backend import groups
+    from nemo_rl_moe.backend.build import build_gpt, transformer_config
+
+    try:
+        for stage in range(layout.pp):
+            groups.leave()
+            rank = stage * (layout.ranks // layout.pp)
+            torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=layout.ranks)
+            groups.arrange(layout, seed=0)
+            # Megatron's own experts, so that the verdict on their width is Megatron's too.
+            gpt = build_gpt(transformer_config({**fields, "moe_grouped_gemm": False}, worker.device), model, 8)
+            assert gpt.decoder.layers, "a stage has no layers"
+            for layer in gpt.decoder.layers:
+                if layer.is_moe_layer:
+                    layer.mlp.route = _stop  # its checks come before any exchange of tokens
+                    with contextlib.suppress(_Stop):
+                        layer.mlp(torch.zeros(2, 1, fields["hidden_size"]))
+    except (AssertionError, ValueError, RuntimeError) as error:
+        return f"{type(error).__name__}: {error}"
+
+
+class _Stop(Exception):
+    pass
+
+
+def _stop(*_, **__):
+    raise _Stop
+
+
+def pid(_worker):
+    return os.getpid()

@@ -51,8 +51,8 @@ def findings(name, *overrides, level=None):
     return [finding for finding in found if (finding.level == level if level else finding.blocks)]
 
 
-def branches(prompt, completions, advantages=None):
-    made = [Completion(np.array(c, np.int32), np.zeros(len(c), np.float32), False) for c in completions]
+def branches(prompt, completions, advantages=None, truncated=False):
+    made = [Completion(np.array(c, np.int32), np.zeros(len(c), np.float32), truncated) for c in completions]
     return Branches(np.array(prompt, np.int32), made, advantages or [1.0] * len(made))
 
 

@@ -33,7 +33,8 @@ class CoreAttention(nn.Module):
         self, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, packed_seq_params: AttentionPlan, **_: Any
     ) -> Tensor:  # [token, 1, head, width] -> [token, 1, head * width]
         plan = packed_seq_params
-        query, key = (rotate(*x.squeeze(1).chunk(2, dim=-1), plan.rotation) for x in (query, key))
+        half = query.shape[-1] // 2
+        query, key = (rotate(x[:, 0, :, :half], x[:, 0, :, half:], plan.rotation) for x in (query, key))
         return plan.attend(self.layer, query, key, value.squeeze(1), self.scale).flatten(1).unsqueeze(1)
 
 

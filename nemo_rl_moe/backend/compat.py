@@ -20,7 +20,7 @@ def mend() -> None:
         tensor_parallel.CheckpointWithoutOutput.__init__.__defaults__ = (None,)
 
 
-def mlp_spec(module: type, submodules: Any = None) -> Any:
+def mlp_spec(module: Any, submodules: Any = None) -> Any:
     """How to name a dense MLP, an MoE layer, or its experts, in a layer's spec."""
     if not _TAKES_BUILDERS:
         return ModuleSpec(module=module, submodules=submodules)

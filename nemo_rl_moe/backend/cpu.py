@@ -85,10 +85,10 @@ def _all_to_all(
     output: Tensor, input: Tensor, output_split_sizes: Any = None, input_split_sizes: Any = None, **kwargs: Any
 ) -> Any:
     """Megatron turns split sizes into lists as it copies them off the GPU, so here they stay tensors."""
-    splits = (
+    received, sent = (
         sizes.tolist() if isinstance(sizes, Tensor) else sizes for sizes in (output_split_sizes, input_split_sizes)
     )
-    return _real_all_to_all(output, input, *splits, **kwargs)
+    return _real_all_to_all(output, input, received, sent, **kwargs)
 
 
 def _all_gather(outputs: list[Tensor], tensor: Tensor, group: Any = None, async_op: bool = False) -> Any:

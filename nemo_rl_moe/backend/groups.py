@@ -20,6 +20,13 @@ def join(layout: Layout, rank: int, store: dist.Store, device: torch.device, see
         world_size=layout.ranks,
         timeout=datetime.timedelta(minutes=_TIMEOUT_MINUTES),
     )
+    arrange(layout, seed)
+    replica = parallel_state.get_data_parallel_rank(with_context_parallel=True)
+    if (layout.replica_of(rank), layout.dp_of(rank)) != (replica, parallel_state.get_data_parallel_rank()):
+        raise RuntimeError("This version of megatron-core orders ranks in another way than the driver expects.")
+
+
+def arrange(layout: Layout, seed: int) -> None:
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=layout.tp,
         pipeline_model_parallel_size=layout.pp,
@@ -31,9 +38,6 @@ def join(layout: Layout, rank: int, store: dist.Store, device: torch.device, see
     )
     # Nothing draws from it, as there is no dropout; recomputation and the embedding save and restore it.
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
-    replica = parallel_state.get_data_parallel_rank(with_context_parallel=True)
-    if (layout.replica_of(rank), layout.dp_of(rank)) != (replica, parallel_state.get_data_parallel_rank()):
-        raise RuntimeError("This version of megatron-core orders ranks in another way than the driver expects.")
 
 
 def leave() -> None:

@@ -76,7 +76,7 @@ class Projection:
         for expert, rows in enumerate(self.rows):
             at = 0
             for name, start, stop in rows:
-                local = (*self._at(expert), slice(at, at + stop - start))
+                local: tuple[int | slice, ...] = (*self._at(expert), slice(at, at + stop - start))
                 yield Piece(f"{name}.{suffix}", (slice(start, stop), *columns), local)
                 at += stop - start
 

@@ -56,7 +56,7 @@ def with_defaults(recipe: Recipe) -> Recipe:
 
 
 def _filled(stated: Mapping[str, Any], keys: Mapping[str, Key]) -> dict[str, Any]:
-    filled = {}
+    filled: dict[str, Any] = {}
     for name, key in keys.items():
         value = stated.get(name)
         if key.mark is None:

@@ -38,6 +38,8 @@ class LoadedRecipe:
         """What holds for `key`. An item of a list is placed at the list, where it has no line of its own."""
         if said := self.statements.get(key):
             return said[-1]
+        if inside := [said[-1] for name, said in self.statements.items() if name.startswith(f"{key}.")]:
+            return inside[-1]  # a section that only the command line made
         parent = key.rpartition(".")[0]
         return self.statement(parent) if any(part.isdigit() for part in key.split(".")) else None
 

@@ -14,6 +14,7 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 20
 MAX_VALUES = 10_000
 
+_TOO_DEEP = f"Nesting goes past the limit of {MAX_DEPTH} levels."
 _MERGE_TAG = "tag:yaml.org,2002:merge"
 _SCALAR_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("null", "bool", "int", "float", "str")}
 
@@ -74,7 +75,7 @@ def _check_depth(text: str, name: str) -> None:
     for event in yaml.parse(text, _Loader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
-            raise RecipeError.at(_place(name, event), f"Nesting goes past the limit of {MAX_DEPTH} levels.")
+            raise RecipeError.at(_place(name, event), _TOO_DEEP)
 
 
 def _place(name: str, node: Any) -> str:
@@ -89,6 +90,8 @@ def _syntax_error(error: yaml.YAMLError, text: str, name: str) -> RecipeError:
     if "\t" in line[: mark.column + 1]:
         return RecipeError.at(f"{name}:{mark.line + 1}", "This line is indented with a tab; YAML needs spaces.")
     problem = " ".join(filter(None, (getattr(error, "context", ""), getattr(error, "problem", ""))))
+    if "nesting depth" in problem:  # the scanner reads ahead, and may meet its own limit before we meet ours
+        return RecipeError.at(f"{name}:{mark.line + 1}", _TOO_DEEP)
     return RecipeError.at(f"{name}:{mark.line + 1}", f"This is not valid YAML: {problem}. Check indents and quotes.")
 
 

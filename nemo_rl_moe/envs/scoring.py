@@ -46,7 +46,8 @@ class Scorer:
             self.failures[verdict.failure] += 1
         if self.in_a_row >= _MOST_FAILURES_IN_A_ROW:
             raise RunError(
-                f"The reward {prompt.reward} failed {self.in_a_row} times in a row, last for {prompt.place}: {verdict.detail}"
+                f"The reward {prompt.reward} failed {self.in_a_row} times in a row, "
+                f"last for {prompt.place}: {verdict.detail}"
             )
         return verdict.reward
 

@@ -71,9 +71,13 @@ def effective_backend(recipe: LoadedRecipe, model: Model | None) -> tuple[dict[s
     targets = {prefix: SimpleNamespace(**table) for prefix, table in tables.items()}
     vars(targets[""]).update(family)
     written = apply_policy(targets[""], targets["optimizer."], targets["ddp."], recipe.values.get("policy") or {})
-    for name, key in written.items():
-        prefix, dot, field = name.rpartition(".")
-        put_stated(name, getattr(targets[prefix + dot], field), _behind(recipe, key))
+    for prefix, target in targets.items():
+        # The objects are what counts, so a step that wrote more than was stated shows in `explain` and the snapshot.
+        for field, value in vars(target).items():
+            if key := written.get(name := prefix + field):
+                put_stated(name, value, _behind(recipe, key))
+            elif value != settings[name].value:
+                put(name, value, "recipe", "an apply step, though no key states it")
 
     findings = []
     for name, outcome in _model_overrides(recipe, written):

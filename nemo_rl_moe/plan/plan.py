@@ -16,6 +16,7 @@ from nemo_rl_moe.plan.effective import CFG, Setting, effective_backend, values_o
 from nemo_rl_moe.plan.layout import Layout, stage_sizes
 
 MODEL_KEY = "policy.model_name"
+_OVERRIDES_KEY = "policy.hf_config_overrides"
 
 
 @dataclass
@@ -88,12 +89,12 @@ class Plan:
 
 
 def _find_model(recipe: LoadedRecipe, folder: str | None) -> tuple[ModelSource | None, list[Finding]]:
-    name = lookup(recipe.values, MODEL_KEY)
+    name, overrides = lookup(recipe.values, MODEL_KEY), lookup(recipe.values, _OVERRIDES_KEY)
     if name is None:
         said = any(finding.key in (MODEL_KEY, "policy") for finding in recipe.findings)
         return None, [] if said else [recipe.finding("error", MODEL_KEY, f"{MODEL_KEY} is required.")]
     try:
-        source = find_model(folder or name, lookup(recipe.values, "policy.hf_config_overrides"))
+        source = find_model(folder or name, overrides)
     except HubUnavailable as error:
         message = (
             f"The shape of {name} is unknown: {error}.\n  Skipped the rules on experts, heads and KV heads, widths, "
@@ -102,12 +103,13 @@ def _find_model(recipe: LoadedRecipe, folder: str | None) -> tuple[ModelSource |
         return None, [recipe.finding("warning", MODEL_KEY, message)]
     except InputError as error:
         level: Level = "unsupported" if isinstance(error, UnsupportedModel) else "error"
-        return None, [recipe.finding(level, MODEL_KEY, f"{MODEL_KEY} = {name} cannot be used: {error}.")]
+        changed = f", with {_OVERRIDES_KEY} ({recipe.source(_OVERRIDES_KEY)})," if overrides else ""
+        return None, [recipe.finding(level, MODEL_KEY, f"{MODEL_KEY} = {name}{changed} cannot be used: {error}.")]
     return source, list(_unread(recipe, source))
 
 
 def _unread(recipe: LoadedRecipe, source: ModelSource) -> Iterator[Finding]:
     for name in source.unread_overrides:
-        key = f"policy.hf_config_overrides.{name}"
+        key = f"{_OVERRIDES_KEY}.{name}"
         message = f"{key} has no effect: the {source.model.family} family does not read it."
         yield recipe.finding("note" if name == "router_aux_loss_coef" else "warning", key, message)

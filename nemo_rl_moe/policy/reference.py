@@ -9,7 +9,7 @@ from nemo_rl_moe.backend.network import Network
 
 
 class Reference:
-    """Keeps, on the host, only what training changes. With LoRA that is no base weight: the adapters are switched off."""
+    """Keeps, on the host, only what training changes. With LoRA it switches the adapters off, and copies no weight."""
 
     def __init__(self, network: Network) -> None:
         self.network = network

@@ -55,7 +55,8 @@ def _rehearse(plan: Plan, layouts: list[Layout], cluster: Cluster, say: Callable
         last = trace(tiny(layouts[0], "policy.precision=bfloat16", "grpo.max_num_steps=2"), cluster).metrics[-1]
         finite = math.isfinite(last["train/loss"] + last["train/grad_norm"])
         say(
-            f"  {'ok' if finite else 'NOT FINITE'}: {layouts[0]} in bfloat16: gradient norm {last['train/grad_norm']:.3g}, not compared"
+            f"  {'ok' if finite else 'NOT FINITE'}: {layouts[0]} in bfloat16: "
+            f"gradient norm {last['train/grad_norm']:.3g}, not compared"
         )
         agrees &= finite
     say(_CANNOT_VOUCH)

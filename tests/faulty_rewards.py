@@ -1,0 +1,14 @@
+import os
+import time
+
+
+def score(completion, answer):
+    if completion == "hang":
+        time.sleep(1e6)
+    if completion == "raise":
+        raise ValueError("the planted fault")
+    if completion == "die":
+        os._exit(1)
+    if completion == "hoard":
+        return len(bytearray(5 << 30))
+    return float("nan") if completion == "nan" else completion == answer

@@ -1,0 +1,90 @@
+"""Sampling, stopping, and the cache's schedule, on a real policy."""
+
+import numpy as np
+import pytest
+
+from nemo_rl_moe.batch import Sampling
+from nemo_rl_moe.plan.layout import Layout
+from tests import probes
+from tests.rig import ONE
+from tests.tiny_models import hf_logprobs
+
+PROMPTS = [[1, 2, 3, 4, 5, 6, 7], [8], [9, 9, 1], [4, 2]]
+GENERATION = "policy.generation"
+
+
+def tokens_of(groups):
+    return [[completion.tokens.tolist() for completion in group] for group in groups]
+
+
+def test_sampled_logprobs_are_transformers_at_that_temperature(rig, tiny):
+    groups = rig.policy(tiny.override("qwen3_moe")).generate(PROMPTS, 4, Sampling(temperature=0.6))
+    for prompt, group in zip(PROMPTS, groups, strict=True):
+        assert len({tuple(completion.tokens) for completion in group}) > 1
+        for completion in group:
+            expected = hf_logprobs(tiny.model("qwen3_moe"), prompt, completion.tokens.tolist(), 0.6)
+            np.testing.assert_allclose(completion.logprobs, expected.detach(), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "first"), [(1.0, 0.75, 0.625), (0.6, 0.75, 0.7009), (0.6, 1.0, 0.6083)]
+)
+def test_the_trainer_uses_the_samplers_cut_and_temperature(rig, temperature, top_p, first):
+    policy = rig.policy(f"{GENERATION}.temperature={temperature}", f"{GENERATION}.top_p={top_p}")
+    policy.each(probes.fix_logits, [*np.log([0.5, 0.3, 0.2]).tolist(), *[-99.0] * 10])
+    (group,) = policy.rollout([[5]], 8, Sampling(temperature, None, top_p))
+    tokens, logprobs = (
+        np.concatenate([getattr(c, name) for c in group.completions]) for name in ("tokens", "logprobs")
+    )
+    assert set(tokens) == ({0, 1} if top_p < 1 else {0, 1, 2})
+    assert np.exp(logprobs[tokens == 0]) == pytest.approx(first, abs=1e-4)
+    metrics, _ = policy.train([group])
+    assert metrics["token_mult_prob_error"] == pytest.approx(1, abs=1e-6)
+
+
+def test_either_stop_token_ends_a_completion_and_is_trained(rig):
+    policy = rig.policy(
+        f"{GENERATION}.stop_token_ids=[3, 7]", "loss_fn.reference_policy_kl_penalty=0", "grpo.overlong_filtering=true"
+    )
+    (group,) = policy.rollout([[5]], 24)
+    ended = [completion for completion in group.completions if not completion.truncated]
+    assert {completion.tokens[-1] for completion in ended} == {3, 7}
+    assert all(completion.truncated == (not {3, 7} & set(completion.tokens)) for completion in group.completions)
+    assert all(not {3, 7} & set(completion.tokens[:-1]) for completion in group.completions)
+    assert len(ended) < 24
+    # The metric averages over the tokens that have loss: those of the ended completions, stop token included.
+    entropy = -np.concatenate([completion.logprobs for completion in ended]).mean()
+    assert policy.train([group])[0]["approx_entropy"] == pytest.approx(entropy, abs=1e-5)
+
+
+def test_a_stop_string_ends_a_completion_where_it_first_appears(rig):
+    free = rig.policy(f"{GENERATION}.stop_token_ids=[]").generate([[5]], 16)[0]
+    text = next(t for c in free if (t := "".join(map(str, c.tokens[1:3]))) and c.tokens[1:3].max() < 10)
+    stopped = rig.policy(f"{GENERATION}.stop_token_ids=[]", f"{GENERATION}.stop_strings=['{text}']").generate(
+        [[5]], 16
+    )[0]
+    for whole, cut in zip(free, stopped, strict=True):
+        at = "".join("0123456789???"[token] for token in whole.tokens).find(text)
+        assert cut.tokens.tolist() == whole.tokens.tolist()[: at + 2 if at >= 0 else None]
+        assert cut.truncated == (at < 0)
+
+
+def test_a_sequence_never_passes_the_total_length(rig):
+    groups = rig.policy(f"{GENERATION}.stop_token_ids=[]").generate([[1] * 23, [1] * 20, [1]], 2)
+    assert [[len(completion.tokens) for completion in group] for group in groups] == [[1, 1], [4, 4], [7, 7]]
+
+
+@pytest.mark.parametrize("layout", [ONE, Layout(4, pp=2, ep=2)], ids=str)
+@pytest.mark.parametrize("engine", ["buffer_size_gb=1.6e-5", "buffer_size_gb=4e-5", "max_tokens=3"])
+def test_a_small_cache_gives_the_same_samples(rig, engine, layout):
+    expected = tokens_of(rig.policy().generate(PROMPTS, 6))
+    assert len({len(tokens) for group in expected for tokens in group}) > 3
+    policy = rig.policy(f"{GENERATION}.mcore_generation_config.{engine}", layout=layout)
+    assert tokens_of(policy.generate(PROMPTS, 6)) == expected
+
+
+def test_a_sample_depends_on_its_stream_and_not_on_its_batch(rig):
+    policy = rig.policy()
+    together = tokens_of(policy.generate(PROMPTS, 4))
+    assert tokens_of(policy.generate(PROMPTS[:1], 2)) == [together[0][:2]]
+    assert tokens_of(policy.generate(PROMPTS, 4, stream=1)) != together

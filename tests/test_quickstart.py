@@ -1,0 +1,75 @@
+"""The quickstarts, whole."""
+
+import contextlib
+import ipaddress
+import json
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+
+from nemo_rl_moe.config import load_recipe
+from nemo_rl_moe.config.loading import read_recipe
+from nemo_rl_moe.launch import launch
+
+REQUIRED = {"step", "train/reward", "train/loss", "train/grad_norm", "train/lr", "timing/train/total_step_time"}
+
+
+def is_loopback(address):
+    ip = ipaddress.ip_address(address)
+    return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
+
+
+def test_the_quickstart_learns_on_loopback_and_leaves_no_process(tmp_path, monkeypatch):
+    monkeypatch.setenv("NRM_SECRET", "hunter2-hunter2")
+    log = tmp_path / "logs/quickstart"
+    log.mkdir(parents=True)
+    (log / "metrics.jsonl").write_text("an earlier run\n")
+    command = [
+        sys.executable,
+        "-m",
+        "nemo_rl_moe",
+        "train",
+        "quickstart",
+        "policy.megatron_cfg.env_vars.A=${oc.env:NRM_SECRET}",
+    ]
+    processes, addresses = set(), set()
+    with (tmp_path / "output").open("w") as output:
+        driver = psutil.Popen(command, cwd=tmp_path, stdout=output, stderr=subprocess.STDOUT)
+        while driver.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                for process in [driver, *driver.children(recursive=True)]:
+                    processes.add(process)
+                    addresses |= {end.ip for c in process.net_connections() for end in (c.laddr, c.raddr) if end}
+            time.sleep(1)
+    said = (tmp_path / "output").read_text()
+    assert driver.returncode == 0, said
+    assert "Experts: RaggedExperts, because moe_grouped_gemm is true (the default of the qwen3_moe family)" in said
+    assert len(processes) > 4
+    assert [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE] == []
+    assert addresses
+    assert all(map(is_loopback, addresses)), addresses
+
+    steps = [json.loads(line) for line in (log / "metrics.jsonl").read_text().splitlines()]
+    assert [step["step"] for step in steps] == list(range(1, 251))
+    assert all(step.keys() > REQUIRED and step["train/token_mult_prob_error"] < 1.001 for step in steps)
+    assert steps[0]["train/reward"] < 0.3
+    assert np.mean([step["train/reward"] for step in steps[-10:]]) >= 0.9
+    assert steps[-1]["validation/accuracy"] >= 0.9
+    assert (log / "earlier-1/metrics.jsonl").read_text() == "an earlier run\n"
+    assert "hunter2" not in (log / "recipe.yaml").read_text()
+    assert load_recipe(log / "recipe.yaml") == load_recipe("quickstart", command[-1:])
+
+
+def test_the_dapo_quickstart_learns_and_drops_groups(rig, tmp_path):
+    steps = launch(read_recipe("quickstart-dapo", [f"logger.log_dir={tmp_path}"]), rig.cluster, quiet=True)
+    assert steps[0]["train/reward"] < 0.3
+    assert np.mean([step["train/reward"] for step in steps[-10:]]) >= 0.9
+    assert sum(step["train/groups_dropped"] for step in steps) > 100
+
+
+def test_the_run_says_why_it_built_megatrons_experts(rig, tmp_path, capsys):
+    launch(rig.recipe("policy.megatron_cfg.moe_grouped_gemm=false", f"logger.log_dir={tmp_path}"), rig.cluster)
+    assert "Experts: SequentialMLP, because moe_grouped_gemm is false (stated: command line)" in capsys.readouterr().out
