@@ -103,14 +103,15 @@ def routed(worker):
 
 def watch_saved_tensors(worker):
     """Record what autograd keeps during training's forward passes."""
-    worker.saved, run = [], worker.trainer._run
+    worker.saved = []
 
     def keep(tensor):
-        if not isinstance(tensor, torch.nn.Parameter) and not isinstance(tensor._base, torch.nn.Parameter):
+        is_weight = isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
+        if not is_weight and torch._C._current_graph_task_id() == -1:  # not a recomputation in the backward pass
             worker.saved.append(tuple(tensor.shape))
         return tensor
 
-    def watched(*arguments, **more):
+    def watched(*arguments, run=worker.trainer._run, **more):
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             run(*arguments, **more)
 

@@ -7,7 +7,7 @@ from nemo_rl_moe.config.schema.marks import Backend
 from nemo_rl_moe.plan.effective import OVERRIDABLE
 from nemo_rl_moe.plan.layout import Layout
 from tests import probes
-from tests.rig import CFG, ONE, cfg
+from tests.rig import CFG, ONE, branches, cfg
 
 DDP, TWO = "distributed_data_parallel_config", Layout(2)
 THREE_LAYERS = ["policy.hf_config_overrides.num_hidden_layers=3", *Layout(2, pp=2).overrides()]
@@ -78,11 +78,10 @@ def test_a_backend_key_shows_in_what_was_built(rig, key):
 @pytest.mark.parametrize("field", OVERRIDES)
 def test_a_model_override_shows_and_changes_only_what_it_should(rig, field):
     value, needs = OVERRIDES[field]
-    group, norms = None, []
+    norms = []
     for overrides in ([], [f"{CFG}.model_overrides.{field}={value}"]):
         policy = rig.policy(*needs, *overrides)
-        group = group or policy.rollout([[1, 2, 3]], 4)
-        norms.append(policy.train(group)[0]["grad_norm"])
+        norms.append(policy.train([branches([1, 2, 3], [[4, 5, 6], [7, 8]])])[0]["grad_norm"])
     assert shown(policy, field) == {value}
     assert (norms[0] == pytest.approx(norms[1], rel=1e-5)) == field.startswith("recompute")
 

@@ -22,7 +22,7 @@ def test_later_parents_win_and_lists_replace(write):
 def test_override_replaces_a_top_level_section_and_a_nested_one_warns(write):
     write("a.yaml", "grpo: {seed: 1, val_period: 1}\npolicy: {generation: {top_k: 5}}")
     text = "defaults: a.yaml\ngrpo: {_override_: true, seed: 2}\n"
-"policy:\n  generation:\n    _override_: true\n    top_p: 0.5"
+    text += "policy:\n  generation:\n    _override_: true\n    top_p: 0.5"
     recipe = read_recipe(write("b.yaml", text))
     assert recipe.values == {"grpo": {"seed": 2}, "policy": {"generation": {"top_k": 5, "top_p": 0.5}}}
     assert [(f.level, f.source[-8:]) for f in recipe.findings] == [("warning", "b.yaml:5")]

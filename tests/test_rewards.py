@@ -8,7 +8,7 @@ import pytest
 
 from nemo_rl_moe.batch import Prompt
 from nemo_rl_moe.config.keys import with_defaults
-from nemo_rl_moe.envs import rewards
+from nemo_rl_moe.envs import verifiers
 from nemo_rl_moe.envs.pool import ScoringPool
 from nemo_rl_moe.envs.scoring import Scorer
 from nemo_rl_moe.errors import RunError
@@ -48,12 +48,12 @@ def test_the_verifiers_run_in_their_processes():
     [("Answer: 3\n**Answer:** $34$.", 1), (r"Answer: \boxed{34}", 1), ("It is 34", 0), ("Answer: 35", 0)],
 )
 def test_dapos_verifier_reads_the_last_answer_line(text, reward):
-    assert rewards.dapo_math_verify(text, "34") == reward
+    assert verifiers.dapo_math_verify(text, "34") == reward
 
 
 def test_gsm8ks_own_solutions_score_one(outside_data):
     rows = [json.loads(line) for line in (outside_data / "gsm8k/train.jsonl").read_text().splitlines()[:50]]
-    assert all(rewards.hf_math_verify(rf"\boxed{{{row['answer'].split()[-1]}}}", row["answer"]) for row in rows)
+    assert all(verifiers.hf_math_verify(rf"\boxed{{{row['answer'].split()[-1]}}}", row["answer"]) for row in rows)
 
 
 def test_stuck_and_dead_workers_are_replaced_and_counted_apart_from_wrong_answers(faulty):

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import importlib
-import logging
 import os
 import resource
 import signal
@@ -22,7 +21,6 @@ def serve(connection: Connection, parent: int, target: str) -> None:
     if os.getppid() != parent:
         return
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own timeout is off
     module, _, name = target.rpartition(":")
     function = getattr(importlib.import_module(module), name)
     connection.send(None)  # ready

@@ -1,6 +1,4 @@
-"""The built-in rewards. Each takes a completion and the row's answer."""
-
-import re
+"""The rewards that are safe to run on the driver. Each takes a completion and the row's answer."""
 
 
 def exact_match(completion: str, answer: str) -> float:
@@ -10,22 +8,3 @@ def exact_match(completion: str, answer: str) -> float:
 def position_match(completion: str, answer: str) -> float:
     """The share of the answer's characters that the completion has in the same place."""
     return sum(a == b for a, b in zip(completion.strip(), answer, strict=False)) / max(len(answer), 1)
-
-
-def hf_math_verify(completion: str, answer: str) -> float:
-    """Whether the completion's final answer, boxed or else its last expression, equals `answer` mathematically."""
-    from math_verify import parse, verify
-
-    answer = answer.rpartition("####")[2].strip()  # GSM8K's worked solutions end so
-    # Its own timeouts look like wrong answers, so the pool's deadline takes their place.
-    gold = parse(answer if re.search(r"\\boxed|^\$.*\$$", answer) else f"\\boxed{{{answer}}}", parsing_timeout=None)
-    return float(verify(gold, parse(completion, parsing_timeout=None), timeout_seconds=None))
-
-
-def dapo_math_verify(completion: str, answer: str) -> float:
-    """As `hf_math_verify`, on what follows the completion's last `Answer:` only."""
-    given = re.findall(r"(?i)answer\s*:[\s*]*(.+)", completion)
-    if not given:
-        return 0.0
-    text = given[-1].strip(" *.$")
-    return hf_math_verify(text if "\\boxed" in text else f"\\boxed{{{text}}}", answer)

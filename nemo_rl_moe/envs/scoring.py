@@ -21,7 +21,7 @@ class Scorer:
         self.pools: dict[str, ScoringPool] = {}
         if "math" in names:
             target, size = (
-                f"{rewards.__name__}:{verifier['math_verify_impl']}",
+                f"nemo_rl_moe.envs.verifiers:{verifier['math_verify_impl']}",
                 min(verifier["num_workers"], os.cpu_count() or 1),
             )
             self.pools["math"] = ScoringPool(target, size, verifier["timeout_seconds"])
