@@ -56,6 +56,14 @@ class RunError(RuntimeError):
     """A run that had started could not go on. Exit status 1."""
 
 
+class WorkerError(RunError):
+    """A rank failed, and every rank has been ended. `details` is its traceback, where it raised."""
+
+    def __init__(self, message: str, details: str = "") -> None:
+        super().__init__(message)
+        self.details = details
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence, with a leading space, that names the nearest known word; empty where none is near."""
     by_lowercase = {name.lower(): name for name in known}

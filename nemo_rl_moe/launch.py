@@ -1,21 +1,27 @@
-"""Put a run together from a recipe, and run it."""
+"""Put a run together from a recipe, run it, and start it again where its workers fail."""
 
 import contextlib
 import os
+import threading
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nemo_rl_moe.batch import Ranks
-from nemo_rl_moe.cluster.actors import Cluster, WorkerError, open_cluster
+from nemo_rl_moe.checkpoint.manifest import Checkpoint
+from nemo_rl_moe.cluster.actors import Cluster, open_cluster
+from nemo_rl_moe.cluster.attach import attach
 from nemo_rl_moe.config.datasets import sources
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.envs.scoring import Scorer
-from nemo_rl_moe.errors import RunError
-from nemo_rl_moe.loop import Loop, Metrics, Observer
-from nemo_rl_moe.metrics.log import FAILURE, RunLog
+from nemo_rl_moe.errors import RunError, WorkerError
+from nemo_rl_moe.keeper import Keeper, Progress
+from nemo_rl_moe.loop import Loop, Metrics, Observer, why_finished
+from nemo_rl_moe.metrics.log import RunLog
 from nemo_rl_moe.metrics.progress import Display
 from nemo_rl_moe.policy.client import PolicyClient
 from nemo_rl_moe.prepare import Prepared, prepare
+from nemo_rl_moe.process import sole_use, stop_requests
 from nemo_rl_moe.rollout.client import MegatronRollout
 from nemo_rl_moe.sampler import Sampler
 
@@ -23,39 +29,96 @@ from nemo_rl_moe.sampler import Sampler
 def launch(
     recipe: LoadedRecipe, cluster: Cluster | None = None, observer: Observer | None = None, quiet: bool = False
 ) -> list[Metrics]:
-    """Check, then train, on `cluster` or on an embedded one. Returns every step's metrics."""
+    """Check, then train or resume, on `cluster` or on the recipe's. Returns the metrics of the steps that it ran."""
     display = Display(quiet)
     run = prepare(recipe, display.say)
-    settings, layout = recipe.settings, run.spec.layout
-    log = RunLog(Path(os.path.expanduser(settings["logger"]["log_dir"])), recipe.shown)
-    if log.moved_to:
-        display.say(f"The earlier run's metrics are now in {log.moved_to}.")
-    rewards = {source.reward for source in sources(recipe, "train") + sources(recipe, "validation")}
+    settings, keeper = recipe.settings, Keeper(run, display.say)
+    log = RunLog(Path(os.path.expanduser(settings["logger"]["log_dir"])))
     with contextlib.ExitStack() as stack:
+        stack.enter_context(sole_use(log.folder, "logger.log_dir"))
+        if keeper.store is None:
+            display.say("checkpointing.enabled is false, so the trained weights will not be kept.")
+        elif keeper.store.folder.resolve() != log.folder.resolve():
+            stack.enter_context(sole_use(keeper.store.folder, "checkpointing.checkpoint_dir"))
+        checkpoint = keeper.find()
+        if checkpoint and (reason := why_finished(settings["grpo"], run.prompts, Progress.of(checkpoint))):
+            display.say(f"Nothing to do: {reason}")
+            return []
+        rewards = {source.reward for source in sources(recipe, "train") + sources(recipe, "validation")}
         scorer = stack.enter_context(contextlib.closing(Scorer(settings["env"], rewards)))
-        display.say(f"Starting {layout} on {settings['cluster']['device']}, in an embedded Ray on loopback.")
-        cluster = cluster or stack.enter_context(open_cluster(layout.ranks, settings["cluster"]["device"]))
-        stack.callback(display.stop)
-        try:
-            ranks = cluster.start(run.spec)
-            _describe(run, ranks, display)
-            sampler = Sampler(settings, MegatronRollout(ranks, layout), run.tokenizer, scorer)
-            display.start(run.steps)
-            history = Loop(
-                run.prompts, run.validation, sampler, PolicyClient(ranks, run.spec), log, display, observer
-            ).run()
-            peak = max(ranks.call("peak_bytes", [()] * layout.ranks))
-        except WorkerError as error:
-            with contextlib.suppress(OSError):
-                (log.folder / FAILURE).write_text(error.details, encoding="utf-8")
-            raise RunError(f"{error}\n  Details: {log.folder / FAILURE}") from None
-    if too_long := run.prompts.position.too_long:
-        display.say(f"warning: {too_long} prompts were over {run.prompts.longest} tokens, and skipped.")
-    display.say(
-        f"Done: {len(history)} steps, reward {history[0]['train/reward']:.3f} -> {history[-1]['train/reward']:.3f}, "
-        f"peak {peak / 2**30:.2f} GiB a rank. Metrics: {log.path}"
-    )
-    return history
+        cluster = cluster or stack.enter_context(_cluster_for(run, keeper, display))
+        stop = stack.enter_context(stop_requests(display.say))
+        return _Session(run, cluster, keeper, scorer, log, display, stop, observer).with_restarts(checkpoint)
+
+
+def _cluster_for(run: Prepared, keeper: Keeper, display: Display) -> contextlib.AbstractContextManager[Cluster]:
+    cfg, layout = run.plan.settings["cluster"], run.spec.layout
+    if (address := run.plan.cluster_address) is None:
+        display.say(f"Starting {layout} on {cfg['device']}, in an embedded Ray on loopback.")
+        return open_cluster(layout.ranks, cfg["device"])
+    display.say(f"Starting {layout} on {cfg['device']}, on the Ray cluster at {address}.")
+    return attach(address, cfg, run.spec.weights, keeper.store.folder if keeper.store else None, display.say)
+
+
+@dataclass
+class _Session:
+    run: Prepared
+    cluster: Cluster
+    keeper: Keeper
+    scorer: Scorer
+    log: RunLog
+    display: Display
+    stop: threading.Event
+    observer: Observer | None
+
+    def with_restarts(self, checkpoint: Checkpoint | None) -> list[Metrics]:
+        allowed, restarts = self.run.plan.get("cluster.max_restarts"), 0
+        while True:
+            try:
+                return self._attempt(checkpoint)
+            except WorkerError as error:
+                message = f"{error}\n  Details: {self.log.keep_failure(f'{error}{os.linesep}{error.details}')}"
+                if restarts == allowed or self.stop.is_set():
+                    raise RunError(message + self._how_to_resume()) from None
+                restarts += 1
+                self.display.say(f"warning: {message}\nRestarting the workers ({restarts} of {allowed}).")
+            except KeyboardInterrupt:
+                raise RunError(f"Aborted.{self._how_to_resume()}") from None
+            finally:
+                self.display.stop()
+            checkpoint = self.keeper.find()
+
+    def _how_to_resume(self) -> str:
+        step = self.keeper.saved_step
+        return "" if step is None else f"\n  Run the same command again to resume after step {step}."
+
+    def _attempt(self, checkpoint: Checkpoint | None) -> list[Metrics]:
+        run, say, progress = self.run, self.display.say, Progress.of(checkpoint)
+        ranks, everyone = self.cluster.start(run.spec), run.spec.layout.ranks
+        _describe(run, ranks, self.display)
+        if checkpoint:
+            ranks.call("restore", [(checkpoint,)] * everyone)
+        if moved_to := self.log.begin(run.plan.recipe.shown, progress.metrics):
+            say(f"Earlier metrics are now in {moved_to}.")
+        run.prompts.position = replace(progress.position)
+        sampler = Sampler(run.plan.settings, MegatronRollout(ranks, run.spec.layout), run.tokenizer, self.scorer)
+        policy = PolicyClient(ranks, run.spec)
+        self.display.start(run.steps, progress.step)
+        loop = Loop(
+            run.prompts, run.validation, sampler, policy, self.keeper, self.log, self.display, self.stop, self.observer
+        )
+        history = loop.run(progress)
+        if too_long := run.prompts.position.too_long:
+            say(f"warning: {too_long} prompts were over {run.prompts.longest} tokens, and skipped.")
+        if self.stop.is_set():
+            say(f"Stopped early.{self._how_to_resume()}")
+        elif history:
+            peak, rewards = max(ranks.call("peak_bytes", [()] * everyone)), [m["train/reward"] for m in history]
+            say(
+                f"Done: {len(history)} steps, reward {rewards[0]:.3f} -> {rewards[-1]:.3f}, "
+                f"peak {peak / 2**30:.2f} GiB a rank. Metrics: {self.log.path}"
+            )
+        return history
 
 
 def _describe(run: Prepared, ranks: Ranks, display: Display) -> None:

@@ -1,16 +1,20 @@
 """The one training loop. GRPO and DAPO are two recipes over it."""
 
+import math
+import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from nemo_rl_moe.algorithms.rewards import advantages, shaped
 from nemo_rl_moe.batch import Branches, Prompt
+from nemo_rl_moe.config.schema.algorithm import GRPOConfig
 from nemo_rl_moe.data.prompts import PromptStream
-from nemo_rl_moe.errors import RunError
+from nemo_rl_moe.errors import RunError, WorkerError
+from nemo_rl_moe.keeper import Keeper, Progress
 from nemo_rl_moe.metrics.log import RunLog
 from nemo_rl_moe.metrics.progress import Display
 from nemo_rl_moe.policy.client import PolicyClient, Trained
@@ -20,44 +24,85 @@ Metrics = dict[str, Any]
 Observer = Callable[[Metrics, Draw, Trained], None]
 
 
+def why_finished(cfg: GRPOConfig, prompts: PromptStream, progress: Progress) -> str | None:
+    metric, threshold = cfg["stop_at_validation_metric"], cfg["stop_at_validation_threshold"]
+    if threshold is not None and (value := progress.metrics.get(f"validation/{metric}", -math.inf)) >= threshold:
+        return f"validation {metric} is {value:.3f}, which reaches grpo.stop_at_validation_threshold."
+    if progress.step >= cfg["max_num_steps"]:
+        return f"step {progress.step} is the last. Raise grpo.max_num_steps to train longer."
+    if not prompts.has(cfg["num_prompts_per_step"], progress.position):
+        return _out_of_data(prompts, progress.step)
+    return None
+
+
+def _out_of_data(prompts: PromptStream, step: int) -> str:
+    return (
+        f"the data ran out after step {step}: {len(prompts)} prompts x {prompts.epochs} epochs. "
+        "Raise grpo.max_num_epochs to train longer."
+    )
+
+
 @dataclass
 class Loop:
     prompts: PromptStream
     validation: Sequence[Prompt]
     sampler: Sampler
     policy: PolicyClient
+    keeper: Keeper
     log: RunLog
     display: Display
+    stop: threading.Event
     observer: Observer | None = None  # gets every step's samples and gradients
 
-    def run(self) -> list[Metrics]:
-        cfg, history = self.sampler.settings["grpo"], list[Metrics]()
-        metrics = self._validate(0, "validation_at_start") if cfg["val_at_start"] else {}
-        for step in range(1, cfg["max_num_steps"] + 1):
-            started = self._start_step()
-            draw = self.sampler.draw(self.prompts, step)
-            if len(draw.kept) < cfg["num_prompts_per_step"]:
-                self._end_early(draw, step)
-                break
-            rewards = [shaped(group, cfg, self.policy.spec.longest_completion) for group in draw.kept]
-            batch = [
-                Branches(group.prompt.tokens, group.completions, advantages(reward, cfg).tolist())
-                for group, reward in zip(draw.kept, rewards, strict=True)
-            ]
-            training = time.perf_counter()
-            trained = self.policy.train(batch, keep_gradients=self.observer is not None)
-            metrics = {"step": step, **metrics, **self._step_metrics(draw, rewards, trained, started, training)}
-            if self._validates_after(step):
-                metrics |= self._validate(step, "validation")
-            self.log.write(metrics)
-            self.display.step(metrics)
-            if self.observer:
-                self.observer(metrics, draw, trained)
+    def run(self, progress: Progress) -> list[Metrics]:
+        """However it ends, the last whole step is saved as long as the ranks are alive."""
+        cfg, history, longest = self.sampler.settings["grpo"], list[Metrics](), 0.0
+        while not (reason := why_finished(cfg, self.prompts, progress)) and not self.stop.is_set():
+            started = time.monotonic()
+            try:
+                if (metrics := self._step(progress.step + 1)) is None:
+                    reason = _out_of_data(self.prompts, progress.step)
+                    break
+                progress = Progress(metrics["step"], replace(self.prompts.position), metrics)
+                if self._validates_after(progress.step):
+                    metrics |= self._validate(progress.step, "validation")
+                self.log.write(metrics)
+            except RunError as error:
+                if not isinstance(error, WorkerError):
+                    self.keeper.save(self.policy.ranks, progress)
+                raise
             history.append(metrics)
-            if self._is_good_enough(metrics):
-                break
-            metrics = {}
+            self.display.step(metrics)
+            if self.keeper.is_due(progress.step):
+                self.keeper.save(self.policy.ranks, progress)
+            if self.keeper.is_out_of_time(longest := max(longest, time.monotonic() - started)):
+                self.display.say("Another step would pass checkpointing.checkpoint_must_save_by.")
+                self.stop.set()
+        self.keeper.save(self.policy.ranks, progress)
+        if reason and progress.step < cfg["max_num_steps"]:
+            self.display.say(f"Ending: {reason}")
         return history
+
+    def _step(self, step: int) -> Metrics | None:
+        """None where the prompts ran out."""
+        cfg = self.sampler.settings["grpo"]
+        at_start = self._validate(0, "validation_at_start") if step == 1 and cfg["val_at_start"] else {}
+        started = self._start_step()
+        draw = self.sampler.draw(self.prompts, step)
+        if len(draw.kept) < cfg["num_prompts_per_step"]:
+            self._report_unfilled(draw, step)
+            return None
+        rewards = [shaped(group, cfg, self.policy.spec.longest_completion) for group in draw.kept]
+        batch = [
+            Branches(group.prompt.tokens, group.completions, advantages(reward, cfg).tolist())
+            for group, reward in zip(draw.kept, rewards, strict=True)
+        ]
+        training = time.perf_counter()
+        trained = self.policy.train(batch, keep_gradients=self.observer is not None)
+        metrics = {"step": step, **at_start, **self._step_metrics(draw, rewards, trained, started, training)}
+        if self.observer:
+            self.observer(metrics, draw, trained)
+        return metrics
 
     def _start_step(self) -> float:
         self.sampler.seconds.clear()
@@ -86,7 +131,7 @@ class Loop:
     def _validates_after(self, step: int) -> bool:
         cfg = self.sampler.settings["grpo"]
         periodic = cfg["val_period"] > 0 and step % cfg["val_period"] == 0 and step >= cfg["val_start_at"]
-        last = step == cfg["max_num_steps"] or not self.prompts.has(cfg["num_prompts_per_step"])
+        last = step == cfg["max_num_steps"] or not self.prompts.has(cfg["num_prompts_per_step"], self.prompts.position)
         return periodic or (cfg["val_at_end"] and last)
 
     def _validate(self, step: int, prefix: str) -> Metrics:
@@ -101,18 +146,7 @@ class Loop:
         values = {"accuracy": accuracy, "pass_k": float(rewards.max(axis=1).mean()), "avg_length": float(length)}
         return {f"{prefix}/{name}": value for name, value in values.items()}
 
-    def _is_good_enough(self, metrics: Metrics) -> bool:
-        cfg = self.sampler.settings["grpo"]
-        value, threshold = (
-            metrics.get(f"validation/{cfg['stop_at_validation_metric']}"),
-            cfg["stop_at_validation_threshold"],
-        )
-        if value is None or threshold is None or value < threshold:
-            return False
-        self.display.say(f"Stopping: validation {cfg['stop_at_validation_metric']} {value:.3f} reached {threshold}.")
-        return True
-
-    def _end_early(self, draw: Draw, step: int) -> None:
+    def _report_unfilled(self, draw: Draw, step: int) -> None:
         cfg = self.sampler.settings["grpo"]
         counts = (
             f"{len(draw.kept)} of {cfg['num_prompts_per_step']} groups after {draw.rounds} rounds; "
@@ -123,7 +157,5 @@ class Loop:
                 f"Dynamic sampling could not fill step {step}: {counts}. The prompts are too hard or too easy for "
                 "this model, or grpo.batch_multiplier and dynamic_sampling_max_gen_batches are too low."
             )
-        self.display.say(
-            f"The data ran out after step {step - 1}: {len(self.prompts)} prompts x {cfg['max_num_epochs']} epochs"
-            f"{f' (step {step} had {counts})' if draw.rounds else ''}. Raise grpo.max_num_epochs to train longer."
-        )
+        if draw.rounds:
+            self.display.say(f"Step {step} had {counts}.")

@@ -1,6 +1,5 @@
 """Everything that can refuse a run, done before any worker starts."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,15 +8,13 @@ from nemo_rl_moe.batch import Prompt
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.data.prompts import Position, PromptStream, open_prompts
 from nemo_rl_moe.data.tokenizer import ChatTokenizer
-from nemo_rl_moe.errors import RecipeError
-from nemo_rl_moe.models.source import RANDOM, hub_failure, is_hub_name
+from nemo_rl_moe.errors import InputError, RecipeError
+from nemo_rl_moe.models.source import RANDOM, fetch_folder
 from nemo_rl_moe.models.stored import StoredWeights
 from nemo_rl_moe.models.tensors import tensor_shapes
 from nemo_rl_moe.plan.check import check
 from nemo_rl_moe.plan.plan import MODEL_KEY, Plan
 from nemo_rl_moe.plan.spec import PolicySpec
-
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "tokenizer.model"]
 
 
 @dataclass(frozen=True)
@@ -34,7 +31,7 @@ def prepare(recipe: LoadedRecipe, say: Callable[[str], None]) -> Prepared:
     """The cheap checks come first, and the download of the weights last."""
     plan = _checked(Plan.of(recipe))
     _check_devices(plan)
-    folder = _model_folder(plan, _SMALL_FILES)
+    folder = _model_folder(plan, weights=False)
     plan = _checked(Plan.of(recipe, str(folder))) if folder else plan
     findings = check(plan)
     for finding in findings:
@@ -60,7 +57,7 @@ def prepare(recipe: LoadedRecipe, say: Callable[[str], None]) -> Prepared:
         )
 
     if folder:
-        _model_folder(plan, [*_SMALL_FILES, "model*.safetensors"])
+        _model_folder(plan, weights=True)
         StoredWeights(folder, plan.model).verify(tensor_shapes(plan.model, plan.fields))
     steps = min(grpo["max_num_steps"], len(prompts) * grpo["max_num_epochs"] // grpo["num_prompts_per_step"])
     return Prepared(plan, _spec(plan, tokenizer, folder, steps), tokenizer, prompts, validation, steps)
@@ -73,7 +70,7 @@ def _checked(plan: Plan) -> Plan:
 
 
 def _check_devices(plan: Plan) -> None:
-    if plan.get("cluster.device") == "cpu":
+    if plan.get("cluster.device") == "cpu" or plan.cluster_address:
         return
     import torch
 
@@ -84,24 +81,19 @@ def _check_devices(plan: Plan) -> None:
                     "cluster.device",
                     f"needs {needed} GPU{'s' * (needed > 1)} ({plan.get('cluster.num_nodes')} x "
                     f"{plan.get('cluster.gpus_per_node')}), and this machine has {found}.\n"
-                    "  Use `nemo-rl-moe rehearse` to try the recipe here, or cluster.device=cpu for a small model.",
+                    "  Name a Ray cluster with cluster.address, try the recipe here with `nemo-rl-moe rehearse`, "
+                    "or use cluster.device=cpu for a small model.",
                 )
             ]
         )
 
 
-def _model_folder(plan: Plan, patterns: list[str]) -> Path | None:
+def _model_folder(plan: Plan, weights: bool) -> Path | None:
     name = plan.get(MODEL_KEY)
-    if name.startswith(RANDOM):
-        return None
-    if not is_hub_name(name):
-        return Path(os.path.expanduser(name)).absolute()
-    import huggingface_hub
-
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
-    except Exception as error:  # the client raises many kinds
-        raise RecipeError([plan.at(MODEL_KEY, f"is not a folder, and {hub_failure(error)}.")]) from None
+        return None if name.startswith(RANDOM) else fetch_folder(name, weights)
+    except InputError as error:
+        raise RecipeError([plan.at(MODEL_KEY, f"cannot be used: {error}.")]) from None
 
 
 def _check_first_step(plan: Plan, prompts: PromptStream, say: Callable[[str], None]) -> None:

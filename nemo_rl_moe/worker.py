@@ -7,13 +7,19 @@ import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nemo_rl_moe.batch import Completion, Request, Sampling, StepReport, StepShare
+from nemo_rl_moe.checkpoint.manifest import Checkpoint
 from nemo_rl_moe.plan.spec import PolicySpec
 
 if TYPE_CHECKING:
     import torch
+
+
+# Where ranks find each other: a file, or rank 0's address, port and listening socket.
+Meeting = Path | tuple[str, int, int]
 
 
 @dataclass(frozen=True)
@@ -21,7 +27,7 @@ class Seat:
     """A rank's place in a run."""
 
     rank: int
-    store_path: str
+    meeting: Meeting
     threads: int
     gpu: int = 0  # Ray shows each actor its own GPU as number 0
 
@@ -31,6 +37,13 @@ class Built:
     experts: str | None  # the class, on a stage that has experts
     parameters: int
     trainable: int
+
+
+@dataclass(frozen=True)
+class Saved:
+    checksum: str
+    schedule_steps: int
+    updates: int
 
 
 def _prepare_process(spec: PolicySpec, seat: Seat) -> "torch.device":
@@ -67,7 +80,12 @@ class Worker:
         from nemo_rl_moe.backend.optimizer import Optimization
         from nemo_rl_moe.policy.trainer import Trainer
 
-        store = dist.FileStore(seat.store_path, spec.layout.ranks)  # a TCPStore would listen on every interface
+        store: dist.Store
+        if isinstance(seat.meeting, Path):
+            store = dist.FileStore(str(seat.meeting), spec.layout.ranks)
+        else:
+            (host, port, listener), first = seat.meeting, seat.rank == 0
+            store = dist.TCPStore(host, port, spec.layout.ranks, first, master_listen_fd=listener if first else None)
         groups.join(spec.layout, seat.rank, store, self.device, spec.settings["grpo"]["seed"])
         self.network = Network(spec, self.device)
         self.optimization = Optimization(self.network)
@@ -93,6 +111,18 @@ class Worker:
         self._release_memory()
         return reports
 
+    def save(self, path: Path, with_optimizer: bool) -> Saved:
+        from nemo_rl_moe.backend import state
+
+        built = self.optimization
+        return Saved(state.save(built, path, with_optimizer), built.schedule.num_steps, built.updates)
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """The KL reference has been taken by now, so it stays the base weights."""
+        from nemo_rl_moe.backend import state
+
+        state.restore(self.optimization, checkpoint)
+
     def peak_bytes(self) -> int:
         """Of the device's allocator, or of the whole process on the CPU."""
         import torch
@@ -104,6 +134,7 @@ class Worker:
     def close(self) -> None:
         from nemo_rl_moe.backend import groups
 
+        self.optimization.close()
         groups.leave()
 
     def _release_memory(self) -> None:

@@ -56,6 +56,8 @@ env:
   math:
     num_workers: 64
     math_verify_impl: dapo_math_verify
+checkpointing:
+  keep_top_k: 100
 logger:
   log_dir: logs/dapo-deepseek-v3-64n8g
 cluster:

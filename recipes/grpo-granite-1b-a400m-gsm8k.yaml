@@ -30,6 +30,8 @@ data:
     dataset_name: gsm8k
   default:
     prompt_file: prompts/brief.txt
+checkpointing:
+  enabled: true
 logger:
   log_dir: logs/grpo-granite-1b-a400m-gsm8k
 cluster:

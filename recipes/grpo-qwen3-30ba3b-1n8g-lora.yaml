@@ -18,6 +18,8 @@ policy:
       lr: 1.0e-05
     scheduler:
       lr_warmup_iters: 10
+checkpointing:
+  enabled: true
 logger:
   log_dir: logs/grpo-qwen3-30ba3b-1n8g-lora
 cluster:

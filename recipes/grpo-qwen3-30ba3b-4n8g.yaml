@@ -20,6 +20,8 @@ policy:
       lr_warmup_init: 3.0e-08
     env_vars:
       PYTORCH_CUDA_ALLOC_CONF: expandable_segments:False
+checkpointing:
+  enabled: false
 logger:
   log_dir: logs/grpo-qwen3-30ba3b-4n8g
 cluster:

@@ -1,7 +1,6 @@
 # The quickstart with DAPO: a higher upper clip, the dual clip, dynamic sampling and the overlong penalty.
 defaults: quickstart.yaml
 grpo:
-  max_num_steps: 150
   use_dynamic_sampling: true
   batch_multiplier: 1.5
   dynamic_sampling_max_gen_batches: 40

@@ -1,9 +1,13 @@
 """Functions that run inside a worker, to look at it or to plant a fault. A planted fault ends with its Worker."""
 
 import contextlib
+import gc
 import os
+import resource
 import signal
+import time
 
+import psutil
 import torch
 
 
@@ -200,3 +204,24 @@ def _stop(*_, **__):
 
 def pid(_worker):
     return os.getpid()
+
+
+def limit_file_size(_worker, size):
+    """Writes past `size` then fail as on a full disk."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+
+def stay_busy(_worker, rank):
+    if torch.distributed.get_rank() == rank:
+        time.sleep(1e6)
+
+
+def gpu_ids(_worker):
+    return os.environ["CUDA_VISIBLE_DEVICES"]
+
+
+def leftovers(_worker):
+    """Of earlier Workers in this process."""
+    from nemo_rl_moe.backend.build import HeadlessGPT
+
+    return sum(type(each) is HeadlessGPT for each in gc.get_objects()) - 1, psutil.Process().num_threads()

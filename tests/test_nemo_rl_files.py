@@ -58,7 +58,7 @@ def test_our_recipes_have_their_namesakes_settings(configs, name):
     # Spelled out there and equal to the default here, or naming their files, trackers and dispatcher.
     harmless = (
         "logger.",
-        "checkpointing.",
+        "checkpointing.checkpoint_dir",
         "data.default.",
         "data.train.seed",
         "data.max_input_seq_length",

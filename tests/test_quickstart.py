@@ -1,18 +1,14 @@
 """The quickstarts, whole."""
 
-import contextlib
 import ipaddress
 import json
-import subprocess
-import sys
-import time
 
 import numpy as np
-import psutil
 
 from nemo_rl_moe.config import load_recipe
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.launch import launch
+from tests.runs import Driver
 
 REQUIRED = {"step", "train/reward", "train/loss", "train/grad_norm", "train/lr", "timing/train/total_step_time"}
 
@@ -27,28 +23,18 @@ def test_the_quickstart_learns_on_loopback_and_leaves_no_process(tmp_path, monke
     log = tmp_path / "logs/quickstart"
     log.mkdir(parents=True)
     (log / "metrics.jsonl").write_text("an earlier run\n")
-    command = [
-        sys.executable,
-        "-m",
-        "nemo_rl_moe",
-        "train",
-        "quickstart",
-        "policy.megatron_cfg.env_vars.A=${oc.env:NRM_SECRET}",
-    ]
-    processes, addresses = set(), set()
-    with (tmp_path / "output").open("w") as output:
-        driver = psutil.Popen(command, cwd=tmp_path, stdout=output, stderr=subprocess.STDOUT)
-        while driver.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                for process in [driver, *driver.children(recursive=True)]:
-                    processes.add(process)
-                    addresses |= {end.ip for c in process.net_connections() for end in (c.laddr, c.raddr) if end}
-            time.sleep(1)
-    said = (tmp_path / "output").read_text()
-    assert driver.returncode == 0, said
-    assert "Experts: RaggedExperts, because moe_grouped_gemm is true (the default of the qwen3_moe family)" in said
-    assert len(processes) > 4
-    assert [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE] == []
+    secret, addresses = "policy.megatron_cfg.env_vars.A=${oc.env:NRM_SECRET}", set()
+
+    def note_sockets(process):
+        addresses.update(end.ip for c in process.net_connections() for end in (c.laddr, c.raddr) if end)
+
+    driver = Driver(tmp_path, ["train", "quickstart", secret])
+    assert driver.watch(each=note_sockets, period=1) == 0, driver.said
+    assert (
+        "Experts: RaggedExperts, because moe_grouped_gemm is true (the default of the qwen3_moe family)" in driver.said
+    )
+    assert len(driver.seen) > 4
+    assert driver.left_behind() == []
     assert addresses
     assert all(map(is_loopback, addresses)), addresses
 
@@ -60,7 +46,7 @@ def test_the_quickstart_learns_on_loopback_and_leaves_no_process(tmp_path, monke
     assert steps[-1]["validation/accuracy"] >= 0.9
     assert (log / "earlier-1/metrics.jsonl").read_text() == "an earlier run\n"
     assert "hunter2" not in (log / "recipe.yaml").read_text()
-    assert load_recipe(log / "recipe.yaml") == load_recipe("quickstart", command[-1:])
+    assert load_recipe(log / "recipe.yaml") == load_recipe("quickstart", [secret])
 
 
 def test_the_dapo_quickstart_learns_and_drops_groups(rig, tmp_path):

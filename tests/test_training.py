@@ -203,3 +203,13 @@ def test_the_run_ends_with_its_data_and_validates_as_asked(rig, write):
 def test_validation_can_end_the_run(rig):
     stop = ["grpo.val_period=2", "grpo.stop_at_validation_metric=accuracy", "grpo.stop_at_validation_threshold=0.001"]
     assert len(rig.trace(*stop).metrics) == 2
+
+
+def test_a_process_keeps_nothing_of_its_earlier_workers(rig):
+    def after_a_run():
+        rig.trace()
+        return rig.policy().each(probes.leftovers)[0]
+
+    (_, threads), (models, later_threads) = after_a_run(), after_a_run()
+    assert models == 0
+    assert later_threads < threads + 10

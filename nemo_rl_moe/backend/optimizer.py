@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,6 +20,15 @@ def _section(fields: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     return {name.removeprefix(prefix): value for name, value in fields.items() if name.startswith(prefix)}
 
 
+@dataclass(frozen=True)
+class Master:
+    """The float32 elements of a parameter that this rank's optimizer updates, from number `first` on."""
+
+    first: int
+    values: Tensor
+    state: dict[str, Tensor]
+
+
 class Optimization:
     def __init__(self, network: Network) -> None:
         self.network, config, fields = network, network.config, network.spec.fields
@@ -30,6 +40,7 @@ class Optimization:
         )
         self.optimizer = get_megatron_optimizer(self.config, [self.ddp], use_gloo_process_groups=False)
         self.schedule = _schedule(self.optimizer, network.spec)
+        self.updates = 0
         # Given no token count, Megatron only sums the gradients.
         config.finalize_model_grads_func = lambda model, _tokens, **more: finalize_model_grads(model, None, **more)
         config.no_sync_func = self.ddp.no_sync if ddp_config.overlap_grad_reduce else None
@@ -48,6 +59,7 @@ class Optimization:
         norm = float(self.optimizer.get_grad_norm())
         if math.isfinite(norm):
             self.optimizer.step()
+            self.updates += 1
         self.schedule.step(1)
         return norm, not math.isfinite(norm)
 
@@ -55,14 +67,46 @@ class Optimization:
         """Between the backward pass and `step`. A sharded optimizer's ranks each hold only a range of the sum."""
         return list(self._shards(lambda parameter: self._owned(parameter, vars(parameter)["main_grad"])))
 
-    def _owned(self, parameter: Tensor, values: Tensor) -> Tensor:
-        if not self.config.use_distributed_optimizer:
-            return values
-        owned = torch.full_like(values, torch.nan)
+    def master_of(self, parameter: Tensor) -> Master | None:
+        """None where a sharded optimizer leaves all of this parameter to other ranks."""
         for part in self.optimizer.chained_optimizers:
-            if parameter in getattr(part, "model_param_gbuf_map", ()):
-                span = part._get_model_param_range_map(parameter)["param"]
-                owned.view(-1)[span.start : span.end] = values.view(-1)[span.start : span.end]
+            if not self.config.use_distributed_optimizer:
+                values = getattr(parameter, "main_param", parameter)
+                if part.optimizer and any(values is own for own in part.get_parameters()):
+                    return Master(0, values, part.optimizer.state[values])
+            elif parameter in getattr(part, "model_param_gbuf_map", ()):
+                group, order = part.model_param_group_index_map[parameter]
+                values = part.optimizer.param_groups[group]["params"][order]
+                first = part._get_model_param_range_map(parameter)["param"].start
+                return Master(first, values, part.optimizer.state[values])
+        return None
+
+    def resume_at(self, schedule_steps: int, updates: int) -> None:
+        """After the state has been filled in."""
+        self.schedule.step(schedule_steps)
+        self.updates = updates
+        for inner in (part.optimizer for part in self.optimizer.chained_optimizers if part.optimizer):
+            # torch's Adam counts steps by parameter; Apex's and Transformer Engine's, which Megatron prefers, by group.
+            if isinstance(inner, torch.optim.Adam):
+                for state in filter(None, inner.state.values()):
+                    state["step"] = torch.tensor(float(updates))
+            else:
+                for group in inner.param_groups:
+                    group["step"] = updates
+
+    def close(self) -> None:
+        """DDP's hooks close a cycle through autograd's nodes, which Python cannot collect. It would keep the weights,
+        and every process group's threads, alive."""
+        for parameter in self.network.gpt.parameters():
+            vars(parameter).clear()
+            parameter.data = parameter.new_empty(0)
+        vars(self.ddp).clear()
+
+    def _owned(self, parameter: Tensor, values: Tensor) -> Tensor:
+        owned = torch.full_like(values, torch.nan)
+        if master := self.master_of(parameter):
+            span = slice(master.first, master.first + master.values.numel())
+            owned.view(-1)[span] = values.view(-1)[span]
         return owned
 
     def _shards(self, read: Callable[[Tensor], Tensor]) -> Iterator[Shard]:

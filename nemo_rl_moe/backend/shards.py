@@ -8,7 +8,7 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from nemo_rl_moe.models.model import Model
-from nemo_rl_moe.models.tensors import EMBEDDING, HEAD
+from nemo_rl_moe.models.tensors import EMBEDDING, HEAD, lora_a_name
 
 ALL = slice(None)
 Rows = list[tuple[str, int, int]]  # a Hugging Face module and a range of its rows, in the order that we stack them
@@ -63,9 +63,7 @@ class Projection:
         if getattr(module, "bias", None) is not None:
             yield Holding(module.bias, list(self._by_row("bias")), by_rows, self.expert)
         if adapter := getattr(module, "adapter", None):
-            # Stacked modules, such as q, k and v, share one A. It goes by the name of the first.
-            first = [rows[0][0].replace("k_proj", "q_proj").replace("v_proj", "q_proj") for rows in self.rows]
-            a = [Piece(f"{name}.lora_A.weight", (ALL, self.columns), self._at(i)) for i, name in enumerate(first)]
+            a = [Piece(lora_a_name(rows[0][0]), (ALL, self.columns), self._at(i)) for i, rows in enumerate(self.rows)]
             yield Holding(adapter.lora_A, a, self.split == "in", self.expert)
             yield Holding(adapter.lora_B, list(self._by_row("lora_B.weight", ALL)), by_rows, self.expert)
 

@@ -5,10 +5,18 @@ from typing import Annotated
 import typer
 
 from nemo_rl_moe import __version__
-from nemo_rl_moe.cli import check, diff, explain, recipes, rehearse, train
+from nemo_rl_moe.cli import check, diff, explain, export, recipes, rehearse, train
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (recipes.recipes, train.train, check.check, explain.explain, diff.diff, rehearse.rehearse):
+for command in (
+    recipes.recipes,
+    train.train,
+    check.check,
+    explain.explain,
+    diff.diff,
+    rehearse.rehearse,
+    export.export,
+):
     app.command()(command)
 
 

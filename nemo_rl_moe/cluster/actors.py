@@ -3,103 +3,134 @@
 import contextlib
 import os
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nemo_rl_moe.cluster.calls import HEALTH, Deadlines, gather
 from nemo_rl_moe.cluster.guard import embedded_ray, guarded_ray
-from nemo_rl_moe.cluster.host import Failure, Host
-from nemo_rl_moe.errors import RunError
+from nemo_rl_moe.cluster.host import Host
+from nemo_rl_moe.errors import RunError, WorkerError
 from nemo_rl_moe.plan.spec import PolicySpec
-from nemo_rl_moe.worker import Seat
+from nemo_rl_moe.worker import Meeting, Seat
 
-_PLACEMENT_SECONDS = 120
-_ROOT_CAUSE_SECONDS = 2.0
-
-
-class WorkerError(RunError):
-    """`details` is the worker's traceback, where it raised."""
-
-    def __init__(self, message: str, details: str = "") -> None:
-        super().__init__(message)
-        self.details = details
+_STARTING = Deadlines(silence=600)
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+@dataclass(frozen=True, order=True)
+class Place:
+    """Ranks are numbered in this order, which keeps a tensor-parallel group on neighbouring GPUs of one node."""
+
+    node: str
+    gpu: int
+    address: str
+    cores: int
 
 
-@contextlib.contextmanager
-def open_cluster(size: int, device: str) -> Iterator["Cluster"]:
-    """An embedded Ray with room for `size` ranks, however few cores there are."""
-    with embedded_ray(cpus=size, gpus=size if device == "cuda" else 0) as folder:
-        yield Cluster(guarded_ray(), size, device, folder)
+def _place(_worker: None) -> Place:
+    import ray
+
+    context, gpus = ray.get_runtime_context(), ray.get_gpu_ids()
+    gpu = int(gpus[0]) if gpus and str(gpus[0]).isdigit() else 0
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return Place(context.get_node_id(), gpu, ray.util.get_node_ip_address(), cores)
 
 
-class Cluster:
+class Cluster(ABC):
     """Its processes outlast a run, so that several runs pay for importing torch once."""
 
-    def __init__(self, ray: Any, size: int, device: str, folder: Path) -> None:
-        self.ray, self.folder = ray, folder
+    def __init__(self, ray: Any, nodes: int, per_node: int, device: str, patience: float) -> None:
+        self.ray, self.nodes, self.per_node, self.patience = ray, nodes, per_node, patience
         self.resources = {"CPU": 1, "GPU": 1} if device == "cuda" else {"CPU": 1}
-        self.group = ray.util.placement_group([self.resources] * size, strategy="PACK")
-        if not self.group.wait(_PLACEMENT_SECONDS):
-            raise RunError(f"Ray found no room for {size} x {self.resources}; free: {ray.available_resources()}.")
+        self.actor = ray.remote(concurrency_groups={HEALTH: 1})(Host)
+        self.group: Any = None
         self.hosts: list[Any] = []
-        self.ranks = 0
+        self.places: list[Place] = []
+        self.ranks, self.deadlines = 0, _STARTING
 
     def start(self, spec: PolicySpec) -> "Cluster":
         """Build a policy on the first ranks, in place of any earlier one."""
+        self.deadlines, cfg = _STARTING, spec.settings["cluster"]
         self.call("close", [()] * self.ranks)
-        self.ranks = spec.layout.ranks
-        self.hosts += [self._host(bundle) for bundle in range(len(self.hosts), self.ranks)]
-        store, threads = str(self.folder / uuid.uuid4().hex), max(usable_cores() // self.ranks, 1)
-        self.call("build", [(spec, Seat(rank, store, threads)) for rank in range(self.ranks)])
+        self.occupy(spec.layout.ranks)
+        meeting, places = self.meeting(), self.places[: self.ranks]
+        threads = [max(place.cores // sum(other.node == place.node for other in places), 1) for place in places]
+        # Importing torch holds the interpreter for long stretches, so the recipe's limit on silence starts afterwards.
+        self.deadlines = Deadlines(_STARTING.silence, cfg["phase_timeout_seconds"])
+        self.call("build", [(spec, Seat(rank, meeting, threads[rank])) for rank in range(self.ranks)])
+        self.deadlines = Deadlines(cfg["rank_timeout_seconds"], cfg["phase_timeout_seconds"])
         return self
+
+    @abstractmethod
+    def meeting(self) -> Meeting:
+        """A fresh place for the current ranks to find each other."""
+
+    def occupy(self, ranks: int) -> None:
+        """Have `ranks` processes, in the order of their places. Ray's order of bundles is neither nodes' nor GPUs'."""
+        if len(self.hosts) < ranks:
+            self.group = self.group or self.reserve()
+            self.hosts += [self._host(index // self.per_node) for index in range(len(self.hosts), ranks)]
+            self.ranks = len(self.hosts)
+            placed = sorted(zip(self.call(_place, [()] * self.ranks), self.hosts, strict=True), key=lambda p: p[0])
+            self.places, self.hosts = [place for place, _ in placed], [host for _, host in placed]
+        self.ranks = ranks
+
+    def reserve(self) -> Any:
+        """One bundle a node. Ray would wait for ever for one that cannot fit."""
+        group = self.ray.util.placement_group([dict.fromkeys(self.resources, self.per_node)] * self.nodes, "SPREAD")
+        if not group.wait(self.patience):
+            self.ray.util.remove_placement_group(group)
+            raise RunError(
+                f"No room for the ranks after {self.patience:g} s (cluster.placement_timeout_seconds). {self.room()}"
+            )
+        return group
+
+    def room(self) -> str:
+        def listed(amounts: Any, times: int = 1) -> str:
+            return " and ".join(f"{amounts.get(name, 0) * times:g} {name}" for name in self.resources)
+
+        live = sum(node["Alive"] for node in self.ray.nodes())
+        return (
+            f"Needed: {self.nodes} nodes with {listed(self.resources, self.per_node)} each. The cluster's {live} nodes "
+            f"have {listed(self.ray.cluster_resources())} in total, and {listed(self.ray.available_resources())} free."
+        )
 
     def _host(self, bundle: int) -> Any:
         place = self.ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(self.group, bundle)
-        options = {"num_cpus": 1, "num_gpus": self.resources.get("GPU", 0), "scheduling_strategy": place}
-        return self.ray.remote(Host).options(**options).remote()
+        return self.actor.options(num_cpus=1, num_gpus=self.resources.get("GPU", 0), scheduling_strategy=place).remote()
 
     def call(self, method: str | Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """Results by rank. At the first failure every rank is ended, as the others would wait in a collective."""
         hosts = self.hosts[: self.ranks]
-        pending = {
-            h.call.remote(method, *own): rank for rank, (h, own) in enumerate(zip(hosts, arguments, strict=True))
-        }
-        results: dict[int, Any] = {}
-        while pending:
-            self._collect(pending, results, count=1, timeout=None)
-            if any(isinstance(result, Failure | BaseException) for result in results.values()):
-                # A dead rank's peers lose their connection, and may say so before Ray reports the death.
-                self._collect(pending, results, count=len(pending), timeout=_ROOT_CAUSE_SECONDS)
-                self._end_hosts()
-                raise _root_cause(results, method if isinstance(method, str) else method.__name__)
-        return [results[rank] for rank in range(len(results))]
+        references = [host.call.remote(method, *own) for host, own in zip(hosts, arguments, strict=True)]
+        phase = method if isinstance(method, str) else method.__name__.lstrip("_")
+        try:
+            return gather(self.ray, hosts, references, phase, self.deadlines)
+        except (WorkerError, KeyboardInterrupt):
+            self.vacate()
+            raise
 
-    def _collect(self, pending: dict[Any, int], results: dict[int, Any], count: int, timeout: float | None) -> None:
-        for reference in self.ray.wait(list(pending), num_returns=count, timeout=timeout)[0] if pending else ():
-            rank = pending.pop(reference)
-            try:
-                results[rank] = self.ray.get(reference)
-            except self.ray.exceptions.RayError as error:
-                results[rank] = error
-
-    def _end_hosts(self) -> None:
+    def vacate(self) -> None:
+        """End every rank's process. Removing the group also ends one that is too stuck to be asked."""
         for host in self.hosts:
             self.ray.kill(host)
-        self.hosts, self.ranks = [], 0
+        if self.group is not None:
+            self.ray.util.remove_placement_group(self.group)
+        self.group, self.hosts, self.places, self.ranks = None, [], [], 0
 
 
-def _root_cause(results: dict[int, Any], phase: str) -> WorkerError:
-    for rank, result in results.items():
-        if isinstance(result, BaseException):
-            return WorkerError(
-                f"Rank {rank} died during {phase} ({type(result).__name__}). If memory ran out, lower "
-                "policy.sequence_packing.train_mb_tokens or the KV cache's buffer_size_gb, or use "
-                "activation_checkpointing, logprob_chunk_size or LoRA.",
-                str(result),
-            )
-    rank, failure = next((rank, result) for rank, result in results.items() if isinstance(result, Failure))
-    return WorkerError(f"Rank {rank} failed during {phase}: {failure.summary}", failure.trace)
+class _Embedded(Cluster):
+    folder: Path
+
+    def meeting(self) -> Meeting:
+        return self.folder / uuid.uuid4().hex  # a file, as a TCP store would listen on every interface
+
+
+@contextlib.contextmanager
+def open_cluster(size: int, device: str) -> Iterator[Cluster]:
+    """An embedded Ray with room for `size` ranks, however few cores there are."""
+    with embedded_ray(cpus=size, gpus=size if device == "cuda" else 0) as folder:
+        cluster = _Embedded(guarded_ray(), 1, size, device, patience=120)
+        cluster.folder = folder
+        yield cluster

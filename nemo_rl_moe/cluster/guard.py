@@ -10,6 +10,7 @@ import logging
 import os
 import secrets
 import shutil
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from typing import Any
 
 import psutil
 
+from nemo_rl_moe.cluster.reaper import end, with_descendants
 from nemo_rl_moe.errors import RunError
 
 _LONGEST_FOLDER = 40  # bytes: Ray puts its sockets below it, and a socket's path has at most 107
@@ -83,6 +85,7 @@ def embedded_ray(cpus: int, gpus: int) -> Iterator[Path]:
     others = set(psutil.Process().children())
     with private_folder() as folder:
         daemons: set[psutil.Process] = set()
+        reaper = None
         try:
             with no_api_server():
                 ray.init(
@@ -97,24 +100,13 @@ def embedded_ray(cpus: int, gpus: int) -> Iterator[Path]:
                     logging_level=logging.ERROR,
                 )
             daemons = set(psutil.Process().children()) - others
+            command = [sys.executable, "-m", "nemo_rl_moe.cluster.reaper", str(folder), *(str(d.pid) for d in daemons)]
+            reaper = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
             yield folder
         finally:
-            started = _with_descendants(daemons)
+            started = with_descendants(daemons)
             ray.shutdown()
-            _end(started)
-
-
-def _with_descendants(processes: set[psutil.Process]) -> list[psutil.Process]:
-    found = list(processes)
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            found += process.children(recursive=True)
-    return found
-
-
-def _end(processes: list[psutil.Process]) -> None:
-    """Ray's workers and agents would notice its shutdown only some seconds later."""
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
-    psutil.wait_procs(processes, timeout=3)
+            end(started)  # its workers and agents would notice only some seconds later
+            if reaper:
+                reaper.kill()
+                reaper.communicate()

@@ -29,6 +29,9 @@ class Host:
         except Exception as error:
             return Failure(f"{type(error).__name__}: {error}", traceback.format_exc())
 
+    def ping(self) -> None:
+        """Returning is the answer."""
+
     def build(self, spec: PolicySpec, seat: Seat) -> None:
         self.worker = Worker(spec, seat)
 
@@ -36,4 +39,4 @@ class Host:
         if self.worker is not None:
             self.worker.close()
             self.worker = None
-            gc.collect()  # DDP's hooks tie the weights in cycles
+            gc.collect()

@@ -36,14 +36,16 @@ class PromptStream:
     def __len__(self) -> int:
         return int(self.ends[-1])
 
-    def has(self, count: int) -> bool:
+    def has(self, count: int, at: Position) -> bool:
         """Whether so many rows are left, some of which may yet prove too long."""
-        return (self.epochs - self.position.epoch) * len(self) - self.position.index >= count
+        return (self.epochs - at.epoch) * len(self) - at.index >= count
 
     def draw(self, count: int) -> list[Prompt]:
         """Fewer than `count` only where the last epoch has ended."""
         prompts: list[Prompt] = []
         at = self.position
+        if at.index >= len(self) > 0:  # resumed with fewer rows
+            at.epoch, at.index = at.epoch + 1, 0
         while len(prompts) < count and at.epoch < self.epochs and len(self):
             prompt = self._prompt(int(self._epoch_order()[at.index]))
             if len(prompt.tokens) <= self.longest:

@@ -78,6 +78,14 @@ class ChatTokenizer:
             [tokens.tolist() for tokens in completions], skip_special_tokens=True
         )
 
+    def save(self, folder: Path) -> None:
+        """With the chat template that training used."""
+        self.hf.chat_template = self.template
+        try:
+            self.hf.save_pretrained(folder)
+        except Exception as error:  # the library reports a full disk as a bare Exception
+            raise OSError(str(error)) from None
+
     def end_tokens(self, config: Mapping[str, Any], folder: Path | None) -> frozenset[int]:
         """Chat models often name a second one in generation_config.json."""
         named = [self.hf.eos_token_id, config.get("eos_token_id")]

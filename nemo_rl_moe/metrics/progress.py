@@ -17,15 +17,16 @@ class Display:
         self.console = Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
         columns = (TextColumn("step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"))
         self.bar = Progress(*columns, console=self.console, disable=quiet or not self.console.is_terminal)
+        self.task = self.bar.add_task("")
         self.total, self.done, self.started, self.last_line = 0, 0, 0.0, 0.0
 
     def say(self, text: str) -> None:
         """Model and user text must not steer the terminal, so control characters are spelled out."""
         self.console.print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda m: ascii(m[0])[1:-1], text))
 
-    def start(self, total: int) -> None:
-        self.total, self.started = total, time.monotonic()
-        self.task = self.bar.add_task("", total=total)
+    def start(self, total: int, completed: int) -> None:
+        self.total, self.done, self.started = total, 0, time.monotonic()
+        self.bar.reset(self.task, total=total, completed=completed)
         self.bar.start()
 
     def step(self, metrics: Mapping[str, Any]) -> None:

@@ -36,7 +36,11 @@ def is_hub_name(name: str) -> bool:
 
 def find_model(name: str, overrides: Mapping[str, Any] | None = None) -> ModelSource:
     """Raises InputError with a clause, such as `its config.json lacks hidden_size`, for the caller to place."""
-    config = {**_read_config(name), **(overrides or {})}
+    return describe(_read_config(name), overrides)
+
+
+def describe(config: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> ModelSource:
+    config = {**config, **(overrides or {})}
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in families():
         architecture = ", ".join(map(str, config.get("architectures") or [])) or "unnamed"
@@ -92,6 +96,21 @@ def _hub_config(name: str) -> Path:
         return Path(outcome[0])
     reason = hub_failure(outcome[0]) if outcome else f"the hub did not answer in {HUB_DEADLINE_SECONDS:g} s"
     raise HubUnavailable(f"it is not a folder, and {reason}")
+
+
+def fetch_folder(name: str, weights: bool) -> Path:
+    """A model's folder, downloaded where `name` is a hub name. Raises InputError with a clause."""
+    if os.path.isdir(folder := os.path.expanduser(name)):
+        return Path(folder).absolute()
+    if not is_hub_name(name):
+        raise InputError("it is not a folder")
+    import huggingface_hub
+
+    patterns = ["*.json", "*.txt", "*.jinja", "tokenizer.model", *["model*.safetensors"] * weights]
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # the client raises many kinds
+        raise HubUnavailable(f"it is not a folder, and {hub_failure(error)}") from None
 
 
 def hub_failure(error: BaseException) -> str:

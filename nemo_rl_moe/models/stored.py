@@ -1,6 +1,8 @@
 """Where each tensor lies in a folder of safetensors files. Only their headers are read."""
 
+import hashlib
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.models.model import Model
+from nemo_rl_moe.models.source import RANDOM
 from nemo_rl_moe.models.tensors import EMBEDDING, HEAD, Shape
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
@@ -74,6 +77,20 @@ class StoredWeights:
 
     def _find(self, name: str) -> Stored | None:
         return next((self.tensors[alias] for alias in self._names(name) if alias in self.tensors), None)
+
+
+def fingerprint(folder: Path | None, seed: int) -> str:
+    """Tells base weights apart wherever they lie, from samples of their files; random ones by their seed."""
+    if folder is None:
+        return f"{RANDOM}{seed}"
+    digest = hashlib.sha256()
+    for path in _weight_files(folder):
+        with path.open("rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            for sample in range(256):
+                file.seek(size * sample // 256)
+                digest.update(file.read(4096))
+    return digest.hexdigest()
 
 
 def _fused(name: str) -> str:

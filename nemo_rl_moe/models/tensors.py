@@ -24,6 +24,22 @@ def tensor_shapes(model: Model, fields: Mapping[str, Any]) -> dict[str, Shape]:
     return shapes
 
 
+def lora_a_name(module: str) -> str:
+    """Modules that Megatron stacks (q, k and v; gate and up) share one A, which goes by the name of the first."""
+    parent, _, name = module.rpartition(".")
+    first = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}.get(name, name)
+    return f"{parent}.{first}.lora_A.weight"
+
+
+def shape_of(name: str, shapes: Mapping[str, Shape], lora_rank: int) -> Shape:
+    """Of a tensor in `shapes`, or of an adapter's factor on one."""
+    if name in shapes:
+        return shapes[name]
+    module, _, factor = name.partition(".lora_")
+    width_out, width_in = shapes[f"{module}.weight"]
+    return (lora_rank, width_in) if factor.startswith("A") else (width_out, lora_rank)
+
+
 def _attention(fields: Mapping[str, Any]) -> Iterator[tuple[str, Shape]]:
     hidden, heads, width = fields["hidden_size"], fields["num_attention_heads"], fields["kv_channels"]
     yield "o_proj.weight", (hidden, heads * width)

@@ -12,7 +12,13 @@ from nemo_rl_moe.plan.effective import CFG
 from nemo_rl_moe.plan.plan import Plan
 
 _REPORTED_WITH_THE_DATA = ("data.dataset_name", "data.prompt_file", "data.system_prompt_file")
-_SWITCHED_SECTIONS = (f"{CFG}.peft", "grpo.reward_scaling", "grpo.reward_shaping", "policy.sequence_packing")
+_SWITCHED_SECTIONS = (
+    f"{CFG}.peft",
+    "grpo.reward_scaling",
+    "grpo.reward_shaping",
+    "policy.sequence_packing",
+    "checkpointing",
+)
 
 
 def _under(section: str, *names: str) -> list[str]:

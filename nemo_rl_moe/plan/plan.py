@@ -1,5 +1,6 @@
 """A recipe together with its model and its effective backend values: what the rules and `explain` look at."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -69,6 +70,12 @@ class Plan:
     @property
     def batch_size(self) -> int:
         return self.settings["policy"]["train_global_batch_size"] or self.rollout_size
+
+    @property
+    def cluster_address(self) -> str | None:
+        """None starts an embedded Ray."""
+        address = self.settings["cluster"]["address"] or os.environ.get("RAY_ADDRESS")
+        return None if address in (None, "", "local") else address
 
     def get(self, key: str) -> Any:
         return lookup(self.settings, key)

@@ -89,6 +89,7 @@ def _workload(plan: Plan) -> dict[str, Any]:
     generation = policy["generation"]
     return {
         "cluster.device": "cpu",
+        "cluster.max_restarts": 0,
         "checkpointing": None,
         "logger": None,
         "data": {

@@ -27,3 +27,7 @@ data:
     split_validation_size: 0.05
   default:
     prompt_file: prompts/boxed.txt
+checkpointing:
+  enabled: true
+  keep_top_k: 3
+  metric_name: val:accuracy

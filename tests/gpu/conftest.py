@@ -35,7 +35,7 @@ class Processes:
             ours, theirs = multiprocessing.Pipe()
             self.hosts.append((multiprocessing.get_context("spawn").Process(target=serve, args=(theirs,)), ours))
             self.hosts[-1][0].start()
-        store = str(self.folder / uuid.uuid4().hex)
+        store = self.folder / uuid.uuid4().hex
         self.call("build", [(spec, Seat(rank, store, threads=1, gpu=rank)) for rank in range(self.ranks)])
         return self
 

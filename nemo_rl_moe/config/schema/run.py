@@ -2,18 +2,30 @@
 
 from typing import Annotated, Any, Literal
 
+from pydantic import Field
 from typing_extensions import TypedDict
 
 from nemo_rl_moe.config.schema.algorithm import GRPOConfig, LossConfig
 from nemo_rl_moe.config.schema.data import DataConfig, EnvConfig
-from nemo_rl_moe.config.schema.marks import Count, Flag, Honoured, NoEffect, Open, Size, Text, Unsupported, section
+from nemo_rl_moe.config.schema.marks import (
+    Count,
+    Flag,
+    Honoured,
+    NoEffect,
+    Open,
+    Positive,
+    Size,
+    Text,
+    Unsupported,
+    section,
+)
 from nemo_rl_moe.config.schema.policy import PolicyConfig
 
 _NO_TRACKER = NoEffect("metrics go to metrics.jsonl only", loud=True)
 _TRACKER_DETAIL = NoEffect("metrics go to metrics.jsonl only")
 _NO_MONITOR = NoEffect("GPU use is not sampled")
-_NO_PORTS = NoEffect("ranks meet through a file")
-_NO_CHECKPOINTS = NoEffect("checkpoints are not written yet")
+_NO_PORTS = NoEffect("ranks meet through a file, or on a port that the system picks")
+_ONE_FORMAT = NoEffect("checkpoints have one format; `export` writes a Hugging Face folder")
 _OTHER_TRAINING = Unsupported("Only GRPO and DAPO recipes run here; use NeMo RL for this one.")
 
 
@@ -35,16 +47,22 @@ class LoggerConfig(TypedDict, total=False):
 
 @section
 class CheckpointConfig(TypedDict, total=False):
-    enabled: Annotated[Flag, NoEffect("checkpoints are not written yet, so the trained weights are lost", loud=True)]
-    checkpoint_dir: Annotated[Text, _NO_CHECKPOINTS]
-    save_period: Annotated[Size, _NO_CHECKPOINTS]
-    keep_top_k: Annotated[Size, _NO_CHECKPOINTS]
-    metric_name: Annotated[Text, _NO_CHECKPOINTS]
-    higher_is_better: Annotated[Flag, _NO_CHECKPOINTS]
-    checkpoint_must_save_by: Annotated[Text, _NO_CHECKPOINTS]
-    save_optimizer: Annotated[Flag, _NO_CHECKPOINTS]
-    model_save_format: Annotated[Text, _NO_CHECKPOINTS]
-    save_consolidated: Annotated[Flag, _NO_CHECKPOINTS]
+    enabled: Annotated[Flag, Honoured("Save checkpoints, and resume from the latest.", False)]
+    checkpoint_dir: Annotated[Text | None, Honoured("null is `checkpoints` in logger.log_dir.", None)]
+    save_period: Annotated[Size, Honoured("Steps between saves. The last step is always saved.", 10)]
+    keep_top_k: Annotated[Size | None, Honoured("Keep so many of the best, and the latest; null is all.", None)]
+    metric_name: Annotated[
+        Annotated[str, Field(pattern=r"^(train|val):.+")] | None,
+        Honoured("What is best, such as val:accuracy or train:reward; null is the newest.", None),
+    ]
+    higher_is_better: Annotated[Flag, Honoured("Of that metric.", True)]
+    checkpoint_must_save_by: Annotated[
+        Annotated[str, Field(pattern=r"^[0-9]+:[0-9]+:[0-9]+:[0-9]+$")] | None,
+        Honoured("DD:HH:MM:SS after the start. The run saves and stops where another step would pass it.", None),
+    ]
+    save_optimizer: Annotated[Flag, Honoured("Without its state, a resumed run is not an unbroken one.", True)]
+    model_save_format: Annotated[Text, _ONE_FORMAT]
+    save_consolidated: Annotated[Flag, _ONE_FORMAT]
     pretrained_checkpoint: Annotated[Any, Unsupported("Convert it to Hugging Face form for policy.model_name.")]
 
 
@@ -53,6 +71,16 @@ class ClusterConfig(TypedDict, total=False):
     num_nodes: Annotated[Size, Honoured("Nodes.", 1)]
     gpus_per_node: Annotated[Size, Honoured("Ranks on each node.", 1)]
     device: Annotated[Literal["cuda", "cpu"], Honoured("On cpu, a rank is a process.", "cuda")]
+    address: Annotated[
+        Text | None,
+        Honoured("A Ray cluster's HOST:PORT, `auto`, or `local` for an embedded one; null is RAY_ADDRESS.", None),
+    ]
+    placement_timeout_seconds: Annotated[Positive, Honoured("How long to wait for room on that cluster.", 120)]
+    rank_timeout_seconds: Annotated[Positive, Honoured("A rank whose process is silent so long has failed.", 300)]
+    phase_timeout_seconds: Annotated[
+        Positive | None, Honoured("The longest that one build, generation, training or save may take.", 14400)
+    ]
+    max_restarts: Annotated[Count, Honoured("Times to restart failed workers from the last checkpoint.", 0)]
     segment_size: Annotated[Size, NoEffect("ranks are ordered by node and GPU, not by NVLink domain")]
     master_port_range_low: Annotated[Size, _NO_PORTS]
     master_port_range_high: Annotated[Size, _NO_PORTS]

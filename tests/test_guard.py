@@ -1,4 +1,4 @@
-"""The guard's refusals, with `ray.init` mocked, and how a rank's failure is reported."""
+"""The guard's refusals, with `ray.init` mocked."""
 
 import os
 import stat
@@ -6,13 +6,10 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-import psutil
 import pytest
 
 from nemo_rl_moe.cluster import guard
 from nemo_rl_moe.errors import RunError
-from nemo_rl_moe.plan.layout import Layout
-from tests import probes
 
 
 @pytest.fixture
@@ -52,15 +49,3 @@ def test_the_guard_refuses_where_it_could_not_hold(ray, monkeypatch, fault, mess
     with pytest.raises(RunError, match=message), guard.embedded_ray(1, 0):
         pass
     ray.init.assert_not_called()
-
-
-@pytest.mark.parametrize(
-    ("how", "message"),
-    [("raise", "Rank 1 failed during fail: ValueError: the planted fault"), ("SIGKILL", "Rank 1 died during fail")],
-)
-def test_the_root_cause_is_reported_and_the_waiting_ranks_are_ended(rig, how, message):
-    policy = rig.policy(layout=Layout(2))
-    processes = [psutil.Process(pid) for pid in policy.each(probes.pid)]
-    with pytest.raises(RunError, match=message):
-        policy.each(probes.fail, 1, how)
-    assert psutil.wait_procs(processes, timeout=30)[1] == []

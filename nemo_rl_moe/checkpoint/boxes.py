@@ -1,0 +1,77 @@
+"""Tensors stored as rectangles, so that any layout can read what any other wrote.
+
+A key is `KIND/NAME@ROW,COLUMN`: the kind (`weight`, or a part of the optimizer's state), the Hugging Face name, and
+the rectangle's first element. A vector is stored as one column.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from nemo_rl_moe.errors import InputError
+from nemo_rl_moe.models.tensors import Shape
+
+WEIGHT = "weight"
+
+
+def rectangles(
+    kind: str, name: str, source: tuple[slice, ...], width: int, first: int, run: Tensor
+) -> dict[str, Tensor]:
+    """`run` holds consecutive elements, from number `first` on, of the part `source` that is `width` wide."""
+    top, left = (*(part.start or 0 for part in source), 0)[:2]
+
+    def cut() -> Iterator[tuple[int, Tensor]]:
+        head = min(-first % width, len(run))  # the end of a row, whole rows, the start of a row
+        tail = head + (len(run) - head) // width * width
+        yield from ((0, run[None, :head]), (head, run[head:tail].view(-1, width)), (tail, run[None, tail:]))
+
+    return {
+        f"{kind}/{name}@{top + (first + at) // width},{left + (first + at) % width}": values.to("cpu", copy=True)
+        for at, values in cut()
+        if values.numel()
+    }
+
+
+class BoxReader:
+    def __init__(self, files: Iterable[Path]) -> None:
+        self.boxes: dict[str, list[tuple[Path, str, int, int, int, int]]] = defaultdict(list)
+        for file in files:
+            with safe_open(file, "pt") as opened:
+                for key in opened.keys():  # noqa: SIM118 (not a dict)
+                    tensor, _, corner = key.rpartition("@")
+                    (top, left), (rows, columns) = map(int, corner.split(",")), opened.get_slice(key).get_shape()
+                    self.boxes[tensor].append((file, key, top, top + rows, left, left + columns))
+
+    def has(self, name: str, kind: str = WEIGHT) -> bool:
+        return f"{kind}/{name}" in self.boxes
+
+    def read(self, name: str, shape: Shape, source: tuple[slice, ...] = (), kind: str = WEIGHT) -> Tensor:
+        """The part `source` of a tensor of `shape`, in float32. Only the rectangles that it touches are read."""
+        rows, columns = (
+            range(n)[part] for n, part in zip((*shape, 1)[:2], (*source, *[slice(None)] * 2), strict=False)
+        )
+        result, filled = torch.empty(len(rows), len(columns)), 0
+        with ExitStack() as stack:
+            opened: dict[Path, Any] = {}
+            for file, key, top, bottom, left, right in self.boxes.get(f"{kind}/{name}", ()):
+                r0, r1, c0, c1 = (
+                    max(top, rows.start),
+                    min(bottom, rows.stop),
+                    max(left, columns.start),
+                    min(right, columns.stop),
+                )
+                if r0 < r1 and c0 < c1:
+                    if file not in opened:
+                        opened[file] = stack.enter_context(safe_open(file, "pt"))
+                    part = opened[file].get_slice(key)[r0 - top : r1 - top, c0 - left : c1 - left]
+                    result[r0 - rows.start : r1 - rows.start, c0 - columns.start : c1 - columns.start] = part
+                    filled += part.numel()
+        if filled != result.numel():
+            raise InputError(f"The checkpoint holds {filled} of the {result.numel()} values wanted of {kind}/{name}.")
+        return result if len(shape) == 2 else result[:, 0]

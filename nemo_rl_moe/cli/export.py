@@ -1,0 +1,20 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nemo_rl_moe.cli.common import reporting
+
+
+def export(
+    checkpoint: Annotated[Path, typer.Argument(help="A step_N folder, or the folder that holds them for the latest.")],
+    out: Annotated[Path, typer.Argument(help="A new folder.")],
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write LoRA as a PEFT adapter, not merged.")] = False,
+    base: Annotated[Path | None, typer.Option(help="Where a LoRA run's base model is now, if it has moved.")] = None,
+    shard_gib: Annotated[float, typer.Option(min=0, help="The largest weights file, and about the memory used.")] = 2,
+) -> None:
+    """Write a checkpoint as a Hugging Face model folder."""
+    from nemo_rl_moe.checkpoint.export import export as write
+
+    with reporting():
+        write(checkpoint, out, print, adapter, base, int(shard_gib * 2**30))

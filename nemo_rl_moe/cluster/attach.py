@@ -1,0 +1,125 @@
+"""Run on a Ray cluster that the user started. Its network and authentication settings are left as they are."""
+
+import contextlib
+import logging
+import os
+import socket
+import tempfile
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from nemo_rl_moe.cluster.actors import Cluster
+from nemo_rl_moe.config.schema.run import ClusterConfig
+from nemo_rl_moe.errors import InputError
+from nemo_rl_moe.worker import Meeting
+
+_PACKAGES = ("nemo-rl-moe", "torch", "megatron-core", "safetensors", "numpy")
+# Only these reach the workers: the rest of the driver's environment may hold secrets.
+_FORWARDED = ("NCCL_", "GLOO_", "TORCH_NCCL_", "PYTORCH_CUDA_ALLOC_CONF", "CUDA_DEVICE_MAX_CONNECTIONS")
+_CONNECT_SECONDS = 10
+
+
+@contextlib.contextmanager
+def attach(
+    address: str, cfg: ClusterConfig, weights: Path | None, checkpoints: Path | None, say: Callable[[str], None]
+) -> Iterator[Cluster]:
+    _check_reachable(address)
+    import ray
+
+    try:
+        ray.init(address=address, logging_level=logging.ERROR)
+    except Exception as error:  # Ray raises many kinds
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise InputError(
+            f"The Ray cluster at {address} refused this driver: {reason}\n"
+            "  Check that RAY_AUTH_MODE and RAY_AUTH_TOKEN are the cluster's, and that the Ray versions match."
+        ) from None
+    cluster = _Attached(ray, cfg["num_nodes"], cfg["gpus_per_node"], cfg["device"], cfg["placement_timeout_seconds"])
+    cluster.weights, cluster.checkpoints, cluster.say = weights, checkpoints, say
+    try:
+        yield cluster
+    finally:
+        with contextlib.suppress(Exception):  # the cluster may be gone
+            cluster.vacate()
+        ray.shutdown()
+
+
+def _check_reachable(address: str) -> None:
+    """Ray would try for minutes."""
+    if address == "auto":
+        return
+    host, _, port = address.rpartition(":")
+    try:
+        if "://" in address or not port.isdigit():
+            raise OSError("it must be the head's HOST:PORT, or auto")
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except (OSError, OverflowError) as error:
+        raise InputError(f"No Ray cluster at {address} (cluster.address or RAY_ADDRESS): {error}.") from None
+
+
+class _Attached(Cluster):
+    weights: Path | None
+    checkpoints: Path | None
+    say: Callable[[str], None]
+
+    def reserve(self) -> Any:
+        free = self.ray.available_resources()
+        if any(free.get(name, 0) < self.nodes * self.per_node for name in self.resources):
+            self.say(f"Waiting up to {self.patience:g} s for room. {self.room()}")  # an autoscaler may add nodes
+        return super().reserve()
+
+    def occupy(self, ranks: int) -> None:
+        """Also makes sure, before any weights are loaded, that every node can do its part."""
+        super().occupy(ranks)
+        forwarded = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+        with tempfile.NamedTemporaryFile(prefix=".shared-", dir=self.checkpoints) as mark:
+            asked = (_versions(), forwarded, self.weights, self.checkpoints and Path(mark.name))
+            answers = self.call(_check_node, [asked] * ranks)
+        faults = {
+            f"Node {p.address} ({p.node[:8]}): {f}"
+            for p, found in zip(self.places, answers, strict=False)
+            for f in found
+        }
+        if faults:
+            raise InputError("\n".join(sorted(faults)))
+
+    def meeting(self) -> Meeting:
+        return self.call(_listen, [(place.address if rank == 0 else None,) for rank, place in enumerate(self.places)])[
+            0
+        ]
+
+
+def _versions() -> dict[str, str]:
+    """A build's tag, such as +cpu, may differ: the driver needs no GPU."""
+    found = dict.fromkeys(_PACKAGES, "not installed")
+    for name in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name).partition("+")[0]
+    return found
+
+
+def _check_node(
+    _worker: None, versions: dict[str, str], forwarded: dict[str, str], weights: Path | None, mark: Path | None
+) -> list[str]:
+    for name, value in forwarded.items():
+        os.environ.setdefault(name, value)  # a node knows its own interfaces best
+    faults = [
+        f"{name} is {own}, and the driver has {versions[name]}."
+        for name, own in _versions().items()
+        if own != versions[name]
+    ]
+    if weights and not (weights / "config.json").is_file():
+        faults.append(f"the model's folder {weights} is not there. Put it, or HF_HOME, on a shared file system.")
+    if mark and not (mark.exists() and os.access(mark.parent, os.W_OK)):
+        faults.append(f"{mark.parent} is not the driver's checkpoint folder, or is read-only. It must be shared.")
+    return faults
+
+
+def _listen(_worker: None, address: str | None) -> Meeting | None:
+    """Left to itself, torch's store would listen on every interface."""
+    if address is None:
+        return None
+    listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+    return address, listener.getsockname()[1], listener.detach()

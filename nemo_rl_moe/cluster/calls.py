@@ -1,0 +1,76 @@
+"""Wait for one call on every rank, and name the rank at fault where it does not return."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nemo_rl_moe.cluster.host import Failure
+from nemo_rl_moe.errors import WorkerError
+
+HEALTH = "health"  # the actors' second thread, which answers while the first one works
+_POLL_SECONDS = 1.0
+_ROOT_CAUSE_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Deadlines:
+    silence: float  # for one rank's process to answer at all
+    phase: float | None = None  # for the call to end on every rank
+
+
+def gather(ray: Any, hosts: Sequence[Any], references: Sequence[Any], phase: str, deadlines: Deadlines) -> list[Any]:
+    """Results by rank. Raises at the first failure, since the other ranks would wait in a collective."""
+    pending, results = {reference: rank for rank, reference in enumerate(references)}, dict[int, Any]()
+    pings: dict[int, tuple[Any, float]] = {}
+    started = time.monotonic()
+
+    def collect(count: int, timeout: float) -> bool:
+        ready = ray.wait(list(pending), num_returns=count, timeout=timeout)[0] if pending else []
+        for reference in ready:
+            rank = pending.pop(reference)
+            try:
+                results[rank] = ray.get(reference)
+            except ray.exceptions.RayError as error:
+                results[rank] = error
+        return bool(ready)
+
+    while pending:
+        if not collect(1, _POLL_SECONDS):
+            _check_silence(ray, {rank: hosts[rank] for rank in pending.values()}, pings, phase, deadlines.silence)
+            if deadlines.phase and time.monotonic() - started > deadlines.phase:
+                raise WorkerError(
+                    f"Ranks {sorted(pending.values())} did not finish {phase} in {deadlines.phase:g} s "
+                    "(cluster.phase_timeout_seconds), though their processes answer."
+                )
+        elif any(isinstance(result, Failure | BaseException) for result in results.values()):
+            # A dead rank's peers lose their connection, and may say so before Ray reports the death.
+            collect(len(pending), _ROOT_CAUSE_SECONDS)
+            raise _root_cause(results, phase)
+    return [results[rank] for rank in range(len(results))]
+
+
+def _check_silence(
+    ray: Any, hosts: dict[int, Any], pings: dict[int, tuple[Any, float]], phase: str, limit: float
+) -> None:
+    for rank, host in hosts.items():
+        if rank not in pings or ray.wait([pings[rank][0]], timeout=0)[0]:
+            pings[rank] = host.ping.options(concurrency_group=HEALTH).remote(), time.monotonic()
+        elif time.monotonic() - pings[rank][1] > limit:
+            raise WorkerError(
+                f"Rank {rank} stopped answering during {phase}: its process was silent for {limit:g} s "
+                "(cluster.rank_timeout_seconds)."
+            )
+
+
+def _root_cause(results: dict[int, Any], phase: str) -> WorkerError:
+    for rank, result in results.items():
+        if isinstance(result, BaseException):
+            return WorkerError(
+                f"Rank {rank} died during {phase} ({type(result).__name__}): it was killed, its node was lost, or "
+                "memory ran out. For memory, lower policy.sequence_packing.train_mb_tokens or the KV cache's "
+                "buffer_size_gb, or use activation_checkpointing, logprob_chunk_size or LoRA.",
+                str(result),
+            )
+    rank, failure = next((rank, result) for rank, result in results.items() if isinstance(result, Failure))
+    return WorkerError(f"Rank {rank} failed during {phase}: {failure.summary}", failure.trace)
