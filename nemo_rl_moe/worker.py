@@ -1,5 +1,6 @@
 """What one rank does. It needs no Ray: any processes that share a store will do."""
 
+import gc
 import logging
 import os
 import resource
@@ -80,6 +81,8 @@ class Worker:
         from nemo_rl_moe.backend.optimizer import Optimization
         from nemo_rl_moe.policy.trainer import Trainer
 
+        if not gc.get_freeze_count():
+            gc.freeze()  # the libraries' objects stay for good, so no collection need walk them again
         store: dist.Store
         if isinstance(seat.meeting, Path):
             store = dist.FileStore(str(seat.meeting), spec.layout.ranks)

@@ -113,6 +113,13 @@ def test_the_suggested_split_passes(layers, stages):
     )
 
 
+def test_a_suggested_size_also_suits_the_model():
+    (finding,) = findings("grpo-deepseek-v3-32n8g", "cluster.num_nodes=24")
+    fixes = re.findall(r"\w+_size=\d+", finding.message)
+    assert fixes == ["pipeline_model_parallel_size=6", "expert_model_parallel_size=4"]
+    assert all(findings("grpo-deepseek-v3-32n8g", "cluster.num_nodes=24", f"{CFG}.{fix}") == [] for fix in fixes)
+
+
 def test_every_finding_comes_at_once_with_its_line(write):
     lines = [
         "defaults: grpo-qwen3-30ba3b-4n8g",

@@ -120,6 +120,7 @@ def test_with_max_restarts_the_run_recovers_by_itself(rig, tmp_path, unbroken, c
 
 
 def test_a_phase_that_never_ends_meets_its_deadline(rig):
+    rig.policy(layout=Layout(2))  # so that importing torch does not count against the deadline
     policy = rig.policy("cluster.phase_timeout_seconds=4", layout=Layout(2))
     with pytest.raises(RunError, match=r"Ranks \[1\] did not finish stay_busy in 4 s"):
         policy.each(probes.stay_busy, 1)

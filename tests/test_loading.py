@@ -119,6 +119,7 @@ REFUSED = {
     "missing parent": ("\ndefaults: quickstrat", r"a\.yaml:2: .*not found.*Did you mean quickstart"),
     "duplicate": ("grpo:\n  seed: 1\n  seed: 2", r"a\.yaml:3: grpo\.seed is a duplicate key: line 2"),
     "tab": ("grpo:\n\tseed: 1", r"a\.yaml:2: .*tab"),
+    "odd space": ("defaults:\xa0quickstart\ngrpo: {}", r"a\.yaml:1: .*non-breaking"),
     "syntax": ("grpo: [1", "not valid YAML"),
     "two documents": ("grpo: {}\n---\ngrpo: {}", "second YAML document"),
     "empty": ("# nothing\n", "is a YAML mapping"),

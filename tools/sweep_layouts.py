@@ -79,7 +79,8 @@ def main() -> int:
             print(f"{'ok' if found[-1].agrees else 'MISMATCH'} {label}: {found[-1]}", flush=True)
     agreeing = sum(each.agrees for each in found)
     worst = ", ".join(
-        f"{n} {max((getattr(d, n) for d in found), default=0):.1e}" for n in ("loss", "grad_norm", "gradient")
+        f"{n} {max((getattr(d, n) for d in found), default=0):.1e}"
+        for n in ("loss", "grad_norm", "gradient", "later_gradient")
     )
     print(
         f"megatron-core {version('megatron-core')}: {agreeing} of {count} layouts agree with one rank; largest: {worst}"

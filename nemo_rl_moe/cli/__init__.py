@@ -1,5 +1,7 @@
 """The command line. One module a command, each importing the heavy libraries only when it runs."""
 
+import io
+import sys
 from typing import Annotated
 
 import typer
@@ -34,4 +36,7 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Line by line, for a log file; and a locale that cannot show a model's text must not end the run.
+        sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
     app(prog_name="nemo-rl-moe")

@@ -89,6 +89,9 @@ def _syntax_error(error: yaml.YAMLError, text: str, name: str) -> RecipeError:
     line = [*text.split("\n"), ""][mark.line]
     if "\t" in line[: mark.column + 1]:
         return RecipeError.at(f"{name}:{mark.line + 1}", "This line is indented with a tab; YAML needs spaces.")
+    odd = re.search(r"(?m)^[^#'\"\n]*[\xa0\u2000-\u200b\u202f\u3000]", text)
+    if odd and (number := text.count("\n", 0, odd.end())) <= mark.line:
+        return RecipeError.at(f"{name}:{number + 1}", "This line has a non-breaking or other unusual space; retype it.")
     problem = " ".join(filter(None, (getattr(error, "context", ""), getattr(error, "problem", ""))))
     if "nesting depth" in problem:  # the scanner reads ahead, and may meet its own limit before we meet ours
         return RecipeError.at(f"{name}:{mark.line + 1}", _TOO_DEEP)

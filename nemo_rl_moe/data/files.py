@@ -46,7 +46,8 @@ class JsonLines:
         except (ValueError, RecursionError) as error:
             reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else "not text"
             raise InputError(
-                f"{self.place(index)}: this line is not JSON ({reason}). Put one object on each line."
+                f"{self.place(index)}: this line is not JSON ({reason}). The file must be JSON Lines: one object on "
+                "each line, with no enclosing array and no comments."
             ) from None
         if not isinstance(row, dict):
             raise InputError(

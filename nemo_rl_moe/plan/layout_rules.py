@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from nemo_rl_moe.errors import Finding
 from nemo_rl_moe.models.modules import is_moe_layer
@@ -30,17 +31,25 @@ def rank_grids(plan: Plan) -> Iterator[Finding]:
             (name for name in grid if sizes[name] > 1),
             key=lambda name: (plan.backend[FIELDS[name]].origin != "override", -getattr(layout, name)),
         )
-        fixes = [
-            f"{FIELDS[name]}={_divisors(layout.ranks // others, sizes[name])[-1]}"
-            for name in used
-            if layout.ranks % (others := product // sizes[name]) == 0
-        ]
+        smaller = {name: _largest_that_works(plan, name, product // sizes[name]) for name in used}
+        fixes = [f"{FIELDS[name]}={size}" for name, size in smaller.items() if size]
         arithmetic = " x ".join(f"{_WORDS[name]} {size}" for name, size in sizes.items())
         yield plan.at_field(
             FIELDS[used[0]],
             f"does not fit.\n  {arithmetic} = {product} ranks, and the cluster has {layout.ranks} ({nodes}).\n"
             f"  Use {', or '.join([*fixes, f'a multiple of {product} ranks'])}.",
         )
+
+
+def _largest_that_works(plan: Plan, short: str, others: int) -> int | None:
+    """A smaller size that fits its grid beside `others` ranks, and that the model's dimensions allow."""
+    ranks, field = plan.layout.ranks, FIELDS[short]
+    rules = {"tp": heads_and_widths, "pp": pipeline_split, "ep": experts, "etp": experts}
+    for size in reversed(_divisors(ranks // others, getattr(plan.layout, short)) if ranks % others == 0 else []):
+        tried = replace(plan, backend=plan.backend | {field: replace(plan.backend[field], value=size)})
+        if not (plan.source and short in rules and any(rules[short](tried))):
+            return size
+    return None
 
 
 def sequence_parallelism(plan: Plan) -> Iterator[Finding]:

@@ -15,6 +15,9 @@ from nemo_rl_moe.policy.client import Trained
 from nemo_rl_moe.sampler import Draw
 
 TOLERANCE = 1e-4
+# For single tensors after an update. Adam turns rounding in a gradient near 0 into a whole step of that weight, so
+# later gradients are taken at slightly different weights, even between two orders of summation on one rank.
+DRIFT_TOLERANCE = 1e-3
 # A tensor is measured against its own gradient's norm, or this share of the whole gradient's where that is more:
 # some gradients, such as a key bias's, are nothing but rounding.
 _SMALLEST_SCALE = 1e-2
@@ -37,17 +40,20 @@ class Difference:
     same_samples: bool
     loss: float
     grad_norm: float
-    gradient: float  # of the worst tensor, relative
+    gradient: float  # of the worst tensor in the first optimizer step, relative
     tensor: str
+    later_gradient: float  # the same in the other steps
 
     @property
     def agrees(self) -> bool:
-        return self.same_samples and all(value <= TOLERANCE for value in (self.loss, self.grad_norm, self.gradient))
+        close = all(value <= TOLERANCE for value in (self.loss, self.grad_norm, self.gradient))
+        return self.same_samples and close and self.later_gradient <= DRIFT_TOLERANCE
 
     def __str__(self) -> str:
         return (
             f"tokens and rewards {'equal' if self.same_samples else 'DIFFER'}, loss {self.loss:.1e}, "
-            f"gradient norm {self.grad_norm:.1e}, worst tensor {self.gradient:.1e} ({self.tensor})"
+            f"gradient norm {self.grad_norm:.1e}, worst tensor {self.gradient:.1e} ({self.tensor}), "
+            f"{self.later_gradient:.1e} after updates"
         )
 
 
@@ -75,10 +81,9 @@ def difference(reference: Trace, other: Trace) -> Difference:
         gaps = [abs(a[name] - b[name]) for a, b in zip(reference.metrics, other.metrics, strict=False)]
         return float(np.max(gaps))
 
-    errors = [_worst_tensor(*step) for step in zip(reference.gradients, other.gradients, strict=False)]
-    return Difference(
-        reference.samples == other.samples, largest("train/loss"), largest("train/grad_norm"), *max(errors)
-    )
+    first, *later = (_worst_tensor(*step) for step in zip(reference.gradients, other.gradients, strict=False))
+    same_samples, drift = reference.samples == other.samples, max((error for error, _ in later), default=0.0)
+    return Difference(same_samples, largest("train/loss"), largest("train/grad_norm"), *first, drift)
 
 
 def _worst_tensor(reference: list[Shard], other: list[Shard]) -> tuple[float, str]:

@@ -11,7 +11,7 @@ from nemo_rl_moe.plan.check import check
 from nemo_rl_moe.plan.explain import differences, effective_values
 from nemo_rl_moe.plan.layout import Layout
 from nemo_rl_moe.plan.plan import MODEL_KEY, Plan
-from nemo_rl_moe.rehearse.compare import TOLERANCE, difference, trace
+from nemo_rl_moe.rehearse.compare import DRIFT_TOLERANCE, TOLERANCE, difference, trace
 from nemo_rl_moe.rehearse.shrink import STEPS, as_overrides, covering_layouts, layout_overrides, shrunk
 
 _CANNOT_VOUCH = (
@@ -44,7 +44,8 @@ def _rehearse(plan: Plan, layouts: list[Layout], cluster: Cluster, say: Callable
     reference = trace(tiny(Layout(1)), cluster)
     if not any(metrics["train/grad_norm"] > 0 for metrics in reference.metrics):
         raise RunError("Every gradient was zero, so a comparison would prove nothing. Do a group's completions differ?")
-    say(f"Largest differences from one rank over {STEPS} steps in float32 (limit {TOLERANCE:g}):")
+    limits = f"limit {TOLERANCE:g}; {DRIFT_TOLERANCE:g} for single tensors after updates"
+    say(f"Largest differences from one rank over {STEPS} steps in float32 ({limits}):")
     agrees = True
     for layout in layouts:
         found = difference(reference, trace(tiny(layout), cluster))
