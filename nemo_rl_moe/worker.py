@@ -57,6 +57,7 @@ def _prepare_process(spec: PolicySpec, seat: Seat) -> "torch.device":
     # Megatron warns, on every rank, about each optional package that we do without.
     warnings.filterwarnings("ignore", module=r"megatron\.")
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.")
+    warnings.filterwarnings("ignore", ".*falls back to the global process groups")  # they last until megatron-core 0.23
     logging.getLogger("megatron").setLevel(logging.ERROR)
 
     import torch

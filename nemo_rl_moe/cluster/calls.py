@@ -1,5 +1,6 @@
 """Wait for one call on every rank, and name the rank at fault where it does not return."""
 
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from nemo_rl_moe.errors import WorkerError
 
 HEALTH = "health"  # the actors' second thread, which answers while the first one works
 _POLL_SECONDS = 1.0
-_ROOT_CAUSE_SECONDS = 2.0
+_ROOT_CAUSE_SECONDS = 15.0
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,15 @@ def gather(ray: Any, hosts: Sequence[Any], references: Sequence[Any], phase: str
                 )
         elif any(isinstance(result, Failure | BaseException) for result in results.values()):
             # A dead rank's peers lose their connection, and may say so before Ray reports the death.
-            collect(len(pending), _ROOT_CAUSE_SECONDS)
+            only_echoes = all(_is_echo(r) for r in results.values() if isinstance(r, Failure | BaseException))
+            collect(len(pending), _ROOT_CAUSE_SECONDS if only_echoes else _POLL_SECONDS)
             raise _root_cause(results, phase)
     return [results[rank] for rank in range(len(results))]
+
+
+def _is_echo(result: Any) -> bool:
+    """Whether a rank only failed because a peer went away."""
+    return isinstance(result, Failure) and bool(re.search(r"Connection (closed|reset)|ncclRemoteError", result.summary))
 
 
 def _check_silence(
@@ -72,5 +79,6 @@ def _root_cause(results: dict[int, Any], phase: str) -> WorkerError:
                 "buffer_size_gb, or use activation_checkpointing, logprob_chunk_size or LoRA.",
                 str(result),
             )
-    rank, failure = next((rank, result) for rank, result in results.items() if isinstance(result, Failure))
+    failures = [(rank, result) for rank, result in results.items() if isinstance(result, Failure)]
+    rank, failure = min(failures, key=lambda pair: _is_echo(pair[1]))
     return WorkerError(f"Rank {rank} failed during {phase}: {failure.summary}", failure.trace)
