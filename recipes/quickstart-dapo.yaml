@@ -1,6 +1,7 @@
 # The quickstart with DAPO: a higher upper clip, the dual clip, dynamic sampling and the overlong penalty.
 defaults: quickstart.yaml
 grpo:
+  max_num_steps: 200  # much later, nearly every group is all right and none is left to learn from
   use_dynamic_sampling: true
   batch_multiplier: 1.5
   dynamic_sampling_max_gen_batches: 40
