@@ -108,6 +108,7 @@ class _Session:
             run.prompts, run.validation, sampler, policy, self.keeper, self.log, self.display, self.stop, self.observer
         )
         history = loop.run(progress)
+        self.display.stop()
         if too_long := run.prompts.position.too_long:
             say(f"warning: {too_long} prompts were over {run.prompts.longest} tokens, and skipped.")
         if self.stop.is_set():
