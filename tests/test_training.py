@@ -212,5 +212,5 @@ def test_a_process_keeps_nothing_of_its_earlier_workers(rig):
 
     # Faults that other tests planted may hold on to their models, so this counts growth.
     (models, threads), (later_models, later_threads) = after_a_run(), after_a_run()
-    assert later_models == models
+    assert later_models <= models
     assert later_threads < threads + 10
