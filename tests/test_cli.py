@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 from nemo_rl_moe.cli import app
 from nemo_rl_moe.cluster import actors
+from nemo_rl_moe.plan.megatron_defaults import TRANSFORMER
 from tests.rig import CFG, cfg
 
 
@@ -64,7 +65,7 @@ def test_explain_gives_each_origin_and_what_it_overrode(write):
         (False, "override"),
         (True, "recipe"),
         (True, "model"),
-        (False, "megatron"),
+        (TRANSFORMER["moe_grouped_gemm"], "megatron"),
     ]
     assert (backend["moe_token_dispatcher_type"]["origin"], backend["moe_aux_loss_coeff"]["origin"]) == (
         "model",

@@ -1,5 +1,7 @@
 """Megatron-Core's defaults for every field that a recipe or a family sets. A test holds them to the library."""
 
+import contextlib
+from importlib import metadata
 from typing import Any
 
 TRANSFORMER: dict[str, Any] = {
@@ -52,6 +54,10 @@ TRANSFORMER: dict[str, Any] = {
     "moe_router_enable_expert_bias": False,
     "moe_router_bias_update_rate": 1e-3,
 }
+
+with contextlib.suppress(metadata.PackageNotFoundError):  # recipes can be checked without it
+    if not metadata.version("megatron-core").startswith("0.16."):
+        TRANSFORMER |= {"moe_grouped_gemm": True, "moe_token_dispatcher_type": "alltoall"}
 
 OPTIMIZER: dict[str, Any] = {
     "optimizer": "adam",
