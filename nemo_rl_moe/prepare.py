@@ -12,7 +12,7 @@ from nemo_rl_moe.errors import InputError, RecipeError
 from nemo_rl_moe.models.source import RANDOM, fetch_folder
 from nemo_rl_moe.models.stored import StoredWeights
 from nemo_rl_moe.models.tensors import tensor_shapes
-from nemo_rl_moe.plan.check import check
+from nemo_rl_moe.plan.check import require_runnable
 from nemo_rl_moe.plan.plan import MODEL_KEY, Plan
 from nemo_rl_moe.plan.spec import PolicySpec
 
@@ -29,11 +29,13 @@ class Prepared:
 
 def prepare(recipe: LoadedRecipe, say: Callable[[str], None]) -> Prepared:
     """The cheap checks come first, and the download of the weights last."""
-    plan = _checked(Plan.of(recipe))
+    plan = Plan.of(recipe)
+    findings = require_runnable(plan)
     _check_devices(plan)
     folder = _model_folder(plan, weights=False)
-    plan = _checked(Plan.of(recipe, str(folder))) if folder else plan
-    findings = check(plan)
+    if folder:
+        plan = Plan.of(recipe, str(folder))
+        findings = require_runnable(plan)
     for finding in findings:
         if finding.level == "warning":
             say(f"warning: {finding}")
@@ -61,12 +63,6 @@ def prepare(recipe: LoadedRecipe, say: Callable[[str], None]) -> Prepared:
         StoredWeights(folder, plan.model).verify(tensor_shapes(plan.model, plan.fields))
     steps = min(grpo["max_num_steps"], len(prompts) * grpo["max_num_epochs"] // grpo["num_prompts_per_step"])
     return Prepared(plan, _spec(plan, tokenizer, folder, steps), tokenizer, prompts, validation, steps)
-
-
-def _checked(plan: Plan) -> Plan:
-    if blocking := [finding for finding in check(plan) if finding.blocks]:
-        raise RecipeError(blocking)
-    return plan
 
 
 def _check_devices(plan: Plan) -> None:

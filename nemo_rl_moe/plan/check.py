@@ -1,6 +1,6 @@
 """Every finding on a recipe, at once."""
 
-from nemo_rl_moe.errors import Finding
+from nemo_rl_moe.errors import Finding, RecipeError
 from nemo_rl_moe.plan import layout_rules, model_rules, training_rules
 from nemo_rl_moe.plan.classification import classify
 from nemo_rl_moe.plan.plan import Plan
@@ -33,3 +33,11 @@ def check(plan: Plan) -> list[Finding]:
     rules = (*_FOR_ANY_MODEL, *(_WITH_THE_SHAPE if plan.source else ()))
     findings = [*plan.recipe.findings, *plan.findings, *(finding for rule in rules for finding in rule(plan))]
     return sorted(findings, key=lambda finding: _ORDER.index(finding.level))
+
+
+def require_runnable(plan: Plan) -> list[Finding]:
+    """The warnings and notes of a recipe that can run. Raises RecipeError for one that cannot."""
+    findings = check(plan)
+    if blocking := [finding for finding in findings if finding.blocks]:
+        raise RecipeError(blocking)
+    return findings

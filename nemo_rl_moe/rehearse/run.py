@@ -7,7 +7,7 @@ from nemo_rl_moe.cluster.actors import Cluster, open_cluster
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.errors import RecipeError, RunError
-from nemo_rl_moe.plan.check import check
+from nemo_rl_moe.plan.check import require_runnable
 from nemo_rl_moe.plan.explain import differences, effective_values
 from nemo_rl_moe.plan.layout import Layout
 from nemo_rl_moe.plan.plan import MODEL_KEY, Plan
@@ -20,18 +20,15 @@ _CANNOT_VOUCH = (
 )
 
 
-def rehearse(recipe: LoadedRecipe, say: Callable[[str], None], cluster: Cluster | None = None) -> bool:
+def rehearse(recipe: LoadedRecipe, say: Callable[[str], None]) -> bool:
     """Whether every layout agreed with one rank."""
     plan = Plan.of(recipe)
-    if blocking := [finding for finding in check(plan) if finding.blocks]:
-        raise RecipeError(blocking)
+    require_runnable(plan)
     if plan.source is None:
         raise RecipeError([plan.at(MODEL_KEY, "has an unknown shape. Name a folder that holds its config.json.")])
     layouts = covering_layouts(plan)
-    if cluster is None:
-        with open_cluster(max(layout.ranks for layout in layouts), "cpu") as own:
-            return _rehearse(plan, layouts, own, say)
-    return _rehearse(plan, layouts, cluster, say)
+    with open_cluster(max(layout.ranks for layout in layouts), "cpu") as cluster:
+        return _rehearse(plan, layouts, cluster, say)
 
 
 def _rehearse(plan: Plan, layouts: list[Layout], cluster: Cluster, say: Callable[[str], None]) -> bool:
