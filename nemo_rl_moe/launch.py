@@ -130,3 +130,5 @@ def _describe(run: Prepared, ranks: Ranks, display: Display) -> None:
         setting = run.plan.backend["moe_grouped_gemm"]
         why = f"the default of {setting.source}" if setting.origin == "model" else f"stated: {setting.source}"
         display.say(f"Experts: {experts}, because moe_grouped_gemm is {show(setting.value)} ({why}).")
+        if setting.value:
+            display.say(f"Their products: {built[0].products}.")

@@ -15,6 +15,7 @@ from nemo_rl_moe.models.tensors import tensor_shapes
 from nemo_rl_moe.plan.check import require_runnable
 from nemo_rl_moe.plan.plan import MODEL_KEY, Plan
 from nemo_rl_moe.plan.spec import PolicySpec
+from nemo_rl_moe.plan.switches import in_force
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ def _spec(plan: Plan, tokenizer: ChatTokenizer, folder: Path | None, steps: int)
     generation = plan.settings["policy"]["generation"]
     spec = PolicySpec(
         settings=plan.settings,
-        fields=plan.fields,
+        fields=in_force(plan.fields, plan.layout),
         model=plan.model,
         layout=plan.layout,
         largest_stage=max(plan.stages),

@@ -36,6 +36,7 @@ class Seat:
 @dataclass(frozen=True)
 class Built:
     experts: str | None  # the class, on a stage that has experts
+    products: str  # what multiplies grouped experts
     parameters: int
     trainable: int
 
@@ -47,18 +48,23 @@ class Saved:
     updates: int
 
 
-def _prepare_process(spec: PolicySpec, seat: Seat) -> "torch.device":
+def prepare_process(spec: PolicySpec, seat: Seat) -> "torch.device":
     """Whatever must happen before torch and Megatron are imported, which is why this module imports them late."""
     for name, value in (spec.settings["policy"]["megatron_cfg"]["env_vars"] or {}).items():
         os.environ[name] = str(value)
     on_cpu = spec.settings["cluster"]["device"] == "cpu"
     if on_cpu:
         os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Megatron's fused helpers would need a compiler
+        os.environ.setdefault(
+            "THP_MEM_ALLOC_ENABLE", "1"
+        )  # huge pages: a fresh tensor's page faults cost more than its sums
     # Megatron warns, on every rank, about each optional package that we do without.
     warnings.filterwarnings("ignore", module=r"megatron\.")
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.")
     warnings.filterwarnings("ignore", ".*falls back to the global process groups")  # they last until megatron-core 0.23
-    logging.getLogger("megatron").setLevel(logging.ERROR)
+    for name in ("megatron", "torchao"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    logging.getLogger("torch.utils._pytree").addFilter(lambda record: "Enum subclass" not in record.getMessage())
 
     import torch
 
@@ -74,7 +80,7 @@ def _prepare_process(spec: PolicySpec, seat: Seat) -> "torch.device":
 
 class Worker:
     def __init__(self, spec: PolicySpec, seat: Seat) -> None:
-        self.device = _prepare_process(spec, seat)
+        self.device = prepare_process(spec, seat)
         import torch.distributed as dist
 
         from nemo_rl_moe.backend import groups, readback
@@ -97,10 +103,13 @@ class Worker:
         self.trainer = Trainer(self.network, self.optimization)
 
     def describe(self) -> Built:
+        from nemo_rl_moe.moe.experts import name_of_products
+
         gpt = self.network.gpt
-        experts = next((type(layer.mlp.experts).__name__ for layer in gpt.decoder.layers if layer.is_moe_layer), None)
+        experts = next((type(layer.experts).__name__ for layer in self.network.moe_layers), None)
+        products = name_of_products(gpt.config, self.device)
         sizes = [(parameter.numel(), parameter.requires_grad) for parameter in gpt.parameters()]
-        return Built(experts, sum(size for size, _ in sizes), sum(size for size, trained in sizes if trained))
+        return Built(experts, products, sum(size for size, _ in sizes), sum(size for size, trained in sizes if trained))
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]] | None:
         """Every rank of a replica ends with the same completions, so only its first returns them."""

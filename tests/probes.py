@@ -138,7 +138,7 @@ def norm_of_planted_expert_gradients(worker, norms):
 def scale_expert_gradients(worker, factor):
     for holding in worker.network.holdings:
         if holding.expert:
-            holding.tensor.register_hook(lambda gradient: gradient * factor)
+            holding.tensor.register_hook(lambda gradient: gradient.mul_(factor))
 
 
 def poison_gradient(worker, rank):

@@ -24,6 +24,9 @@ NO_SP, FULL = cfg(sequence_parallel=False), cfg(activation_checkpointing=True)
 CHUNKED, UNSHARED = ["policy.logprob_chunk_size=4"], ["policy.share_prompts=false"]
 UNPACKED = ["policy.sequence_packing.enabled=false", "policy.train_micro_batch_size=2"]
 OVERLAP = cfg(distributed_data_parallel_config={"overlap_grad_reduce": True, "bucket_size": 5000})
+TWO_D, SCALED = cfg(moe_token_dispatcher_type="alltoall_2d"), cfg(moe_gradient_scale=True)
+SHARD = cfg(moe_shard_expert_weights=True)
+SIDE = [*SHARD, *cfg(moe_offload_all_gathers=True)]
 UNSHARDED = cfg(optimizer__use_distributed_optimizer=False)
 
 
@@ -80,6 +83,16 @@ CASES = {
     "lora-dense-without-sp": ([*QWEN2, *LORA], Layout(2, tp=2), NO_SP),
     "lora-pp-tied": ([*GRANITE, *LORA], Layout(2, pp=2), FULL),
     "lora-latent": ([*DEEPSEEK, *LORA], Layout(4, tp=2, cp=2, ep=2), []),
+    "2d-ep": ([], Layout(2, ep=2), TWO_D),
+    "2d-ep-etp-sequential": (SCALED, Layout(4, tp=2, ep=2, etp=2), [*TWO_D, *SEQUENTIAL]),
+    "shards-that-cut-an-expert": (SCALED, Layout(3), [*SIDE, *OVERLAP, *selective("moe_act")]),
+    "shards-lora-tp": (LORA, Layout(4, tp=2, etp=2), [*SIDE, *ALLGATHER, *selective("moe")]),
+    "shards-pp-dense-stage": (DEEPSEEK, Layout(4, pp=2), [*SIDE, *FULL, *UNSHARDED]),
+    "shards-some-layers-recomputed": (
+        NO_KL,
+        Layout(2, cp=2),
+        [*SIDE, *FULL, *cfg(model_overrides__recompute_method="block")],
+    ),
     "eight-ranks": ([*DEEPSEEK, *REPLAY, *OFF_POLICY], Layout(8, tp=2, cp=2, pp=2, ep=2, etp=2), [*FULL, *CHUNKED]),
 }
 SAME_METRICS = ("kl", "aux_loss", "expert_load_max", "clip_fraction", "routing_disagreement", "token_mult_prob_error")

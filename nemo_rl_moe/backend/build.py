@@ -31,6 +31,7 @@ from nemo_rl_moe.backend.router import Router
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.modules import is_moe_layer
 from nemo_rl_moe.moe.experts import RaggedExperts
+from nemo_rl_moe.plan.megatron_defaults import EXTENSIONS
 
 _MLP = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
 
@@ -45,6 +46,9 @@ class HeadlessGPT(GPTModel):
 def transformer_config(fields: Mapping[str, Any], device: torch.device) -> Any:
     """The recipe's values go in before `__post_init__`, which derives other fields from them."""
     values = {name: value for name, value in fields.items() if "." not in name}
+    # Megatron's layer knows only its own dispatchers, so it is built with one, which `fit_dispatchers` replaces.
+    values["moe_token_dispatcher_type"] = values["moe_token_dispatcher_type"].removesuffix("_2d")
+    extensions = {name: values.pop(name) for name in EXTENSIONS}
     values["params_dtype"] = values["pipeline_dtype"] = getattr(torch, values["params_dtype"])
     config = (MLATransformerConfig if values["multi_latent_attention"] else TransformerConfig)(
         **values,
@@ -57,6 +61,7 @@ def transformer_config(fields: Mapping[str, Any], device: torch.device) -> Any:
     # Set afterwards, since Megatron refuses it with the allgather dispatcher. That only needs equal lengths across
     # ranks, which packing and generation provide.
     config.variable_seq_lengths = True
+    vars(config).update(extensions)
     return config
 
 

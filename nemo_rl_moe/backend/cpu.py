@@ -10,6 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nemo_rl_moe.moe import native
+from nemo_rl_moe.moe.grouped import dense_product
+
 _CPU = torch.device("cpu")
 
 
@@ -57,6 +60,21 @@ def install() -> None:
 
     random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
+
+
+def tune_linear_layers(model: torch.nn.Module) -> None:
+    """Dense products that involve no communication use the experts' kernel, which is far faster on few rows."""
+
+    def product(
+        theirs: Callable[..., Tensor], input: Tensor, weight: Tensor, bias: Tensor | None, **more: Any
+    ) -> Tensor:
+        if more["allreduce_dgrad"] or more["sequence_parallel"] or not native.serves(input):
+            return theirs(input, weight, bias=bias, **more)
+        return dense_product(input, weight) if bias is None else dense_product(input, weight) + bias
+
+    for module in model.modules():
+        if hasattr(module, "_forward_impl"):
+            vars(module)["_forward_impl"] = functools.partial(product, module._forward_impl)
 
 
 def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -1,6 +1,7 @@
 """Join and leave the process groups of a run."""
 
 import datetime
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -38,6 +39,12 @@ def arrange(layout: Layout, seed: int) -> None:
     )
     # Nothing draws from it, as there is no dropout; recomputation and the embedding save and restore it.
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
+
+
+def own(partition: Sequence[range]) -> dist.ProcessGroup:
+    """A new communicator for each part; this rank's is returned. Every rank must call it."""
+    parts, timeout = list(map(list, partition)), datetime.timedelta(minutes=_TIMEOUT_MINUTES)
+    return dist.new_subgroups_by_enumeration(parts, timeout)[0]
 
 
 def leave() -> None:

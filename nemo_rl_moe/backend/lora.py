@@ -4,6 +4,7 @@ The factor on a layer's split side is split with it. The other is replicated, an
 gradient, so it is used through an operation that sums that gradient over the ranks.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ class Adapter(nn.Module):
             if expert
             else parallel_state.get_tensor_model_parallel_group()
         )
+        self.whole: Callable[[Tensor], Tensor] = lambda parameter: parameter  # sharded experts put their gather here
         layer.adapter = self
         layer.register_forward_hook(self._add_to)
 
@@ -47,7 +49,7 @@ class Adapter(nn.Module):
         # With no split side, ranks differ only where sequence parallelism gives them different tokens.
         a, b = (
             self._summed(factor) if (self.split == side if self.split else self.sequence_parallel) else factor
-            for factor, side in ((self.lora_A, "out"), (self.lora_B, "in"))
+            for factor, side in ((self.whole(self.lora_A), "out"), (self.whole(self.lora_B), "in"))
         )
         if ends is not None:
             return grouped_product(grouped_product(hidden, a, ends), b, ends)

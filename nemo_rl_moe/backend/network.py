@@ -9,14 +9,16 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
-from nemo_rl_moe.backend import shards
+from nemo_rl_moe.backend import cpu, shards
 from nemo_rl_moe.backend.attention import Attend, AttentionPlan
 from nemo_rl_moe.backend.build import build_gpt, transformer_config
 from nemo_rl_moe.backend.lora import Adapter
+from nemo_rl_moe.backend.moe import fit_dispatchers, shard_experts
 from nemo_rl_moe.backend.rope import Rope
 from nemo_rl_moe.backend.router import Router, Routing, RoutingSlot
 from nemo_rl_moe.backend.weights import load_weights
 from nemo_rl_moe.models.modules import is_adapted
+from nemo_rl_moe.moe.sharding import ShardedExperts
 from nemo_rl_moe.plan.spec import PolicySpec
 
 
@@ -36,6 +38,14 @@ class Network:
             router.requires_grad_(not spec.settings["policy"]["megatron_cfg"]["freeze_moe_router"])
         self.adapters = self._add_adapters()
         self.holdings = list(shards.holdings(self.gpt, spec.model))
+        self.moe_layers = [layer.mlp for layer in self.gpt.decoder.layers if layer.is_moe_layer]
+        fit_dispatchers(self.moe_layers, config, spec.fields["moe_token_dispatcher_type"], spec.layout)
+        self.sharded: list[ShardedExperts] = []
+        if config.moe_shard_expert_weights:
+            in_float32 = spec.fields["ddp.grad_reduce_in_fp32"]
+            self.sharded, self.holdings = shard_experts(self.gpt, self.holdings, spec.layout, in_float32)
+        if device.type == "cpu":
+            cpu.tune_linear_layers(self.gpt)
         self._mark_parameters()
         load_weights(self.holdings, spec)
         if self.gpt.pre_process:

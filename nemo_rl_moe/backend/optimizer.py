@@ -8,16 +8,28 @@ from typing import Any
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
+from nemo_rl_moe.backend import groups
 from nemo_rl_moe.backend.network import Network
 from nemo_rl_moe.batch import Shard
+from nemo_rl_moe.plan.layout import Layout
 from nemo_rl_moe.plan.spec import PolicySpec
 
 
 def _section(fields: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     return {name.removeprefix(prefix): value for name, value in fields.items() if name.startswith(prefix)}
+
+
+def _without_expert_copies(layout: Layout) -> Any:
+    """A shard's gradient arrives summed, so DDP must leave it alone; and the norm must count every rank's."""
+    collection = ProcessGroupCollection.use_mpu_process_groups()
+    collection.expt_dp = collection.intra_expt_dp = groups.own([range(rank, rank + 1) for rank in range(layout.ranks)])
+    collection.tp_ep_pp = torch.distributed.group.WORLD
+    return collection
 
 
 @dataclass(frozen=True)
@@ -34,11 +46,14 @@ class Optimization:
         self.network, config, fields = network, network.config, network.spec.fields
         sharded = fields["optimizer.use_distributed_optimizer"]
         ddp_config = DistributedDataParallelConfig(**_section(fields, "ddp."), use_distributed_optimizer=sharded)
-        self.ddp = DistributedDataParallel(config, ddp_config, network.gpt)
+        process_groups = _without_expert_copies(network.spec.layout) if config.moe_shard_expert_weights else None
+        self.ddp = DistributedDataParallel(config, ddp_config, network.gpt, pg_collection=process_groups)
         self.config = OptimizerConfig(
             **_section(fields, "optimizer."), bf16=config.bf16, params_dtype=config.params_dtype
         )
-        self.optimizer = get_megatron_optimizer(self.config, [self.ddp], use_gloo_process_groups=False)
+        self.optimizer = get_megatron_optimizer(
+            self.config, [self.ddp], use_gloo_process_groups=False, pg_collection=process_groups
+        )
         self.schedule = _schedule(self.optimizer, network.spec)
         self.updates = 0
         # Given no token count, Megatron only sums the gradients.
@@ -58,7 +73,11 @@ class Optimization:
         self.optimizer.prepare_grads()
         norm = float(self.optimizer.get_grad_norm())
         if math.isfinite(norm):
-            self.optimizer.step()
+            # Megatron's own `step` would prepare the gradients and take their norm a second time.
+            for part in self.optimizer.chained_optimizers if self.config.clip_grad else ():
+                if part.optimizer and (parameters := part.get_parameters()):
+                    clip_grad_by_total_norm_fp32(parameters, self.config.clip_grad, norm)
+            self.optimizer.step_with_ready_grads()
             self.updates += 1
         self.schedule.step(1)
         return norm, not math.isfinite(norm)

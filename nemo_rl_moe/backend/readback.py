@@ -8,9 +8,17 @@ from megatron.core import parallel_state
 from megatron.core.transformer.moe.token_dispatcher import MoEAllGatherTokenDispatcher, MoEAlltoAllTokenDispatcher
 
 from nemo_rl_moe.backend.optimizer import Optimization
+from nemo_rl_moe.moe import mxfp8
+from nemo_rl_moe.moe.dispatchers import AllToAll2DDispatcher, LocalDispatcher, SideChannelAllGatherDispatcher
 from nemo_rl_moe.moe.experts import RaggedExperts
 
-_DISPATCHERS = {MoEAllGatherTokenDispatcher: "allgather", MoEAlltoAllTokenDispatcher: "alltoall"}
+_DISPATCHERS = {
+    MoEAllGatherTokenDispatcher: "allgather",
+    SideChannelAllGatherDispatcher: "allgather",
+    MoEAlltoAllTokenDispatcher: "alltoall",
+    LocalDispatcher: "alltoall",
+    AllToAll2DDispatcher: "alltoall_2d",
+}
 
 
 def built_values(built: Optimization) -> Iterator[tuple[str, Any]]:
@@ -27,10 +35,14 @@ def built_values(built: Optimization) -> Iterator[tuple[str, Any]]:
     yield "expert_model_parallel_size", parallel_state.get_expert_model_parallel_world_size()
     yield "expert_tensor_parallel_size", parallel_state.get_expert_tensor_parallel_world_size()
     yield from (("params_dtype", _plain(dtype)) for dtype in {parameter.dtype for parameter in gpt.parameters()})
-    for layer in gpt.decoder.layers:
-        if layer.is_moe_layer:
-            yield "moe_grouped_gemm", isinstance(layer.mlp.experts, RaggedExperts)
-            yield "moe_token_dispatcher_type", _DISPATCHERS.get(type(layer.mlp.token_dispatcher))
+    for layer in built.network.moe_layers:
+        yield "moe_grouped_gemm", isinstance(layer.experts, RaggedExperts)
+        yield "moe_token_dispatcher_type", _DISPATCHERS.get(type(layer.token_dispatcher))
+        yield "moe_offload_ep_all_gather", isinstance(layer.token_dispatcher, SideChannelAllGatherDispatcher)
+        if isinstance(layer.experts, RaggedExperts):
+            yield "moe_expert_precision", "mxfp8" if layer.experts.linear_fc1.product is mxfp8.product else None
+            yield "moe_shard_expert_weights", layer.experts.linear_fc1.weight.dim() == 2
+    yield from (("moe_offload_fsdp_all_gather", shards.channel.side) for shards in built.network.sharded)
 
 
 def verify(built: Optimization) -> None:

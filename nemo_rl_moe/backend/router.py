@@ -50,6 +50,7 @@ class RoutingSlot:
 
 class Router(TopKRouter):
     slot: RoutingSlot
+    chosen: Tensor  # [token, top-k], of the latest call
 
     def routing(self, logits: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
         config, routing = self.config, self.slot.current
@@ -87,6 +88,7 @@ class Router(TopKRouter):
                 routing.tally.sums[:2] += torch.stack([routing.recorded.sum(), (routing.recorded * differs).sum()])
             if routing.replay:
                 chosen = torch.where(routing.recorded[:, None] > 0, earlier, chosen)
+        self.chosen = chosen
         return scores.gather(1, chosen), chosen
 
     def _within_best_groups(self, scores: Tensor) -> Tensor:

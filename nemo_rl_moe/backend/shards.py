@@ -44,6 +44,7 @@ class Holding:
     pieces: Sequence[Piece]
     split: bool = False  # over TP, or ETP for an expert's
     expert: bool = False
+    sharded: bool = False  # no other data-parallel rank holds these rows
 
 
 @dataclass(frozen=True)

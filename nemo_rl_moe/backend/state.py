@@ -46,7 +46,7 @@ def _runs(built: Optimization, holding: Holding, with_optimizer: bool) -> Iterat
     )
     repeats = (tensor_rank > 0 and not holding.split) or getattr(tensor, "shared", False)
     sharded = tensor.requires_grad and built.config.use_distributed_optimizer
-    if repeats or (replica > 0 and not sharded):
+    if repeats or (replica > 0 and not sharded and not holding.sharded):
         return
     if not tensor.requires_grad:
         yield _Run(WEIGHT, 0, tensor)

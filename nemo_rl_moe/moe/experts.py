@@ -1,5 +1,6 @@
 """Ragged experts: no padding, so time and memory follow the number of routed rows."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from nemo_rl_moe.moe import mxfp8, native
+from nemo_rl_moe.moe.exchange import aligned_lengths, places_of
 from nemo_rl_moe.moe.grouped import grouped_product
 
 
@@ -14,10 +17,15 @@ class GroupedLinear(nn.Module):
     def __init__(self, experts: int, width_in: int, width_out: int, config: Any) -> None:
         super().__init__()
         device = "cpu" if config.use_cpu_initialization else torch.cuda.current_device()
-        self.weight = nn.Parameter(torch.empty(experts, width_out, width_in, dtype=config.params_dtype, device=device))
+        shape = (experts, width_out, width_in)
+        # A weight that will rest sharded has only its shape until then, as the whole may not fit.
+        values = torch.empty(() if config.moe_shard_expert_weights else shape, dtype=config.params_dtype, device=device)
+        self.weight = nn.Parameter(values.expand(shape))
+        self.product = mxfp8.product if config.moe_expert_precision == "mxfp8" else grouped_product
+        self.whole: Callable[[Tensor], Tensor] = lambda parameter: parameter
 
     def forward(self, rows: Tensor, ends: Tensor) -> tuple[Tensor, None]:
-        return grouped_product(rows, self.weight, ends), None
+        return self.product(rows, self.whole(self.weight), ends), None
 
 
 class RaggedExperts(nn.Module):
@@ -29,16 +37,66 @@ class RaggedExperts(nn.Module):
         self.linear_fc1 = GroupedLinear(num_local_experts, config.hidden_size, 2 * width, config)  # gate, then up
         self.linear_fc2 = GroupedLinear(num_local_experts, width, config.hidden_size, config)
         self.recompute = config.recompute_granularity == "selective" and "moe_act" in config.recompute_modules
+        # Each expert's rows are padded to a multiple of this, unless the dispatcher takes that over.
+        self.align = mxfp8.row_alignment(self.linear_fc1.weight.device) if config.moe_expert_precision else 1
 
     def forward(self, rows: Tensor, tokens_per_expert: Tensor, probs: Tensor) -> tuple[Tensor, None]:
-        ends = tokens_per_expert.to(rows.device, non_blocking=True).cumsum(0, dtype=torch.int32)
+        counts = tokens_per_expert.to(rows.device, non_blocking=True)
+        if self.align == 1:
+            return self._compute(rows, counts.cumsum(0, dtype=torch.int32), probs), None
+        # The size is a bound, since reading the true one would wait for the device. The last expert takes the rest.
+        size, lengths = (len(rows) // self.align + len(counts)) * self.align, aligned_lengths(counts, self.align)
+        ends = lengths.cumsum(0, dtype=torch.int32)
+        places, ends[-1] = places_of(counts, ends - lengths, len(rows)), size
+        rows, probs = (x.new_zeros(size, *x.shape[1:]).index_copy(0, places, x) for x in (rows, probs))
+        return self._compute(rows, ends, probs).index_select(0, places), None
+
+    def _compute(self, rows: Tensor, ends: Tensor, probs: Tensor) -> Tensor:
         gate_up, _ = self.linear_fc1(rows, ends)  # [M, 2 * width]
         if self.recompute and torch.is_grad_enabled():
-            return checkpoint(self._down, gate_up, probs, ends, use_reentrant=False, preserve_rng_state=False), None
-        return self._down(gate_up, probs, ends), None
+            return checkpoint(self._down, gate_up, probs, ends, use_reentrant=False, preserve_rng_state=False)
+        return self._down(gate_up, probs, ends)
 
     def _down(self, gate_up: Tensor, probs: Tensor, ends: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=-1)
-        # A float64 router would otherwise promote, and save, the whole activation.
-        weights = probs.to(torch.float32 if probs.dtype == torch.float64 else probs.dtype)[:, None]
-        return self.linear_fc2((F.silu(gate) * up * weights).to(gate_up.dtype), ends)[0]
+        # A float64 router would otherwise promote the whole activation.
+        weights = (probs.float() if probs.dtype == torch.float64 else probs)[:, None]
+        activate = _Activation.apply if torch.is_grad_enabled() else _activation
+        return self.linear_fc2(activate(gate_up, weights), ends)[0]
+
+
+def _activation(gate_up: Tensor, weights: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=1)
+    return F.silu(gate).mul_(up).mul_(weights)
+
+
+class _Activation(torch.autograd.Function):
+    """Keeps only its inputs, which is half of what autograd would."""
+
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor, weights: Tensor) -> Tensor:
+        ctx.save_for_backward(gate_up, weights)
+        return _activation(gate_up, weights)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        gate_up, weights = ctx.saved_tensors
+        of_gate_up = torch.empty_like(gate_up)
+        (gate, up), (of_gate, of_up) = gate_up.chunk(2, dim=1), of_gate_up.chunk(2, dim=1)
+        opened, weighted = F.silu(gate), (gradient * weights).to(gate_up.dtype)
+        torch.mul(weighted, opened, out=of_up)
+        torch.ops.aten.silu_backward.grad_input(weighted.mul_(up), gate, grad_input=of_gate)
+        return of_gate_up, opened.mul_(up).to(weights.dtype).mul_(gradient).sum(dim=1, keepdim=True)
+
+
+def name_of_products(config: Any, device: torch.device) -> str:
+    if config.moe_expert_precision:
+        return f"MXFP8, {'native' if mxfp8.is_native(device) else 'emulated'}"
+    if device.type != "cpu" or config.bf16:
+        return "torch's grouped kernel"
+    lacking = native.library()
+    return f"torch's grouped kernel; ours are faster, but {lacking}" if isinstance(lacking, str) else "our CPU kernels"
+
+
+def load_scales(counts: Tensor) -> Tensor:
+    """`moe_gradient_scale`: the mean load over each expert's own. [..., expert]."""
+    return counts.sum(dim=-1, keepdim=True) / counts.shape[-1] / counts.clamp(min=1)

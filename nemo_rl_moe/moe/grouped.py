@@ -1,22 +1,81 @@
 """One product for all local experts, over rows sorted by expert."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from nemo_rl_moe.moe import native
 
 _ALIGNMENT_BYTES = 16
 
 
 def grouped_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     """Each expert's rows times its matrix. rows [M, in], weight [E, out, in], ends [E] int32 -> [M, out]."""
+    if not native.serves(rows):
+        return plain_product(rows, weight, ends)
+    counts_fit = ends.dtype == torch.int32 and ends.shape == weight.shape[:1] and ends[-1] == rows.shape[0]
+    if not (counts_fit and rows.shape[1] == weight.shape[2] and weight.dtype == rows.dtype):
+        raise ValueError(f"{list(rows.shape)} rows that end at {ends} do not match weights {list(weight.shape)}")
+    return _native_product(rows, weight, ends)
+
+
+def dense_product(hidden: Tensor, weight: Tensor) -> Tensor:
+    """A dense layer as one expert, where `native.serves`. hidden [..., in], weight [out, in] -> [..., out]."""
+    rows = hidden.flatten(0, -2)
+    ends = torch.full((1,), rows.shape[0], dtype=torch.int32)
+    return _native_product(rows, weight[None], ends).unflatten(0, hidden.shape[:-1])
+
+
+def plain_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """`grouped_product` by torch's kernel, on any device."""
     if len(rows) == 0:
         # The kernel's backward fails on no rows, and peers wait for this rank's (zero) gradients.
         return rows @ weight[0].T
-    step, (_, width_out, width_in) = _ALIGNMENT_BYTES // rows.element_size(), weight.shape
+    width_out = weight.shape[1]
+    rows, weight = with_widths_aligned(rows, weight, _ALIGNMENT_BYTES // rows.element_size())
+    return first_columns(torch._grouped_mm(rows, weight.transpose(1, 2), offs=ends), width_out)
+
+
+def with_widths_aligned(rows: Tensor, weight: Tensor, step: int) -> tuple[Tensor, Tensor]:
+    _, width_out, width_in = weight.shape
     if width_in % step or width_out % step:
-        rows = F.pad(rows, (0, -width_in % step))
-        weight = F.pad(weight, (0, -width_in % step, 0, -width_out % step))
-    result = torch._grouped_mm(rows.contiguous(), weight.transpose(1, 2), offs=ends)
+        return F.pad(rows, (0, -width_in % step)), F.pad(weight, (0, -width_in % step, 0, -width_out % step))
+    return rows.contiguous(), weight
+
+
+def first_columns(result: Tensor, width: int) -> Tensor:
+    """Of a grouped kernel's result. Those kernels refuse a broadcast gradient."""
     if result.requires_grad:
-        result.register_hook(Tensor.contiguous)  # the kernel refuses a broadcast gradient
-    return result if result.shape[1] == width_out else result[:, :width_out]
+        result.register_hook(Tensor.contiguous)
+    return result if result.shape[1] == width else result[:, :width]
+
+
+def _native_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    if torch.is_grad_enabled():
+        return _NativeProduct.apply(rows, weight, ends)
+    return native.run("forward", rows, weight, rows.new_empty(rows.shape[0], weight.shape[-2]), ends, weight.shape)
+
+
+class _NativeProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+        ctx.save_for_backward(rows if weight.requires_grad else None, weight, ends)
+        ctx.marks = vars(weight)
+        return _native_product(rows, weight, ends)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        rows, weight, ends = ctx.saved_tensors
+        of_rows = of_weight = None
+        if ctx.needs_input_grad[0]:
+            of_rows = gradient.new_empty(gradient.shape[0], weight.shape[-1])
+            native.run("input_gradient", gradient, weight, of_rows, ends, weight.shape)
+        if ctx.needs_input_grad[1]:
+            # Straight into DDP's buffer where there is one. Told so, its hook drops what autograd hands it.
+            buffer = ctx.marks.get("main_grad")
+            ctx.marks["grad_added_to_main_grad"] = buffer is not None
+            of_weight = weight.new_zeros(weight.shape) if buffer is None else buffer.detach()
+            native.run("add_weight_gradient", gradient, rows, of_weight, ends, weight.shape)
+        return of_rows, of_weight, None

@@ -21,6 +21,7 @@ _WITH_THE_SHAPE = (
     layout_rules.heads_and_widths,
     layout_rules.pipeline_split,
     model_rules.router,
+    model_rules.expert_switches,
     model_rules.recomputation,
     model_rules.lora_targets,
     model_rules.lengths,

@@ -18,6 +18,7 @@ from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.plan import megatron_defaults as defaults
 
 CFG = "policy.megatron_cfg"
+_THEIR_DEFAULT, _OUR_DEFAULT = "Megatron-Core's default", "off unless stated"
 Origin = Literal["override", "recipe", "model", "megatron"]
 
 # What `model_overrides` may set beside the backend keys: the fields that every module here obeys.
@@ -49,9 +50,9 @@ class Setting:
 
 def effective_backend(recipe: LoadedRecipe, model: Model | None) -> tuple[dict[str, Setting], list[Finding]]:
     """Fields of TransformerConfig by their names, and those of the optimizer and DDP after `optimizer.` and `ddp.`."""
-    tables = {"": defaults.TRANSFORMER, "optimizer.": defaults.OPTIMIZER, "ddp.": defaults.DDP}
+    tables = {"": defaults.TRANSFORMER | defaults.EXTENSIONS, "optimizer.": defaults.OPTIMIZER, "ddp.": defaults.DDP}
     settings = {
-        prefix + name: Setting(value, "megatron", "Megatron-Core's default")
+        prefix + name: Setting(value, "megatron", _OUR_DEFAULT if name in defaults.EXTENSIONS else _THEIR_DEFAULT)
         for prefix, table in tables.items()
         for name, value in table.items()
     }
@@ -88,6 +89,9 @@ def effective_backend(recipe: LoadedRecipe, model: Model | None) -> tuple[dict[s
     for name, derive in defaults.DERIVED.items():
         if (was := settings[name]).value is None:
             settings[name] = Setting(derive(values_of(settings)), was.origin, was.source, was.key, was.overrode)
+    for name, umbrella in defaults.UMBRELLAS.items():
+        if settings[name].value is None:
+            settings[name] = settings[umbrella]
     return settings, findings
 
 

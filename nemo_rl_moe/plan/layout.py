@@ -33,6 +33,23 @@ class Layout:
         return self.ranks // (self.tp * self.cp * self.pp)
 
     @property
+    def edp(self) -> int:
+        """Copies of each expert."""
+        return self.ranks // (self.etp * self.ep * self.pp)
+
+    @property
+    def expert_groups(self) -> list[range]:
+        """Ranks that between them hold one copy of a stage's experts."""
+        size = self.etp * self.ep
+        return [range(first, first + size) for first in range(0, self.ranks, size)]
+
+    @property
+    def expert_copies(self) -> list[range]:
+        """Ranks that hold the same experts."""
+        size, stage = self.etp * self.ep, self.ranks // self.pp
+        return [range(first + at, first + stage, size) for first in range(0, self.ranks, stage) for at in range(size)]
+
+    @property
     def replicas(self) -> int:
         """Generation has no use for CP, so there a CP rank is one more copy of the model."""
         return self.dp * self.cp

@@ -95,21 +95,17 @@ def heads_and_widths(plan: Plan) -> Iterator[Finding]:
         )
     elif tp > kv_heads and heads % tp == 0:
         yield from _divides(plan, "tp", (heads + 2 * kv_heads) * fields["kv_channels"], "query, key and value channels")
-    sparse = [is_moe_layer(fields, layer) for layer in range(_described_layers(plan))]
+    sparse = [is_moe_layer(fields, layer) for layer in range(plan.described_layers)]
     if not all(sparse):
         yield from _divides(plan, "tp", fields["ffn_hidden_size"], "hidden units a dense layer")
     if any(sparse) and (shared := fields["moe_shared_expert_intermediate_size"]):
         yield from _divides(plan, "tp", shared, "hidden units a shared expert")
 
 
-def _described_layers(plan: Plan) -> int:
-    return min(plan.fields["num_layers"], plan.model.fields["num_layers"])
-
-
 def pipeline_split(plan: Plan) -> Iterator[Finding]:
     layers, stages = plan.fields["num_layers"], plan.layout.pp
-    if layers > _described_layers(plan):
-        yield plan.at_field("num_layers", f"is more than the model's {_described_layers(plan)} layers.")
+    if layers > plan.described_layers:
+        yield plan.at_field("num_layers", f"is more than the model's {plan.described_layers} layers.")
     if plan.stages is not None:
         return
     ends = {name: plan.fields[name] for name in _ENDS if plan.fields[name] is not None}

@@ -59,6 +59,16 @@ with contextlib.suppress(metadata.PackageNotFoundError):  # recipes can be check
     if not metadata.version("megatron-core").startswith("0.16."):
         TRANSFORMER |= {"moe_grouped_gemm": True, "moe_token_dispatcher_type": "alltoall"}
 
+# Fields that our MoE modules add to TransformerConfig.
+EXTENSIONS: dict[str, Any] = {
+    "moe_gradient_scale": False,
+    "moe_shard_expert_weights": False,
+    "moe_offload_all_gathers": False,
+    "moe_offload_fsdp_all_gather": None,
+    "moe_offload_ep_all_gather": None,
+    "moe_expert_precision": None,
+}
+
 OPTIMIZER: dict[str, Any] = {
     "optimizer": "adam",
     "lr": None,
@@ -78,4 +88,9 @@ DDP: dict[str, Any] = {"grad_reduce_in_fp32": False, "overlap_grad_reduce": Fals
 DERIVED = {
     "expert_tensor_parallel_size": lambda fields: fields["tensor_model_parallel_size"],
     "recompute_modules": lambda fields: ["core_attn"],
+}
+
+UMBRELLAS = {
+    "moe_offload_fsdp_all_gather": "moe_offload_all_gathers",
+    "moe_offload_ep_all_gather": "moe_offload_all_gathers",
 }

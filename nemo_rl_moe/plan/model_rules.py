@@ -8,6 +8,7 @@ from nemo_rl_moe.models.modules import is_adapted, matches, projections
 from nemo_rl_moe.plan.effective import CFG
 from nemo_rl_moe.plan.layout import cache_bytes_per_token
 from nemo_rl_moe.plan.plan import Plan
+from nemo_rl_moe.plan.switches import reasons_off
 
 
 def router(plan: Plan) -> Iterator[Finding]:
@@ -32,6 +33,27 @@ def router(plan: Plan) -> Iterator[Finding]:
             "is not built with normalised weights, which are then always 1. For a softmax router, set "
             f"{CFG}.model_overrides.moe_router_pre_softmax=true.",
         )
+
+
+def expert_switches(plan: Plan) -> Iterator[Finding]:
+    fields = plan.fields
+    if not fields["num_moe_experts"]:
+        return  # every MoE key is reported as idle
+    for name, reason in reasons_off(fields, plan.layout).items():
+        which = "" if plan.backend[name].key.endswith(name) else f" for {name}"
+        yield plan.at_field(name, f"is switched off{which}: {reason}.", "warning")
+    peft = plan.settings["policy"]["megatron_cfg"]["peft"]
+    adapted = (
+        name for layer in range(plan.described_layers) for name in projections(fields, layer) if is_adapted(name, peft)
+    )
+    if fields["moe_gradient_scale"] and peft["enabled"] and not any(".experts." in name for name in adapted):
+        yield plan.at_field("moe_gradient_scale", "has no effect: LoRA leaves the experts frozen.", "warning")
+    if fields["moe_expert_precision"]:
+        if not fields["moe_grouped_gemm"]:
+            yield plan.at_field("moe_expert_precision", f"needs grouped experts. Set {CFG}.moe_grouped_gemm=true.")
+        yield from plan.needs_extra(plan.backend["moe_expert_precision"].key, "torchao", "mxfp8")
+        where = "on the CPU" if plan.get("cluster.device") == "cpu" else "on any GPU but SM100 (B200, GB200)"
+        yield plan.at_field("moe_expert_precision", f"is emulated {where}: its numerics, but no speed.", "warning")
 
 
 def recomputation(plan: Plan) -> Iterator[Finding]:

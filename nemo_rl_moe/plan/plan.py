@@ -1,5 +1,6 @@
 """A recipe together with its model and its effective backend values: what the rules and `explain` look at."""
 
+import importlib.util
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -58,6 +59,11 @@ class Plan:
         return stage_sizes(self.fields["num_layers"], self.layout.pp, *ends)
 
     @property
+    def described_layers(self) -> int:
+        """model_overrides may ask for more than the model has, which one rule refuses and the others must survive."""
+        return min(self.fields["num_layers"], self.model.fields["num_layers"])
+
+    @property
     def longest_completion(self) -> int:
         policy = self.settings["policy"]
         room = policy["max_total_sequence_length"] - 1  # a prompt has at least one token
@@ -86,6 +92,10 @@ class Plan:
     def at(self, key: str, text: str, level: Level = "error") -> Finding:
         """A finding that opens with the key and its value."""
         return self.recipe.finding(level, key, f"{key} = {show(self.get(key))} {text}")
+
+    def needs_extra(self, key: str, module: str, extra: str) -> Iterator[Finding]:
+        if importlib.util.find_spec(module) is None:
+            yield self.at(key, f"needs {module}. Install it, or this package with its [{extra}] extra.")
 
     def at_field(self, name: str, text: str, level: Level = "error") -> Finding:
         """A finding on a backend field, placed at the key that set it or that could."""

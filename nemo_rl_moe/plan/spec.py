@@ -13,7 +13,7 @@ from nemo_rl_moe.plan.layout import Layout
 @dataclass(frozen=True)
 class PolicySpec:
     settings: Recipe
-    fields: Mapping[str, Any]  # effective backend values
+    fields: Mapping[str, Any]  # effective backend values, with the switches that cannot act turned off
     model: Model
     layout: Layout
     largest_stage: int  # in layers
@@ -30,11 +30,15 @@ class PolicySpec:
     @property
     def experts_span_ranks(self) -> bool:
         """Then one rank's forward pass needs its peers to run one too."""
+        return self._tokens_travel or self.fields["moe_shard_expert_weights"]
+
+    @property
+    def _tokens_travel(self) -> bool:
         return bool(self.fields["num_moe_experts"]) and self.layout.ep * self.layout.etp > 1
 
     @property
     def needs_equal_lengths(self) -> bool:
-        return self.experts_span_ranks and self.fields["moe_token_dispatcher_type"] == "allgather"
+        return self._tokens_travel and self.fields["moe_token_dispatcher_type"] == "allgather"
 
     @property
     def balancing(self) -> str | None:

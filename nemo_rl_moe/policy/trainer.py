@@ -11,6 +11,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from nemo_rl_moe.algorithms.loss import policy_loss
+from nemo_rl_moe.backend.moe import LoadScaling
 from nemo_rl_moe.backend.network import Network
 from nemo_rl_moe.backend.optimizer import Optimization
 from nemo_rl_moe.backend.router import Tally
@@ -30,6 +31,8 @@ class Trainer:
         self.sampling = sampling_of(settings["policy"]["generation"])
         self.replay = settings["policy"]["router_replay"]["enabled"]
         self.reference = Reference(network) if settings["loss_fn"]["reference_policy_kl_penalty"] else None
+        experts = network.config.num_moe_experts
+        self.scaling = LoadScaling(network.holdings, experts) if experts and network.config.moe_gradient_scale else None
 
     def train(self, steps: Sequence[StepShare], keep_gradients: bool) -> list[StepReport]:
         trained = [[FlatBatch(microbatch, self.network) for microbatch in step.trained] for step in steps]
@@ -73,6 +76,8 @@ class Trainer:
             step_load=load,
             by_sequence=by_sequence,
         )
+        if self.scaling:
+            self.scaling.apply(tally.load)
         gradients, lr = self.optimization.gradients() if keep else [], self.optimization.lr
         norm, skipped = self.optimization.step()
         if self.spec.settings["policy"]["megatron_cfg"]["empty_unused_memory_level"] >= 2:

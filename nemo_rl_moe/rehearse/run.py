@@ -8,6 +8,7 @@ from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.errors import RecipeError, RunError
 from nemo_rl_moe.plan.check import require_runnable
+from nemo_rl_moe.plan.effective import CFG
 from nemo_rl_moe.plan.explain import differences, effective_values
 from nemo_rl_moe.plan.layout import Layout
 from nemo_rl_moe.plan.plan import MODEL_KEY, Plan
@@ -48,12 +49,15 @@ def _rehearse(plan: Plan, layouts: list[Layout], cluster: Cluster, say: Callable
         found = difference(reference, trace(tiny(layout), cluster))
         say(f"  {'ok' if found.agrees else 'MISMATCH'}: {layout}: {found}")
         agrees &= found.agrees
-    if plan.fields["bf16"]:
+    coarse = {"bfloat16": "policy.precision=bfloat16"} if plan.fields["bf16"] else {}
+    if plan.fields["moe_expert_precision"]:
+        coarse["emulated MXFP8"] = f"{CFG}.moe_expert_precision=mxfp8"
+    if coarse:
         # Rounding changes the samples, so there is nothing to compare with.
-        last = trace(tiny(layouts[0], "policy.precision=bfloat16", "grpo.max_num_steps=2"), cluster).metrics[-1]
+        last = trace(tiny(layouts[0], *coarse.values(), "grpo.max_num_steps=2"), cluster).metrics[-1]
         finite = math.isfinite(last["train/loss"] + last["train/grad_norm"])
         say(
-            f"  {'ok' if finite else 'NOT FINITE'}: {layouts[0]} in bfloat16: "
+            f"  {'ok' if finite else 'NOT FINITE'}: {layouts[0]} in {' and '.join(coarse)}: "
             f"gradient norm {last['train/grad_norm']:.3g}, not compared"
         )
         agrees &= finite

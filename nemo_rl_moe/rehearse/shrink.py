@@ -80,6 +80,7 @@ def _model(plan: Plan) -> dict[str, Any]:
         "policy.tokenizer": None,
         "policy.precision": "float32",
         f"{CFG}.pipeline_dtype": None,
+        f"{CFG}.moe_expert_precision": None,
         f"{CFG}.model_overrides": overrides,
     }
 
@@ -132,7 +133,7 @@ def covering_layouts(plan: Plan) -> list[Layout]:
     """Each size cut to 2. Where that is too many ranks, three layouts that between them hold every pair of kinds."""
     real = plan.layout
     sizes = {name: min(getattr(real, name), 2) for name in ("dp", *FIELDS)}
-    sizes["edp"] = min(real.ranks // (real.pp * real.ep * real.etp), 2) if plan.fields["num_moe_experts"] else 1
+    sizes["edp"] = min(real.edp, 2) if plan.fields["num_moe_experts"] else 1
 
     def without(*dropped: str) -> Layout:
         kept = sizes | dict.fromkeys(dropped, 1)

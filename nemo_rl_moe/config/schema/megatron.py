@@ -137,9 +137,19 @@ class MegatronConfig(TypedDict, total=False):
     ]
     moe_grouped_gemm: Annotated[Flag | None, _moe("true builds RaggedExperts, false Megatron's SequentialMLP.")]
     moe_token_dispatcher_type: Annotated[
-        Literal["alltoall", "allgather", "flex"] | None,
+        Literal["alltoall", "alltoall_2d", "allgather", "flex"] | None,
         _moe("How tokens reach their experts.", refuses={"flex": "DeepEP and HybridEP are not built; use alltoall."}),
     ]
+    moe_expert_precision: Annotated[
+        Literal["mxfp8"] | None, _moe("Of the routed experts' products; null follows the model.", takes_none=True)
+    ]
+    moe_gradient_scale: Annotated[Flag | None, _moe("Scale an expert's gradient by the mean load over its own.")]
+    moe_shard_expert_weights: Annotated[Flag | None, _moe("Experts rest sharded over the ranks that would copy them.")]
+    moe_offload_fsdp_all_gather: Annotated[
+        Flag | None, _moe("Gather those shards a layer ahead, and sum their gradients, on a side channel.")
+    ]
+    moe_offload_ep_all_gather: Annotated[Flag | None, _moe("The allgather dispatcher's tokens use a side channel.")]
+    moe_offload_all_gathers: Annotated[Flag | None, _moe("Stands for both of those, where they are not stated.")]
     moe_router_dtype: Annotated[
         Literal["fp32", "fp64"] | None, _moe("The router's precision; null follows the model.", takes_none=True)
     ]
@@ -211,7 +221,7 @@ class MegatronConfig(TypedDict, total=False):
 
     mtp_num_layers: Annotated[Count, Unsupported("Multi-token prediction is not built; set it to 0.")]
     moe_enable_deepep: Annotated[Flag, Unsupported("DeepEP is not built; set it to false and use alltoall.")]
-    fp8_cfg: Annotated[Open, Unsupported("FP8 training needs Transformer Engine; set fp8_cfg.enabled=false.")]
+    fp8_cfg: Annotated[Open, Unsupported("Set fp8_cfg.enabled=false; for the experts, see moe_expert_precision.")]
     fine_grained_activation_offloading: Annotated[Flag, Unsupported("Use activation_checkpointing instead.")]
     virtual_pipeline_model_parallel_size: Annotated[Size, Unsupported("Stages are not interleaved; use null.", (1,))]
     pipeline_model_parallel_layout: Annotated[

@@ -1,0 +1,89 @@
+"""Fit Megatron's MoE layers with the dispatcher, sharding and gradient scaling that the recipe asks for."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch import Tensor
+
+from nemo_rl_moe.backend import groups
+from nemo_rl_moe.backend.shards import Holding, Piece
+from nemo_rl_moe.moe.dispatchers import AllToAll2DDispatcher, LocalDispatcher, SideChannelAllGatherDispatcher
+from nemo_rl_moe.moe.experts import RaggedExperts, load_scales
+from nemo_rl_moe.moe.gather import Channel
+from nemo_rl_moe.moe.sharding import ShardedExperts, prefetch
+from nemo_rl_moe.plan.layout import Layout
+
+
+def fit_dispatchers(layers: Sequence[Any], config: Any, kind: str, layout: Layout) -> None:
+    """Every rank must call it, also one whose stage has no MoE layer."""
+    config.moe_token_dispatcher_type = kind
+    side = Channel(groups.own(layout.expert_groups), True) if config.moe_offload_ep_all_gather else None
+    for layer in layers:
+        ragged = isinstance(layer.experts, RaggedExperts)
+        if side:
+            layer.token_dispatcher = SideChannelAllGatherDispatcher(layer, side)
+        elif kind == "alltoall_2d":
+            layer.token_dispatcher = AllToAll2DDispatcher(layer, layer.experts.align if ragged else 1)
+            layer.experts.align = 1
+        elif kind == "alltoall" and ragged and layout.ep * layout.etp == 1:
+            layer.token_dispatcher = LocalDispatcher(layer)
+
+
+def shard_experts(
+    gpt: Any, holdings: Sequence[Holding], layout: Layout, sum_in_float32: bool
+) -> tuple[list[ShardedExperts], list[Holding]]:
+    """Cut every expert tensor down to this rank's rows. Returns each layer's shards, and what the rank now holds."""
+    side = gpt.config.moe_offload_fsdp_all_gather
+    group = groups.own(layout.expert_copies) if side else parallel_state.get_expert_data_parallel_group()
+    rows = {holding.tensor: holding.tensor.shape[1] for holding in holdings if holding.expert}
+    layers = [
+        (layer, ShardedExperts(layer.mlp.experts, Channel(group, side, sum_in_float32)))
+        for layer in gpt.decoder.layers
+        if layer.is_moe_layer
+    ]
+    if side:
+        prefetch(layers)
+    return [shards for _, shards in layers], [
+        replace(held, pieces=list(_own_pieces(held, rows[held.tensor], group.rank())), sharded=True)
+        if held.expert
+        else held
+        for held in holdings
+    ]
+
+
+def _own_pieces(holding: Holding, expert_rows: int, rank: int) -> Iterator[Piece]:
+    first, size = rank * len(holding.tensor), len(holding.tensor)
+    for piece in holding.pieces:
+        local: Any = piece.local
+        rows = range(local[0] * expert_rows, (local[0] + 1) * expert_rows)[local[1] if local[1:] else slice(None)]
+        start, stop = max(rows.start, first), min(rows.stop, first + size)
+        if start < stop:
+            shift = (piece.source[0].start or 0) - rows.start
+            source = (slice(start + shift, stop + shift), *piece.source[1:])
+            yield Piece(piece.name, source, (slice(start - first, stop - first),))
+
+
+class LoadScaling:
+    """`moe_gradient_scale`. The counts are the whole optimizer step's, so the result does not depend on the layout."""
+
+    def __init__(self, holdings: Sequence[Holding], experts: int) -> None:
+        self.owners: list[tuple[Tensor, Tensor]] = []  # a parameter, and layer * experts + expert along its rows
+        for holding in holdings:
+            if holding.expert and holding.tensor.requires_grad:
+                owners = torch.zeros(len(holding.tensor), dtype=torch.long)
+                for piece in holding.pieces:
+                    layer, expert = map(int, re.findall(r"\.(\d+)\.", piece.name))
+                    owners[piece.local[:1]] = layer * experts + expert
+                self.owners.append((holding.tensor, owners.to(holding.tensor.device)))
+
+    def apply(self, own_load: Tensor) -> None:
+        """Once the gradients have been reduced. own_load [layer, expert]."""
+        dist.all_reduce(load := own_load.clone())
+        scales = load_scales(load).flatten().float()
+        for parameter, owners in self.owners:
+            vars(parameter)["main_grad"].view(len(owners), -1).mul_(scales[owners, None])

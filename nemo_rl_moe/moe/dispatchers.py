@@ -1,0 +1,104 @@
+"""Token dispatchers that Megatron's MoE layer calls in place of its own."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
+from megatron.core.transformer.moe.token_dispatcher import MoEAllGatherTokenDispatcher, MoETokenDispatcher
+from torch import Tensor
+
+from nemo_rl_moe.moe.exchange import combine, dispatch
+from nemo_rl_moe.moe.gather import Channel, Gather
+
+
+class LocalDispatcher(MoETokenDispatcher):
+    """`alltoall` where a rank holds every expert whole: nothing travels, so it only sorts the router's top-k."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__(layer.config, get_default_pg_collection())
+        self.router, self.local_experts = layer.router, layer.num_local_experts
+
+    def dispatch_preprocess(self, hidden: Tensor, _routing_map: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+        slots, probs = self.router.chosen, probs.gather(1, self.router.chosen)  # [token, top-k]
+        if self.tp_size > 1:  # each ETP rank holds a slice of the expert, so each gets the token
+            first = slots + slots // self.local_experts * self.local_experts * (self.tp_size - 1)
+            slots = torch.cat([first + rank * self.local_experts for rank in range(self.tp_size)], dim=1)
+            probs = probs.repeat(1, self.tp_size)
+        flat = slots.flatten()
+        order = flat.argsort(stable=True)
+        self.shape, self.token_of_row, self.rows_of_token = hidden.shape, order // slots.shape[1], order.argsort()
+        # Not bincount, which waits for the device.
+        self.counts = flat.new_zeros(self.config.num_moe_experts * self.tp_size).scatter_(0, flat, 1, reduce="add")
+        self.rows_of_token = self.rows_of_token.view_as(slots)
+        rows = _moved(hidden.flatten(0, -2), self.token_of_row, self.rows_of_token)
+        return rows, probs.flatten().index_select(0, order)
+
+    def token_dispatch(self, rows: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+        return rows, probs
+
+    def dispatch_postprocess(self, rows: Tensor, probs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return rows, self.counts, probs
+
+    def combine_preprocess(self, rows: Tensor) -> Tensor:
+        return rows
+
+    def token_combine(self, rows: Tensor) -> Tensor:
+        return rows
+
+    def combine_postprocess(self, rows: Tensor) -> Tensor:
+        return _moved(rows, self.rows_of_token, self.token_of_row).view(self.shape)
+
+
+class AllToAll2DDispatcher(LocalDispatcher):
+    """`alltoall_2d`. Rows arrive by expert, each expert's padded to a multiple of `major_align`."""
+
+    def __init__(self, layer: Any, major_align: int) -> None:
+        super().__init__(layer)
+        self.major_align = major_align
+
+    def token_dispatch(self, rows: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+        rows, self.table = dispatch(rows, self.counts, self.tp_ep_group, self.major_align)
+        self.counts = self.table.lengths
+        return rows, self.table.send(probs)
+
+    def token_combine(self, rows: Tensor) -> Tensor:
+        return combine(rows, self.table)[0]
+
+
+class SideChannelAllGatherDispatcher(MoEAllGatherTokenDispatcher):
+    """`allgather`, with the tokens travelling while the router runs."""
+
+    def __init__(self, layer: Any, channel: Channel) -> None:
+        super().__init__(layer.num_local_experts, layer.local_expert_indices, layer.config, get_default_pg_collection())
+        self.channel, self.started = channel, list[Gather]()
+        layer.router.register_forward_pre_hook(
+            lambda _, inputs: self.started.append(Gather(inputs[0].flatten(0, -2), channel))
+        )
+
+    def token_dispatch(self, _hidden: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+        self.routing_map: Tensor = gather_from_sequence_parallel_region(self.routing_map, group=self.tp_ep_group)
+        probs = gather_from_sequence_parallel_region(probs, group=self.tp_ep_group)
+        return self.started.pop().result(), probs
+
+
+def _moved(rows: Tensor, sources: Tensor, back: Tensor) -> Tensor:
+    """Row i becomes `rows[sources[i]]`, summed where that names several. `back` says the same of the gradient."""
+    if torch.is_grad_enabled():
+        return _Move.apply(rows, sources, back)
+    return rows.index_select(0, sources) if sources.dim() == 1 else F.embedding_bag(sources, rows, mode="sum")
+
+
+class _Move(torch.autograd.Function):
+    """Both directions read by index. Autograd's own would add by index: slow on CPUs, and unordered on GPUs."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sources: Tensor, back: Tensor) -> Tensor:
+        ctx.save_for_backward(sources, back)
+        return _moved(rows.detach(), sources, back)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        sources, back = ctx.saved_tensors
+        return _moved(gradient.contiguous(), back, sources), None, None

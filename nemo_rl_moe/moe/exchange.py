@@ -1,0 +1,65 @@
+"""The 2-D all-to-all: rows leave packed by destination rank, and arrive packed by expert.
+
+It has the semantics of PyTorch's `all_to_all_vdev_2d` and `all_to_all_vdev_2d_offset`, on any backend. W ranks hold
+L experts each. Both directions are differentiable, and each is the other's backward.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from megatron.core.tensor_parallel import all_to_all
+from torch import Tensor
+
+
+def aligned_lengths(counts: Tensor, align: int) -> Tensor:
+    """An empty expert takes `align` rows too."""
+    return (counts + align - 1).div(align, rounding_mode="floor").clamp(min=1) * align
+
+
+def places_of(counts: Tensor, starts: Tensor, total: int) -> Tensor:
+    """Where each of `total` packed rows goes, when run i of `counts[i]` rows moves to `starts[i]`."""
+    shifts = starts - (counts.cumsum(0) - counts)
+    return torch.arange(total, device=counts.device) + shifts.repeat_interleave(counts, output_size=total)
+
+
+@dataclass(frozen=True)
+class Table:
+    """Where a dispatch put each rank's rows. It can send further tensors the same way."""
+
+    counts_and_offsets: Tensor  # [2, L * W], at expert * W + source
+    lengths: Tensor  # [L], with the padding
+    in_splits: Tensor
+    group: dist.ProcessGroup
+    sent: list[int]  # rows, by rank
+    received: list[int]
+    places: Tensor  # of the received rows
+    size: int
+
+    def send(self, rows: Tensor) -> Tensor:
+        """The padding lies inside the experts' groups, so it is zero."""
+        arrived = all_to_all(self.group, rows, self.received, self.sent)
+        return arrived.new_zeros(self.size, *rows.shape[1:]).index_copy(0, self.places, arrived)
+
+
+def dispatch(rows: Tensor, in_splits: Tensor, group: dist.ProcessGroup, major_align: int = 1) -> tuple[Tensor, Table]:
+    """`in_splits` [W * L] counts the rows for each destination * L + expert, in the order that they lie."""
+    ranks, by_source = group.size(), all_to_all(group, in_splits)
+    counts = by_source.view(ranks, -1).T  # [L, W]
+    lengths = aligned_lengths(counts.sum(dim=1), major_align)
+    offsets = (lengths.cumsum(0) - lengths)[:, None] + counts.cumsum(1) - counts
+    # The one wait for the device: a collective takes its sizes from the host.
+    *sizes, size = torch.cat([in_splits.view(ranks, -1).sum(dim=1), counts.sum(dim=0), lengths.sum()[None]]).tolist()
+    sent, received = sizes[:ranks], sizes[ranks:]
+    places = places_of(by_source, offsets.T.flatten(), sum(received))
+    both = torch.stack([counts.flatten(), offsets.flatten()])
+    table = Table(both, lengths, in_splits, group, sent, received, places, size)
+    return table.send(rows), table
+
+
+def combine(rows: Tensor, table: Table) -> tuple[Tensor, Tensor]:
+    """Rows go back where they came from, without the padding. Also gives their counts and offsets, [2, W * L]."""
+    returned, splits = rows.index_select(0, table.places), table.in_splits
+    return all_to_all(table.group, returned, table.sent, table.received), torch.stack(
+        [splits, splits.cumsum(0) - splits]
+    )

@@ -1,0 +1,32 @@
+"""The grouped product in MXFP8, by torchao: blocks of 32 e4m3 values along each sum share a power-of-two scale."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from nemo_rl_moe.moe.grouped import first_columns, with_widths_aligned
+
+_BLOCK, _NATIVE_ROWS = 32, 128
+
+
+@functools.cache
+def is_native(device: torch.device) -> bool:
+    """Elsewhere it is emulated, which shows the numerics and is slower than bfloat16."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 10
+
+
+def row_alignment(device: torch.device) -> int:
+    """The weight gradient sums over tokens, so a block must not hold two experts' rows. torchao does not check."""
+    return _NATIVE_ROWS if is_native(device) else _BLOCK
+
+
+def product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """As `grouped_product`, where every expert has a positive multiple of `row_alignment` rows."""
+    from torchao.prototype.moe_training.mxfp8_grouped_mm import _to_mxfp8_then_scaled_grouped_mm
+    from torchao.quantization.quantize_.common import KernelPreference
+
+    left, right = with_widths_aligned(rows.bfloat16(), weight.bfloat16(), row_alignment(rows.device))
+    kernels = KernelPreference.AUTO if is_native(rows.device) else KernelPreference.EMULATED
+    result = _to_mxfp8_then_scaled_grouped_mm(left, right.transpose(1, 2), ends, kernel_preference=kernels)
+    return first_columns(result, weight.shape[1]).to(rows.dtype)

@@ -1,0 +1,49 @@
+"""Expert weights that rest sharded over the ranks that would each hold a copy."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nemo_rl_moe.moe.gather import Channel, Gather
+
+
+class ShardedExperts:
+    """One layer's experts and their adapters. A tensor [expert, row, column] is cut into equal runs of its rows."""
+
+    def __init__(self, experts: nn.Module, channel: Channel) -> None:
+        self.channel = channel
+        self.shapes: dict[Tensor, torch.Size] = {parameter: parameter.shape for parameter in experts.parameters()}
+        self.weights = [parameter for name, parameter in experts.named_parameters() if name.endswith(".weight")]
+        self.started: dict[Tensor, Gather] = {}
+        for parameter, shape in self.shapes.items():
+            parameter.data = parameter.new_empty(math.ceil(shape[0] * shape[1] / channel.group.size()), shape[2])
+        for module in experts.modules():
+            if hasattr(module, "whole"):
+                vars(module)["whole"] = self.whole
+
+    def start(self) -> None:
+        """Adapters are small, and may be switched off, so they are gathered on demand."""
+        self.started = {weight: Gather(weight, self.channel) for weight in self.weights}
+
+    def whole(self, parameter: Tensor) -> Tensor:
+        rows = (self.started.pop(parameter, None) or Gather(parameter, self.channel)).result()
+        shape = self.shapes[parameter]
+        return (rows if len(rows) == shape[0] * shape[1] else rows[: shape[0] * shape[1]]).view(shape)
+
+
+def prefetch(layers: Sequence[tuple[nn.Module, ShardedExperts]]) -> None:
+    """Each transformer layer starts the gathers of the next one's experts, and the first also its own."""
+
+    def starter(ahead: Sequence[ShardedExperts]) -> Any:
+        def start(*_: Any) -> None:
+            # A recomputation gathers on demand: what it started for a later layer would go unused, and then stale.
+            for experts in ahead if torch._C._current_graph_task_id() == -1 else ():
+                experts.start()
+
+        return start
+
+    for index, (layer, _) in enumerate(layers):
+        layer.register_forward_pre_hook(starter([each for _, each in layers[index + bool(index) : index + 2]]))

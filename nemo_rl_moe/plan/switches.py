@@ -1,0 +1,39 @@
+"""The MoE switches that turn themselves off where a model or a layout has no use for them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from nemo_rl_moe.plan.layout import Layout
+
+SHARD, WEIGHT_GATHER, TOKEN_GATHER = (
+    "moe_shard_expert_weights",
+    "moe_offload_fsdp_all_gather",
+    "moe_offload_ep_all_gather",
+)
+
+
+def reasons_off(fields: Mapping[str, Any], layout: Layout) -> dict[str, str]:
+    """Each switch that is set and cannot act, and why."""
+    dispatcher, dense = fields["moe_token_dispatcher_type"], not fields["num_moe_experts"]
+    grid = f"pipeline {layout.pp} x expert {layout.ep} x expert-tensor {layout.etp} takes all {layout.ranks} ranks"
+    unsharded = [
+        (dense, "the model has no experts"),
+        (not fields["moe_grouped_gemm"], "only grouped experts are sharded, and moe_grouped_gemm is false"),
+        (layout.edp < 2, f"no expert has a second copy to share its weights with ({grid})"),
+    ]
+    obstacles = {
+        SHARD: unsharded,
+        WEIGHT_GATHER: [(not fields[SHARD], f"there is no weight gather without {SHARD}"), *unsharded],
+        TOKEN_GATHER: [
+            (dense, "the model has no experts"),
+            (dispatcher != "allgather", f"the {dispatcher} dispatcher gathers no tokens; allgather does"),
+            (layout.ep * layout.etp == 1, "every rank holds every expert, so no tokens are gathered"),
+        ],
+    }
+    first = {name: next((why for holds, why in each if holds), None) for name, each in obstacles.items()}
+    return {name: why for name, why in first.items() if why and fields[name]}
+
+
+def in_force(fields: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
+    """The values that the ranks build from."""
+    return {**fields, **dict.fromkeys(reasons_off(fields, layout), False)}

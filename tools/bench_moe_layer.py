@@ -1,0 +1,226 @@
+"""Time one MoE layer, forward and backward, on one device and without communication. docs/performance.md has results."""
+
+import argparse
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from nemo_rl_moe.config.loading import read_recipe
+from nemo_rl_moe.errors import InputError
+from nemo_rl_moe.plan.check import require_runnable
+from nemo_rl_moe.plan.plan import Plan
+from nemo_rl_moe.plan.spec import PolicySpec
+
+SHAPE = ("local_num_experts", "top_k", "dim", "hidden_dim", "seq_len", "local_batch_size")
+PRESETS = {
+    "granite": (32, 8, 1024, 512, 1024, 1),
+    "fine": (128, 8, 512, 192, 2048, 1),
+    "tiny": (64, 8, 128, 64, 1024, 1),
+    "llama4": (8, 1, 5120, 8192, 8192, 16),
+    "deepseek-v3": (8, 1, 7168, 2048, 8192, 16),
+    "qwen3-30b": (128, 8, 2048, 768, 4096, 4),
+}
+NAMES = ("ours", "megatron", "transformers", "padded")
+# The largest relative difference from ours. For MXFP8 it is the noise of three quantised products in a row.
+TOLERANCES = {"fp32": 1e-5, "bf16": 3e-2, "mxfp8": 0.15}
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--preset", choices=PRESETS, default="granite", help="the last three are for GPUs")
+    for name in SHAPE:
+        parser.add_argument(*{f"--{name}", f"--{name.replace('_', '-')}"}, type=positive, dest=name)
+    parser.add_argument("--recipe", choices=TOLERANCES, default="fp32")
+    parser.add_argument("--skew", type=float, default=0.0, help="the share of tokens that choose one expert")
+    parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES, help="ours always runs")
+    parser.add_argument("--repeats", type=positive, default=9)
+    parser.add_argument("--profile", nargs="?", const="moe_layer_trace.json", metavar="TRACE", type=Path)
+    parser.add_argument("--json", action="store_true")
+    args = parser.parse_args()
+    if not 0 <= args.skew <= 1:
+        parser.error("--skew must lie between 0 and 1")
+    for name, value in zip(SHAPE, PRESETS[args.preset], strict=True):
+        setattr(args, name, getattr(args, name) or value)
+    args.tokens = args.seq_len * args.local_batch_size
+    return args
+
+
+def spec_of(args: argparse.Namespace, device: str) -> PolicySpec:
+    """A one-layer policy, so that the trainer's own code builds the layer."""
+    config = {
+        "num_hidden_layers": 1,
+        "hidden_size": args.dim,
+        "moe_intermediate_size": args.hidden_dim,
+        "num_experts": args.local_num_experts,
+        "num_experts_per_tok": args.top_k,
+        "norm_topk_prob": args.top_k > 1,
+    }
+    backend = {
+        "expert_model_parallel_size": 1,
+        "freeze_moe_router": False,
+        "moe_router_dtype": "fp32",
+        "moe_expert_precision": "mxfp8" if args.recipe == "mxfp8" else None,
+    }
+    overrides = [f"policy.hf_config_overrides={json.dumps(config)}", f"policy.megatron_cfg={json.dumps(backend)}"]
+    overrides += [f"policy.precision={'float32' if args.recipe == 'fp32' else 'bfloat16'}"]
+    plan = Plan.of(read_recipe("quickstart", [*overrides, f"cluster.device={device}", "cluster.gpus_per_node=1"]))
+    require_runnable(plan)
+    return PolicySpec(plan.settings, plan.fields, plan.model, plan.layout, 1, None, 1, 1, frozenset())
+
+
+def bytes_needed(args: argparse.Namespace, rows: int) -> int:
+    """Two copies of the weights, their gradients, and the activations of the hungriest with `rows` rows."""
+    weights = 3 * args.local_num_experts * args.dim * args.hidden_dim
+    activations = rows * (4 * args.dim + 7 * args.hidden_dim) + args.tokens * (
+        8 * args.dim + 6 * args.local_num_experts
+    )
+    return (6 * weights + activations) * (4 if args.recipe == "fp32" else 2)
+
+
+def seconds(run: Callable[[], object], wait: Callable[[], None]) -> float:
+    wait()
+    started = time.perf_counter()
+    run()
+    wait()
+    return time.perf_counter() - started
+
+
+def peak_bytes(run: Callable[[], object], on_gpu: bool) -> int:
+    """The most that one pass has allocated at once, beyond what was there before."""
+    import torch
+
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    held = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        held += event.nbytes() * ((event.device_type().name == "CUDA") == on_gpu)
+        peak = max(peak, held)
+    return peak
+
+
+def profile_ours(run: Callable[[], object], trace: Path, on_gpu: bool) -> None:
+    import torch
+
+    with torch.profiler.profile() as profile:
+        run()
+    profile.export_chrome_trace(str(trace))
+    table = profile.key_averages().table(sort_by=f"self_{'device' if on_gpu else 'cpu'}_time_total", row_limit=15)
+    print(f"{table}\nThe trace is in {trace}.", file=sys.stderr)
+
+
+def enter(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
+    """The field, and its contenders. Transformers enters with both of its implementations."""
+    from nemo_rl_moe.worker import Seat, prepare_process
+
+    spec = spec_of(args, "cuda" if Path("/dev/nvidiactl").exists() else "cpu")
+    device = prepare_process(spec, Seat(0, Path(), len(os.sched_getaffinity(0))))
+    import torch
+
+    free = torch.cuda.mem_get_info()[0] if device.type == "cuda" else psutil.virtual_memory().available
+    if (needed := bytes_needed(args, args.tokens * args.top_k)) > free:
+        raise InputError(
+            f"this shape needs about {needed / 2**30:.1f} GiB, and the {device.type} has {free / 2**30:.1f} GiB free. "
+            "Lower --seq_len, --local_batch_size or --local_num_experts."
+        )
+    from moe_layer_contenders import Field
+
+    from nemo_rl_moe.backend import groups
+
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    groups.join(spec.layout, 0, torch.distributed.HashStore(), device, seed=0)
+    field = Field(spec, device, args.tokens, args.skew)
+    contenders = {"ours": field.ours()}
+    if "megatron" in args.only:
+        contenders["megatron"] = field.megatron()
+    for kind in ("eager", "grouped_mm") if "transformers" in args.only else ():
+        if kind == "eager" or args.dim % 8 == args.hidden_dim % 8 == 0:  # the grouped kernel's alignment
+            contenders[f"transformers {kind}"] = field.transformers(kind)
+    if "padded" in args.only and bytes_needed(args, int(field.counts.max()) * args.local_num_experts) <= free:
+        contenders["padded"] = field.padded()
+    return field, contenders
+
+
+def measure(args: argparse.Namespace) -> dict[str, Any]:
+    field, contenders = enter(args)
+    import torch
+
+    from nemo_rl_moe.moe.experts import name_of_products
+
+    on_gpu, (dense, dense_share) = field.device.type == "cuda", field.dense()
+    runs = {name: lambda each=each: each.run(field.tokens, field.gradient) for name, each in contenders.items()}
+    differences, expected = {}, None
+    for name, contender in contenders.items():
+        found = contender.run(field.tokens, field.gradient, check=True)
+        expected = expected or found
+        differences[name] = max(float((a - b).norm() / b.norm()) for a, b in zip(found, expected, strict=True))
+    # In turn, so that whatever else slows the machine slows every form alike.
+    wait = torch.cuda.synchronize if on_gpu else lambda: None
+    rounds = [
+        {name: seconds(run, wait) for name, run in (runs | {"limit": dense}).items()} for _ in range(args.repeats)
+    ]
+    ms = {name: 1000 * statistics.median(each[name] for each in rounds) for name in rounds[0]}
+    fastest = {kind: min((n for n in runs if n.startswith(kind)), key=ms.__getitem__, default=None) for kind in NAMES}
+    if args.profile:
+        profile_ours(runs["ours"], args.profile, on_gpu)
+    return {
+        "ms": {kind: name and ms[name] for kind, name in fastest.items()} | {"limit": ms["limit"] * dense_share},
+        "peak_bytes": {kind: name and peak_bytes(runs[name], on_gpu) for kind, name in fastest.items()},
+        "forms": fastest,
+        "differences": differences,
+        "agree": all(value <= TOLERANCES[args.recipe] for value in differences.values()),
+        "shape": {name: getattr(args, name) for name in (*SHAPE, "recipe", "skew")},
+        "busiest_expert_share": float(field.counts.max() / args.tokens),
+        "device": torch.cuda.get_device_name() if on_gpu else f"cpu, {torch.get_num_threads()} threads",
+        "products": name_of_products(field.layer.config, field.device),
+    }
+
+
+def show(result: dict[str, Any]) -> None:
+    ms, shape = result["ms"], ", ".join(f"{name} {value}" for name, value in result["shape"].items())
+    print(f"{shape}\n{result['device']}; {result['products']}")
+    print(f"The busiest expert gets {result['busiest_expert_share']:.0%} of the tokens.\n")
+    print(f"{'':24}{'ms':>10}{'peak MiB':>10}{'our speed-up':>14}{'of the limit':>14}{'difference':>12}")
+    for kind, name in result["forms"].items():
+        if name is None:
+            print(f"{kind:24}  not run: left out, or too large for the memory")
+            continue
+        print(
+            f"{name:24}{ms[kind]:10.1f}{result['peak_bytes'][kind] / 2**20:10.0f}{ms[kind] / ms['ours']:13.2f}x"
+            f"{ms['limit'] / ms[kind]:14.0%}{result['differences'][name]:12.0e}"
+        )
+    print(f"{'limit (dense GEMM)':24}{ms['limit']:10.1f}")
+
+
+def main() -> int:
+    args = arguments()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces every start and stop
+    try:
+        result = measure(args)
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    if args.json:
+        print(json.dumps(result, indent=2))
+    else:
+        show(result)
+    if not result["agree"]:
+        print(f"error: the forms disagree by more than {TOLERANCES[args.recipe]:g}.", file=sys.stderr)
+    return 0 if result["agree"] else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
