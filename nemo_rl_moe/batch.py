@@ -1,23 +1,31 @@
 """The values that flow between the driver and the ranks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nemo_rl_moe.config.rewards import Reward
 from nemo_rl_moe.config.schema.policy import GenerationConfig
 
 Tokens = NDArray[np.int32]
 Routes = NDArray[np.integer]  # [token, layer, top-k]: the experts that the rollout chose
+Finished = tuple[int, int, Tokens]  # a completion that is done: its request or prompt, its sample's number, its tokens
+Listener = Callable[[int, list[Finished]], None]  # gets a rank, and its news
 
 
 class Ranks(Protocol):
     """The workers of one run."""
 
-    def call(self, method: str | Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """Run a Worker method, or a function of the Worker, on every rank with that rank's arguments."""
+    def call(
+        self, method: str | Callable[..., Any], arguments: Sequence[tuple[Any, ...]], listen: Listener | None = None
+    ) -> list[Any]:
+        """Run a Worker method, or a function of the Worker, on every rank with that rank's arguments.
+
+        While that takes long, `listen` hears some of each rank's `news`. The result must not depend on how much.
+        """
 
 
 @dataclass(frozen=True)
@@ -44,8 +52,10 @@ class Prompt:
     tokens: Tokens
     text: str
     answer: str
-    reward: str  # its name
+    rewards: tuple[Reward, ...]
     place: str  # the file and line, for messages
+    question: str  # as the data has it, before any template
+    row: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -73,6 +83,7 @@ class Group:
     completions: Sequence[Completion]
     texts: Sequence[str]
     rewards: NDArray[np.float64]
+    parts: Sequence[Mapping[str, float]] = ()  # each completion's rewards by name, before their weights
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What can go wrong, in the forms that the command line reports without a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
@@ -62,6 +63,11 @@ class WorkerError(RunError):
     def __init__(self, message: str, details: str = "") -> None:
         super().__init__(message)
         self.details = details
+
+
+def inert(text: str) -> str:
+    """Model and user text must not steer a terminal, so control and direction characters are spelled out."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda m: ascii(m[0])[1:-1], text)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -19,7 +19,6 @@ from nemo_rl_moe.data.prompts import Position
 from nemo_rl_moe.errors import InputError, RunError
 from nemo_rl_moe.metrics.log import recipe_text
 from nemo_rl_moe.models.source import describe
-from nemo_rl_moe.models.stored import fingerprint
 from nemo_rl_moe.plan.plan import MODEL_KEY
 from nemo_rl_moe.prepare import Prepared
 
@@ -41,17 +40,41 @@ class Progress:
         return cls(checkpoint.manifest.step, Position(**checkpoint.manifest.position), checkpoint.manifest.metrics)
 
 
+def _adapter_shape(run: Prepared) -> dict[str, Any] | None:
+    peft: Any = run.plan.settings["policy"]["megatron_cfg"]["peft"]
+    return {name: peft[name] for name in _ADAPTER_SHAPE} if peft["enabled"] else None
+
+
+def _model_differences(manifest: Manifest, run: Prepared) -> Iterator[str]:
+    def facts(model: Any, layers: int, peft: Any) -> dict[str, Any]:
+        described = dataclasses.asdict(model)
+        return {**described.pop("fields"), **described, "num_layers": layers, "peft": peft}
+
+    then = facts(describe(manifest.model_config).model, manifest.backend["num_layers"], manifest.peft)
+    now = facts(run.spec.model, run.spec.fields["num_layers"], _adapter_shape(run))
+    for name in ["family"] if then["family"] != now["family"] else then:
+        if then[name] != now[name]:
+            yield f"{name} was {show(then[name])} and is {show(now[name])}"
+    if manifest.base != run.base:
+        yield "its base weights are other ones" + ("" if run.spec.weights else " (grpo.seed draws them)")
+
+
+def require_same_model(checkpoint: Checkpoint, run: Prepared, advice: str) -> None:
+    if reasons := list(_model_differences(checkpoint.manifest, run)):
+        raise InputError(
+            f"{checkpoint.folder} belongs to another model ({checkpoint.manifest.model_name}): "
+            f"{'; '.join(reasons)}.\n  {advice}"
+        )
+
+
 class Keeper:
     """With checkpointing off it finds nothing and saves nothing."""
 
     def __init__(self, run: Prepared, say: Callable[[str], None]) -> None:
         self.run, self.say, self.started = run, say, time.monotonic()
-        self.cfg, policy = run.plan.settings["checkpointing"], run.plan.settings["policy"]
+        self.cfg = run.plan.settings["checkpointing"]
         folder = self.cfg["checkpoint_dir"] or Path(run.plan.get("logger.log_dir")) / "checkpoints"
         self.store = CheckpointStore(Path(os.path.expanduser(folder)).absolute()) if self.cfg["enabled"] else None
-        peft: Any = policy["megatron_cfg"]["peft"]
-        self.peft = {name: peft[name] for name in _ADAPTER_SHAPE} if peft["enabled"] else None
-        self.base = fingerprint(run.spec.weights, run.plan.get("grpo.seed")) if self.store else ""
         self.saved_step: int | None = None
 
     def find(self) -> Checkpoint | None:
@@ -60,11 +83,9 @@ class Keeper:
         self.saved_step = checkpoint.manifest.step if checkpoint else None
         if checkpoint is None:
             return None
-        if reasons := list(self._model_differences(checkpoint.manifest)):
-            raise InputError(
-                f"{checkpoint.folder} belongs to another model ({checkpoint.manifest.model_name}): "
-                f"{'; '.join(reasons)}.\n  Restore those settings, or name another checkpointing.checkpoint_dir."
-            )
+        require_same_model(
+            checkpoint, self.run, "Restore those settings, or name another checkpointing.checkpoint_dir."
+        )
         self.say(f"Resuming from {checkpoint.folder}.")
         then = dict(leaves(yaml.safe_load((checkpoint.folder / RECIPE).read_bytes())))
         now = dict(leaves(self.run.plan.recipe.shown))
@@ -74,19 +95,6 @@ class Keeper:
         if checkpoint.manifest.optimizer != (optimizer := self.run.spec.fields["optimizer.optimizer"]):
             self.say(f"warning: the checkpoint has no {optimizer} state, so the optimizer starts afresh.")
         return checkpoint
-
-    def _model_differences(self, manifest: Manifest) -> Iterator[str]:
-        def facts(model: Any, layers: int, peft: Any) -> dict[str, Any]:
-            described = dataclasses.asdict(model)
-            return {**described.pop("fields"), **described, "num_layers": layers, "peft": peft}
-
-        then = facts(describe(manifest.model_config).model, manifest.backend["num_layers"], manifest.peft)
-        now = facts(self.run.spec.model, self.run.spec.fields["num_layers"], self.peft)
-        for name in ["family"] if then["family"] != now["family"] else then:
-            if then[name] != now[name]:
-                yield f"{name} was {show(then[name])} and is {show(now[name])}"
-        if manifest.base != self.base:
-            yield "its base weights are other ones" + ("" if self.run.spec.weights else " (grpo.seed draws them)")
 
     def is_due(self, step: int) -> bool:
         return step % self.cfg["save_period"] == 0
@@ -139,9 +147,9 @@ class Keeper:
             model_name=plan.recipe.shown["policy"]["model_name"],
             model_folder=str(spec.weights) if spec.weights and MODEL_KEY not in plan.recipe.secrets else None,
             model_config=dict(plan.source.config),
-            base=self.base,
+            base=self.run.base,
             backend=dict(spec.fields),
-            peft=self.peft,
+            peft=_adapter_shape(self.run),
             stop_tokens=sorted(spec.stop_tokens),
             files=files | {name: each.checksum for name, each in zip(names, saved, strict=True)},
         )

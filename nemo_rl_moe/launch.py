@@ -10,15 +10,16 @@ from nemo_rl_moe.batch import Ranks
 from nemo_rl_moe.checkpoint.manifest import Checkpoint
 from nemo_rl_moe.cluster.actors import Cluster, open_cluster
 from nemo_rl_moe.cluster.attach import attach
-from nemo_rl_moe.config.datasets import sources
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.envs.scoring import Scorer
 from nemo_rl_moe.errors import RunError, WorkerError
+from nemo_rl_moe.headroom import Headroom
 from nemo_rl_moe.keeper import Keeper, Progress
 from nemo_rl_moe.loop import Loop, Metrics, Observer, why_finished
 from nemo_rl_moe.metrics.log import RunLog
 from nemo_rl_moe.metrics.progress import Display
+from nemo_rl_moe.metrics.trackers import Trackers
 from nemo_rl_moe.policy.client import PolicyClient
 from nemo_rl_moe.prepare import Prepared, prepare
 from nemo_rl_moe.process import sole_use, stop_requests
@@ -44,20 +45,24 @@ def launch(
         if checkpoint and (reason := why_finished(settings["grpo"], run.prompts, Progress.of(checkpoint))):
             display.say(f"Nothing to do: {reason}")
             return []
-        rewards = {source.reward for source in sources(recipe, "train") + sources(recipe, "validation")}
-        scorer = stack.enter_context(contextlib.closing(Scorer(settings["env"], rewards)))
-        cluster = cluster or stack.enter_context(_cluster_for(run, keeper, display))
+        scorer = stack.enter_context(contextlib.closing(Scorer(recipe, display.say)))
+        trackers = Trackers(recipe, log.folder, Progress.of(checkpoint).step, stack, display.say)
+        cluster = cluster or stack.enter_context(
+            cluster_for(run, keeper.store.folder if keeper.store else None, display)
+        )
         stop = stack.enter_context(stop_requests(display.say))
-        return _Session(run, cluster, keeper, scorer, log, display, stop, observer).with_restarts(checkpoint)
+        return _Session(run, cluster, keeper, scorer, log, trackers, display, stop, observer).with_restarts(checkpoint)
 
 
-def _cluster_for(run: Prepared, keeper: Keeper, display: Display) -> contextlib.AbstractContextManager[Cluster]:
+def cluster_for(
+    run: Prepared, checkpoints: Path | None, display: Display
+) -> contextlib.AbstractContextManager[Cluster]:
     cfg, layout = run.plan.settings["cluster"], run.spec.layout
     if (address := run.plan.cluster_address) is None:
         display.say(f"Starting {layout} on {cfg['device']}, in an embedded Ray on loopback.")
         return open_cluster(layout.ranks, cfg["device"])
     display.say(f"Starting {layout} on {cfg['device']}, on the Ray cluster at {address}.")
-    return attach(address, cfg, run.spec.weights, keeper.store.folder if keeper.store else None, display.say)
+    return attach(address, cfg, run.spec.weights, checkpoints, display.say)
 
 
 @dataclass
@@ -67,6 +72,7 @@ class _Session:
     keeper: Keeper
     scorer: Scorer
     log: RunLog
+    trackers: Trackers
     display: Display
     stop: threading.Event
     observer: Observer | None
@@ -94,7 +100,8 @@ class _Session:
 
     def _attempt(self, checkpoint: Checkpoint | None) -> list[Metrics]:
         run, say, progress = self.run, self.display.say, Progress.of(checkpoint)
-        ranks, everyone = self.cluster.start(run.spec), run.spec.layout.ranks
+        headroom = Headroom(run, say)
+        ranks, everyone = self.cluster.start(run.spec, headroom.warn_if_short), run.spec.layout.ranks
         _describe(run, ranks, self.display)
         if checkpoint:
             ranks.call("restore", [(checkpoint,)] * everyone)
@@ -105,19 +112,28 @@ class _Session:
         policy = PolicyClient(ranks, run.spec)
         self.display.start(run.steps, progress.step)
         loop = Loop(
-            run.prompts, run.validation, sampler, policy, self.keeper, self.log, self.display, self.stop, self.observer
+            run.prompts,
+            run.validation,
+            sampler,
+            policy,
+            self.keeper,
+            self.log,
+            self.trackers,
+            self.display,
+            self.stop,
+            self.observer,
         )
-        history = loop.run(progress)
+        history = loop.run(progress, after_first_step=lambda: headroom.compare(ranks))
         self.display.stop()
-        if too_long := run.prompts.position.too_long:
-            say(f"warning: {too_long} prompts were over {run.prompts.longest} tokens, and skipped.")
+        if run.prompts.skipped:
+            say(f"warning: prompts were skipped: {run.prompts.skipped}.")
         if self.stop.is_set():
             say(f"Stopped early.{self._how_to_resume()}")
         elif history:
-            peak, rewards = max(ranks.call("peak_bytes", [()] * everyone)), [m["train/reward"] for m in history]
+            peak, rewards = headroom.measured(ranks), [m["train/reward"] for m in history]
             say(
                 f"Done: {len(history)} steps, reward {rewards[0]:.3f} -> {rewards[-1]:.3f}, "
-                f"peak {peak / 2**30:.2f} GiB a rank. Metrics: {self.log.path}"
+                f"peak {peak:.2f} GiB a rank. Metrics: {self.log.path}"
             )
         return history
 

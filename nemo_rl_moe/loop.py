@@ -4,24 +4,28 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from nemo_rl_moe.algorithms.rewards import advantages, shaped
-from nemo_rl_moe.batch import Branches, Prompt
+from nemo_rl_moe.batch import Branches, Group, Prompt
 from nemo_rl_moe.config.schema.algorithm import GRPOConfig
 from nemo_rl_moe.data.prompts import PromptStream
-from nemo_rl_moe.errors import RunError, WorkerError
+from nemo_rl_moe.errors import InputError, RunError, WorkerError
 from nemo_rl_moe.keeper import Keeper, Progress
-from nemo_rl_moe.metrics.log import RunLog
+from nemo_rl_moe.metrics.log import SAMPLES, RunLog
 from nemo_rl_moe.metrics.progress import Display
+from nemo_rl_moe.metrics.summary import mean_length, mean_parts, samples_of
+from nemo_rl_moe.metrics.trackers import Trackers
 from nemo_rl_moe.policy.client import PolicyClient, Trained
 from nemo_rl_moe.sampler import Draw, Sampler
 
 Metrics = dict[str, Any]
 Observer = Callable[[Metrics, Draw, Trained], None]
+
+_FLAT_STEPS = 5
 
 
 def why_finished(cfg: GRPOConfig, prompts: PromptStream, progress: Progress) -> str | None:
@@ -50,11 +54,15 @@ class Loop:
     policy: PolicyClient
     keeper: Keeper
     log: RunLog
+    trackers: Trackers
     display: Display
     stop: threading.Event
     observer: Observer | None = None  # gets every step's samples and gradients
+    samples: list[dict[str, Any]] = field(default_factory=list)  # of the step under way, until it is logged
+    load: dict[int, list[int]] = field(default_factory=dict)
+    flat_steps: int = 0
 
-    def run(self, progress: Progress) -> list[Metrics]:
+    def run(self, progress: Progress, after_first_step: Callable[[], None]) -> list[Metrics]:
         """However it ends, the last whole step is saved as long as the ranks are alive."""
         cfg, history, longest = self.sampler.settings["grpo"], list[Metrics](), 0.0
         while not (reason := why_finished(cfg, self.prompts, progress)) and not self.stop.is_set():
@@ -66,13 +74,17 @@ class Loop:
                 progress = Progress(metrics["step"], replace(self.prompts.position), metrics)
                 if self._validates_after(progress.step):
                     metrics |= self._validate(progress.step, "validation")
-                self.log.write(metrics)
-            except RunError as error:
+                self.log.write(metrics, self.samples, self.load)
+            except (RunError, InputError) as error:
                 if not isinstance(error, WorkerError):
                     self.keeper.save(self.policy.ranks, progress)
                 raise
             history.append(metrics)
+            self.samples.clear()
+            self.trackers.write(metrics)
             self.display.step(metrics)
+            if len(history) == 1:
+                after_first_step()
             if self.keeper.is_due(progress.step):
                 self.keeper.save(self.policy.ranks, progress)
             if self.keeper.is_out_of_time(longest := max(longest, time.monotonic() - started)):
@@ -100,9 +112,25 @@ class Loop:
         training = time.perf_counter()
         trained = self.policy.train(batch, keep_gradients=self.observer is not None)
         metrics = {"step": step, **at_start, **self._step_metrics(draw, rewards, trained, started, training)}
+        self.load = trained.expert_load
+        self._keep_samples(draw.generated, step, "train")
+        self._watch_rewards(batch, metrics["train/reward"])
         if self.observer:
             self.observer(metrics, draw, trained)
         return metrics
+
+    def _keep_samples(self, groups: Sequence[Group], step: int, split: str) -> None:
+        count = self.sampler.settings["logger"]["num_samples_to_save"]
+        self.samples += [{"step": step, "split": split, **sample} for sample in samples_of(groups, count)]
+
+    def _watch_rewards(self, batch: Sequence[Branches], mean: float) -> None:
+        self.flat_steps = 0 if any(any(group.advantages) for group in batch) else self.flat_steps + 1
+        if self.flat_steps == _FLAT_STEPS:
+            self.display.say(
+                f"warning: rewards have not varied within any group for {_FLAT_STEPS} steps (the mean is {mean:.3g}), "
+                "so nothing is learned. The task is solved or too hard, completions are cut off, or the reward is "
+                f"wrong: see {self.log.folder / SAMPLES}."
+            )
 
     def _start_step(self) -> float:
         self.sampler.seconds.clear()
@@ -115,9 +143,10 @@ class Loop:
         completions, now = [c for group in draw.generated for c in group.completions], time.perf_counter()
         train = {
             "reward": float(np.mean([group.rewards for group in draw.generated])),
+            **mean_parts(draw.generated),
             "shaped_reward": float(np.mean(rewards)),
             **trained.metrics,
-            "mean_gen_tokens_per_sample": float(np.mean([len(completion.tokens) for completion in completions])),
+            "mean_gen_tokens_per_sample": mean_length(draw.generated),
             "truncation_rate": float(np.mean([completion.truncated for completion in completions])),
             "groups_generated": len(draw.generated),
             "groups_dropped": draw.dropped,
@@ -139,11 +168,11 @@ class Loop:
             return {}
         groups = self.sampler.validate(self.validation, step)
         rewards = np.array([group.rewards for group in groups])
-        accuracy, length = float(rewards.mean()), np.mean([len(c.tokens) for g in groups for c in g.completions])
-        self.display.say(f"validation after step {step}: accuracy {accuracy:.3f} on {len(groups)} prompts")
-        for group in groups[: self.sampler.settings["logger"]["num_val_samples_to_print"]]:
-            self.display.say(f"--- {group.prompt.text}{group.texts[0]}\n--- reward {group.rewards[0]:.3g}")
-        values = {"accuracy": accuracy, "pass_k": float(rewards.max(axis=1).mean()), "avg_length": float(length)}
+        self.display.say(f"validation after step {step}: accuracy {rewards.mean():.3f} on {len(groups)} prompts")
+        self.display.samples(groups[: self.sampler.settings["logger"]["num_val_samples_to_print"]])
+        self._keep_samples(groups, step, "validation")
+        values = {"accuracy": float(rewards.mean()), "pass_k": float(rewards.max(axis=1).mean())}
+        values |= {"avg_length": mean_length(groups), **mean_parts(groups)}
         return {f"{prefix}/{name}": value for name, value in values.items()}
 
     def _report_unfilled(self, draw: Draw, step: int) -> None:

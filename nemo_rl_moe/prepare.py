@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from nemo_rl_moe.batch import Prompt
@@ -10,7 +11,7 @@ from nemo_rl_moe.data.prompts import Position, PromptStream, open_prompts
 from nemo_rl_moe.data.tokenizer import ChatTokenizer
 from nemo_rl_moe.errors import InputError, RecipeError
 from nemo_rl_moe.models.source import RANDOM, fetch_folder
-from nemo_rl_moe.models.stored import StoredWeights
+from nemo_rl_moe.models.stored import StoredWeights, fingerprint
 from nemo_rl_moe.models.tensors import tensor_shapes
 from nemo_rl_moe.plan.check import require_runnable
 from nemo_rl_moe.plan.plan import MODEL_KEY, Plan
@@ -26,14 +27,20 @@ class Prepared:
     prompts: PromptStream
     validation: list[Prompt]
     steps: int  # at most
+    prompt_tokens: int | None  # the longest in the first step
+
+    @cached_property
+    def base(self) -> str:
+        """Tells one set of base weights from another."""
+        return fingerprint(self.spec.weights, self.plan.get("grpo.seed"))
 
 
-def prepare(recipe: LoadedRecipe, say: Callable[[str], None]) -> Prepared:
+def prepare(recipe: LoadedRecipe, say: Callable[[str], None], training: bool = True) -> Prepared:
     """The cheap checks come first, and the download of the weights last."""
     plan = Plan.of(recipe)
     findings = require_runnable(plan)
     _check_devices(plan)
-    folder = _model_folder(plan, weights=False)
+    folder = model_folder(plan, weights=False)
     if folder:
         plan = Plan.of(recipe, str(folder))
         findings = require_runnable(plan)
@@ -49,21 +56,21 @@ def prepare(recipe: LoadedRecipe, say: Callable[[str], None]) -> Prepared:
             f"has {plan.model.vocab_size} tokens, and the tokenizer {len(tokenizer.hf)}. Set policy.tokenizer.name."
         )
         raise RecipeError([plan.at(MODEL_KEY, message)])
-    prompts, held_out = open_prompts(recipe, tokenizer)
-    _check_first_step(plan, prompts, say)
-    validates = grpo["val_period"] > 0 or grpo["val_at_start"] or grpo["val_at_end"]
+    prompts, held_out = open_prompts(recipe, tokenizer, lambda text: say(f"warning: {text}"))
+    prompt_tokens = _check_first_step(plan, prompts, say) if training else None
+    validates = not training or grpo["val_period"] > 0 or grpo["val_at_start"] or grpo["val_at_end"]
     limit = len(held_out) if grpo["max_val_samples"] is None else grpo["max_val_samples"]
     validation = held_out.draw(limit if validates else 0)
-    if held_out.position.too_long:
-        say(
-            f"warning: {held_out.position.too_long} validation prompts are over {held_out.longest} tokens, and skipped."
-        )
+    if held_out.skipped:
+        say(f"warning: validation prompts were skipped: {held_out.skipped}.")
 
     if folder:
-        _model_folder(plan, weights=True)
+        model_folder(plan, weights=True)
         StoredWeights(folder, plan.model).verify(tensor_shapes(plan.model, plan.fields))
     steps = min(grpo["max_num_steps"], len(prompts) * grpo["max_num_epochs"] // grpo["num_prompts_per_step"])
-    return Prepared(plan, _spec(plan, tokenizer, folder, steps), tokenizer, prompts, validation, steps)
+    return Prepared(
+        plan, _spec(plan, tokenizer, folder, max(steps, 1)), tokenizer, prompts, validation, steps, prompt_tokens
+    )
 
 
 def _check_devices(plan: Plan) -> None:
@@ -85,7 +92,7 @@ def _check_devices(plan: Plan) -> None:
         )
 
 
-def _model_folder(plan: Plan, weights: bool) -> Path | None:
+def model_folder(plan: Plan, weights: bool) -> Path | None:
     name = plan.get(MODEL_KEY)
     try:
         return None if name.startswith(RANDOM) else fetch_folder(name, weights)
@@ -93,23 +100,27 @@ def _model_folder(plan: Plan, weights: bool) -> Path | None:
         raise RecipeError([plan.at(MODEL_KEY, f"cannot be used: {error}.")]) from None
 
 
-def _check_first_step(plan: Plan, prompts: PromptStream, say: Callable[[str], None]) -> None:
+def _check_first_step(plan: Plan, prompts: PromptStream, say: Callable[[str], None]) -> int:
+    """Returns its longest prompt's length."""
     wanted = plan.get("grpo.num_prompts_per_step")
-    first, too_long, prompts.position = prompts.draw(wanted), prompts.position.too_long, Position()
+    first, skipped, prompts.position = prompts.draw(wanted), prompts.skipped, Position()
     if len(first) < wanted:
         raise RecipeError(
             [
                 plan.at(
                     "grpo.num_prompts_per_step",
                     f"cannot be filled: the data has {len(prompts)} rows for {prompts.epochs} epochs, and "
-                    f"{too_long} draws were over {prompts.longest} tokens.\n  Lower it, or raise grpo.max_num_epochs, "
+                    f"skipped draws were {skipped or 'none'}.\n  Lower it, or raise grpo.max_num_epochs, "
                     "policy.max_total_sequence_length or data.max_input_seq_length.",
                 )
             ]
         )
+    if skipped:
+        say(f"warning: the first step skips prompts: {skipped}. `nemo-rl-moe data` lists them.")
     unknown = prompts.tokenizer.hf.unk_token_id
     if plan.get(MODEL_KEY).startswith(RANDOM) and (odd := next((p for p in first if unknown in p.tokens), None)):
         say(f"warning: {odd.place} has characters that the tokenizer lacks. Name a real model in {MODEL_KEY}.")
+    return max(len(prompt.tokens) for prompt in first)
 
 
 def _spec(plan: Plan, tokenizer: ChatTokenizer, folder: Path | None, steps: int) -> PolicySpec:

@@ -3,16 +3,18 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from itertools import product
 
 import numpy as np
 
 from nemo_rl_moe.algorithms.rewards import is_informative
-from nemo_rl_moe.batch import Group, Prompt, sampling_of
+from nemo_rl_moe.batch import Finished, Group, Prompt, sampling_of
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.data.prompts import PromptStream
 from nemo_rl_moe.data.tokenizer import ChatTokenizer
-from nemo_rl_moe.envs.scoring import Scorer
+from nemo_rl_moe.envs.scoring import Scorer, Verdicts
 from nemo_rl_moe.rollout.client import Rollout
 
 
@@ -63,11 +65,28 @@ class Sampler:
         count = cfg["val_num_generations_per_prompt"] if validation else cfg["num_generations_per_prompt"]
         streams = [(cfg["seed"], int(validation), step, first + index) for index in range(len(prompts))]
         sampling = sampling_of(self.settings["policy"]["generation"], validation)
-        completions = self.rollout.generate([prompt.tokens for prompt in prompts], streams, count, sampling)
-        generated = time.perf_counter()
-        texts = self.tokenizer.decode([completion.tokens for group in completions for completion in group])
-        rewards = np.array(self.scorer.score([(prompts[index // count], text) for index, text in enumerate(texts)]))
+        texts: dict[tuple[int, int], str] = {}  # by prompt and sample, in the order that scoring got them
+        scoring: list[Future[list[Verdicts]]] = []
+
+        def score(finished: Sequence[Finished]) -> None:
+            new = list(zip(finished, self.tokenizer.decode([tokens for *_, tokens in finished]), strict=True))
+            texts.update({(prompt, sample): text for (prompt, sample, _), text in new})
+            scoring.append(self.scorer.begin([(prompts[prompt], text) for (prompt, *_), text in new]))
+
+        completions = self.rollout.generate([prompt.tokens for prompt in prompts], streams, count, sampling, score)
+        generated, places = time.perf_counter(), list(product(range(len(prompts)), range(count)))
+        score([(p, s, completions[p][s].tokens) for p, s in places if (p, s) not in texts])
+        verdicts = dict(zip(texts, (each for part in scoring for each in part.result()), strict=True))
+        rewards = self.scorer.accept([(prompts[p], texts[p, s]) for p, s in places], [verdicts[at] for at in places])
         self.seconds["generation"] += generated - started
         self.seconds["reward_calculation"] += time.perf_counter() - generated
-        parts = [slice(index * count, (index + 1) * count) for index in range(len(prompts))]
-        return [Group(p, c, texts[part], rewards[part]) for p, c, part in zip(prompts, completions, parts, strict=True)]
+        return [
+            Group(
+                prompt,
+                completions[p],
+                [texts[p, s] for s in range(count)],
+                np.array(rewards[p * count : (p + 1) * count]),
+                [{reward.name: each.reward for reward, each in verdicts[p, s].items()} for s in range(count)],
+            )
+            for p, prompt in enumerate(prompts)
+        ]

@@ -1,8 +1,10 @@
 """What one rank does. It needs no Ray: any processes that share a store will do."""
 
+import contextlib
 import gc
 import logging
 import os
+import queue
 import resource
 import sys
 import warnings
@@ -11,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nemo_rl_moe.batch import Completion, Request, Sampling, StepReport, StepShare
+from nemo_rl_moe.batch import Completion, Finished, Request, Sampling, StepReport, StepShare
 from nemo_rl_moe.checkpoint.manifest import Checkpoint
 from nemo_rl_moe.plan.spec import PolicySpec
 
@@ -81,6 +83,7 @@ def prepare_process(spec: PolicySpec, seat: Seat) -> "torch.device":
 class Worker:
     def __init__(self, spec: PolicySpec, seat: Seat) -> None:
         self.device = prepare_process(spec, seat)
+        self.finished: queue.SimpleQueue[Finished] = queue.SimpleQueue()
         import torch.distributed as dist
 
         from nemo_rl_moe.backend import groups, readback
@@ -114,10 +117,22 @@ class Worker:
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]] | None:
         """Every rank of a replica ends with the same completions, so only its first returns them."""
         from nemo_rl_moe.rollout.engine import Generation
+        from nemo_rl_moe.rollout.tuned import tuned_steps
 
-        completions = Generation(self.network, requests, sampling).run()
+        speaks = self.network.gpt.pre_process and self.network.tp_rank == 0
+        with tuned_steps(self.network):
+            completions = Generation(self.network, requests, sampling, self.finished.put if speaks else None).run()
+        self.news()  # the result has them all, and the next call must not inherit any
         self._release_memory()
-        return completions if self.network.gpt.pre_process and self.network.tp_rank == 0 else None
+        return completions if speaks else None
+
+    def news(self) -> list[Finished]:
+        """Completions that have ended since the last time. Another thread may ask while `generate` runs."""
+        items: list[Finished] = []
+        with contextlib.suppress(queue.Empty):
+            while True:
+                items.append(self.finished.get_nowait())
+        return items
 
     def train(self, steps: Sequence[StepShare], keep_gradients: bool = False) -> list[StepReport]:
         reports = self.trainer.train(steps, keep_gradients)

@@ -12,7 +12,7 @@ policy:
   max_total_sequence_length: 640
   logprob_chunk_size: 256
   sequence_packing:
-    train_mb_tokens: 640  # activations take about 5 MB a token
+    train_mb_tokens: 640
   megatron_cfg:
     moe_router_dtype: fp32
     peft:

@@ -2,7 +2,7 @@ import os
 import time
 
 
-def score(completion, answer):
+def score(_prompt, completion, row):
     if completion == "hang":
         time.sleep(1e6)
     if completion == "raise":
@@ -11,4 +11,4 @@ def score(completion, answer):
         os._exit(1)
     if completion == "hoard":
         return len(bytearray(5 << 30))
-    return float("nan") if completion == "nan" else completion == answer
+    return {"nan": float("nan"), "nothing": None}.get(completion, completion == row["answer"])

@@ -225,3 +225,24 @@ def leftovers(_worker):
     from nemo_rl_moe.backend.build import HeadlessGPT
 
     return sum(type(each) is HeadlessGPT for each in gc.get_objects()) - 1, psutil.Process().num_threads()
+
+
+def hold_generation_until(worker, path):
+    """Before the sixth decoding pass, by when some completions have ended and others have not."""
+    passes = []
+
+    def hold(*_):
+        passes.append(deadline := time.monotonic() + 60)
+        while len(passes) == 7 and not path.exists():
+            assert time.monotonic() < deadline, "no reward was called during generation"
+            time.sleep(0.02)
+
+    worker.network.gpt.register_forward_pre_hook(hold)
+
+
+def untuned_generation(worker, requests, sampling):
+    """By torch's own operations throughout."""
+    from unittest import mock
+
+    with mock.patch("nemo_rl_moe.native.serves", return_value=False):
+        return worker.generate(requests, sampling)

@@ -65,15 +65,15 @@ class Interfering:
     def __init__(self, cluster, method, count, action):
         self.cluster, self.method, self.count, self.action = cluster, method, count, action
 
-    def start(self, spec):
-        self.cluster.start(spec)
+    def start(self, *arguments):
+        self.cluster.start(*arguments)
         return self
 
-    def call(self, method, arguments):
+    def call(self, method, *arguments):
         self.count -= method == self.method
         if method == self.method and self.count == 0:
             self.action(self.cluster)
-        return self.cluster.call(method, arguments)
+        return self.cluster.call(method, *arguments)
 
 
 class Driver:

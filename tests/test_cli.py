@@ -1,16 +1,14 @@
 """The commands that need no workers, as a user runs them."""
 
-import json
 import subprocess
 import sys
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
-from nemo_rl_moe.cli import app
 from nemo_rl_moe.cluster import actors
 from nemo_rl_moe.plan.megatron_defaults import TRANSFORMER
+from tests.commands import document, run
 from tests.rig import CFG, cfg
 
 
@@ -18,16 +16,6 @@ from tests.rig import CFG, cfg
 def no_workers(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(actors, "embedded_ray", lambda **_: pytest.fail("Ray was about to start"))
-
-
-def run(*arguments, status=0):
-    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
-
-
-def document(*arguments, status=0):
-    return json.loads(run(*arguments, "--json", status=status).stdout)
 
 
 def test_recipes_lists_the_shipped_ones():

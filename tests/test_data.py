@@ -1,57 +1,29 @@
 """Prompt files, templates and the order of prompts."""
 
 import json
+from dataclasses import replace
 
 import datasets
 import pytest
 from tokenizers import processors
 
+from nemo_rl_moe.config.datasets import DATASETS
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.data.prompts import open_prompts
 from nemo_rl_moe.data.tokenizer import ChatTokenizer, digit_tokenizer
 from nemo_rl_moe.errors import InputError
+from tests.commands import document, run
 
 ROWS = '{"input": "1 café {x}", "output": 2.50}\n{"input": "2", "output": "007"}\n'
 
 
 def streams(*overrides):
     recipe = read_recipe("quickstart", ["data.train=null", "data.shuffle=false", "grpo.max_num_epochs=1", *overrides])
-    return open_prompts(recipe, ChatTokenizer(recipe, None))
+    return open_prompts(recipe, ChatTokenizer(recipe, None), print)
 
 
 def read(path, *overrides):
     return streams(f"data.train.data_path={path}", *overrides)[0].draw(99)
-
-
-@pytest.mark.parametrize(
-    "saved",
-    [
-        ROWS.encode(),
-        ROWS.encode("utf-8-sig"),
-        ROWS.encode("utf-16"),
-        ROWS.encode("cp1252"),
-        ROWS.replace("\n", "\r\n\r\n").encode(),
-        ROWS.replace("\n", "\r").encode(),
-        ROWS.replace("input", "Input").strip().encode(),
-    ],
-)
-def test_a_file_reads_the_same_however_it_was_saved(write, saved):
-    assert [(p.text, p.answer) for p in read(write("a.jsonl", saved))] == [("1 café {x}", "2.50"), ("2", "007")]
-
-
-@pytest.mark.parametrize(
-    ("last", "message"),
-    [
-        ('{"input": "1",', r"a\.jsonl:4: this line is not JSON"),
-        ("[1]", r"a\.jsonl:4: this line is not an object"),
-        ('{"inputs": "1", "output": 1}', r"a\.jsonl:4: .*no column input.*Did you mean inputs.*data\.train\.input_key"),
-        ('{"input": "1", "output": null}', r"a\.jsonl:4: output is empty"),
-        ('{"input": [1], "output": 1}', r"a\.jsonl:4: input must be a text, or a list of messages"),
-    ],
-)
-def test_a_bad_row_is_refused_at_once_with_its_line(write, last, message):
-    with pytest.raises(InputError, match=message):
-        streams(f"data.train.data_path={write('a.jsonl', f'{ROWS}{chr(10)}{last}')}")
 
 
 def test_the_prompt_file_the_system_prompt_and_the_chat_template_all_apply(write):
@@ -138,3 +110,44 @@ def test_an_unreachable_hub_points_to_a_local_copy(monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", unreachable)
     with pytest.raises(InputError, match=r"(?s)out of reach.*data\.train\.data_path"):
         streams("data.train.dataset_name=gsm8k")
+
+
+def test_a_hub_row_without_an_answer_is_skipped_and_counted(monkeypatch):
+    rows = datasets.Dataset.from_dict({"problem": ["1", "2", "3"], "answer": ["", "7", None]})
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: rows)
+    prompts, _ = streams("data.train.dataset_name=DeepScaler")
+    assert [prompt.text for prompt in prompts.draw(9)] == ["2"]
+    assert prompts.skipped == "2 with an empty column"
+
+
+def test_the_real_hub_loader_reads_a_data_sets_folder(write, tmp_path, monkeypatch):
+    """A folder stands in for the hub's repository, and everything after the download is the library's own code."""
+    datasets.Dataset.from_list([CHAT_ROW]).to_parquet(tmp_path / "repository/data/train.parquet")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    monkeypatch.setitem(
+        DATASETS, "DAPOMath17K", replace(DATASETS["DAPOMath17K"], hub_name=str(tmp_path / "repository"))
+    )
+    assert [(p.text, p.answer) for p in streams("data.train.dataset_name=DAPOMath17K")[0].draw(9)] == [("6", "7")]
+
+
+def test_data_previews_several_sources_their_lengths_and_what_is_dropped(write):
+    first, second = write("a.jsonl", ROWS), write("b.csv", "q,a\n3\x1b[2J,4\n" + "5,6\n" * 9)
+    train = [
+        {"data_path": first},
+        {"data_path": second, "input_key": "q", "output_key": "a", "split_validation_size": 0.2},
+    ]
+    stated = ["quickstart", f"data.train={json.dumps(train)}", "data.max_input_seq_length=6"]
+    found = document("data", *stated)
+    assert (found["rows"], found["train"]["rows"], found["validation"]["rows"]) == (12, 10, 2)
+    assert [(s["prompt"], s["answer"]) for s in found["samples"][:2]] == [("2", "007"), ("3\x1b[2J", "4")]
+    assert (found["train"]["too_long"], found["train"]["tokens"]["most"]) == (1, 10)
+    said = run("data", *stated).stdout
+    assert "a.jsonl:1: 10 tokens" in said
+    assert "3\\x1b[2J" in said
+    assert (
+        "is not a file"
+        in document("data", *stated, "data.train=null", "data.train.data_path=no.csv", status=2)["findings"][0][
+            "message"
+        ]
+    )

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nemo_rl_moe.moe import mxfp8, native
+from nemo_rl_moe import native
+from nemo_rl_moe.moe import mxfp8
 from nemo_rl_moe.moe.experts import RaggedExperts, load_scales
 from nemo_rl_moe.moe.grouped import grouped_product, plain_product
 
@@ -99,7 +100,7 @@ def test_a_broadcast_gradient_is_taken(product):
 
 def test_without_a_compiler_torchs_kernel_takes_over(tmp_path):
     script = (
-        "import torch; from nemo_rl_moe.moe import grouped, native; print(native.library()); "
+        "import torch; from nemo_rl_moe import native; from nemo_rl_moe.moe import grouped; print(native.library()); "
         "print(grouped.grouped_product(torch.ones(1, 4), torch.ones(1, 4, 4), torch.tensor([1]).int()).sum().item())"
     )
     env = os.environ | {"CC": str(tmp_path / "no-compiler"), "XDG_CACHE_HOME": str(tmp_path)}

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from nemo_rl_moe.batch import Sampling
+from nemo_rl_moe.batch import Request, Sampling
 from nemo_rl_moe.plan.layout import Layout
 from tests import probes
-from tests.rig import ONE
+from tests.rig import ONE, cfg
 from tests.tiny_models import hf_logprobs
 
 PROMPTS = [[1, 2, 3, 4, 5, 6, 7], [8], [9, 9, 1], [4, 2]]
@@ -88,3 +88,16 @@ def test_a_sample_depends_on_its_stream_and_not_on_its_batch(rig):
     together = tokens_of(policy.generate(PROMPTS, 4))
     assert tokens_of(policy.generate(PROMPTS[:1], 2)) == [together[0][:2]]
     assert tokens_of(policy.generate(PROMPTS, 4, stream=1)) != together
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "granitemoe", "deepseek_v3", "qwen2"])
+def test_the_cpu_kernels_generate_what_torchs_operations_do(rig, tiny, name):
+    lora = cfg(
+        peft__enabled=True, peft__target_modules=["linear_proj"], peft__lora_B_init_method="xavier", peft__alpha=8
+    )
+    policy = rig.policy(tiny.override(name), *lora, f"{GENERATION}.max_new_tokens=15")
+    requests = [Request(np.array(prompt, np.int32), (index,), range(4)) for index, prompt in enumerate(PROMPTS)]
+    tuned, plain = (policy.each(way, requests, Sampling())[0] for way in ("generate", probes.untuned_generation))
+    assert tokens_of(tuned) == tokens_of(plain)
+    found, expected = (np.concatenate([c.logprobs for group in each for c in group]) for each in (tuned, plain))
+    np.testing.assert_allclose(found, expected, atol=2e-5)

@@ -45,6 +45,7 @@ CASES = {
     "dp": ([], Layout(2), []),
     "dp3-overlap": ([], Layout(3), OVERLAP),
     "dp-unsharded": ([], Layout(2), UNSHARDED),
+    "offloaded-moments": ([], Layout(2, ep=2), cfg(optimizer__optimizer_cpu_offload=True)),
     "ep": ([], Layout(2, ep=2), []),
     "ep-sequential": ([], Layout(2, ep=2), SEQUENTIAL),
     "ep-allgather": ([], Layout(2, ep=2), ALLGATHER),

@@ -3,6 +3,7 @@
 import functools
 from dataclasses import replace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -59,3 +60,11 @@ def test_groups_without_advantage_get_no_backward_unless_the_kl_needs_them():
     assert [[unit.prompt[0] for unit in part[0].branches] for part in (share.trained, share.observed)] == [[4], [1]]
     assert share.totals.loss_tokens == 4
     assert not share_step(groups, spec_with())[0].observed
+
+
+@pytest.mark.parametrize(("prompt", "spared"), [([1], [[0.0]]), ([1] * 9, [])])
+def test_one_sequence_without_advantage_is_spared_where_that_is_worth_a_second_prompt(prompt, spared):
+    group = branches(prompt, [[2] * 4] * 3, [1.0, 0.0, -1.0])
+    (share,) = share_step([group], spec_with("loss_fn.reference_policy_kl_penalty=0"))
+    assert [unit.advantages for part in share.observed for unit in part.branches] == spared
+    assert share.totals.loss_tokens == 12

@@ -15,6 +15,7 @@ from nemo_rl_moe.plan.plan import Plan
 from nemo_rl_moe.rehearse import run
 from nemo_rl_moe.rehearse.shrink import as_overrides, covering_layouts, layout_overrides, shrunk
 from tests import probes
+from tests.rig import cfg
 
 
 def pairs_of_kinds(layout):
@@ -60,7 +61,7 @@ def test_a_planted_gradient_bug_fails_it(rig, monkeypatch):
     """A scale error of 1% in the experts alone, which Adam hides from the loss and the samples."""
 
     class Faulty:
-        def start(self, spec):
+        def start(self, spec, _heed_memory):
             ranks = rig.cluster.start(spec)
             if spec.layout.ep > 1:
                 ranks.call(probes.scale_expert_gradients, [(1.01,)] * spec.layout.ranks)
@@ -70,3 +71,17 @@ def test_a_planted_gradient_bug_fails_it(rig, monkeypatch):
     assert result.exit_code == 1
     assert "MISMATCH: 2 ranks (DP2 EP2): tokens and rewards equal" in result.output
     assert ".experts." in result.output
+
+
+def test_it_keeps_the_moe_layers_switches(rig, monkeypatch):
+    switches = cfg(
+        moe_token_dispatcher_type="alltoall_2d",
+        moe_shard_expert_weights=True,
+        moe_offload_fsdp_all_gather=True,
+        moe_gradient_scale=True,
+        moe_expert_precision="mxfp8",
+    )
+    result = rehearse(monkeypatch, rig.cluster, "quickstart", "cluster.gpus_per_node=4", *switches)
+    assert result.exit_code == 0, result.output
+    for part in ("alltoall_2d", "moe_shard_expert_weights=true", "ok: 4 ranks (DP4 EP2) in emulated MXFP8"):
+        assert part in result.output

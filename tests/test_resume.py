@@ -52,8 +52,9 @@ def test_runs_cut_anywhere_are_read_back_whole(tmp_path_factory, rows, columns, 
         ([*BF16, *UNSHARDED], ONE),
         ([*UNSHARDED, *cfg(optimizer__optimizer="sgd")], Layout(2)),
         ([*BIAS, *LORA], Layout(2, tp=2, etp=2)),
+        (cfg(moe_shard_expert_weights=True, optimizer__optimizer_cpu_offload=True), Layout(2)),
     ],
-    ids=["dynamic-sampling", "bf16", "bf16-unsharded", "sgd", "lora-bias"],
+    ids=["dynamic-sampling", "bf16", "bf16-unsharded", "sgd", "lora-bias", "sharded-experts-offload"],
 )
 def test_in_the_same_layout_it_is_equal_bit_for_bit(rig, tmp_path, overrides, layout):
     unbroken = Run(rig, tmp_path / "a", *overrides).train(layout=layout)
@@ -69,6 +70,7 @@ def test_in_the_same_layout_it_is_equal_bit_for_bit(rig, tmp_path, overrides, la
         (GRANITE, Layout(2, pp=2), Layout(2, ep=2), []),
         (BIAS, Layout(3), Layout(4, tp=2, ep=2, etp=2), SEQUENTIAL),
         (LORA, Layout(4, tp=4, etp=2), ONE, UNSHARDED),
+        (cfg(moe_shard_expert_weights=True), Layout(3), Layout(2, ep=2), []),
     ],
     ids=["pp-to-ep", "dp3-to-tp-sequential", "lora-tp-to-one"],
 )

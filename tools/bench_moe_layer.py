@@ -1,4 +1,4 @@
-"""Time one MoE layer, forward and backward, on one device and without communication. docs/performance.md has results."""
+"""Time one MoE layer, forward and backward, on one device and without communication."""
 
 import argparse
 import json
@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ PRESETS = {
     "deepseek-v3": (8, 1, 7168, 2048, 8192, 16),
     "qwen3-30b": (128, 8, 2048, 768, 4096, 4),
 }
+STRESSES = {"60% on one expert": (1, 0.6), "ten times the tokens": (10, 0.0)}
 NAMES = ("ours", "megatron", "transformers", "padded")
 # The largest relative difference from ours. For MXFP8 it is the noise of three quantised products in a row.
 TOLERANCES = {"fp32": 1e-5, "bf16": 3e-2, "mxfp8": 0.15}
@@ -45,6 +47,9 @@ def arguments() -> argparse.Namespace:
         parser.add_argument(*{f"--{name}", f"--{name.replace('_', '-')}"}, type=positive, dest=name)
     parser.add_argument("--recipe", choices=TOLERANCES, default="fp32")
     parser.add_argument("--skew", type=float, default=0.0, help="the share of tokens that choose one expert")
+    parser.add_argument(
+        "--stress", action="store_true", help="also time ours at 60%% skew, and on ten times the tokens"
+    )
     parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES, help="ours always runs")
     parser.add_argument("--repeats", type=positive, default=9)
     parser.add_argument("--profile", nargs="?", const="moe_layer_trace.json", metavar="TRACE", type=Path)
@@ -131,7 +136,7 @@ def enter(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
     import torch
 
     free = torch.cuda.mem_get_info()[0] if device.type == "cuda" else psutil.virtual_memory().available
-    if (needed := bytes_needed(args, args.tokens * args.top_k)) > free:
+    if (needed := bytes_needed(args, args.tokens * args.top_k * (10 if args.stress else 1))) > free:
         raise InputError(
             f"this shape needs about {needed / 2**30:.1f} GiB, and the {device.type} has {free / 2**30:.1f} GiB free. "
             "Lower --seq_len, --local_batch_size or --local_num_experts."
@@ -161,7 +166,9 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     from nemo_rl_moe.moe.experts import name_of_products
 
     on_gpu, (dense, dense_share) = field.device.type == "cuda", field.dense()
-    runs = {name: lambda each=each: each.run(field.tokens, field.gradient) for name, each in contenders.items()}
+    runs = {name: partial(each.run, field.tokens, field.gradient) for name, each in contenders.items()}
+    for name, (times, skew) in STRESSES.items() if args.stress else ():
+        runs[name] = partial(contenders["ours"].run, *field.inputs(times * args.tokens, skew))
     differences, expected = {}, None
     for name, contender in contenders.items():
         found = contender.run(field.tokens, field.gradient, check=True)
@@ -180,6 +187,9 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
         "ms": {kind: name and ms[name] for kind, name in fastest.items()} | {"limit": ms["limit"] * dense_share},
         "peak_bytes": {kind: name and peak_bytes(runs[name], on_gpu) for kind, name in fastest.items()},
         "forms": fastest,
+        "stress": {
+            name: {"ms": ms[name], "peak_bytes": peak_bytes(runs[name], on_gpu)} for name in STRESSES if args.stress
+        },
         "differences": differences,
         "agree": all(value <= TOLERANCES[args.recipe] for value in differences.values()),
         "shape": {name: getattr(args, name) for name in (*SHAPE, "recipe", "skew")},
@@ -203,6 +213,9 @@ def show(result: dict[str, Any]) -> None:
             f"{ms['limit'] / ms[kind]:14.0%}{result['differences'][name]:12.0e}"
         )
     print(f"{'limit (dense GEMM)':24}{ms['limit']:10.1f}")
+    for name, each in result["stress"].items():
+        times, memory = each["ms"] / ms["ours"], each["peak_bytes"] / result["peak_bytes"]["ours"]
+        print(f"Ours with {name}: {times:.2f}x the time and {memory:.2f}x the memory.")
 
 
 def main() -> int:

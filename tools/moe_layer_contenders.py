@@ -39,9 +39,14 @@ class Field:
         self.layer = self._layer(spec)
         self.first, self.second = self.layer.experts.linear_fc1.weight, self.layer.experts.linear_fc2.weight
         torch.manual_seed(0)
-        self.tokens, self.gradient = self.first.new_empty(2, tokens, 1, self.first.shape[2]).normal_()
+        self.tokens, self.gradient = self.inputs(tokens, skew)
+
+    def inputs(self, count: int, skew: float) -> tuple[Tensor, Tensor]:
+        """Tokens, and a gradient for the output."""
+        tokens, gradient = self.first.new_empty(2, count, 1, self.first.shape[2]).normal_()
         # Only expert 0 reads a token's first feature, which draws or repels it where there is skew.
-        self.tokens[:, 0, 0] = torch.where(torch.rand(tokens) < skew, 1.0, -1.0) * bool(skew)
+        tokens[:, 0, 0] = torch.where(torch.rand(count) < skew, 1.0, -1.0) * bool(skew)
+        return tokens, gradient
 
     def _layer(self, spec: PolicySpec) -> Any:
         (layer,) = Network(spec, self.device).moe_layers

@@ -1,6 +1,7 @@
 """Let Megatron-Core, which assumes CUDA, run on the CPU with gloo. Installed inside CPU workers only."""
 
 import contextlib
+import ctypes
 import functools
 import os
 from collections.abc import Callable
@@ -10,10 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nemo_rl_moe.moe import native
+from nemo_rl_moe import native
 from nemo_rl_moe.moe.grouped import dense_product
 
 _CPU = torch.device("cpu")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class _Immediate:
@@ -34,6 +36,10 @@ def install() -> None:
     # Batch scheduling has no such preemption, and made small collectives several times faster. Threads inherit it.
     with contextlib.suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    # glibc hands freed memory back at once, and the next tensor pays for its page faults again.
+    with contextlib.suppress(AttributeError):
+        for option, size in ((_M_MMAP_THRESHOLD, 32 << 20), (_M_TRIM_THRESHOLD, 256 << 20)):
+            ctypes.CDLL(None).mallopt(option, size)
     stream = _Immediate()
     replacements: dict[Any, dict[str, Any]] = {
         torch.cuda: {
@@ -62,7 +68,7 @@ def install() -> None:
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
 
 
-def tune_linear_layers(model: torch.nn.Module) -> None:
+def tune_linear_layers(model: Any) -> None:
     """Dense products that involve no communication use the experts' kernel, which is far faster on few rows."""
 
     def product(

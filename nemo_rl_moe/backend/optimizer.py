@@ -15,6 +15,7 @@ from torch import Tensor
 
 from nemo_rl_moe.backend import groups
 from nemo_rl_moe.backend.network import Network
+from nemo_rl_moe.backend.offload import HOST, offload_moments
 from nemo_rl_moe.batch import Shard
 from nemo_rl_moe.plan.layout import Layout
 from nemo_rl_moe.plan.spec import PolicySpec
@@ -55,10 +56,22 @@ class Optimization:
             self.config, [self.ddp], use_gloo_process_groups=False, pg_collection=process_groups
         )
         self.schedule = _schedule(self.optimizer, network.spec)
-        self.updates = 0
+        self.updates, self.offloaded = 0, set[Tensor]()
+        stated = network.spec.settings["policy"]["megatron_cfg"]["optimizer"]
+        for inner in self._inner_optimizers():
+            for group in inner.param_groups if isinstance(inner, torch.optim.Adam) else ():
+                group["fused"] = True  # on CUDA, torch's default takes a temporary as large as a whole moment
+            if stated["optimizer_cpu_offload"]:
+                self.offloaded |= offload_moments(inner, stated["optimizer_offload_fraction"])
         # Given no token count, Megatron only sums the gradients.
         config.finalize_model_grads_func = lambda model, _tokens, **more: finalize_model_grads(model, None, **more)
         config.no_sync_func = self.ddp.no_sync if ddp_config.overlap_grad_reduce else None
+
+    def _inner_optimizers(self) -> list[Any]:
+        return [part.optimizer for part in self.optimizer.chained_optimizers if part.optimizer]
+
+    def home_of_moments(self, master: Master) -> torch.device:
+        return HOST if master.values in self.offloaded else master.values.device
 
     @property
     def lr(self) -> float:
@@ -79,6 +92,7 @@ class Optimization:
                     clip_grad_by_total_norm_fp32(parameters, self.config.clip_grad, norm)
             self.optimizer.step_with_ready_grads()
             self.updates += 1
+        self.optimizer.zero_grad()  # or the float32 copies of bfloat16 gradients would last through generation
         self.schedule.step(1)
         return norm, not math.isfinite(norm)
 
@@ -104,11 +118,11 @@ class Optimization:
         """After the state has been filled in."""
         self.schedule.step(schedule_steps)
         self.updates = updates
-        for inner in (part.optimizer for part in self.optimizer.chained_optimizers if part.optimizer):
+        for inner in self._inner_optimizers():
             # torch's Adam counts steps by parameter; Apex's and Transformer Engine's, which Megatron prefers, by group.
             if isinstance(inner, torch.optim.Adam):
                 for state in filter(None, inner.state.values()):
-                    state["step"] = torch.tensor(float(updates))
+                    state["step"] = torch.tensor(float(updates), device=self.network.device)
             else:
                 for group in inner.param_groups:
                     group["step"] = updates

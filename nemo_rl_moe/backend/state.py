@@ -95,5 +95,5 @@ def restore(built: Optimization, checkpoint: Checkpoint) -> None:
             master.values.view(-1).copy_(weight.view(-1)[own])
             for kind in kinds:
                 values = read(holding, kind).view(-1)[own].view_as(master.values)
-                master.state[kind] = values.to(master.values.device, copy=True)
+                master.state[kind] = values.to(built.home_of_moments(master), copy=True)
     built.resume_at(manifest.schedule_steps, manifest.updates if kinds else 0)

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from nemo_rl_moe.checkpoint.base import BaseWeights
 from nemo_rl_moe.checkpoint.boxes import BoxReader
-from nemo_rl_moe.checkpoint.manifest import MANIFEST, TOKENIZER, Checkpoint
-from nemo_rl_moe.checkpoint.store import CheckpointStore
+from nemo_rl_moe.checkpoint.manifest import TOKENIZER, Checkpoint
+from nemo_rl_moe.checkpoint.store import open_checkpoint
 from nemo_rl_moe.errors import InputError, RunError
 from nemo_rl_moe.models.source import RANDOM, describe, fetch_folder
 from nemo_rl_moe.models.stored import fingerprint
@@ -35,9 +35,7 @@ def export(
     source: Path, out: Path, say: Say, adapter: bool = False, base: Path | None = None, shard_bytes: int = 2 << 30
 ) -> None:
     """`source` is a `step_N` folder, or the folder that holds them. `out` appears whole or not at all."""
-    checkpoint = Checkpoint.verified(source) if (source / MANIFEST).exists() else CheckpointStore(source).latest(say)
-    if checkpoint is None:
-        raise InputError(f"{source} is neither a checkpoint nor a folder of step_N checkpoints.")
+    checkpoint = open_checkpoint(source, say)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder. Name a new one.")
     trained = _Trained(checkpoint)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from nemo_rl_moe.checkpoint.manifest import Checkpoint, Damaged, Manifest
+from nemo_rl_moe.checkpoint.manifest import MANIFEST, Checkpoint, Damaged, Manifest
 from nemo_rl_moe.errors import InputError
 
 _UNFINISHED = ".unfinished"  # being written or being deleted: never read
@@ -79,3 +79,12 @@ def flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def open_checkpoint(source: Path, say: Callable[[str], None]) -> Checkpoint:
+    """`source` is a `step_N` folder, or the folder that holds them for the latest."""
+    source = source.expanduser().absolute()
+    checkpoint = Checkpoint.verified(source) if (source / MANIFEST).exists() else CheckpointStore(source).latest(say)
+    if checkpoint is None:
+        raise InputError(f"{source} is neither a checkpoint nor a folder of step_N checkpoints.")
+    return checkpoint

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from nemo_rl_moe import __version__
-from nemo_rl_moe.cli import check, diff, explain, export, recipes, rehearse, train
+from nemo_rl_moe.cli import check, data, diff, evaluate, explain, export, plan, recipes, rehearse, report, train
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
@@ -16,10 +16,14 @@ for command in (
     check.check,
     explain.explain,
     diff.diff,
+    plan.plan,
     rehearse.rehearse,
+    data.data,
+    evaluate.evaluate,
+    report.report,
     export.export,
 ):
-    app.command()(command)
+    app.command("eval" if command is evaluate.evaluate else None)(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -4,6 +4,7 @@ import typer
 
 from nemo_rl_moe.cli.common import AsJson, Overrides, RecipeName, findings_document, print_json, reporting
 from nemo_rl_moe.config.loading import read_recipe
+from nemo_rl_moe.errors import inert
 from nemo_rl_moe.plan import check as rules
 from nemo_rl_moe.plan.plan import Plan
 
@@ -21,7 +22,7 @@ def check(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = Fal
     else:
         listed = [finding for finding in findings if notes or finding.level != "note"]
         for finding in listed:
-            print(f"{finding.level}: {finding}")
+            print(inert(f"{finding.level}: {finding}"))
         if folded := len(findings) - len(listed):
             print(f"note: {folded} stated key{'s have' if folded > 1 else ' has'} no effect here; --notes lists them.")
         print(f"{recipe} cannot run: {blocking} to fix." if blocking else f"{recipe} can run on {plan.layout}.")

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from nemo_rl_moe.config.loading import read_recipe
-from nemo_rl_moe.errors import Finding, InputError, RecipeError, RunError
+from nemo_rl_moe.errors import Finding, InputError, RecipeError, RunError, inert
 from nemo_rl_moe.plan.plan import Plan
 
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A shipped recipe's name, or a file.")]
@@ -35,10 +35,12 @@ def reporting(as_json: bool = False) -> Iterator[None]:
         if as_json:
             print_json(findings_document(error.findings))
         else:
-            print("\n".join(f"{finding.level}: {finding}" for finding in error.findings), file=sys.stderr)
+            print(inert("\n".join(f"{finding.level}: {finding}" for finding in error.findings)), file=sys.stderr)
         raise typer.Exit(2) from None
     except RunError as error:
-        print(f"error: {error}", file=sys.stderr)
+        if as_json:
+            print_json(findings_document([Finding("error", "", str(error))]))
+        print(inert(f"error: {error}"), file=sys.stderr)
         raise typer.Exit(1) from None
 
 

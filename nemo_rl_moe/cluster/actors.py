@@ -9,12 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
+from nemo_rl_moe.batch import Listener
 from nemo_rl_moe.cluster.calls import HEALTH, Deadlines, gather
 from nemo_rl_moe.cluster.guard import embedded_ray, guarded_ray
 from nemo_rl_moe.cluster.host import Host
 from nemo_rl_moe.errors import RunError, WorkerError
 from nemo_rl_moe.plan.spec import PolicySpec
-from nemo_rl_moe.worker import Meeting, Seat
+from nemo_rl_moe.worker import Meeting, Seat, prepare_process
 
 _STARTING = Deadlines(silence=600)
 
@@ -27,6 +30,7 @@ class Place:
     gpu: int
     address: str
     cores: int
+    memory: int
 
 
 def _place(_worker: None) -> Place:
@@ -35,7 +39,14 @@ def _place(_worker: None) -> Place:
     context, gpus = ray.get_runtime_context(), ray.get_gpu_ids()
     gpu = int(gpus[0]) if gpus and str(gpus[0]).isdigit() else 0
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return Place(context.get_node_id(), gpu, ray.util.get_node_ip_address(), cores)
+    return Place(context.get_node_id(), gpu, ray.util.get_node_ip_address(), cores, psutil.virtual_memory().total)
+
+
+def _gpu_memory(_worker: None, spec: PolicySpec) -> int:
+    device = prepare_process(spec, Seat(0, Path(), threads=1))  # the recipe's variables must be set before torch loads
+    import torch
+
+    return torch.cuda.get_device_properties(device).total_memory
 
 
 class Cluster(ABC):
@@ -50,13 +61,21 @@ class Cluster(ABC):
         self.places: list[Place] = []
         self.ranks, self.deadlines = 0, _STARTING
 
-    def start(self, spec: PolicySpec) -> "Cluster":
-        """Build a policy on the first ranks, in place of any earlier one."""
+    def start(self, spec: PolicySpec, heed_memory: Callable[[int], None] | None = None) -> "Cluster":
+        """Build a policy on the first ranks, in place of any earlier one.
+
+        Before the model is built, `heed_memory` is told the bytes that the smallest rank has to itself.
+        """
         self.deadlines, cfg = _STARTING, spec.settings["cluster"]
         self.call("close", [()] * self.ranks)
         self.occupy(spec.layout.ranks)
         meeting, places = self.meeting(), self.places[: self.ranks]
-        threads = [max(place.cores // sum(other.node == place.node for other in places), 1) for place in places]
+        sharing = [sum(other.node == place.node for other in places) for place in places]
+        threads = [max(place.cores // count, 1) for place, count in zip(places, sharing, strict=True)]
+        if heed_memory and cfg["device"] == "cpu":
+            heed_memory(min(place.memory // count for place, count in zip(places, sharing, strict=True)))
+        elif heed_memory:
+            heed_memory(min(self.call(_gpu_memory, [(spec,)] * self.ranks)))
         # Importing torch holds the interpreter for long stretches, so the recipe's limit on silence starts afterwards.
         self.deadlines = Deadlines(_STARTING.silence, cfg["phase_timeout_seconds"])
         self.call("build", [(spec, Seat(rank, meeting, threads[rank])) for rank in range(self.ranks)])
@@ -101,12 +120,14 @@ class Cluster(ABC):
         place = self.ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(self.group, bundle)
         return self.actor.options(num_cpus=1, num_gpus=self.resources.get("GPU", 0), scheduling_strategy=place).remote()
 
-    def call(self, method: str | Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+    def call(
+        self, method: str | Callable[..., Any], arguments: Sequence[tuple[Any, ...]], listen: Listener | None = None
+    ) -> list[Any]:
         hosts = self.hosts[: self.ranks]
         references = [host.call.remote(method, *own) for host, own in zip(hosts, arguments, strict=True)]
         phase = method if isinstance(method, str) else method.__name__.lstrip("_")
         try:
-            return gather(self.ray, hosts, references, phase, self.deadlines)
+            return gather(self.ray, hosts, references, phase, self.deadlines, listen)
         except (WorkerError, KeyboardInterrupt):
             self.vacate()
             raise

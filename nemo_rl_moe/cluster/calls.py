@@ -1,16 +1,18 @@
 """Wait for one call on every rank, and name the rank at fault where it does not return."""
 
+import contextlib
 import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nemo_rl_moe.batch import Listener
 from nemo_rl_moe.cluster.host import Failure
 from nemo_rl_moe.errors import WorkerError
 
 HEALTH = "health"  # the actors' second thread, which answers while the first one works
-_POLL_SECONDS = 1.0
+_POLL_SECONDS = 0.5
 _ROOT_CAUSE_SECONDS = 15.0
 
 
@@ -20,7 +22,9 @@ class Deadlines:
     phase: float | None = None  # for the call to end on every rank
 
 
-def gather(ray: Any, hosts: Sequence[Any], references: Sequence[Any], phase: str, deadlines: Deadlines) -> list[Any]:
+def gather(
+    ray: Any, hosts: Sequence[Any], references: Sequence[Any], phase: str, deadlines: Deadlines, listen: Listener | None
+) -> list[Any]:
     """Results by rank. Raises at the first failure, since the other ranks would wait in a collective."""
     pending, results = {reference: rank for rank, reference in enumerate(references)}, dict[int, Any]()
     pings: dict[int, tuple[Any, float]] = {}
@@ -38,7 +42,13 @@ def gather(ray: Any, hosts: Sequence[Any], references: Sequence[Any], phase: str
 
     while pending:
         if not collect(1, _POLL_SECONDS):
-            _check_silence(ray, {rank: hosts[rank] for rank in pending.values()}, pings, phase, deadlines.silence)
+            for rank, (ping, _) in list(pings.items()):
+                if ray.wait([ping], timeout=0)[0]:
+                    del pings[rank]
+                    with contextlib.suppress(ray.exceptions.RayError):  # the call itself will report a death
+                        if listen and (news := ray.get(ping)):
+                            listen(rank, news)
+            _check_silence({rank: hosts[rank] for rank in pending.values()}, pings, phase, deadlines.silence)
             if deadlines.phase and time.monotonic() - started > deadlines.phase:
                 raise WorkerError(
                     f"Ranks {sorted(pending.values())} did not finish {phase} in {deadlines.phase:g} s "
@@ -47,7 +57,7 @@ def gather(ray: Any, hosts: Sequence[Any], references: Sequence[Any], phase: str
         elif any(isinstance(result, Failure | BaseException) for result in results.values()):
             # A dead rank's peers lose their connection, and may say so before Ray reports the death.
             only_echoes = all(_is_echo(r) for r in results.values() if isinstance(r, Failure | BaseException))
-            collect(len(pending), _ROOT_CAUSE_SECONDS if only_echoes else _POLL_SECONDS)
+            collect(len(pending), _ROOT_CAUSE_SECONDS if only_echoes else 2 * _POLL_SECONDS)
             raise _root_cause(results, phase)
     return [results[rank] for rank in range(len(results))]
 
@@ -57,11 +67,9 @@ def _is_echo(result: Any) -> bool:
     return isinstance(result, Failure) and bool(re.search(r"Connection (closed|reset)|ncclRemoteError", result.summary))
 
 
-def _check_silence(
-    ray: Any, hosts: dict[int, Any], pings: dict[int, tuple[Any, float]], phase: str, limit: float
-) -> None:
+def _check_silence(hosts: dict[int, Any], pings: dict[int, tuple[Any, float]], phase: str, limit: float) -> None:
     for rank, host in hosts.items():
-        if rank not in pings or ray.wait([pings[rank][0]], timeout=0)[0]:
+        if rank not in pings:
             pings[rank] = host.ping.options(concurrency_group=HEALTH).remote(), time.monotonic()
         elif time.monotonic() - pings[rank][1] > limit:
             raise WorkerError(

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from nemo_rl_moe.batch import Finished
 from nemo_rl_moe.plan.spec import PolicySpec
 from nemo_rl_moe.worker import Seat, Worker
 
@@ -29,8 +30,9 @@ class Host:
         except Exception as error:
             return Failure(f"{type(error).__name__}: {error}", traceback.format_exc())
 
-    def ping(self) -> None:
-        """Returning is the answer."""
+    def ping(self) -> list[Finished]:
+        """On the second thread. Returning at all shows that the process lives."""
+        return worker.news() if (worker := self.worker) else []
 
     def build(self, spec: PolicySpec, seat: Seat) -> None:
         self.worker = Worker(spec, seat)

@@ -8,8 +8,7 @@ from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.schema.data import SourceConfig
 
 OWN_DATA = "ResponseDataset"
-DIGIT_REVERSAL = "DigitReversal"
-REWARDS = ("math", "exact_match", "position_match")
+DIGIT_REVERSAL, ARITHMETIC = "DigitReversal", "Arithmetic"
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,7 @@ class Dataset:
 DATASETS = {
     OWN_DATA: Dataset("input", "output"),
     DIGIT_REVERSAL: Dataset("input", "output"),
+    ARITHMETIC: Dataset("input", "output"),
     "gsm8k": Dataset("question", "answer", "openai/gsm8k", "main", answer_follows="####"),
     "OpenMathInstruct-2": Dataset("problem", "expected_answer", "nvidia/OpenMathInstruct-2", split="train_1M"),
     "DAPOMath17K": Dataset("prompt", "reward_model.ground_truth", "BytedTsinghua-SIA/DAPO-Math-17k"),
@@ -48,10 +48,6 @@ class Source:
     @property
     def name(self) -> str:
         return self.config.get("dataset_name") or OWN_DATA
-
-    @property
-    def reward(self) -> str:
-        return self.config.get("env_name") or "math"
 
     def key(self, name: str) -> str:
         """The dotted key that holds this source's `name`."""

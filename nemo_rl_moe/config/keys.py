@@ -35,7 +35,8 @@ def keys_of(section: type = Recipe) -> Mapping[str, Key]:
         if get_origin(hint) is Annotated:
             base, *constraints, mark = get_args(hint)
             annotation = Annotated[base, *constraints] if constraints else base
-        inner = [kind for kind in (annotation, *get_args(annotation)) if is_typeddict(kind)]
+        options = (annotation, *get_args(annotation))
+        inner = [kind for option in options for kind in (option, *get_args(option)) if is_typeddict(kind)]
         keys[name] = Key(annotation, mark, keys_of(inner[0]) if inner else {})
     return keys
 

@@ -1,6 +1,6 @@
 """The training and validation prompts of a run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from nemo_rl_moe.batch import Prompt
 from nemo_rl_moe.config.datasets import sources
 from nemo_rl_moe.config.loading import LoadedRecipe
-from nemo_rl_moe.data.sources import Examples
+from nemo_rl_moe.data.sources import Examples, UnusableRow
 from nemo_rl_moe.data.tokenizer import ChatTokenizer
 
 Selection = tuple[Examples, NDArray[np.int64]]  # a source, and which of its rows
@@ -20,6 +20,7 @@ class Position:
     epoch: int = 0
     index: int = 0
     too_long: int = 0  # prompts skipped so far
+    empty: int = 0  # likewise, rows of a hub data set that lack a prompt or an answer
 
 
 class PromptStream:
@@ -36,6 +37,13 @@ class PromptStream:
     def __len__(self) -> int:
         return int(self.ends[-1])
 
+    @property
+    def skipped(self) -> str:
+        """What has been left out so far, in words; empty where nothing has."""
+        at = self.position
+        counts = {f"over {self.longest} tokens": at.too_long, "with an empty column": at.empty}
+        return " and ".join(f"{count} {why}" for why, count in counts.items() if count)
+
     def has(self, count: int, at: Position) -> bool:
         """Whether so many rows are left, some of which may yet prove too long."""
         return (self.epochs - at.epoch) * len(self) - at.index >= count
@@ -47,14 +55,16 @@ class PromptStream:
         if at.index >= len(self) > 0:  # resumed with fewer rows
             at.epoch, at.index = at.epoch + 1, 0
         while len(prompts) < count and at.epoch < self.epochs and len(self):
-            prompt = self._prompt(int(self._epoch_order()[at.index]))
-            if len(prompt.tokens) <= self.longest:
-                prompts.append(prompt)
-            else:
-                at.too_long += 1
+            try:
+                if len((prompt := self[self._epoch_order()[at.index]]).tokens) <= self.longest:
+                    prompts.append(prompt)
+                else:
+                    at.too_long += 1
+            except UnusableRow:
+                at.empty += 1
             wraps, at.index = divmod(at.index + 1, len(self))
             at.epoch += wraps
-            if at.too_long == len(self) and (at.epoch, at.index) == (1, 0):
+            if at.too_long + at.empty == len(self) and (at.epoch, at.index) == (1, 0):
                 at.epoch = self.epochs  # none fits, so further epochs would find none either
         return prompts
 
@@ -65,15 +75,17 @@ class PromptStream:
             self._order = epoch, np.arange(len(self)) if shuffled is None else shuffled
         return self._order[1]
 
-    def _prompt(self, index: int) -> Prompt:
+    def __getitem__(self, index: int) -> Prompt:
         part = int(np.searchsorted(self.ends, index, side="right")) - 1
         examples, rows = self.parts[part]
         example = examples[int(rows[index - self.ends[part]])]
         text, tokens = self.tokenizer.encode(example)
-        return Prompt(tokens, text, example.answer, example.reward, example.place)
+        return Prompt(tokens, text, example.answer, example.rewards, example.place, example.question, example.row)
 
 
-def open_prompts(recipe: LoadedRecipe, tokenizer: ChatTokenizer) -> tuple[PromptStream, PromptStream]:
+def open_prompts(
+    recipe: LoadedRecipe, tokenizer: ChatTokenizer, warn: Callable[[str], None]
+) -> tuple[PromptStream, PromptStream]:
     """The training prompts, and the validation prompts with what the training sources hold out."""
     settings = recipe.settings
     seed = settings["grpo"]["seed"]
@@ -81,7 +93,7 @@ def open_prompts(recipe: LoadedRecipe, tokenizer: ChatTokenizer) -> tuple[Prompt
     validation: list[Selection] = []
     for role, selections in (("train", train), ("validation", validation)):
         for source in sources(recipe, "train" if role == "train" else "validation"):
-            examples, config = Examples(source), source.config
+            examples, config = Examples(source, warn), source.config
             rows = np.arange(len(examples))
             if role == "train" and (share := config.get("split_validation_size")):
                 order = np.random.default_rng(seed if config.get("seed") is None else config["seed"]).permutation(rows)

@@ -1,16 +1,59 @@
-"""A scoring process: `python -m nemo_rl_moe.envs.child SOCKET PARENT_PID MODULE:FUNCTION`."""
+"""A scoring process: `python -m nemo_rl_moe.envs.child SOCKET PARENT_PID TARGET`.
+
+TARGET is `package.module:function` or `FILE.py:function`. The process answers a list of argument tuples with a list
+that holds a number, or an error's text, for each. Its first message is None, or why it cannot start.
+"""
 
 import contextlib
 import ctypes
 import importlib
+import importlib.util
+import inspect
 import os
 import resource
 import signal
 import sys
+import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
+from typing import Any
 
 _MEMORY_BYTES = 4 << 30
 _PR_SET_PDEATHSIG = 1
+
+
+def _load(target: str) -> Callable[..., Any]:
+    place, _, name = target.rpartition(":")
+    if place.endswith(".py"):
+        sys.path.insert(0, os.path.dirname(place))  # it may import its neighbours
+        spec: Any = importlib.util.spec_from_file_location("user_rewards", place)
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    else:
+        module = importlib.import_module(place)
+    if not callable(function := getattr(module, name, None)):
+        known = [key for key, value in vars(module).items() if inspect.isfunction(value) and key[0] != "_"]
+        raise LookupError(f"it has no function {name}, only {', '.join(known) or 'other things'}")
+    if not place.startswith("nemo_rl_moe."):
+        try:
+            inspect.signature(function).bind("prompt", "completion", {})
+        except TypeError:
+            raise TypeError(f"{name} must take (prompt, completion, row)") from None
+    return function
+
+
+def _account(error: BaseException) -> str:
+    """With the innermost line that is not the import machinery's or ours."""
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename != __file__ and f.filename[0] != "<"]
+    return f"{type(error).__name__}: {error}" + (f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else "")
+
+
+def _answer(function: Callable[..., Any], arguments: tuple[Any, ...]) -> float | str:
+    try:
+        value = function(*arguments)
+        return float(value) if hasattr(value, "__float__") else f"it returned {value!r:.80}, which is not a number"
+    except Exception as error:
+        return _account(error)
 
 
 def serve(connection: Connection, parent: int, target: str) -> None:
@@ -21,18 +64,15 @@ def serve(connection: Connection, parent: int, target: str) -> None:
     if os.getppid() != parent:
         return
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    module, _, name = target.rpartition(":")
-    function = getattr(importlib.import_module(module), name)
-    connection.send(None)  # ready
-    while True:
-        try:
-            arguments = connection.recv()
-        except EOFError:
-            return
-        try:
-            connection.send(float(function(*arguments)))
-        except Exception as error:
-            connection.send(f"{type(error).__name__}: {error}")
+    try:
+        function = _load(target)
+    except Exception as error:
+        connection.send(_account(error))
+        return
+    connection.send(None)
+    with contextlib.suppress(EOFError):
+        while True:
+            connection.send([_answer(function, arguments) for arguments in connection.recv()])
 
 
 if __name__ == "__main__":

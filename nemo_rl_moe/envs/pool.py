@@ -1,4 +1,4 @@
-"""Score in processes that can be killed, since a verifier may hang on what a model writes."""
+"""Score in processes that can be killed, since a reward may hang on what a model writes."""
 
 import os
 import subprocess
@@ -13,6 +13,9 @@ from typing import Any, Literal
 from nemo_rl_moe.errors import RunError
 
 _START_SECONDS = 120
+_MESSAGE_SECONDS = 0.01  # quick calls travel together, in about this much work
+# A function that fails so often in a row is broken, and waiting for the rest would only waste the cluster.
+_FAILURES_IN_A_ROW, _FAILURES_FROM_THE_START = 64, 8
 
 
 @dataclass(frozen=True)
@@ -27,11 +30,13 @@ class _Scorer:
         self.connection, theirs = Pipe()
         command = [sys.executable, "-m", "nemo_rl_moe.envs.child", str(theirs.fileno()), str(os.getpid()), target]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
-        self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, env=environment)
+        # What a reward prints must not mix with a command's JSON.
+        streams: Any = {"stdin": subprocess.DEVNULL, "stdout": 2}
+        self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()], env=environment, **streams)
         theirs.close()
         self.ready = False
-        self.task: int | None = None
-        self.deadline = time.monotonic() + _START_SECONDS
+        self.tasks: list[int] = []
+        self.since = time.monotonic()
 
     def end(self) -> None:
         self.process.kill()
@@ -40,49 +45,81 @@ class _Scorer:
 
 
 class ScoringPool:
-    """Runs `module:function`. A process that passes the deadline or dies is replaced."""
+    """Runs `target`, as `child` takes it. A process that passes the deadline or dies is replaced."""
 
     def __init__(self, target: str, size: int, timeout: float) -> None:
         self.target, self.timeout = target, timeout
         self.scorers = [_Scorer(target) for _ in range(size)]
+        self.together, self.in_a_row, self.has_worked, self.aborted = 1, 0, False, False
+
+    def await_start(self) -> None:
+        """Raises RunError where the function cannot be loaded."""
+        while starting := [scorer for scorer in self.scorers if not scorer.ready]:
+            self._hear(starting[0], starting[0].connection.poll(_START_SECONDS))
 
     def map(self, tasks: Sequence[tuple[Any, ...]]) -> list[Verdict]:
-        waiting, verdicts = deque(range(len(tasks))), dict[int, Verdict]()
+        waiting, suspects, verdicts = deque(range(len(tasks))), deque[int](), dict[int, Verdict]()
         while len(verdicts) < len(tasks):
+            size = min(self.together, -(-len(waiting) // len(self.scorers)))
             for scorer in self.scorers:
-                if scorer.ready and scorer.task is None and waiting:
-                    self._assign(scorer, waiting.popleft(), tasks)
-            busy = [scorer for scorer in self.scorers if scorer.task is not None or not scorer.ready]
-            patience = max(min(scorer.deadline for scorer in busy) - time.monotonic(), 0)
+                queue, count = (suspects, 1) if suspects else (waiting, min(size, len(waiting)))
+                if scorer.ready and not scorer.tasks and count:
+                    self._assign(scorer, [queue.popleft() for _ in range(count)], tasks)
+            busy = [scorer for scorer in self.scorers if scorer.tasks or not scorer.ready]
+            patience = max(min(map(self._deadline, busy)) - time.monotonic(), 0)
             answered = wait([scorer.connection for scorer in busy], patience)
             for scorer in busy:
-                if scorer.connection in answered or time.monotonic() >= scorer.deadline:
-                    task, verdict = scorer.task, self._hear(scorer, scorer.connection in answered)
-                    if task is not None:
-                        verdicts[task] = verdict
+                if scorer.connection in answered or time.monotonic() >= self._deadline(scorer):
+                    held, heard = scorer.tasks, self._hear(scorer, scorer.connection in answered)
+                    if len(heard) == len(held):
+                        verdicts |= zip(held, map(self._counted, heard), strict=True)
+                    else:
+                        suspects += held  # one of them stopped the process; alone, each gets its own verdict
         return [verdicts[task] for task in range(len(tasks))]
 
-    def _assign(self, scorer: _Scorer, task: int, tasks: Sequence[tuple[Any, ...]]) -> None:
-        scorer.task, scorer.deadline = task, time.monotonic() + self.timeout
+    def _deadline(self, scorer: _Scorer) -> float:
+        return scorer.since + (self.timeout if scorer.ready else _START_SECONDS)
+
+    def _assign(self, scorer: _Scorer, chosen: list[int], tasks: Sequence[tuple[Any, ...]]) -> None:
+        scorer.tasks, scorer.since = chosen, time.monotonic()
         try:
-            scorer.connection.send(tasks[task])
+            scorer.connection.send([tasks[task] for task in chosen])
         except OSError:
             scorer.process.kill()  # it died while idle, which `_hear` will find
 
-    def _hear(self, scorer: _Scorer, answered: bool) -> Verdict:
-        verdict = Verdict(0.0, "timeout", f"no verdict in {self.timeout:g} s")
-        if answered:
-            try:
-                answer = scorer.connection.recv()
-                scorer.ready, scorer.task = True, None
-                return Verdict(0.0, "error", answer) if isinstance(answer, str) else Verdict(answer or 0.0)
-            except (EOFError, OSError):
-                verdict = Verdict(0.0, "error", "the scoring process died")
+    def _hear(self, scorer: _Scorer, answered: bool) -> list[Verdict]:
+        """A verdict for each of its tasks, or a single one on the process."""
+        verdict = Verdict(0.0, "timeout", f"no answer in {self.timeout if scorer.ready else _START_SECONDS:g} s")
+        try:
+            answers = scorer.connection.recv() if answered else verdict.detail
+            if not isinstance(answers, str):
+                if answers:
+                    self.together = max(int(_MESSAGE_SECONDS * len(answers) / (time.monotonic() - scorer.since)), 1)
+                scorer.ready, scorer.tasks = True, []
+                return [Verdict(0.0, "error", a) if isinstance(a, str) else Verdict(a) for a in answers or []]
+            verdict = Verdict(0.0, "timeout", answers)
+        except (EOFError, OSError):
+            verdict = Verdict(0.0, "error", "the scoring process died")
         scorer.end()
-        if not scorer.ready:
-            raise RunError(f"The reward {self.target} could not be started.")
+        if self.aborted or not scorer.ready:
+            raise RunError(f"The reward {self.target} could not be started: {verdict.detail}")
         self.scorers[self.scorers.index(scorer)] = _Scorer(self.target)
+        return [verdict]
+
+    def _counted(self, verdict: Verdict) -> Verdict:
+        self.in_a_row = self.in_a_row + 1 if verdict.failure else 0
+        self.has_worked |= not verdict.failure
+        if self.in_a_row >= (_FAILURES_IN_A_ROW if self.has_worked else _FAILURES_FROM_THE_START):
+            raise RunError(
+                f"The reward {self.target} failed {self.in_a_row} times in a row, last with: {verdict.detail}"
+            )
         return verdict
+
+    def abort(self) -> None:
+        """Makes a `map` on another thread raise."""
+        self.aborted = True
+        for scorer in self.scorers:
+            scorer.process.kill()
 
     def close(self) -> None:
         for scorer in self.scorers:

@@ -1,56 +1,101 @@
-"""Give each completion the reward that its prompt's source names."""
+"""Give each completion the rewards that its prompt's source names, on a thread of their own."""
 
 import math
 import os
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from nemo_rl_moe.batch import Prompt
-from nemo_rl_moe.config.schema.data import EnvConfig
-from nemo_rl_moe.envs import rewards
+from nemo_rl_moe.config.datasets import sources
+from nemo_rl_moe.config.loading import LoadedRecipe
+from nemo_rl_moe.config.rewards import MATH, Reward, rewards_of
+from nemo_rl_moe.envs import rewards as built_in
 from nemo_rl_moe.envs.pool import ScoringPool, Verdict
-from nemo_rl_moe.errors import RunError
+from nemo_rl_moe.errors import RecipeError, RunError
 
-# A verifier that fails this often in a row is broken, and training on its zeros would only do harm.
-_MOST_FAILURES_IN_A_ROW = 64
+Sample = tuple[Prompt, str]
+Verdicts = dict[Reward, Verdict]
+
+_FEWEST_TO_CONDEMN = 4  # a smaller batch may fail whole by chance
 
 
 class Scorer:
-    def __init__(self, cfg: EnvConfig, names: Collection[str]) -> None:
-        verifier = cfg["math"]
-        self.pools: dict[str, ScoringPool] = {}
-        if "math" in names:
-            target, size = (
-                f"nemo_rl_moe.envs.verifiers:{verifier['math_verify_impl']}",
-                min(verifier["num_workers"], os.cpu_count() or 1),
-            )
-            self.pools["math"] = ScoringPool(target, size, verifier["timeout_seconds"])
+    def __init__(self, recipe: LoadedRecipe, say: Callable[[str], None]) -> None:
+        self.say, self.pools = say, dict[str, ScoringPool]()
         self.failures: Counter[str] = Counter()  # by kind, until the loop takes them
-        self.in_a_row = 0
+        self.warned: set[tuple[str, str]] = set()
+        self.thread = ThreadPoolExecutor(1, "rewards")
+        named = [r for source in sources(recipe, "train") + sources(recipe, "validation") for r in rewards_of(source)]
+        for reward in named:
+            if (reward.is_own or reward.function == MATH) and reward.function not in self.pools:
+                size = min(reward.workers, os.cpu_count() or 1)
+                self.pools[reward.function] = ScoringPool(_target(reward, recipe), size, reward.timeout)
+        for reward in (reward for reward in named if reward.is_own):
+            try:
+                self.pools[reward.function].await_start()
+            except RunError as error:
+                self.close()
+                raise RecipeError([recipe.finding("error", reward.key, str(error))]) from None
 
-    def score(self, samples: Sequence[tuple[Prompt, str]]) -> list[float]:
-        verdicts: dict[int, Verdict] = {}
-        for name in {prompt.reward for prompt, _ in samples}:
-            tasks = {i: (text, prompt.answer) for i, (prompt, text) in enumerate(samples) if prompt.reward == name}
-            if name in self.pools:
-                verdicts |= zip(tasks, self.pools[name].map(list(tasks.values())), strict=True)
+    def begin(self, samples: Sequence[Sample]) -> Future[list[Verdicts]]:
+        """Returns at once, so that generation can go on."""
+        return self.thread.submit(self._judge, samples)
+
+    def _judge(self, samples: Sequence[Sample]) -> list[Verdicts]:
+        verdicts: list[Verdicts] = [{} for _ in samples]
+        for reward, indices in _by_reward(prompt.rewards for prompt, _ in samples).items():
+            chosen = (samples[index] for index in indices)
+            tasks = [(p.question, text, p.row) if reward.is_own else (text, p.answer) for p, text in chosen]
+            if reward.function in self.pools:
+                found = self.pools[reward.function].map(tasks)
             else:
-                verdicts |= {i: Verdict(getattr(rewards, name)(*task)) for i, task in tasks.items()}
-        return [self._accept(verdicts[index], *sample) for index, sample in enumerate(samples)]
+                found = [Verdict(getattr(built_in, reward.function)(*task)) for task in tasks]
+            for index, verdict in zip(indices, found, strict=True):
+                verdicts[index][reward] = verdict
+        return verdicts
 
-    def _accept(self, verdict: Verdict, prompt: Prompt, text: str) -> float:
+    def accept(self, samples: Sequence[Sample], verdicts: Sequence[Verdicts]) -> list[float]:
+        """A whole batch's weighted sums. Raises RunError rather than let a broken reward's zeros be trained on."""
+        for reward, indices in _by_reward(verdicts).items():
+            for index in indices:
+                self._check(reward, verdicts[index][reward], *samples[index])
+            if len(indices) >= _FEWEST_TO_CONDEMN and all(verdicts[index][reward].failure for index in indices):
+                raise RunError(
+                    f"The reward {reward.function} failed on all {len(indices)} completions of a batch, last for "
+                    f"{samples[indices[-1]][0].place}: {verdicts[indices[-1]][reward].detail}"
+                )
+        return [sum(reward.weight * verdict.reward for reward, verdict in each.items()) for each in verdicts]
+
+    def _check(self, reward: Reward, verdict: Verdict, prompt: Prompt, text: str) -> None:
         if not math.isfinite(verdict.reward):
-            raise RunError(f"The reward {prompt.reward} is {verdict.reward} for {prompt.place}, on {text[:200]!r}.")
-        self.in_a_row = self.in_a_row + 1 if verdict.failure else 0
+            raise RunError(f"The reward {reward.function} is {verdict.reward} for {prompt.place}, on {text[:200]!r}.")
         if verdict.failure:
             self.failures[verdict.failure] += 1
-        if self.in_a_row >= _MOST_FAILURES_IN_A_ROW:
-            raise RunError(
-                f"The reward {prompt.reward} failed {self.in_a_row} times in a row, "
-                f"last for {prompt.place}: {verdict.detail}"
-            )
-        return verdict.reward
+            if (reward.function, verdict.failure) not in self.warned:
+                self.warned.add((reward.function, verdict.failure))
+                self.say(
+                    f"warning: the reward {reward.function} failed for {prompt.place}: {verdict.detail}. "
+                    f"That scores 0; train/reward_{verdict.failure}s counts further cases."
+                )
 
     def close(self) -> None:
         for pool in self.pools.values():
+            pool.abort()
+        self.thread.shutdown(cancel_futures=True)
+        for pool in self.pools.values():
             pool.close()
+
+
+def _by_reward(named: Iterable[Iterable[Reward]]) -> dict[Reward, list[int]]:
+    indices = defaultdict(list)
+    for index, rewards in enumerate(named):
+        for reward in rewards:
+            indices[reward].append(index)
+    return indices
+
+
+def _target(reward: Reward, recipe: LoadedRecipe) -> str:
+    if reward.function == MATH:
+        return f"nemo_rl_moe.envs.verifiers:{recipe.settings['env']['math']['math_verify_impl']}"
+    return f"{reward.file}:{reward.function.rpartition(':')[2]}" if reward.file else reward.function

@@ -1,4 +1,4 @@
-"""A run's folder: `metrics.jsonl`, one object a step, and `recipe.yaml`."""
+"""A run's folder: the metrics and sample completions of each step, the latest load on the experts, and the recipe."""
 
 import contextlib
 import itertools
@@ -6,7 +6,7 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,8 @@ import yaml
 from nemo_rl_moe.errors import RunError
 
 FORMAT_VERSION = 1
-METRICS, RECIPE, FAILURE = "metrics.jsonl", "recipe.yaml", "failure.txt"
+METRICS, SAMPLES, LOAD = "metrics.jsonl", "samples.jsonl", "expert_load.json"
+RECIPE, FAILURE = "recipe.yaml", "failure.txt"
 
 
 def recipe_text(recipe: Mapping[str, Any]) -> str:
@@ -33,30 +34,45 @@ class RunLog:
         Where that drops any line, the earlier files are first copied into `earlier-N/`, which is returned.
         """
         try:
-            lines = self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else []
-            kept = [line for line in lines if _step_of(line) < last.get("step", 0)] + [_line(last)] * bool(last)
+            lines, step = self._lines(METRICS), last.get("step", 0)
+            kept = [line for line in lines if _step_of(line) < step] + [_line(last)] * bool(last)
             copies = self._copy_aside() if set(lines) - set(kept) else None
-            (draft := self.path.with_suffix(".new")).write_bytes(b"".join(kept))
-            os.replace(draft, self.path)
+            self._replace(METRICS, kept)
+            self._replace(SAMPLES, [line for line in self._lines(SAMPLES) if last and _step_of(line) <= step])
+            if not last:
+                (self.folder / LOAD).unlink(missing_ok=True)
             (self.folder / RECIPE).write_text(recipe_text(recipe), encoding="utf-8")
         except OSError as error:
             raise RunError(f"{self.folder} cannot be written: {error.strerror}.") from None
         return copies
 
+    def _lines(self, name: str) -> list[bytes]:
+        return path.read_bytes().splitlines(keepends=True) if (path := self.folder / name).exists() else []
+
+    def _replace(self, name: str, lines: Sequence[bytes]) -> None:
+        (draft := self.folder / f"{name}.new").write_bytes(b"".join(lines))
+        os.replace(draft, self.folder / name)
+
     def _copy_aside(self) -> Path:
         copies = next(path for n in itertools.count(1) if not (path := self.folder / f"earlier-{n}").exists())
         copies.mkdir()
-        for name in (METRICS, RECIPE):
+        for name in (METRICS, SAMPLES, LOAD, RECIPE):
             if (self.folder / name).exists():
                 shutil.copyfile(self.folder / name, copies / name)
         return copies
 
-    def write(self, metrics: Mapping[str, Any]) -> None:
+    def write(
+        self, metrics: Mapping[str, Any], samples: Sequence[Mapping[str, Any]], load: Mapping[int, list[int]]
+    ) -> None:
+        """`load` has the step's tokens on each expert, by layer."""
         try:
-            with self.path.open("ab") as file:
-                file.write(_line(metrics))
+            for name, objects in ((METRICS, [metrics]), (SAMPLES, samples)):
+                with (self.folder / name).open("ab") as file:
+                    file.writelines(map(_line, objects))
+            if load:
+                self._replace(LOAD, [_line({"step": metrics["step"], "layers": load})])
         except OSError as error:
-            raise RunError(f"{self.path} cannot be written: {error.strerror}.") from None
+            raise RunError(f"{self.folder} cannot be written: {error.strerror}.") from None
 
     def keep_failure(self, details: str) -> Path:
         with contextlib.suppress(OSError), (self.folder / FAILURE).open("a", encoding="utf-8") as file:

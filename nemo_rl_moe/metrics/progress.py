@@ -1,28 +1,35 @@
 """The terminal: a bar where there is one, and a line now and then in a log file."""
 
-import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from nemo_rl_moe.batch import Group
+from nemo_rl_moe.errors import inert
+
 _LINE_SECONDS = 5.0
 
 
 class Display:
-    def __init__(self, quiet: bool = False) -> None:
-        self.console = Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    def __init__(self, quiet: bool = False, to_stderr: bool = False) -> None:
+        self.console = Console(
+            quiet=quiet, stderr=to_stderr, markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
         columns = (TextColumn("step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"))
         self.bar = Progress(*columns, console=self.console, disable=quiet or not self.console.is_terminal)
         self.task = self.bar.add_task("")
         self.total, self.done, self.started, self.last_line = 0, 0, 0.0, 0.0
 
     def say(self, text: str) -> None:
-        """Model and user text must not steer the terminal, so control characters are spelled out."""
-        self.console.print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda m: ascii(m[0])[1:-1], text))
+        self.console.print(inert(text))
+
+    def samples(self, groups: Sequence[Group]) -> None:
+        for group in groups:
+            self.say(f"--- {group.prompt.text}{group.texts[0]}\n--- reward {group.rewards[0]:.3g}")
 
     def start(self, total: int, completed: int) -> None:
         self.total, self.done, self.started = total, 0, time.monotonic()

@@ -23,6 +23,11 @@ def places_of(counts: Tensor, starts: Tensor, total: int) -> Tensor:
     return torch.arange(total, device=counts.device) + shifts.repeat_interleave(counts, output_size=total)
 
 
+def placed(rows: Tensor, places: Tensor, size: int) -> Tensor:
+    """The padding lies inside the experts' groups, so it is zero. index_copy would keep `rows` for its backward."""
+    return rows.new_zeros(size, *rows.shape[1:]).index_put_((places,), rows)
+
+
 @dataclass(frozen=True)
 class Table:
     """Where a dispatch put each rank's rows. It can send further tensors the same way."""
@@ -37,9 +42,7 @@ class Table:
     size: int
 
     def send(self, rows: Tensor) -> Tensor:
-        """The padding lies inside the experts' groups, so it is zero."""
-        arrived = all_to_all(self.group, rows, self.received, self.sent)
-        return arrived.new_zeros(self.size, *rows.shape[1:]).index_copy(0, self.places, arrived)
+        return placed(all_to_all(self.group, rows, self.received, self.sent), self.places, self.size)
 
 
 def dispatch(rows: Tensor, in_splits: Tensor, group: dist.ProcessGroup, major_align: int = 1) -> tuple[Tensor, Table]:

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from nemo_rl_moe.moe import mxfp8, native
-from nemo_rl_moe.moe.exchange import aligned_lengths, places_of
+from nemo_rl_moe import native
+from nemo_rl_moe.moe import mxfp8
+from nemo_rl_moe.moe.exchange import aligned_lengths, placed, places_of
 from nemo_rl_moe.moe.grouped import grouped_product
 
 
@@ -48,7 +49,7 @@ class RaggedExperts(nn.Module):
         size, lengths = (len(rows) // self.align + len(counts)) * self.align, aligned_lengths(counts, self.align)
         ends = lengths.cumsum(0, dtype=torch.int32)
         places, ends[-1] = places_of(counts, ends - lengths, len(rows)), size
-        rows, probs = (x.new_zeros(size, *x.shape[1:]).index_copy(0, places, x) for x in (rows, probs))
+        rows, probs = placed(rows, places, size), placed(probs, places, size)
         return self._compute(rows, ends, probs).index_select(0, places), None
 
     def _compute(self, rows: Tensor, ends: Tensor, probs: Tensor) -> Tensor:

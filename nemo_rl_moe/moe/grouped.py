@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_rl_moe.moe import native
+from nemo_rl_moe import native
 
 _ALIGNMENT_BYTES = 16
 
@@ -52,10 +52,15 @@ def first_columns(result: Tensor, width: int) -> Tensor:
     return result if result.shape[1] == width else result[:, :width]
 
 
+def _run(kernel: str, first: Tensor, second: Tensor, result: Tensor, ends: Tensor, weight: torch.Size) -> Tensor:
+    native.call(kernel, (first.contiguous(), second.contiguous(), result, ends), *weight, torch.get_num_threads())
+    return result
+
+
 def _native_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     if torch.is_grad_enabled():
         return _NativeProduct.apply(rows, weight, ends)
-    return native.run("forward", rows, weight, rows.new_empty(rows.shape[0], weight.shape[-2]), ends, weight.shape)
+    return _run("forward", rows, weight, rows.new_empty(rows.shape[0], weight.shape[-2]), ends, weight.shape)
 
 
 class _NativeProduct(torch.autograd.Function):
@@ -71,11 +76,11 @@ class _NativeProduct(torch.autograd.Function):
         of_rows = of_weight = None
         if ctx.needs_input_grad[0]:
             of_rows = gradient.new_empty(gradient.shape[0], weight.shape[-1])
-            native.run("input_gradient", gradient, weight, of_rows, ends, weight.shape)
+            _run("input_gradient", gradient, weight, of_rows, ends, weight.shape)
         if ctx.needs_input_grad[1]:
             # Straight into DDP's buffer where there is one. Told so, its hook drops what autograd hands it.
             buffer = ctx.marks.get("main_grad")
             ctx.marks["grad_added_to_main_grad"] = buffer is not None
             of_weight = weight.new_zeros(weight.shape) if buffer is None else buffer.detach()
-            native.run("add_weight_gradient", gradient, rows, of_weight, ends, weight.shape)
+            _run("add_weight_gradient", gradient, rows, of_weight, ends, weight.shape)
         return of_rows, of_weight, None

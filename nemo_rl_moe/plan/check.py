@@ -1,7 +1,7 @@
 """Every finding on a recipe, at once."""
 
 from nemo_rl_moe.errors import Finding, RecipeError
-from nemo_rl_moe.plan import layout_rules, model_rules, training_rules
+from nemo_rl_moe.plan import data_rules, layout_rules, model_rules, training_rules
 from nemo_rl_moe.plan.classification import classify
 from nemo_rl_moe.plan.plan import Plan
 
@@ -14,7 +14,8 @@ _FOR_ANY_MODEL = (
     training_rules.rewards,
     training_rules.loss,
     training_rules.optimizer,
-    training_rules.data,
+    data_rules.data,
+    data_rules.trackers,
 )
 _WITH_THE_SHAPE = (
     layout_rules.experts,
@@ -25,6 +26,7 @@ _WITH_THE_SHAPE = (
     model_rules.recomputation,
     model_rules.lora_targets,
     model_rules.lengths,
+    model_rules.cache_budget,
 )
 _ORDER = ("error", "unsupported", "warning", "note")
 

@@ -102,7 +102,22 @@ _IDLE: list[tuple[list[str], Callable[[Plan], Any], str]] = [
         lambda plan: not plan.fields["ddp.overlap_grad_reduce"],
         "overlap_grad_reduce is off",
     ),
-    (_under(CFG, "empty_unused_memory_level"), lambda plan: plan.get("cluster.device") == "cpu", "the device is cpu"),
+    (["logger.wandb"], lambda plan: not plan.get("logger.wandb_enabled"), "logger.wandb_enabled is false"),
+    (
+        ["logger.tensorboard"],
+        lambda plan: not plan.get("logger.tensorboard_enabled"),
+        "logger.tensorboard_enabled is false",
+    ),
+    (
+        _under(CFG, "optimizer.optimizer_offload_fraction"),
+        lambda plan: not plan.get(f"{CFG}.optimizer.optimizer_cpu_offload"),
+        "optimizer_cpu_offload is off",
+    ),
+    (
+        _under(CFG, "empty_unused_memory_level", "optimizer.optimizer_cpu_offload"),
+        lambda plan: plan.get("cluster.device") == "cpu",
+        "the device is cpu",
+    ),
 ]
 
 

@@ -11,6 +11,7 @@ FIELDS = {
     "ep": "expert_model_parallel_size",
     "etp": "expert_tensor_parallel_size",
 }
+ENDS = ("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage")
 
 
 @dataclass(frozen=True)
@@ -78,10 +79,13 @@ def stage_sizes(layers: int, stages: int, first: int | None, last: int | None) -
     return [size for size in (first, *[rest // max(middle, 1)] * middle, last) if size is not None]
 
 
-def cache_bytes_per_token(fields: Mapping[str, Any], layers: int) -> int:
-    """Keys and values of `layers` layers on one rank."""
-    heads = max(fields["num_query_groups"] // fields["tensor_model_parallel_size"], 1)
-    width = 2 * fields["kv_channels"]
-    if fields["multi_latent_attention"]:
-        width = fields["qk_head_dim"] + fields["qk_pos_emb_head_dim"] + fields["v_head_dim"]
-    return layers * heads * width * (2 if fields["bf16"] else 4)
+def even_split(layers: int, stages: int) -> tuple[int | None, int | None]:
+    """The first and last stage's sizes that leave the largest stage smallest. The last also holds the logits."""
+    if layers % stages == 0:
+        return None, None
+    options = []
+    for middle in range(1, layers // stages + 2):
+        ends = layers - middle * (stages - 2)
+        if ends >= 2 and (sizes := stage_sizes(layers, stages, ends - ends // 2, ends // 2)):
+            options.append((max(sizes), sizes[0], sizes[-1]))
+    return min(options)[1:]

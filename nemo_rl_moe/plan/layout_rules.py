@@ -7,11 +7,10 @@ from dataclasses import replace
 from nemo_rl_moe.errors import Finding
 from nemo_rl_moe.models.modules import is_moe_layer
 from nemo_rl_moe.plan.effective import CFG
-from nemo_rl_moe.plan.layout import FIELDS, stage_sizes
+from nemo_rl_moe.plan.layout import ENDS, FIELDS, even_split
 from nemo_rl_moe.plan.plan import Plan
 
 _WORDS = {"tp": "tensor", "cp": "context", "pp": "pipeline", "ep": "expert", "etp": "expert-tensor"}
-_ENDS = ("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage")
 
 
 def _divisors(number: int, below: int) -> list[int]:
@@ -108,29 +107,20 @@ def pipeline_split(plan: Plan) -> Iterator[Finding]:
         yield plan.at_field("num_layers", f"is more than the model's {plan.described_layers} layers.")
     if plan.stages is not None:
         return
-    ends = {name: plan.fields[name] for name in _ENDS if plan.fields[name] is not None}
+    ends = {name: plan.fields[name] for name in ENDS if plan.fields[name] is not None}
     if stages > layers:
         yield plan.at_field(FIELDS["pp"], f"is more than the model's {layers} layers. Use {layers} or fewer.")
         return
     rest, middle = layers - sum(ends.values()), stages - len(ends)
     taken = "".join(f" - {size}" for size in ends.values())
-    first, last = _even_split(layers, stages)
+    first, last = even_split(layers, stages)
     blamed = next((name for name in (FIELDS["pp"], *ends) if plan.backend[name].origin == "override"), None)
     yield plan.at_field(
         blamed or next(iter(ends), FIELDS["pp"]),
         f"does not split the model's {layers} layers over {stages} pipeline stage{'s' * (stages > 1)}.\n"
         f"  {f'{layers}{taken} = ' if ends else ''}{rest} layers are left for {max(middle, 0)} equal stages.\n"
-        f"  Use {_ENDS[0]}={first or 'null'} and {_ENDS[1]}={last or 'null'}.",
+        f"  Use {ENDS[0]}={first or 'null'} and {ENDS[1]}={last or 'null'}.",
     )
 
 
-def _even_split(layers: int, stages: int) -> tuple[int | None, int | None]:
-    """The first and last stage's sizes that leave the largest stage smallest. The last also holds the logits."""
-    if layers % stages == 0:
-        return None, None
-    options = []
-    for middle in range(1, layers // stages + 2):
-        ends = layers - middle * (stages - 2)
-        if ends >= 2 and (sizes := stage_sizes(layers, stages, ends - ends // 2, ends // 2)):
-            options.append((max(sizes), sizes[0], sizes[-1]))
-    return min(options)[1:]
+ALL = (rank_grids, sequence_parallelism, experts, heads_and_widths, pipeline_split)

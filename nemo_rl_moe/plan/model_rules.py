@@ -1,12 +1,13 @@
 """Rules on the router, recomputation, LoRA and lengths, which need the model's shape."""
 
+import importlib.util
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
 
 from nemo_rl_moe.errors import Finding
 from nemo_rl_moe.models.modules import is_adapted, matches, projections
+from nemo_rl_moe.plan.capacity import cache_bytes_per_token
 from nemo_rl_moe.plan.effective import CFG
-from nemo_rl_moe.plan.layout import cache_bytes_per_token
 from nemo_rl_moe.plan.plan import Plan
 from nemo_rl_moe.plan.switches import reasons_off
 
@@ -51,7 +52,8 @@ def expert_switches(plan: Plan) -> Iterator[Finding]:
     if fields["moe_expert_precision"]:
         if not fields["moe_grouped_gemm"]:
             yield plan.at_field("moe_expert_precision", f"needs grouped experts. Set {CFG}.moe_grouped_gemm=true.")
-        yield from plan.needs_extra(plan.backend["moe_expert_precision"].key, "torchao", "mxfp8")
+        if importlib.util.find_spec("torchao") is None:
+            yield plan.at_field("moe_expert_precision", "needs torchao. Install this package's [mxfp8] extra.")
         where = "on the CPU" if plan.get("cluster.device") == "cpu" else "on any GPU but SM100 (B200, GB200)"
         yield plan.at_field("moe_expert_precision", f"is emulated {where}: its numerics, but no speed.", "warning")
 
@@ -104,6 +106,15 @@ def lengths(plan: Plan) -> Iterator[Finding]:
             f"is past the model's {limit} positions.\n  Use {limit}, or extend them with policy.hf_config_overrides "
             "(rope_scaling, max_position_embeddings).",
         )
+    for token in plan.get("policy.generation.stop_token_ids") or []:
+        if token >= model.vocab_size:
+            yield plan.at(
+                "policy.generation.stop_token_ids", f"names {token}; the model has {model.vocab_size} tokens."
+            )
+
+
+def cache_budget(plan: Plan) -> Iterator[Finding]:
+    length = plan.get("policy.max_total_sequence_length")
     key = "policy.generation.mcore_generation_config.buffer_size_gb"
     per_token = cache_bytes_per_token(plan.fields, max(plan.stages or [1]))
     if (needed := per_token * (length + plan.longest_completion) / 2**30) > plan.get(key):
@@ -112,8 +123,3 @@ def lengths(plan: Plan) -> Iterator[Finding]:
             f"may not hold one prompt and one completion.\n  ({length} + {plan.longest_completion}) tokens x "
             f"{per_token} bytes = {needed:.3g} GiB. Raise it, or shorten the sequences.",
         )
-    for token in plan.get("policy.generation.stop_token_ids") or []:
-        if token >= model.vocab_size:
-            yield plan.at(
-                "policy.generation.stop_token_ids", f"names {token}; the model has {model.vocab_size} tokens."
-            )

@@ -1,6 +1,5 @@
 """A recipe together with its model and its effective backend values: what the rules and `explain` look at."""
 
-import importlib.util
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from nemo_rl_moe.errors import Finding, InputError, Level
 from nemo_rl_moe.models.model import Model, UnsupportedModel
 from nemo_rl_moe.models.source import HubUnavailable, ModelSource, find_model
 from nemo_rl_moe.plan.effective import CFG, Setting, effective_backend, values_of
-from nemo_rl_moe.plan.layout import Layout, stage_sizes
+from nemo_rl_moe.plan.layout import ENDS, Layout, stage_sizes
 
 MODEL_KEY = "policy.model_name"
 _OVERRIDES_KEY = "policy.hf_config_overrides"
@@ -55,8 +54,7 @@ class Plan:
 
     @property
     def stages(self) -> list[int] | None:
-        ends = (self.fields[f"num_layers_in_{end}_pipeline_stage"] for end in ("first", "last"))
-        return stage_sizes(self.fields["num_layers"], self.layout.pp, *ends)
+        return stage_sizes(self.fields["num_layers"], self.layout.pp, *(self.fields[name] for name in ENDS))
 
     @property
     def described_layers(self) -> int:
@@ -92,10 +90,6 @@ class Plan:
     def at(self, key: str, text: str, level: Level = "error") -> Finding:
         """A finding that opens with the key and its value."""
         return self.recipe.finding(level, key, f"{key} = {show(self.get(key))} {text}")
-
-    def needs_extra(self, key: str, module: str, extra: str) -> Iterator[Finding]:
-        if importlib.util.find_spec(module) is None:
-            yield self.at(key, f"needs {module}. Install it, or this package with its [{extra}] extra.")
 
     def at_field(self, name: str, text: str, level: Level = "error") -> Finding:
         """A finding on a backend field, placed at the key that set it or that could."""

@@ -1,17 +1,11 @@
-"""Rules on batch sizes, the loss, the optimizer and the data, which hold for any model."""
+"""Rules on batch sizes, the loss and the optimizer, which hold for any model."""
 
-import os
 from collections.abc import Iterator
 
-from nemo_rl_moe.config.datasets import DATASETS, DIGIT_REVERSAL, OWN_DATA, REWARDS, Source, sources
-from nemo_rl_moe.config.keys import lookup
 from nemo_rl_moe.config.validation import show
-from nemo_rl_moe.errors import Finding, did_you_mean
-from nemo_rl_moe.models.source import is_hub_name
+from nemo_rl_moe.errors import Finding
 from nemo_rl_moe.plan.effective import CFG
 from nemo_rl_moe.plan.plan import Plan
-
-_FILE_ENDINGS = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet", ".txt", ".gz")
 
 
 def batch_sizes(plan: Plan) -> Iterator[Finding]:
@@ -131,6 +125,10 @@ def optimizer(plan: Plan) -> Iterator[Finding]:
         )
     if fields["optimizer.optimizer"] == "sgd" and fields["optimizer.use_distributed_optimizer"]:
         yield plan.at_field("optimizer.optimizer", "cannot be sharded. Set optimizer.use_distributed_optimizer=false.")
+    if plan.get(f"{CFG}.optimizer.optimizer_cpu_offload") and not plan.get(
+        f"{CFG}.optimizer.optimizer_offload_fraction"
+    ):
+        yield plan.at(f"{CFG}.optimizer.optimizer_offload_fraction", "offloads nothing. Set it to 1.", "warning")
     exchanged = plan.get(f"{CFG}.pipeline_dtype")
     if exchanged not in (None, fields["params_dtype"]):
         yield plan.at(f"{CFG}.pipeline_dtype", f"differs from policy.precision, {fields['params_dtype']}. Use that.")
@@ -138,54 +136,3 @@ def optimizer(plan: Plan) -> Iterator[Finding]:
     if both and plan.get("policy.max_grad_norm") != fields["optimizer.clip_grad"]:
         clip = f"{CFG}.optimizer.clip_grad = {fields['optimizer.clip_grad']}"
         yield plan.at("policy.max_grad_norm", f"has no effect: {clip} wins. State one of them.", "warning")
-
-
-def data(plan: Plan) -> Iterator[Finding]:
-    recipe = plan.recipe
-    train, validation = sources(recipe, "train"), sources(recipe, "validation")
-    if not train and not any(finding.key.startswith("data") for finding in recipe.findings):
-        yield recipe.finding("error", "data.train", "data.train is required: give it a dataset_name or a data_path.")
-    seen: list[Finding] = []
-    for source in train + validation:
-        seen += [finding for finding in _source(plan, source) if finding not in seen]
-    yield from seen
-    for name in ("dataset_name", "prompt_file", "system_prompt_file"):
-        if train and (stated := lookup(recipe.values, f"data.{name}", ...)) is not ...:
-            yield _misplaced(plan, name, stated, train[0])
-    if not validation and not any(source.config.get("split_validation_size") for source in train):
-        for key in ("grpo.val_period", "grpo.val_at_start", "grpo.val_at_end"):
-            if plan.get(key) > 0:
-                advice = "Set data.validation, or data.train.split_validation_size."
-                yield plan.at(key, f"has no effect: there is no validation data. {advice}", "warning")
-
-
-def _misplaced(plan: Plan, name: str, stated: object, source: Source) -> Finding:
-    used, key = source.config.get(name), source.key(name)
-    place = plan.recipe.source(key) or "not stated"
-    return plan.recipe.finding(
-        "note" if used == stated else "warning",
-        f"data.{name}",
-        f"data.{name} = {show(stated)} has no effect, as nothing reads it there.\n"
-        f"  The run would use {key} = {show(used)} ({place}). State it under that key.",
-    )
-
-
-def _source(plan: Plan, source: Source) -> Iterator[Finding]:
-    config = source.config
-    if source.name not in DATASETS:
-        hint = did_you_mean(source.name, DATASETS) or f" For your own, use {OWN_DATA} with a data_path."
-        yield plan.at(source.key("dataset_name"), f"is not one of {', '.join(DATASETS)}.{hint}", "unsupported")
-    if source.reward not in REWARDS:
-        yield plan.at(source.key("env_name"), f"is not built. The rewards are {', '.join(REWARDS)}.", "unsupported")
-    path = config.get("data_path")
-    if source.name == OWN_DATA and not path:
-        key = source.key("data_path")
-        yield plan.recipe.finding("error", key, f"{key} is required for {OWN_DATA}: name a file or a hub data set.")
-    if source.name == DIGIT_REVERSAL and path:
-        yield plan.at(source.key("data_path"), f"is not read by {DIGIT_REVERSAL}. Set dataset_name={OWN_DATA} too.")
-    on_hub = path and "/" in path and is_hub_name(path) and not path.lower().endswith(_FILE_ENDINGS)
-    for name in ("prompt_file", "system_prompt_file", *([] if on_hub else ["data_path"])):
-        if config.get(name):
-            found = plan.recipe.find_file(source.key(name))
-            if found is None or os.path.isdir(found):
-                yield plan.at(source.key(name), "is not a file, from the working folder or from the recipe's.")

@@ -2,20 +2,21 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from nemo_rl_moe.batch import Branches, Ranks, Shard, StepReport
 from nemo_rl_moe.plan.spec import PolicySpec
-from nemo_rl_moe.policy.packing import part_of, share_step
+from nemo_rl_moe.policy.packing import chosen_of, part_of, share_step
 
 
 @dataclass(frozen=True)
 class Trained:
     metrics: dict[str, Any]  # means over the optimizer steps
     gradients: list[list[Shard]]  # of each optimizer step, where they were asked for
+    expert_load: dict[int, list[int]]  # tokens, by layer
 
 
 class PolicyClient:
@@ -31,8 +32,9 @@ class PolicyClient:
         names = dict.fromkeys(name for metrics in each for name in metrics)
         metrics: dict[str, Any] = {name: float(np.mean([m[name] for m in each if name in m])) for name in names}
         metrics["skipped_steps"] = sum(reports[0].skipped for reports in by_step)
-        metrics |= self._load_metrics([report for reports in by_step for report in reports])
-        return Trained(metrics, [[shard for report in reports for shard in report.gradients] for reports in by_step])
+        load = _expert_load([report for reports in by_step for report in reports])
+        gradients = [[shard for report in reports for shard in report.gradients] for reports in by_step]
+        return Trained(metrics | self._load_metrics(load), gradients, load)
 
     def _optimizer_batches(self, groups: Sequence[Branches]) -> Iterator[list[Branches]]:
         """Consecutive runs of `train_global_batch_size` sequences, less those that get no loss."""
@@ -45,27 +47,23 @@ class PolicyClient:
                 for group, start in zip(groups, starts, strict=False)
             ]
             if self.spec.settings["grpo"]["overlong_filtering"]:
-                parts = list(map(_finished_only, parts))
+                parts = [chosen_of(part, [not each.truncated for each in part.completions]) for part in parts]
             yield [part for part in parts if part.completions]
 
-    def _load_metrics(self, reports: Sequence[StepReport]) -> dict[str, Any]:
-        loads = [report.expert_load for report in reports if report.expert_load is not None]
-        load = np.sum(loads, axis=0) if loads else np.zeros((0, 0))
-        layers = np.flatnonzero(load.sum(axis=1))
-        if not len(layers):
+    def _load_metrics(self, load: dict[int, list[int]]) -> dict[str, Any]:
+        if not load:
             return {}
-        relative = load[layers] / load[layers].mean(axis=1, keepdims=True)
+        counts = np.array(list(load.values()))
+        relative = counts / counts.mean(axis=1, keepdims=True)
         metrics = {"expert_load_max": float(relative.max()), "experts_unused": float((relative == 0).mean())}
         if self.spec.settings["policy"]["megatron_cfg"]["moe_per_layer_logging"]:
-            return metrics | {f"expert_load/layer_{layer}": load[layer].astype(int).tolist() for layer in layers}
+            return metrics | {f"expert_load/layer_{layer}": each for layer, each in load.items()}
         return metrics
 
 
-def _finished_only(group: Branches) -> Branches:
-    kept = [index for index, completion in enumerate(group.completions) if not completion.truncated]
-    return replace(
-        group, completions=[group.completions[i] for i in kept], advantages=[group.advantages[i] for i in kept]
-    )
+def _expert_load(reports: Sequence[StepReport]) -> dict[int, list[int]]:
+    loads = [report.expert_load for report in reports if report.expert_load is not None]
+    return {layer: row.astype(int).tolist() for layer, row in enumerate(np.sum(loads, 0) if loads else []) if row.any()}
 
 
 def _step_metrics(reports: Sequence[StepReport]) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import compress
 
 from nemo_rl_moe.batch import Branches, Microbatch, StepShare, Totals
 from nemo_rl_moe.plan.spec import PolicySpec
@@ -20,14 +21,25 @@ def share_step(groups: Sequence[Branches], spec: PolicySpec) -> list[StepShare]:
         spec.settings["loss_fn"]["reference_policy_kl_penalty"] or spec.balancing or spec.fields["moe_z_loss_coeff"]
     ):
         # Nothing else in the loss needs a sequence whose advantage is 0.
-        trained = [group for group in groups if any(group.advantages)]
-        observed = [group for group in groups if not any(group.advantages)]
+        parts = [part for group in groups for part in _split_off_zeros(group)]
+        trained = [part for part in parts if any(part.advantages)]
+        observed = [part for part in parts if not any(part.advantages)]
     shares = zip(_microbatches(trained, spec, at_least=1), _microbatches(observed, spec, at_least=0), strict=True)
     return [StepShare(first, second, totals) for first, second in shares]
 
 
 def part_of(group: Branches, start: int, stop: int) -> Branches:
     return replace(group, completions=group.completions[start:stop], advantages=group.advantages[start:stop])
+
+
+def chosen_of(group: Branches, kept: Sequence[bool]) -> Branches:
+    return Branches(group.prompt, list(compress(group.completions, kept)), list(compress(group.advantages, kept)))
+
+
+def _split_off_zeros(group: Branches) -> list[Branches]:
+    """Where sparing their backward pass saves more tokens than a second copy of the prompt costs."""
+    zeros, others = (chosen_of(group, [bool(a) == want for a in group.advantages]) for want in (False, True))
+    return [others, zeros] if others.completions and zeros.length > 2 * len(group.prompt) else [group]
 
 
 class _Budget:

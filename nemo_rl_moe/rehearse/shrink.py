@@ -10,13 +10,13 @@ from nemo_rl_moe.models.families import families
 from nemo_rl_moe.models.model import TINY
 from nemo_rl_moe.models.source import RANDOM
 from nemo_rl_moe.plan.effective import CFG
-from nemo_rl_moe.plan.layout import FIELDS, Layout
+from nemo_rl_moe.plan.layout import ENDS, FIELDS, Layout
 from nemo_rl_moe.plan.plan import Plan
 
 MOST_RANKS = 8
 STEPS = 3
 _PROMPTS, _GENERATIONS, _NEW_TOKENS = 4, 4, 6
-_ENDS = [f"{CFG}.num_layers_in_{end}_pipeline_stage" for end in ("first", "last")]
+_ENDS = [f"{CFG}.{name}" for name in ENDS]
 
 
 def as_overrides(values: Mapping[str, Any]) -> list[str]:

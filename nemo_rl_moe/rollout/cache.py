@@ -2,36 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nemo_rl_moe import native
 from nemo_rl_moe.backend.attention import Attend
 from nemo_rl_moe.backend.spans import Span, SpanAttention
-
-
-@dataclass(frozen=True)
-class Capacity:
-    prompts: int
-    prompt_tokens: int
-    sequences: int
-    new_tokens: int
-
-    @classmethod
-    def within(cls, tokens: int, wanted: "Capacity", group: int) -> "Capacity":
-        """As many of the wanted sequences as fit in `tokens`, with room for the prompts that keep them busy."""
-
-        def holding(sequences: int) -> "Capacity":
-            prompts = min(wanted.prompts, sequences, 2 * -(-sequences // group))
-            return cls(prompts, wanted.prompt_tokens, sequences, wanted.new_tokens)
-
-        options = map(holding, range(wanted.sequences, 1, -1))
-        return next((option for option in options if option.tokens <= tokens), holding(1))
-
-    @property
-    def tokens(self) -> int:
-        return self.prompts * self.prompt_tokens + self.sequences * self.new_tokens
+from nemo_rl_moe.plan.capacity import Capacity
 
 
 @dataclass(frozen=True)
@@ -79,9 +59,10 @@ class KVCache:
 
     def decode(self, readers: Sequence[Reader]) -> Attend:
         """Attention of one new token a reader over its prompt and its own tokens. Further rows are padding."""
-        slot, length, member, cached = self._tensor(
-            [[r.prompt_slot, r.prompt_length, r.member, r.cached] for r in readers]
-        ).T
+        table = self._tensor([[r.prompt_slot, r.prompt_length, r.member, r.cached] for r in readers])
+        if native.serves(next(iter(self.own.values()))[0]):
+            return partial(self._attend_natively, table)
+        slot, length, member, cached = table.T
         count, rows = len(readers), torch.arange(len(readers), device=self.device)
         slots, members = 1 + max(r.prompt_slot for r in readers), 1 + max(r.member for r in readers)
         longest, newest = max(r.prompt_length for r in readers), 1 + max(r.cached for r in readers)
@@ -108,6 +89,17 @@ class KVCache:
             return F.pad(output.flatten(1, 2), (0, 0, 0, 0, 0, len(query) - count))
 
         return attend
+
+    def _attend_natively(
+        self, readers: Tensor, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
+    ) -> Tensor:
+        (_, heads, key_width), value_width = key.shape, value.shape[2]
+        result, new = query.new_zeros(*query.shape[:2], value_width), map(Tensor.contiguous, (query, key, value))
+        tensors = *new, *self.prompts[layer], *self.own[layer], readers, query.new_full((), scale), result
+        sizes = readers.shape[0], heads, query.shape[1] // heads, key_width, value_width
+        rooms = self.capacity.prompt_tokens, self.capacity.new_tokens
+        native.call("attend", tensors, *sizes, *rooms, torch.get_num_threads())
+        return result
 
     def move(self, sources: Sequence[int], targets: Sequence[int], tokens: int) -> None:
         """Keep the running sequences in the first slots, so that decoding reads no finished one."""

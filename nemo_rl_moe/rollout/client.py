@@ -1,19 +1,29 @@
 """The driver's side of generation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from nemo_rl_moe.batch import Completion, Ranks, Request, Sampling, Tokens
+from nemo_rl_moe.batch import Completion, Finished, Ranks, Request, Sampling, Tokens
 from nemo_rl_moe.plan.layout import Layout
+
+Early = Callable[[list[Finished]], None]
 
 
 class Rollout(Protocol):
     """What the loop asks of a generation engine."""
 
     def generate(
-        self, prompts: Sequence[Tokens], streams: Sequence[tuple[int, ...]], count: int, sampling: Sampling
+        self,
+        prompts: Sequence[Tokens],
+        streams: Sequence[tuple[int, ...]],
+        count: int,
+        sampling: Sampling,
+        early: Early | None = None,
     ) -> list[list[Completion]]:
-        """`count` completions of each prompt. Sample `s` of prompt `p` depends only on `(*streams[p], s)`."""
+        """`count` completions of each prompt. Sample `s` of prompt `p` depends only on `(*streams[p], s)`.
+
+        `early` may be told of completions that have ended, while others go on.
+        """
 
 
 class MegatronRollout:
@@ -23,7 +33,12 @@ class MegatronRollout:
         self.ranks, self.layout = ranks, layout
 
     def generate(
-        self, prompts: Sequence[Tokens], streams: Sequence[tuple[int, ...]], count: int, sampling: Sampling
+        self,
+        prompts: Sequence[Tokens],
+        streams: Sequence[tuple[int, ...]],
+        count: int,
+        sampling: Sampling,
+        early: Early | None = None,
     ) -> list[list[Completion]]:
         layout = self.layout
         # A group stays on one replica, and shares its prompt, unless replicas would stand idle.
@@ -34,7 +49,14 @@ class MegatronRollout:
             for part in range(parts)
         ]
         shares = [requests[layout.replica_of(rank) :: layout.replicas] for rank in range(layout.ranks)]
-        answers = self.ranks.call("generate", [(share, sampling) for share in shares])
+
+        def listen(rank: int, news: list[Finished]) -> None:
+            if early:
+                early(
+                    [((at * layout.replicas + layout.replica_of(rank)) // parts, s, tokens) for at, s, tokens in news]
+                )
+
+        answers = self.ranks.call("generate", [(share, sampling) for share in shares], listen)
         done: list[list[Completion]] = [[] for _ in requests]
         for rank, answer in enumerate(answers):
             if answer is not None:

@@ -1,21 +1,22 @@
 """Generate on one rank's part of the policy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
+from numpy.typing import NDArray
 from torch import Tensor
 
 from nemo_rl_moe.algorithms.sampling import sample
 from nemo_rl_moe.backend.attention import Attend
 from nemo_rl_moe.backend.network import Network
 from nemo_rl_moe.backend.router import Routing
-from nemo_rl_moe.batch import Completion, Request, Routes, Sampling
-from nemo_rl_moe.plan.layout import cache_bytes_per_token
-from nemo_rl_moe.rollout.cache import Capacity, KVCache
+from nemo_rl_moe.batch import Completion, Finished, Request, Routes, Sampling
+from nemo_rl_moe.plan.capacity import Capacity, cache_bytes_per_token
+from nemo_rl_moe.rollout.cache import KVCache
 from nemo_rl_moe.rollout.routes import RouteRecord
 from nemo_rl_moe.rollout.scheduler import Draft, Job, Scheduler
 
@@ -23,10 +24,12 @@ from nemo_rl_moe.rollout.scheduler import Draft, Job, Scheduler
 class Generation:
     """One call's worth of requests. Every rank of a replica gets the same ones, and makes the same decisions."""
 
-    def __init__(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> None:
-        self.network, self.spec, self.sampling = network, network.spec, sampling
+    def __init__(
+        self, network: Network, requests: Sequence[Request], sampling: Sampling, tell: Callable[[Finished], None] | None
+    ) -> None:
+        self.network, self.spec, self.sampling, self.tell = network, network.spec, sampling, tell
         self.policy = self.spec.settings["policy"]
-        self.jobs = [Job(request) for request in requests]
+        self.jobs = [Job(request, number) for number, request in enumerate(requests)]
         self.pp_group = parallel_state.get_pipeline_model_parallel_group()
         self.stages = dist.get_process_group_ranks(self.pp_group)
         self.cache = KVCache(self._capacity(requests), network.device)
@@ -57,7 +60,7 @@ class Generation:
             Draft(
                 job,
                 member,
-                np.random.default_rng([*request.stream, number]).random(self._room(request)),
+                _uniforms((*request.stream, number), self._room(request)),
                 # Routes are large, so without replay one sample a group feeds the disagreement metric.
                 route_rows=[] if self.spec.fields["num_moe_experts"] and (replay or number == 0) else None,
             )
@@ -148,6 +151,8 @@ class Generation:
                 draft.tokens.append(int(token))
                 draft.logprobs.append(logprob)
                 draft.stopped = draft.tokens[-1] in self.spec.stop_tokens or self._says_stop(draft.tokens)
+                if self.tell and draft.finished:
+                    self.tell((draft.job.number, draft.job.request.samples[draft.member], np.array(draft.tokens)))
 
     def _says_stop(self, tokens: list[int]) -> bool:
         strings = self.policy["generation"]["stop_strings"]
@@ -157,6 +162,11 @@ class Generation:
         tail = tokens[-max(len(string.encode()) for string in strings) - 1 :]
         text = self.spec.tokenizer.decode(tail, skip_special_tokens=False)
         return any(string in text for string in strings)
+
+
+def _uniforms(seed: tuple[int, ...], count: int) -> NDArray[np.float64]:
+    # NumPy reads an array as it does the same numbers in a tuple, in a fraction of the time.
+    return np.random.default_rng(np.array(seed, np.uint32) if max(seed) < 2**32 else seed).random(count)
 
 
 def _completion(draft: Draft, routes: Routes | None) -> Completion:

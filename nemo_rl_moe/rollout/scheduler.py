@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_rl_moe.batch import Request
-from nemo_rl_moe.rollout.cache import Capacity, KVCache, Reader
+from nemo_rl_moe.plan.capacity import Capacity
+from nemo_rl_moe.rollout.cache import KVCache, Reader
 
 
 @dataclass(eq=False)
@@ -35,6 +36,7 @@ class Draft:
 @dataclass(eq=False)
 class Job:
     request: Request
+    number: int
     drafts: list[Draft] = field(default_factory=list)
     slot: int = -1
     route_rows: range = range(0)

@@ -28,7 +28,7 @@ class Processes:
     def __init__(self, folder):
         self.folder, self.hosts, self.ranks = folder, [], 0
 
-    def start(self, spec):
+    def start(self, spec, _heed_memory=None):
         self.call("close", [()] * self.ranks)
         self.ranks = spec.layout.ranks
         while len(self.hosts) < self.ranks:
@@ -39,7 +39,7 @@ class Processes:
         self.call("build", [(spec, Seat(rank, store, threads=1, gpu=rank)) for rank in range(self.ranks)])
         return self
 
-    def call(self, method, arguments):
+    def call(self, method, arguments, _listen=None):
         connections, results = [connection for _, connection in self.hosts[: self.ranks]], {}
         for connection, own in zip(connections, arguments, strict=True):
             connection.send((method, *own))

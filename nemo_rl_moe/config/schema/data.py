@@ -12,6 +12,7 @@ from nemo_rl_moe.config.schema.marks import (
     NoEffect,
     Open,
     Positive,
+    Real,
     Size,
     Text,
     Unsupported,
@@ -24,6 +25,15 @@ _OTHER_ENVIRONMENT = NoEffect("that environment is not built")
 
 
 @section
+class RewardConfig(TypedDict, total=False):
+    function: Annotated[Text, Honoured("What env_name takes. Required.")]
+    weight: Annotated[Real, Honoured("Its factor in the sum; 1 when absent.")]
+    name: Annotated[Text, Honoured("It is logged as train/reward/NAME; the function's name when absent.")]
+    timeout_seconds: Annotated[Positive, Honoured("A slower call scores 0, and counts as a timeout; 10 when absent.")]
+    num_workers: Annotated[Size, Honoured("Its processes, never more than the cores; 2 when absent.")]
+
+
+@section
 class SourceConfig(TypedDict, total=False):
     dataset_name: Annotated[Text, Honoured("A known data set, or ResponseDataset (also when absent) for your own.")]
     data_path: Annotated[Text | None, Honoured("A file or hub data set; with a known name, a local copy of it.")]
@@ -33,7 +43,14 @@ class SourceConfig(TypedDict, total=False):
     output_key: Annotated[Text, Honoured("The answer's column; `output` when absent.")]
     prompt_file: Annotated[Text | None, Honoured("A text in which `{}` stands for the prompt.")]
     system_prompt_file: Annotated[Text | None, Honoured("The system message.")]
-    env_name: Annotated[Text, Honoured("The reward: math (also when absent), exact_match or position_match.")]
+    env_name: Annotated[
+        Text,
+        Honoured(
+            "The reward: math (also when absent), exact_match, position_match, last_number, or your own "
+            "`FILE.py:function` or `package.module:function`."
+        ),
+    ]
+    rewards: Annotated[list[RewardConfig] | None, Honoured("Several weighted rewards, in env_name's place.")]
     split_validation_size: Annotated[BelowOne, Honoured("The share of a training source held out for validation.")]
     seed: Annotated[Count, Honoured("Seeds that split; grpo.seed when absent.")]
     repeat: Annotated[Size, Honoured("Use each row this many times.")]

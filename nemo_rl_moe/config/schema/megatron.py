@@ -16,6 +16,7 @@ from nemo_rl_moe.config.schema.marks import (
     Open,
     Positive,
     Precision,
+    Share,
     Size,
     Text,
     Unsupported,
@@ -39,7 +40,6 @@ _FOLLOWS_PRECISION = NoEffect("the optimizer follows policy.precision and always
 _NO_MTP = NoEffect("multi-token prediction is not built")
 _NO_FLEX = NoEffect("it configures the flex dispatcher")
 _NO_GRAPHS = NoEffect("CUDA graphs are not used")
-_NO_OFFLOAD = NoEffect("it configures optimizer_cpu_offload")
 _NO_CONVERSION = NoEffect("Hugging Face weights are read directly, without a conversion")
 _CHUNKED_HEAD = NoEffect("logits are only formed where there is loss; policy.logprob_chunk_size bounds them")
 
@@ -79,9 +79,11 @@ class OptimizerConfig(TypedDict, total=False):
     fp16: Annotated[Flag, Unsupported("Use policy.precision=bfloat16 or float32.")]
     params_dtype: Annotated[Text, _FOLLOWS_PRECISION]
     use_precision_aware_optimizer: Annotated[Flag, NEEDS_TE]
-    optimizer_cpu_offload: Annotated[Flag, Unsupported("Set it to false, and use more ranks or LoRA.")]
-    optimizer_offload_fraction: Annotated[NonNegative, _NO_OFFLOAD]
-    overlap_cpu_optimizer_d2h_h2d: Annotated[Flag, _NO_OFFLOAD]
+    optimizer_cpu_offload: Annotated[
+        Flag, Honoured("The moments rest on the host, and visit the device to update.", False)
+    ]
+    optimizer_offload_fraction: Annotated[Share, Honoured("The share of them that does.", 1.0)]
+    overlap_cpu_optimizer_d2h_h2d: Annotated[Flag, NoEffect("offloaded moments travel one tensor at a time")]
 
 
 @section

@@ -158,7 +158,9 @@ class PolicyConfig(TypedDict, total=False):
     generation_batch_size: Annotated[Size, NoEffect("the KV cache's size decides how many sequences run together")]
     make_sequence_length_divisible_by: Annotated[Size, _OWN_PADDING]
     dynamic_batching: Annotated[Open, NoEffect("sequences are never padded to one length; see sequence_packing")]
-    offload_optimizer_for_logprob: Annotated[Flag, NoEffect("the optimizer's state stays on the device")]
+    offload_optimizer_for_logprob: Annotated[
+        Flag, NoEffect("only megatron_cfg.optimizer.optimizer_cpu_offload moves its state")
+    ]
     refit_buffer_size_gb: Annotated[Any, _OWN_WEIGHTS]
     optimizer: Annotated[Any, _DTENSOR]
     scheduler: Annotated[Any, _DTENSOR]

@@ -21,8 +21,13 @@ from nemo_rl_moe.config.schema.marks import (
 )
 from nemo_rl_moe.config.schema.policy import PolicyConfig
 
-_NO_TRACKER = NoEffect("metrics go to metrics.jsonl only", loud=True)
-_TRACKER_DETAIL = NoEffect("metrics go to metrics.jsonl only")
+TRACKER_OPTIONS = {
+    "wandb": ("project", "name", "entity", "group", "job_type", "tags", "notes", "mode", "id"),
+    "tensorboard": ("log_dir",),
+}
+
+_NO_TRACKER = NoEffect("the trackers are TensorBoard and Weights & Biases", loud=True)
+_TRACKER_DETAIL = NoEffect(_NO_TRACKER.reason)
 _NO_MONITOR = NoEffect("GPU use is not sampled")
 _NO_PORTS = NoEffect("ranks meet through a file, or on a port that the system picks")
 _ONE_FORMAT = NoEffect("checkpoints have one format; `export` writes a Hugging Face folder")
@@ -31,14 +36,15 @@ _OTHER_TRAINING = Unsupported("Only GRPO and DAPO recipes run here; use NeMo RL 
 
 @section
 class LoggerConfig(TypedDict, total=False):
-    log_dir: Annotated[Text, Honoured("Where metrics.jsonl and the resolved recipe go.", "logs")]
+    log_dir: Annotated[Text, Honoured("Where the metrics, the samples and the resolved recipe go.", "logs")]
     num_val_samples_to_print: Annotated[Count, Honoured("Completions shown after each validation.", 0)]
-    wandb_enabled: Annotated[Flag, _NO_TRACKER]
-    tensorboard_enabled: Annotated[Flag, _NO_TRACKER]
+    num_samples_to_save: Annotated[Count, Honoured("Completions of each step and validation in samples.jsonl.", 2)]
+    wandb_enabled: Annotated[Flag, Honoured("Also log to Weights & Biases.", False)]
+    wandb: Annotated[Open, Honoured(f"For wandb.init: {', '.join(TRACKER_OPTIONS['wandb'])}.", None)]
+    tensorboard_enabled: Annotated[Flag, Honoured("Also log to TensorBoard.", False)]
+    tensorboard: Annotated[Open, Honoured("Its `log_dir`, which is otherwise `tensorboard` in logger.log_dir.", None)]
     mlflow_enabled: Annotated[Flag, _NO_TRACKER]
     swanlab_enabled: Annotated[Flag, _NO_TRACKER]
-    wandb: Annotated[Open, _TRACKER_DETAIL]
-    tensorboard: Annotated[Open, _TRACKER_DETAIL]
     mlflow: Annotated[Open, _TRACKER_DETAIL]
     swanlab: Annotated[Open, _TRACKER_DETAIL]
     monitor_gpus: Annotated[Flag, _NO_MONITOR]

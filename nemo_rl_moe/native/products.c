@@ -1,4 +1,4 @@
-/* The three grouped float32 products of a linear layer, for CPUs with AVX2. native.py compiles this on first use.
+/* The three grouped float32 products of a linear layer, for CPUs with AVX2.
  *
  * Rows are sorted by expert, and ends[e] is where expert e's rows stop. x is [rows, k], w is [experts, n, k] and
  * y is [rows, n], all contiguous. The order of every sum is fixed by the shapes, never by the number of threads.
@@ -52,44 +52,45 @@ INLINE vec pair_sums(vec a, vec b) { return _mm256_shuffle_ps(a, b, 0x88) + _mm2
 #define OPERANDS(ROWS)                                                                                                 \
     [x] "r"(x + whole), [w] "r"(w + whole), [k] "r"(k), [line] "r"(line), [third] "r"(3 * line), [rows] "i"(ROWS)
 
-/* Up to three rows of x with four lines of w, or with one line four times where `single`. */
+/* Up to three rows of x with four lines of w that lie `apart`. At 0 it is one line, four times. */
 #define DOTS(ROWS)                                                                                                     \
-    INLINE void dots##ROWS(const float *x, const float *w, float *y, idx n, idx k, int single, const char **ahead,     \
-                           idx pace) {                                                                                 \
+    INLINE void dots##ROWS(const float *x, const float *w, float *y, idx n, idx k, idx apart, const float *next) {     \
         vec sum[12];                                                                                                   \
         UNROLLED for (int i = 0; i < 12; i++) sum[i] = _mm256_setzero_ps();                                            \
-        const char *fetch = *ahead;                                                                                    \
-        idx whole = 0, line = single ? 0 : k;                                                                          \
+        idx whole = 0, line = apart * k;                                                                               \
         for (; whole + 4 * LANES <= k; whole += 4 * LANES) {                                                           \
-            for (const char *stop = fetch + pace; fetch < stop; fetch += 64) __builtin_prefetch(fetch, 0, 2);          \
+            if (next) __builtin_prefetch(next + whole, 0, 2), __builtin_prefetch(next + whole + 16, 0, 2);             \
             __asm__(STEP("0") STEP("32") STEP("64") STEP("96") : SUMS(sum) : OPERANDS(ROWS) : SCRATCH);                \
         }                                                                                                              \
         for (; whole + LANES <= k; whole += LANES) __asm__(STEP("0") : SUMS(sum) : OPERANDS(ROWS) : SCRATCH);          \
-        *ahead = fetch;                                                                                                \
         UNROLLED for (int i = 0; i < ROWS; i++) {                                                                      \
             vec *s = sum + 4 * i, halves = pair_sums(pair_sums(s[0], s[1]), pair_sums(s[2], s[3]));                    \
             __m128 total = _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);                          \
             for (idx p = whole; p < k; p++)                                                                            \
                 total += x[i * k + p] * _mm_setr_ps(w[p], w[line + p], w[2 * line + p], w[3 * line + p]);              \
-            if (single) _mm_store_ss(y + i * n, total);                                                                \
-            else _mm_storeu_ps(y + i * n, total);                                                                      \
+            if (apart == 1) _mm_storeu_ps(y + i * n, total);                                                           \
+            else UNROLLED for (int j = 0; j < 4; j++) y[i * n + j * apart] = total[j];                                 \
         }                                                                                                              \
     }
 DOTS(1)
 DOTS(2)
 DOTS(3)
 
-static void forward_block(const float *x, const float *w, float *y, idx rows, idx columns, idx n, idx k) {
-    /* Bytes to prefetch a step, so that the next four lines of w arrive while these are in use. */
-    idx pace = 16 * sizeof(vec) / ((rows + 2) / 3);
-    for (idx j = 0, single; j < columns; j += single ? 1 : 4) {
-        const char *ahead = (const char *)(w + (j + 4) * k);
-        idx i = 0;
-        single = j + 4 > columns;
-        for (; i + 3 <= rows; i += 3) dots3(x + i * k, w + j * k, y + i * n + j, n, k, single, &ahead, pace);
-        if (rows - i == 2) dots2(x + i * k, w + j * k, y + i * n + j, n, k, single, &ahead, pace);
-        if (rows - i == 1) dots1(x + i * k, w + j * k, y + i * n + j, n, k, single, &ahead, pace);
+/* The first pass waits for the memory. Each of the next four fetches one of the lines that will follow. */
+INLINE void four_lines(const float *x, const float *w, float *y, idx rows, idx n, idx k, idx apart) {
+    for (idx pass = 0; rows > 0; pass++, rows -= 3, x += 3 * k, y += 3 * n) {
+        const float *next = pass >= 1 && pass <= 4 ? w + ((pass - 1) * apart + (apart == 1 ? 4 : 1)) * k : NULL;
+        if (rows >= 3) dots3(x, w, y, n, k, apart, next);
+        else if (rows == 2) dots2(x, w, y, n, k, apart, NULL);
+        else dots1(x, w, y, n, k, apart, NULL);
     }
+}
+
+/* With few rows the lines come from the block's quarters, as the hardware fetches four long streams fastest. */
+static void forward_block(const float *x, const float *w, float *y, idx rows, idx columns, idx n, idx k) {
+    idx quarter = columns / 4, apart = rows <= 48 ? quarter : 1, step = rows <= 48 ? 1 : 4;
+    for (idx j = 0; j < quarter * step; j += step) four_lines(x, w + j * k, y + j, rows, n, k, apart);
+    for (idx j = 4 * quarter; j < columns; j++) four_lines(x, w + j * k, y + j, rows, n, k, 0);
 }
 
 /* y = x w^T */

@@ -1,0 +1,34 @@
+"""Train and evaluate from Python. Both raise `InputError` where the commands exit 2, and `RunError` for 1."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from nemo_rl_moe import evaluate as evaluation
+from nemo_rl_moe.config.loading import read_recipe
+from nemo_rl_moe.errors import InputError, RunError
+from nemo_rl_moe.evaluate import Evaluation
+from nemo_rl_moe.launch import launch
+from nemo_rl_moe.metrics.progress import Display
+
+__all__ = ["Evaluation", "InputError", "RunError", "evaluate", "train"]
+
+
+def train(
+    recipe: str | os.PathLike[str], overrides: Sequence[str] = (), *, quiet: bool = False
+) -> list[dict[str, Any]]:
+    """As `nemo-rl-moe train`. Returns the metrics of each step that it ran, as `metrics.jsonl` has them."""
+    return launch(read_recipe(recipe, overrides), quiet=quiet)
+
+
+def evaluate(
+    recipe: str | os.PathLike[str],
+    overrides: Sequence[str] = (),
+    *,
+    checkpoint: str | os.PathLike[str] | None = None,
+    quiet: bool = False,
+) -> Evaluation:
+    """As `nemo-rl-moe eval`. `checkpoint` is a `step_N` folder, or the folder that holds them for the latest."""
+    folder = None if checkpoint is None else Path(checkpoint)
+    return evaluation.evaluate(read_recipe(recipe, overrides), folder, Display(quiet))

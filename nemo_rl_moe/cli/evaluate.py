@@ -1,0 +1,43 @@
+import dataclasses
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nemo_rl_moe.cli.common import AsJson, Overrides, RecipeName, print_json, reporting
+from nemo_rl_moe.config.loading import read_recipe
+
+CheckpointFolder = Annotated[
+    Path | None, typer.Option(help="A step_N folder, or the folder that holds them. Without it, the base model.")
+]
+Samples = Annotated[
+    int | None, typer.Option("-k", "--samples", min=1, help="Completions a prompt: the largest k of pass@k.")
+]
+
+
+def evaluate(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    checkpoint: CheckpointFolder = None,
+    samples: Samples = None,
+    as_json: AsJson = False,
+) -> None:
+    """Accuracy and pass@k on the validation data, with 95% intervals."""
+    from nemo_rl_moe.evaluate import evaluate as run
+    from nemo_rl_moe.metrics.progress import Display
+
+    stated = [*(overrides or ()), *([f"grpo.val_num_generations_per_prompt={samples}"] if samples else ())]
+    with reporting(as_json):
+        found = run(read_recipe(recipe, stated), checkpoint, Display(to_stderr=as_json))
+    if as_json:
+        print_json(dataclasses.asdict(found))
+        return
+    model = f"Step {found.step}" if checkpoint else "The base model"
+    print(f"{model} on {found.prompts} prompts x {found.samples_per_prompt} samples, with 95% intervals:")
+    for name, each in {"accuracy": found.accuracy, **{f"pass@{k}": each for k, each in found.pass_at.items()}}.items():
+        print(f"  {name:10}{each.value:.3f}  [{each.low:.3f}, {each.high:.3f}]")
+    for name, value in found.rewards.items():
+        print(f"  reward {name}: {value:.3f}")
+    print(f"Completions have {found.mean_length:.1f} tokens on average, and {found.truncation_rate:.0%} were cut off.")
+    if found.reward_failures:
+        print(f"warning: a reward failed {found.reward_failures} times, which scored 0.")

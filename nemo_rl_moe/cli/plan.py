@@ -1,0 +1,112 @@
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+from nemo_rl_moe.cli.common import AsJson, Overrides, RecipeName, print_json, reporting
+from nemo_rl_moe.config.loading import read_recipe
+from nemo_rl_moe.errors import InputError, RecipeError, inert
+from nemo_rl_moe.plan.fit.answer import answer
+from nemo_rl_moe.plan.fit.case import IMBALANCE
+from nemo_rl_moe.plan.fit.hardware import GIB, GPUS, find_device, size_in_bytes
+from nemo_rl_moe.plan.fit.search import MOST_NODES
+from nemo_rl_moe.plan.plan import Plan
+
+Gpu = Annotated[str, typer.Option(help=f"{', '.join(GPUS)}, or a rank's memory in GiB.")]
+HostMemory = Annotated[str | None, typer.Option(metavar="GIB", help="A node's RAM. Without it, that is not judged.")]
+Length = Annotated[int | None, typer.Option(min=1, help="The length to assume, in place of the longest allowed.")]
+Imbalance = Annotated[float, typer.Option(min=1, max=1e6, help="The tokens on the busiest expert rank, over the mean.")]
+
+_BAR = 30
+
+
+def plan(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    gpu: Gpu = "h100",
+    host_memory: HostMemory = None,
+    prompt_tokens: Length = None,
+    completion_tokens: Length = None,
+    imbalance: Imbalance = IMBALANCE,
+    as_json: AsJson = False,
+) -> None:
+    """Estimate a recipe's memory, and propose layouts that fit. Exits 0 whether it fits or not."""
+    with reporting(as_json):
+        device, host = find_device(gpu), None if host_memory is None else size_in_bytes(host_memory)
+        if host_memory is not None and host is None:
+            raise InputError(f"--host-memory {host_memory} is not a size. Give a node's RAM in GiB, such as 1024.")
+        loaded = read_recipe(recipe, overrides or ())
+        if invalid := [finding for finding in loaded.findings if finding.blocks]:
+            raise RecipeError(invalid)
+        assumed = {"prompt": prompt_tokens, "completion": completion_tokens, "imbalance": imbalance}
+        found = answer(Plan.of(loaded), device, host, **assumed)
+    if as_json:
+        print_json(found)
+    else:
+        print(inert("\n".join([*_opening(found), "", *_stages(found), "", *_terms(found), "", *_advice(found)])))
+
+
+def _opening(found: dict[str, Any]) -> Iterator[str]:
+    assumed, gpu = found["assumed"], found["gpu"]
+    if found["cannot_start"]:
+        yield from (
+            "The recipe's layout cannot start, so these figures are for one that can.",
+            *found["cannot_start"],
+            "",
+        )
+    yield f"{found['parameters']:,} parameters, {found['trained_parameters']:,} trained, on {found['layout']}."
+    yield (
+        f"Each has {gpu['bytes'] / GIB:.1f} GiB ({gpu['name']}). Assumed: {assumed['prompt_tokens']} prompt and "
+        f"{assumed['completion_tokens']} completion tokens, and an imbalance of {assumed['imbalance']:g}."
+    )
+    if not found["stages"][0]["host"]:
+        yield "cluster.device is cpu, so a rank's figures are those of its whole process."
+
+
+def _stages(found: dict[str, Any]) -> Iterator[str]:
+    phases, capacity = list(found["stages"][0]["device"]), found["gpu"]["bytes"]
+    yield "GiB on a rank"
+    yield "stage layers" + "".join(f"  {phase}" for phase in phases)
+    for index, stage in enumerate(found["stages"]):
+        sizes = "".join(f"{sum(stage['device'][phase].values()) / GIB:{len(phase) + 2}.1f}" for phase in phases)
+        share = stage["peak_bytes"] / capacity
+        bar = ("#" * min(round(share * _BAR), _BAR)).ljust(_BAR, ".") + ("!" if share > 1 else "]")
+        yield f"{index:5} {stage['layers']:6}{sizes}  [{bar} {share:4.0%}"
+
+
+def _terms(found: dict[str, Any]) -> Iterator[str]:
+    index, stage = max(enumerate(found["stages"]), key=lambda each: each[1]["peak_bytes"])
+    phases = list(stage["device"])
+    for place in ("device", "host") if stage["host"] else ("device",):
+        yield f"{f'stage {index}, {place}':18}" + "".join(f"  {phase}" for phase in phases)
+        for name in dict.fromkeys(name for terms in stage[place].values() for name in terms):
+            cells = (f"{size / GIB:.1f}" if (size := stage[place][phase].get(name)) else "-" for phase in phases)
+            yield f"  {name:16}" + "".join(
+                cell.rjust(len(phase) + 2) for cell, phase in zip(cells, phases, strict=True)
+            )
+
+
+def _advice(found: dict[str, Any]) -> Iterator[str]:
+    host, largest, fewest = found["host_memory"], found["largest_term"], found["fewest_nodes"]
+    verdict = "It fits" if found["fits"] else "It cannot start" if found["cannot_start"] else "It does not fit"
+    yield (
+        f"{verdict}: {found['peak_bytes'] / GIB:.1f} of {found['gpu']['bytes'] / GIB:.1f} GiB a rank, and "
+        f"{found['host_bytes'] / GIB:.0f}{f' of {host / GIB:.0f}' if host else ''} GiB of a node's RAM."
+    )
+    if not found["fits"]:
+        yield (
+            f"The largest term is {largest['term']}, {largest['bytes'] / GIB:.1f} GiB on the {largest['where']} "
+            f"(stage {largest['stage']}, {largest['phase']}). It shrinks with {largest['remedy']}."
+        )
+    yield "\nLayouts that fit this cluster, with their modelled step time against this one's:"
+    for each in found["alternatives"]:
+        ratio = sum(each["seconds"].values()) / sum(found["seconds"].values())
+        yield f"  {each['layout']}: {each['peak_bytes'] / GIB:.1f} GiB, {ratio:.2f} x"
+        yield f"    {' '.join(each['overrides'])}"
+    if not found["alternatives"]:
+        yield "  none"
+    if fewest is None:
+        yield f"\nNo cluster of up to {MOST_NODES} such nodes fits it."
+    else:
+        yield f"\nThe fewest nodes: {fewest['nodes']}, as {fewest['layout']}: {fewest['peak_bytes'] / GIB:.1f} GiB"
+        yield f"    {' '.join(fewest['overrides'])}"

@@ -1,0 +1,58 @@
+"""The rewards that a recipe can name: the built-in ones, and the user's own functions."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from nemo_rl_moe.config.catalog import find_named_file
+from nemo_rl_moe.config.datasets import Source
+from nemo_rl_moe.config.keys import lookup
+
+MATH = "math"
+BUILT_IN = (MATH, "exact_match", "position_match", "last_number")
+_OWN_WORKERS, _OWN_TIMEOUT_SECONDS = 2, 10.0
+
+
+@dataclass(frozen=True)
+class Reward:
+    name: str  # in the metrics
+    function: str  # a built-in's name, `FILE.py:function` or `package.module:function`
+    key: str  # of the recipe, where `function` is stated
+    weight: float = 1.0
+    workers: int = _OWN_WORKERS
+    timeout: float = _OWN_TIMEOUT_SECONDS
+    file: Path | None = None  # where FILE.py was found
+
+    @property
+    def is_own(self) -> bool:
+        return bool(re.fullmatch(r"(.+\.py|\w+(\.\w+)*):\w+", self.function))
+
+    @property
+    def module(self) -> str:
+        return self.function.rpartition(":")[0]
+
+
+def rewards_of(source: Source) -> tuple[Reward, ...]:
+    """`rewards` wins over `env_name`."""
+    recipe, found = source.recipe, []
+    listed = [
+        (f"{source.key('rewards')}.{i}.function", entry) for i, entry in enumerate(source.config.get("rewards") or [])
+    ]
+    for key, entry in listed or [(source.key("env_name"), {})]:
+        function = lookup(recipe.values, key) or ("" if listed else MATH)
+        module, _, name = function.rpartition(":")
+        verifier, statement, weight = recipe.settings["env"]["math"], recipe.statement(key), entry.get("weight")
+        limits = (verifier["num_workers"], verifier["timeout_seconds"])
+        workers, timeout = limits if function == MATH else (_OWN_WORKERS, _OWN_TIMEOUT_SECONDS)
+        found.append(
+            Reward(
+                name=entry.get("name") or name,
+                function=function,
+                key=key,
+                weight=1.0 if weight is None else weight,
+                workers=entry.get("num_workers") or workers,
+                timeout=entry.get("timeout_seconds") or timeout,
+                file=find_named_file(module, statement.file if statement else None) if module.endswith(".py") else None,
+            )
+        )
+    return tuple(found)

@@ -1,0 +1,17 @@
+"""The built-in data sets, which need no download."""
+
+from nemo_rl_moe.config.datasets import ARITHMETIC, DIGIT_REVERSAL
+from nemo_rl_moe.data.rows import Row
+
+
+def _digit_reversal() -> list[Row]:
+    return [{"input": f"{n:03}=", "output": f"{n:03}"[::-1]} for n in range(1000)]
+
+
+def _arithmetic() -> list[Row]:
+    """Each pair of numbers occurs once, in one order, so that a held-out sum is not a trained one turned round."""
+    pairs = [(a, b) for a in range(10, 100) for b in range(10, a + 1)]
+    return [{"input": f"What is {a} + {b}?", "output": str(a + b)} for a, b in pairs]
+
+
+DRILLS = {DIGIT_REVERSAL: _digit_reversal, ARITHMETIC: _arithmetic}

@@ -1,0 +1,92 @@
+"""Rows from JSON: one object after another or an array of them, read as a stream; or a table as pandas writes one."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+from nemo_rl_moe.data.rows import Numbered, Row, TextFile, Typed, holds
+from nemo_rl_moe.errors import InputError
+
+_DECODER = json.JSONDecoder(parse_float=Typed, strict=False)
+_FILLER = r"(?:[\s,\ufeff\x1a\x1e]++|(?://|#)[^\r\n]*+)*+"
+_BETWEEN = re.compile(_FILLER)
+_CHUNK = 1 << 20
+
+
+def looks_like_json(head: str) -> bool:
+    return bool(re.match(_FILLER + r"""(\[\s*[\[\]{"]|\{\s*["'}]|\{\s*\w+\s*:)""", head))
+
+
+def json_rows(file: TextFile, columns: Sequence[str]) -> Iterator[Numbered]:
+    objects = _objects(file)
+    for line, first in objects:
+        inner = None if holds(first, columns[0]) and not _is_by_column(first) else _rows_inside(first, columns)
+        if inner is None or (second := next(objects, None)):
+            return chain([(line, first)], [second] if inner is not None and second else [], objects)
+        return ((f"row {number}", row) for number, row in enumerate(inner, 1))
+    return iter(())
+
+
+def _objects(file: TextFile) -> Iterator[tuple[int, Row]]:
+    text, at, line, counted, in_array, ended = "", 0, 1, 0, False, False
+    with file.open() as stream:
+        while True:
+            start = _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
+            line, counted, mark = line + text.count("\n", counted, start), start, text[start : start + 1]
+            if mark == ("]" if in_array else "["):
+                in_array, at = not in_array, start + 1
+                continue
+            try:
+                value, end = _DECODER.raw_decode(text, start)
+            except (ValueError, RecursionError) as error:
+                cut_short = isinstance(error, json.JSONDecodeError) and (
+                    error.pos > len(text) - 16 or error.msg.startswith("Unterminated")
+                )
+                if cut_short and not ended:
+                    more = stream.read(max(_CHUNK, len(text) - at))
+                    text, at, counted, ended = text[at:] + more, 0, counted - at, not more
+                    continue
+                if mark or in_array:
+                    raise InputError(f"{file.name}:{line}: {_fault(error, text, start, line)}") from None
+                return
+            if not isinstance(value, dict):
+                raise InputError(
+                    f'{file.name}:{line}: this row is not an object such as {{"input": ..., "output": ...}}.'
+                )
+            at = end
+            if value:
+                yield line, value
+
+
+def _fault(error: Exception, text: str, start: int, line: int) -> str:
+    if start == len(text):
+        return "the array is not closed, so the file may be cut short. End it with ], or fetch it again."
+    if not isinstance(error, json.JSONDecodeError):
+        return "this row is nested too deeply, or holds too long a number. Write that value as a text."
+    where = f"line {line + text.count(chr(10), start, error.pos)}, near {text[error.pos : error.pos + 20]!r}"
+    advice = 'Texts and names take "double quotes", a backslash is doubled, and a number such as 007 is a text.'
+    return f"this row is not JSON ({error.msg.removesuffix(' at')}: {where}). {advice}"
+
+
+def _is_by_column(document: Row) -> bool:
+    """Every value is a list, or an object keyed by row numbers, and all are as long."""
+    values = list(document.values())
+    numbered = all(isinstance(v, list) or (isinstance(v, dict) and all(map(str.isdigit, v))) for v in values)
+    is_chat = any(isinstance(v, list) and v and isinstance(v[0], dict) and "role" in v[0] for v in values)
+    return numbered and not is_chat and len(set(map(len, values))) == 1
+
+
+def _rows_inside(document: Row, columns: Sequence[str]) -> list[Row] | None:
+    """Where a file's only object is not a row, but holds them."""
+    if holds(document, columns[0]):
+        lists = {name: v if isinstance(v, list) else list(v.values()) for name, v in document.items()}
+        return [dict(zip(lists, cells, strict=True)) for cells in zip(*lists.values(), strict=True)]
+    if isinstance(names := document.get("columns"), list) and isinstance(document.get("data"), list):
+        tidy = all(isinstance(cells, list) and len(cells) == len(names) for cells in document["data"])
+        return [dict(zip(map(str, names), cells, strict=True)) for cells in document["data"]] if tidy else None
+    candidates: list[Any] = [list(document.values()), *document.values()]
+    tables = [rows for rows in candidates if isinstance(rows, list) and rows and all(isinstance(r, dict) for r in rows)]
+    fitting = [rows for rows in tables if holds(rows[0], columns[0])] or tables
+    return fitting[0] if len(fitting) == 1 else None

@@ -1,0 +1,51 @@
+"""What the readers of each format share: a row, and finding a column in it."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import IO, Any
+
+Row = dict[str, Any]
+Numbered = tuple[int | str, Row]  # with its line, or with words that place it where a line would not
+
+
+class Typed(str):
+    """A JSON number with a fraction or an exponent, as it was typed: an answer of 2.50 is not 2.5."""
+
+    __slots__ = ()
+
+
+@dataclass(frozen=True)
+class TextFile:
+    name: str
+    open: Callable[[], IO[str]]  # with every line end made \n
+    warn: Callable[[str], None]
+
+
+def folded(column: str) -> str:
+    """Letter case, outer spaces, and a space or dash for an underscore make no other column."""
+    return re.sub(r"[\s_-]+", "_", column.strip("\ufeff").strip().casefold())
+
+
+def steps_of(key: str) -> list[str]:
+    """`a.b` reaches into an object, and `a[0]` or `a.0` into a list."""
+    return re.findall(r"[^.\[\]]+", key)
+
+
+def matching(columns: Iterable[str], name: str) -> list[str]:
+    columns = list(columns)
+    return [name] if name in columns else [column for column in columns if folded(column) == folded(name)]
+
+
+def holds(columns: Iterable[str], key: str) -> bool:
+    columns = list(columns)
+    return any(matching(columns, name) for name in (key, *steps_of(key)[:1]))
+
+
+def with_numbers(value: Any) -> Any:
+    """For a user's function, which expects JSON's numbers to be numbers."""
+    if isinstance(value, dict):
+        return {name: with_numbers(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(with_numbers, value))
+    return float(value) if isinstance(value, Typed) else value

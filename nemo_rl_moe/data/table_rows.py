@@ -1,0 +1,102 @@
+"""Rows from CSV and TSV. Every cell stays the text that was typed, without its outer spaces."""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import IO, Any
+
+from nemo_rl_moe.data.rows import Numbered, TextFile, folded, holds
+from nemo_rl_moe.errors import InputError
+
+_DELIMITERS = ",\t;|"
+_NO_DELIMITER = "\x1f"
+_MOST_LINES_ABOVE_THE_HEADER = 100
+_LARGEST_CELL = 1 << 24
+
+
+def table_rows(file: TextFile, columns: Sequence[str]) -> Iterator[Numbered]:
+    csv.field_size_limit(max(csv.field_size_limit(), _LARGEST_CELL))
+    skipped, delimiter, header = _header(file, columns)
+    # A TSV file that no spreadsheet wrote has no quoting, and its quotation marks are text.
+    plain = delimiter in ("\t", _NO_DELIMITER) and not _parses(file, skipped, delimiter)
+    width, named, commas = len(header), [(at, name) for at, name in enumerate(header) if name], delimiter == ";"
+    with file.open() as stream:
+        reader, line = _reader(stream, skipped, delimiter, plain), skipped + 1
+        try:
+            for raw in reader:
+                cells, here, line = list(map(str.strip, raw)), line, skipped + reader.line_num + 1
+                if len(cells) != width:
+                    cells = _fitted(cells, width, f"{file.name}:{here}", delimiter)
+                if not any(cells) or (cells[0].lstrip("\ufeff") == header[0] and cells[1:] == header[1:]):
+                    continue  # blank, or the header again where files were joined
+                row = {name: cells[at] if cells[at][:2] != '="' else _unguarded(cells[at]) for at, name in named}
+                if commas and (odd := next((c for c in cells if re.fullmatch(r"-?\d+,\d+", c)), None)):
+                    commas = False
+                    file.warn(
+                        f"{file.name}:{here}: {odd} is kept as typed. If its comma is a decimal mark, save the file "
+                        "with points: the rewards read a comma as a separator."
+                    )
+                yield here, row
+        except csv.Error as error:
+            raise InputError(
+                f"{file.name}:{line}: this row's quotation marks do not pair up ({error}). Put a cell that holds "
+                'one inside "...", and double each one within it.'
+            ) from None
+
+
+def _reader(stream: IO[str], skipped: int, delimiter: str, plain: bool = False) -> Any:
+    quoting: Any = csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL
+    lines = islice(stream, skipped, None)
+    return csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+
+
+def _parses(file: TextFile, skipped: int, delimiter: str) -> bool:
+    with file.open() as stream:
+        try:
+            return sum(1 for _ in _reader(stream, skipped, delimiter)) >= 0
+        except csv.Error:
+            return False
+
+
+def _header(file: TextFile, columns: Sequence[str]) -> tuple[int, str, list[str]]:
+    """The line and delimiter that give the most of `columns`, or else the most cells: a title has neither."""
+    with file.open() as stream:
+        lines = [line[:_LARGEST_CELL] for line in islice(stream, _MOST_LINES_ABOVE_THE_HEADER)] or [""]
+    options = [
+        (
+            number,
+            delimiter,
+            [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])],
+        )
+        for number, line in enumerate(lines, 1)
+        for delimiter in _DELIMITERS
+    ]
+
+    def fit(option: tuple[int, str, list[str]]) -> tuple[int, bool]:
+        return sum(holds(option[2], column) for column in columns), sum(map(bool, option[2])) > 1
+
+    number, delimiter, header = best = max(options, key=fit)
+    if not fit(best)[0] and any(header):
+        raise InputError(
+            f"{file.name}:{number}: no header names the column {columns[0]}; this line has "
+            f"{', '.join(filter(None, header))[:200]}. Add a header, or set input_key and output_key."
+        )
+    for column in columns:
+        if list(map(folded, header)).count(folded(column)) > 1 and header.count(column) != 1:
+            raise InputError(f"{file.name}:{number}: two columns are called {column}. Rename one.")
+    return number, delimiter if len(header) > 1 else _NO_DELIMITER, header or [""]
+
+
+def _fitted(cells: list[str], width: int, place: str, delimiter: str) -> list[str]:
+    if any(cells[width:]):
+        raise InputError(
+            f"{place}: this row has {len(cells)} cells, and the header {width}. "
+            f'Put a cell that holds {delimiter!r} inside "...".'
+        )
+    return [""] * width if cells == ["\x1a"] else (cells + [""] * width)[:width]
+
+
+def _unguarded(cell: str) -> str:
+    """People write ="007" to keep a spreadsheet from dropping the zeros."""
+    return cell[2:-1] if re.fullmatch(r'="[^"]*"', cell) else cell

@@ -1,0 +1,66 @@
+"""Score a recipe's model, or a checkpoint of it, on the validation prompts."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from nemo_rl_moe.checkpoint.store import open_checkpoint
+from nemo_rl_moe.cluster.actors import Cluster
+from nemo_rl_moe.config.loading import LoadedRecipe
+from nemo_rl_moe.envs.scoring import Scorer
+from nemo_rl_moe.errors import RecipeError
+from nemo_rl_moe.keeper import require_same_model
+from nemo_rl_moe.launch import cluster_for
+from nemo_rl_moe.metrics.progress import Display
+from nemo_rl_moe.metrics.summary import Estimate, best_of, mean_length, mean_parts
+from nemo_rl_moe.prepare import prepare
+from nemo_rl_moe.rollout.client import MegatronRollout
+from nemo_rl_moe.sampler import Sampler
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    step: int  # of the checkpoint; 0 is the base model
+    prompts: int
+    samples_per_prompt: int
+    accuracy: Estimate  # the mean reward
+    pass_at: dict[int, Estimate]
+    rewards: dict[str, float]  # each one's own mean, where there are several
+    mean_length: float
+    truncation_rate: float
+    reward_failures: int
+
+
+def evaluate(recipe: LoadedRecipe, folder: Path | None, display: Display, cluster: Cluster | None = None) -> Evaluation:
+    """With a validation's random streams, so it gives what training logged for that step. It writes nothing."""
+    checkpoint = open_checkpoint(folder, display.say) if folder else None
+    run = prepare(recipe, display.say, training=False)
+    if not run.validation:
+        advice = "Set data.validation, or data.train.split_validation_size; and grpo.max_val_samples above 0."
+        raise RecipeError([recipe.finding("error", "data.validation", f"There are no validation prompts. {advice}")])
+    if checkpoint:
+        require_same_model(checkpoint, run, "Give the recipe and the overrides that it was trained with.")
+    step = checkpoint.manifest.step if checkpoint else 0
+    with contextlib.ExitStack() as stack:
+        scorer = stack.enter_context(contextlib.closing(Scorer(recipe, display.say)))
+        ranks = (cluster or stack.enter_context(cluster_for(run, None, display))).start(run.spec)
+        if checkpoint:
+            ranks.call("restore", [(checkpoint,)] * run.spec.layout.ranks)
+        sampler = Sampler(run.plan.settings, MegatronRollout(ranks, run.spec.layout), run.tokenizer, scorer)
+        groups = sampler.validate(run.validation, step)
+    display.samples(groups[: run.plan.get("logger.num_val_samples_to_print")])
+    rewards = np.array([group.rewards for group in groups])
+    count = rewards.shape[1]
+    return Evaluation(
+        step=step,
+        prompts=len(groups),
+        samples_per_prompt=count,
+        accuracy=Estimate.of(rewards.mean(axis=1)),
+        pass_at={k: Estimate.of(best_of(rewards, k)) for k in range(1, count + 1) if k.bit_count() == 1 or k == count},
+        rewards={name.removeprefix("reward/"): value for name, value in mean_parts(groups).items()},
+        mean_length=mean_length(groups),
+        truncation_rate=float(np.mean([c.truncated for group in groups for c in group.completions])),
+        reward_failures=scorer.failures.total(),
+    )

@@ -1,0 +1,79 @@
+"""The plots, as SVG text. They hold no text of the user's: the page around them names the runs."""
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from nemo_rl_moe.report.runs import Series
+
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")  # Okabe and Ito's
+_SMOOTH_FROM, _MOST_POINTS = 60, 600
+
+
+def colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
+
+
+def _axes(height: float = 2.5) -> Any:
+    axes = Figure(figsize=(4.4, height), layout="constrained").subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.tick_params(labelsize=8, color="#999999")
+    return axes
+
+
+def _svg(axes: Any) -> str:
+    text = io.StringIO()
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "nemo-rl-moe"}):
+        axes.figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def lines(by_run: Sequence[Series], label: str = "") -> str:
+    """A long series is drawn faintly, under its mean over a fortieth of the run."""
+    axes = _axes()
+    for index, (steps, values) in enumerate(by_run):
+        stride, window = len(steps) // _MOST_POINTS + 1, len(steps) // 40 + 1
+        if len(steps) < _SMOOTH_FROM:
+            axes.plot(steps, values, color=colour(index), linewidth=1.5, marker="o", markersize=2.5)
+            continue
+        axes.plot(steps[::stride], values[::stride], color=colour(index), linewidth=0.7, alpha=0.3)
+        means = (np.convolve(each, np.ones(window) / window, "valid")[::stride] for each in (steps, values))
+        axes.plot(*means, color=colour(index), linewidth=1.5)
+    axes.set_xlabel("step", fontsize=8)
+    axes.set_ylabel(label, fontsize=8)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    axes.grid(axis="y", color="#e5e5e5")
+    return _svg(axes)
+
+
+def phases(by_run: Sequence[Mapping[str, float]]) -> str:
+    """One stacked bar for each run, which goes by its number."""
+    axes, left = _axes(), np.zeros(len(by_run))
+    for name, shade in zip(by_run[0], ("#33435c", "#e0a030", "#8fa8c8", "#d5d5d5"), strict=True):
+        seconds = [run[name] for run in by_run]
+        axes.barh([f"run {index + 1}" for index in range(len(by_run))], seconds, 0.55, left, color=shade, label=name)
+        left = left + seconds
+    axes.invert_yaxis()
+    axes.set_xlabel("seconds a step", fontsize=8)
+    axes.figure.legend(loc="outside upper center", ncols=4, fontsize=8, frameon=False)
+    return _svg(axes)
+
+
+def heat_map(load: Mapping[str, Sequence[int]]) -> str:
+    counts, axes = np.array(list(load.values()), float), _axes(2.8)
+    relative = counts / counts.mean(axis=1, keepdims=True).clip(min=1e-9)
+    image = axes.imshow(relative, aspect="auto", interpolation="nearest", cmap="magma_r", vmin=0)
+    shown = range(0, len(counts), len(counts) // 8 + 1)
+    axes.set_yticks(shown, [int(list(load)[index]) for index in shown])
+    axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
+    axes.set_xlabel("expert", fontsize=8)
+    axes.set_ylabel("layer", fontsize=8)
+    scale = axes.figure.colorbar(image)
+    scale.set_label("tokens over the layer's mean", fontsize=8)
+    scale.ax.tick_params(labelsize=8)
+    return _svg(axes)
