@@ -93,7 +93,10 @@ def test_a_sample_depends_on_its_stream_and_not_on_its_batch(rig):
 @pytest.mark.parametrize("name", ["qwen3_moe", "granitemoe", "deepseek_v3", "qwen2"])
 def test_the_cpu_kernels_generate_what_torchs_operations_do(rig, tiny, name):
     lora = cfg(
-        peft__enabled=True, peft__target_modules=["linear_proj"], peft__lora_B_init_method="xavier", peft__alpha=8
+        peft__enabled=True,
+        peft__target_modules=["linear_proj", "self_attention.linear_q*"],
+        peft__lora_B_init_method="xavier",
+        peft__alpha=8,
     )
     policy = rig.policy(tiny.override(name), *lora, f"{GENERATION}.max_new_tokens=15")
     requests = [Request(np.array(prompt, np.int32), (index,), range(4)) for index, prompt in enumerate(PROMPTS)]

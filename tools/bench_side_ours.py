@@ -57,7 +57,7 @@ def recipe_of(job: dict[str, Any], folder: Path) -> dict[str, Any]:
             "tokenizer": {"chat_template": None},
             "precision": "float32",
             "max_total_sequence_length": 640,
-            "sequence_packing": {"train_mb_tokens": 768 if job["lora"] else 4096},
+            "sequence_packing": {"train_mb_tokens": 640 if job["lora"] else 4096},
             "megatron_cfg": {"peft": lora, "optimizer": {"lr": job["lr"], "weight_decay": 0}},
             "generation": {"max_new_tokens": job["new_tokens"]},
         },

@@ -1,7 +1,6 @@
 """Let Megatron-Core, which assumes CUDA, run on the CPU with gloo. Installed inside CPU workers only."""
 
 import contextlib
-import ctypes
 import functools
 import os
 from collections.abc import Callable
@@ -11,11 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nemo_rl_moe import native
-from nemo_rl_moe.moe.grouped import dense_product
-
 _CPU = torch.device("cpu")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class _Immediate:
@@ -36,10 +31,6 @@ def install() -> None:
     # Batch scheduling has no such preemption, and made small collectives several times faster. Threads inherit it.
     with contextlib.suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    # glibc hands freed memory back at once, and the next tensor pays for its page faults again.
-    with contextlib.suppress(AttributeError):
-        for option, size in ((_M_MMAP_THRESHOLD, 32 << 20), (_M_TRIM_THRESHOLD, 256 << 20)):
-            ctypes.CDLL(None).mallopt(option, size)
     stream = _Immediate()
     replacements: dict[Any, dict[str, Any]] = {
         torch.cuda: {
@@ -66,21 +57,6 @@ def install() -> None:
 
     random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
-
-
-def tune_linear_layers(model: Any) -> None:
-    """Dense products that involve no communication use the experts' kernel, which is far faster on few rows."""
-
-    def product(
-        theirs: Callable[..., Tensor], input: Tensor, weight: Tensor, bias: Tensor | None, **more: Any
-    ) -> Tensor:
-        if more["allreduce_dgrad"] or more["sequence_parallel"] or not native.serves(input):
-            return theirs(input, weight, bias=bias, **more)
-        return dense_product(input, weight) if bias is None else dense_product(input, weight) + bias
-
-    for module in model.modules():
-        if hasattr(module, "_forward_impl"):
-            vars(module)["_forward_impl"] = functools.partial(product, module._forward_impl)
 
 
 def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -19,12 +19,14 @@ from nemo_rl_moe.moe.grouped import grouped_product
 class Adapter(nn.Module):
     """Becomes `layer.adapter`. `split` is the side of the layer that ranks divide: `out`, `in`, or None."""
 
+    enabled = True
+
     def __init__(self, layer: Any, split: str | None, expert: bool, rank: int, alpha: float, config: Any) -> None:
         super().__init__()
         *experts, width_out, width_in = layer.weight.shape
         self.lora_A = nn.Parameter(layer.weight.new_empty(*experts, rank, width_in))
         self.lora_B = nn.Parameter(layer.weight.new_empty(*experts, width_out, rank))
-        self.scale, self.split, self.enabled = alpha / rank, split, True
+        self.scale, self.split = alpha / rank, split
         self.sequence_parallel = config.sequence_parallel
         # For experts the dispatcher moves the activations, not the layer.
         self.communicates = not expert and isinstance(layer, ColumnParallelLinear | RowParallelLinear)

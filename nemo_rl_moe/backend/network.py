@@ -9,7 +9,7 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
-from nemo_rl_moe.backend import cpu, shards
+from nemo_rl_moe.backend import cpu_tuning, shards
 from nemo_rl_moe.backend.attention import Attend, AttentionPlan
 from nemo_rl_moe.backend.build import build_gpt, transformer_config
 from nemo_rl_moe.backend.lora import Adapter
@@ -45,7 +45,7 @@ class Network:
             in_float32 = spec.fields["ddp.grad_reduce_in_fp32"]
             self.sharded, self.holdings = shard_experts(self.gpt, self.holdings, spec.layout, in_float32)
         if device.type == "cpu":
-            cpu.tune_linear_layers(self.gpt)
+            cpu_tuning.tune(self.gpt)
         self._mark_parameters()
         load_weights(self.holdings, spec)
         if self.gpt.pre_process:
@@ -121,4 +121,4 @@ class Network:
             yield
         finally:
             for adapter in self.adapters:
-                adapter.enabled = True
+                del adapter.enabled

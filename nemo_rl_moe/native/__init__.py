@@ -22,6 +22,7 @@ _ARGUMENTS = {  # so many pointers, then so many sizes
     "input_gradient": (4, 4),
     "add_weight_gradient": (4, 4),
     "linear": (3, 4),
+    "adapted_linear": (6, 5),
     "rms_norm": (4, 2),
     "rotate": (4, 3),
     "experts": (8, 6),

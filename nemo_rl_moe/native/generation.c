@@ -23,6 +23,20 @@ void linear(const float *x, const float *w, float *y, idx rows, idx n, idx k, id
     forward(x, w, y, &end, 1, n, k, threads);
 }
 
+/* y = x w^T + scale (x a^T) b^T */
+void adapted_linear(const float *x, const float *w, const float *a, const float *b, const float *scale, float *y,
+                    idx rows, idx n, idx k, idx rank, idx threads) {
+    linear(x, w, y, rows, n, k, threads);
+#pragma omp parallel for num_threads(threads)
+    for (idx row = 0; row < rows; row += 3) {
+        idx count = least(3, rows - row);
+        float low[count * rank], change[count * n];
+        forward_block(x + row * k, a, low, count, rank, rank, k);
+        forward_block(low, b, change, count, n, n, rank);
+        _Pragma("omp simd") for (idx at = 0; at < count * n; at++) y[row * n + at] += *scale * change[at];
+    }
+}
+
 void rms_norm(const float *x, const float *weight, const float *eps, float *y, idx rows, idx width) {
     for (idx row = 0; row < rows; row++, x += width, y += width) {
         vec squares = _mm256_setzero_ps();

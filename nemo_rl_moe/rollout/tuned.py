@@ -18,32 +18,35 @@ from nemo_rl_moe.moe.dispatchers import LocalDispatcher
 @contextlib.contextmanager
 def tuned_steps(network: Network) -> Iterator[None]:
     """The model and the order of its modules stay as they are; only these modules' arithmetic is replaced."""
-    swaps = list(_swaps(network)) if native.serves(next(network.gpt.parameters())) else []
-    for module, forward in swaps:
-        vars(module)["forward"] = forward
-    try:
+    swaps = _swaps(network) if native.serves(next(network.gpt.parameters())) else ()
+    with contextlib.ExitStack() as undo:
+        for module, name, replacement in swaps:
+            if name not in vars(module):  # someone's own replacement wins
+                vars(module)[name] = replacement
+                undo.callback(vars(module).pop, name)
         yield
-    finally:
-        for module, _ in swaps:
-            del vars(module)["forward"]
 
 
-def _swaps(network: Network) -> Iterator[tuple[Any, Any]]:
-    config, layout = network.config, network.spec.layout
+def _swaps(network: Network) -> Iterator[tuple[Any, str, Any]]:
+    config, whole = network.config, network.spec.layout.tp * network.spec.layout.etp == 1
     for module in network.gpt.modules():
         if isinstance(module, RMSNorm):
-            yield module, partial(_rms_norm, module.weight, torch.tensor(module.eps))
+            yield module, "forward", partial(_rms_norm, module.weight, torch.tensor(module.eps))
         elif isinstance(module, CoreAttention):
-            yield module, partial(_attention, module)
-        elif layout.tp * layout.etp == 1 and isinstance(module, ColumnParallelLinear | RowParallelLinear):
-            yield module, partial(_dense, module.weight, module.bias)
-    for adapter in network.adapters:
-        if layout.tp * layout.etp == 1 and adapter.lora_A.dim() == 2 and not network.sharded:
-            yield adapter, partial(_adapter, adapter.lora_A, adapter.lora_B)
+            yield module, "forward", partial(_attention, module)
+        elif whole and isinstance(module, ColumnParallelLinear | RowParallelLinear):
+            if (adapter := getattr(module, "adapter", None)) is None:
+                yield module, "forward", partial(_dense, module.weight, module.bias)
+            elif module.bias is None:
+                scale = torch.tensor(adapter.scale, dtype=torch.float32)
+                yield module, "forward", partial(_adapted, module.weight, adapter.lora_A, adapter.lora_B, scale)
+                yield adapter, "enabled", False
     for layer in network.moe_layers:
+        if config.moe_router_dtype != "fp64":
+            yield layer.router, "gating", partial(_linear, weight=layer.router.weight)
         plain = not (network.sharded or config.moe_expert_precision) and len(list(layer.experts.parameters())) == 2
         if plain and type(layer.token_dispatcher) is LocalDispatcher:
-            yield layer, partial(_experts, layer, *layer.experts.parameters())
+            yield layer, "forward", partial(_experts, layer, *layer.experts.parameters())
 
 
 def _rms_norm(weight: Tensor, eps: Tensor, hidden: Tensor) -> Tensor:
@@ -64,8 +67,12 @@ def _dense(own: Tensor, bias: Tensor | None, hidden: Tensor, weight: Tensor | No
     return result if bias is None else result.add_(bias), None
 
 
-def _adapter(a: Tensor, b: Tensor, hidden: Tensor) -> Tensor:
-    return _linear(_linear(hidden, a), b)
+def _adapted(weight: Tensor, a: Tensor, b: Tensor, scale: Tensor, hidden: Tensor) -> tuple[Tensor, None]:
+    (width_out, rank), width_in = b.shape, hidden.shape[-1]
+    result, rows = hidden.new_empty(*hidden.shape[:-1], width_out), hidden.numel() // width_in
+    tensors = hidden.contiguous(), weight, a, b, scale, result
+    native.call("adapted_linear", tensors, rows, width_out, width_in, rank, torch.get_num_threads())
+    return result, None
 
 
 def _attention(
