@@ -57,9 +57,7 @@ def prepare_process(spec: PolicySpec, seat: Seat) -> "torch.device":
     on_cpu = spec.settings["cluster"]["device"] == "cpu"
     if on_cpu:
         os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Megatron's fused helpers would need a compiler
-        os.environ.setdefault(
-            "THP_MEM_ALLOC_ENABLE", "1"
-        )  # huge pages: a fresh tensor's page faults cost more than its sums
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages, which spare a new tensor most page faults
     # Megatron warns, on every rank, about each optional package that we do without.
     warnings.filterwarnings("ignore", module=r"megatron\.")
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.")

@@ -199,6 +199,8 @@ SAVED = {
     "long-prompts": (MOE, ONE, 100, 4),
     "unshared-prompts": ([*MOE, "policy.share_prompts=false"], ONE, 30, 10),
     "narrow": (model("qwen3_moe"), ONE, 16, 40),
+    "long-completions": (model("qwen3_moe"), ONE, 50, 400),
+    "latent-long": (model("deepseek_v3"), ONE, 150, 200),
     "large-vocabulary": (model("qwen3_moe", vocab_size=20000), ONE, 8, 30),
     "chunked": ([*model("qwen3_moe", vocab_size=20000), "policy.logprob_chunk_size=16"], ONE, 8, 30),
     "top-p": ([*model("qwen3_moe", vocab_size=5000), "policy.generation.top_p=0.9"], ONE, 8, 30),
@@ -226,13 +228,13 @@ def test_activation_bytes_are_within_fifteen_percent_of_what_autograd_saves(rig,
     workload = [
         "grpo.num_prompts_per_step=2",
         "grpo.num_generations_per_prompt=4",
-        "policy.generation.max_new_tokens=64",
+        "policy.generation.max_new_tokens=400",
     ]
     overrides = [
         *overrides,
         *workload,
-        "policy.max_total_sequence_length=128",
-        "policy.sequence_packing.train_mb_tokens=512",
+        "policy.max_total_sequence_length=512",
+        "policy.sequence_packing.train_mb_tokens=4096",
     ]
     policy, draw = rig.policy(*overrides, layout=layout), np.random.default_rng(0).integers
     (share,) = share_step(

@@ -72,7 +72,7 @@ def test_in_the_same_layout_it_is_equal_bit_for_bit(rig, tmp_path, overrides, la
         (LORA, Layout(4, tp=4, etp=2), ONE, UNSHARDED),
         (cfg(moe_shard_expert_weights=True), Layout(3), Layout(2, ep=2), []),
     ],
-    ids=["pp-to-ep", "dp3-to-tp-sequential", "lora-tp-to-one"],
+    ids=["pp-to-ep", "dp3-to-tp-sequential", "lora-tp-to-one", "sharded-experts"],
 )
 def test_in_another_layout_it_is_equal_within_rounding(rig, tmp_path, overrides, before, after, switches):
     unbroken = Run(rig, tmp_path / "a", *overrides).train()

@@ -18,6 +18,7 @@ from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.plan.check import require_runnable
 from nemo_rl_moe.plan.plan import Plan
 from nemo_rl_moe.plan.spec import PolicySpec
+from nemo_rl_moe.worker import Seat, prepare_process
 
 SHAPE = ("local_num_experts", "top_k", "dim", "hidden_dim", "seq_len", "local_batch_size")
 PRESETS = {
@@ -129,12 +130,12 @@ def profile_ours(run: Callable[[], object], trace: Path, on_gpu: bool) -> None:
 
 def enter(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
     """The field, and its contenders. Transformers enters with both of its implementations."""
-    from nemo_rl_moe.worker import Seat, prepare_process
-
-    spec = spec_of(args, "cuda" if Path("/dev/nvidiactl").exists() else "cpu")
-    device = prepare_process(spec, Seat(0, Path(), len(os.sched_getaffinity(0))))
     import torch
 
+    spec = spec_of(args, "cuda" if torch.cuda.is_available() else "cpu")
+    device = prepare_process(spec, Seat(0, Path(), len(os.sched_getaffinity(0))))
+    if device.type == "cpu" and args.recipe != "fp32":
+        print("note: most CPUs multiply bfloat16 a hundred times slower; keep the shape small.", file=sys.stderr)
     free = torch.cuda.mem_get_info()[0] if device.type == "cuda" else psutil.virtual_memory().available
     if (needed := bytes_needed(args, args.tokens * args.top_k * (10 if args.stress else 1))) > free:
         raise InputError(
@@ -221,6 +222,7 @@ def show(result: dict[str, Any]) -> None:
 def main() -> int:
     args = arguments()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces every start and stop
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as in a worker, and for every form; torch reads it on import
     try:
         result = measure(args)
     except InputError as error:

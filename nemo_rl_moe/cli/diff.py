@@ -1,5 +1,6 @@
 from nemo_rl_moe.cli.common import AsJson, RecipeName, print_json, readable_plan, reporting
 from nemo_rl_moe.config.validation import show
+from nemo_rl_moe.errors import inert
 from nemo_rl_moe.plan.explain import differences
 
 
@@ -11,6 +12,6 @@ def diff(first: RecipeName, second: RecipeName, as_json: AsJson = False) -> None
         print_json({"differences": {name: list(pair) for name, pair in changed.items()}})
         return
     for name, (before, after) in changed.items():
-        print(f"{name}: {show(before)} -> {show(after)}")
+        print(inert(f"{name}: {show(before)} -> {show(after)}"))
     if not changed:
         print("No effective value differs.")

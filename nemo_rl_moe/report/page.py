@@ -117,8 +117,9 @@ def _samples(index: int, run: Run) -> str:
 def page(runs: Sequence[Run]) -> str:
     maps = [_figure(_label(index, run), charts.heat_map(run.load)) for index, run in enumerate(runs) if run.load]
     samples = [_samples(index, run) for index, run in enumerate(runs) if run.samples]
-    parts = [_overview(runs), *_differences(runs), '<h2>Curves</h2><div class="plots">', *_curves(runs), "</div>"]
+    parts = [_overview(runs), '<h2>Curves</h2><div class="plots">', *_curves(runs), "</div>"]
     parts += ['<h2>Expert load in the last step</h2><div class="plots">', *maps, "</div>"] if maps else []
+    parts += _differences(runs)
     parts += ["<h2>Samples</h2>", *samples] if samples else []
     return _HEAD + "\n".join(parts) + "\n</body></html>\n"
 

@@ -72,6 +72,9 @@ class Pass:
         # On CUDA, keys and values are repeated for each query head.
         core = (self.tokens * heads + self.keys * (kv_heads if self.case.on_cpu else heads)) * (key + value) * size
         core += self.tokens * heads * 4
+        if self.case.on_cpu:  # a completion's mask is spelled out; with unequal widths, so is every head's softmax
+            masked, scored = self.case.microbatch.score_counts
+            core += masked * size if key == value else scored * heads * 4
         if "core_attn" in recomputed:
             core = self.tokens * (heads * key + kv_heads * (key + value)) * size
         saved = self._keeps_input(kind, "self_attention.linear_proj") * self.tokens * heads * value * size
@@ -84,8 +87,8 @@ class Pass:
         return saved + core
 
     def _mlp(self, kind: LayerKind, name: str, width: int) -> float:
-        """Gate and up, the gate's activation, and the second projection's input."""
-        copies = 3 + self._keeps_input(kind, f"{name}.linear_fc2")
+        """Gate and up, both factors of their product, and the second projection's input."""
+        copies = 4 + self._keeps_input(kind, f"{name}.linear_fc2")
         return copies * self.tokens * width / self.case.layout.tp * self.case.width
 
     def _routing(self) -> float:
@@ -99,8 +102,8 @@ class Pass:
         fields, size = self.case.fields, self.case.width
         width = fields["moe_ffn_hidden_size"] / self.case.layout.etp
         first, second = (self._keeps_input(kind, f"mlp.experts.linear_fc{n}") for n in (1, 2))
-        # Ours keep gate and up. Megatron's also keep the gate's activation, and the product before its weighting.
-        copies = (2 if fields["moe_grouped_gemm"] else 4) + (second and "moe_act" not in recomputed)
+        # Ours keep gate and up. Megatron's also keep both factors, and their product before its weighting.
+        copies = (2 if fields["moe_grouped_gemm"] else 5) + (second and "moe_act" not in recomputed)
         weights = self.gathered_weights(kind) * (2 / 3 if "moe_act" in recomputed else 1)
         return self.rows * (first * fields["hidden_size"] + copies * width) * size + weights
 

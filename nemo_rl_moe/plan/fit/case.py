@@ -32,6 +32,7 @@ class Microbatch:
     tokens: float
     keys: float  # that attention gathers: a shared prompt's once for each completion
     loss_tokens: float
+    score_counts: tuple[float, float]  # pairs of a query and a key: in the completions, and with the prompts
 
 
 @dataclass(frozen=True)
@@ -119,12 +120,15 @@ class Case:
         unit = prompt + together * own  # a prompt, and the completions that share it
         all_units = sequences / together
         units = min(all_units, limit / unit if packing["enabled"] else most / together)
+        mine, pairs = units / cp, together * own * (prompt + own)
         # However context parallelism cuts a sequence, each of a rank's two chunks gathers the keys before it.
-        keys = units * (prompt + together * (prompt + own)) / cp + (cp > 1) * min(
-            prompt + own, unit * units * (1 - 0.5 / cp)
-        )
+        earlier_keys = (cp > 1) * min(prompt + own, unit * units * (1 - 0.5 / cp))
         return Microbatch(
-            math.ceil(all_units / units), units * unit / cp, keys, units * together * self.completion / cp
+            count=math.ceil(all_units / units),
+            tokens=mine * unit,
+            keys=mine * (prompt + together * (prompt + own)) + earlier_keys,
+            loss_tokens=mine * together * self.completion,
+            score_counts=(mine * pairs, mine * (pairs + prompt**2)),
         )
 
     @cached_property
