@@ -16,6 +16,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Long runs in lockstep go first: beside the eight idle ranks that later tests leave, they take twice as long."""
+    first = ["test_benchmarks", "test_quickstart", "test_attach", "test_faults", "test_pretrained"]
+    items.sort(key=lambda item: first.index(item.path.stem) if item.path.stem in first else len(first))
+
+
 @pytest.fixture(scope="session")
 def rig():
     """One guarded Ray with eight ranks, shared by every test that trains."""

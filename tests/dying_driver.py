@@ -22,7 +22,7 @@ def die_before(owner, name, when):
     setattr(owner, name, hooked)
 
 
-def while_ranks_write(cluster, method, arguments):
+def while_ranks_write(cluster, method, arguments, *_):
     if method != "save" or arguments[0][0].parent.name != draft:
         return False
     cluster.hosts[0].call.remote(method, *arguments[0])

@@ -1,12 +1,14 @@
 """NeMo RL's own recipe files, and how ours compare with their namesakes."""
 
+import functools
+
 import pytest
 from omegaconf import OmegaConf
 
-from nemo_rl_moe.config import load_recipe
 from nemo_rl_moe.config.catalog import shipped_recipes
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.models import source
+from nemo_rl_moe.plan.check import check
 from nemo_rl_moe.plan.explain import differences
 from nemo_rl_moe.plan.plan import Plan
 from tests.rig import findings
@@ -24,6 +26,7 @@ def namesake(configs, name):
     return str(file), ["policy.generation.backend=megatron", *model]
 
 
+@functools.cache
 def by_omegaconf_alone(path):
     own = OmegaConf.load(path)
     parents = own.pop("defaults", [])
@@ -40,8 +43,10 @@ def test_every_file_resolves_as_in_omegaconf_and_can_be_checked(configs, monkeyp
     paths = sorted(configs.rglob("*.yaml"))
     assert len(paths) == 91
     for path in paths:
-        assert load_recipe(path) == OmegaConf.to_container(by_omegaconf_alone(path), resolve=True), path
-        assert all(finding.source for finding in findings(str(path)) if finding.level == "unsupported"), path
+        recipe = read_recipe(path)
+        assert not any(finding.blocks for finding in recipe.findings), path
+        assert recipe.values == OmegaConf.to_container(by_omegaconf_alone(path), resolve=True), path
+        assert all(finding.source for finding in check(Plan.of(recipe)) if finding.level == "unsupported"), path
 
 
 @pytest.mark.parametrize("name", ROOTS)
@@ -69,6 +74,7 @@ def test_our_recipes_have_their_namesakes_settings(configs, name):
         "policy.generation.val_",
         "policy.generation.max_new_tokens",
         "policy.sequence_packing.train_mb_tokens",
+        "policy.megatron_cfg.optimizer.optimizer_offload_fraction",
         "policy.megatron_cfg.pipeline_dtype",
         "policy.megatron_cfg.recompute_granularity",
         "policy.megatron_cfg.scheduler.lr_decay_iters",

@@ -56,6 +56,12 @@ def test_the_dapo_quickstart_learns_and_drops_groups(rig, tmp_path):
     assert sum(step["train/groups_dropped"] for step in steps) > 100
 
 
+def test_the_example_with_its_own_rewards_learns(rig, tmp_path):
+    recipe = read_recipe("quickstart-own-reward", [f"logger.log_dir={tmp_path}", "grpo.max_num_steps=60"])
+    steps = launch(recipe, rig.cluster, quiet=True)
+    assert steps[-1]["train/reward/in_order"] > steps[0]["train/reward/in_order"] + 0.3
+
+
 def test_the_run_says_why_it_built_megatrons_experts(rig, tmp_path, capsys):
     launch(rig.recipe("policy.megatron_cfg.moe_grouped_gemm=false", f"logger.log_dir={tmp_path}"), rig.cluster)
     assert "Experts: SequentialMLP, because moe_grouped_gemm is false (stated: command line)" in capsys.readouterr().out

@@ -56,7 +56,9 @@ def test_the_snapshot_shows_each_recipe_that_a_default_would_change(monkeypatch)
     monkeypatch.setattr(apply, "_apply_moe_config", with_the_bug)
     committed = (generate.ROOT / "tests/backend_snapshot.txt").read_text().splitlines()
     assert set(generate.backend_snapshot().splitlines()) - set(committed) == {
-        f"{name} moe_grouped_gemm false" for name in ("quickstart", "quickstart-dapo", "grpo-granite-1b-a400m-gsm8k")
+        f"{name} moe_grouped_gemm false"
+        for name in shipped_recipes()
+        if name.startswith(("quickstart", "grpo-granite"))
     }
 
 

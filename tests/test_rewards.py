@@ -161,12 +161,6 @@ def test_own_rewards_get_the_row_and_are_weighted_and_logged_apart(rig, write, t
         assert step["train/reward"] == pytest.approx(7 - 0.5 * step["train/reward/n"])
 
 
-def test_the_shipped_example_learns(rig, tmp_path):
-    recipe = read_recipe("quickstart-own-reward", [f"logger.log_dir={tmp_path}", "grpo.max_num_steps=60"])
-    steps = launch(recipe, rig.cluster, quiet=True)
-    assert steps[-1]["train/reward/in_order"] > steps[0]["train/reward/in_order"] + 0.3
-
-
 def test_rewards_that_never_vary_get_one_warning(rig, write, tmp_path, capsys):
     flat = f"data.default.env_name={write('flat.py', 'def score(*_): return 0.5')}:score"
     launch(rig.recipe(flat, "grpo.max_num_steps=7", f"logger.log_dir={tmp_path}"), rig.cluster)

@@ -133,7 +133,8 @@ class Optimization:
         for parameter in self.network.gpt.parameters():
             vars(parameter).clear()
             parameter.data = parameter.new_empty(0)
-        vars(self.ddp).clear()
+        for module in list(self.ddp.modules()):
+            vars(module).clear()
 
     def _owned(self, parameter: Tensor, values: Tensor) -> Tensor:
         owned = torch.full_like(values, torch.nan)

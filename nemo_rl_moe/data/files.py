@@ -67,7 +67,10 @@ class FileRows:
             raise InputError(f"{self.name} is a spreadsheet or an archive. Save its rows as CSV.")
         encoding = wide_or_marked_encoding(head) or "utf-8"
         if encoding.startswith("utf-8") and b"\0" in head:
-            raise UnicodeError
+            line = head.count(b"\n", 0, head.index(b"\0")) + 1
+            raise InputError(
+                f"{self.name}:{line} has a NUL byte, so it is not text. Remove it, or save the rows as CSV."
+            )
         if encoding.startswith("utf-8") and (line := _first_line_not_utf8(path)):
             warn(f"{self.name}:{line} is not UTF-8, so it is read as Windows-1252. Check it with `nemo-rl-moe data`.")
         errors = _STRAY_BYTES if encoding.startswith("utf-8") else "strict"

@@ -10,7 +10,7 @@ from nemo_rl_moe.data.rows import Numbered, Row, TextFile, Typed, holds
 from nemo_rl_moe.errors import InputError
 
 _DECODER = json.JSONDecoder(parse_float=Typed, strict=False)
-_FILLER = r"(?:[\s,\ufeff\x1a\x1e]++|(?://|#)[^\r\n]*+)*+"
+_FILLER = r"(?:[\s,\ufeff\x1a\x1e]++|(?://|#|```)[^\r\n]*+)*+"
 _BETWEEN = re.compile(_FILLER)
 _CHUNK = 1 << 20
 

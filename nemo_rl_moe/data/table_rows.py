@@ -94,7 +94,7 @@ def _fitted(cells: list[str], width: int, place: str, delimiter: str) -> list[st
             f"{place}: this row has {len(cells)} cells, and the header {width}. "
             f'Put a cell that holds {delimiter!r} inside "...".'
         )
-    return [""] * width if cells == ["\x1a"] else (cells + [""] * width)[:width]
+    return [""] * width if cells in (["\x1a"], ["```"]) else (cells + [""] * width)[:width]
 
 
 def _unguarded(cell: str) -> str:

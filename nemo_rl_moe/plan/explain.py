@@ -10,6 +10,8 @@ from nemo_rl_moe.plan.plan import Plan
 
 def _safe(plan: Plan, key: str, value: Any) -> Any:
     """What came from the environment is shown as its reference."""
+    if whole := next((secret for secret in plan.recipe.secrets if key.startswith(f"{secret}.")), None):
+        return lookup(plan.recipe.shown, whole)
     private = any(secret == key or secret.startswith(f"{key}.") for secret in plan.recipe.secrets)
     return lookup(plan.recipe.shown, key) if private else value
 
