@@ -62,7 +62,7 @@ def prepare_process(spec: PolicySpec, seat: Seat) -> "torch.device":
     warnings.filterwarnings("ignore", module=r"megatron\.")
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.")
     warnings.filterwarnings("ignore", ".*falls back to the global process groups")  # they last until megatron-core 0.23
-    for name in ("megatron", "torchao"):
+    for name in ("megatron", "torchao", "torch.utils.cpp_extension"):
         logging.getLogger(name).setLevel(logging.ERROR)
     logging.getLogger("torch.utils._pytree").addFilter(lambda record: "Enum subclass" not in record.getMessage())
 
