@@ -11,8 +11,8 @@ from torch import Tensor
 from nemo_rl_moe import native
 from nemo_rl_moe.moe.grouped import dense_product
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_LARGEST_FROM_THE_HEAP, _MOST_IDLE = 32 << 20, 256 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_MOST_IDLE = 256 << 20
 _FREE_BYTES = 8  # the place of `fordblks` in glibc's account of its heap
 
 
@@ -25,8 +25,8 @@ def tune(model: Any) -> None:
         if hasattr(module, "_forward_impl"):
             vars(module)["_forward_impl"] = functools.partial(_product, module._forward_impl)
     if hasattr(libc := ctypes.CDLL(None), "mallinfo2"):
-        # glibc hands freed memory back at once, and the next tensor pays for its page faults again.
-        libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_FROM_THE_HEAP)
+        # glibc maps large blocks apart and hands freed memory back at once, so each tensor pays for page faults.
+        libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, _MOST_IDLE)
         libc.mallinfo2.restype = _HeapAccount
         model.register_forward_pre_hook(lambda *_: _release_holes(libc))
