@@ -60,7 +60,7 @@ void rotate(const float *x, const float *cosines, const float *sines, float *y, 
     }
 }
 
-/* Every token through its chosen experts. probs is [token, expert]; scratch has (dim + 3 * width) a routed row. */
+/* Every token through its chosen experts. probs is [token, top-k]; scratch has (dim + 3 * width) a routed row. */
 void experts(const float *x, const int64_t *chosen, const float *probs, const float *w1, const float *w2,
              float *scratch, int32_t *row_of, float *y, idx tokens, idx topk, idx count, idx dim, idx width,
              idx threads) {
@@ -77,7 +77,7 @@ void experts(const float *x, const int64_t *chosen, const float *probs, const fl
 #pragma omp parallel for num_threads(threads)
     for (idx at = 0; at < total; at++) {
         const float *gate = gate_up + row_of[at] * 2 * width, *up = gate + width;
-        float *to = inner + row_of[at] * width, weight = probs[at / topk * count + chosen[at]];
+        float *to = inner + row_of[at] * width, weight = probs[at];
         idx j = 0;
         for (; j + LANES <= width; j += LANES)
             AT(to + j) = AT(gate + j) / (1.0f + exponential(-AT(gate + j))) * AT(up + j) * weight;
