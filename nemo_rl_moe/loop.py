@@ -70,6 +70,7 @@ class Loop:
             try:
                 if (metrics := self._step(progress.step + 1)) is None:
                     reason = _out_of_data(self.prompts, progress.step)
+                    self._validate_late(progress)
                     break
                 progress = Progress(metrics["step"], replace(self.prompts.position), metrics)
                 if self._validates_after(progress.step):
@@ -162,6 +163,13 @@ class Loop:
         periodic = cfg["val_period"] > 0 and step % cfg["val_period"] == 0 and step >= cfg["val_start_at"]
         last = step == cfg["max_num_steps"] or not self.prompts.has(cfg["num_prompts_per_step"], self.prompts.position)
         return periodic or (cfg["val_at_end"] and last)
+
+    def _validate_late(self, last: Progress) -> None:
+        """Dropped and skipped prompts can use up the data inside a step, which makes the one before it the last."""
+        if self.sampler.settings["grpo"]["val_at_end"] and last.step and "validation/accuracy" not in last.metrics:
+            last.metrics.update(found := self._validate(last.step, "validation"))
+            self.log.write(last.metrics, self.samples, self.load, again=True)
+            self.trackers.write({"step": last.step, **found})
 
     def _validate(self, step: int, prefix: str) -> Metrics:
         if not self.validation:

@@ -14,6 +14,7 @@ from nemo_rl_moe.plan.layout import Layout
 from nemo_rl_moe.policy.client import PolicyClient
 from tests import probes
 from tests.rig import ONE, branches, cfg
+from tests.runs import Run
 from tests.tiny_models import hf_logprobs
 
 NO_KL = "loss_fn.reference_policy_kl_penalty=0"
@@ -198,6 +199,16 @@ def test_the_run_ends_with_its_data_and_validates_as_asked(rig, write):
     assert "validation_at_start/accuracy" in first
     assert "validation/accuracy" not in first
     assert 0 < last["validation/accuracy"] < last["validation/pass_k"]
+
+
+def test_the_end_is_validated_where_skipped_prompts_use_up_the_data_inside_a_step(rig, write, tmp_path):
+    held_out = write("held-out.jsonl", '{"input": "1", "output": "1"}')
+    data = own_data(write, [(text, "1") for text in ("1", "2", "3", "4", "5", "6" * 30)])
+    asked = ["grpo.val_at_end=true", "grpo.max_num_epochs=1"]
+    run = Run(rig, tmp_path / "logs", *data, *asked, f"data.validation={{data_path: {held_out}}}").train()
+    (only,) = run.metrics()
+    assert only["validation/avg_length"] >= 1
+    assert '"validation"' in (run.folder / "samples.jsonl").read_text()
 
 
 def test_validation_can_end_the_run(rig):

@@ -62,11 +62,17 @@ class RunLog:
         return copies
 
     def write(
-        self, metrics: Mapping[str, Any], samples: Sequence[Mapping[str, Any]], load: Mapping[int, list[int]]
+        self,
+        metrics: Mapping[str, Any],
+        samples: Sequence[Mapping[str, Any]],
+        load: Mapping[int, list[int]],
+        again: bool = False,
     ) -> None:
-        """`load` has the step's tokens on each expert, by layer."""
+        """`load` has the step's tokens on each expert, by layer. `again` replaces the last step's metrics."""
         try:
-            for name, objects in ((METRICS, [metrics]), (SAMPLES, samples)):
+            if again:
+                self._replace(METRICS, [*self._lines(METRICS)[:-1], _line(metrics)])
+            for name, objects in ((METRICS, [] if again else [metrics]), (SAMPLES, samples)):
                 with (self.folder / name).open("ab") as file:
                     file.writelines(map(_line, objects))
             if load:
