@@ -70,6 +70,11 @@ def inert(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda m: ascii(m[0])[1:-1], text)
 
 
+def first_line(error: BaseException) -> str:
+    """Of another library's error, whose further lines are seldom for users."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence, with a leading space, that names the nearest known word; empty where none is near."""
     by_lowercase = {name.lower(): name for name in known}

@@ -222,6 +222,7 @@ def show(result: dict[str, Any]) -> None:
 def main() -> int:
     args = arguments()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces every start and stop
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # and each block that is older than its start
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as in a worker, and for every form; torch reads it on import
     try:
         result = measure(args)

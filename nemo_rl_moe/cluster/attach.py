@@ -12,7 +12,7 @@ from typing import Any
 
 from nemo_rl_moe.cluster.actors import Cluster
 from nemo_rl_moe.config.schema.run import ClusterConfig
-from nemo_rl_moe.errors import InputError
+from nemo_rl_moe.errors import InputError, first_line
 from nemo_rl_moe.worker import Meeting
 
 _PACKAGES = ("nemo-rl-moe", "torch", "megatron-core", "safetensors", "numpy")
@@ -31,9 +31,8 @@ def attach(
     try:
         ray.init(address=address, logging_level=logging.ERROR)
     except Exception as error:  # Ray raises many kinds
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise InputError(
-            f"The Ray cluster at {address} refused this driver: {reason}\n"
+            f"The Ray cluster at {address} refused this driver: {first_line(error)}\n"
             "  Check that RAY_AUTH_MODE and RAY_AUTH_TOKEN are the cluster's, and that the Ray versions match."
         ) from None
     cluster = _Attached(ray, cfg["num_nodes"], cfg["gpus_per_node"], cfg["device"], cfg["placement_timeout_seconds"])

@@ -15,7 +15,7 @@ from nemo_rl_moe.config.text import decode
 from nemo_rl_moe.data.drills import DRILLS
 from nemo_rl_moe.data.files import FileRows
 from nemo_rl_moe.data.rows import Row, matching, steps_of, with_numbers
-from nemo_rl_moe.errors import InputError, RecipeError, did_you_mean
+from nemo_rl_moe.errors import InputError, RecipeError, did_you_mean, first_line
 from nemo_rl_moe.models.source import hub_failure
 
 Message = dict[str, str]
@@ -89,9 +89,7 @@ class Examples:
         try:
             return _Named(datasets.load_dataset(name, subset, split=split), f"{name} ({split})")
         except Exception as error:  # the library raises many kinds
-            reason = (
-                str(error).splitlines()[0] if isinstance(error, ValueError | FileNotFoundError) else hub_failure(error)
-            )
+            reason = first_line(error) if isinstance(error, ValueError | FileNotFoundError) else hub_failure(error)
             advice = f"To use a local copy, set {self.source.path}.data_path to its file."
             key = "data_path" if config.get("data_path") else "dataset_name"
             raise self._refuse(key, f"cannot be fetched as {name}: {reason}\n  {advice}") from None

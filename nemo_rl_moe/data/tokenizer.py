@@ -12,7 +12,7 @@ from nemo_rl_moe.batch import Tokens
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.text import decode
 from nemo_rl_moe.data.sources import Example
-from nemo_rl_moe.errors import InputError, RecipeError
+from nemo_rl_moe.errors import InputError, RecipeError, first_line
 from nemo_rl_moe.models.source import RANDOM
 
 _TEMPLATE_KEY = "policy.tokenizer.chat_template"
@@ -109,7 +109,6 @@ def _load(recipe: LoadedRecipe, name: str, key: str) -> Any:
         if len(tokenizer) <= len(tokenizer.all_special_ids) or not hasattr(tokenizer, "backend_tokenizer"):
             raise ValueError("it has no tokenizer.json")
     except Exception as error:  # the library raises many kinds
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        message = f"No tokenizer can be loaded from {name}: {reason}\n  Name one with policy.tokenizer.name."
+        message = f"No tokenizer can be loaded from {name}: {first_line(error)}\n  Name one with policy.tokenizer.name."
         raise RecipeError([recipe.finding("error", key, message)]) from None
     return tokenizer

@@ -12,6 +12,7 @@ FIELDS = {
     "etp": "expert_tensor_parallel_size",
 }
 ENDS = ("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage")
+_LARGEST_SIZE = 4096  # that is proposed; it keeps an absurd recipe from taking for ever
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,10 @@ class Layout:
     def __str__(self) -> str:
         sizes = [f"{name.upper()}{size}" for name in ("dp", *FIELDS) if (size := getattr(self, name)) > 1]
         return f"{self.ranks} ranks ({' '.join(sizes)})" if sizes else "1 rank"
+
+
+def divisors(number: int, most: int = _LARGEST_SIZE) -> list[int]:
+    return [size for size in range(1, min(number, most, _LARGEST_SIZE) + 1) if number % size == 0]
 
 
 def stage_sizes(layers: int, stages: int, first: int | None, last: int | None) -> list[int] | None:

@@ -7,14 +7,10 @@ from dataclasses import replace
 from nemo_rl_moe.errors import Finding
 from nemo_rl_moe.models.modules import is_moe_layer
 from nemo_rl_moe.plan.effective import CFG
-from nemo_rl_moe.plan.layout import ENDS, FIELDS, even_split
+from nemo_rl_moe.plan.layout import ENDS, FIELDS, divisors, even_split
 from nemo_rl_moe.plan.plan import Plan
 
 _WORDS = {"tp": "tensor", "cp": "context", "pp": "pipeline", "ep": "expert", "etp": "expert-tensor"}
-
-
-def _divisors(number: int, below: int) -> list[int]:
-    return [size for size in range(1, min(number, below - 1, 4096) + 1) if number % size == 0]
 
 
 def rank_grids(plan: Plan) -> Iterator[Finding]:
@@ -44,7 +40,7 @@ def _largest_that_works(plan: Plan, short: str, others: int) -> int | None:
     """A smaller size that fits its grid beside `others` ranks, and that the model's dimensions allow."""
     ranks, field = plan.layout.ranks, FIELDS[short]
     rules = {"tp": heads_and_widths, "pp": pipeline_split, "ep": experts, "etp": experts}
-    for size in reversed(_divisors(ranks // others, getattr(plan.layout, short)) if ranks % others == 0 else []):
+    for size in reversed(divisors(ranks // others, getattr(plan.layout, short) - 1) if ranks % others == 0 else []):
         tried = replace(plan, backend=plan.backend | {field: replace(plan.backend[field], value=size)})
         if not (plan.source and short in rules and any(rules[short](tried))):
             return size
@@ -69,7 +65,7 @@ def _divides(plan: Plan, short: str, total: int, what: str) -> Iterator[Finding]
         yield plan.at_field(
             FIELDS[short],
             f"does not divide the model's {total} {what} ({total} = {size} x {total // size} + {total % size}).\n"
-            f"  Use {FIELDS[short]}={_divisors(total, size)[-1]}, or another divisor of {total}.",
+            f"  Use {FIELDS[short]}={divisors(total, size)[-1]}, or another divisor of {total}.",
         )
 
 
@@ -90,7 +86,7 @@ def heads_and_widths(plan: Plan) -> Iterator[Finding]:
         yield plan.at_field(
             FIELDS["tp"],
             f"neither divides the model's {kv_heads} KV heads nor is a multiple of them.\n"
-            f"  Use {FIELDS['tp']}={_divisors(kv_heads, tp)[-1]}.",
+            f"  Use {FIELDS['tp']}={divisors(kv_heads, tp)[-1]}.",
         )
     elif tp > kv_heads and heads % tp == 0:
         yield from _divides(plan, "tp", (heads + 2 * kv_heads) * fields["kv_channels"], "query, key and value channels")

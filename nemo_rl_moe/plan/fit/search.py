@@ -17,7 +17,7 @@ from nemo_rl_moe.plan.fit.cost import step_seconds
 from nemo_rl_moe.plan.fit.hardware import GIB, Device
 from nemo_rl_moe.plan.fit.memory import RUNTIME, Stage, estimate_stage, resting, telling_stages
 from nemo_rl_moe.plan.fit.parameters import Counts, model_counts
-from nemo_rl_moe.plan.layout import ENDS, FIELDS, Layout, even_split, stage_sizes
+from nemo_rl_moe.plan.layout import ENDS, FIELDS, Layout, divisors, even_split, stage_sizes
 from nemo_rl_moe.plan.plan import Plan
 from nemo_rl_moe.plan.switches import in_force
 
@@ -41,10 +41,6 @@ def obstacles(plan: Plan) -> list[Finding]:
     return [finding for finding in check(plan) if finding.blocks and finding not in elsewhere]
 
 
-def _divisors(number: int, most: float = math.inf) -> list[int]:
-    return [size for size in range(1, int(min(number, most)) + 1) if number % size == 0]
-
-
 class Search:
     """It varies the five parallel sizes. A `lean` variant also recomputes whole layers and chunks the logits."""
 
@@ -62,10 +58,10 @@ class Search:
         kv_heads, experts = fields["num_query_groups"], fields["num_moe_experts"] or 1
         widths = [fields["num_attention_heads"], fields["moe_shared_expert_intermediate_size"] or 0, self.per_node]
         widths += [fields["ffn_hidden_size"]] * any(not kind.sparse for kind in self.case.layers)
-        tps = [tp for tp in _divisors(math.gcd(*widths)) if kv_heads % tp == 0 or tp % kv_heads == 0]
-        for pp in _divisors(ranks, len(self.case.layers)):
+        tps = [tp for tp in divisors(math.gcd(*widths)) if kv_heads % tp == 0 or tp % kv_heads == 0]
+        for pp in divisors(ranks, len(self.case.layers)):
             stage = ranks // pp
-            eps, cps = _divisors(math.gcd(stage, experts)), _divisors(stage, _MOST_CP)
+            eps, cps = divisors(math.gcd(stage, experts)), divisors(stage, _MOST_CP)
             for tp, cp, ep in product(tps, cps, eps):
                 for etp in {1, tp} if experts > 1 and fields["moe_ffn_hidden_size"] % tp == 0 else {1}:
                     if stage % (tp * cp) == 0 and stage % (ep * etp) == 0:
