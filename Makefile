@@ -10,13 +10,14 @@ install: .venv/installed
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt torch
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev,mxfp8,tensorboard,trl,wandb]'
+	$(BIN)/python -m compileall -q nemo_rl_moe
 	touch $@
 
 quickstart: install
 	$(BIN)/nemo-rl-moe train quickstart
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 lint: install
 	$(BIN)/ruff check .
