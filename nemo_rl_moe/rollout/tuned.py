@@ -65,8 +65,8 @@ def _direct(parent: Any, *names: str) -> list[Any]:
     return [part and vars(part).get("forward", part) for part in parts]
 
 
-def _layer(scale: float, steps: Sequence[Step], **given: Any) -> Output:
-    hidden, (first_norm, attention, second_norm, mlp) = given["hidden_states"], steps
+def _layer(scale: float, steps: Sequence[Step], hidden_states: Tensor, **given: Any) -> Output:
+    hidden, (first_norm, attention, second_norm, mlp) = hidden_states, steps
     hidden = hidden.add(attention(first_norm(hidden), packed_seq_params=given["packed_seq_params"])[0], alpha=scale)
     return hidden.add_(mlp(second_norm(hidden))[0], alpha=scale), None
 
