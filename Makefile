@@ -17,7 +17,7 @@ quickstart: install
 	$(BIN)/nemo-rl-moe train quickstart
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest
 
 lint: install
 	$(BIN)/ruff check .

@@ -11,25 +11,25 @@ from tests.tiny_models import TinyModels
 ROOT = Path(__file__).parent.parent
 # Workers import the probes and the test rewards by name.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-# The lanes share the cores, and a thread that spins would hold up the one that it waits for.
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
 
-@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Two lanes for `make test`. Only one ever holds eight ranks; the other takes whole runs and what needs no rank."""
-    whole_runs = ("test_attach", "test_faults", "test_pretrained", "test_quickstart")
-    for item in items:
-        shares_ranks = "rig" in item.fixturenames and item.path.stem not in whole_runs
-        item.add_marker(pytest.mark.xdist_group("ranks" if shares_ranks else "other"))
+    """Long runs in lockstep go first: beside the eight idle ranks that later tests leave, they take twice as long."""
+    first = ["test_benchmarks", "test_quickstart", "test_attach", "test_faults", "test_pretrained"]
+    items.sort(key=lambda item: first.index(item.path.stem) if item.path.stem in first else len(first))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not os.environ.get("NEMO_RL_MOE_TEST_SLOW"):
+        pytest.skip("NEMO_RL_MOE_TEST_SLOW is not set")
 
 
 @pytest.fixture(scope="session")
 def rig():
-    """One guarded Ray with eight ranks, shared by every test of a lane that trains."""
+    """One guarded Ray with eight ranks, shared by every test that trains."""
     with open_cluster(8, "cpu") as cluster:
         yield Rig(cluster, "cpu", 8)
 

@@ -1,7 +1,6 @@
 """The benchmarks run, and their contenders agree. Nothing here is timed."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -33,7 +32,7 @@ def test_a_shape_that_cannot_fit_is_refused():
     assert "this shape needs about" in done.stderr
 
 
-@pytest.mark.skipif(not os.environ.get("NEMO_RL_MOE_TEST_TRL"), reason="NEMO_RL_MOE_TEST_TRL is not set")
+@pytest.mark.slow
 def test_both_trainers_take_the_tiny_workload():
     done = tool("bench_vs_trl.py", "--workload", "tiny", "--steps", 2, "--json")
     assert done.returncode == 0, done.stderr

@@ -16,10 +16,11 @@ EP2 = Layout(2, ep=2)
 ENDLESS = ["grpo.max_num_steps=9999", "checkpointing.save_period=9999"]
 
 
-def test_sigkill_at_each_stage_of_a_save_loses_no_checkpoint(rig, tmp_path):
+@pytest.mark.parametrize("kills", [1, pytest.param(4, marks=pytest.mark.slow)])
+def test_sigkill_at_each_stage_of_a_save_loses_no_checkpoint(rig, tmp_path, kills):
     more = ["grpo.max_num_steps=6", "checkpointing.keep_top_k=1"]
     run = Run(rig, tmp_path / "run", *more)
-    for stage, step, whole in [("shards", 2, 1), ("manifest", 3, 2), ("rename", 4, 3), ("prune", 5, 5)]:
+    for stage, step, whole in [("shards", 2, 1), ("manifest", 3, 2), ("rename", 4, 3), ("prune", 5, 5)][:kills]:
         driver = Driver(tmp_path, [stage, str(step), *run.arguments()], "tests.dying_driver")
         assert driver.watch() == -signal.SIGKILL, driver.said
         assert driver.left_behind(patience=10) == []
@@ -56,7 +57,10 @@ def test_a_signal_saves_at_the_steps_end_and_a_second_one_aborts(rig, tmp_path):
     assert (run.saved(), driver.left_behind()) == (saved, [])
 
 
-@pytest.mark.parametrize(("how", "message"), [("SIGKILL", "died during"), ("SIGSTOP", "stopped answering during")])
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [("SIGKILL", "died during"), pytest.param("SIGSTOP", "stopped answering during", marks=pytest.mark.slow)],
+)
 def test_a_killed_or_stopped_rank_ends_the_run_with_its_name(rig, tmp_path, how, message):
     run = Run(rig, tmp_path / "run", "grpo.max_num_steps=9999", "cluster.rank_timeout_seconds=3")
     driver = Driver(tmp_path, run.arguments(layout=EP2))

@@ -19,7 +19,10 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.mark.parametrize(
     ("name", "tolerance"),
-    [("HuggingFaceTB/SmolLM2-135M-Instruct", 1e-4), ("ibm-granite/granite-3.1-1b-a400m-instruct", 1e-3)],
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", 1e-4),
+        pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", 1e-3, marks=pytest.mark.slow),
+    ],
 )
 def test_logprobs_and_greedy_tokens(rig, name, tolerance):
     try:

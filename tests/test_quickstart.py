@@ -4,6 +4,7 @@ import ipaddress
 import json
 
 import numpy as np
+import pytest
 
 from nemo_rl_moe.config import load_recipe
 from nemo_rl_moe.config.loading import read_recipe
@@ -49,6 +50,7 @@ def test_the_quickstart_learns_on_loopback_and_leaves_no_process(tmp_path, monke
     assert load_recipe(log / "recipe.yaml") == load_recipe("quickstart", [secret])
 
 
+@pytest.mark.slow
 def test_the_dapo_quickstart_learns_and_drops_groups(rig, tmp_path):
     steps = launch(read_recipe("quickstart-dapo", [f"logger.log_dir={tmp_path}"]), rig.cluster, quiet=True)
     assert steps[0]["train/reward"] < 0.3
