@@ -20,6 +20,11 @@ def mend() -> None:
         tensor_parallel.CheckpointWithoutOutput.__init__.__defaults__ = (None,)
 
 
+def set_expert_norm_group(collection: Any, group: Any) -> None:
+    """The ranks over which an unsharded optimizer sums the experts' gradient norm. 0.21 reads the second name."""
+    collection.tp_ep_pp = collection.tp_ep_pp_with_egtp_remat = group
+
+
 def mlp_spec(module: Any, submodules: Any = None) -> Any:
     """How to name a dense MLP, an MoE layer, or its experts, in a layer's spec."""
     if not _TAKES_BUILDERS:

@@ -13,7 +13,7 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
-from nemo_rl_moe.backend import groups
+from nemo_rl_moe.backend import compat, groups
 from nemo_rl_moe.backend.network import Network
 from nemo_rl_moe.backend.offload import HOST, offload_moments
 from nemo_rl_moe.batch import Shard
@@ -29,7 +29,7 @@ def _without_expert_copies(layout: Layout) -> Any:
     """A shard's gradient arrives summed, so DDP must leave it alone; and the norm must count every rank's."""
     collection = ProcessGroupCollection.use_mpu_process_groups()
     collection.expt_dp = collection.intra_expt_dp = groups.own([range(rank, rank + 1) for rank in range(layout.ranks)])
-    collection.tp_ep_pp = torch.distributed.group.WORLD
+    compat.set_expert_norm_group(collection, torch.distributed.group.WORLD)
     return collection
 
 
