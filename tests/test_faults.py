@@ -32,6 +32,7 @@ def test_sigkill_at_each_stage_of_a_save_loses_no_checkpoint(rig, tmp_path, kill
     assert_close(run.tensors(6), unbroken.tensors(6), atol=0)
 
 
+@pytest.mark.slow
 def test_a_signal_saves_at_the_steps_end_and_a_second_one_aborts(rig, tmp_path):
     run = Run(rig, tmp_path / "run", *ENDLESS)
     # Ctrl-C in a terminal reaches the whole process group.

@@ -99,7 +99,9 @@ CASES = {
 SAME_METRICS = ("kl", "aux_loss", "expert_load_max", "clip_fraction", "routing_disagreement", "token_mult_prob_error")
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (CASES[name][1].ranks == 8)) for name in CASES]
+)
 def test_layout_gives_one_ranks_numbers(rig, name):
     run, layout, switches = CASES[name]
     reference, other = rig.reference(*run), rig.trace(*run, *switches, layout=layout)

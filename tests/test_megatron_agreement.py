@@ -71,6 +71,7 @@ def layouts_and_shapes(draw):
     ]
 
 
+@pytest.mark.slow
 def test_check_accepts_exactly_the_layouts_that_megatron_builds(rig):
     """Megatron builds every stage, in a worker whose process group only pretends to have peers."""
     policy, outcomes = rig.policy(), []

@@ -35,6 +35,7 @@ def by_omegaconf_alone(path):
     )
 
 
+@pytest.mark.slow
 def test_every_file_resolves_as_in_omegaconf_and_can_be_checked(configs, monkeypatch):
     def offline(name):
         raise source.HubUnavailable("offline")
