@@ -47,6 +47,7 @@ class _Watched:
 
     def wait(self):
         self.work.wait()
+        torch.cuda.current_stream().synchronize()  # NCCL's `wait` holds the stream, and not the host
         self.done()
 
 

@@ -5,12 +5,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nemo_rl_moe.backend.rows import select_rows
 from nemo_rl_moe.backend.spans import Span, SpanAttention
 
 GROUPS = st.lists(st.lists(st.integers(1, 40), min_size=1, max_size=4), min_size=1, max_size=3)
 
 
-def check_against_dense(groups, device, batch_small):
+def check_against_dense(groups, device, batch_small, dtype=torch.float32, widths=(16, 8)):
     """Each group is a prompt's length, then its branches' lengths."""
     torch.manual_seed(0)
     total, at, spans = sum(map(sum, groups)), 0, []
@@ -23,14 +24,21 @@ def check_against_dense(groups, device, batch_small):
             visible[at : at + length, prompt.start : prompt.stop] = True
             visible[at : at + length, at : at + length] = torch.ones(length, length, dtype=torch.bool).tril()
             at += length
-    inputs = [torch.randn(total, *shape, device=device, requires_grad=True) for shape in ((4, 16), (2, 16), (2, 8))]
-    query, key, value = inputs[0], *(x.repeat_interleave(2, dim=1) for x in inputs[1:])
-    scores = torch.einsum("qhd,khd->hqk", query, key).masked_fill(~visible.to(device), -torch.inf) * 0.3
+    shapes, scale = ((4, widths[0]), (2, widths[0]), (2, widths[1])), 1.2 * widths[0] ** -0.5
+    inputs = [torch.randn(total, *shape).to(device, dtype).requires_grad_() for shape in shapes]
+    exact = [x.detach().cpu().double().requires_grad_() for x in inputs]
+    query, key, value = exact[0], *(x.repeat_interleave(2, dim=1) for x in exact[1:])
+    scores = torch.einsum("qhd,khd->hqk", query, key).masked_fill(~visible, -torch.inf) * scale
     expected = torch.einsum("hqk,khd->qhd", scores.softmax(-1), value)
-    found = SpanAttention(spans, device, batch_small=batch_small)(*inputs, 0.3)
-    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
-    gradients = (torch.autograd.grad(output.square().sum(), inputs) for output in (found, expected))
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+    found = SpanAttention(spans, device, batch_small=batch_small)(*inputs, scale)
+    for output in (found, expected):
+        output.square().sum().backward()
+    pairs = [(found, expected, 1e-5), *((x.grad, y.grad, 1e-4) for x, y in zip(inputs, exact, strict=True))]
+    for ours, theirs, tolerance in pairs:
+        if dtype == torch.float32:
+            torch.testing.assert_close(ours.cpu().double(), theirs, atol=tolerance, rtol=tolerance)
+        else:
+            assert (ours.cpu() - theirs).norm() < 2**-7 * theirs.norm()
 
 
 @pytest.mark.parametrize("batch_small", [True, False])
@@ -48,3 +56,19 @@ def test_the_plan_for_cuda_holds_no_mask_and_grows_with_the_tokens():
     attention = SpanAttention(spans, torch.device("cpu"), batch_small=False)
     assert [block.mask for block in attention.blocks] == [None] * 3
     assert len(attention.key_rows) == 40960 + 8
+
+
+def test_a_long_spans_causal_mask_reserves_no_memory(monkeypatch):
+    masks = []
+    monkeypatch.setattr(
+        torch.nn.functional, "scaled_dot_product_attention", lambda q, _k, _v, mask, **_: masks.append(mask) or q
+    )
+    SpanAttention([Span(range(40960), (range(40960),))], torch.device("cpu"))(*torch.zeros(3, 40960, 1, 8), 1.0)
+    assert [(mask.seq_len_q, mask.untyped_storage().nbytes()) for mask in masks] == [(40960, 0)]
+
+
+def test_a_shared_prompts_gradient_is_summed_in_float32():
+    """In bfloat16, 256 + 1 is 256."""
+    values = torch.zeros(1, 1, dtype=torch.bfloat16, requires_grad=True)
+    select_rows(values, torch.zeros(512, dtype=torch.long)).sum().backward()
+    assert values.grad == 512

@@ -12,7 +12,13 @@ from torch import Tensor
 
 from nemo_rl_moe.backend import groups
 from nemo_rl_moe.backend.shards import Holding, Piece
-from nemo_rl_moe.moe.dispatchers import AllToAll2DDispatcher, LocalDispatcher, SideChannelAllGatherDispatcher
+from nemo_rl_moe.moe.dispatchers import (
+    AllGatherDispatcher,
+    AllToAll2DDispatcher,
+    AllToAllDispatcher,
+    LocalDispatcher,
+    SideChannelAllGatherDispatcher,
+)
 from nemo_rl_moe.moe.experts import RaggedExperts, load_scales
 from nemo_rl_moe.moe.gather import Channel
 from nemo_rl_moe.moe.sharding import ShardedExperts, prefetch
@@ -30,8 +36,12 @@ def fit_dispatchers(layers: Sequence[Any], config: Any, kind: str, layout: Layou
         elif kind == "alltoall_2d":
             layer.token_dispatcher = AllToAll2DDispatcher(layer, layer.experts.align if ragged else 1)
             layer.experts.align = 1
-        elif kind == "alltoall" and ragged and layout.ep * layout.etp == 1:
+        elif kind == "allgather":
+            layer.token_dispatcher = AllGatherDispatcher(layer)
+        elif ragged and layout.ep * layout.etp == 1:
             layer.token_dispatcher = LocalDispatcher(layer)
+        else:
+            layer.token_dispatcher = AllToAllDispatcher(layer)
 
 
 def shard_experts(

@@ -11,11 +11,15 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.bias import CausalBias, CausalVariant
+
+from nemo_rl_moe.backend.rows import select_rows
 
 # On the CPU a call costs more than a small span's work, so those are padded and batched under a mask.
 _SMALL_SPAN_SCORES = 128 * 128
+_WIDTH_MULTIPLE = 8  # that CUDA's fused kernels need of a head
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,7 @@ class SpanAttention:
         """[token, head, width] each; there may be fewer key heads than query heads."""
         key_sizes = [block.spans * block.keys for block in self.blocks]
         queries = query.index_select(0, self.query_rows).split([block.spans * block.queries for block in self.blocks])
-        keys, values = (x.index_select(0, self.key_rows).split(key_sizes) for x in (key, value))
+        keys, values = (select_rows(x, self.key_rows).split(key_sizes) for x in (key, value))
         # Without the math kernel, CUDA raises rather than build a score matrix.
         fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
         with sdpa_kernel(fused) if query.is_cuda else contextlib.nullcontext():
@@ -92,13 +96,29 @@ def _block(spans: Sequence[Span], device: torch.device) -> _Block:
     return _Block(len(spans), queries, keys, torch.arange(keys, device=device) <= last_seen)
 
 
+class _LowerRight(CausalBias):
+    """`causal_lower_right`, without the host tensor of [2, queries, keys] that it reserves and never reads."""
+
+    def __new__(cls, *_: object) -> "_LowerRight":
+        return super().__new__(cls)
+
+
 def _attend(block: _Block, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     query, key, value = (x.unflatten(0, (block.spans, -1)).transpose(1, 2) for x in (query, key, value))
-    if query.is_cuda and (repeats := query.shape[1] // key.shape[1]) > 1:
-        # The memory-efficient kernel, which float32 needs, does not take grouped heads.
-        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-    mask = causal_lower_right(block.queries, block.keys) if block.mask is None else block.mask
+    width = value.shape[3]
+    if query.is_cuda:
+        query, key, value = _as_cuda_takes_them(query, key, value)
+    mask = _LowerRight(CausalVariant.LOWER_RIGHT, block.queries, block.keys) if block.mask is None else block.mask
     output = F.scaled_dot_product_attention(
         query, key, value, mask, scale=scale, enable_gqa=query.shape[1] != key.shape[1]
     )
-    return output.transpose(1, 2).flatten(0, 1)
+    return output[..., :width].transpose(1, 2).flatten(0, 1)
+
+
+def _as_cuda_takes_them(*inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Flash attention takes grouped heads. The memory-efficient kernel, which float32 needs, does not."""
+    query, key, value = (F.pad(x, (0, pad)) if (pad := -x.shape[3] % _WIDTH_MULTIPLE) else x for x in inputs)
+    repeats = query.shape[1] // key.shape[1]
+    if repeats == 1 or can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, False, True)):
+        return query, key, value
+    return query, key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)

@@ -3,14 +3,18 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
-from megatron.core.transformer.moe.token_dispatcher import MoEAllGatherTokenDispatcher, MoETokenDispatcher
+from megatron.core.transformer.moe.token_dispatcher import (
+    MoEAllGatherTokenDispatcher,
+    MoEAlltoAllTokenDispatcher,
+    MoETokenDispatcher,
+)
 from torch import Tensor
 
 from nemo_rl_moe.moe.exchange import combine, dispatch
 from nemo_rl_moe.moe.gather import Channel, Gather
+from nemo_rl_moe.moe.permutation import Permutation
 
 
 class LocalDispatcher(MoETokenDispatcher):
@@ -28,12 +32,11 @@ class LocalDispatcher(MoETokenDispatcher):
             probs = probs.repeat(1, self.tp_size)
         flat = slots.flatten()
         order = flat.argsort(stable=True)
-        self.shape, self.token_of_row, self.rows_of_token = hidden.shape, order // slots.shape[1], order.argsort()
+        self.shape = hidden.shape
+        self.permutation = Permutation(order // slots.shape[1], order.argsort().view_as(slots))
         # Not bincount, which waits for the device.
         self.counts = flat.new_zeros(self.config.num_moe_experts * self.tp_size).scatter_(0, flat, 1, reduce="add")
-        self.rows_of_token = self.rows_of_token.view_as(slots)
-        rows = _moved(hidden.flatten(0, -2), self.token_of_row, self.rows_of_token)
-        return rows, probs.flatten().index_select(0, order)
+        return self.permutation.permute(hidden.flatten(0, -2)), probs.flatten().index_select(0, order)
 
     def token_dispatch(self, rows: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
         return rows, probs
@@ -48,7 +51,7 @@ class LocalDispatcher(MoETokenDispatcher):
         return rows
 
     def combine_postprocess(self, rows: Tensor) -> Tensor:
-        return _moved(rows, self.rows_of_token, self.token_of_row).view(self.shape)
+        return self.permutation.unpermute(rows).view(self.shape)
 
 
 class AllToAll2DDispatcher(LocalDispatcher):
@@ -67,11 +70,42 @@ class AllToAll2DDispatcher(LocalDispatcher):
         return combine(rows, self.table)[0]
 
 
-class SideChannelAllGatherDispatcher(MoEAllGatherTokenDispatcher):
+class AllToAllDispatcher(MoEAlltoAllTokenDispatcher):
+    """Megatron's `alltoall`, with a `Permutation` in place of its two sums by index."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__(layer.num_local_experts, layer.local_expert_indices, layer.config, get_default_pg_collection())
+
+    def dispatch_preprocess(self, hidden: Tensor, routing_map: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+        _, probs = super().dispatch_preprocess(_one_column(hidden), routing_map, probs)
+        self.shape = hidden.shape
+        self.permutation = Permutation.of(self.reversed_local_input_permutation_mapping, len(routing_map))
+        return self.permutation.permute(hidden.flatten(0, -2)), probs
+
+    def combine_postprocess(self, rows: Tensor) -> Tensor:
+        return self.permutation.unpermute(rows).view(self.shape)
+
+
+class AllGatherDispatcher(MoEAllGatherTokenDispatcher):
+    """Megatron's `allgather`, with a `Permutation` in place of its two sums by index."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__(layer.num_local_experts, layer.local_expert_indices, layer.config, get_default_pg_collection())
+
+    def dispatch_postprocess(self, hidden: Tensor, probs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        _, counts, probs = super().dispatch_postprocess(_one_column(hidden), probs)
+        self.permutation = Permutation.of(self.reversed_local_input_permutation_mapping, len(hidden))
+        return self.permutation.permute(hidden), counts, probs
+
+    def combine_preprocess(self, rows: Tensor) -> Tensor:
+        return self.permutation.unpermute(rows)
+
+
+class SideChannelAllGatherDispatcher(AllGatherDispatcher):
     """`allgather`, with the tokens travelling while the router runs."""
 
     def __init__(self, layer: Any, channel: Channel) -> None:
-        super().__init__(layer.num_local_experts, layer.local_expert_indices, layer.config, get_default_pg_collection())
+        super().__init__(layer)
         self.channel, self.started = channel, list[Gather]()
         layer.router.register_forward_pre_hook(
             lambda _, inputs: self.started.append(Gather(inputs[0].flatten(0, -2), channel))
@@ -83,22 +117,6 @@ class SideChannelAllGatherDispatcher(MoEAllGatherTokenDispatcher):
         return self.started.pop().result(), probs
 
 
-def _moved(rows: Tensor, sources: Tensor, back: Tensor) -> Tensor:
-    """Row i becomes `rows[sources[i]]`, summed where that names several. `back` says the same of the gradient."""
-    if torch.is_grad_enabled():
-        return _Move.apply(rows, sources, back)
-    return rows.index_select(0, sources) if sources.dim() == 1 else F.embedding_bag(sources, rows, mode="sum")
-
-
-class _Move(torch.autograd.Function):
-    """Both directions read by index. Autograd's own would add by index: slow on CPUs, and unordered on GPUs."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, sources: Tensor, back: Tensor) -> Tensor:
-        ctx.save_for_backward(sources, back)
-        return _moved(rows.detach(), sources, back)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        sources, back = ctx.saved_tensors
-        return _moved(gradient.contiguous(), back, sources), None, None
+def _one_column(hidden: Tensor) -> Tensor:
+    """Enough for Megatron to work out the rows' order and counts, without moving the tokens themselves."""
+    return hidden.detach()[..., :1]

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nemo_rl_moe.algorithms.sampling import lowest_kept
 from nemo_rl_moe.backend.network import Network
+from nemo_rl_moe.backend.rows import select_rows
 from nemo_rl_moe.batch import Sampling
 from nemo_rl_moe.policy.flat import FlatBatch
 
@@ -20,7 +21,7 @@ def token_logprobs(network: Network, hidden: Tensor, batch: FlatBatch, sampling:
     count = len(batch.targets)
     # A rank with nothing to predict runs one row, or its peers would wait for it in the backward pass.
     rows, targets = (F.pad(x, (0, int(count == 0))) for x in (batch.predictors, batch.targets))
-    hidden = network.all_tokens(hidden).index_select(0, rows)
+    hidden = select_rows(network.all_tokens(hidden), rows)
     size = network.spec.settings["policy"]["logprob_chunk_size"]
     recompute = size is not None and torch.is_grad_enabled()
     chunks = [
