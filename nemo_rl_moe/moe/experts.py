@@ -38,6 +38,8 @@ class RaggedExperts(nn.Module):
         self.linear_fc1 = GroupedLinear(num_local_experts, config.hidden_size, 2 * width, config)  # gate, then up
         self.linear_fc2 = GroupedLinear(num_local_experts, width, config.hidden_size, config)
         self.recompute = config.recompute_granularity == "selective" and "moe_act" in config.recompute_modules
+        if config.moe_expert_precision:
+            mxfp8.require_kernels(self.linear_fc1.weight.device)
         # Each expert's rows are padded to a multiple of this, unless the dispatcher takes that over.
         self.align = mxfp8.row_alignment(self.linear_fc1.weight.device) if config.moe_expert_precision else 1
 

@@ -35,7 +35,12 @@ def plain_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         return rows @ weight[0].T
     width_out = weight.shape[1]
     rows, weight = with_widths_aligned(rows, weight, _ALIGNMENT_BYTES // rows.element_size())
-    return first_columns(torch._grouped_mm(rows, weight.transpose(1, 2), offs=ends), width_out)
+    by_input = weight.transpose(1, 2)
+    if by_input.requires_grad and rows.is_cuda and torch.cuda.get_device_capability(rows.device)[0] >= 10:
+        # On Blackwell GPUs the kernel may leave garbage in the gradient of an expert that has no rows.
+        is_empty = ends.diff(prepend=ends.new_zeros(1))[:, None, None] == 0
+        by_input.register_hook(lambda gradient: gradient.masked_fill_(is_empty, 0))
+    return first_columns(torch._grouped_mm(rows, by_input, offs=ends), width_out)
 
 
 def with_widths_aligned(rows: Tensor, weight: Tensor, step: int) -> tuple[Tensor, Tensor]:

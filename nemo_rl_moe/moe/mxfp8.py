@@ -1,6 +1,6 @@
 """The grouped product in MXFP8, by torchao: blocks of 32 e4m3 values along each sum share a power-of-two scale."""
 
-import functools
+from importlib import metadata
 
 import torch
 from torch import Tensor
@@ -8,12 +8,19 @@ from torch import Tensor
 from nemo_rl_moe.moe.grouped import first_columns, with_widths_aligned
 
 _BLOCK, _NATIVE_ROWS = 32, 128
+NATIVE_PACKAGES = ("nvidia-cutlass-dsl", "cuda-python", "apache-tvm-ffi")  # that torchao's SM100 kernels import
 
 
-@functools.cache
 def is_native(device: torch.device) -> bool:
     """Elsewhere it is emulated, which shows the numerics and is slower than bfloat16."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 10
+
+
+def require_kernels(device: torch.device) -> None:
+    """Before the weights load. torchao would only complain at the first product."""
+    missing = [name for name in NATIVE_PACKAGES if not any(metadata.distributions(name=name))]
+    if missing and is_native(device):
+        raise ImportError(f"MXFP8 on this GPU needs {', '.join(missing)}. Install this package's [mxfp8] extra.")
 
 
 def row_alignment(device: torch.device) -> int:
