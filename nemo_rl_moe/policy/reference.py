@@ -4,8 +4,12 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
 from nemo_rl_moe.backend.network import Network
+
+# Torch rounds each pinned allocation up to a power of two, so a large weight is kept in pieces of one.
+_PIECE_BYTES = 16 << 20
 
 
 class Reference:
@@ -15,21 +19,28 @@ class Reference:
         self.network = network
         weights = [] if network.adapters else [p for p in network.gpt.parameters() if p.requires_grad]
         biases = [router.expert_bias for router in network.routers if router.expert_bias is not None]
-        self.live = [*weights, *biases]
-        self.kept = [tensor.detach().to("cpu", copy=True) for tensor in self.live]
+        # Where the policy's values wait meanwhile. No gradient is needed before the next `zero_grad`.
+        self.stashes = [(weight.detach(), vars(weight)["main_grad"]) for weight in weights]
+        self.stashes += [(bias, torch.empty_like(bias)) for bias in biases]
+        self.pieces = [
+            piece for live, _ in self.stashes for piece in live.view(-1).split(_PIECE_BYTES // live.element_size())
+        ]
+        self.kept = [_host_copy(piece) for piece in self.pieces]
 
     @contextlib.contextmanager
     def in_place_of_policy(self) -> Iterator[None]:
-        self._swap()
+        """Overwrites the gradient buffers. The host never waits, and the policy's weights never leave the device."""
+        for live, stash in self.stashes:
+            stash.copy_(live)
+        for piece, kept in zip(self.pieces, self.kept, strict=True):
+            piece.copy_(kept, non_blocking=True)
         try:
             with self.network.without_adapters():
                 yield
         finally:
-            self._swap()
+            for live, stash in self.stashes:
+                live.copy_(stash)
 
-    @torch.no_grad()
-    def _swap(self) -> None:
-        for index, tensor in enumerate(self.live):
-            current = tensor.to("cpu", copy=True)
-            tensor.copy_(self.kept[index])
-            self.kept[index] = current
+
+def _host_copy(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda).copy_(tensor)
