@@ -1,14 +1,15 @@
 """The values that flow between the driver and the ranks."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nemo_rl_moe.config.rewards import Reward
 from nemo_rl_moe.config.schema.policy import GenerationConfig
+from nemo_rl_moe.plan.spec import PolicySpec
 
 Tokens = NDArray[np.int32]
 Routes = NDArray[np.integer]  # [token, layer, top-k]: the experts that the rollout chose
@@ -26,6 +27,16 @@ class Ranks(Protocol):
 
         While that takes long, `listen` hears some of each rank's `news`. The result must not depend on how much.
         """
+
+
+class Launcher(Protocol):
+    """Where a run's ranks live: in Ray's actors, or in the driver."""
+
+    def start(self, spec: PolicySpec, heed_memory: Callable[[int], None] | None = None) -> Ranks:
+        """Build a policy, in place of any earlier one. First `heed_memory` is told the smallest rank's bytes."""
+
+    def call_bare(self, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """As `Ranks.call`, on one process for each tuple, with no policy built. Any earlier one may be gone."""
 
 
 @dataclass(frozen=True)
@@ -143,3 +154,12 @@ class StepReport:
     lr: float
     skipped: bool
     gradients: Sequence[Shard] = ()
+    peak_bytes: Mapping[str, int] = field(default_factory=dict)  # of each phase since the report before
+
+
+class Work(NamedTuple):
+    """What the model computed. A backward pass counts as the forward passes that it costs."""
+
+    tokens: float = 0
+    scores: float = 0  # pairs of a query and a key
+    logits: float = 0  # rows of them

@@ -65,6 +65,10 @@ class WorkerError(RunError):
         self.details = details
 
 
+class OutOfMemory(RuntimeError):
+    """Raised on a rank. The message names the phase and the keys to change."""
+
+
 def inert(text: str) -> str:
     """Model and user text must not steer a terminal, so control and direction characters are spelled out."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda m: ascii(m[0])[1:-1], text)

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from nemo_rl_moe.batch import Launcher
 from nemo_rl_moe.checkpoint.store import open_checkpoint
-from nemo_rl_moe.cluster.actors import Cluster
+from nemo_rl_moe.cluster.in_process import driver_environment
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.envs.scoring import Scorer
 from nemo_rl_moe.errors import RecipeError
-from nemo_rl_moe.keeper import require_same_model
-from nemo_rl_moe.launch import cluster_for
+from nemo_rl_moe.keeper import on_ranks, require_same_model
+from nemo_rl_moe.launch import on_demand
 from nemo_rl_moe.metrics.progress import Display
 from nemo_rl_moe.metrics.summary import Estimate, best_of, mean_length, mean_parts
 from nemo_rl_moe.prepare import prepare
@@ -33,19 +34,24 @@ class Evaluation:
     reward_failures: int
 
 
-def evaluate(recipe: LoadedRecipe, folder: Path | None, display: Display, cluster: Cluster | None = None) -> Evaluation:
+def evaluate(
+    recipe: LoadedRecipe, folder: Path | None, display: Display, cluster: Launcher | None = None
+) -> Evaluation:
     """With a validation's random streams, so it gives what training logged for that step. It writes nothing."""
-    checkpoint = open_checkpoint(folder, display.say) if folder else None
-    run = prepare(recipe, display.say, training=False)
-    if not run.validation:
-        advice = "Set data.validation, or data.train.split_validation_size; and grpo.max_val_samples above 0."
-        raise RecipeError([recipe.finding("error", "data.validation", f"There are no validation prompts. {advice}")])
-    if checkpoint:
-        require_same_model(checkpoint, run, "Give the recipe and the overrides that it was trained with.")
-    step = checkpoint.manifest.step if checkpoint else 0
     with contextlib.ExitStack() as stack:
+        stack.enter_context(driver_environment(recipe.settings))
+        run = prepare(recipe, display.say, training=False)
+        if not run.validation:
+            advice = "Set data.validation, or data.train.split_validation_size; and grpo.max_val_samples above 0."
+            message = f"There are no validation prompts. {advice}"
+            raise RecipeError([recipe.finding("error", "data.validation", message)])
+        launcher = on_demand(cluster, stack, run, None, display)
+        checkpoint = open_checkpoint(folder, display.say, on_ranks(launcher, run.spec.layout.ranks)) if folder else None
+        if checkpoint:
+            require_same_model(checkpoint, run, "Give the recipe and the overrides that it was trained with.")
+        step = checkpoint.manifest.step if checkpoint else 0
         scorer = stack.enter_context(contextlib.closing(Scorer(recipe, display.say)))
-        ranks = (cluster or stack.enter_context(cluster_for(run, None, display))).start(run.spec)
+        ranks = launcher().start(run.spec)
         if checkpoint:
             ranks.call("restore", [(checkpoint,)] * run.spec.layout.ranks)
         sampler = Sampler(run.plan.settings, MegatronRollout(ranks, run.spec.layout), run.tokenizer, scorer)

@@ -10,8 +10,9 @@ from typing import Any
 
 import yaml
 
-from nemo_rl_moe.batch import Ranks
-from nemo_rl_moe.checkpoint.manifest import RECIPE, TOKENIZER, Checkpoint, Manifest, file_digest
+from nemo_rl_moe.batch import Launcher, Ranks
+from nemo_rl_moe.checkpoint.checksums import BLOCKS, Block, digest, first_damage, shares, write_blocks
+from nemo_rl_moe.checkpoint.manifest import RECIPE, TOKENIZER, Checkpoint, Manifest, Verify
 from nemo_rl_moe.checkpoint.store import CheckpointStore
 from nemo_rl_moe.config.keys import leaves
 from nemo_rl_moe.config.validation import show
@@ -67,6 +68,20 @@ def require_same_model(checkpoint: Checkpoint, run: Prepared, advice: str) -> No
         )
 
 
+def on_ranks(launcher: Callable[[], Launcher], ranks: int) -> Verify:
+    """Each rank's process hashes its share of a checkpoint. They are only started where there is one."""
+
+    def verify(blocks: list[Block]) -> str | None:
+        found = launcher().call_bare(_verify_checkpoint, [(share,) for share in shares(blocks, ranks)])
+        return next(filter(None, found), None)
+
+    return verify
+
+
+def _verify_checkpoint(_worker: None, blocks: list[Block]) -> str | None:
+    return first_damage(blocks)
+
+
 class Keeper:
     """With checkpointing off it finds nothing and saves nothing."""
 
@@ -77,9 +92,10 @@ class Keeper:
         self.store = CheckpointStore(Path(os.path.expanduser(folder)).absolute()) if self.cfg["enabled"] else None
         self.saved_step: int | None = None
 
-    def find(self) -> Checkpoint | None:
+    def find(self, launcher: Callable[[], Launcher]) -> Checkpoint | None:
         """The checkpoint to resume from. Refuses another model's, and shows how the recipe has changed since."""
-        checkpoint = self.store.latest(self.say) if self.store else None
+        verify = on_ranks(launcher, self.run.spec.layout.ranks)
+        checkpoint = self.store.latest(self.say, verify) if self.store else None
         self.saved_step = checkpoint.manifest.step if checkpoint else None
         if checkpoint is None:
             return None
@@ -132,11 +148,11 @@ class Keeper:
         assert plan.source is not None
         (folder / RECIPE).write_text(recipe_text(plan.recipe.shown), encoding="utf-8")
         self.run.tokenizer.save(folder / TOKENIZER)
-        files = {
-            str(path.relative_to(folder)): file_digest(path) for path in sorted(folder.rglob("*")) if path.is_file()
-        }
+        small = [*(path for path in sorted(folder.rglob("*")) if path.is_file()), folder / BLOCKS]
         names = [f"rank_{rank}.safetensors" for rank in range(spec.layout.ranks)]
         saved = ranks.call("save", [(folder / name, self.cfg["save_optimizer"]) for name in names])
+        write_blocks(folder, {name: each.blocks for name, each in zip(names, saved, strict=True)})
+        files = {str(path.relative_to(folder)): digest(path) for path in small}
         return Manifest(
             step=progress.step,
             position=dataclasses.asdict(progress.position),

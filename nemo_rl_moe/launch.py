@@ -1,15 +1,19 @@
 """Put a run together from a recipe, run it, and start it again where its workers fail."""
 
 import contextlib
+import functools
 import os
+import statistics
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from nemo_rl_moe.batch import Ranks
+from nemo_rl_moe.batch import Launcher
 from nemo_rl_moe.checkpoint.manifest import Checkpoint
-from nemo_rl_moe.cluster.actors import Cluster, open_cluster
+from nemo_rl_moe.cluster.actors import open_cluster
 from nemo_rl_moe.cluster.attach import attach
+from nemo_rl_moe.cluster.in_process import driver_environment, open_in_process
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.envs.scoring import Scorer
@@ -19,45 +23,57 @@ from nemo_rl_moe.keeper import Keeper, Progress
 from nemo_rl_moe.loop import Loop, Metrics, Observer, why_finished
 from nemo_rl_moe.metrics.log import RunLog
 from nemo_rl_moe.metrics.progress import Display
+from nemo_rl_moe.metrics.throughput import Throughput
 from nemo_rl_moe.metrics.trackers import Trackers
 from nemo_rl_moe.policy.client import PolicyClient
 from nemo_rl_moe.prepare import Prepared, prepare
 from nemo_rl_moe.process import sole_use, stop_requests
 from nemo_rl_moe.rollout.client import MegatronRollout
 from nemo_rl_moe.sampler import Sampler
+from nemo_rl_moe.worker import Built
 
 
 def launch(
-    recipe: LoadedRecipe, cluster: Cluster | None = None, observer: Observer | None = None, quiet: bool = False
+    recipe: LoadedRecipe, cluster: Launcher | None = None, observer: Observer | None = None, quiet: bool = False
 ) -> list[Metrics]:
     """Check, then train or resume, on `cluster` or on the recipe's. Returns the metrics of the steps that it ran."""
-    display = Display(quiet)
-    run = prepare(recipe, display.say)
-    settings, keeper = recipe.settings, Keeper(run, display.say)
-    log = RunLog(Path(os.path.expanduser(settings["logger"]["log_dir"])))
     with contextlib.ExitStack() as stack:
+        stack.enter_context(driver_environment(recipe.settings))
+        display = Display(quiet, with_bar=not recipe.settings["cluster"]["in_process"])  # it would garble a debugger
+        run = prepare(recipe, display.say)
+        settings, keeper = recipe.settings, Keeper(run, display.say)
+        log = RunLog(Path(os.path.expanduser(settings["logger"]["log_dir"])))
         stack.enter_context(sole_use(log.folder, "logger.log_dir"))
         if keeper.store is None:
             display.say("checkpointing.enabled is false, so the trained weights will not be kept.")
         elif keeper.store.folder.resolve() != log.folder.resolve():
             stack.enter_context(sole_use(keeper.store.folder, "checkpointing.checkpoint_dir"))
-        checkpoint = keeper.find()
+        launcher = on_demand(cluster, stack, run, keeper.store.folder if keeper.store else None, display)
+        checkpoint = keeper.find(launcher)
         if checkpoint and (reason := why_finished(settings["grpo"], run.prompts, Progress.of(checkpoint))):
             display.say(f"Nothing to do: {reason}")
             return []
         scorer = stack.enter_context(contextlib.closing(Scorer(recipe, display.say)))
         trackers = Trackers(recipe, log.folder, Progress.of(checkpoint).step, stack, display.say)
-        cluster = cluster or stack.enter_context(
-            cluster_for(run, keeper.store.folder if keeper.store else None, display)
-        )
+        cluster = launcher()
         stop = stack.enter_context(stop_requests(display.say))
         return _Session(run, cluster, keeper, scorer, log, trackers, display, stop, observer).with_restarts(checkpoint)
 
 
+def on_demand(
+    given: Launcher | None, stack: contextlib.ExitStack, run: Prepared, checkpoints: Path | None, display: Display
+) -> Callable[[], Launcher]:
+    """Opens the recipe's cluster at the first call, so that whatever is refused before that costs no start."""
+    return functools.cache(lambda: given or stack.enter_context(cluster_for(run, checkpoints, display)))
+
+
 def cluster_for(
     run: Prepared, checkpoints: Path | None, display: Display
-) -> contextlib.AbstractContextManager[Cluster]:
+) -> contextlib.AbstractContextManager[Launcher]:
     cfg, layout = run.plan.settings["cluster"], run.spec.layout
+    if cfg["in_process"]:
+        display.say(f"Starting {layout} on {cfg['device']}, in this process.")
+        return open_in_process(cfg["device"])
     if (address := run.plan.cluster_address) is None:
         display.say(f"Starting {layout} on {cfg['device']}, in an embedded Ray on loopback.")
         return open_cluster(layout.ranks, cfg["device"])
@@ -68,7 +84,7 @@ def cluster_for(
 @dataclass
 class _Session:
     run: Prepared
-    cluster: Cluster
+    cluster: Launcher
     keeper: Keeper
     scorer: Scorer
     log: RunLog
@@ -85,14 +101,14 @@ class _Session:
             except WorkerError as error:
                 message = f"{error}\n  Details: {self.log.keep_failure(f'{error}{os.linesep}{error.details}')}"
                 if restarts == allowed or self.stop.is_set():
-                    raise RunError(message + self._how_to_resume()) from None
+                    raise RunError(message + self._how_to_resume()) from error.__cause__
                 restarts += 1
                 self.display.say(f"warning: {message}\nRestarting the workers ({restarts} of {allowed}).")
             except KeyboardInterrupt:
                 raise RunError(f"Aborted.{self._how_to_resume()}") from None
             finally:
                 self.display.stop()
-            checkpoint = self.keeper.find()
+            checkpoint = self.keeper.find(lambda: self.cluster)
 
     def _how_to_resume(self) -> str:
         step = self.keeper.saved_step
@@ -102,7 +118,8 @@ class _Session:
         run, say, progress = self.run, self.display.say, Progress.of(checkpoint)
         headroom = Headroom(run, say)
         ranks, everyone = self.cluster.start(run.spec, headroom.warn_if_short), run.spec.layout.ranks
-        _describe(run, ranks, self.display)
+        built = ranks.call("describe", [()] * everyone)
+        _describe(run, built, self.display)
         if checkpoint:
             ranks.call("restore", [(checkpoint,)] * everyone)
         if moved_to := self.log.begin(run.plan.recipe.shown, progress.metrics):
@@ -121,6 +138,7 @@ class _Session:
             self.trackers,
             self.display,
             self.stop,
+            Throughput(headroom.case, built[0].gpu),
             self.observer,
         )
         history = loop.run(progress, after_first_step=lambda: headroom.compare(ranks))
@@ -131,15 +149,15 @@ class _Session:
             say(f"Stopped early.{self._how_to_resume()}")
         elif history:
             peak, rewards = headroom.measured(ranks), [m["train/reward"] for m in history]
+            speed = statistics.median(m["timing/train/tokens_per_sec_per_gpu"] for m in history)
             say(
                 f"Done: {len(history)} steps, reward {rewards[0]:.3f} -> {rewards[-1]:.3f}, "
-                f"peak {peak:.2f} GiB a rank. Metrics: {self.log.path}"
+                f"{speed:,.0f} tokens a second and a peak of {peak:.2f} GiB a rank. Metrics: {self.log.path}"
             )
         return history
 
 
-def _describe(run: Prepared, ranks: Ranks, display: Display) -> None:
-    built = ranks.call("describe", [()] * run.spec.layout.ranks)
+def _describe(run: Prepared, built: list[Built], display: Display) -> None:
     name = run.plan.recipe.shown["policy"]["model_name"]
     display.say(f"Model: {name}; rank 0 holds {built[0].parameters:,} parameters and trains {built[0].trainable:,}.")
     if experts := next((each.experts for each in built if each.experts), None):

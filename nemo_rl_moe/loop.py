@@ -18,6 +18,7 @@ from nemo_rl_moe.keeper import Keeper, Progress
 from nemo_rl_moe.metrics.log import SAMPLES, RunLog
 from nemo_rl_moe.metrics.progress import Display
 from nemo_rl_moe.metrics.summary import mean_length, mean_parts, samples_of
+from nemo_rl_moe.metrics.throughput import Throughput, memory_metrics
 from nemo_rl_moe.metrics.trackers import Trackers
 from nemo_rl_moe.policy.client import PolicyClient, Trained
 from nemo_rl_moe.sampler import Draw, Sampler
@@ -57,6 +58,7 @@ class Loop:
     trackers: Trackers
     display: Display
     stop: threading.Event
+    throughput: Throughput
     observer: Observer | None = None  # gets every step's samples and gradients
     samples: list[dict[str, Any]] = field(default_factory=list)  # of the step under way, until it is logged
     load: dict[int, list[int]] = field(default_factory=dict)
@@ -156,7 +158,10 @@ class Loop:
             "prompts_too_long": self.prompts.position.too_long,
         }
         seconds = {**self.sampler.seconds, "policy_training": now - training, "total_step_time": now - started}
-        return {f"train/{k}": v for k, v in train.items()} | {f"timing/train/{k}": v for k, v in seconds.items()}
+        # Whatever measures the machine goes under timing/, so that every other metric of a run is repeatable.
+        timing = seconds | self.throughput.metrics(draw.kept, draw.generated, trained.work, seconds)
+        timing |= memory_metrics(trained.peak_bytes)
+        return {f"train/{k}": v for k, v in train.items()} | {f"timing/train/{k}": v for k, v in timing.items()}
 
     def _validates_after(self, step: int) -> bool:
         cfg = self.sampler.settings["grpo"]

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from nemo_rl_moe.batch import Prompt
+from nemo_rl_moe.cluster.gpus import gpu_shortage
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.data.prompts import Position, PromptStream, open_prompts
 from nemo_rl_moe.data.tokenizer import ChatTokenizer
@@ -76,20 +77,14 @@ def prepare(recipe: LoadedRecipe, say: Callable[[str], None], training: bool = T
 def _check_devices(plan: Plan) -> None:
     if plan.get("cluster.device") == "cpu" or plan.cluster_address:
         return
-    import torch
-
-    if (found := torch.cuda.device_count()) < (needed := plan.layout.ranks):
-        raise RecipeError(
-            [
-                plan.at(
-                    "cluster.device",
-                    f"needs {needed} GPU{'s' * (needed > 1)} ({plan.get('cluster.num_nodes')} x "
-                    f"{plan.get('cluster.gpus_per_node')}), and this machine has {found}.\n"
-                    "  Name a Ray cluster with cluster.address, try the recipe here with `nemo-rl-moe rehearse`, "
-                    "or use cluster.device=cpu for a small model.",
-                )
-            ]
+    if shortage := gpu_shortage(plan.layout.ranks):
+        nodes, each = plan.get("cluster.num_nodes"), plan.get("cluster.gpus_per_node")
+        message = (
+            f"needs {nodes * each} GPU{'s' * (nodes * each > 1)} ({nodes} x {each}), and {shortage}.\n"
+            "  Or name a Ray cluster with cluster.address, try the recipe here with `nemo-rl-moe rehearse`, "
+            "or use cluster.device=cpu for a small model."
         )
+        raise RecipeError([plan.at("cluster.device", message)])
 
 
 def model_folder(plan: Plan, weights: bool) -> Path | None:

@@ -5,8 +5,6 @@ import gc
 import logging
 import os
 import queue
-import resource
-import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nemo_rl_moe.batch import Completion, Finished, Request, Sampling, StepReport, StepShare
+from nemo_rl_moe.checkpoint.checksums import Blocks, digests
 from nemo_rl_moe.checkpoint.manifest import Checkpoint
+from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.plan.spec import PolicySpec
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # Where ranks find each other: a file, or rank 0's address, port and listening socket.
 Meeting = Path | tuple[str, int, int]
+_CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Seat:
     rank: int
     meeting: Meeting
     threads: int
-    gpu: int = 0  # Ray shows each actor its own GPU as number 0
+    gpu: int = 0  # among those that the process sees
 
 
 @dataclass(frozen=True)
@@ -41,25 +42,37 @@ class Built:
     products: str  # what multiplies grouped experts
     parameters: int
     trainable: int
+    gpu: str | None  # its name
 
 
 @dataclass(frozen=True)
 class Saved:
     checksum: str
+    blocks: Blocks
     schedule_steps: int
     updates: int
 
 
+def rank_environment(settings: Recipe, tp: int = 1) -> dict[str, str]:
+    """The recipe's variables, and ours where neither it nor the process has a value."""
+    cfg, defaults = settings["policy"]["megatron_cfg"], {}
+    if settings["cluster"]["device"] == "cpu":
+        defaults["TORCHDYNAMO_DISABLE"] = "1"  # Megatron's fused helpers would need a compiler
+        defaults["THP_MEM_ALLOC_ENABLE"] = "1"  # huge pages, which spare a new tensor most page faults
+    elif tp > 1:
+        defaults[_CONNECTIONS] = "1"  # so that TP's collectives start before the products that should hide them
+    unset = {name: value for name, value in defaults.items() if name not in os.environ}
+    return unset | {name: str(value) for name, value in (cfg["env_vars"] or {}).items()}
+
+
 def prepare_process(spec: PolicySpec, seat: Seat) -> "torch.device":
     """Whatever must happen before torch and Megatron are imported, which is why this module imports them late."""
-    for name, value in (spec.settings["policy"]["megatron_cfg"]["env_vars"] or {}).items():
-        os.environ[name] = str(value)
+    os.environ.update(rank_environment(spec.settings, spec.layout.tp))
     on_cpu = spec.settings["cluster"]["device"] == "cpu"
-    if on_cpu:
-        os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Megatron's fused helpers would need a compiler
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages, which spare a new tensor most page faults
     # Megatron warns, on every rank, about each optional package that we do without.
     warnings.filterwarnings("ignore", module=r"megatron\.")
+    if not on_cpu:
+        warnings.filterwarnings("default", f".*{_CONNECTIONS}")
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.")
     warnings.filterwarnings("ignore", ".*falls back to the global process groups")  # they last until megatron-core 0.23
     for name in ("megatron", "torchao", "torch.utils.cpp_extension"):
@@ -78,47 +91,56 @@ def prepare_process(spec: PolicySpec, seat: Seat) -> "torch.device":
     return torch.device("cpu")
 
 
+def gpu_memory(spec: PolicySpec, seat: Seat) -> int:
+    device = prepare_process(spec, seat)
+    import torch
+
+    return torch.cuda.get_device_properties(device).total_memory
+
+
 class Worker:
     def __init__(self, spec: PolicySpec, seat: Seat) -> None:
         self.device = prepare_process(spec, seat)
         self.finished: queue.SimpleQueue[Finished] = queue.SimpleQueue()
-        import torch.distributed as dist
-
         from nemo_rl_moe.backend import groups, readback
         from nemo_rl_moe.backend.network import Network
         from nemo_rl_moe.backend.optimizer import Optimization
+        from nemo_rl_moe.policy.memory import MemoryMeter
         from nemo_rl_moe.policy.trainer import Trainer
 
         if not gc.get_freeze_count():
             gc.freeze()  # the libraries' objects stay for good, so no collection need walk them again
-        store: dist.Store
-        if isinstance(seat.meeting, Path):
-            store = dist.FileStore(str(seat.meeting), spec.layout.ranks)
-        else:
-            (host, port, listener), first = seat.meeting, seat.rank == 0
-            store = dist.TCPStore(host, port, spec.layout.ranks, first, master_listen_fd=listener if first else None)
-        groups.join(spec.layout, seat.rank, store, self.device, spec.settings["grpo"]["seed"])
-        self.network = Network(spec, self.device)
-        self.optimization = Optimization(self.network)
-        readback.verify(self.optimization)
-        self.trainer = Trainer(self.network, self.optimization)
+        self.memory = MemoryMeter(self.device)
+        store = groups.open_store(seat.meeting, seat.rank, spec.layout.ranks)
+        with contextlib.ExitStack() as on_failure, self.memory.phase("loading"):
+            on_failure.callback(groups.leave)  # the process may be the driver, and go on
+            groups.join(spec.layout, seat.rank, store, self.device, spec.settings["grpo"]["seed"])
+            self.network = Network(spec, self.device)
+            self.optimization = Optimization(self.network)
+            readback.verify(self.optimization)
+            self.trainer = Trainer(self.network, self.optimization, self.memory)
+            on_failure.pop_all()
 
     def describe(self) -> Built:
+        import torch
+
         from nemo_rl_moe.moe.experts import name_of_products
 
         gpt = self.network.gpt
         experts = next((type(layer.experts).__name__ for layer in self.network.moe_layers), None)
         products = name_of_products(gpt.config, self.device)
         sizes = [(parameter.numel(), parameter.requires_grad) for parameter in gpt.parameters()]
-        return Built(experts, products, sum(size for size, _ in sizes), sum(size for size, trained in sizes if trained))
+        trainable = sum(size for size, trained in sizes if trained)
+        gpu = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else None
+        return Built(experts, products, sum(size for size, _ in sizes), trainable, gpu)
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]] | None:
+    def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]] | None:
         """Every rank of a replica ends with the same completions, so only its first returns them."""
-        from nemo_rl_moe.rollout.engine import Generation
+        from nemo_rl_moe.inference.engine import Generation
         from nemo_rl_moe.rollout.tuned import tuned_steps
 
         speaks = self.network.gpt.pre_process and self.network.tp_rank == 0
-        with tuned_steps(self.network):
+        with self.memory.phase("generation"), tuned_steps(self.network):
             completions = Generation(self.network, requests, sampling, self.finished.put if speaks else None).run()
         self.news()  # the result has them all, and the next call must not inherit any
         self._release_memory()
@@ -141,27 +163,27 @@ class Worker:
         from nemo_rl_moe.backend import state
 
         built = self.optimization
-        return Saved(state.save(built, path, with_optimizer), built.schedule.num_steps, built.updates)
+        with self.memory.phase("saving"):
+            state.save(built, path, with_optimizer)
+        return Saved(*digests(path), built.schedule.num_steps, built.updates)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """The KL reference has been taken by now, so it stays the base weights."""
         from nemo_rl_moe.backend import state
 
-        state.restore(self.optimization, checkpoint)
+        with self.memory.phase("loading"):
+            state.restore(self.optimization, checkpoint)
 
     def peak_bytes(self) -> int:
-        """Of the device's allocator, or of the whole process on the CPU."""
-        import torch
-
-        if self.device.type == "cuda":
-            return torch.cuda.max_memory_allocated()
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return self.memory.peak
 
     def close(self) -> None:
         from nemo_rl_moe.backend import groups
 
         self.optimization.close()
         groups.leave()
+        # megatron-core 0.21 keeps its import errors for good, and through their frames the Worker that imported it.
+        del self.network, self.optimization, self.trainer
 
     def _release_memory(self) -> None:
         import torch

@@ -246,3 +246,17 @@ def untuned_generation(worker, requests, sampling):
 
     with mock.patch("nemo_rl_moe.native.serves", return_value=False):
         return worker.generate(requests, sampling)
+
+
+def watch_preemptions(worker):
+    from unittest import mock
+
+    from nemo_rl_moe.inference.scheduler import Scheduler
+
+    worker.patch = mock.patch.object(Scheduler, "_preempt", autospec=True, side_effect=Scheduler._preempt)
+    worker.preempt = worker.patch.start()
+
+
+def preemptions(worker):
+    worker.patch.stop()
+    return worker.preempt.call_count

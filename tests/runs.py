@@ -69,6 +69,9 @@ class Interfering:
         self.cluster.start(*arguments)
         return self
 
+    def call_bare(self, *arguments):
+        return self.cluster.call_bare(*arguments)
+
     def call(self, method, *arguments):
         self.count -= method == self.method
         if method == self.method and self.count == 0:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from nemo_rl_moe import evaluate, launch
+from nemo_rl_moe import launch
 from tests.commands import run
 
 ROOT = Path(__file__).parent.parent
@@ -26,8 +26,7 @@ def run_line(line):
 @pytest.mark.parametrize("page", [page for page in PAGES if "```" in page.read_text()], ids=lambda page: page.name)
 def test_the_examples_work_in_order_from_an_empty_folder(rig, tmp_path, monkeypatch, page):
     monkeypatch.chdir(tmp_path)
-    for module in (launch, evaluate):
-        monkeypatch.setattr(module, "cluster_for", lambda *_: contextlib.nullcontext(rig.cluster))
+    monkeypatch.setattr(launch, "cluster_for", lambda *_: contextlib.nullcontext(rig.cluster))
     for language, block in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.S | re.M):
         if named := re.match(r"# ([\w-]+\.\w+)\n", block):
             Path(named[1]).write_text(block)

@@ -1,5 +1,7 @@
 """Sampling, stopping, and the cache's schedule, on a real policy."""
 
+from itertools import chain
+
 import numpy as np
 import pytest
 
@@ -81,6 +83,31 @@ def test_a_small_cache_gives_the_same_samples(rig, engine, layout):
     assert len({len(tokens) for group in expected for tokens in group}) > 3
     policy = rig.policy(f"{GENERATION}.mcore_generation_config.{engine}", layout=layout)
     assert tokens_of(policy.generate(PROMPTS, 6)) == expected
+
+
+@pytest.mark.parametrize("layout", [ONE, Layout(2, pp=2), Layout(2, tp=2, ep=2), Layout(2, ep=2)], ids=str)
+def test_pre_empted_sequences_keep_their_tokens_logprobs_and_routes(rig, layout):
+    long = [
+        "policy.max_total_sequence_length=64",
+        f"{GENERATION}.max_new_tokens=50",
+        "policy.router_replay.enabled=true",
+    ]
+    long += [
+        "policy.sequence_packing=null",
+        f"{GENERATION}.stop_token_ids=[12]",
+        "policy.hf_config_overrides.vocab_size=60",
+    ]
+    expected = rig.policy(*long).generate(PROMPTS, 3 * layout.dp)
+    budget = 130 * 512 / layout.pp / layout.tp / 2**30  # 130 tokens
+    engine = f"{GENERATION}.mcore_generation_config={{buffer_size_gb: {budget:.12f}, max_tokens: 20}}"
+    policy = rig.policy(*long, engine, layout=layout)
+    policy.each(probes.watch_preemptions)
+    found = policy.generate(PROMPTS, 3 * layout.dp)
+    assert min(policy.each(probes.preemptions)) > 2
+    assert tokens_of(found) == tokens_of(expected)
+    for ours, theirs in zip(chain(*found), chain(*expected), strict=True):
+        np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-5)
+        np.testing.assert_array_equal(ours.routes, theirs.routes)
 
 
 def test_a_sample_depends_on_its_stream_and_not_on_its_batch(rig):

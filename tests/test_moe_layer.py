@@ -94,6 +94,8 @@ def test_resting_bytes_fall_by_the_groups_size(rig):
 
 def events_of(rig, *overrides, layout, late_rank=None):
     policy = rig.policy(*NO_KL, *overrides, layout=layout)
+    if late_rank is not None:
+        policy.train(GROUPS)  # NCCL connects in a group's first collective, which waits for every rank
     policy.each(moe_probes.watch_gathers, late_rank)
     policy.train(GROUPS)
     return policy.each(moe_probes.gather_events)
@@ -175,7 +177,9 @@ def test_load_scaling_changes_the_experts_gradients_and_nothing_else(rig):
         if "experts" in parts:
             load = metrics[f"expert_load/layer_{parts[2]}"]
             factor = sum(load) / 8 / max(load[int(parts[5])], 1)
-        np.testing.assert_allclose(scaled[name], gradient * factor, rtol=1e-6, err_msg=name)
+        # A GPU's atomics sum in another order each time, which an element near 0 shows as a large relative error.
+        noise = 0 if rig.device == "cpu" else 1e-6 * np.abs(gradient * factor).max()
+        np.testing.assert_allclose(scaled[name], gradient * factor, rtol=1e-6, atol=noise, err_msg=name)
 
 
 def test_mxfp8_is_near_float32_with_every_dispatcher_and_labelled_as_emulated(rig):

@@ -39,7 +39,7 @@ def test_the_shrunken_recipes_can_run_and_cover_every_pair_of_kinds(name):
 
 
 def rehearse(monkeypatch, cluster, *arguments):
-    monkeypatch.setattr(run, "open_cluster", lambda *_: contextlib.nullcontext(cluster))
+    monkeypatch.setattr(run, "open_hosts", lambda *_: contextlib.nullcontext(cluster))
     return CliRunner().invoke(app, ["rehearse", *arguments], catch_exceptions=False)
 
 

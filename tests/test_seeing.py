@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from nemo_rl_moe import api, evaluate, launch
+from nemo_rl_moe import api, launch
 from nemo_rl_moe.errors import RecipeError
 from nemo_rl_moe.metrics.summary import Estimate, best_of
 from nemo_rl_moe.plan.layout import Layout
@@ -33,8 +33,7 @@ def trained(rig, tmp_path_factory):
 
 @pytest.fixture
 def shared_ranks(rig, monkeypatch):
-    for module in (launch, evaluate):
-        monkeypatch.setattr(module, "cluster_for", lambda *_: contextlib.nullcontext(rig.cluster))
+    monkeypatch.setattr(launch, "cluster_for", lambda *_: contextlib.nullcontext(rig.cluster))
 
 
 @given(st.lists(st.sampled_from([0.0, 0.0, 0.5, 1.0]), min_size=1, max_size=6), st.integers(1, 6))

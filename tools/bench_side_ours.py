@@ -13,7 +13,7 @@ from nemo_rl_moe.launch import launch
 
 def watch_decoding(worker: Any) -> None:
     """In the worker. For each rollout: the seconds of its decoding passes, and the weights that they had to read."""
-    from nemo_rl_moe.rollout.engine import Generation
+    from nemo_rl_moe.inference.engine import Generation
 
     network, decode, run = worker.network, Generation._decode, Generation.run
     expert = sum(weight[0].nbytes for weight in network.moe_layers[0].experts.parameters())

@@ -5,12 +5,14 @@ import functools
 import os
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 _CPU = torch.device("cpu")
+_undo = contextlib.ExitStack()
 
 
 class _Immediate:
@@ -30,10 +32,13 @@ def install() -> None:
     # Woken, gloo's socket thread preempts the thread whose lock it needs, then spins on that lock for a time slice.
     # Batch scheduling has no such preemption, and made small collectives several times faster. Threads inherit it.
     with contextlib.suppress(AttributeError, OSError):
+        earlier = os.sched_getscheduler(0), os.sched_getparam(0)
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        _undo.callback(os.sched_setscheduler, 0, *earlier)
     stream = _Immediate()
     replacements: dict[Any, dict[str, Any]] = {
         torch.cuda: {
+            "is_available": lambda: False,  # also on a machine that has GPUs
             "current_device": lambda: _CPU,
             "Stream": _Immediate,
             "Event": _Immediate,
@@ -50,13 +55,21 @@ def install() -> None:
         dist: {"all_to_all_single": _all_to_all, "all_gather": _all_gather, "reduce_scatter": _reduce_scatter},
     }
     for owner, attributes in replacements.items():
-        for name, replacement in attributes.items():
-            setattr(owner, name, replacement)
+        _undo.enter_context(mock.patch.multiple(owner, **attributes))
 
     from megatron.core.tensor_parallel import random
 
-    random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
-    random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
+    generator: dict[str, Any] = {
+        "_get_cuda_rng_state": lambda *_, **__: torch.get_rng_state(),
+        "_set_cuda_rng_state": lambda state, *_, **__: torch.set_rng_state(state),
+    }
+    _undo.enter_context(mock.patch.multiple(random, **generator))
+
+
+def uninstall() -> None:
+    """For a process that is the user's own, and goes on after the run."""
+    _undo.close()
+    install.cache_clear()
 
 
 def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:

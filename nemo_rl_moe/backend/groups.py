@@ -2,6 +2,7 @@
 
 import datetime
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,17 @@ from nemo_rl_moe.plan.layout import Layout
 
 # A rank may wait in a collective for as long as the slowest rank generates. The driver notices dead ranks.
 _TIMEOUT_MINUTES = 24 * 60
+_TIMEOUT = datetime.timedelta(minutes=_TIMEOUT_MINUTES)
+
+
+def open_store(meeting: Path | tuple[str, int, int], rank: int, ranks: int) -> dist.Store:
+    """NCCL connects through the store in a group's first collective, so it must wait as long as one may."""
+    if not isinstance(meeting, Path):
+        (host, port, listener), first = meeting, rank == 0
+        return dist.TCPStore(host, port, ranks, first, _TIMEOUT, master_listen_fd=listener if first else None)
+    store = dist.FileStore(str(meeting), ranks)
+    store.set_timeout(_TIMEOUT)
+    return store
 
 
 def join(layout: Layout, rank: int, store: dist.Store, device: torch.device, seed: int) -> None:
@@ -19,7 +31,7 @@ def join(layout: Layout, rank: int, store: dist.Store, device: torch.device, see
         store=store,
         rank=rank,
         world_size=layout.ranks,
-        timeout=datetime.timedelta(minutes=_TIMEOUT_MINUTES),
+        timeout=_TIMEOUT,
     )
     arrange(layout, seed)
     replica = parallel_state.get_data_parallel_rank(with_context_parallel=True)
@@ -43,8 +55,7 @@ def arrange(layout: Layout, seed: int) -> None:
 
 def own(partition: Sequence[range]) -> dist.ProcessGroup:
     """A new communicator for each part; this rank's is returned. Every rank must call it."""
-    parts, timeout = list(map(list, partition)), datetime.timedelta(minutes=_TIMEOUT_MINUTES)
-    return dist.new_subgroups_by_enumeration(parts, timeout)[0]
+    return dist.new_subgroups_by_enumeration(list(map(list, partition)), _TIMEOUT)[0]
 
 
 def leave() -> None:

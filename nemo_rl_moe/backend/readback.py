@@ -5,17 +5,22 @@ from typing import Any
 
 import torch
 from megatron.core import parallel_state
-from megatron.core.transformer.moe.token_dispatcher import MoEAllGatherTokenDispatcher, MoEAlltoAllTokenDispatcher
 
 from nemo_rl_moe.backend.optimizer import Optimization
 from nemo_rl_moe.moe import mxfp8
-from nemo_rl_moe.moe.dispatchers import AllToAll2DDispatcher, LocalDispatcher, SideChannelAllGatherDispatcher
+from nemo_rl_moe.moe.dispatchers import (
+    AllGatherDispatcher,
+    AllToAll2DDispatcher,
+    AllToAllDispatcher,
+    LocalDispatcher,
+    SideChannelAllGatherDispatcher,
+)
 from nemo_rl_moe.moe.experts import RaggedExperts
 
 _DISPATCHERS = {
-    MoEAllGatherTokenDispatcher: "allgather",
+    AllGatherDispatcher: "allgather",
     SideChannelAllGatherDispatcher: "allgather",
-    MoEAlltoAllTokenDispatcher: "alltoall",
+    AllToAllDispatcher: "alltoall",
     LocalDispatcher: "alltoall",
     AllToAll2DDispatcher: "alltoall_2d",
 }

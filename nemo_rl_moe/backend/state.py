@@ -1,5 +1,6 @@
 """Write this rank's part of a checkpoint, and read it back in any layout."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +11,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from nemo_rl_moe.backend.optimizer import Optimization
-from nemo_rl_moe.backend.shards import Holding
+from nemo_rl_moe.backend.shards import Holding, Piece
 from nemo_rl_moe.checkpoint.boxes import WEIGHT, BoxReader, rectangles
-from nemo_rl_moe.checkpoint.manifest import Checkpoint, file_digest
+from nemo_rl_moe.checkpoint.manifest import Checkpoint
 from nemo_rl_moe.checkpoint.store import flush
 from nemo_rl_moe.models.tensors import shape_of, tensor_shapes
 
@@ -56,44 +57,62 @@ def _runs(built: Optimization, holding: Holding, with_optimizer: bool) -> Iterat
             yield _Run(kind, master.first, master.state.get(kind, torch.zeros_like(master.values)))
 
 
+@dataclass(frozen=True)
+class _Overlap:
+    """The elements that a piece and a run have in common."""
+
+    piece: Piece
+    width: int  # of the piece's rows
+    first: int  # in the piece
+    values: Tensor  # a view of the run's
+
+
+def _overlaps(holding: Holding, run: _Run) -> Iterator[_Overlap]:
+    for piece in holding.pieces:
+        part = holding.tensor[piece.local]  # whole rows, so its elements are consecutive
+        offset = int(part.storage_offset() - holding.tensor.storage_offset())
+        start, stop = max(offset, run.first), min(offset + part.numel(), run.first + run.values.numel())
+        if start < stop:
+            values = run.values.view(-1)[start - run.first : stop - run.first]
+            yield _Overlap(piece, part[0].numel(), start - offset, values)
+
+
 @torch.no_grad()
-def save(built: Optimization, path: Path, with_optimizer: bool) -> str:
-    """Returns the file's checksum."""
+def save(built: Optimization, path: Path, with_optimizer: bool) -> None:
     boxes: dict[str, Tensor] = {}
     for holding in _stored(built):
         for run in _runs(built, holding, with_optimizer):
-            for piece in holding.pieces:
-                part = holding.tensor[piece.local]  # whole rows, so its elements are consecutive
-                offset = int(part.storage_offset() - holding.tensor.storage_offset())
-                start, stop = max(offset, run.first), min(offset + part.numel(), run.first + run.values.numel())
-                if start < stop:
-                    values = run.values.view(-1)[start - run.first : stop - run.first]
-                    boxes |= rectangles(run.kind, piece.name, piece.source, part[0].numel(), start - offset, values)
+            for each in _overlaps(holding, run):
+                boxes |= rectangles(run.kind, each.piece.name, each.piece.source, each.width, each.first, each.values)
     save_file(boxes, path)
     flush(path)
-    return file_digest(path)
 
 
 @torch.no_grad()
 def restore(built: Optimization, checkpoint: Checkpoint) -> None:
+    """A rank reads only the rows that its optimizer updates. Its peers then send it the rest of the weights."""
     spec, manifest, reader = built.network.spec, checkpoint.manifest, BoxReader(checkpoint.tensor_files)
     shapes, rank = tensor_shapes(spec.model, spec.fields), spec.settings["policy"]["megatron_cfg"]["peft"]["dim"]
     kinds = _STATE[manifest.optimizer] if manifest.optimizer and manifest.optimizer == built.config.optimizer else ()
 
-    def read(holding: Holding, kind: str) -> Tensor:
-        whole = torch.zeros(holding.tensor.shape)
-        for piece in holding.pieces:
-            if kind == WEIGHT or reader.has(piece.name, kind):  # a router that was frozen has no state
-                whole[piece.local] = reader.read(piece.name, shape_of(piece.name, shapes, rank), piece.source, kind)
-        return whole
+    def fill(holding: Holding, run: _Run) -> None:
+        for each in _overlaps(holding, run):
+            name, (rows, *columns), count = each.piece.name, each.piece.source, len(each.values)
+            if run.kind == WEIGHT or reader.has(name, run.kind):  # a router that was frozen has no state
+                top, skipped = (rows.start or 0) + each.first // each.width, each.first % each.width
+                touched = slice(top, top + math.ceil((skipped + count) / each.width))
+                values = reader.read(name, shape_of(name, shapes, rank), (touched, *columns), run.kind)
+                each.values.copy_(values.view(-1)[skipped : skipped + count])
 
     for holding in _stored(built):
-        weight = read(holding, WEIGHT)
-        holding.tensor.copy_(weight)
-        if holding.tensor.requires_grad and (master := built.master_of(holding.tensor)):
-            own = slice(master.first, master.first + master.values.numel())
-            master.values.view(-1).copy_(weight.view(-1)[own])
+        if not holding.tensor.requires_grad:
+            fill(holding, _Run(WEIGHT, 0, holding.tensor))
+        elif master := built.master_of(holding.tensor):
+            fill(holding, _Run(WEIGHT, master.first, master.values))
+            holding.tensor.view(-1)[master.first : master.first + master.values.numel()] = master.values.view(-1)
             for kind in kinds:
-                values = read(holding, kind).view(-1)[own].view_as(master.values)
-                master.state[kind] = values.to(built.home_of_moments(master), copy=True)
+                master.state[kind] = torch.zeros_like(master.values, device=built.home_of_moments(master))
+                fill(holding, _Run(kind, master.first, master.state[kind]))
+    if built.config.use_distributed_optimizer:
+        built.ddp.start_param_sync()
     built.resume_at(manifest.schedule_steps, manifest.updates if kinds else 0)

@@ -3,15 +3,17 @@
 import dataclasses
 import hashlib
 import json
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nemo_rl_moe.checkpoint.checksums import BLOCKS, Block, Blocks, first_damage, located, read_blocks
 from nemo_rl_moe.errors import InputError
 
 FORMAT_VERSION = 1
 MANIFEST, RECIPE, TOKENIZER = "manifest.json", "recipe.yaml", "tokenizer"
+Verify = Callable[[list[Block]], str | None]  # as `first_damage`
 
 
 class Damaged(InputError):
@@ -63,32 +65,37 @@ class Checkpoint:
     manifest: Manifest
 
     @classmethod
-    def verified(cls, folder: Path) -> "Checkpoint":
-        """Raises Damaged, naming the first file that differs from its checksum."""
-        manifest = Manifest.read(folder)
+    def verified(cls, folder: Path, verify: Verify = first_damage) -> "Checkpoint":
+        """Raises Damaged, naming the first file that differs from its checksum. `verify` may hash them elsewhere."""
+        checkpoint, by_file = cls(folder, Manifest.read(folder)), {}
+        if BLOCKS in checkpoint.manifest.files:
+            _refuse(first_damage(list(checkpoint._blocks(BLOCKS))))
+            by_file = read_blocks(folder)
+        names = [name for name in checkpoint.manifest.files if name != BLOCKS]
+        _refuse(verify([block for name in names for block in checkpoint._blocks(name, by_file.get(name))]))
+        return checkpoint
 
-        def verify(name: str) -> None:
-            if not (folder / name).resolve().is_relative_to(folder.resolve()):
-                raise Damaged(f"{folder / name} lies outside the checkpoint")
-            try:
-                found = file_digest(folder / name)
-            except OSError as error:
-                raise Damaged(f"{folder / name} cannot be read ({error.strerror})") from None
-            if found != manifest.files[name]:
-                raise Damaged(f"{folder / name} does not match its checksum")
-
-        with ThreadPoolExecutor(16) as pool:
-            list(pool.map(verify, manifest.files))
-        return cls(folder, manifest)
+    def _blocks(self, name: str, listed: Blocks | None = None) -> Iterator[Block]:
+        """A file that has no list of blocks is one block."""
+        path = self.folder / name
+        if not path.resolve().is_relative_to(self.folder.resolve()):
+            raise Damaged(f"{path} lies outside the checkpoint")
+        try:
+            size = path.stat().st_size
+        except OSError as error:
+            raise Damaged(f"{path} cannot be read ({error.strerror})") from None
+        if listed and size != sum(each for each, _ in listed):
+            raise Damaged(f"{path} does not match its checksum")
+        return located(path, listed or [(size, self.manifest.files[name])])
 
     @property
     def tensor_files(self) -> list[Path]:
         return [self.folder / name for name in self.manifest.files if name.endswith(".safetensors")]
 
 
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _refuse(damage: str | None) -> None:
+    if damage:
+        raise Damaged(damage)
 
 
 def _digest(content: Any) -> str:

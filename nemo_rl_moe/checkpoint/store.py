@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from nemo_rl_moe.checkpoint.manifest import MANIFEST, Checkpoint, Damaged, Manifest
+from nemo_rl_moe.checkpoint.checksums import first_damage
+from nemo_rl_moe.checkpoint.manifest import MANIFEST, Checkpoint, Damaged, Manifest, Verify
 from nemo_rl_moe.errors import InputError
 
 _UNFINISHED = ".unfinished"  # being written or being deleted: never read
@@ -26,11 +27,11 @@ class CheckpointStore:
         found = (path for path in self.folder.glob("step_*") if re.fullmatch(r"step_[0-9]+", path.name))
         return dict(sorted((int(path.name[5:]), path) for path in found))
 
-    def latest(self, say: Callable[[str], None]) -> Checkpoint | None:
+    def latest(self, say: Callable[[str], None], verify: Verify = first_damage) -> Checkpoint | None:
         """The newest whole one. Damaged ones are named, and stay."""
         for path in reversed(steps := list(self.steps().values())):
             try:
-                return Checkpoint.verified(path)
+                return Checkpoint.verified(path, verify)
             except Damaged as error:
                 self.damaged.add(path)
                 say(f"warning: the checkpoint {path.name} is damaged, and is kept but not used: {error}.")
@@ -81,10 +82,12 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def open_checkpoint(source: Path, say: Callable[[str], None]) -> Checkpoint:
+def open_checkpoint(source: Path, say: Callable[[str], None], verify: Verify = first_damage) -> Checkpoint:
     """`source` is a `step_N` folder, or the folder that holds them for the latest."""
     source = source.expanduser().absolute()
-    checkpoint = Checkpoint.verified(source) if (source / MANIFEST).exists() else CheckpointStore(source).latest(say)
+    if (source / MANIFEST).exists():
+        return Checkpoint.verified(source, verify)
+    checkpoint = CheckpointStore(source).latest(say, verify)
     if checkpoint is None:
         raise InputError(f"{source} is neither a checkpoint nor a folder of step_N checkpoints.")
     return checkpoint

@@ -1,13 +1,27 @@
+from enum import StrEnum
+from typing import Annotated
+
 import typer
 
 from nemo_rl_moe.cli.common import Overrides, RecipeName, reporting
 from nemo_rl_moe.config.loading import read_recipe
 
 
-def rehearse(recipe: RecipeName, overrides: Overrides = None) -> None:
-    """Train a shrunken copy of a recipe on the CPU, in its kinds of parallelism, and compare it with one rank."""
+class Device(StrEnum):
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+def rehearse(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    device: Annotated[
+        Device, typer.Option(help="cuda uses this machine's GPUs, or the recipe's cluster.")
+    ] = Device.cpu,
+) -> None:
+    """Train a shrunken copy of a recipe, in its kinds of parallelism, and compare it with one CPU rank."""
     from nemo_rl_moe.rehearse.run import rehearse as run
 
     with reporting():
-        agrees = run(read_recipe(recipe, overrides or ()), print)
+        agrees = run(read_recipe(recipe, overrides or ()), print, device.value)
     raise typer.Exit(0 if agrees else 1)

@@ -13,11 +13,12 @@ import psutil
 
 from nemo_rl_moe.batch import Listener
 from nemo_rl_moe.cluster.calls import HEALTH, Deadlines, gather
+from nemo_rl_moe.cluster.gpus import device_index, why_no_cuda
 from nemo_rl_moe.cluster.guard import embedded_ray, guarded_ray
-from nemo_rl_moe.cluster.host import Host
-from nemo_rl_moe.errors import RunError, WorkerError
+from nemo_rl_moe.cluster.host import Host, cores, name_of
+from nemo_rl_moe.errors import InputError, RunError, WorkerError
 from nemo_rl_moe.plan.spec import PolicySpec
-from nemo_rl_moe.worker import Meeting, Seat, prepare_process
+from nemo_rl_moe.worker import Meeting, Seat, gpu_memory, rank_environment
 
 _STARTING = Deadlines(silence=600)
 
@@ -31,6 +32,7 @@ class Place:
     address: str
     cores: int
     memory: int
+    device: int  # that GPU's number in the rank's process
 
 
 def _place(_worker: None) -> Place:
@@ -38,15 +40,14 @@ def _place(_worker: None) -> Place:
 
     context, gpus = ray.get_runtime_context(), ray.get_gpu_ids()
     gpu = int(gpus[0]) if gpus and str(gpus[0]).isdigit() else 0
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return Place(context.get_node_id(), gpu, ray.util.get_node_ip_address(), cores, psutil.virtual_memory().total)
+    address, device = ray.util.get_node_ip_address(), device_index(str(gpus[0])) if gpus else 0
+    return Place(context.get_node_id(), gpu, address, cores(), psutil.virtual_memory().total, device)
 
 
-def _gpu_memory(_worker: None, spec: PolicySpec) -> int:
-    device = prepare_process(spec, Seat(0, Path(), threads=1))  # the recipe's variables must be set before torch loads
-    import torch
-
-    return torch.cuda.get_device_properties(device).total_memory
+def _open_gpu(_worker: None, spec: PolicySpec, seat: Seat) -> int | str:
+    """Its bytes, or why it cannot be used."""
+    os.environ.update(rank_environment(spec.settings, spec.layout.tp))  # before torch loads
+    return why_no_cuda() or gpu_memory(spec, seat)
 
 
 class Cluster(ABC):
@@ -62,25 +63,44 @@ class Cluster(ABC):
         self.ranks, self.deadlines = 0, _STARTING
 
     def start(self, spec: PolicySpec, heed_memory: Callable[[int], None] | None = None) -> "Cluster":
-        """Build a policy on the first ranks, in place of any earlier one.
-
-        Before the model is built, `heed_memory` is told the bytes that the smallest rank has to itself.
-        """
-        self.deadlines, cfg = _STARTING, spec.settings["cluster"]
-        self.call("close", [()] * self.ranks)
-        self.occupy(spec.layout.ranks)
+        cfg = spec.settings["cluster"]
+        self._clear(spec.layout.ranks)
         meeting, places = self.meeting(), self.places[: self.ranks]
         sharing = [sum(other.node == place.node for other in places) for place in places]
-        threads = [max(place.cores // count, 1) for place, count in zip(places, sharing, strict=True)]
-        if heed_memory and cfg["device"] == "cpu":
-            heed_memory(min(place.memory // count for place, count in zip(places, sharing, strict=True)))
-        elif heed_memory:
-            heed_memory(min(self.call(_gpu_memory, [(spec,)] * self.ranks)))
+        seats = [
+            Seat(rank, meeting, max(place.cores // sharing[rank], 1), place.device) for rank, place in enumerate(places)
+        ]
+        if cfg["device"] == "cuda":
+            memory = self._open_gpus(spec, seats)
+        else:
+            memory = [place.memory // count for place, count in zip(places, sharing, strict=True)]
+        if heed_memory:
+            heed_memory(min(memory))
         # Importing torch holds the interpreter for long stretches, so the recipe's limit on silence starts afterwards.
         self.deadlines = Deadlines(_STARTING.silence, cfg["phase_timeout_seconds"])
-        self.call("build", [(spec, Seat(rank, meeting, threads[rank])) for rank in range(self.ranks)])
+        self.call("build", [(spec, seat) for seat in seats])
         self.deadlines = Deadlines(cfg["rank_timeout_seconds"], cfg["phase_timeout_seconds"])
         return self
+
+    def call_bare(self, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        self._clear(len(arguments))
+        return self.call(function, arguments)
+
+    def _clear(self, ranks: int) -> None:
+        self.deadlines = _STARTING
+        self.call("close", [()] * self.ranks)
+        self.occupy(ranks)
+
+    def _open_gpus(self, spec: PolicySpec, seats: Sequence[Seat]) -> list[int]:
+        answers = self.call(_open_gpu, [(spec, seat) for seat in seats])
+        self.refuse_nodes([[f"{answer}."] if isinstance(answer, str) else [] for answer in answers])
+        return answers
+
+    def refuse_nodes(self, faults_by_rank: Sequence[Sequence[str]]) -> None:
+        by_place = zip(self.places, faults_by_rank, strict=False)
+        lines = {f"Node {place.address} ({place.node[:8]}): {fault}" for place, faults in by_place for fault in faults}
+        if lines:
+            raise InputError("\n".join(sorted(lines)))
 
     @abstractmethod
     def meeting(self) -> Meeting:
@@ -125,9 +145,8 @@ class Cluster(ABC):
     ) -> list[Any]:
         hosts = self.hosts[: self.ranks]
         references = [host.call.remote(method, *own) for host, own in zip(hosts, arguments, strict=True)]
-        phase = method if isinstance(method, str) else method.__name__.lstrip("_")
         try:
-            return gather(self.ray, hosts, references, phase, self.deadlines, listen)
+            return gather(self.ray, hosts, references, name_of(method), self.deadlines, listen)
         except (WorkerError, KeyboardInterrupt):
             self.vacate()
             raise

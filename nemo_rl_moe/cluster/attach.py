@@ -75,19 +75,11 @@ class _Attached(Cluster):
         forwarded = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
         with tempfile.NamedTemporaryFile(prefix=".shared-", dir=self.checkpoints) as mark:
             asked = (_versions(), forwarded, self.weights, self.checkpoints and Path(mark.name))
-            answers = self.call(_check_node, [asked] * ranks)
-        faults = {
-            f"Node {p.address} ({p.node[:8]}): {f}"
-            for p, found in zip(self.places, answers, strict=False)
-            for f in found
-        }
-        if faults:
-            raise InputError("\n".join(sorted(faults)))
+            self.refuse_nodes(self.call(_check_node, [asked] * ranks))
 
     def meeting(self) -> Meeting:
-        return self.call(_listen, [(place.address if rank == 0 else None,) for rank, place in enumerate(self.places)])[
-            0
-        ]
+        addresses = [(self.places[0].address,), *[(None,)] * (self.ranks - 1)]
+        return self.call(_listen, addresses)[0]
 
 
 def _versions() -> dict[str, str]:

@@ -89,4 +89,4 @@ def _root_cause(results: dict[int, Any], phase: str) -> WorkerError:
             )
     failures = [(rank, result) for rank, result in results.items() if isinstance(result, Failure)]
     rank, failure = min(failures, key=lambda pair: _is_echo(pair[1]))
-    return WorkerError(f"Rank {rank} failed during {phase}: {failure.summary}", failure.trace)
+    return failure.as_error(rank, phase)

@@ -22,6 +22,7 @@ import psutil
 from nemo_rl_moe.cluster.reaper import end, with_descendants
 from nemo_rl_moe.errors import RunError
 
+LOOPBACK = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo")
 _LONGEST_FOLDER = 40  # bytes: Ray puts its sockets below it, and a socket's path has at most 107
 _OBJECT_STORE_BYTES = 256 << 20  # Ray would take 30% of memory; larger batches spill to the folder
 
@@ -29,15 +30,13 @@ _OBJECT_STORE_BYTES = 256 << 20  # Ray would take 30% of memory; larger batches 
 @functools.cache
 def _environment() -> dict[str, str]:
     """One token for the life of the process, as Ray keeps the first that it reads."""
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
     return {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, the loopback switch on Linux too
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
+        **LOOPBACK,
     }
 
 

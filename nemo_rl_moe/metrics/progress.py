@@ -15,12 +15,14 @@ _LINE_SECONDS = 5.0
 
 
 class Display:
-    def __init__(self, quiet: bool = False, to_stderr: bool = False) -> None:
+    def __init__(self, quiet: bool = False, to_stderr: bool = False, with_bar: bool = True) -> None:
         self.console = Console(
             quiet=quiet, stderr=to_stderr, markup=False, highlight=False, emoji=False, soft_wrap=True
         )
         columns = (TextColumn("step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"))
-        self.bar = Progress(*columns, console=self.console, disable=quiet or not self.console.is_terminal)
+        self.bar = Progress(
+            *columns, console=self.console, disable=quiet or not (with_bar and self.console.is_terminal)
+        )
         self.task = self.bar.add_task("")
         self.total, self.done, self.started, self.last_line = 0, 0, 0.0, 0.0
 

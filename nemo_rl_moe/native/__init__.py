@@ -26,7 +26,7 @@ _ARGUMENTS = {  # so many pointers, then so many sizes
     "rms_norm": (4, 2),
     "rotate": (4, 3),
     "experts": (8, 6),
-    "attend": (10, 8),
+    "attend": (9, 9),
 }
 
 

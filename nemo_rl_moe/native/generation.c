@@ -118,31 +118,42 @@ static void add_weighted(const float *weights, const float *values, float *y, id
         _Pragma("omp simd") for (idx at = j; at < width; at++) y[at] += weights[t] * values[t * width + at];
 }
 
-/* Store each reader's new key and value, and attend over its prompt's and its own. The four stores are
- * [slot, head, room, width]; a reader is {prompt slot, prompt length, unused, own tokens so far}. y starts as zeros. */
-void attend(const float *query, const float *key, const float *value, const float *prompt_keys,
-            const float *prompt_values, float *own_keys, float *own_values, const int64_t *readers, const float *scale,
-            float *y, idx count, idx heads, idx repeats, idx k, idx v, idx prompt_room, idx own_room, idx threads) {
-    idx pitch = prompt_room + own_room + LANES;
+/* Store each reader's new key and value, and attend over its prompt's and its own. The two stores are
+ * [head, stored, size, width]. A reader is {its place in `blocks`, its prompt's tokens, its own tokens}; there its
+ * prompt's blocks are listed, then its own. y starts as zeros. */
+void attend(const float *query, const float *key, const float *value, float *keys, float *values,
+            const int64_t *blocks, const int64_t *readers, const float *scale, float *y, idx count, idx heads,
+            idx repeats, idx k, idx v, idx stored, idx size, idx longest, idx threads) {
+    idx pitch = longest + LANES;
 #pragma omp parallel num_threads(threads)
     {
         float *scores = malloc(repeats * pitch * sizeof(float));
+        struct { idx slot, first, tokens; } *runs = malloc((longest / size + 2) * sizeof *runs);
 #pragma omp for collapse(2) schedule(static) /* a head at a time, so that its readers find their prompt in the cache */
         for (idx head = 0; head < heads; head++)
             for (idx r = 0; r < count; r++) {
-                idx at = r * heads + head, length = readers[4 * r + 1], own = readers[4 * r + 3] + 1;
-                idx prompt = (readers[4 * r] * heads + head) * prompt_room, mine = at * own_room;
-                memcpy(own_keys + (mine + own - 1) * k, key + at * k, k * sizeof(float));
-                memcpy(own_values + (mine + own - 1) * v, value + at * v, v * sizeof(float));
-                forward_block(query + at * repeats * k, prompt_keys + prompt * k, scores, repeats, length, pitch, k);
-                forward_block(query + at * repeats * k, own_keys + mine * k, scores + length, repeats, own, pitch, k);
+                const int64_t *block = blocks + readers[3 * r];
+                idx at = r * heads + head, length = 0, last = -1;
+                for (int part = 1; part <= 2; part++)
+                    for (idx left = readers[3 * r + part]; left > 0; left -= size) {
+                        runs[++last].slot = (head * stored + *block++) * size;
+                        runs[last].first = length;
+                        length += runs[last].tokens = least(left, size);
+                    }
+                idx newest = runs[last].slot + runs[last].tokens - 1;
+                memcpy(keys + newest * k, key + at * k, k * sizeof(float));
+                memcpy(values + newest * v, value + at * v, v * sizeof(float));
+                for (idx n = 0; n <= last; n++)
+                    forward_block(query + at * repeats * k, keys + runs[n].slot * k, scores + runs[n].first, repeats,
+                                  runs[n].tokens, pitch, k);
                 for (idx i = 0; i < repeats; i++) {
                     float *weights = scores + i * pitch, *to = y + (at * repeats + i) * v;
-                    softmax(weights, length + own, *scale);
-                    add_weighted(weights, prompt_values + prompt * v, to, length, v);
-                    add_weighted(weights + length, own_values + mine * v, to, own, v);
+                    softmax(weights, length, *scale);
+                    for (idx n = 0; n <= last; n++)
+                        add_weighted(weights + runs[n].first, values + runs[n].slot * v, to, runs[n].tokens, v);
                 }
             }
+        free(runs);
         free(scores);
     }
 }

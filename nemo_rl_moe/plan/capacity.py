@@ -1,31 +1,53 @@
-"""How much the KV cache holds."""
+"""How much the paged KV cache holds."""
 
-from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+_BLOCK_SIZES = (64, 32, 16)  # larger blocks are faster to attend over, and leave more slots unused
+
+
+class Demand(NamedTuple):
+    """So many prompts, and the most that each of their sequences can come to cache."""
+
+    prompts: int
+    prompt_tokens: int
+    sequences_each: int
+    own_tokens: int
 
 
 @dataclass(frozen=True)
 class Capacity:
-    prompts: int
-    prompt_tokens: int
-    sequences: int
-    new_tokens: int
+    block_size: int  # in tokens
+    blocks: int = 0  # at most
 
     @classmethod
-    def within(cls, tokens: int, wanted: "Capacity", group: int) -> "Capacity":
-        """As many of the wanted sequences as fit in `tokens`, with room for the prompts that keep them busy."""
+    def within(cls, tokens: int, demands: Sequence[Demand]) -> "Capacity":
+        """The blocks that `tokens` pay for, or fewer where no more can be used. Any one sequence always fits."""
+        sequences = sum(demand.prompts * demand.sequences_each for demand in demands)
+        size = next((size for size in _BLOCK_SIZES if 8 * size * sequences <= tokens), _BLOCK_SIZES[-1])
+        longest = max(max(demand.prompt_tokens, demand.own_tokens) for demand in demands)
+        while size > 1 and (size >= 2 * longest or cls(size)._for_longest(demands) * size > tokens):
+            size //= 2
+        unit = cls(size)
+        return cls(size, min(sum(map(unit.needed, demands)), max(tokens // size, unit._for_longest(demands))))
 
-        def holding(sequences: int) -> "Capacity":
-            prompts = min(wanted.prompts, sequences, 2 * -(-sequences // group))
-            return cls(prompts, wanted.prompt_tokens, sequences, wanted.new_tokens)
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
 
-        return holding(max(bisect_right(range(1, wanted.sequences + 1), tokens, key=lambda n: holding(n).tokens), 1))
+    def needed(self, demand: Demand) -> int:
+        own = self.blocks_for(max(demand.own_tokens, 1))
+        return demand.prompts * (self.blocks_for(demand.prompt_tokens) + demand.sequences_each * own)
 
-    @property
-    def tokens(self) -> int:
-        return self.prompts * self.prompt_tokens + self.sequences * self.new_tokens
+    def _for_longest(self, demands: Sequence[Demand]) -> int:
+        return max(self.needed(demand._replace(prompts=1, sequences_each=1)) for demand in demands)
+
+    def allocated(self, held: int) -> int:
+        """The blocks in memory once so many have been held. That doubles at each step, and ends at `blocks`."""
+        size = self.blocks
+        while size > 1 and -(-size // 2) >= held:
+            size = -(-size // 2)
+        return size
 
 
 def cache_bytes_per_token(fields: Mapping[str, Any], layers: int) -> int:

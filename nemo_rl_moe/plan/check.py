@@ -8,6 +8,7 @@ from nemo_rl_moe.plan.plan import Plan
 _FOR_ANY_MODEL = (
     classify,
     layout_rules.rank_grids,
+    layout_rules.one_process,
     layout_rules.sequence_parallelism,
     training_rules.batch_sizes,
     training_rules.lengths,

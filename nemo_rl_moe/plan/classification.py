@@ -68,6 +68,11 @@ _IDLE: list[tuple[list[str], Callable[[Plan], Any], str]] = [
         "the model has no experts",
     ),
     (
+        _under("cluster", "placement_timeout_seconds", "rank_timeout_seconds", "phase_timeout_seconds"),
+        lambda plan: plan.get("cluster.in_process"),
+        "with cluster.in_process, no other process watches the rank",
+    ),
+    (
         _under(CFG, "moe_aux_loss_coeff"),
         lambda plan: plan.fields["moe_router_load_balancing_type"] == "none",
         "moe_router_load_balancing_type is none",

@@ -36,6 +36,19 @@ def rank_grids(plan: Plan) -> Iterator[Finding]:
         )
 
 
+def one_process(plan: Plan) -> Iterator[Finding]:
+    key, layout, cluster = "cluster.in_process", plan.layout, plan.settings["cluster"]
+    if not cluster["in_process"]:
+        return
+    if layout.ranks > 1:
+        changes = [f"cluster.{name}=1" for name in ("num_nodes", "gpus_per_node") if plan.get(f"cluster.{name}") > 1]
+        changes += [f"{CFG}.{name}=1" for short, name in FIELDS.items() if getattr(layout, short) > 1]
+        changes += [f"{CFG}.{name}=null" for name in (*ENDS, "sequence_parallel") if plan.fields[name]]
+        yield plan.at(key, f"runs one rank, and the recipe has {layout}.\n  Turn it off, or add {' '.join(changes)}")
+    if cluster["address"] not in (None, "local"):
+        yield plan.at(key, "uses no Ray cluster, and cluster.address names one. Set either to null.")
+
+
 def _largest_that_works(plan: Plan, short: str, others: int) -> int | None:
     """A smaller size that fits its grid beside `others` ranks, and that the model's dimensions allow."""
     ranks, field = plan.layout.ranks, FIELDS[short]

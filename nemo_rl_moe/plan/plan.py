@@ -77,7 +77,9 @@ class Plan:
 
     @property
     def cluster_address(self) -> str | None:
-        """None starts an embedded Ray."""
+        """None starts an embedded Ray, or none at all."""
+        if self.settings["cluster"]["in_process"]:
+            return None
         address = self.settings["cluster"]["address"] or os.environ.get("RAY_ADDRESS")
         return None if address in (None, "", "local") else address
 

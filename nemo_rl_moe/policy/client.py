@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nemo_rl_moe.batch import Branches, Ranks, Shard, StepReport
+from nemo_rl_moe.batch import Branches, Ranks, Shard, StepReport, StepShare, Work
 from nemo_rl_moe.plan.spec import PolicySpec
 from nemo_rl_moe.policy.packing import chosen_of, part_of, share_step
 
@@ -17,6 +17,8 @@ class Trained:
     metrics: dict[str, Any]  # means over the optimizer steps
     gradients: list[list[Shard]]  # of each optimizer step, where they were asked for
     expert_load: dict[int, list[int]]  # tokens, by layer
+    work: Work
+    peak_bytes: dict[str, int]  # by phase, on the fullest rank
 
 
 class PolicyClient:
@@ -32,9 +34,26 @@ class PolicyClient:
         names = dict.fromkeys(name for metrics in each for name in metrics)
         metrics: dict[str, Any] = {name: float(np.mean([m[name] for m in each if name in m])) for name in names}
         metrics["skipped_steps"] = sum(reports[0].skipped for reports in by_step)
-        load = _expert_load([report for reports in by_step for report in reports])
+        every_report = [report for reports in by_step for report in reports]
+        load = _expert_load(every_report)
         gradients = [[shard for report in reports for shard in report.gradients] for reports in by_step]
-        return Trained(metrics | self._load_metrics(load), gradients, load)
+        return Trained(metrics | self._load_metrics(load), gradients, load, self._work(steps), _peaks(every_report))
+
+    def _work(self, steps: Sequence[Sequence[StepShare]]) -> Work:
+        """Padding and recomputation do not count."""
+        settings, total = self.spec.settings, np.zeros(3)
+        backward = 1 if settings["policy"]["megatron_cfg"]["peft"]["enabled"] else 2
+        reference = bool(settings["loss_fn"]["reference_policy_kl_penalty"])
+        for index, shares in enumerate(steps):
+            forward = 1 + (index > 0)  # later steps take the old log-probabilities first
+            for share in shares:
+                for passes, microbatches in (
+                    (forward + reference + backward, share.trained),
+                    (forward, share.observed),
+                ):
+                    for group in (group for microbatch in microbatches for group in microbatch.branches):
+                        total += np.multiply(passes, _forward_work(group))
+        return Work(*total.tolist())
 
     def _optimizer_batches(self, groups: Sequence[Branches]) -> Iterator[list[Branches]]:
         """Consecutive runs of `train_global_batch_size` sequences, less those that get no loss."""
@@ -59,6 +78,17 @@ class PolicyClient:
         if self.spec.settings["policy"]["megatron_cfg"]["moe_per_layer_logging"]:
             return metrics | {f"expert_load/layer_{layer}": each for layer, each in load.items()}
         return metrics
+
+
+def _forward_work(group: Branches) -> Work:
+    prompt, own = len(group.prompt), [len(completion.tokens) - 1 for completion in group.completions]
+    scores = prompt * (prompt + 1) / 2 + sum(count * (prompt + (count + 1) / 2) for count in own)
+    return Work(group.length, scores, sum(own) + len(own))
+
+
+def _peaks(reports: Sequence[StepReport]) -> dict[str, int]:
+    phases = dict.fromkeys(phase for report in reports for phase in report.peak_bytes)
+    return {phase: max(report.peak_bytes.get(phase, 0) for report in reports) for phase in phases}
 
 
 def _expert_load(reports: Sequence[StepReport]) -> dict[int, list[int]]:

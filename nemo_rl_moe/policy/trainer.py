@@ -18,6 +18,7 @@ from nemo_rl_moe.backend.router import Tally
 from nemo_rl_moe.batch import StepReport, StepShare, Totals, sampling_of
 from nemo_rl_moe.policy.flat import FlatBatch
 from nemo_rl_moe.policy.logprobs import token_logprobs
+from nemo_rl_moe.policy.memory import MemoryMeter
 from nemo_rl_moe.policy.reference import Reference
 
 # Runs on the last stage, with a microbatch and its hidden states. What it returns is differentiated, if anything is.
@@ -25,7 +26,8 @@ Finish = Callable[[FlatBatch, Tensor], Tensor | None]
 
 
 class Trainer:
-    def __init__(self, network: Network, optimization: Optimization) -> None:
+    def __init__(self, network: Network, optimization: Optimization, memory: MemoryMeter) -> None:
+        self.memory = memory
         self.network, self.optimization, self.spec = network, optimization, network.spec
         settings = self.spec.settings
         self.sampling = sampling_of(settings["policy"]["generation"])
@@ -35,14 +37,15 @@ class Trainer:
         self.scaling = LoadScaling(network.holdings, experts) if experts and network.config.moe_gradient_scale else None
 
     def train(self, steps: Sequence[StepShare], keep_gradients: bool) -> list[StepReport]:
-        trained = [[FlatBatch(microbatch, self.network) for microbatch in step.trained] for step in steps]
-        observed = [[FlatBatch(microbatch, self.network) for microbatch in step.observed] for step in steps]
-        # The first optimizer step runs on the rollout's weights, so it is its own old policy.
-        later = [batch for batches in (*trained[1:], *observed[1:]) for batch in batches]
-        self._run(later, self._store("old", 0), replay=self.replay)
-        if self.reference:
-            with self.reference.in_place_of_policy():
-                self._run([batch for batches in trained for batch in batches], self._store("reference", 1))
+        with self.memory.phase("log-probabilities"):
+            trained = [[FlatBatch(microbatch, self.network) for microbatch in step.trained] for step in steps]
+            observed = [[FlatBatch(microbatch, self.network) for microbatch in step.observed] for step in steps]
+            # The first optimizer step runs on the rollout's weights, so it is its own old policy.
+            later = [batch for batches in (*trained[1:], *observed[1:]) for batch in batches]
+            self._run(later, self._store("old", 0), replay=self.replay)
+            if self.reference:
+                with self.reference.in_place_of_policy():
+                    self._run([batch for batches in trained for batch in batches], self._store("reference", 1))
         parts = zip(trained, observed, steps, strict=True)
         return [self._step(first, second, step.totals, keep_gradients) for first, second, step in parts]
 
@@ -63,23 +66,17 @@ class Trainer:
             return loss
 
         tally, by_sequence = Tally.empty(self.network.config, self.network.device), self.spec.balancing == "sequence"
-        load = self._step_load(trained) if self.spec.balancing == "step" else None
-        self.optimization.zero_grad()
-        self._run(observed, finish, replay=self.replay, tally=tally)
-        self._run(
-            trained,
-            finish,
-            True,
-            replay=self.replay,
-            tally=tally,
-            totals=totals,
-            step_load=load,
-            by_sequence=by_sequence,
-        )
-        if self.scaling:
-            self.scaling.apply(tally.load)
-        gradients, lr = self.optimization.gradients() if keep else [], self.optimization.lr
-        norm, skipped = self.optimization.step()
+        with self.memory.phase("training"):
+            load = self._step_load(trained) if self.spec.balancing == "step" else None
+            self.optimization.zero_grad()
+            routing: dict[str, Any] = {"replay": self.replay, "tally": tally}
+            self._run(observed, finish, **routing)
+            self._run(trained, finish, True, **routing, totals=totals, step_load=load, by_sequence=by_sequence)
+        with self.memory.phase("update"):
+            if self.scaling:
+                self.scaling.apply(tally.load)
+            gradients, lr = self.optimization.gradients() if keep else [], self.optimization.lr
+            norm, skipped = self.optimization.step()
         if self.spec.settings["policy"]["megatron_cfg"]["empty_unused_memory_level"] >= 2:
             torch.cuda.empty_cache()
         if self.network.tp_rank or parallel_state.get_context_parallel_rank():
@@ -88,9 +85,8 @@ class Trainer:
         if self.spec.balancing or self.spec.fields["moe_z_loss_coeff"]:
             sums["aux_loss"] = auxiliary
         expert_load = tally.load.cpu().numpy() if self.network.routers else None
-        return StepReport(
-            {name: float(value) for name, value in sums.items()}, expert_load, norm, lr, skipped, gradients
-        )
+        values = {name: float(value) for name, value in sums.items()}
+        return StepReport(values, expert_load, norm, lr, skipped, gradients, self.memory.take_peaks())
 
     def _step_load(self, batches: list[FlatBatch]) -> Tensor:
         """The whole step's load on each expert, which its auxiliary loss needs before the first backward pass."""

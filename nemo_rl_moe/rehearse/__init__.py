@@ -1,1 +1,1 @@
-"""Train a shrunken copy of a recipe on the CPU, and compare its layouts with one rank."""
+"""Train a shrunken copy of a recipe, and compare its layouts with one CPU rank."""

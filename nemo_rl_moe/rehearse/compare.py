@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_rl_moe.batch import Shard
-from nemo_rl_moe.cluster.actors import Cluster
+from nemo_rl_moe.batch import Launcher, Shard
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.launch import launch
 from nemo_rl_moe.loop import Metrics
@@ -57,7 +56,7 @@ class Difference:
         )
 
 
-def trace(recipe: LoadedRecipe, cluster: Cluster) -> Trace:
+def trace(recipe: LoadedRecipe, cluster: Launcher | None = None) -> Trace:
     result = Trace()
     with tempfile.TemporaryDirectory() as folder:
         launch(recipe.with_overrides([f"logger.log_dir={folder}"]), cluster, result.observe, quiet=True)

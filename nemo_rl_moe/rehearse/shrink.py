@@ -1,5 +1,6 @@
 """Overrides that make a recipe tiny and keep its switches, and the layouts that cover its kinds of parallelism."""
 
+import itertools
 import json
 import math
 from collections.abc import Mapping
@@ -129,8 +130,8 @@ def _schedule(plan: Plan) -> dict[str, Any]:
     }
 
 
-def covering_layouts(plan: Plan) -> list[Layout]:
-    """Each size cut to 2. Where that is too many ranks, three layouts that between them hold every pair of kinds."""
+def covering_layouts(plan: Plan, most: int = MOST_RANKS) -> list[Layout]:
+    """Each size cut to 2. Where that is too many ranks, a few layouts that hold every pair of kinds that can fit."""
     real = plan.layout
     sizes = {name: min(getattr(real, name), 2) for name in ("dp", *FIELDS)}
     sizes["edp"] = min(real.edp, 2) if plan.fields["num_moe_experts"] else 1
@@ -140,9 +141,22 @@ def covering_layouts(plan: Plan) -> list[Layout]:
         stage = max(math.prod(kept[name] for name in grid) for grid in (("tp", "cp", "dp"), ("ep", "etp", "edp")))
         return Layout(stage * kept["pp"], **{name: kept[name] for name in FIELDS})
 
-    if without().ranks <= MOST_RANKS:
+    if without().ranks <= most:
         return [without()]
-    return list(dict.fromkeys([without("dp", "edp"), without("pp"), without("tp", "cp", "etp")]))
+    if most >= MOST_RANKS:
+        return list(dict.fromkeys([without("dp", "edp"), without("pp"), without("tp", "cp", "etp")]))
+    subsets = (dropped for count in range(len(sizes) + 1) for dropped in itertools.combinations(sizes, count))
+    fitting = [layout for dropped in subsets if (layout := without(*dropped)).ranks <= most]
+    layouts: list[Layout] = []
+    while gains := {layout: gain for layout in fitting if (gain := pairs_of_kinds(layout) - pairs_of_kinds(*layouts))}:
+        layouts.append(max(gains, key=lambda layout: len(gains[layout])))
+    return layouts or [Layout(1)]
+
+
+def pairs_of_kinds(*layouts: Layout) -> set[frozenset[str]]:
+    """The kinds of parallelism that any of them has, alone and two by two."""
+    kinds = ([name.upper() for name in ("dp", *FIELDS) if getattr(layout, name) > 1] for layout in layouts)
+    return {frozenset(pair) for each in kinds for pair in itertools.product(each, each)}
 
 
 def layout_overrides(plan: Plan, layout: Layout) -> list[str]:

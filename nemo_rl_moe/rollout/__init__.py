@@ -1,1 +1,1 @@
-"""Generation: `client` runs on the driver, the rest on each rank."""
+"""The driver's side of generation, and the CPU's shorter way through a layer."""

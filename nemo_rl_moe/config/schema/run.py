@@ -77,6 +77,7 @@ class ClusterConfig(TypedDict, total=False):
     num_nodes: Annotated[Size, Honoured("Nodes.", 1)]
     gpus_per_node: Annotated[Size, Honoured("Ranks on each node.", 1)]
     device: Annotated[Literal["cuda", "cpu"], Honoured("On cpu, a rank is a process.", "cuda")]
+    in_process: Annotated[Flag, Honoured("Run one rank in the driver's process, without Ray.", False)]
     address: Annotated[
         Text | None,
         Honoured("A Ray cluster's HOST:PORT, `auto`, or `local` for an embedded one; null is RAY_ADDRESS.", None),

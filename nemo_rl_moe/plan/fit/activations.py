@@ -69,8 +69,9 @@ class Pass:
         fields, tp, size = self.case.fields, self.case.layout.tp, self.case.width
         heads, kv_heads = fields["num_attention_heads"] // tp, max(fields["num_query_groups"] // tp, 1)
         key, value = head_widths(fields)
-        # On CUDA, keys and values are repeated for each query head.
-        core = (self.tokens * heads + self.keys * (kv_heads if self.case.on_cpu else heads)) * (key + value) * size
+        # Only flash attention, of CUDA's kernels, takes grouped heads.
+        grouped = self.case.on_cpu or (fields["bf16"] and key == value)
+        core = (self.tokens * heads + self.keys * (kv_heads if grouped else heads)) * (key + value) * size
         core += self.tokens * heads * 4
         if self.case.on_cpu:  # a completion's mask is spelled out; with unequal widths, so is every head's softmax
             masked, scored = self.case.microbatch.score_counts
@@ -141,14 +142,28 @@ def saved_by_layers(case: Case, stage: int) -> tuple[float, float]:
     return len(layers[:count]) * one.hidden + sum(whole[kind] for kind in layers[count:]), max(whole.values())
 
 
+def logits_at_peak(case: Case) -> float:
+    """Of a chunk, in either direction: what it saves, and a float32 copy for the temperature."""
+    batch, chunk = case.microbatch, case.settings["policy"]["logprob_chunk_size"]
+    sorted_for_cut = _cuts(case) * case.model.vocab_size * 24
+    rows = min(chunk or batch.loss_tokens, batch.loss_tokens)
+    return rows * (_saved_by_logits(case) + vocabulary_rows(case) * 4 + sorted_for_cut)
+
+
 def saved_by_head(case: Case) -> tuple[float, float]:
     """On the last stage: what the final norm and the log-probabilities keep, and what the logits need for a moment."""
-    batch, policy, hidden = case.microbatch, case.settings["policy"], case.fields["hidden_size"]
-    one, chunk, generation = Pass(case, batch.tokens, batch.keys), policy["logprob_chunk_size"], policy["generation"]
-    cuts = generation["top_p"] < 1 or (generation["top_k"] or 0) > 0
-    row = vocabulary_rows(case) * (9 if cuts else 4)  # a float32 softmax; with a cut, two and a mask
+    batch, chunk, hidden = case.microbatch, case.settings["policy"]["logprob_chunk_size"], case.fields["hidden_size"]
+    one = Pass(case, batch.tokens, batch.keys)
     inputs = one.norm(one.own * hidden) + bool(chunk or not case.lora_rank) * batch.loss_tokens * hidden * case.width
-    passing = vocabulary_rows(case) * 6 + cuts * case.model.vocab_size * 24  # a cut sorts the whole vocabulary
-    if chunk:
-        return inputs, min(chunk, batch.loss_tokens) * (row + passing)
-    return inputs + batch.loss_tokens * row, batch.loss_tokens * passing
+    logits = 0 if chunk else batch.loss_tokens * _saved_by_logits(case)
+    return inputs + logits, logits_at_peak(case) - logits
+
+
+def _cuts(case: Case) -> bool:
+    generation = case.settings["policy"]["generation"]
+    return generation["top_p"] < 1 or (generation["top_k"] or 0) > 0
+
+
+def _saved_by_logits(case: Case) -> int:
+    """For one token: a float32 softmax; with a cut, two and a mask."""
+    return vocabulary_rows(case) * (9 if _cuts(case) else 4)

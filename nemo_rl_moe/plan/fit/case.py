@@ -10,7 +10,7 @@ from typing import Any
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.modules import is_adapted, is_moe_layer, projections
-from nemo_rl_moe.plan.capacity import Capacity, cache_bytes_per_token
+from nemo_rl_moe.plan.capacity import Capacity, Demand, cache_bytes_per_token
 from nemo_rl_moe.plan.layout import Layout
 from nemo_rl_moe.plan.plan import Plan
 from nemo_rl_moe.plan.switches import in_force
@@ -33,6 +33,17 @@ class Microbatch:
     keys: float  # that attention gathers: a shared prompt's once for each completion
     loss_tokens: float
     score_counts: tuple[float, float]  # pairs of a query and a key: in the completions, and with the prompts
+
+
+@dataclass(frozen=True)
+class Cache:
+    """One replica's KV cache, at its fullest."""
+
+    block_size: int
+    tokens: int  # in memory
+    held: int  # of those, in use
+    sequences_at_first: int  # that run at once, while they are short
+    sequences_at_last: int
 
 
 @dataclass(frozen=True)
@@ -140,11 +151,21 @@ class Case:
         return math.ceil(prompts / replicas) * math.ceil(self.group / max(replicas // prompts, 1))
 
     @cached_property
-    def cache(self) -> Capacity:
+    def cache(self) -> Cache:
         policy, sequences = self.settings["policy"], self.replica_sequences
         engine, group = policy["generation"]["mcore_generation_config"], min(self.group, sequences)
         room = policy["max_total_sequence_length"] - self.prompt
-        reserved = min(policy["generation"]["max_new_tokens"] or room, room) - 1
-        wanted = Capacity(math.ceil(sequences / group), self.prompt, min(sequences, engine["max_tokens"]), reserved)
+        longest = min(policy["generation"]["max_new_tokens"] or room, room)
+        demand = Demand(math.ceil(sequences / group), self.prompt, group, longest - 1)
         budget = int(engine["buffer_size_gb"] * 2**30) // cache_bytes_per_token(self.fields, max(self.stages))
-        return Capacity.within(budget, wanted, group)
+        capacity = Capacity.within(budget, [demand])
+
+        def fitting(own_tokens: int) -> tuple[int, int]:
+            """The sequences that run at once while each has so many tokens, and the blocks that they hold."""
+            each = capacity.needed(demand._replace(prompts=1, own_tokens=own_tokens)) / group
+            count = max(min(sequences, engine["max_tokens"], int(capacity.blocks / each)), 1)
+            return count, min(math.ceil(min(sequences, engine["max_tokens"]) * each), capacity.blocks)
+
+        (at_first, _), (at_last, held) = fitting(1), fitting(self.completion - 1)
+        size = capacity.block_size
+        return Cache(size, capacity.allocated(held) * size, held * size, at_first, at_last)

@@ -56,13 +56,13 @@ def step_seconds(case: Case, whole: Counts, device: Device) -> dict[str, float]:
         case.cache,
         sum(calls * _WAIT_SECONDS[group <= per_node] for calls, group in ((4, layout.tp), (4, experts)) if group > 1),
     )
-    touched = min(cache.sequences * topk * max(layout.ep / layout.tp, 1) / (fields["num_moe_experts"] or 1), 1)
+    touched = min(cache.sequences_at_last * topk * max(layout.ep / layout.tp, 1) / (fields["num_moe_experts"] or 1), 1)
     read = whole.dense * case.width / layout.tp + expert_bytes * touched
-    read += cache.tokens / 2 * cache_bytes_per_token(fields, layers)
+    read += cache.held / 2 * cache_bytes_per_token(fields, layers)
     token = read / device.bandwidth + layers * (_LAYER_SECONDS + waits)
     token += (traffic(exchanges[-1:], True) + traffic(exchanges[-1:], False)) / share
     return {
-        "generation": math.ceil(case.replica_sequences / cache.sequences) * case.completion * token,
+        "generation": math.ceil(case.replica_sequences / cache.sequences_at_last) * case.completion * token,
         "compute": compute,
         "bubble": (compute + inside + between) * (layout.pp - 1) / batch.count,
         "traffic inside nodes": inside + traffic(gradients, True),

@@ -1,6 +1,7 @@
 """The devices that `plan` knows. Memory is what CUDA reports; the rates are the makers' round figures."""
 
 import math
+import re
 from dataclasses import dataclass, replace
 
 from nemo_rl_moe.errors import InputError, did_you_mean
@@ -25,6 +26,14 @@ GPUS = {
     "b200": Device("b200", int(178.3 * GIB), 2250e12, 7.7e12, 900e9, 50e9),
     "gb200": Device("gb200", int(184.0 * GIB), 2500e12, 8.0e12, 900e9, 50e9),
 }
+
+
+def identify(name: str) -> Device | None:
+    """By the name that CUDA reports. The PCIe and NVL forms of Hopper GPUs are slower, and are not known."""
+    words = re.split(r"[ -]", name.lower())
+    if {"h100", "h200"} & {*words} and {"pcie", "nvl"} & {*words}:
+        return None
+    return next((GPUS[word] for word in words if word in GPUS), None)
 
 
 def size_in_bytes(text: str) -> int | None:

@@ -1,9 +1,10 @@
 """One rank's bytes in each phase of a step, on its device and on its host."""
 
+import math
 from dataclasses import dataclass
 
-from nemo_rl_moe.plan.capacity import cache_bytes_per_token
-from nemo_rl_moe.plan.fit.activations import Pass, saved_by_head, saved_by_layers
+from nemo_rl_moe.plan.capacity import cache_bytes_per_token, head_widths
+from nemo_rl_moe.plan.fit.activations import Pass, logits_at_peak, saved_by_head, saved_by_layers
 from nemo_rl_moe.plan.fit.case import Case
 from nemo_rl_moe.plan.fit.hardware import GIB
 from nemo_rl_moe.plan.fit.parameters import Counts, layer_counts, stage_counts, vocabulary_rows
@@ -67,13 +68,20 @@ def resting(case: Case, counts: Counts) -> tuple[dict[str, float], dict[str, flo
 
 
 def _generation(case: Case, stage: int) -> dict[str, float]:
+    """Beside the cache, the largest of a prefill, a layer's paged attention, and sampling. They come in turn."""
     cache, most = case.cache, case.settings["policy"]["generation"]["mcore_generation_config"]["max_tokens"]
-    tokens = max(min(cache.prompts * case.prompt, max(most, case.prompt)), cache.sequences)
-    scores = cache.sequences * case.fields["num_attention_heads"] / case.layout.tp * (case.prompt + cache.new_tokens)
+    sequences, heads = cache.sequences_at_first, case.fields["num_attention_heads"] / case.layout.tp
+    tokens = max(min(math.ceil(sequences / case.group) * case.prompt, max(most, case.prompt)), sequences)
+    prefill = max(map(Pass(case, tokens, tokens).working, case.stage_kinds(stage)))
+    # Each pair of a block and its reader has float32 scores and an output. A layer's values are gathered.
+    pairs = (cache.held + sequences * case.prompt) / cache.block_size
+    of_pair = heads * (cache.block_size * (4 + case.width) + 8 * head_widths(case.fields)[1])
+    attention = pairs * of_pair + cache.held * cache_bytes_per_token(case.fields, 1) / 2
+    logits = (stage == len(case.stages) - 1) * sequences * case.model.vocab_size * _SAMPLING_BYTES
     return {
         "KV cache": cache.tokens * cache_bytes_per_token(case.fields, case.stages[stage]),
-        "workspace": max(12 * scores, *map(Pass(case, tokens, tokens).working, case.stage_kinds(stage))),
-        "logits": (stage == len(case.stages) - 1) * cache.sequences * case.model.vocab_size * _SAMPLING_BYTES,
+        "workspace": max(prefill - logits, attention - logits, 0),
+        "logits": logits,
     }
 
 
@@ -88,12 +96,12 @@ def estimate_stage(case: Case, stage: int) -> Stage:
     counts, batch, settings = stage_counts(case, stage), case.microbatch, case.settings
     (device, host), mine, largest = resting(case, counts), owned(case, counts), _largest_tensor(case, stage)
     kept, recomputed = saved_by_layers(case, stage)
-    head, passing = saved_by_head(case) if stage == len(case.stages) - 1 else (0, 0)
+    head, passing, logits = (*saved_by_head(case), logits_at_peak(case)) if stage == len(case.stages) - 1 else (0, 0, 0)
     working = max(map(Pass(case, batch.tokens, batch.keys).working, case.stage_kinds(stage)))
     in_flight = min(len(case.stages) - stage, batch.count)
     phases = {
         "generation": _generation(case, stage),
-        "log-probabilities": {"workspace": working, "logits": passing * 4 / 3},
+        "log-probabilities": {"workspace": max(working - logits, 0), "logits": logits},
         # A weight's gradient is formed whole before it is added to the buffer. The logits are gone by then.
         "training": {
             "activations": kept * in_flight,

@@ -1,0 +1,79 @@
+"""Checksums of whole files and of their blocks, so that any number of processes can share a verification evenly."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+
+BLOCKS = "blocks.json"
+_FORMAT_VERSION = 1
+_MOST_BLOCKS, _SMALLEST_BLOCK = 64, 16 << 10  # of one file
+_READ_BYTES, _THREADS = 1 << 20, 4
+
+Blocks = list[tuple[int, str]]  # each one's size and SHA-256
+
+
+@dataclass(frozen=True)
+class Block:
+    path: Path
+    start: int
+    size: int
+    sha256: str
+
+
+def digest(path: Path, start: int = 0, size: int | None = None) -> str:
+    hasher, left = hashlib.sha256(), path.stat().st_size if size is None else size
+    with path.open("rb", buffering=0) as file:
+        file.seek(start)
+        while data := file.read(min(left, _READ_BYTES)):
+            hasher.update(data)
+            left -= len(data)
+    return hasher.hexdigest()
+
+
+def digests(path: Path) -> tuple[str, Blocks]:
+    """Of the whole file, and of its blocks."""
+    total = path.stat().st_size
+    step = max(-(-total // _MOST_BLOCKS), _SMALLEST_BLOCK)
+    spans = [(start, min(step, total - start)) for start in range(0, total, step)]
+    with ThreadPoolExecutor(_THREADS) as pool:
+        whole, *blocks = pool.map(lambda span: digest(path, *span), [(0, total), *spans])
+    return whole, [(size, sha256) for (_, size), sha256 in zip(spans, blocks, strict=True)]
+
+
+def write_blocks(folder: Path, blocks: Mapping[str, Blocks]) -> None:
+    (folder / BLOCKS).write_text(json.dumps({"format_version": _FORMAT_VERSION, "files": blocks}), encoding="utf-8")
+
+
+def read_blocks(folder: Path) -> dict[str, Blocks]:
+    return json.loads((folder / BLOCKS).read_bytes())["files"]
+
+
+def located(path: Path, blocks: Blocks) -> Iterator[Block]:
+    for (size, sha256), end in zip(blocks, accumulate(size for size, _ in blocks), strict=True):
+        yield Block(path, end - size, size, sha256)
+
+
+def shares(blocks: Sequence[Block], count: int) -> list[list[Block]]:
+    """Consecutive runs of about equal bytes. In the layout that wrote them, a rank gets roughly its own file."""
+    total, result = sum(block.size for block in blocks) + 1, [list[Block]() for _ in range(count)]
+    for block, end in zip(blocks, accumulate(block.size for block in blocks), strict=True):
+        result[(end - block.size // 2) * count // total].append(block)
+    return result
+
+
+def first_damage(blocks: Sequence[Block]) -> str | None:
+    """A clause on the first block that differs from its checksum."""
+
+    def damage(block: Block) -> str | None:
+        try:
+            matches = digest(block.path, block.start, block.size) == block.sha256
+        except OSError as error:
+            return f"{block.path} cannot be read ({error.strerror})"
+        return None if matches else f"{block.path} does not match its checksum"
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return next(filter(None, pool.map(damage, blocks)), None)

@@ -1,0 +1,36 @@
+"""Which GPU is a rank's, and why a process may be unable to use one."""
+
+import os
+import warnings
+
+from nemo_rl_moe.errors import first_line
+
+
+def device_index(gpu_id: str) -> int:
+    """CUDA's number for the GPU that Ray assigned. Ray hides the node's others, unless it has been told not to."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",").index(gpu_id) if visible else int(gpu_id)
+
+
+def why_no_cuda() -> str | None:
+    """A clause on what this machine lacks, with the fix; None where CUDA works."""
+    import torch
+
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} was built without CUDA. Install a CUDA build of torch"
+    with warnings.catch_warnings(record=True, action="always") as said:  # how torch tells of too old a driver
+        if torch.cuda.is_available():
+            return None
+    if said:
+        return f"CUDA cannot start ({first_line(Warning(said[0].message))}). Match the NVIDIA driver to torch's CUDA"
+    return "CUDA finds no GPU or no NVIDIA driver. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
+
+
+def gpu_shortage(needed: int) -> str | None:
+    """A clause on why this machine cannot give so many ranks a GPU each; None where it can."""
+    import torch
+
+    if reason := why_no_cuda():
+        return f"this machine has 0: {reason}"
+    found = torch.cuda.device_count()
+    return f"this machine has {found}. Lower cluster.gpus_per_node" if found < needed else None

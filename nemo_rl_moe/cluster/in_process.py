@@ -1,0 +1,85 @@
+"""`cluster.in_process`: the one rank runs in the driver's own process and thread, and Ray is never imported."""
+
+import contextlib
+import gc
+import os
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from nemo_rl_moe.batch import Listener
+from nemo_rl_moe.cluster.guard import LOOPBACK
+from nemo_rl_moe.cluster.host import Failure, Host, cores, name_of
+from nemo_rl_moe.config.schema.run import Recipe
+from nemo_rl_moe.errors import InputError
+from nemo_rl_moe.plan.spec import PolicySpec
+from nemo_rl_moe.worker import Seat, gpu_memory, rank_environment
+
+
+class InProcess:
+    device: str | None = None  # the first that this process used. Megatron keeps streams and kernels of it for good.
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.host = folder, Host()
+
+    def start(self, spec: PolicySpec, heed_memory: Callable[[int], None] | None = None) -> "InProcess":
+        self.host.close()
+        on_cpu, seat = spec.settings["cluster"]["device"] == "cpu", Seat(0, self.folder / uuid.uuid4().hex, cores())
+        if heed_memory:
+            heed_memory(psutil.virtual_memory().total if on_cpu else gpu_memory(spec, seat))
+        self.call("build", [(spec, seat)])
+        return self
+
+    def call_bare(self, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        return self.call(function, arguments)
+
+    def call(
+        self, method: str | Callable[..., Any], arguments: Sequence[tuple[Any, ...]], listen: Listener | None = None
+    ) -> list[Any]:
+        """The error's cause is the rank's own exception, for a debugger."""
+        (own,) = arguments
+        try:
+            return [self.host.run(method, *own)]
+        except Exception as error:
+            raise Failure.of(error).as_error(0, name_of(method)) from error
+
+
+@contextlib.contextmanager
+def open_in_process(device: str) -> Iterator[InProcess]:
+    """On leaving, the model is freed, and torch is as the caller had it."""
+    import torch
+
+    if InProcess.device not in (None, device):
+        raise InputError(
+            f"cluster.in_process cannot run on {device} here, as this process has already run on {InProcess.device}. "
+            "Start another process, or set cluster.in_process=false."
+        )
+    InProcess.device = device
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as undo:
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        undo.callback(gc.unfreeze)
+        if device == "cpu":
+            from nemo_rl_moe.backend import cpu
+
+            undo.callback(cpu.uninstall)
+        cluster = InProcess(Path(folder))
+        undo.callback(cluster.host.close)
+        yield cluster
+
+
+@contextlib.contextmanager
+def driver_environment(settings: Recipe) -> Iterator[None]:
+    """Where the rank is to run in this process, its variables are set now, as the driver will import torch."""
+    variables: Mapping[str, str] = rank_environment(settings) | LOOPBACK if settings["cluster"]["in_process"] else {}
+    earlier = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(earlier)

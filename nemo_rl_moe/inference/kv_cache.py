@@ -1,0 +1,92 @@
+"""The paged KV cache. It grows with the blocks in use, and holds a prompt once for all of its sequences."""
+
+from itertools import accumulate
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nemo_rl_moe import native
+from nemo_rl_moe.backend.attention import Attend
+from nemo_rl_moe.backend.spans import Span, SpanAttention
+from nemo_rl_moe.inference.paged_attention import NativePagedAttention, PagedAttention
+from nemo_rl_moe.inference.sequence import Chunk, Sequence
+from nemo_rl_moe.plan.capacity import Capacity
+
+
+class KVCache:
+    def __init__(self, capacity: Capacity, device: torch.device) -> None:
+        self.capacity, self.device, self.blocks = capacity, device, 0
+        # By layer: keys and values, each [head, block, token, width]. A slot is block * block size + token.
+        self.layers: dict[int, list[Tensor]] = {}
+
+    def hold(self, blocks: int) -> None:
+        """Have at least so many. Tensors are replaced one by one, so growing takes little more than the new size."""
+        if blocks <= self.blocks:
+            return
+        self.blocks = self.capacity.allocated(blocks)
+        for stores in self.layers.values():
+            for index in range(len(stores)):
+                stores[index] = F.pad(stores[index], (0, 0, 0, 0, 0, self.blocks - stores[index].shape[1]))
+
+    def prefill(self, chunks: list[Chunk]) -> Attend:
+        """Stores the chunks, which lie end to end, and attends over what each one follows. Other rows are padding."""
+        if not chunks:
+            return lambda _layer, query, _key, value, _scale: query.new_zeros(*query.shape[:2], value.shape[2])
+        seen = [self._slots_seen_by(chunk) for chunk in chunks]
+        query_ends, key_ends = accumulate(len(chunk.rows) for chunk in chunks), accumulate(map(len, seen))
+        spans = [
+            Span(range(query_end - len(chunk.rows), query_end), (range(key_end - len(slots), key_end),))
+            for chunk, slots, query_end, key_end in zip(chunks, seen, query_ends, key_ends, strict=True)
+        ]
+        attention = SpanAttention(spans, self.device, np.concatenate(seen))
+        own = np.concatenate([slots[-len(chunk.rows) :] for chunk, slots in zip(chunks, seen, strict=True)])
+        written = torch.as_tensor(own, device=self.device)
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            keys, values = (store.flatten(1, 2).transpose(0, 1) for store in self._write(layer, written, key, value))
+            return _padded_like(attention(query, keys, values, scale), query)
+
+        return attend
+
+    def decode(self, sequences: list[Sequence]) -> Attend:
+        """Stores each sequence's newest token, and attends over its prompt and its own. Other rows are padding."""
+        size = self.capacity.block_size
+        if native.serves(next(iter(self.layers.values()))[0]):
+            in_one_call = NativePagedAttention(sequences)
+            return lambda layer, *new: in_one_call(self.layers[layer], *new)
+        attention = PagedAttention(sequences, size, self.device)
+        slots = [sequence.blocks[-1] * size + (len(sequence.tokens) - 1) % size for sequence in sequences]
+        written = torch.tensor(slots, device=self.device)
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            keys, values = self._write(layer, written, key, value)
+            return _padded_like(attention(keys, values, query[: len(slots)], scale), query)
+
+        return attend
+
+    def _slots_seen_by(self, chunk: Chunk) -> NDArray[np.int64]:
+        prompt = self._slots(chunk.prefix.blocks, len(chunk.prefix.tokens))
+        if chunk.sequence is None:
+            return prompt
+        return np.concatenate([prompt, self._slots(chunk.sequence.blocks, chunk.rows.stop)])
+
+    def _slots(self, blocks: list[int], tokens: int) -> NDArray[np.int64]:
+        size = self.capacity.block_size
+        return (np.array(blocks)[:, None] * size + np.arange(size)).ravel()[:tokens]
+
+    def _write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        if layer not in self.layers:
+            # Zeros, because an unused slot's value is still multiplied by its weight of 0.
+            size = self.capacity.block_size
+            self.layers[layer] = [x.new_zeros(x.shape[1], self.blocks, size, x.shape[2]) for x in (key, value)]
+        for store, new in zip(self.layers[layer], (key, value), strict=True):
+            store.flatten(1, 2).index_copy_(1, slots, new[: len(slots)].transpose(0, 1))
+        return self.layers[layer]
+
+
+def _padded_like(output: Tensor, query: Tensor) -> Tensor:
+    missing = len(query) - len(output)
+    return F.pad(output, (0, 0, 0, 0, 0, missing)) if missing else output

@@ -1,0 +1,126 @@
+"""Continuous batching over a fixed number of blocks.
+
+A sequence takes blocks as it grows. When none is left, the youngest sequence is pre-empted: it gives up its blocks,
+keeps its tokens, and is prefilled again once there is room. So the oldest always runs, and always finishes.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+from nemo_rl_moe.inference.sequence import Chunk, Prefix, Sequence
+from nemo_rl_moe.plan.capacity import Capacity
+
+
+class BlockManager:
+    """Reuses freed blocks first, so that the cache need only be as large as the most that were ever held at once."""
+
+    def __init__(self, count: int) -> None:
+        self.available, self.most_held = count, 0
+        self.freed: list[int] = []
+
+    def allocate(self, blocks: list[int], count: int) -> None:
+        self.available -= count
+        for _ in range(count):
+            if not self.freed:
+                self.freed.append(self.most_held)
+                self.most_held += 1
+            blocks.append(self.freed.pop())
+
+    def free(self, blocks: list[int]) -> None:
+        self.available += len(blocks)
+        self.freed += blocks
+        blocks.clear()
+
+
+class Scheduler:
+    def __init__(self, sequences: Iterable[Sequence], capacity: Capacity, max_tokens: int) -> None:
+        self.capacity, self.max_tokens = capacity, max_tokens
+        self.blocks = BlockManager(capacity.blocks)
+        # `running`, then `waiting`, always holds the unfinished sequences in their first order.
+        self.running: list[Sequence] = []
+        self.waiting = deque(sequences)
+        self.prefixes: list[Prefix] = []  # that hold blocks
+
+    def schedule(self) -> list[Chunk]:
+        """What to prefill now. Where that is nothing, every sequence in `running` decodes a token."""
+        self._retire()
+        self._grow()
+        self._admit()
+        chunks, keys = list[Chunk](), 0
+        for chunk in self._uncached():
+            keys += chunk.positions.stop
+            if chunks and keys > self.max_tokens:
+                break
+            chunks.append(chunk)
+            if chunk.sequence:
+                chunk.sequence.uncached -= len(chunk.rows)
+            chunk.prefix.is_cached = True
+        return chunks
+
+    def _uncached(self) -> Iterator[Chunk]:
+        for sequence in self.running:
+            prefix = sequence.prefix
+            if not prefix.is_cached:
+                yield Chunk(prefix, range(len(prefix.tokens)))
+            if sequence.uncached:
+                start = len(sequence.tokens) - 1 - sequence.uncached
+                yield Chunk(prefix, range(start, start + min(sequence.uncached, self.max_tokens)), sequence)
+
+    def _missing(self, sequence: Sequence) -> int:
+        """Blocks that it lacks to decode. Its newest token, which a prefill may have yet to sample, needs a slot."""
+        return self.capacity.blocks_for(len(sequence.tokens) or 1) - len(sequence.blocks)
+
+    def _retire(self) -> None:
+        running = []
+        for sequence in self.running:
+            if sequence.finished:
+                self.blocks.free(sequence.blocks)
+            else:
+                running.append(sequence)
+        self.running = running
+        self._free_unread_prefixes(keep=self._next_waiting())
+
+    def _grow(self) -> None:
+        for sequence in self.running:  # which pre-emption shortens from its end
+            if self._missing(sequence) == 0:
+                continue
+            if self.blocks.available == 0:
+                self._free_unread_prefixes()
+            if self.blocks.available == 0 and self._preempt() is sequence:
+                return
+            self.blocks.allocate(sequence.blocks, 1)
+
+    def _preempt(self) -> Sequence:
+        youngest = self.running.pop()
+        self.blocks.free(youngest.blocks)
+        youngest.uncached = max(len(youngest.tokens) - 1, 0)
+        self.waiting.appendleft(youngest)
+        self._free_unread_prefixes()
+        return youngest
+
+    def _admit(self) -> None:
+        while len(self.running) < self.max_tokens and (sequence := self._next_waiting()):
+            prefix = sequence.prefix
+            shared = self.capacity.blocks_for(len(prefix.tokens)) - len(prefix.blocks)
+            # One that is prefilled again should not be pre-empted at once, so the others keep a block each to spare.
+            spare = len(self.running) if sequence.uncached else 0
+            if shared + self._missing(sequence) + spare > self.blocks.available:
+                return
+            if shared:
+                self.blocks.allocate(prefix.blocks, shared)
+                self.prefixes.append(prefix)
+            self.blocks.allocate(sequence.blocks, self._missing(sequence))
+            self.running.append(self.waiting.popleft())
+
+    def _next_waiting(self) -> Sequence | None:
+        while self.waiting and self.waiting[0].finished:  # with the first token, which its prompt's prefill gave it
+            self.waiting.popleft()
+        return self.waiting[0] if self.waiting else None
+
+    def _free_unread_prefixes(self, keep: Sequence | None = None) -> None:
+        read = {sequence.prefix for sequence in (*self.running, keep) if sequence}
+        for prefix in self.prefixes:
+            if prefix not in read:
+                self.blocks.free(prefix.blocks)
+                prefix.is_cached = False
+        self.prefixes = [prefix for prefix in self.prefixes if prefix in read]

@@ -1,0 +1,56 @@
+"""Where a rehearsal runs: on this machine's cores or GPUs, or on the GPUs of the recipe's cluster."""
+
+import contextlib
+import math
+import multiprocessing
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+
+from nemo_rl_moe.batch import Launcher
+from nemo_rl_moe.cluster.actors import open_cluster
+from nemo_rl_moe.cluster.attach import attach
+from nemo_rl_moe.cluster.gpus import why_no_cuda
+from nemo_rl_moe.cluster.in_process import open_in_process
+from nemo_rl_moe.config.loading import LoadedRecipe
+from nemo_rl_moe.errors import InputError
+from nemo_rl_moe.plan.plan import Plan
+from nemo_rl_moe.rehearse.compare import Trace, trace
+from nemo_rl_moe.rehearse.shrink import MOST_RANKS
+
+
+def most_ranks(plan: Plan, device: str) -> int:
+    if device == "cpu" or plan.cluster_address:
+        return MOST_RANKS  # a rehearsal never has more than the recipe itself
+    if reason := why_no_cuda():
+        raise InputError(
+            f"--device cuda needs a GPU, and this machine has none to use: {reason}.\n"
+            "  Or name a Ray cluster with cluster.address, or leave out --device to rehearse on the CPU."
+        )
+    import torch
+
+    return min(torch.cuda.device_count(), MOST_RANKS)
+
+
+@contextlib.contextmanager
+def open_hosts(plan: Plan, device: str, ranks: int, say: Callable[[str], None]) -> Iterator[Launcher]:
+    cfg = plan.settings["cluster"].copy()
+    hosts: contextlib.AbstractContextManager[Launcher]
+    if cfg["in_process"]:
+        hosts = open_in_process(device)
+    elif device == "cuda" and plan.cluster_address:
+        # On two nodes at least, where the recipe has them, so that NCCL crosses the network.
+        per_node = min(cfg["gpus_per_node"], math.ceil(ranks / min(cfg["num_nodes"], 2)))
+        cfg["device"], cfg["gpus_per_node"], cfg["num_nodes"] = "cuda", per_node, math.ceil(ranks / per_node)
+        say(f"Using {cfg['num_nodes']} x {per_node} GPUs of the Ray cluster at {plan.cluster_address}.")
+        hosts = attach(plan.cluster_address, cfg, None, None, say)
+    else:
+        hosts = open_cluster(ranks, device)
+    with hosts as launcher:
+        yield launcher
+
+
+def trace_on_one_cpu_rank(recipe: LoadedRecipe) -> Trace:
+    """In a process of its own, as one process cannot hold Megatron on both devices."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        alone = ["cluster.device=cpu", "cluster.in_process=true", "cluster.address=null"]
+        return process.submit(trace, recipe.with_overrides(alone)).result()
