@@ -1,69 +1,42 @@
-"""The CPU suite's checks on CUDA and NCCL, in plain processes, so that Ray need not be installed.
+"""Checks on CUDA and NCCL, real or simulated. A layout with more ranks than there are GPUs is skipped.
 
-A layout with more ranks than there are GPUs is skipped. NEMO_RL_MOE_TEST_GPU_ON_CPU=N tries this folder's own
-machinery on N CPU ranks.
+NEMO_RL_MOE_TEST_GPU_ON_CPU=N runs those that the CPU suite shares on N CPU ranks, without Ray.
 """
 
-import multiprocessing
 import os
-import uuid
-from multiprocessing.connection import wait
 
 import pytest
 import torch
 
-from nemo_rl_moe.cluster.host import Failure, Host
-from nemo_rl_moe.errors import RunError
-from nemo_rl_moe.worker import Seat
+from nemo_rl_moe.cluster.guard import LOOPBACK
 from tests.rig import Rig
+from tests.support.processes import Processes
 
 
-def serve(connection):
-    host = Host()
-    while True:
-        connection.send(host.call(*connection.recv()))
-
-
-class Processes:
-    def __init__(self, folder):
-        self.folder, self.hosts, self.ranks = folder, [], 0
-
-    def start(self, spec, _heed_memory=None):
-        self.call("close", [()] * self.ranks)
-        self.ranks = spec.layout.ranks
-        while len(self.hosts) < self.ranks:
-            ours, theirs = multiprocessing.Pipe()
-            self.hosts.append((multiprocessing.get_context("spawn").Process(target=serve, args=(theirs,)), ours))
-            self.hosts[-1][0].start()
-        store = self.folder / uuid.uuid4().hex
-        self.call("build", [(spec, Seat(rank, store, threads=1, gpu=rank)) for rank in range(self.ranks)])
-        return self
-
-    def call(self, method, arguments, _listen=None):
-        connections, results = [connection for _, connection in self.hosts[: self.ranks]], {}
-        for connection, own in zip(connections, arguments, strict=True):
-            connection.send((method, *own))
-        while len(results) < len(connections):
-            for connection in wait([connection for connection in connections if connection not in results]):
-                result = results[connection] = connection.recv()
-                if isinstance(result, Failure):
-                    self.close()
-                    raise RunError(result.trace)
-        return [results[connection] for connection in connections]
-
-    def close(self):
-        for process, _ in self.hosts:
-            process.kill()
-            process.join()
-        self.hosts, self.ranks = [], 0
+def rig_of(device, ranks, tmp_path_factory):
+    os.environ.update(LOOPBACK)
+    processes = Processes(tmp_path_factory.mktemp("stores"))
+    yield Rig(processes, device, ranks)
+    processes.close()
 
 
 @pytest.fixture(scope="package")
-def rig(tmp_path_factory):
-    on_cpu = int(os.environ.get("NEMO_RL_MOE_TEST_GPU_ON_CPU", 0))
-    if not on_cpu and not torch.cuda.is_available():
+def cuda():
+    if not torch.cuda.is_available():
         pytest.skip("needs CUDA")
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    processes = Processes(tmp_path_factory.mktemp("stores"))
-    yield Rig(processes, "cpu" if on_cpu else "cuda", on_cpu or torch.cuda.device_count())
-    processes.close()
+    return torch.device("cuda", 0)
+
+
+@pytest.fixture(scope="package")
+def rig(request, tmp_path_factory):
+    if on_cpu := int(os.environ.get("NEMO_RL_MOE_TEST_GPU_ON_CPU", 0)):
+        yield from rig_of("cpu", on_cpu, tmp_path_factory)
+    else:
+        request.getfixturevalue("cuda")
+        yield from rig_of("cuda", torch.cuda.device_count(), tmp_path_factory)
+
+
+@pytest.fixture(scope="package")
+def cpu(cuda, tmp_path_factory):
+    """The oracle: one CPU rank, in a process of its own."""
+    yield from rig_of("cpu", 1, tmp_path_factory)

@@ -1,0 +1,68 @@
+"""Functions that run inside a worker on a GPU."""
+
+import gc
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+
+
+def loaded_for_the_cpu(worker):
+    from nemo_rl_moe import native
+
+    devices = {str(parameter.device) for parameter in worker.network.gpt.parameters()}
+    return devices, "nemo_rl_moe.backend.cpu" in sys.modules, bool(native.library.cache_info().currsize)
+
+
+def allocated(_worker):
+    return torch.cuda.memory_allocated()
+
+
+def watch_allocated(worker):
+    """Bytes as each call of generate and train starts. No cycle is collected, as none need be in time."""
+    worker.seen = []
+    gc.collect()
+    gc.disable()
+    for name in ("generate", "train"):
+
+        def watched(*arguments, name=name, method=getattr(worker, name)):  # noqa: B008
+            worker.seen.append((name, torch.cuda.memory_allocated()))
+            return method(*arguments)
+
+        setattr(worker, name, watched)
+
+
+def seen_allocated(worker):
+    gc.enable()
+    return worker.seen
+
+
+def limit_memory(_worker, more_bytes):
+    torch.cuda.empty_cache()
+    total = torch.cuda.get_device_properties().total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + more_bytes) / total)
+
+
+def nvshmem_and_ours(worker, splits, align):
+    """Each side's table and rows, or why NVSHMEM cannot run here."""
+    import torch.distributed._symmetric_memory as symmetric
+
+    from nemo_rl_moe.moe.exchange import dispatch
+
+    own, group = torch.tensor(splits[dist.get_rank()], device=worker.device), dist.group.WORLD
+    rows = torch.randn(int(own.sum()), 8, device=worker.device)
+    arrived, table = dispatch(rows, own, group, align)
+    os.environ["NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME"] = "lo"
+    room = sum(map(sum, splits)) + align * len(own)  # symmetric tensors are of one size on every rank
+    try:
+        symmetric.set_backend("NVSHMEM")
+        sent, received = (symmetric.empty(room, 8, device=worker.device).zero_() for _ in range(2))
+        counts = symmetric.empty(len(own), dtype=torch.long, device=worker.device).copy_(own)
+        theirs = symmetric.empty(2, len(own), dtype=torch.long, device=worker.device)
+        sent[: len(rows)] = rows
+        dist.barrier()
+        torch.ops.symm_mem.all_to_all_vdev_2d(sent, received, counts, theirs, group.group_name, major_align=align)
+    except RuntimeError as error:
+        return str(error)
+    return (theirs.tolist(), received[: len(arrived)].tolist()), (table.counts_and_offsets.tolist(), arrived.tolist())

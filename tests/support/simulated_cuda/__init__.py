@@ -1,0 +1,46 @@
+"""Simulated CUDA devices: tensors report `cuda:N` and hold real values, and what CUDA or NCCL would refuse raises.
+
+They show nothing of kernels, streams or speed. `python -m tests.support.simulated_cuda COMMAND...` runs a command
+in which every Python process that imports torch gets them. This module itself imports no torch.
+"""
+
+import hashlib
+import importlib.util
+import os
+import subprocess
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+GPUS, LIBRARY = "NEMO_RL_MOE_SIMULATED_GPUS", "NEMO_RL_MOE_SIMULATED_LIBRARY"
+_HERE = Path(__file__).parent
+
+
+def is_active():
+    return GPUS in os.environ
+
+
+def environment(gpus):
+    """For a new process, and all of its descendants."""
+    path = [str(_HERE / "site"), str(_HERE.parents[2]), os.environ.get("PYTHONPATH")]
+    return os.environ | {
+        GPUS: str(gpus),
+        LIBRARY: str(_library()),
+        "PYTHONPATH": os.pathsep.join(filter(None, path)),
+    }
+
+
+def _library():
+    """Compiled against the installed torch, once."""
+    source, torch = _HERE / "device.cpp", Path(importlib.util.find_spec("torch").origin).parent
+    digest = hashlib.sha256(f"{source.read_text()} {torch} {metadata.version('torch')}".encode()).hexdigest()
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nemo-rl-moe"
+    library = folder / f"simulated-cuda-{digest[:16]}.so"
+    if not library.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-O1", "-shared", "-fPIC", f"-I{torch}/include"]
+            linked = [f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-lc10", "-ltorch_cpu"]
+            subprocess.run([*compiler, source, *linked, "-o", built := Path(scratch) / library.name], check=True)
+            built.replace(library)
+    return library

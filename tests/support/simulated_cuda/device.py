@@ -1,0 +1,70 @@
+"""Python's handle on `device.cpp`. Import it only where the simulation is active."""
+
+import contextlib
+import ctypes
+import os
+import traceback
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from tests.support.simulated_cuda import LIBRARY
+
+
+@dataclass
+class Model:
+    """A test may change it, to meet another GPU's rules."""
+
+    name: str = "Simulated H100"
+    capability: tuple[int, int] = (9, 0)
+    memory: int = 80 * 2**30
+
+
+class Usage(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_int64) for name in ("live", "peak", "capacity"))
+
+
+model, ops, library = Model(), torch.ops.simulated, ctypes.CDLL(os.environ[LIBRARY])
+library.usage_of.restype = ctypes.POINTER(Usage)
+
+
+def index_of(device=None):
+    index = device if isinstance(device, int | None) else torch.device(device).index
+    return library.current_device() if index is None else index
+
+
+def usage(device=None):
+    """In bytes. Allocating past `capacity` raises, as running out of memory does."""
+    return library.usage_of(index_of(device)).contents
+
+
+def on_host(tree):
+    """The same bytes, as CPU tensors."""
+    return tree_map_only(torch.Tensor, ops.on_host, tree)
+
+
+@contextlib.contextmanager
+def recording():
+    """Yields a Counter for each of `kernel`, `sync`, `collective` and `violation`. Violations no longer raise."""
+    events = defaultdict(Counter)
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
+    def listener(kind, what):
+        events[kind.decode()][what.decode() + ("" if kind == b"kernel" else f" ({_caller()})")] += 1
+
+    library.listen_with(listener)
+    try:
+        yield events
+    finally:
+        library.listen_with(None)
+
+
+def _caller():
+    for frame, line in traceback.walk_stack(None):
+        for package in ("nemo_rl_moe/", "megatron/"):
+            _, found, rest = frame.f_code.co_filename.rpartition(package)
+            if found:
+                return f"{package}{rest}:{line}"
+    return "autograd"

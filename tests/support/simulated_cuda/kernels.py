@@ -1,0 +1,181 @@
+"""CUDA's fused kernels: what they accept, what they keep for the backward pass, and their values in float32."""
+
+import warnings
+from itertools import pairwise
+
+import torch
+from torch.backends import cuda as backends
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tests.support.simulated_cuda.device import model, on_host, ops
+
+aten = torch.ops.aten
+_library = torch.library.Library("aten", "IMPL")
+_TOP_LEFT, _BOTTOM_RIGHT = 1, 2  # the memory-efficient kernel's masks
+
+
+def install():
+    torch._C._can_use_flash_attention = _flash_takes
+    torch._C._can_use_mem_efficient_attention = _efficient_takes
+    kernels = {
+        "_scaled_dot_product_flash_attention": _flash,
+        "_scaled_dot_product_flash_attention_backward": _flash_backward,
+        "_efficient_attention_forward": _efficient,
+        "_efficient_attention_backward": _efficient_backward,
+        "_fused_rms_norm": _rms_norm,
+        "_fused_rms_norm_backward": _rms_norm_backward,
+        "_grouped_mm": _grouped_mm,
+        "histc": lambda values, *bins: torch.histc(values.double(), *bins).to(values.dtype),  # integers too
+        "bmm.dtype": lambda left, right, dtype: (left.float() @ right.float()).to(dtype),
+    }
+    with warnings.catch_warnings(action="ignore"):  # torch warns when a kernel is replaced
+        for name, kernel in kernels.items():
+            _library.impl(name, _launched(name, kernel), "CUDA")
+        _library.impl("scaled_dot_product_attention", _choose_attention, "AutogradCUDA")
+
+
+def _launched(name, kernel):
+    def launch(*args, **kwargs):
+        devices = {leaf.device for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
+        if len(devices) > 1:
+            ops.violation(f"mixed devices in {name}")
+        ops.note("kernel", name)
+        results = kernel(*on_host(args), **on_host(kwargs))
+        return tree_map_only(torch.Tensor, lambda result: ops.on_device(result, args[0].device.index), results)
+
+    return launch
+
+
+def _is_fusable(params):
+    tensors = params.query, params.key, params.value
+    return params.attn_mask is None and all(x.is_cuda and x.dim() == 4 and x.stride(-1) == 1 for x in tensors)
+
+
+def _flash_takes(params, _debug=False):
+    query, key, value = params.query, params.key, params.value
+    return (
+        backends.flash_sdp_enabled()
+        and _is_fusable(params)
+        and query.dtype in (torch.bfloat16, torch.float16)
+        and query.shape[3] == key.shape[3] == value.shape[3] <= 256
+        and (params.enable_gqa or query.shape[1] == key.shape[1])
+        and not (params.is_causal and query.shape[2] != key.shape[2])
+    )
+
+
+def _efficient_takes(params, _debug=False):
+    query, key, value = params.query, params.key, params.value
+    return (
+        backends.mem_efficient_sdp_enabled()
+        and _is_fusable(params)
+        and query.shape[1] == key.shape[1]
+        and not any(x.shape[3] * x.element_size() % 16 for x in (query, value))
+    )
+
+
+def _choose_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):
+    params = backends.SDPAParams(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
+    if _flash_takes(params):
+        return aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal, scale=scale)[0]
+    if _efficient_takes(params):
+        by_token, mask = (x.transpose(1, 2) for x in (query, key, value)), _TOP_LEFT * is_causal
+        output = aten._efficient_attention_forward(*by_token, *[None] * 5, dropout_p, mask, True, scale=scale)[0]
+        return output.transpose(1, 2)
+    if not backends.math_sdp_enabled():
+        raise RuntimeError("No available kernel. Aborting execution.")
+    plain = aten._scaled_dot_product_attention_math
+    return plain(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)[0]
+
+
+def _widened(query, *others):
+    """In float32, and with a head for each query head. [batch, head, token, width]."""
+    return [x.float().repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (query, *others)]
+
+
+def _scores(query, key, mask, scale):
+    scores = query @ key.mT * scale
+    if mask:
+        queries, keys = scores.shape[2:]
+        later = torch.ones(queries, keys, dtype=torch.bool).triu(1 + (keys - queries) * (mask == _BOTTOM_RIGHT))
+        scores.masked_fill_(later, -torch.inf)
+    return scores
+
+
+def _by_token(result, like):
+    """The kernels write [batch, token, head, width]."""
+    return result.to(like.dtype).transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def _attention(query, key, value, mask, scale):
+    wide_query, wide_key, wide_value = _widened(query, key, value)
+    scores = _scores(wide_query, wide_key, mask, scale or query.shape[3] ** -0.5)
+    return _by_token(scores.softmax(3) @ wide_value, query), scores.logsumexp(3)
+
+
+def _attention_backward(gradient, query, key, value, output, logsumexp, mask, scale):
+    scale = scale or query.shape[3] ** -0.5
+    wide_query, wide_key, wide_value, gradient, output = _widened(query, key, value, gradient, output)
+    weights = (_scores(wide_query, wide_key, mask, scale) - logsumexp[..., None]).exp()
+    of_scores = weights * (gradient @ wide_value.mT - (gradient * output).sum(3, keepdim=True)) * scale
+    gradients = of_scores @ wide_key, of_scores.mT @ wide_query, weights.mT @ gradient
+    return tuple(
+        _by_token(each.unflatten(1, (x.shape[1], -1)).sum(2), x)
+        for each, x in zip(gradients, (query, key, value), strict=True)
+    )
+
+
+def _unused():
+    return torch.empty(0)
+
+
+def _flash(query, key, value, _dropout=0.0, is_causal=False, _debug=False, scale=None):
+    output, logsumexp = _attention(query, key, value, _BOTTOM_RIGHT * is_causal, scale)
+    return output, logsumexp, _unused(), _unused(), query.shape[2], key.shape[2], _unused(), _unused(), _unused()
+
+
+def _flash_backward(gradient, query, key, value, output, logsumexp, *more, scale=None):
+    is_causal = more[5]
+    return _attention_backward(gradient, query, key, value, output, logsumexp, _BOTTOM_RIGHT * is_causal, scale)
+
+
+def _efficient(query, key, value, *more, scale=None, **_):
+    output, logsumexp = _attention(*(x.transpose(1, 2) for x in (query, key, value)), more[6], scale)
+    return output.transpose(1, 2), logsumexp, _unused(), _unused(), query.shape[1], key.shape[1]
+
+
+def _efficient_backward(gradient, query, key, value, _bias, output, *more, scale=None, **_):
+    by_head, logsumexp, mask = (x.transpose(1, 2) for x in (gradient, query, key, value, output)), more[4], more[8]
+    return *(x.transpose(1, 2) for x in _attention_backward(*by_head, logsumexp, mask, scale)), _unused()
+
+
+def _rms_norm(hidden, _shape, weight, eps):
+    scale = (hidden.float().square().mean(-1, keepdim=True) + eps).rsqrt()
+    return (hidden * scale * weight).to(hidden.dtype).contiguous(), scale
+
+
+def _rms_norm_backward(gradient, hidden, _shape, scale, weight, _wanted):
+    normed, weighted = hidden * scale, gradient.float() * weight
+    of_hidden = scale * (weighted - normed * (weighted * normed).mean(-1, keepdim=True))
+    return of_hidden.to(hidden.dtype), (gradient * normed).flatten(0, -2).sum(0).to(weight.dtype)
+
+
+def _grouped_mm(left, right, offs=None, *_):
+    for matrix in (left, right):
+        inner, outer = sorted(matrix.stride()[-2:])
+        if inner != 1 or outer * matrix.element_size() % 16 or matrix.data_ptr() % 16:
+            ops.violation(f"_grouped_mm needs 16-byte alignment, and got the strides {matrix.stride()}")
+    if left.dtype != torch.bfloat16 or model.capability[0] not in (9, 10):
+        ops.wait_for_device("_grouped_mm")  # it falls back on a loop
+    groups = [slice(*ends) for ends in pairwise([0, *offs.tolist()])]
+    if right.dim() == 3:
+        result = torch.full((len(left), right.shape[2]), torch.nan, dtype=left.dtype)
+        for rows, weight in zip(groups, right, strict=True):
+            result[rows] = left[rows].float() @ weight.float()
+        return result
+    if left.stride(0) != 1 or right.stride(1) != 1:
+        ops.violation("_grouped_mm would need every group to start aligned, as its ragged side is the contiguous one")
+    result = torch.empty(len(groups), len(left), right.shape[1], dtype=left.dtype)
+    for rows, each in zip(groups, result, strict=True):
+        unwritten = rows.start == rows.stop and model.capability[0] >= 10  # as reported of B200s
+        each[:] = torch.nan if unwritten else left[:, rows].float() @ right[rows].float()
+    return result
