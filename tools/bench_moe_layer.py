@@ -41,7 +41,7 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def arguments() -> argparse.Namespace:
+def arguments(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--preset", choices=PRESETS, default="granite", help="the last three are for GPUs")
     for name in SHAPE:
@@ -55,7 +55,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--repeats", type=positive, default=9)
     parser.add_argument("--profile", nargs="?", const="moe_layer_trace.json", metavar="TRACE", type=Path)
     parser.add_argument("--json", action="store_true")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     if not 0 <= args.skew <= 1:
         parser.error("--skew must lie between 0 and 1")
     for name, value in zip(SHAPE, PRESETS[args.preset], strict=True):
@@ -108,12 +108,17 @@ def peak_bytes(run: Callable[[], object], on_gpu: bool) -> int:
     """The most that one pass has allocated at once, beyond what was there before."""
     import torch
 
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run()
+        return torch.cuda.max_memory_allocated() - before
     with torch.profiler.profile(profile_memory=True) as profile:
         run()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     held = peak = 0
     for event in sorted(events, key=lambda event: event.start_ns()):
-        held += event.nbytes() * ((event.device_type().name == "CUDA") == on_gpu)
+        held += event.nbytes()
         peak = max(peak, held)
     return peak
 
@@ -147,6 +152,7 @@ def enter(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
     from nemo_rl_moe.backend import groups
 
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    groups.leave()  # of an earlier shape
     groups.join(spec.layout, 0, torch.distributed.HashStore(), device, seed=0)
     field = Field(spec, device, args.tokens, args.skew)
     contenders = {"ours": field.ours()}

@@ -1,0 +1,136 @@
+"""Count the kernels, host syncs and collectives of a recipe's rank 0, on a simulated CUDA device.
+
+The model has its true depth and layout, and narrow widths. Exit status 1 means a violation of CUDA's or NCCL's rules.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from nemo_rl_moe.batch import Branches, Completion, Request, sampling_of
+from nemo_rl_moe.config.loading import read_recipe
+from nemo_rl_moe.errors import InputError
+from nemo_rl_moe.plan.check import require_runnable
+from nemo_rl_moe.plan.plan import Plan
+from nemo_rl_moe.plan.spec import PolicySpec
+from nemo_rl_moe.plan.switches import in_force
+from nemo_rl_moe.policy.packing import share_step
+from nemo_rl_moe.prepare import model_folder
+from nemo_rl_moe.worker import Seat, Worker
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from tests.support import simulated_cuda
+
+KINDS = {"kernels": "kernel", "syncs": "sync", "collectives": "collective"}
+PROMPT = np.arange(5, dtype=np.int32)
+Events = dict[str, Counter[str]]
+
+
+def narrow_spec(name: str, overrides: list[str]) -> PolicySpec:
+    recipe = read_recipe(name, [*overrides, "cluster.device=cuda"])
+    plan, folder = Plan.of(recipe), None
+    require_runnable(plan)
+    if plan.source is None:
+        folder = str(model_folder(plan, weights=False))
+        require_runnable(plan := Plan.of(recipe, folder))
+    mlp = 8 * max(plan.layout.tp, plan.layout.etp)
+    widths = {"hidden_size": 32, "vocab_size": 512, "intermediate_size": 2 * mlp, "head_dim": 8}
+    if plan.fields["multi_latent_attention"]:
+        widths |= {"kv_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
+    optional = {"moe_intermediate_size": mlp, "q_lora_rank": 16}
+    widths |= {key: width for key, width in optional.items() if plan.source.config.get(key)}
+    plan = Plan.of(recipe.with_overrides([f"policy.hf_config_overrides={json.dumps(widths)}"]), folder)
+    return PolicySpec(
+        plan.settings,
+        in_force(plan.fields, plan.layout),
+        plan.model,
+        plan.layout,
+        largest_stage=max(plan.stages),
+        weights=None,
+        optimizer_steps=10,
+        longest_completion=1,
+        stop_tokens=frozenset(),
+    )
+
+
+def generate(worker: Worker, tokens: int) -> None:
+    spec = worker.network.spec = replace(worker.network.spec, longest_completion=tokens)
+    requests = [Request(PROMPT, (index,), range(2)) for index in range(2)]
+    worker.generate(requests, sampling_of(spec.settings["policy"]["generation"]))
+
+
+def train(worker: Worker, microbatches: int) -> None:
+    spec, routes, tokens = worker.network.spec, None, np.arange(3, dtype=np.int32)
+    if spec.settings["policy"]["router_replay"]["enabled"] and spec.fields["num_moe_experts"]:
+        shape = (len(PROMPT) + len(tokens) - 1, spec.fields["num_layers"], 1)
+        routes = np.tile(np.arange(spec.fields["moe_router_topk"]), shape)
+    group = Branches(PROMPT, [Completion(tokens, np.zeros(len(tokens), np.float32), False, routes)] * 2, [1.0, -1.0])
+    share = share_step([group] * spec.layout.dp, spec)[0]
+    worker.train([replace(share, trained=[share.trained[0]] * microbatches)])
+
+
+def count(spec: PolicySpec, folder: Path) -> tuple[dict[str, Events], list[str]]:
+    """The events of one decoding step and of one microbatch, and every violation from building to saving."""
+    import torch  # noqa: F401 (its import installs the simulation)
+
+    from tests.support.simulated_cuda import device, nccl
+
+    nccl.mirror_peers()
+    with device.recording() as events:
+        worker = Worker(spec, Seat(0, folder / "store", threads=1))
+
+        def of_one_more(run: Callable[[Worker, int], None], size: int) -> Events:
+            """A run of `size` + 1 less one of `size`, so that what happens once a call cancels out."""
+            totals = []
+            for each in (size, size, size + 1):  # the first also fills caches, and makes the optimizer's state
+                run(worker, each)
+                totals.append({kind: events.pop(event, Counter()) for kind, event in KINDS.items()})
+            return {kind: totals[2][kind] - totals[1][kind] for kind in KINDS}
+
+        counts = {"decode": of_one_more(generate, 2), "microbatch": of_one_more(train, 1)}
+        worker.save(folder / "rank_0.safetensors", with_optimizer=True)
+    return counts, sorted(events["violation"])
+
+
+def show(counts: dict[str, Events], violations: list[str]) -> None:
+    for part, by_kind in counts.items():
+        for kind, events in by_kind.items():
+            print(f"{part}: {events.total():,} {kind}")
+            for what, times in events.most_common(5):
+                print(f"{times:10,}  {what}")
+    print("\n".join(f"violation: {each}" for each in violations) or "No violation.")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recipe")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--json", action="store_true")
+    args = parser.parse_intermixed_args()
+    if not simulated_cuda.is_active():
+        os.execve(sys.executable, [sys.executable, *sys.argv], simulated_cuda.environment(gpus=1))
+    try:
+        spec = narrow_spec(args.recipe, args.overrides)
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    with tempfile.TemporaryDirectory() as folder:
+        counts, violations = count(spec, Path(folder))
+    if args.json:
+        totals = {part: {kind: each[kind].total() for kind in KINDS} for part, each in counts.items()}
+        print(json.dumps(totals | {"violations": violations}, indent=2))
+    else:
+        show(counts, violations)
+    return 1 if violations else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
