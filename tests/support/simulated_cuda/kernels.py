@@ -172,8 +172,9 @@ def _grouped_mm(left, right, offs=None, *_):
         for rows, weight in zip(groups, right, strict=True):
             result[rows] = left[rows].float() @ weight.float()
         return result
-    if left.stride(0) != 1 or right.stride(1) != 1:
-        ops.violation("_grouped_mm would need every group to start aligned, as its ragged side is the contiguous one")
+    is_ragged_side_contiguous = left.stride(0) != 1 or right.stride(1) != 1
+    if is_ragged_side_contiguous and any(rows.stop * left.element_size() % 16 for rows in groups):
+        ops.violation("_grouped_mm needs 16-byte alignment of every group, as its ragged side is the contiguous one")
     result = torch.empty(len(groups), len(left), right.shape[1], dtype=left.dtype)
     for rows, each in zip(groups, result, strict=True):
         unwritten = rows.start == rows.stop and model.capability[0] >= 10  # as reported of B200s
