@@ -145,7 +145,8 @@ def layer(_folder: Path, shrunk: bool) -> Lines:
     for experts, top_k, hidden, skew in LAYER_SHAPES:
         shape = {"local_num_experts": experts, "top_k": top_k, "hidden_dim": hidden // narrowing, "dim": dim}
         shape |= {"seq_len": tokens, "skew": skew, "repeats": repeats, "recipe": "bf16"}
-        found = bench_moe_layer.measure(bench_moe_layer.arguments([f"--{k}={v}" for k, v in shape.items()]))
+        with simulated_cuda.allowing_atomic_sums():
+            found = bench_moe_layer.measure(bench_moe_layer.arguments([f"--{k}={v}" for k, v in shape.items()]))
         ms, peaks = found["ms"], found["peak_bytes"]
         cells = [ms[name] and f"{ms[name]:.2f}, {peaks[name] / 2**20:,.0f}" for name in bench_moe_layer.NAMES]
         ratio = (ms["padded"] or math.nan) / ms["ours"]

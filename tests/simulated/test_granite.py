@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from nemo_rl_moe.config.loading import read_recipe
-from nemo_rl_moe.rehearse.compare import difference, trace
+from nemo_rl_moe.rehearse.compare import TOLERANCE, difference, trace
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("NEMO_RL_MOE_TEST_PRETRAINED"), reason="NEMO_RL_MOE_TEST_PRETRAINED is not set"
@@ -16,6 +16,8 @@ pytestmark = pytest.mark.skipif(
 REWARDS = [{"function": "math"}, {"function": f"{__name__}:characters", "weight": 0.01}]
 BRIEF = ["policy.generation.max_new_tokens=12", "grpo.num_generations_per_prompt=3", "grpo.num_prompts_per_step=1"]
 BRIEF += [f"data.default.rewards={json.dumps(REWARDS)}"]
+# Relative, by tensor. Rounding grows over 24 layers: on the CPU alone, our kernels and torch's differ by 7e-5.
+GRADIENT_TOLERANCE = 5e-4
 
 
 def characters(_prompt, completion, _row):
@@ -45,5 +47,9 @@ def test_two_steps_equal_the_cpus(rig, cpu, outside_data, workload):
         each.cluster.close()  # frees the weights
     found, tokens = difference(*traces), sum(len(each) for group, _ in traces[0].samples for each in group)
     print(f"{tokens} tokens; rewards {[step['train/reward'] for step in traces[1].metrics]}; {found}")
-    assert all(step["train/grad_norm"] > 0 for step in traces[1].metrics)
-    assert found.agrees, str(found)
+    expected, norms = ([step["train/grad_norm"] for step in each.metrics] for each in traces)
+    assert min(norms) > 0
+    assert norms == pytest.approx(expected, rel=TOLERANCE)
+    assert found.same_samples
+    assert found.loss <= TOLERANCE
+    assert max(found.gradient, found.later_gradient) <= GRADIENT_TOLERANCE, str(found)

@@ -9,6 +9,7 @@ import importlib.util
 import os
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 
@@ -18,6 +19,22 @@ _HERE = Path(__file__).parent
 
 def is_active():
     return GPUS in os.environ
+
+
+@contextmanager
+def allowing_atomic_sums():
+    """For the forms that a benchmark compares ours with. Any other violation raises at the end."""
+    if not is_active():
+        yield
+        return
+    import torch  # noqa: F401 (its import installs the simulation)
+
+    from tests.support.simulated_cuda import device
+
+    with device.recording() as events:
+        yield
+    if others := [each for each in events["violation"] if not each.startswith("low-precision atomic sum")]:
+        raise RuntimeError(f"simulated CUDA: {'; '.join(others)}")
 
 
 def environment(gpus):
