@@ -53,6 +53,7 @@ def arguments(argv: list[str] | None = None) -> argparse.Namespace:
     )
     parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES, help="ours always runs")
     parser.add_argument("--repeats", type=positive, default=9)
+    parser.add_argument("--dense-side", type=positive, help="of the square product that gives the limit")
     parser.add_argument("--profile", nargs="?", const="moe_layer_trace.json", metavar="TRACE", type=Path)
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args(argv)
@@ -172,7 +173,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
 
     from nemo_rl_moe.moe.experts import name_of_products
 
-    on_gpu, (dense, dense_share) = field.device.type == "cuda", field.dense()
+    on_gpu, (dense, dense_share) = field.device.type == "cuda", field.dense(args.dense_side)
     runs = {name: partial(each.run, field.tokens, field.gradient) for name, each in contenders.items()}
     for name, (times, skew) in STRESSES.items() if args.stress else ():
         runs[name] = partial(contenders["ours"].run, *field.inputs(times * args.tokens, skew))

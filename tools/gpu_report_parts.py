@@ -145,6 +145,7 @@ def layer(_folder: Path, shrunk: bool) -> Lines:
     for experts, top_k, hidden, skew in LAYER_SHAPES:
         shape = {"local_num_experts": experts, "top_k": top_k, "hidden_dim": hidden // narrowing, "dim": dim}
         shape |= {"seq_len": tokens, "skew": skew, "repeats": repeats, "recipe": "bf16"}
+        shape |= {"dense-side": 256}  # the report does not show the limit
         with simulated_cuda.allowing_atomic_sums():
             found = bench_moe_layer.measure(bench_moe_layer.arguments([f"--{k}={v}" for k, v in shape.items()]))
         ms, peaks = found["ms"], found["peak_bytes"]

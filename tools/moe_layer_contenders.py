@@ -109,9 +109,10 @@ class Field:
 
         return Contender(forward, [first, second, self.layer.router.weight], lambda: second.grad)
 
-    def dense(self) -> tuple[Callable[[], object], float]:
+    def dense(self, side: int | None) -> tuple[Callable[[], object], float]:
         """A large square product, and how many times its FLOPs the layer's six products have."""
-        side = 256 if self.device.type == "cpu" and self.spec.fields["bf16"] else _DENSE_SIDE[self.device.type]
+        is_slow = self.device.type == "cpu" and self.spec.fields["bf16"]
+        side = side or (256 if is_slow else _DENSE_SIDE[self.device.type])
         left, right, result = self.first.new_empty(3, side, side).normal_()
         weights = (self.first[0].numel() + self.second[0].numel()) * self.layer.config.moe_router_topk
         return lambda: torch.mm(left, right, out=result), 3 * len(self.tokens) * weights / side**3

@@ -56,6 +56,14 @@ def test_kernels_and_syncs_are_counted_and_views_are_not(cuda):
     assert (events["kernel"], events["sync"].total()) == ({"mul": 1, "sum": 1}, 1)
 
 
+def test_a_violation_is_recorded_where_autograd_has_no_python_caller(cuda):
+    rows = torch.ones(2, dtype=torch.bfloat16, device=cuda, requires_grad=True)
+    with device.recording() as events:
+        rows.index_select(0, torch.tensor([0, 0], device=cuda)).sum().backward()
+    (violation,) = events["violation"]
+    assert violation.startswith("low-precision atomic sum")
+
+
 def test_a_non_blocking_copy_arrives_only_once_the_host_has_waited(cuda):
     target = torch.zeros(2, pin_memory=True).copy_(torch.ones(2, device=cuda), non_blocking=True)
     assert target.tolist() == [0, 0]

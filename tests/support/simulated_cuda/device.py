@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import sys
 import traceback
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -62,7 +63,7 @@ def recording():
 
 
 def _caller():
-    for frame, line in traceback.walk_stack(None):
+    for frame, line in traceback.walk_stack(sys._getframe()):
         for package in ("nemo_rl_moe/", "megatron/"):
             _, found, rest = frame.f_code.co_filename.rpartition(package)
             if found:
