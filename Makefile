@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test test-simulated gpu-report offline-wheels lint generated
+.PHONY: install quickstart test test-clusters test-simulated gpu-report offline-wheels lint generated
 
 install: .venv/installed
 
@@ -16,8 +16,13 @@ install: .venv/installed
 quickstart: install
 	$(BIN)/nemo-rl-moe train quickstart
 
+# These start drivers and nodes of their own, and kill them.
+CLUSTER_TESTS := tests/test_attach.py tests/test_faults.py
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest $(addprefix --ignore=,$(CLUSTER_TESTS))
+
+test-clusters: install
+	$(BIN)/pytest $(CLUSTER_TESTS)
 
 # The CUDA path, on simulated devices. It needs a C++ compiler.
 test-simulated: install
