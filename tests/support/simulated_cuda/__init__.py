@@ -23,7 +23,7 @@ def is_active():
 
 @contextmanager
 def allowing_atomic_sums():
-    """For the forms that a benchmark compares ours with. Any other violation raises at the end."""
+    """For a benchmark whose other forms have them. It excuses ours too. Any other violation raises at the end."""
     if not is_active():
         yield
         return
