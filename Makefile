@@ -18,8 +18,13 @@ quickstart: install
 
 # These start drivers and nodes of their own, and kill them.
 CLUSTER_TESTS := tests/test_attach.py tests/test_faults.py
-test: install
+test: install .venv/megatron-0.16.1 .venv/megatron-0.21.0
 	$(BIN)/pytest $(addprefix --ignore=,$(CLUSTER_TESTS))
+
+# The sources of both supported versions, to which a test holds our copy of their defaults.
+.venv/megatron-%: | install
+	$(BIN)/pip install --quiet --no-deps --no-compile --only-binary :all: --python-version 3.12 \
+		--ignore-requires-python --target $@ megatron-core==$*
 
 test-clusters: install
 	$(BIN)/pytest $(CLUSTER_TESTS)

@@ -16,8 +16,9 @@ from nemo_rl_moe.models.stored import StoredWeights, fingerprint
 from nemo_rl_moe.models.tensors import tensor_shapes
 from nemo_rl_moe.plan.check import require_runnable
 from nemo_rl_moe.plan.plan import MODEL_KEY, Plan
-from nemo_rl_moe.plan.spec import PolicySpec
-from nemo_rl_moe.plan.switches import in_force
+from nemo_rl_moe.plan.spec import PolicySpec, Schedule
+
+TICK_KEY = "policy.megatron_cfg.scheduler.tick"
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def prepare(recipe: LoadedRecipe, say: Callable[[str], None], training: bool = T
         StoredWeights(folder, plan.model).verify(tensor_shapes(plan.model, plan.fields))
     steps = min(grpo["max_num_steps"], len(prompts) * grpo["max_num_epochs"] // grpo["num_prompts_per_step"])
     return Prepared(
-        plan, _spec(plan, tokenizer, folder, max(steps, 1)), tokenizer, prompts, validation, steps, prompt_tokens
+        plan, _spec(plan, tokenizer, folder, len(prompts)), tokenizer, prompts, validation, steps, prompt_tokens
     )
 
 
@@ -118,20 +119,23 @@ def _check_first_step(plan: Plan, prompts: PromptStream, say: Callable[[str], No
     return max(len(prompt.tokens) for prompt in first)
 
 
-def _spec(plan: Plan, tokenizer: ChatTokenizer, folder: Path | None, steps: int) -> PolicySpec:
-    assert plan.source is not None and plan.stages is not None
+def schedule_of(plan: Plan, prompts: int, tick: str) -> Schedule:
+    """The schedule of a run over so many training prompts."""
+    grpo = plan.settings["grpo"]
+    drawn, ticks_a_rollout = grpo["num_prompts_per_step"], 1
+    if tick == "optimizer_step":
+        ticks_a_rollout = plan.rollout_size // plan.batch_size
+    elif grpo["use_dynamic_sampling"]:
+        drawn = max(int(drawn * grpo["batch_multiplier"]), drawn)
+    rollouts = min(grpo["max_num_steps"], prompts * grpo["max_num_epochs"] // drawn)
+    return Schedule(tick, max(rollouts, 1) * ticks_a_rollout)
+
+
+def _spec(plan: Plan, tokenizer: ChatTokenizer, folder: Path | None, prompts: int) -> PolicySpec:
+    assert plan.source is not None
     generation = plan.settings["policy"]["generation"]
-    spec = PolicySpec(
-        settings=plan.settings,
-        fields=in_force(plan.fields, plan.layout),
-        model=plan.model,
-        layout=plan.layout,
-        largest_stage=max(plan.stages),
-        weights=folder,
-        optimizer_steps=steps * (plan.rollout_size // plan.batch_size),
-        longest_completion=plan.longest_completion,
-        stop_tokens=tokenizer.end_tokens(plan.source.config, folder),
-        tokenizer=tokenizer.hf.backend_tokenizer if generation["stop_strings"] else None,
-    )
-    stated = generation["stop_token_ids"]
-    return spec if stated is None else replace(spec, stop_tokens=frozenset(stated))
+    stop_tokens = frozenset(generation["stop_token_ids"] or ())
+    if not generation["ignore_eos"]:
+        stop_tokens |= tokenizer.end_tokens(plan.source.config, folder)
+    spec = PolicySpec.of(plan, folder, schedule_of(plan, prompts, plan.get(TICK_KEY)), stop_tokens)
+    return replace(spec, tokenizer=tokenizer.hf.backend_tokenizer) if generation["stop_strings"] else spec

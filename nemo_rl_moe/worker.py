@@ -165,7 +165,7 @@ class Worker:
         built = self.optimization
         with self.memory.phase("saving"):
             state.save(built, path, with_optimizer)
-        return Saved(*digests(path), built.schedule.num_steps, built.updates)
+        return Saved(*digests(path), built.steps, built.updates)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """The KL reference has been taken by now, so it stays the base weights."""

@@ -1,11 +1,13 @@
 """Functions that run inside a worker, to look at it or to plant a fault. A planted fault ends with its Worker."""
 
 import contextlib
+import dataclasses
 import gc
 import os
 import resource
 import signal
 import time
+from unittest import mock
 
 import psutil
 import torch
@@ -169,12 +171,17 @@ def whole_weights(worker):
     )
 
 
-def megatrons_objection(worker, fields, model, layout):
+def megatrons_objection(worker, spec):
     """What Megatron raises on each stage's first rank, with none of our rules in the way."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     from nemo_rl_moe.backend import groups
-    from nemo_rl_moe.backend.build import build_gpt, transformer_config
+    from nemo_rl_moe.backend.build import build_gpt
+    from nemo_rl_moe.backend.config import transformer_config
+
+    layout, fields = spec.layout, spec.fields
+    # Megatron's own experts, so that the verdict on their width is Megatron's too.
+    spec = dataclasses.replace(spec, model_overrides={"moe_grouped_gemm": False})
 
     try:
         for stage in range(layout.pp):
@@ -182,8 +189,7 @@ def megatrons_objection(worker, fields, model, layout):
             rank = stage * (layout.ranks // layout.pp)
             torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=layout.ranks)
             groups.arrange(layout, seed=0)
-            # Megatron's own experts, so that the verdict on their width is Megatron's too.
-            gpt = build_gpt(transformer_config({**fields, "moe_grouped_gemm": False}, worker.device), model, 8)
+            gpt = build_gpt(transformer_config(spec, worker.device), spec.model, 8)
             assert gpt.decoder.layers, "a stage has no layers"
             for layer in gpt.decoder.layers:
                 if layer.is_moe_layer:
@@ -260,3 +266,48 @@ def watch_preemptions(worker):
 def preemptions(worker):
     worker.patch.stop()
     return worker.preempt.call_count
+
+
+def config_around_apply_moe_config(worker):
+    """Whether its target is Megatron's class, the MoE fields right after it, and those of the finished config."""
+    from megatron.core.transformer import TransformerConfig
+
+    from nemo_rl_moe.backend.config import transformer_config
+    from nemo_rl_moe.config import apply
+
+    real, seen = apply._apply_moe_config, []
+
+    def moe_fields(config):
+        return {name: value for name, value in vars(config).items() if name.startswith("moe_")}
+
+    def watched(model_cfg, config):
+        real(model_cfg, config)
+        seen.extend([isinstance(model_cfg, TransformerConfig), moe_fields(model_cfg)])
+
+    with mock.patch.object(apply, "_apply_moe_config", watched):
+        built = transformer_config(worker.network.spec, worker.device)
+    return *seen, moe_fields(built)
+
+
+def field_under_another_default(worker, name, default):
+    """As if a new Megatron had changed that default."""
+    from nemo_rl_moe.backend import config
+
+    changed = dataclasses.make_dataclass("Changed", [(name, object, default)], bases=(config.PolicyTransformerConfig,))
+    with mock.patch.object(config, "PolicyTransformerConfig", changed):
+        return getattr(config.transformer_config(worker.network.spec, worker.device), name)
+
+
+def break_the_update(worker, fault):
+    optimization = worker.optimization
+    if fault == "rate":
+        optimization.schedule.max_lr *= 1.01
+        for group in optimization.optimizer.param_groups:
+            group["lr"] *= 1.01
+    elif fault == "norm":
+        whole = optimization.optimizer.get_grad_norm
+        optimization.optimizer.get_grad_norm = lambda: whole() * 0.99
+    else:  # the other ranks' parts of the new weights never arrive
+        optimization.ddp.start_param_sync = lambda *_, **__: None
+        for part in optimization.ddp.bucket_groups:
+            part.start_param_sync = lambda *_, **__: None

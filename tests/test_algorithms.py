@@ -126,18 +126,43 @@ def test_the_surrogate(ratio, advantage, stated, loss, gradient):
 @pytest.mark.parametrize(
     ("gap", "stated", "kl", "gradient"),
     [
-        (0.5, {"reference_policy_kl_type": "k1"}, -0.5, 1),
-        (0.5, {"reference_policy_kl_type": "k2"}, 0.125, -0.5),
-        (0.5, {}, math.exp(0.5) - 1.5, 1 - math.exp(0.5)),
+        (0.5, {"reference_policy_kl_type": "k1"}, -0.5, 0.5),
+        (0.5, {"reference_policy_kl_type": "k2"}, 0.125, -0.375),
+        (0.5, {}, math.exp(0.5) - 1.5, -0.5),
         (5.0, {}, 10, 0),
         (5.0, {"kl_input_clamp_value": 1.0}, math.e - 2, 0),
-        (5.0, {"kl_output_clamp_value": None}, math.exp(5) - 6, 1 - math.exp(5)),
-        (0.5, {"reference_policy_kl_type": "k1", "use_on_policy_kl_approximation": True}, -1.5, 3),
+        (5.0, {"kl_output_clamp_value": None}, math.exp(5) - 6, -5),
+        (0.5, {"reference_policy_kl_type": "k1", "use_on_policy_kl_approximation": True}, -1.5, 1.5),
+        (2.0, {"use_on_policy_kl_approximation": True}, 10, 0),  # 3 x 4.39: the product is what is clamped
     ],
 )
 def test_the_kl_term(gap, stated, kl, gradient):
     loss, (slope,), _ = loss_of([1], 0, drift=math.log(3), gap=gap, reference_policy_kl_penalty=0.1, **stated)
     assert (loss, slope) == pytest.approx((0.1 * kl, 0.1 * gradient))
+
+
+def test_a_kl_weight_that_overflows_counts_as_zero():
+    stated = {"reference_policy_kl_penalty": 0.1, "use_on_policy_kl_approximation": True}
+    assert loss_of([1], 0, drift=1000.0, gap=0.5, **stated)[:2] == (0, [0])
+
+
+@pytest.mark.parametrize("kind", ["k1", "k3"])
+@pytest.mark.parametrize("stale", [False, True], ids=["sampled by the policy", "sampled by older weights"])
+@given(seed=st.integers(0, 10_000))
+def test_the_expected_kl_gradient_is_the_true_kls(kind, stale, seed):
+    """Every token of a vocabulary of five, weighted by its chance of being sampled."""
+    logits, reference, older = torch.randn(3, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+    logp, reference = logits.requires_grad_().log_softmax(0), reference.log_softmax(0)
+    rollout = older.log_softmax(0) if stale else logp.detach()
+    stated = {"reference_policy_kl_type": kind, "use_on_policy_kl_approximation": stale, "kl_output_clamp_value": None}
+    cfg, expected_loss = with_defaults({"loss_fn": stated | {"reference_policy_kl_penalty": 1.0}})["loss_fn"], 0
+    for token in torch.arange(5)[:, None]:
+        one = LossTokens(token * 0, torch.tensor([1]), torch.zeros(1), rollout[token], None, reference[token])
+        expected_loss += rollout[token[0]].exp() * policy_loss(logp[token], logp[token], one, cfg, Totals(1, 1, 0))[0]
+    true_kl = (logp.exp() * (logp - reference)).sum()
+    torch.testing.assert_close(expected_loss, true_kl, atol=1e-12, rtol=0)
+    found, wanted = (torch.autograd.grad(each, logits, retain_graph=True)[0] for each in (expected_loss, true_kl))
+    torch.testing.assert_close(found, wanted, atol=1e-12, rtol=0)
 
 
 @pytest.mark.parametrize(

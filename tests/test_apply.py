@@ -1,12 +1,13 @@
 """The Python contract: a recipe changes only what it states."""
 
 import copy
+import dataclasses
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from nemo_rl_moe.config import MegatronConfig, PolicyConfig, RecipeError, _apply_moe_config, load_recipe
 
@@ -34,6 +35,11 @@ MOE_KEYS = {
     "moe_router_dtype": st.sampled_from(["fp32", "fp64"]),
     "moe_token_dispatcher_type": st.sampled_from(["alltoall", "allgather"]),
     "moe_router_bias_update_rate": st.floats(0, 1),
+    "moe_permute_fusion": st.booleans(),
+    "moe_enable_deepep": st.booleans(),
+    "moe_shared_expert_overlap": st.booleans(),
+    "moe_flex_dispatcher_backend": st.just("hybridep"),
+    "moe_router_num_groups": st.integers(1, 8),
 }
 
 
@@ -52,6 +58,30 @@ def test_a_missing_field_raises_before_anything_is_written():
     with pytest.raises(RecipeError, match="has no field moe_grouped_gemm"):
         _apply_moe_config(model_cfg, {"megatron_cfg": {"expert_model_parallel_size": 8, "moe_grouped_gemm": True}})
     assert vars(model_cfg) == {"expert_model_parallel_size": 1}
+
+
+def test_every_moe_key_is_written():
+    stated = {name: 1 for name in MegatronConfig.__annotations__ if name.startswith(("moe_", "expert_", "inference_"))}
+    model_cfg = SimpleNamespace(**dict.fromkeys(stated))
+    _apply_moe_config(model_cfg, {"megatron_cfg": stated})
+    assert vars(model_cfg) == stated
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    moe_grouped_gemm: bool = False
+
+
+class Validated(BaseModel):
+    moe_grouped_gemm: bool = False
+
+
+@pytest.mark.parametrize("model_cfg", [SimpleNamespace(moe_grouped_gemm=False), Slotted(), Validated()])
+def test_a_target_needs_only_the_fields_that_it_always_did(model_cfg):
+    newer = {"moe_permute_fusion": True, "moe_enable_deepep": False, "moe_per_layer_logging": True}
+    _apply_moe_config(model_cfg, {"megatron_cfg": {"moe_grouped_gemm": True, "moe_router_num_groups": 2, **newer}})
+    assert model_cfg.moe_grouped_gemm is True
+    assert getattr(model_cfg, "moe_permute_fusion", None) is (True if isinstance(model_cfg, SimpleNamespace) else None)
 
 
 def test_the_typed_dicts_add_nothing_and_refuse_typos_and_wrong_types():

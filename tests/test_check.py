@@ -7,16 +7,20 @@ import threading
 import huggingface_hub
 import pytest
 
+from nemo_rl_moe.config.keys import all_keys
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.models import source
 from nemo_rl_moe.models.tensors import tensor_shapes
+from nemo_rl_moe.plan.check import check
 from nemo_rl_moe.plan.layout import Layout
 from nemo_rl_moe.plan.plan import Plan
+from tests.commands import document, run
 from tests.rig import CFG, cfg, findings, laid_out
 
 HF = "policy.hf_config_overrides"
 FIVE_LAYERS = [f"{HF}.num_hidden_layers=5", *laid_out(Layout(2, pp=2))]
 
+ENGINE = "policy.generation.mcore_generation_config"
 ERRORS = {
     "expert grid": (
         laid_out(Layout(2, pp=2, ep=2)),
@@ -69,8 +73,9 @@ ERRORS = {
 UNSUPPORTED = {
     "policy.generation.backend=vllm": "backend=megatron",
     "grpo.async_grpo.enabled=true": "synchronous",
-    f"{CFG}.moe_enable_deepep=true": "DeepEP",
-    f"{CFG}.moe_token_dispatcher_type=flex": "alltoall",
+    f"{ENGINE}.fp8_cfg.enabled=true": "fp8_cfg.enabled=false",
+    f"{ENGINE}.moe_router_group_topk=2": "differs from the policy's",
+    "policy.generation.bad_words=[darn]": "barred",
     f"{CFG}.mtp_num_layers=1": "Multi-token",
     f"{CFG}.model_overrides.window_size=4": "not a field that can be overridden",
     "sft.max_num_steps=1": "Only GRPO and DAPO",
@@ -140,7 +145,12 @@ def test_every_finding_comes_at_once_with_its_line(write):
         (cfg(apply_rope_fusion=True), "Transformer Engine"),
         (cfg(peft__dim=4), "peft.enabled is false"),
         (cfg(moe_aux_loss_coeff=0.1), "moe_router_load_balancing_type is none"),
-        (cfg(moe_enable_deepep=False), "it is off"),
+        (cfg(mtp_num_layers=0), "it is off"),
+        (cfg(moe_permute_fusion=True), "switched off"),
+        (cfg(track_moe_metrics=True), "always logged"),
+        (["env.should_mask_flagged_samples=false"], "NeMo Gym"),
+        ([f"{ENGINE}.expert_model_parallel_size=2"], "the policy's own model"),
+        ([f"{ENGINE}.transformer_impl=inference_optimized"], "the policy's own model"),
         (["grpo.batch_multiplier=2"], "use_dynamic_sampling is off"),
         ([f"{HF}.router_aux_loss_coef=0.001"], "does not read it"),
     ],
@@ -149,6 +159,31 @@ def test_a_key_without_effect_is_noted(overrides, reason):
     (note,) = findings("quickstart", *overrides, level="note")
     assert reason in note.message
     assert note.key == overrides[0].partition("=")[0]
+
+
+@pytest.mark.parametrize(
+    ("override", "instead"),
+    [
+        (f"{CFG}.moe_enable_deepep=true", "all-to-all"),
+        (f"{CFG}.moe_token_dispatcher_type=flex", "alltoall runs"),
+        (f"{CFG}.model_overrides.moe_token_dispatcher_type=flex", "alltoall runs"),
+        (f"{ENGINE}.tensor_model_parallel_size=2", "tensor_model_parallel_size = 1"),
+    ],
+)
+def test_another_way_to_the_same_numbers_runs_with_a_warning(override, instead):
+    assert findings("quickstart", override) == []
+    (warning,) = findings("quickstart", override, level="warning")
+    assert instead in warning.message
+
+
+@pytest.mark.parametrize("path", [path for path, key in all_keys() if key.choices and "data." not in path])
+def test_a_wrong_choice_lists_only_the_values_that_run(path):
+    value = "[wrong]" if path.endswith("_modules") else "wrong"
+    (error,) = [finding for finding in findings("quickstart", f"{path}={value}") if "wrong" in finding.message]
+    for choice in re.split(", | or ", error.message.partition("it must be ")[2].rstrip(".")):
+        tried = read_recipe("quickstart", [f"{path}={value.replace('wrong', choice)}"])
+        assert tried.findings == []
+        assert [finding for finding in check(Plan.of(tried)) if finding.level == "unsupported"] == []
 
 
 def test_a_misplaced_data_key_names_what_would_be_used():
@@ -165,6 +200,10 @@ def test_a_silent_hub_skips_the_shape_rules_and_says_so(monkeypatch):
     assert "did not answer" in warning.message
     assert "Skipped the rules on experts" in warning.message
     assert len(findings("quickstart", *overrides)) == 1
+    said = run("check", "quickstart", overrides[0]).output
+    assert "can run" not in said
+    assert "only partly checked" in said
+    assert "LoRA targets" in document("check", "quickstart", overrides[0])["unchecked"]
     released.set()
 
 

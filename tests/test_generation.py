@@ -44,15 +44,15 @@ def test_the_trainer_uses_the_samplers_cut_and_temperature(rig, temperature, top
     assert metrics["token_mult_prob_error"] == pytest.approx(1, abs=1e-6)
 
 
-def test_either_stop_token_ends_a_completion_and_is_trained(rig):
+def test_a_stop_token_and_the_models_end_token_both_end_a_completion_and_are_trained(rig):
     policy = rig.policy(
-        f"{GENERATION}.stop_token_ids=[3, 7]", "loss_fn.reference_policy_kl_penalty=0", "grpo.overlong_filtering=true"
+        f"{GENERATION}.stop_token_ids=[3]", "loss_fn.reference_policy_kl_penalty=0", "grpo.overlong_filtering=true"
     )
     (group,) = policy.rollout([[5]], 24)
     ended = [completion for completion in group.completions if not completion.truncated]
-    assert {completion.tokens[-1] for completion in ended} == {3, 7}
-    assert all(completion.truncated == (not {3, 7} & set(completion.tokens)) for completion in group.completions)
-    assert all(not {3, 7} & set(completion.tokens[:-1]) for completion in group.completions)
+    assert {completion.tokens[-1] for completion in ended} == {3, 11}
+    assert all(completion.truncated == (not {3, 11} & set(completion.tokens)) for completion in group.completions)
+    assert all(not {3, 11} & set(completion.tokens[:-1]) for completion in group.completions)
     assert len(ended) < 24
     # The metric averages over the tokens that have loss: those of the ended completions, stop token included.
     entropy = -np.concatenate([completion.logprobs for completion in ended]).mean()
@@ -60,11 +60,11 @@ def test_either_stop_token_ends_a_completion_and_is_trained(rig):
 
 
 def test_a_stop_string_ends_a_completion_where_it_first_appears(rig):
-    free = rig.policy(f"{GENERATION}.stop_token_ids=[]").generate([[5]], 16)[0]
+    free = rig.policy(f"{GENERATION}.ignore_eos=true").generate([[5]], 16)[0]
     text = next(t for c in free if (t := "".join(map(str, c.tokens[1:3]))) and c.tokens[1:3].max() < 10)
-    stopped = rig.policy(f"{GENERATION}.stop_token_ids=[]", f"{GENERATION}.stop_strings=['{text}']").generate(
-        [[5]], 16
-    )[0]
+    stopped = rig.policy(f"{GENERATION}.ignore_eos=true", f"{GENERATION}.stop_strings=['{text}']").generate([[5]], 16)[
+        0
+    ]
     for whole, cut in zip(free, stopped, strict=True):
         at = "".join("0123456789???"[token] for token in whole.tokens).find(text)
         assert cut.tokens.tolist() == whole.tokens.tolist()[: at + 2 if at >= 0 else None]
@@ -72,7 +72,7 @@ def test_a_stop_string_ends_a_completion_where_it_first_appears(rig):
 
 
 def test_a_sequence_never_passes_the_total_length(rig):
-    groups = rig.policy(f"{GENERATION}.stop_token_ids=[]").generate([[1] * 23, [1] * 20, [1]], 2)
+    groups = rig.policy(f"{GENERATION}.ignore_eos=true").generate([[1] * 23, [1] * 20, [1]], 2)
     assert [[len(completion.tokens) for completion in group] for group in groups] == [[1, 1], [4, 4], [7, 7]]
 
 
@@ -95,6 +95,7 @@ def test_pre_empted_sequences_keep_their_tokens_logprobs_and_routes(rig, layout)
     long += [
         "policy.sequence_packing=null",
         f"{GENERATION}.stop_token_ids=[12]",
+        f"{GENERATION}.ignore_eos=true",
         "policy.hf_config_overrides.vocab_size=60",
     ]
     expected = rig.policy(*long).generate(PROMPTS, 3 * layout.dp)

@@ -37,6 +37,9 @@ FLIPS = {
     "moe_z_loss_coeff": (0.5, []),
     "moe_router_enable_expert_bias": (False, DEEPSEEK),
     "moe_router_bias_update_rate": (0.5, DEEPSEEK),
+    "moe_router_num_groups": (8, DEEPSEEK),
+    "moe_router_group_topk": (1, DEEPSEEK),
+    "moe_per_layer_logging": (True, []),
     "optimizer.optimizer": ("sgd", cfg(optimizer__use_distributed_optimizer=False)),
     "optimizer.lr": (0.5, []),
     "optimizer.min_lr": (1e-5, []),
@@ -105,6 +108,20 @@ def test_the_parts_are_megatrons_and_get_the_recipes_values(rig):
     )
     assert (found["group"]["betas"][0], found["group"]["eps"], found["group"]["weight_decay"]) == (0.5, 0.25, 0.125)
     assert found["env"] == "7"
+
+
+def test_workers_apply_the_recipe_to_megatrons_own_config_and_then_switch_off_what_cannot_run(rig):
+    stated = {"moe_permute_fusion": True, "moe_enable_deepep": True, "moe_shared_expert_overlap": True}
+    policy = rig.policy(*DEEPSEEK, *cfg(**stated, moe_token_dispatcher_type="flex", inference_grouped_gemm_backend="x"))
+    ((is_megatrons, applied, built),) = policy.each(probes.config_around_apply_moe_config)
+    assert is_megatrons
+    assert applied.items() >= (stated | {"moe_token_dispatcher_type": "flex"}).items()
+    assert built.items() >= (dict.fromkeys(stated, False) | {"moe_token_dispatcher_type": "alltoall"}).items()
+    assert policy.train([branches([1, 2, 3], [[4, 5, 6], [7, 8]])])[0]["grad_norm"] > 0
+
+
+def test_an_unstated_field_holds_the_installed_megatrons_default_not_our_copy(rig):
+    assert rig.policy().each(probes.field_under_another_default, "moe_aux_loss_coeff", 0.25) == [0.25]
 
 
 def test_a_worker_fails_where_the_built_model_differs(rig):

@@ -1,7 +1,9 @@
-"""Hold our account of Megatron-Core to the installed version."""
+"""Hold our account of Megatron-Core to the library."""
 
+import ast
 import dataclasses
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from nemo_rl_moe.plan import megatron_defaults
 from nemo_rl_moe.plan.check import check
 from nemo_rl_moe.plan.layout import Layout
 from nemo_rl_moe.plan.plan import Plan
+from nemo_rl_moe.plan.spec import PolicySpec
 from tests import probes
 from tests.rig import cfg
 
@@ -21,6 +24,8 @@ with warnings.catch_warnings():
     from megatron.core.distributed import DistributedDataParallelConfig
     from megatron.core.optimizer import OptimizerConfig
     from megatron.core.transformer import TransformerConfig
+
+    from nemo_rl_moe.backend.config import PolicyTransformerConfig
 
 
 @pytest.mark.parametrize(
@@ -35,6 +40,41 @@ def test_our_table_of_defaults_is_megatrons(table, config):
     theirs = {field.name: field.default for field in dataclasses.fields(config)}
     ours = {name: getattr(torch, value) if name.endswith("s_dtype") else value for name, value in table.items()}
     assert ours == {name: theirs[name] for name in table}
+
+
+def literal_defaults(package, *files):
+    """Read from the source, since one Python cannot import both versions. Defaults that are not literals stay text."""
+    classes = [node for file in files for node in ast.parse((package / file).read_text()).body]
+    fields = [field for node in classes if isinstance(node, ast.ClassDef) for field in node.body]
+    defaults = {}
+    for field in (field for field in fields if isinstance(field, ast.AnnAssign) and field.value):
+        value = next(
+            (each.value for each in getattr(field.value, "keywords", ()) if each.arg == "default"), field.value
+        )
+        literal = isinstance(value, ast.Constant)
+        defaults.setdefault(field.target.id, value.value if literal else ast.unparse(value).removeprefix("torch."))
+    return defaults
+
+
+@pytest.mark.parametrize("version", ["0.16.1", "0.21.0"])
+def test_our_tables_of_defaults_hold_for_both_versions(version):
+    package = Path(__file__).parent.parent / f".venv/megatron-{version}/megatron/core"
+    if not package.is_dir():
+        pytest.skip("`make test` fetches both versions' sources")
+    transformer = megatron_defaults.transformer_defaults(version)
+    tables = {
+        ("transformer/transformer_config.py", "model_parallel_config.py"): transformer,
+        ("optimizer/optimizer_config.py",): megatron_defaults.OPTIMIZER,
+        ("distributed/distributed_data_parallel_config.py",): megatron_defaults.DDP,
+    }
+    for files, table in tables.items():
+        theirs = literal_defaults(package, *files)
+        assert table == {name: theirs[name] for name in table}
+
+
+def test_our_own_fields_have_the_defaults_that_check_assumes():
+    ours = {field.name: field.default for field in dataclasses.fields(PolicyTransformerConfig)}
+    assert ours.items() >= megatron_defaults.EXTENSIONS.items()
 
 
 def test_the_derived_defaults_are_megatrons():
@@ -81,7 +121,7 @@ def test_check_accepts_exactly_the_layouts_that_megatron_builds(rig):
     def agree(overrides):
         plan = Plan.of(read_recipe("quickstart", overrides))
         refusals = [str(finding) for finding in check(plan) if finding.blocks]
-        (objection,) = policy.each(probes.megatrons_objection, plan.fields, plan.model, plan.layout)
+        (objection,) = policy.each(probes.megatrons_objection, PolicySpec.of(plan, None, None, frozenset()))
         assert bool(refusals) == bool(objection), (refusals, objection)
         outcomes.append(bool(refusals))
 

@@ -1,11 +1,13 @@
 """NeMo RL's own recipe files, and how ours compare with their namesakes."""
 
 import functools
+import re
 
 import pytest
 from omegaconf import OmegaConf
 
 from nemo_rl_moe.config.catalog import shipped_recipes
+from nemo_rl_moe.config.keys import key_at
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.models import source
 from nemo_rl_moe.plan.check import check
@@ -101,3 +103,44 @@ def test_a_key_where_nothing_reads_it_names_both_lines(configs):
 def test_other_algorithms_are_unsupported(configs, name):
     refused = findings(str(configs / f"{name}.yaml"), "policy.model_name=random:llama", level="unsupported")
     assert name in [finding.key for finding in refused]
+
+
+# Where each of NeMo RL's config types stands in a recipe. The rest lie inside sections that take any key.
+PLACES = {
+    "policy": ["PolicyConfig"],
+    "policy.sequence_packing": ["SequencePackingConfig"],
+    "policy.tokenizer": ["TokenizerConfig"],
+    "policy.router_replay": ["RouterReplayConfig"],
+    "policy.megatron_cfg": ["MegatronConfig"],
+    "policy.megatron_cfg.peft": ["MegatronPeftConfig"],
+    "policy.megatron_cfg.optimizer": ["MegatronOptimizerConfig"],
+    "policy.megatron_cfg.scheduler": ["MegatronSchedulerConfig"],
+    "policy.megatron_cfg.distributed_data_parallel_config": ["MegatronDDPConfig"],
+    "policy.generation": ["GenerationConfig", "VllmConfig", "MCoreGenerationConfig"],
+    "policy.generation.colocated": ["ColocationConfig"],
+    "policy.generation.mcore_generation_config": ["MCoreGenerationSpecificArgs", "MegatronConfig"],
+    "data": ["DataConfig", *(f"{name}EvalDataConfig" for name in ("AIME", "LocalMath", "MMAU", "DailyOmni", "MMLU"))],
+    "data.train": ["ResponseDatasetConfig", "PreferenceDatasetConfig"],
+    "cluster": ["ClusterConfig"],
+    "env.math": ["MathEnvConfig"],
+    "grpo": ["GRPOConfig"],
+    "grpo.reward_scaling": ["RewardScalingConfig"],
+    "grpo.reward_shaping": ["RewardShapingConfig"],
+    "grpo.adv_estimator": ["AdvEstimatorConfig"],
+    "loss_fn": ["ClippedPGLossConfig"],
+    "checkpointing": ["CheckpointingConfig"],
+    "logger": ["LoggerConfig", "GRPOLoggerConfig"],
+    "": ["MasterConfig"],
+}
+
+
+def test_every_key_of_its_config_types_is_classified(outside_data):
+    listed = re.findall(r"(?m)^(\w+): (.*)", (outside_data / "nemo-rl-config-keys.txt").read_text())
+    assert {kind for kinds in PLACES.values() for kind in kinds} <= {kind for kind, _ in listed}
+    paths = [
+        f"{place}.{name}".lstrip(".")
+        for place, kinds in PLACES.items()
+        for kind, names in listed
+        for name in names.split() * (kind in kinds)
+    ]
+    assert [path for path in paths if key_at(path) is None] == []

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 
 import pytest
 from typer.testing import CliRunner
@@ -43,34 +44,57 @@ def rehearse(monkeypatch, cluster, *arguments):
     return CliRunner().invoke(app, ["rehearse", *arguments], catch_exceptions=False)
 
 
-def test_a_performance_recipe_passes_and_says_what_it_did(rig, monkeypatch):
-    result = rehearse(monkeypatch, rig.cluster, "grpo-deepseek-v3-32n8g")
+def test_a_performance_recipe_passes_in_a_few_lines(rig, monkeypatch):
+    """With the task's own reward its first gradient was zero, and Adam then magnified rounding into a mismatch."""
+    result = rehearse(monkeypatch, rig.cluster, "grpo-qwen3-30ba3b-4n8g-40K")
     assert result.exit_code == 0, result.output
-    for part in (
-        "Kept:",
-        "moe_grouped_gemm=true",
-        "Shrunk:",
-        "num_layers: 61 -> 3",
-        "ok: 4 ranks (DP2 PP2 EP2)",
-        "NCCL",
-    ):
-        assert part in result.output
+    assert len(result.output.splitlines()) < 10
+    assert "alone differed" not in result.output
+    assert "NCCL" in result.output
 
 
-def test_a_planted_gradient_bug_fails_it(rig, monkeypatch):
-    """A scale error of 1% in the experts alone, which Adam hides from the loss and the samples."""
+class Planting:
+    """Calls a probe on the ranks of each run on several of them, or only of those with one seed."""
 
-    class Faulty:
-        def start(self, spec, _heed_memory):
-            ranks = rig.cluster.start(spec)
-            if spec.layout.ep > 1:
-                ranks.call(probes.scale_expert_gradients, [(1.01,)] * spec.layout.ranks)
-            return ranks
+    def __init__(self, cluster, probe, argument, seed=None):
+        self.cluster, self.probe, self.argument, self.seed = cluster, probe, argument, seed
 
-    result = rehearse(monkeypatch, Faulty(), "quickstart")
+    def start(self, spec, _heed_memory):
+        ranks = self.cluster.start(spec)
+        if spec.layout.ranks > 1 and self.seed in (None, spec.settings["grpo"]["seed"]):
+            ranks.call(self.probe, [(self.argument,)] * spec.layout.ranks)
+        return ranks
+
+
+@pytest.mark.parametrize(
+    ("probe", "argument", "sign"),
+    [
+        (probes.scale_expert_gradients, 1.001, r"worst tensor \S+e-03 \(\S+\.experts\."),
+        (probes.break_the_update, "rate", r"update 1\.0e-02 \("),
+        (probes.break_the_update, "norm", r"gradient norm \S+e-0[23]"),
+        (probes.break_the_update, "gather", r"update 1\.0e\+00 \("),
+    ],
+    ids=["the experts' gradients", "the rate", "the gradient norm", "weights that are not gathered"],
+)
+def test_a_planted_fault_fails_it(rig, monkeypatch, probe, argument, sign):
+    result = rehearse(monkeypatch, Planting(rig.cluster, probe, argument), "quickstart")
     assert result.exit_code == 1
     assert "MISMATCH: 2 ranks (DP2 EP2): tokens and rewards equal" in result.output
-    assert ".experts." in result.output
+    assert re.search(sign, result.output), result.output
+
+
+def test_a_difference_under_one_seed_alone_is_shown_and_passes(rig, monkeypatch):
+    result = rehearse(monkeypatch, Planting(rig.cluster, probes.scale_expert_gradients, 1.01, seed=42), "quickstart")
+    assert result.exit_code == 0
+    assert "with seeds 43 and 44" in result.output
+    assert "Seed 42 alone differed" in result.output
+
+
+def test_no_comparison_rests_on_a_zero_gradient(rig, monkeypatch):
+    result = rehearse(monkeypatch, rig.cluster, "quickstart", "policy.generation.top_k=1")
+    assert result.exit_code == 1
+    assert "Gradients are zero" in result.output
+    assert "ok:" not in result.output
 
 
 def test_it_keeps_the_moe_layers_switches(rig, monkeypatch):
@@ -81,7 +105,7 @@ def test_it_keeps_the_moe_layers_switches(rig, monkeypatch):
         moe_gradient_scale=True,
         moe_expert_precision="mxfp8",
     )
-    result = rehearse(monkeypatch, rig.cluster, "quickstart", "cluster.gpus_per_node=4", *switches)
+    result = rehearse(monkeypatch, rig.cluster, "quickstart", "cluster.gpus_per_node=4", *switches, "--verbose")
     assert result.exit_code == 0, result.output
-    for part in ("alltoall_2d", "moe_shard_expert_weights=true", "ok: 4 ranks (DP4 EP2) in emulated MXFP8"):
+    for part in ("Shrunk:", "alltoall_2d", "moe_shard_expert_weights=true", "ok: 4 ranks (DP4 EP2) in emulated MXFP8"):
         assert part in result.output

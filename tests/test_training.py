@@ -65,7 +65,7 @@ def test_steps_follow_torchs_adamw_with_clipping_the_kl_and_old_logprobs(rig, ti
     by_decay = [
         {"params": [p for p in model.parameters() if p.dim() == n], "weight_decay": 0.01 * (n - 1)} for n in (1, 2)
     ]
-    optimizer, rates = torch.optim.AdamW(by_decay, eps=1e-4), iter([2e-4, 6e-4, 1e-3, 1e-3])
+    optimizer, rates = torch.optim.AdamW(by_decay, eps=1e-4), iter([2e-4, 2e-4, 6e-4, 6e-4])
 
     def logprobs(network, group):
         return torch.cat([hf_logprobs(network, group.prompt.tolist(), c.tokens.tolist()) for c in group.completions])
@@ -77,9 +77,8 @@ def test_steps_follow_torchs_adamw_with_clipping_the_kl_and_old_logprobs(rig, ti
             advantage = torch.tensor(np.repeat(group.advantages, [len(c.tokens) for c in group.completions]))
             ratio, gap = (logp - old).exp(), logprobs(base, group).detach() - logp
             optimizer.zero_grad()
-            (
-                torch.max(-advantage * ratio, -advantage * ratio.clamp(0.8, 1.2)) + 0.05 * (gap.exp() - 1 - gap)
-            ).mean().backward()
+            kl = (logp - logp.detach()).exp() * (gap.exp() - 1 - gap)
+            (torch.max(-advantage * ratio, -advantage * ratio.clamp(0.8, 1.2)) + 0.05 * kl).mean().backward()
             norms.append(float(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)))
             optimizer.param_groups[0]["lr"] = optimizer.param_groups[1]["lr"] = next(rates)
             optimizer.step()
@@ -92,6 +91,35 @@ def test_steps_follow_torchs_adamw_with_clipping_the_kl_and_old_logprobs(rig, ti
 def test_the_schedule_decays_over_the_run(rig):
     metrics = rig.trace(*cfg(scheduler__lr_decay_style="linear", optimizer__min_lr=1e-4)).metrics
     assert [step["train/lr"] for step in metrics] == pytest.approx([1e-3, 7e-4, 4e-4])
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [
+        ({"lr_warmup_iters": 8}, [0, 1 / 8, 2 / 8]),
+        ({"lr_decay_style": "linear"}, [1, 2 / 3, 1 / 3]),
+        ({"lr_warmup_iters": 8, "tick": "optimizer_step"}, [1 / 8, 4 / 8, 7 / 8]),  # each the mean of three
+        ({"lr_decay_style": "linear", "tick": "optimizer_step"}, [8 / 9, 5 / 9, 2 / 9]),
+    ],
+)
+def test_the_schedule_ticks_once_a_rollout_unless_told_otherwise(rig, schedule, rates):
+    metrics = rig.trace("policy.train_global_batch_size=5", *cfg(scheduler=schedule)).metrics
+    assert [step["train/lr"] / 1e-3 for step in metrics] == pytest.approx(rates)
+
+
+def test_k1_keeps_the_policy_near_the_reference(rig):
+    learning = ["grpo.max_num_steps=25", "grpo.num_prompts_per_step=8", "grpo.num_generations_per_prompt=8"]
+    learning += [
+        "policy.sequence_packing=null",
+        "policy.train_micro_batch_size=64",
+        "policy.generation.max_new_tokens=3",
+    ]
+
+    def late_kl(penalty):
+        stated = ["loss_fn.reference_policy_kl_type=k1", f"loss_fn.reference_policy_kl_penalty={penalty}"]
+        return np.mean([step["train/kl"] for step in rig.trace(*learning, *stated).metrics[-10:]])
+
+    assert late_kl(1) < late_kl(1e-9) / 3
 
 
 @pytest.mark.parametrize("frozen", [True, False])

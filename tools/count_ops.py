@@ -20,8 +20,7 @@ from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.plan.check import require_runnable
 from nemo_rl_moe.plan.plan import Plan
-from nemo_rl_moe.plan.spec import PolicySpec
-from nemo_rl_moe.plan.switches import in_force
+from nemo_rl_moe.plan.spec import PolicySpec, Schedule
 from nemo_rl_moe.policy.packing import share_step
 from nemo_rl_moe.prepare import model_folder
 from nemo_rl_moe.worker import Seat, Worker
@@ -48,17 +47,7 @@ def narrow_spec(name: str, overrides: list[str]) -> PolicySpec:
     optional = {"moe_intermediate_size": mlp, "q_lora_rank": 16}
     widths |= {key: width for key, width in optional.items() if plan.source.config.get(key)}
     plan = Plan.of(recipe.with_overrides([f"policy.hf_config_overrides={json.dumps(widths)}"]), folder)
-    return PolicySpec(
-        plan.settings,
-        in_force(plan.fields, plan.layout),
-        plan.model,
-        plan.layout,
-        largest_stage=max(plan.stages),
-        weights=None,
-        optimizer_steps=10,
-        longest_completion=1,
-        stop_tokens=frozenset(),
-    )
+    return replace(PolicySpec.of(plan, None, Schedule("rollout", 10), frozenset()), longest_completion=1)
 
 
 def generate(worker: Worker, tokens: int) -> None:

@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
 from nemo_rl_moe.config.catalog import shipped_recipes
 from nemo_rl_moe.config.keys import Key, all_keys, keys_of
@@ -20,6 +20,8 @@ _KEYS_HEADER = """# Recipe keys
 Generated from `nemo_rl_moe/config/schema/` by `make generated`. Any other key is refused.
 A default of *backend* means that an absent key keeps the model family's value, or else Megatron-Core's;
 `explain` shows which. `data.validation` and `data.default` take the keys of `data.train`.
+`policy.generation.mcore_generation_config` may [restate](nemo-rl.md#the-generation-engine) any key of
+`policy.megatron_cfg`.
 """
 
 
@@ -31,18 +33,12 @@ def backend_snapshot() -> str:
     )
 
 
-def _choices(annotation: Any) -> Iterator[Any]:
-    if get_origin(annotation) is Literal:
-        yield from get_args(annotation)
-    else:
-        for argument in get_args(annotation):
-            yield from _choices(argument)
-
-
 def _meaning(key: Key, mark: Honoured) -> str:
-    choices = [f"`{show(choice)}`" for choice in _choices(key.annotation) if choice not in mark.refuses]
-    refused = f" Refused: {', '.join(f'`{show(value)}`' for value in mark.refuses)}." if mark.refuses else ""
-    return mark.doc + (f" Values: {', '.join(choices)}." if choices else "") + refused
+    def listed(title: str, values: Iterable[Any]) -> str:
+        return f" {title}: {', '.join(f'`{show(value)}`' for value in values)}." if values else ""
+
+    replaced = "".join(f" `{theirs}` runs as `{ours}`, with a warning." for theirs, ours in mark.replaces.items())
+    return mark.doc + listed("Values", key.choices) + replaced + listed("Refused", mark.refuses)
 
 
 def key_reference() -> str:

@@ -49,10 +49,8 @@ def policy_loss(
         "clip_fraction": ratio != clipped,
     }
     if tokens.reference is not None:
-        per_token["kl"] = kl = _kl(tokens.reference - uncut, cfg)
-        if cfg["use_on_policy_kl_approximation"]:
-            kl = kl * (uncut.detach() - tokens.rollout).exp()
-        losses = losses + cfg["reference_policy_kl_penalty"] * kl
+        penalty, per_token["kl"] = _kl(uncut, tokens.reference, tokens.rollout, cfg)
+        losses = losses + cfg["reference_policy_kl_penalty"] * penalty
     if cfg["token_level_loss"]:
         loss = losses.sum() / totals.loss_tokens
     else:
@@ -87,11 +85,23 @@ def _importance_weights(drift: Tensor, tokens: LossTokens, cfg: LossConfig) -> T
     return weights * ((low <= judged) & (judged <= high))
 
 
-def _kl(log_ratio: Tensor, cfg: LossConfig) -> Tensor:
+def _kl(logp: Tensor, reference: Tensor, rollout: Tensor, cfg: LossConfig) -> tuple[Tensor, Tensor]:
+    """Each token's KL term for the loss, and its unweighted estimate for the metrics.
+
+    The tokens were sampled from the policy, so the KL also depends on the weights through how likely each token is.
+    The weight carries that part of the gradient. Without it, k1's expected gradient is zero.
+    """
+    log_ratio = reference - logp
     d = _within(log_ratio, cfg["kl_input_clamp_value"])
     kind = cfg["reference_policy_kl_type"]
-    kl = -d if kind == "k1" else d.square() / 2 if kind == "k2" else d.expm1() - d
-    return _within(kl, cfg["kl_output_clamp_value"])
+    estimate = -d if kind == "k1" else d.square() / 2 if kind == "k2" else d.expm1() - d
+
+    log_weight = logp - (rollout if cfg["use_on_policy_kl_approximation"] else logp.detach())
+    log_weight = torch.where(d == log_ratio, log_weight, log_weight.detach())
+    # Masked before exp, whose gradient at an overflow would be NaN.
+    weight = log_weight.masked_fill(~log_weight.detach().exp().isfinite(), -torch.inf).exp()
+    bound = cfg["kl_output_clamp_value"]
+    return _within(weight * estimate, bound), _within(estimate, bound)
 
 
 def _within(values: Tensor, bound: float | None) -> Tensor:

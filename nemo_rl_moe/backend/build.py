@@ -1,14 +1,12 @@
 """Build Megatron's GPTModel for one rank."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
-from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
@@ -31,7 +29,6 @@ from nemo_rl_moe.backend.router import Router
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.modules import is_moe_layer
 from nemo_rl_moe.moe.experts import RaggedExperts
-from nemo_rl_moe.plan.megatron_defaults import EXTENSIONS
 
 _MLP = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
 
@@ -41,28 +38,6 @@ class HeadlessGPT(GPTModel):
 
     def _postprocess(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
         return hidden_states
-
-
-def transformer_config(fields: Mapping[str, Any], device: torch.device) -> Any:
-    """The recipe's values go in before `__post_init__`, which derives other fields from them."""
-    values = {name: value for name, value in fields.items() if "." not in name}
-    # Megatron's layer knows only its own dispatchers, so it is built with one, which `fit_dispatchers` replaces.
-    values["moe_token_dispatcher_type"] = values["moe_token_dispatcher_type"].removesuffix("_2d")
-    extensions = {name: values.pop(name) for name in EXTENSIONS}
-    values["params_dtype"] = values["pipeline_dtype"] = getattr(torch, values["params_dtype"])
-    config = (MLATransformerConfig if values["multi_latent_attention"] else TransformerConfig)(
-        **values,
-        activation_func=F.silu,
-        transformer_impl="local",
-        perform_initialization=False,  # weights are read or drawn by name
-        use_cpu_initialization=device.type == "cpu",
-        calculate_per_token_loss=True,  # stops DDP and the schedule from scaling: our loss divides by global totals
-    )
-    # Set afterwards, since Megatron refuses it with the allgather dispatcher. That only needs equal lengths across
-    # ranks, which packing and generation provide.
-    config.variable_seq_lengths = True
-    vars(config).update(extensions)
-    return config
 
 
 def moe_spec(config: Any) -> Any:

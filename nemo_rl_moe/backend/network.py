@@ -11,7 +11,8 @@ from torch import Tensor
 
 from nemo_rl_moe.backend import cpu_tuning, shards
 from nemo_rl_moe.backend.attention import Attend, AttentionPlan
-from nemo_rl_moe.backend.build import build_gpt, transformer_config
+from nemo_rl_moe.backend.build import build_gpt
+from nemo_rl_moe.backend.config import transformer_config
 from nemo_rl_moe.backend.lora import Adapter
 from nemo_rl_moe.backend.moe import fit_dispatchers, shard_experts
 from nemo_rl_moe.backend.rope import Rope
@@ -25,7 +26,7 @@ from nemo_rl_moe.plan.spec import PolicySpec
 class Network:
     def __init__(self, spec: PolicySpec, device: torch.device) -> None:
         self.spec, self.device = spec, device
-        self.config = config = transformer_config(spec.fields, device)
+        self.config = config = transformer_config(spec, device)
         self.gpt = build_gpt(config, spec.model, spec.settings["policy"]["max_total_sequence_length"]).to(device)
         self.tp_rank = parallel_state.get_tensor_model_parallel_rank()
         self.layers = [layer.layer_number - 1 for layer in self.gpt.decoder.layers]
@@ -39,7 +40,8 @@ class Network:
         self.adapters = self._add_adapters()
         self.holdings = list(shards.holdings(self.gpt, spec.model))
         self.moe_layers = [layer.mlp for layer in self.gpt.decoder.layers if layer.is_moe_layer]
-        fit_dispatchers(self.moe_layers, config, spec.fields["moe_token_dispatcher_type"], spec.layout)
+        dispatcher = "alltoall_2d" if config.moe_alltoall_2d else config.moe_token_dispatcher_type
+        fit_dispatchers(self.moe_layers, config, dispatcher, spec.layout)
         self.sharded: list[ShardedExperts] = []
         if config.moe_shard_expert_weights:
             in_float32 = spec.fields["ddp.grad_reduce_in_fp32"]

@@ -1,7 +1,7 @@
 """Megatron's DDP, optimizer and learning-rate schedule around a network."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,12 +17,9 @@ from nemo_rl_moe.backend import compat, groups
 from nemo_rl_moe.backend.network import Network
 from nemo_rl_moe.backend.offload import HOST, offload_moments
 from nemo_rl_moe.batch import Shard
+from nemo_rl_moe.config.apply import ddp_arguments, optimizer_arguments
 from nemo_rl_moe.plan.layout import Layout
 from nemo_rl_moe.plan.spec import PolicySpec
-
-
-def _section(fields: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    return {name.removeprefix(prefix): value for name, value in fields.items() if name.startswith(prefix)}
 
 
 def _without_expert_copies(layout: Layout) -> Any:
@@ -44,19 +41,18 @@ class Master:
 
 class Optimization:
     def __init__(self, network: Network) -> None:
-        self.network, config, fields = network, network.config, network.spec.fields
-        sharded = fields["optimizer.use_distributed_optimizer"]
-        ddp_config = DistributedDataParallelConfig(**_section(fields, "ddp."), use_distributed_optimizer=sharded)
+        self.network, config, policy = network, network.config, network.spec.stated
+        self.config = OptimizerConfig(**optimizer_arguments(policy), bf16=config.bf16, params_dtype=config.params_dtype)
+        sharded = self.config.use_distributed_optimizer
+        ddp_config = DistributedDataParallelConfig(**ddp_arguments(policy), use_distributed_optimizer=sharded)
         process_groups = _without_expert_copies(network.spec.layout) if config.moe_shard_expert_weights else None
         self.ddp = DistributedDataParallel(config, ddp_config, network.gpt, pg_collection=process_groups)
-        self.config = OptimizerConfig(
-            **_section(fields, "optimizer."), bf16=config.bf16, params_dtype=config.params_dtype
-        )
         self.optimizer = get_megatron_optimizer(
             self.config, [self.ddp], use_gloo_process_groups=False, pg_collection=process_groups
         )
         self.schedule = _schedule(self.optimizer, network.spec)
-        self.updates, self.offloaded = 0, set[Tensor]()
+        self.steps, self.updates = 0, 0  # optimizer steps, and those of them that were not skipped
+        self.offloaded = set[Tensor]()
         stated = network.spec.settings["policy"]["megatron_cfg"]["optimizer"]
         for inner in self._inner_optimizers():
             for group in inner.param_groups if isinstance(inner, torch.optim.Adam) else ():
@@ -93,8 +89,14 @@ class Optimization:
             self.optimizer.step_with_ready_grads()
             self.updates += 1
         self.optimizer.zero_grad()  # or the float32 copies of bfloat16 gradients would last through generation
-        self.schedule.step(1)
+        self.steps += 1
+        if self.network.spec.schedule.tick == "optimizer_step":
+            self.schedule.step(1)
         return norm, not math.isfinite(norm)
+
+    def end_rollout(self) -> None:
+        if self.network.spec.schedule.tick == "rollout":
+            self.schedule.step(1)
 
     def gradients(self) -> list[Shard]:
         """Between the backward pass and `step`. A sharded optimizer's ranks each hold only a range of the sum."""
@@ -114,10 +116,10 @@ class Optimization:
                 return Master(first, values, part.optimizer.state[values])
         return None
 
-    def resume_at(self, schedule_steps: int, updates: int) -> None:
+    def resume_at(self, rollouts: int, steps: int, updates: int) -> None:
         """After the state has been filled in."""
-        self.schedule.step(schedule_steps)
-        self.updates = updates
+        self.schedule.step(rollouts if self.network.spec.schedule.tick == "rollout" else steps)
+        self.steps, self.updates = steps, updates
         for inner in self._inner_optimizers():
             # torch's Adam counts steps by parameter; Apex's and Transformer Engine's, which Megatron prefers, by group.
             if isinstance(inner, torch.optim.Adam):
@@ -168,10 +170,10 @@ def _schedule(optimizer: Any, spec: PolicySpec) -> Any:
         max_lr=lr,
         min_lr=min(fields["optimizer.min_lr"] or 0.0, lr),
         lr_warmup_steps=warmup,
-        lr_decay_steps=max(stated["lr_decay_iters"] or spec.optimizer_steps, warmup + 1),
+        lr_decay_steps=max(stated["lr_decay_iters"] or spec.schedule.length, warmup + 1),
         lr_decay_style=stated["lr_decay_style"],
         start_wd=start_decay,
         end_wd=end_decay,
-        wd_incr_steps=spec.optimizer_steps,
+        wd_incr_steps=spec.schedule.length,
         wd_incr_style=stated["weight_decay_incr_style"],
     )

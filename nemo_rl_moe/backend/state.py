@@ -115,4 +115,4 @@ def restore(built: Optimization, checkpoint: Checkpoint) -> None:
                 fill(holding, _Run(kind, master.first, master.state[kind]))
     if built.config.use_distributed_optimizer:
         built.ddp.start_param_sync()
-    built.resume_at(manifest.schedule_steps, manifest.updates if kinds else 0)
+    built.resume_at(manifest.step, manifest.schedule_steps, manifest.updates if kinds else 0)

@@ -6,7 +6,7 @@ from nemo_rl_moe.cli.common import AsJson, Overrides, RecipeName, findings_docum
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.errors import inert
 from nemo_rl_moe.plan import check as rules
-from nemo_rl_moe.plan.plan import Plan
+from nemo_rl_moe.plan.plan import NEED_THE_SHAPE, Plan
 
 Notes = Annotated[bool, typer.Option("--notes", help="List the keys that have no effect.")]
 
@@ -17,13 +17,19 @@ def check(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = Fal
         plan = Plan.of(read_recipe(recipe, overrides or ()))
         findings = rules.check(plan)
     blocking = sum(finding.blocks for finding in findings)
+    unchecked = [] if plan.source else list(NEED_THE_SHAPE)
     if as_json:
-        print_json(findings_document(findings))
+        print_json(findings_document(findings) | ({"unchecked": unchecked} if unchecked else {}))
     else:
         listed = [finding for finding in findings if notes or finding.level != "note"]
         for finding in listed:
             print(inert(f"{finding.level}: {finding}"))
         if folded := len(findings) - len(listed):
             print(f"note: {folded} stated key{'s have' if folded > 1 else ' has'} no effect here; --notes lists them.")
-        print(f"{recipe} cannot run: {blocking} to fix." if blocking else f"{recipe} can run on {plan.layout}.")
+        if blocking:
+            print(f"{recipe} cannot run: {blocking} to fix.")
+        elif unchecked:
+            print(f"{recipe} is only partly checked. These need the model's shape: {'; '.join(unchecked)}.")
+        else:
+            print(f"{recipe} can run on {plan.layout}.")
     raise typer.Exit(2 if blocking else 0)

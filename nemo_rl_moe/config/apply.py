@@ -1,39 +1,45 @@
 """Write a recipe onto backend configurations. A step writes what is stated and nothing else."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from nemo_rl_moe.config.keys import keys_of
-from nemo_rl_moe.config.schema.marks import Backend
+from nemo_rl_moe.config.schema.marks import Backend, SwitchedOff
 from nemo_rl_moe.config.schema.megatron import DDPConfig, MegatronConfig, OptimizerConfig
 from nemo_rl_moe.config.schema.policy import PolicyConfig
 from nemo_rl_moe.errors import RecipeError
 
 _CFG = "policy.megatron_cfg"
+SWITCHED_OFF = tuple(name for name, key in keys_of(MegatronConfig).items() if isinstance(key.mark, SwitchedOff))
 
 
 class Write(NamedTuple):
     field: str
     value: Any
     key: str  # the recipe key that asks for it
+    target_may_lack: bool = False
 
 
 def _apply_moe_config(model_cfg: Any, config: PolicyConfig) -> None:
     """Set each MoE key that `config["megatron_cfg"]` states on `model_cfg`, and touch nothing else.
 
     A null is passed on where Megatron's field takes None, and is otherwise the same as an absent key.
-    Raises RecipeError, before writing anything, where `model_cfg` lacks a stated field.
+    Raises RecipeError, before writing anything, where `model_cfg` lacks a stated field that it must have.
     """
     _write(model_cfg, _moe_writes(config))
 
 
 def _write(target: Any, writes: Iterable[Write]) -> None:
     writes = list(writes)
-    for field, _, key in writes:
-        if not hasattr(target, field):
+    lacking = [write for write in writes if not hasattr(target, write.field)]
+    for field, _, key, target_may_lack in lacking:
+        if not target_may_lack:
             raise RecipeError.at("", f"{key} is stated, and {type(target).__name__} has no field {field}.", key)
-    for field, value, _ in writes:
-        setattr(target, field, value)
+    for write in writes:
+        # A target with slots, or a validated one, takes no new attribute.
+        with contextlib.suppress(AttributeError, ValueError) if write in lacking else contextlib.nullcontext():
+            setattr(target, write.field, write.value)
 
 
 def _same_name(stated: Mapping[str, Any] | None, section: type, step: str, prefix: str) -> Iterator[Write]:
@@ -41,7 +47,7 @@ def _same_name(stated: Mapping[str, Any] | None, section: type, step: str, prefi
         if not (isinstance(key.mark, Backend) and key.mark.step == step and stated and name in stated):
             continue
         if stated[name] is not None or key.mark.takes_none:
-            yield Write(name, stated[name], f"{prefix}.{name}")
+            yield Write(name, stated[name], f"{prefix}.{name}", key.mark.target_may_lack)
 
 
 def _megatron(config: PolicyConfig) -> MegatronConfig:
@@ -49,7 +55,11 @@ def _megatron(config: PolicyConfig) -> MegatronConfig:
 
 
 def _moe_writes(config: PolicyConfig) -> Iterator[Write]:
-    return _same_name(_megatron(config), MegatronConfig, "moe", _CFG)
+    stated = _megatron(config)
+    yield from _same_name(stated, MegatronConfig, "moe", _CFG)
+    for name in SWITCHED_OFF:
+        if (value := stated.get(name)) is not None:
+            yield Write(name, value, f"{_CFG}.{name}", target_may_lack=True)
 
 
 def _parallel_writes(config: PolicyConfig) -> Iterator[Write]:
@@ -87,18 +97,27 @@ def _ddp_writes(config: PolicyConfig) -> Iterator[Write]:
     return _same_name(_megatron(config).get("distributed_data_parallel_config"), DDPConfig, "ddp", f"{_CFG}.{name}")
 
 
-def apply_policy(model_cfg: Any, optimizer_cfg: Any, ddp_cfg: Any, config: PolicyConfig) -> dict[str, str]:
-    """Run every step. Returns the recipe key behind each field, with `optimizer.` and `ddp.` before theirs."""
+_OTHER_MODEL_STEPS = (_parallel_writes, _precision_writes, _recompute_writes)
+
+
+def apply_to_model(model_cfg: Any, config: PolicyConfig) -> None:
+    """Run every step that writes on a TransformerConfig."""
     _apply_moe_config(model_cfg, config)
-    keys = {write.field: write.key for write in _moe_writes(config)}
-    steps: list[tuple[str, Any, Callable[[PolicyConfig], Iterator[Write]]]] = [
-        ("", model_cfg, _parallel_writes),
-        ("", model_cfg, _precision_writes),
-        ("", model_cfg, _recompute_writes),
-        ("optimizer.", optimizer_cfg, _optimizer_writes),
-        ("ddp.", ddp_cfg, _ddp_writes),
-    ]
-    for prefix, target, step in steps:
-        _write(target, step(config))
-        keys |= {prefix + write.field: write.key for write in step(config)}
-    return keys
+    for step in _OTHER_MODEL_STEPS:
+        _write(model_cfg, step(config))
+
+
+def optimizer_arguments(config: PolicyConfig) -> dict[str, Any]:
+    """What is stated of Megatron's OptimizerConfig."""
+    return {write.field: write.value for write in _optimizer_writes(config)}
+
+
+def ddp_arguments(config: PolicyConfig) -> dict[str, Any]:
+    """What is stated of Megatron's DistributedDataParallelConfig."""
+    return {write.field: write.value for write in _ddp_writes(config)}
+
+
+def keys_by_field(config: PolicyConfig) -> dict[str, str]:
+    """The recipe key behind each stated field, with `optimizer.` and `ddp.` before theirs."""
+    steps = {"": (_moe_writes, *_OTHER_MODEL_STEPS), "optimizer.": (_optimizer_writes,), "ddp.": (_ddp_writes,)}
+    return {prefix + write.field: write.key for prefix in steps for step in steps[prefix] for write in step(config)}

@@ -2,14 +2,18 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import Annotated, Any, cast, get_args, get_origin
+from typing import Annotated, Any, Literal, cast, get_args, get_origin
 
 from typing_extensions import get_type_hints, is_typeddict
 
-from nemo_rl_moe.config.schema.marks import UNSET, Honoured, Mark
+from nemo_rl_moe.config.schema.marks import UNSET, Honoured, Mark, Restated
+from nemo_rl_moe.config.schema.megatron import MegatronConfig
+from nemo_rl_moe.config.schema.policy import EngineConfig
 from nemo_rl_moe.config.schema.run import Recipe
+
+_RESTATED = Restated("generation runs on the policy's own model, as policy.megatron_cfg builds it")
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,20 @@ class Key:
     def default(self) -> Any:
         return self.mark.default if isinstance(self.mark, Honoured) else UNSET
 
+    @property
+    def choices(self) -> list[Any]:
+        """The values that run, of a key that takes one of a few."""
+        excluded = (*self.mark.refuses, *self.mark.replaces) if isinstance(self.mark, Honoured) else ()
+        return [choice for choice in _literals(self.annotation) if choice not in excluded]
+
+
+def _literals(annotation: Any) -> Iterator[Any]:
+    if get_origin(annotation) is Literal:
+        yield from get_args(annotation)
+    else:
+        for argument in get_args(annotation):
+            yield from _literals(argument)
+
 
 @cache
 def keys_of(section: type = Recipe) -> Mapping[str, Key]:
@@ -38,14 +56,28 @@ def keys_of(section: type = Recipe) -> Mapping[str, Key]:
         options = (annotation, *get_args(annotation))
         inner = [kind for option in options for kind in (option, *get_args(option)) if is_typeddict(kind)]
         keys[name] = Key(annotation, mark, keys_of(inner[0]) if inner else {})
+        if section is EngineConfig and name in keys_of(MegatronConfig):
+            keys[name] = replace(keys[name], mark=_RESTATED)
     return keys
 
 
+def key_at(path: str) -> Key | None:
+    """The key that a dotted name stands for, also inside a list or as one of its items."""
+    key, keys = None, keys_of()
+    for name in path.split("."):
+        if not name.isdigit():
+            if (key := keys.get(name)) is None:
+                return None
+            keys = key.children
+    return key
+
+
 def all_keys(keys: Mapping[str, Key] | None = None, prefix: str = "") -> Iterator[tuple[str, Key]]:
-    """Every key by its dotted name, a section before what it holds."""
+    """Every key by its dotted name, a section before what it holds. Restated keys come once."""
     for name, key in (keys_of() if keys is None else keys).items():
-        yield prefix + name, key
-        yield from all_keys(key.children, f"{prefix}{name}.")
+        if not isinstance(key.mark, Restated):
+            yield prefix + name, key
+            yield from all_keys(key.children, f"{prefix}{name}.")
 
 
 def with_defaults(recipe: Recipe) -> Recipe:

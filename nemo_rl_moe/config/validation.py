@@ -6,8 +6,9 @@ from functools import cache
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
 
-from nemo_rl_moe.config.keys import Key, all_keys, keys_of, leaves, lookup
+from nemo_rl_moe.config.keys import Key, all_keys, key_at, keys_of, leaves, lookup
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.errors import did_you_mean
 
@@ -71,11 +72,20 @@ def _type_problems(error: ValidationError, values: dict[str, Any]) -> dict[str, 
             if lookup(values, ".".join([*path, part]), ...) is not ...:
                 path.append(part)
         key, value = ".".join(path), lookup(values, ".".join(path))
-        wanted = detail["msg"].replace("Input should be", "it must be").replace("valid dictionary", "section of keys")
+        wanted = expectation(detail, key_at(key))
         shown = "" if isinstance(value, dict | list) else f" = {show(value)[:80]}"
-        problems.setdefault(key, f"{key}{shown} is refused: {wanted[0].lower()}{wanted[1:]}.")
+        problems.setdefault(key, f"{key}{shown} is refused: {wanted}.")
     # A union reports each branch; the deepest complaint is the useful one.
     return {key: text for key, text in problems.items() if not any(k.startswith(key + ".") for k in problems)}
+
+
+def expectation(detail: ErrorDetails, key: Key | None) -> str:
+    """What pydantic wanted, as a clause. Of a key's choices, it names only those that run."""
+    if detail["type"] == "literal_error" and key and key.choices:
+        *others, last = map(show, key.choices)
+        return f"it must be {', '.join(others)} or {last}" if others else f"it must be {last}"
+    wanted = detail["msg"].replace("Input should be", "it must be").replace("valid dictionary", "section of keys")
+    return wanted[0].lower() + wanted[1:]
 
 
 def show(value: Any) -> str:

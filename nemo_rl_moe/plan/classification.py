@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from nemo_rl_moe.config.keys import Key, keys_of, leaves
-from nemo_rl_moe.config.schema.marks import Honoured, NoEffect, Unsupported
+from nemo_rl_moe.config.keys import Key, keys_of, leaves, lookup
+from nemo_rl_moe.config.schema.marks import Backend, Honoured, NoEffect, Restated, Unsupported
 from nemo_rl_moe.config.schema.megatron import MegatronConfig
 from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.errors import Finding, Level
@@ -12,6 +12,14 @@ from nemo_rl_moe.plan.effective import CFG
 from nemo_rl_moe.plan.plan import Plan
 
 _REPORTED_WITH_THE_DATA = ("data.dataset_name", "data.prompt_file", "data.system_prompt_file")
+# With another value of one of these, the engine would sample from another model than the one that trains.
+DEFINE_THE_MODEL = (
+    "moe_router_num_groups",
+    "moe_router_group_topk",
+    "moe_router_enable_expert_bias",
+    "moe_expert_precision",
+    "model_overrides",
+)
 _SWITCHED_SECTIONS = (
     f"{CFG}.peft",
     "grpo.reward_scaling",
@@ -152,6 +160,8 @@ def _walk(plan: Plan, stated: Any, keys: Mapping[str, Key], prefix: str, idle: d
             continue
         if disabled and name != "enabled":
             yield no_effect(path, f"{prefix}enabled is false")
+        elif isinstance(mark, Restated):
+            yield _restated(plan, path, name, value, mark)
         elif isinstance(mark, NoEffect):
             yield no_effect(path, mark.reason, "warning" if mark.loud and _is_on(value) else "note")
         elif isinstance(mark, Unsupported):
@@ -160,8 +170,31 @@ def _walk(plan: Plan, stated: Any, keys: Mapping[str, Key], prefix: str, idle: d
             yield plan.at(path, f"is unsupported. {mark.refuses[value]}", "unsupported")
         elif path in idle:
             yield no_effect(path, idle[path])
+        elif isinstance(mark, Honoured) and mark.replaces and value in mark.replaces:
+            yield plan.at(path, f"is not built, so {mark.replaces[value]} runs. The numbers are the same.", "warning")
         elif keys[name].children:
             yield from _walk(plan, value, keys[name].children, f"{path}.", idle)
+
+
+def _restated(plan: Plan, path: str, name: str, value: Any, mark: Restated) -> Finding:
+    """A warning where the engine is asked for something else than the policy has, and a refusal where that matters."""
+    original = keys_of(MegatronConfig)[name].mark
+    if isinstance(original, Unsupported) and _is_on(value, original.off):
+        return _unsupported(plan, path, value, original)
+    in_training = plan.fields[name] if isinstance(original, Backend) else plan.get(f"{CFG}.{name}")
+    if isinstance(value, dict):
+        same = all(item in (None, lookup(in_training, key)) for key, item in leaves(value))
+    else:
+        same = value == in_training or not (value or in_training)
+    if same or isinstance(original, NoEffect | Unsupported):
+        return plan.recipe.finding("note", path, f"{path} has no effect: {mark.reason}.")
+    if name in DEFINE_THE_MODEL:
+        advice = f"Remove it, or give {CFG}.{name} the same value."
+        return plan.recipe.finding(
+            "unsupported", path, f"{path} differs from the policy's, and {mark.reason}. {advice}"
+        )
+    used = "" if isinstance(value, dict) else f", with {name} = {show(in_training)}"
+    return plan.recipe.finding("warning", path, f"{path} has no effect: {mark.reason}{used}.")
 
 
 def _unsupported(plan: Plan, path: str, value: Any, mark: Unsupported) -> Finding:

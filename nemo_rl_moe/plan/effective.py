@@ -1,4 +1,8 @@
-"""Each backend field's effective value: Megatron's default, the family's, then what the recipe states."""
+"""Each backend field's effective value: Megatron's default, the family's, then what the recipe states.
+
+The ranks' own steps run here on a copy of Megatron's defaults, so that no torch is needed. Each rank holds the real
+configuration to the result.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,12 +11,13 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
-from nemo_rl_moe.config.apply import apply_policy
+from nemo_rl_moe.config.apply import SWITCHED_OFF, apply_to_model, ddp_arguments, keys_by_field, optimizer_arguments
 from nemo_rl_moe.config.keys import keys_of, lookup
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.merging import COMMAND_LINE
 from nemo_rl_moe.config.schema.marks import Backend, Flag, Positive, Size
 from nemo_rl_moe.config.schema.megatron import MegatronConfig
+from nemo_rl_moe.config.validation import expectation
 from nemo_rl_moe.errors import Finding, did_you_mean
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.plan import megatron_defaults as defaults
@@ -32,8 +37,6 @@ OVERRIDABLE: dict[str, Any] = {
     "moe_router_pre_softmax": Flag,
     "moe_router_score_function": Literal["softmax", "sigmoid"],
     "moe_router_topk_scaling_factor": Positive | None,
-    "moe_router_num_groups": Size | None,
-    "moe_router_group_topk": Size | None,
     "recompute_method": Literal["uniform", "block"],
     "recompute_num_layers": Size,
 }
@@ -69,13 +72,17 @@ def effective_backend(recipe: LoadedRecipe, model: Model | None) -> tuple[dict[s
     family = model.fields if model else {}
     for name, value in family.items():
         put(name, value, "model", f"the {model and model.family} family")
-    targets = {prefix: SimpleNamespace(**table) for prefix, table in tables.items()}
-    vars(targets[""]).update(family)
-    written = apply_policy(targets[""], targets["optimizer."], targets["ddp."], recipe.values.get("policy") or {})
-    for prefix, target in targets.items():
+    policy = recipe.values.get("policy") or {}
+    written, model_cfg = keys_by_field(policy), SimpleNamespace(**tables[""] | dict(family))
+    apply_to_model(model_cfg, policy)
+    applied = {"": vars(model_cfg), "optimizer.": optimizer_arguments(policy), "ddp.": ddp_arguments(policy)}
+    for prefix, values in applied.items():
         # The objects are what counts, so a step that wrote more than was stated shows in `explain` and the snapshot.
-        for field, value in vars(target).items():
-            if key := written.get(name := prefix + field):
+        for field, value in values.items():
+            name = prefix + field
+            if name in SWITCHED_OFF:
+                continue
+            if key := written.get(name):
                 put_stated(name, value, _behind(recipe, key))
             elif value != settings[name].value:
                 put(name, value, "recipe", "an apply step, though no key states it")
@@ -119,7 +126,8 @@ def _model_overrides(recipe: LoadedRecipe, written: dict[str, str]) -> Iterator[
                 value = TypeAdapter(kind).validate_python(value, strict=True)
             except ValidationError as error:
                 if value is not None:
-                    message = f"{key} = {value} is refused. {error.errors()[0]['msg']}."
+                    wanted = expectation(error.errors()[0], own_keys.get(name))
+                    message = f"{key} = {value} is refused: {wanted}."
                     yield name, recipe.finding("error", key, message)
                 continue
             mark = own_keys[name].mark if name in own_keys else None

@@ -1,10 +1,9 @@
-"""Megatron-Core's defaults for every field that a recipe or a family sets. A test holds them to the library."""
+"""Megatron-Core's defaults for every field that a recipe or a family sets. A test holds them to both versions."""
 
-import contextlib
 from importlib import metadata
 from typing import Any
 
-TRANSFORMER: dict[str, Any] = {
+_TRANSFORMER_0_16: dict[str, Any] = {
     "tensor_model_parallel_size": 1,
     "pipeline_model_parallel_size": 1,
     "context_parallel_size": 1,
@@ -53,11 +52,20 @@ TRANSFORMER: dict[str, Any] = {
     "moe_z_loss_coeff": None,
     "moe_router_enable_expert_bias": False,
     "moe_router_bias_update_rate": 1e-3,
+    "moe_per_layer_logging": False,
 }
 
-with contextlib.suppress(metadata.PackageNotFoundError):  # recipes can be checked without it
-    if not metadata.version("megatron-core").startswith("0.16."):
-        TRANSFORMER |= {"moe_grouped_gemm": True, "moe_token_dispatcher_type": "alltoall"}
+
+def transformer_defaults(version: str) -> dict[str, Any]:
+    if version.startswith("0.16."):
+        return _TRANSFORMER_0_16
+    return _TRANSFORMER_0_16 | {"moe_grouped_gemm": True, "moe_token_dispatcher_type": "alltoall"}
+
+
+try:
+    TRANSFORMER = transformer_defaults(metadata.version("megatron-core"))
+except metadata.PackageNotFoundError:  # recipes can be checked without it
+    TRANSFORMER = _TRANSFORMER_0_16
 
 # Fields that our MoE modules add to TransformerConfig.
 EXTENSIONS: dict[str, Any] = {

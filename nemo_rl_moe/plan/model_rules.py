@@ -43,6 +43,9 @@ def expert_switches(plan: Plan) -> Iterator[Finding]:
     for name, reason in reasons_off(fields, plan.layout).items():
         which = "" if plan.backend[name].key.endswith(name) else f" for {name}"
         yield plan.at_field(name, f"is switched off{which}: {reason}.", "warning")
+    dispatcher = "moe_token_dispatcher_type"
+    if plan.model_overrides.get(dispatcher) == "flex":
+        yield plan.at_field(dispatcher, "is not built, so alltoall runs. The numbers are the same.", "warning")
     peft = plan.settings["policy"]["megatron_cfg"]["peft"]
     adapted = (
         name for layer in range(plan.described_layers) for name in projections(fields, layer) if is_adapted(name, peft)

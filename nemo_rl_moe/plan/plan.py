@@ -18,6 +18,14 @@ from nemo_rl_moe.plan.layout import ENDS, Layout, stage_sizes
 
 MODEL_KEY = "policy.model_name"
 _OVERRIDES_KEY = "policy.hf_config_overrides"
+NEED_THE_SHAPE = (
+    "whether the model's family is built",
+    "the split of experts, heads, widths and layers",
+    "the router",
+    "LoRA targets",
+    "the context length",
+    "the KV cache",
+)
 
 
 @dataclass
@@ -46,6 +54,12 @@ class Plan:
     @cached_property
     def fields(self) -> dict[str, Any]:
         return values_of(self.backend)
+
+    @property
+    def model_overrides(self) -> dict[str, Any]:
+        """The fields that `model_overrides` sets, with their checked values."""
+        stated = self.get(f"{CFG}.model_overrides") or {}
+        return {name: value for name, value in self.fields.items() if name in stated}
 
     @cached_property
     def layout(self) -> Layout:
@@ -110,8 +124,8 @@ def _find_model(recipe: LoadedRecipe, folder: str | None) -> tuple[ModelSource |
         source = find_model(folder or name, overrides)
     except HubUnavailable as error:
         message = (
-            f"The shape of {name} is unknown: {error}.\n  Skipped the rules on experts, heads and KV heads, widths, "
-            "the pipeline split, the router, LoRA targets, the context length and the KV cache."
+            f"The shape of {name} is unknown: {error}.\n  Skipped the rules on experts, heads and all else that needs "
+            "it. To check those, name a folder that holds the model's config.json."
         )
         return None, [recipe.finding("warning", MODEL_KEY, message)]
     except InputError as error:

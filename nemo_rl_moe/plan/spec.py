@@ -5,23 +5,52 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nemo_rl_moe.config.schema.policy import PolicyConfig
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.plan.layout import Layout
+from nemo_rl_moe.plan.plan import Plan
+from nemo_rl_moe.plan.switches import in_force
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The clock of the learning rate and the weight decay."""
+
+    tick: str  # `rollout` or `optimizer_step`
+    length: int  # of the run, in ticks
 
 
 @dataclass(frozen=True)
 class PolicySpec:
     settings: Recipe
-    fields: Mapping[str, Any]  # effective backend values, with the switches that cannot act turned off
+    stated: PolicyConfig  # without our defaults: what the ranks write onto Megatron's configurations
+    model_overrides: Mapping[str, Any]
+    fields: Mapping[str, Any]  # what that should come to, with the switches that cannot act turned off
     model: Model
     layout: Layout
     largest_stage: int  # in layers
     weights: Path | None  # None draws them at random
-    optimizer_steps: int
+    schedule: Schedule
     longest_completion: int
     stop_tokens: frozenset[int]
     tokenizer: Any = None  # a tokenizers.Tokenizer, where there are stop strings to find
+
+    @classmethod
+    def of(cls, plan: Plan, weights: Path | None, schedule: Schedule, stop_tokens: frozenset[int]) -> "PolicySpec":
+        return cls(
+            settings=plan.settings,
+            stated=plan.recipe.values["policy"],
+            model_overrides=plan.model_overrides,
+            fields=in_force(plan.fields, plan.layout),
+            model=plan.model,
+            layout=plan.layout,
+            largest_stage=max(plan.stages or [0]),
+            weights=weights,
+            schedule=schedule,
+            longest_completion=plan.longest_completion,
+            stop_tokens=stop_tokens,
+        )
 
     @property
     def token_multiple(self) -> int:

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from nemo_rl_moe.config.keys import keys_of
+from nemo_rl_moe.config.schema.marks import Backend
+from nemo_rl_moe.config.schema.megatron import MegatronConfig
 from nemo_rl_moe.plan.layout import Layout
 
 SHARD, WEIGHT_GATHER, TOKEN_GATHER = (
@@ -10,6 +13,7 @@ SHARD, WEIGHT_GATHER, TOKEN_GATHER = (
     "moe_offload_fsdp_all_gather",
     "moe_offload_ep_all_gather",
 )
+_REPLACED = {name: key.mark.replaces for name, key in keys_of(MegatronConfig).items() if isinstance(key.mark, Backend)}
 
 
 def reasons_off(fields: Mapping[str, Any], layout: Layout) -> dict[str, str]:
@@ -34,6 +38,12 @@ def reasons_off(fields: Mapping[str, Any], layout: Layout) -> dict[str, str]:
     return {name: why for name, why in first.items() if why and fields[name]}
 
 
+def replacements(fields: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
+    """The value that runs, for each field whose own cannot."""
+    replaced = {name: values[fields[name]] for name, values in _REPLACED.items() if fields[name] in values}
+    return replaced | dict.fromkeys(reasons_off(fields, layout), False)
+
+
 def in_force(fields: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
-    """The values that the ranks build from."""
-    return {**fields, **dict.fromkeys(reasons_off(fields, layout), False)}
+    """The values that the ranks end up with."""
+    return {**fields, **replacements(fields, layout)}

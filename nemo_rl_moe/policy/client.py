@@ -75,7 +75,7 @@ class PolicyClient:
         counts = np.array(list(load.values()))
         relative = counts / counts.mean(axis=1, keepdims=True)
         metrics = {"expert_load_max": float(relative.max()), "experts_unused": float((relative == 0).mean())}
-        if self.spec.settings["policy"]["megatron_cfg"]["moe_per_layer_logging"]:
+        if self.spec.fields["moe_per_layer_logging"]:
             return metrics | {f"expert_load/layer_{layer}": each for layer, each in load.items()}
         return metrics
 

@@ -23,6 +23,7 @@ from nemo_rl_moe.policy.reference import Reference
 
 # Runs on the last stage, with a microbatch and its hidden states. What it returns is differentiated, if anything is.
 Finish = Callable[[FlatBatch, Tensor], Tensor | None]
+Update = Callable[[], tuple[float, bool]]  # as `Optimization.step`
 
 
 class Trainer:
@@ -36,7 +37,9 @@ class Trainer:
         experts = network.config.num_moe_experts
         self.scaling = LoadScaling(network.holdings, experts) if experts and network.config.moe_gradient_scale else None
 
-    def train(self, steps: Sequence[StepShare], keep_gradients: bool) -> list[StepReport]:
+    def train(self, steps: Sequence[StepShare], keep_gradients: bool, update: Update | None = None) -> list[StepReport]:
+        """`update` takes the place of the optimizer's step, for a caller that must act around it."""
+        update = update or self.optimization.step
         with self.memory.phase("log-probabilities"):
             trained = [[FlatBatch(microbatch, self.network) for microbatch in step.trained] for step in steps]
             observed = [[FlatBatch(microbatch, self.network) for microbatch in step.observed] for step in steps]
@@ -47,7 +50,9 @@ class Trainer:
                 with self.reference.in_place_of_policy():
                     self._run([batch for batches in trained for batch in batches], self._store("reference", 1))
         parts = zip(trained, observed, steps, strict=True)
-        return [self._step(first, second, step.totals, keep_gradients) for first, second, step in parts]
+        reports = [self._step(first, second, step.totals, keep_gradients, update) for first, second, step in parts]
+        self.optimization.end_rollout()
+        return reports
 
     def _store(self, field: str, which: int) -> Finish:
         def finish(batch: FlatBatch, hidden: Tensor) -> None:
@@ -56,7 +61,9 @@ class Trainer:
 
         return finish
 
-    def _step(self, trained: list[FlatBatch], observed: list[FlatBatch], totals: Totals, keep: bool) -> StepReport:
+    def _step(
+        self, trained: list[FlatBatch], observed: list[FlatBatch], totals: Totals, keep: bool, update: Update
+    ) -> StepReport:
         sums: dict[str, Any] = {}
 
         def finish(batch: FlatBatch, hidden: Tensor) -> Tensor:
@@ -76,7 +83,7 @@ class Trainer:
             if self.scaling:
                 self.scaling.apply(tally.load)
             gradients, lr = self.optimization.gradients() if keep else [], self.optimization.lr
-            norm, skipped = self.optimization.step()
+            norm, skipped = update()
         if self.spec.settings["policy"]["megatron_cfg"]["empty_unused_memory_level"] >= 2:
             torch.cuda.empty_cache()
         if self.network.tp_rank or parallel_state.get_context_parallel_rank():

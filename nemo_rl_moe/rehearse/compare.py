@@ -14,8 +14,9 @@ from nemo_rl_moe.policy.client import Trained
 from nemo_rl_moe.sampler import Draw
 
 TOLERANCE = 1e-4
-# For single tensors after an update. Adam turns rounding in a gradient near 0 into a whole step of that weight, so
-# later gradients are taken at slightly different weights, even between two orders of summation on one rank.
+# For single tensors after an update, where runs are not in lockstep.
+# Adam turns rounding in a gradient near 0 into a whole step of that weight, so later gradients are taken at slightly
+# different weights, even between two orders of summation on one rank.
 DRIFT_TOLERANCE = 1e-3
 # A tensor is measured against its own gradient's norm, or this share of the whole gradient's where that is more:
 # some gradients, such as a key bias's, are nothing but rounding.
@@ -52,7 +53,7 @@ class Difference:
         return (
             f"tokens and rewards {'equal' if self.same_samples else 'DIFFER'}, loss {self.loss:.1e}, "
             f"gradient norm {self.grad_norm:.1e}, worst tensor {self.gradient:.1e} ({self.tensor}), "
-            f"{self.later_gradient:.1e} after updates"
+            f"{self.later_gradient:.1e} in later steps"
         )
 
 

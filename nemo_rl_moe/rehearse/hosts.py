@@ -10,11 +10,11 @@ from nemo_rl_moe.batch import Launcher
 from nemo_rl_moe.cluster.actors import open_cluster
 from nemo_rl_moe.cluster.attach import attach
 from nemo_rl_moe.cluster.gpus import why_no_cuda
-from nemo_rl_moe.cluster.in_process import open_in_process
+from nemo_rl_moe.cluster.in_process import driver_environment, open_in_process
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.plan.plan import Plan
-from nemo_rl_moe.rehearse.compare import Trace, trace
+from nemo_rl_moe.rehearse.lockstep import Recording, record
 from nemo_rl_moe.rehearse.shrink import MOST_RANKS
 
 
@@ -49,8 +49,13 @@ def open_hosts(plan: Plan, device: str, ranks: int, say: Callable[[str], None]) 
         yield launcher
 
 
-def trace_on_one_cpu_rank(recipe: LoadedRecipe) -> Trace:
+def record_on_one_cpu_rank(recipe: LoadedRecipe) -> Recording:
     """In a process of its own, as one process cannot hold Megatron on both devices."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         alone = ["cluster.device=cpu", "cluster.in_process=true", "cluster.address=null"]
-        return process.submit(trace, recipe.with_overrides(alone)).result()
+        return process.submit(_record_in_process, recipe.with_overrides(alone)).result()
+
+
+def _record_in_process(recipe: LoadedRecipe) -> Recording:
+    with driver_environment(recipe.settings), open_in_process("cpu") as cluster:
+        return record(recipe, cluster)

@@ -1,5 +1,6 @@
 """Run a rehearsal and say what it showed."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 
@@ -14,8 +15,9 @@ from nemo_rl_moe.plan.effective import CFG
 from nemo_rl_moe.plan.explain import differences, effective_values
 from nemo_rl_moe.plan.layout import Layout
 from nemo_rl_moe.plan.plan import MODEL_KEY, Plan
-from nemo_rl_moe.rehearse.compare import DRIFT_TOLERANCE, TOLERANCE, difference, trace
-from nemo_rl_moe.rehearse.hosts import most_ranks, open_hosts, trace_on_one_cpu_rank
+from nemo_rl_moe.rehearse.compare import TOLERANCE, trace
+from nemo_rl_moe.rehearse.hosts import most_ranks, open_hosts, record_on_one_cpu_rank
+from nemo_rl_moe.rehearse.lockstep import Comparison, Recording, compare, record
 from nemo_rl_moe.rehearse.shrink import STEPS, as_overrides, covering_layouts, layout_overrides, pairs_of_kinds, shrunk
 
 _CANNOT_VOUCH = (
@@ -24,9 +26,10 @@ _CANNOT_VOUCH = (
 )
 # Generation and training use different attention kernels. Rounding parts them by a few percent, a wrong kernel by more.
 _MOST_PROB_ERROR = 1.2
+_SEEDS_FOR_A_GRADIENT = 6
 
 
-def rehearse(recipe: LoadedRecipe, say: Callable[[str], None], device: str = "cpu") -> bool:
+def rehearse(recipe: LoadedRecipe, say: Callable[[str], None], device: str = "cpu", verbose: bool = False) -> bool:
     """Whether every layout on `device` agreed with one CPU rank."""
     plan = Plan.of(recipe)
     require_runnable(plan)
@@ -35,47 +38,78 @@ def rehearse(recipe: LoadedRecipe, say: Callable[[str], None], device: str = "cp
     with driver_environment(plan.recipe.with_overrides([f"cluster.device={device}"]).settings):
         layouts = covering_layouts(plan, most_ranks(plan, device))
         with open_hosts(plan, device, max(layout.ranks for layout in layouts), say) as cluster:
-            return _rehearse(plan, layouts, device, cluster, say)
+            return Rehearsal(plan, device, cluster, say).run(layouts, verbose)
 
 
-def _rehearse(plan: Plan, layouts: list[Layout], device: str, cluster: Launcher, say: Callable[[str], None]) -> bool:
-    def tiny(layout: Layout, *more: str) -> LoadedRecipe:
-        overrides = [*as_overrides(shrunk(plan)), *layout_overrides(plan, layout), f"cluster.device={device}"]
-        return plan.recipe.with_overrides([*overrides, *more])
+class Rehearsal:
+    def __init__(self, plan: Plan, device: str, cluster: Launcher, say: Callable[[str], None]) -> None:
+        self.plan, self.device, self.cluster, self.say = plan, device, cluster, say
+        self.seeds = itertools.count(plan.get("grpo.seed"))
+        self.references: list[tuple[int, Recording]] = []  # each with its seed
 
-    on_gpus = device == "cuda"
-    say(f"Rehearsing {plan.recipe.name}, which has {plan.layout}, as {' and '.join(map(str, layouts))} on {device}.")
-    for line in _kept_and_shrunk(plan, Plan.of(tiny(layouts[0]))):
-        say(line)
-    reference = trace_on_one_cpu_rank(tiny(Layout(1))) if on_gpus else trace(tiny(Layout(1)), cluster)
-    if not any(metrics["train/grad_norm"] > 0 for metrics in reference.metrics):
-        raise RunError("Every gradient was zero, so a comparison would prove nothing. Do a group's completions differ?")
-    limits = f"limit {TOLERANCE:g}; {DRIFT_TOLERANCE:g} for single tensors after updates"
-    say(f"Largest differences from one CPU rank over {STEPS} steps in float32 ({limits}):")
-    agrees = True
-    # One GPU alone tells a kernel's fault from a collective's.
-    for layout in dict.fromkeys([*layouts, Layout(1)]) if on_gpus else layouts:
-        found = difference(reference, trace(tiny(layout), cluster))
-        say(f"  {'ok' if found.agrees else 'MISMATCH'}: {layout}: {found}")
-        agrees &= found.agrees
-    coarse = {"bfloat16": "policy.precision=bfloat16"} if plan.fields["bf16"] else {}
-    if plan.fields["moe_expert_precision"]:
-        coarse["MXFP8" if on_gpus else "emulated MXFP8"] = f"{CFG}.moe_expert_precision=mxfp8"
-    if coarse:
-        # Rounding changes the samples, so there is no other run to compare with.
-        last = trace(tiny(layouts[0], *coarse.values(), "grpo.max_num_steps=2"), cluster).metrics[-1]
+    def run(self, layouts: list[Layout], verbose: bool) -> bool:
+        plan, say, on_gpus = self.plan, self.say, self.device == "cuda"
+        shown = " and ".join(map(str, layouts))
+        say(f"Rehearsing {plan.recipe.name}, which has {plan.layout}, as {shown} on {self.device}.")
+        for line in _kept_and_shrunk(plan, Plan.of(self._tiny(layouts[0]))) if verbose else ():
+            say(line)
+        say(f"Largest differences from one CPU rank over {STEPS} steps in float32 (limit {TOLERANCE:g}):")
+        # One GPU alone tells a kernel's fault from a collective's.
+        verdicts = list(map(self._agrees, dict.fromkeys([*layouts, Layout(1)]) if on_gpus else layouts))
+        agrees = self._runs_in_low_precision(layouts[0]) and all(verdicts)
+        if left_out := pairs_of_kinds(plan.layout) - pairs_of_kinds(*layouts):
+            say(f"Left out, for want of GPUs: {', '.join(sorted(' with '.join(sorted(pair)) for pair in left_out))}.")
+        say(_CANNOT_VOUCH.format("" if on_gpus else "CUDA kernels and NCCL, which --device cuda tries; "))
+        cause = "the device or the layout" if on_gpus else "the layout"
+        say("The rehearsal passed." if agrees else f"The rehearsal FAILED: {cause} changes the numbers.")
+        return agrees
+
+    def _tiny(self, layout: Layout, *more: str) -> LoadedRecipe:
+        overrides = [*as_overrides(shrunk(self.plan)), *layout_overrides(self.plan, layout)]
+        return self.plan.recipe.with_overrides([*overrides, f"cluster.device={self.device}", *more])
+
+    def _reference(self, index: int) -> tuple[int, Recording]:
+        """One CPU rank's run, with the next seed under which every optimizer step has a gradient."""
+        if index == len(self.references):
+            for seed in itertools.islice(self.seeds, _SEEDS_FOR_A_GRADIENT):
+                recipe = self._tiny(Layout(1), f"grpo.seed={seed}")
+                found = record_on_one_cpu_rank(recipe) if self.device == "cuda" else record(recipe, self.cluster)
+                if not found.has_a_zero_gradient:
+                    self.references.append((seed, found))
+                    break
+            else:
+                raise RunError("Gradients are zero, which would prove nothing. Do a group's completions differ?")
+        return self.references[index]
+
+    def _compare(self, layout: Layout, index: int) -> Comparison:
+        seed, reference = self._reference(index)
+        return compare(reference, record(self._tiny(layout, f"grpo.seed={seed}"), self.cluster, reference))
+
+    def _agrees(self, layout: Layout) -> bool:
+        """Now and then rounding settles a tie between two tokens or experts otherwise. A fault does not need a tie."""
+        found = self._compare(layout, 0)
+        if not found.agrees and all((other := self._compare(layout, index)).agrees for index in (1, 2)):
+            first, *others = (seed for seed, _ in self.references[:3])
+            self.say(f"  ok: {layout}, with seeds {others[0]} and {others[1]}: {other}")
+            self.say(f"      Seed {first} alone differed, as a tie in sampling or routing makes it: {found}")
+            return True
+        self.say(f"  {'ok' if found.agrees else 'MISMATCH'}: {layout}: {found}")
+        return found.agrees
+
+    def _runs_in_low_precision(self, layout: Layout) -> bool:
+        """Rounding changes the samples, so there is no other run to compare with."""
+        overrides = {"bfloat16": "policy.precision=bfloat16"} if self.plan.fields["bf16"] else {}
+        if self.plan.fields["moe_expert_precision"]:
+            overrides["MXFP8" if self.device == "cuda" else "emulated MXFP8"] = f"{CFG}.moe_expert_precision=mxfp8"
+        if not overrides:
+            return True
+        last = trace(self._tiny(layout, *overrides.values(), "grpo.max_num_steps=2"), self.cluster).metrics[-1]
         verdict = _verdict_alone(last)
-        say(
-            f"  {verdict}: {layouts[0]} in {' and '.join(coarse)}: gradient norm {last['train/grad_norm']:.3g}, "
+        self.say(
+            f"  {verdict}: {layout} in {' and '.join(overrides)}: gradient norm {last['train/grad_norm']:.3g}, "
             f"token_mult_prob_error {last['train/token_mult_prob_error']:.3f} (limit {_MOST_PROB_ERROR:g})"
         )
-        agrees &= verdict == "ok"
-    if left_out := pairs_of_kinds(plan.layout) - pairs_of_kinds(*layouts):
-        say(f"Left out, for want of GPUs: {', '.join(sorted(' with '.join(sorted(pair)) for pair in left_out))}.")
-    say(_CANNOT_VOUCH.format("" if on_gpus else "CUDA kernels and NCCL, which --device cuda tries; "))
-    cause = "the device or the layout" if on_gpus else "the layout"
-    say("The rehearsal passed." if agrees else f"The rehearsal FAILED: {cause} changes the numbers.")
-    return agrees
+        return verdict == "ok"
 
 
 def _verdict_alone(metrics: Metrics) -> str:

@@ -10,6 +10,7 @@ from nemo_rl_moe.config.datasets import DIGIT_REVERSAL
 from nemo_rl_moe.models.families import families
 from nemo_rl_moe.models.model import TINY
 from nemo_rl_moe.models.source import RANDOM
+from nemo_rl_moe.plan.classification import DEFINE_THE_MODEL
 from nemo_rl_moe.plan.effective import CFG
 from nemo_rl_moe.plan.layout import ENDS, FIELDS, Layout
 from nemo_rl_moe.plan.plan import Plan
@@ -17,6 +18,7 @@ from nemo_rl_moe.plan.plan import Plan
 MOST_RANKS = 8
 STEPS = 3
 _PROMPTS, _GENERATIONS, _NEW_TOKENS = 4, 4, 6
+_REWARD = {"function": "nemo_rl_moe.rehearse.reward:checksum", "num_workers": 1}
 _ENDS = [f"{CFG}.{name}" for name in ENDS]
 
 
@@ -83,6 +85,9 @@ def _model(plan: Plan) -> dict[str, Any]:
         f"{CFG}.pipeline_dtype": None,
         f"{CFG}.moe_expert_precision": None,
         f"{CFG}.model_overrides": overrides,
+        f"{CFG}.moe_router_num_groups": 4 if fields["moe_router_group_topk"] else None,
+        f"{CFG}.moe_router_group_topk": 2 if fields["moe_router_group_topk"] else None,
+        **{f"policy.generation.mcore_generation_config.{name}": None for name in DEFINE_THE_MODEL},
     }
 
 
@@ -94,9 +99,9 @@ def _workload(plan: Plan) -> dict[str, Any]:
         "cluster.max_restarts": 0,
         "checkpointing": None,
         "logger": None,
-        "data": {
-            "train": {"dataset_name": DIGIT_REVERSAL, "env_name": "position_match", "split_validation_size": 0.01}
-        },
+        "data": {"train": {"dataset_name": DIGIT_REVERSAL, "rewards": [_REWARD], "split_validation_size": 0.01}},
+        "grpo.reward_scaling.source_min": 0,
+        "grpo.reward_scaling.source_max": 1,
         "grpo.max_num_steps": STEPS,
         "grpo.num_prompts_per_step": _PROMPTS,
         "grpo.num_generations_per_prompt": _GENERATIONS,
@@ -115,6 +120,7 @@ def _workload(plan: Plan) -> dict[str, Any]:
         "policy.generation.max_new_tokens": _NEW_TOKENS,
         "policy.generation.top_k": generation["top_k"] and min(generation["top_k"], 8),
         "policy.generation.stop_token_ids": None,
+        "policy.generation.ignore_eos": False,
         "policy.generation.stop_strings": generation["stop_strings"] and ["=="],
     }
 

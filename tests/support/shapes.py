@@ -28,7 +28,7 @@ def workload(folder, family, sizes, prompts, generations, prompt_tokens, new_tok
         f"policy.max_total_sequence_length={prompt_tokens + new_tokens}",
         f"policy.sequence_packing.train_mb_tokens={microbatch}",
         f"policy.generation.max_new_tokens={new_tokens}",
-        "policy.generation.stop_token_ids=[]",
+        "policy.generation.ignore_eos=true",
         f"grpo.num_prompts_per_step={prompts}",
         f"grpo.num_generations_per_prompt={generations}",
         "grpo.max_num_steps=2",

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from typing_extensions import TypedDict
 
 from nemo_rl_moe.config.schema.marks import (
+    NO_VISION,
     Count,
     Flag,
     Honoured,
@@ -55,6 +56,7 @@ class EstimatorConfig(TypedDict, total=False):
     normalize_rewards: Annotated[Flag, Honoured("Wins over the key of this name in grpo.")]
     use_leave_one_out_baseline: Annotated[Flag, Honoured("Wins over the key of this name in grpo.")]
     minus_baseline: Annotated[Flag, NoEffect("it configures REINFORCE++")]
+    reward_weights: Annotated[Any, NoEffect("it configures GDPO; a source's `rewards` have weights of their own")]
 
 
 @section
@@ -90,6 +92,8 @@ class GRPOConfig(TypedDict, total=False):
 
     skip_reference_policy_logprobs_calculation: Annotated[Flag, NoEffect("that pass only runs with a KL penalty")]
     calculate_advantages_on_gpu: Annotated[Flag, NoEffect("advantages are computed on the driver")]
+    deduplicate_multimodal_data: Annotated[Flag, NO_VISION]
+    debug_payload_metrics: Annotated[Flag, NoEffect("the sizes of Ray's messages are not measured")]
     max_rollout_turns: Annotated[Size, Unsupported("A rollout has one turn; set it to 1.", (1,))]
     async_grpo: Annotated[Open, Unsupported("Rollouts are synchronous; set grpo.async_grpo.enabled=false.")]
     seq_logprob_error_threshold: Annotated[

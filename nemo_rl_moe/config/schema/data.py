@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from typing_extensions import TypedDict
 
 from nemo_rl_moe.config.schema.marks import (
+    NO_VISION,
     BelowOne,
     Count,
     Flag,
@@ -21,6 +22,8 @@ from nemo_rl_moe.config.schema.marks import (
 
 _MISPLACED = NoEffect("only the key of this name under data.train, data.validation or data.default is read", loud=True)
 _SUPERVISED = NoEffect("it configures supervised data")
+_PREFERENCES = NoEffect("it configures preference data; a prompt's column is input_key", loud=True)
+_EVALUATION = NoEffect("it configures NeMo RL's evaluation script; `eval` reads data.validation", loud=True)
 _OTHER_ENVIRONMENT = NoEffect("that environment is not built")
 
 
@@ -55,6 +58,16 @@ class SourceConfig(TypedDict, total=False):
     seed: Annotated[Count, Honoured("Seeds that split; grpo.seed when absent.")]
     repeat: Annotated[Size, Honoured("Use each row this many times.")]
     processor: Annotated[Text, NoEffect("every prompt goes through prompt_file and the chat template")]
+    download_dir: Annotated[Text, NoEffect("hub data sets go to the cache that HF_HOME names")]
+    prompt_key: Annotated[Text, _PREFERENCES]
+    chosen_key: Annotated[Text, _PREFERENCES]
+    rejected_key: Annotated[Text, _PREFERENCES]
+    num_frames: Annotated[Any, NO_VISION]
+    video_sampling_style: Annotated[Any, NO_VISION]
+    video_target_num_patches: Annotated[Any, NO_VISION]
+    video_temporal_patch_size: Annotated[Any, NO_VISION]
+    video_maintain_aspect_ratio: Annotated[Any, NO_VISION]
+    min_generation_tokens: Annotated[Any, NO_VISION]
 
 
 Sources = SourceConfig | list[SourceConfig] | None
@@ -75,6 +88,14 @@ class DataConfig(TypedDict, total=False):
     dataset_name: Annotated[Text, _MISPLACED]
     prompt_file: Annotated[Text, _MISPLACED]
     system_prompt_file: Annotated[Text, _MISPLACED]
+    split: Annotated[Text, _MISPLACED]
+    env_name: Annotated[Text, _MISPLACED]
+    processor: Annotated[Text, _MISPLACED]
+    repeat: Annotated[Size, _MISPLACED]
+    problem_key: Annotated[Text, _EVALUATION]
+    solution_key: Annotated[Text, _EVALUATION]
+    file_format: Annotated[Text, _EVALUATION]
+    add_system_prompt: Annotated[Flag, _SUPERVISED]
     add_bos: Annotated[Flag, _SUPERVISED]
     add_eos: Annotated[Flag, _SUPERVISED]
     add_generation_prompt: Annotated[Flag, _SUPERVISED]
@@ -88,6 +109,7 @@ class MathConfig(TypedDict, total=False):
         Literal["hf_math_verify", "dapo_math_verify"],
         Honoured("Find the answer anywhere in the completion, or only after its last `Answer:`.", "hf_math_verify"),
     ]
+    stop_strings: Annotated[Any, NoEffect("only policy.generation.stop_strings end a completion", loud=True)]
     verifier_type: Annotated[Text, Unsupported("Only the maths verifier is built.", ("math",))]
 
 
@@ -97,6 +119,7 @@ class EnvConfig(TypedDict, total=False):
     dapo: Annotated[Open, NoEffect("DAPO's verifier is env.math.math_verify_impl=dapo_math_verify")]
     should_use_nemo_gym: Annotated[Flag, Unsupported("NeMo Gym is not built; set it to false.")]
     should_log_nemo_gym_responses: Annotated[Flag, _OTHER_ENVIRONMENT]
+    should_mask_flagged_samples: Annotated[Flag, NoEffect("only NeMo Gym flags samples")]
     nemo_gym: Annotated[Open, _OTHER_ENVIRONMENT]
     code: Annotated[Open, _OTHER_ENVIRONMENT]
     code_jaccard: Annotated[Open, _OTHER_ENVIRONMENT]

@@ -11,11 +11,16 @@ UNSET: Any = ...
 
 @dataclass(frozen=True, eq=False)
 class Honoured:
-    """The trainer acts on the key. `refuses` maps values that NeMo RL takes, and we do not, to advice."""
+    """The trainer acts on the key.
+
+    Of the values that NeMo RL takes and we do not, `refuses` maps each to advice, and `replaces` to a value that gives
+    the same numbers.
+    """
 
     doc: str
     default: Any = UNSET
     refuses: Mapping[Any, str] = field(default_factory=dict)
+    replaces: Mapping[Any, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +29,7 @@ class Backend(Honoured):
 
     step: str = ""
     takes_none: bool = False
+    target_may_lack: bool = False  # `_apply_moe_config` never asked its targets for this field
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +38,16 @@ class NoEffect:
 
     reason: str
     loud: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class SwitchedOff(NoEffect):
+    """An MoE field whose code cannot run here. `_apply_moe_config` writes it, and a later step resets it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Restated(NoEffect):
+    """A key of `megatron_cfg`, stated again for the generation engine."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,5 +103,6 @@ TopP = Annotated[float, Field(gt=0, le=1), BeforeValidator(_number)]
 Precision = Literal["float32", "bfloat16", "float16"]
 Open = dict[str, Any] | None
 
+NO_VISION = NoEffect("vision, video and audio models are not built")
 NEEDS_TE = NoEffect("it is a Transformer Engine or Apex kernel, and neither is used")
 OTHER_ENGINE = NoEffect("it configures another generation engine")

@@ -6,6 +6,7 @@ from typing_extensions import TypedDict
 
 from nemo_rl_moe.config.schema.marks import (
     NEEDS_TE,
+    NO_VISION,
     Backend,
     BelowOne,
     Count,
@@ -18,6 +19,7 @@ from nemo_rl_moe.config.schema.marks import (
     Precision,
     Share,
     Size,
+    SwitchedOff,
     Text,
     Unsupported,
     section,
@@ -38,7 +40,9 @@ def _optimizer(doc: str, **more: Any) -> Backend:
 
 _FOLLOWS_PRECISION = NoEffect("the optimizer follows policy.precision and always keeps float32 master weights")
 _NO_MTP = NoEffect("multi-token prediction is not built")
-_NO_FLEX = NoEffect("it configures the flex dispatcher")
+_NO_FLEX = SwitchedOff("it configures the flex dispatcher, in whose place alltoall runs")
+_NO_FUSION = SwitchedOff("it needs Transformer Engine, so it is switched off and PyTorch's operations run")
+_NO_INFERENCE_LAYERS = SwitchedOff("generation uses the layers that train")
 _NO_GRAPHS = NoEffect("CUDA graphs are not used")
 _NO_CONVERSION = NoEffect("Hugging Face weights are read directly, without a conversion")
 _CHUNKED_HEAD = NoEffect("logits are only formed where there is loss; policy.logprob_chunk_size bounds them")
@@ -88,13 +92,15 @@ class OptimizerConfig(TypedDict, total=False):
 
 @section
 class SchedulerConfig(TypedDict, total=False):
+    tick: Annotated[
+        Literal["rollout", "optimizer_step"],
+        Honoured("What the schedule counts. Where it is absent, a resumed run counts as it began.", "rollout"),
+    ]
     lr_decay_style: Annotated[
         Literal["constant", "linear", "cosine", "inverse-square-root"], Honoured("The curve after warm-up.", "constant")
     ]
-    lr_decay_iters: Annotated[
-        Size | None, Honoured("Optimizer steps until min_lr; null is the length of the run.", None)
-    ]
-    lr_warmup_iters: Annotated[Count, Honoured("Optimizer steps of linear warm-up.", 0)]
+    lr_decay_iters: Annotated[Size | None, Honoured("Ticks until min_lr; null is the length of the run.", None)]
+    lr_warmup_iters: Annotated[Count, Honoured("Ticks of linear warm-up.", 0)]
     lr_warmup_init: Annotated[NonNegative, Honoured("The learning rate at the start of warm-up.", 0.0)]
     start_weight_decay: Annotated[NonNegative | None, Honoured("null is optimizer.weight_decay.", None)]
     end_weight_decay: Annotated[NonNegative | None, Honoured("null is optimizer.weight_decay.", None)]
@@ -131,7 +137,13 @@ class MegatronConfig(TypedDict, total=False):
     sequence_parallel: Annotated[Flag | None, _parallel("Split tokens over the TP ranks between projections.")]
     num_layers_in_first_pipeline_stage: Annotated[Size | None, _parallel("For an uneven split.", takes_none=True)]
     num_layers_in_last_pipeline_stage: Annotated[Size | None, _parallel("For an uneven split.", takes_none=True)]
-    pipeline_dtype: Annotated[Precision | None, Honoured("What stages exchange. It must equal policy.precision.")]
+    pipeline_dtype: Annotated[
+        Precision | None,
+        Honoured(
+            "What stages exchange. It must equal policy.precision.",
+            refuses={"float16": "Use policy.precision's value."},
+        ),
+    ]
 
     expert_model_parallel_size: Annotated[Size | None, _moe("EP: ranks that split the experts.")]
     expert_tensor_parallel_size: Annotated[
@@ -140,7 +152,7 @@ class MegatronConfig(TypedDict, total=False):
     moe_grouped_gemm: Annotated[Flag | None, _moe("true builds RaggedExperts, false Megatron's SequentialMLP.")]
     moe_token_dispatcher_type: Annotated[
         Literal["alltoall", "alltoall_2d", "allgather", "flex"] | None,
-        _moe("How tokens reach their experts.", refuses={"flex": "DeepEP and HybridEP are not built; use alltoall."}),
+        _moe("How tokens reach their experts.", replaces={"flex": "alltoall"}),
     ]
     moe_expert_precision: Annotated[
         Literal["mxfp8"] | None, _moe("Of the routed experts' products; null follows the model.", takes_none=True)
@@ -167,7 +179,14 @@ class MegatronConfig(TypedDict, total=False):
     moe_router_enable_expert_bias: Annotated[Flag | None, _moe("Add a bias to sigmoid scores when choosing experts.")]
     moe_router_bias_update_rate: Annotated[NonNegative | None, _moe("The bias's move toward even load, each step.")]
     freeze_moe_router: Annotated[Flag, Honoured("Leave the routers' weights as they are.", False)]
-    moe_per_layer_logging: Annotated[Flag, Honoured("Log every layer's load on every expert.", False)]
+    moe_router_num_groups: Annotated[
+        Size | None, _moe("Groups of experts; null is none.", takes_none=True, target_may_lack=True)
+    ]
+    moe_router_group_topk: Annotated[
+        Size | None,
+        _moe("Groups that a token may use; null is all.", takes_none=True, target_may_lack=True),
+    ]
+    moe_per_layer_logging: Annotated[Flag | None, _moe("Log every layer's load on every expert.", target_may_lack=True)]
 
     activation_checkpointing: Annotated[Flag | None, Honoured("Recompute activations in the backward pass.")]
     recompute_granularity: Annotated[
@@ -192,12 +211,27 @@ class MegatronConfig(TypedDict, total=False):
     apply_rope_fusion: Annotated[Flag, NEEDS_TE]
     bias_activation_fusion: Annotated[Flag, NEEDS_TE]
     gradient_accumulation_fusion: Annotated[Flag, NEEDS_TE]
-    moe_permute_fusion: Annotated[Flag, NEEDS_TE]
-    moe_router_fusion: Annotated[Flag, NEEDS_TE]
+    moe_permute_fusion: Annotated[Flag, _NO_FUSION]
+    moe_router_fusion: Annotated[Flag, _NO_FUSION]
     use_fused_weighted_squared_relu: Annotated[Flag, NEEDS_TE]
     attention_backend: Annotated[Text, NoEffect("attention runs through PyTorch's fused kernels")]
     transformer_impl: Annotated[Text, NoEffect("layers are built from Megatron's local modules and ours")]
-    moe_shared_expert_overlap: Annotated[Flag, NoEffect("shared experts run before the dispatch, not beside it")]
+    moe_shared_expert_overlap: Annotated[Flag, SwitchedOff("it is switched off: shared experts run on their own")]
+    moe_enable_deepep: Annotated[
+        Flag, SwitchedOff("DeepEP is not built, so it is switched off and tokens travel by all-to-all", loud=True)
+    ]
+    inference_moe_token_dispatcher_type: Annotated[Text, _NO_INFERENCE_LAYERS]
+    inference_grouped_gemm_backend: Annotated[Text, _NO_INFERENCE_LAYERS]
+    moe_pad_experts_for_cuda_graph_inference: Annotated[Flag, SwitchedOff(_NO_GRAPHS.reason)]
+    hybridep_num_ranks_per_nvlink_domain: Annotated[Size, NoEffect(_NO_FLEX.reason)]
+    hybridep_use_mnnvl: Annotated[Flag, NoEffect(_NO_FLEX.reason)]
+    track_moe_metrics: Annotated[Flag, NoEffect("the load on the experts is always logged")]
+    clear_memory_caches_before_refit: Annotated[Flag, NoEffect("there is no refit; see empty_unused_memory_level")]
+    radio_force_cpe_eval_mode: Annotated[Flag, NO_VISION]
+    freeze_vision_model: Annotated[Flag, NO_VISION]
+    freeze_vision_projection: Annotated[Flag, NO_VISION]
+    freeze_sound_encoder: Annotated[Flag, NO_VISION]
+    freeze_sound_projection: Annotated[Flag, NO_VISION]
     moe_flex_dispatcher_backend: Annotated[Text, _NO_FLEX]
     moe_hybridep_num_sms: Annotated[Size, _NO_FLEX]
     moe_deepep_num_sms: Annotated[Size, _NO_FLEX]
@@ -206,7 +240,7 @@ class MegatronConfig(TypedDict, total=False):
     fused_linear_logprobs_chunk_size: Annotated[Size, _CHUNKED_HEAD]
     use_linear_ce_fusion_loss: Annotated[Flag, _CHUNKED_HEAD]
     linear_ce_fusion_chunk_size: Annotated[Size, _CHUNKED_HEAD]
-    cuda_graph_impl: Annotated[Text, _NO_GRAPHS]
+    cuda_graph_impl: Annotated[Any, _NO_GRAPHS]
     cuda_graph_modules: Annotated[Any, _NO_GRAPHS]
     cuda_graph_scope: Annotated[Any, _NO_GRAPHS]
     cuda_graph_warmup_steps: Annotated[Count, _NO_GRAPHS]
@@ -222,7 +256,6 @@ class MegatronConfig(TypedDict, total=False):
     mtp_detach_heads: Annotated[Flag, _NO_MTP]
 
     mtp_num_layers: Annotated[Count, Unsupported("Multi-token prediction is not built; set it to 0.")]
-    moe_enable_deepep: Annotated[Flag, Unsupported("DeepEP is not built; set it to false and use alltoall.")]
     fp8_cfg: Annotated[Open, Unsupported("Set fp8_cfg.enabled=false; for the experts, see moe_expert_precision.")]
     fine_grained_activation_offloading: Annotated[Flag, Unsupported("Use activation_checkpointing instead.")]
     virtual_pipeline_model_parallel_size: Annotated[Size, Unsupported("Stages are not interleaved; use null.", (1,))]

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from typing_extensions import TypedDict
 
 from nemo_rl_moe.config.schema.marks import (
+    NO_VISION,
     OTHER_ENGINE,
     Count,
     Flag,
@@ -29,6 +30,7 @@ _OWN_PADDING = NoEffect("a microbatch is padded only as far as its layout needs"
 _ONE_PACKER = NoEffect("there is one packer: first-fit decreasing, with a prompt's group kept together")
 _DTENSOR = NoEffect("it configures the DTensor backend; use the one under policy.megatron_cfg")
 _QUANTISATION = NoEffect("it configures quantisation-aware training")
+_INTERNAL = NoEffect("NeMo RL sets it for its own workers")
 _NO_QUANTISATION = Unsupported("Quantisation-aware training is not built; set it to null.")
 _USE_MEGATRON = "Set policy.generation.backend=megatron, which generates on the policy's own weights."
 
@@ -42,6 +44,9 @@ class TokenizerConfig(TypedDict, total=False):
     ]
     chat_template_kwargs: Annotated[Open, Honoured("Variables for the template, such as enable_thinking.", None)]
     use_fastokens: Annotated[Flag, NoEffect("prompts are encoded by the tokenizers library")]
+    use_processor: Annotated[Flag, Unsupported("Only text models are built; set it to false.")]
+    audio: Annotated[Open, NO_VISION]
+    video: Annotated[Open, NO_VISION]
 
 
 @section
@@ -58,7 +63,9 @@ class PackingConfig(TypedDict, total=False):
 
 
 @section
-class EngineConfig(TypedDict, total=False):
+class EngineConfig(MegatronConfig, total=False):
+    """The engine's own keys. It may also restate any key of `megatron_cfg`."""
+
     buffer_size_gb: Annotated[Positive, Honoured("The most GiB of KV cache on a rank.", 10)]
     max_tokens: Annotated[Size, Honoured("The most tokens in one forward pass; a longer prompt goes alone.", 16384)]
     max_model_len: Annotated[Size, NoEffect("policy.max_total_sequence_length is the limit")]
@@ -66,7 +73,6 @@ class EngineConfig(TypedDict, total=False):
     expose_http_server: Annotated[Flag, Unsupported("There is no HTTP server; set it to false.")]
     block_size_tokens: Annotated[Any, _MEGATRON_ENGINE]
     buffer_guaranteed_fraction: Annotated[Any, _MEGATRON_ENGINE]
-    cuda_graph_impl: Annotated[Any, _MEGATRON_ENGINE]
     enable_chunked_prefill: Annotated[Any, _MEGATRON_ENGINE]
     enable_prefix_caching: Annotated[Any, _MEGATRON_ENGINE]
     inference_cuda_graph_scope: Annotated[Any, _MEGATRON_ENGINE]
@@ -77,6 +83,9 @@ class EngineConfig(TypedDict, total=False):
     unified_memory_level: Annotated[Any, _MEGATRON_ENGINE]
     use_cuda_graphs_for_non_decode_steps: Annotated[Any, _MEGATRON_ENGINE]
     async_engine: Annotated[Any, _MEGATRON_ENGINE]
+    logging_step_interval: Annotated[Any, _MEGATRON_ENGINE]
+    mamba_inference_ssm_states_dtype: Annotated[Any, _MEGATRON_ENGINE]
+    mamba_inference_conv_states_dtype: Annotated[Any, _MEGATRON_ENGINE]
     refit_backend: Annotated[Any, _OWN_WEIGHTS]
 
 
@@ -103,8 +112,9 @@ class GenerationConfig(TypedDict, total=False):
     val_top_p: Annotated[TopP, Honoured("For validation; absent follows top_p.")]
     val_top_k: Annotated[Integer | None, Honoured("For validation; absent follows top_k.")]
     stop_token_ids: Annotated[
-        list[Count] | None, Honoured("Tokens that end a completion; null is the model's end tokens.", None)
+        list[Count] | None, Honoured("Tokens that end a completion, beside the model's end tokens.", None)
     ]
+    ignore_eos: Annotated[Flag, Honoured("The model's end tokens do not end a completion.", False)]
     stop_strings: Annotated[list[Text] | None, Honoured("Texts that end a completion, and stay in it.", None)]
     mcore_generation_config: EngineConfig
     colocated: ColocationConfig
@@ -118,6 +128,12 @@ class GenerationConfig(TypedDict, total=False):
     dynamo_cfg: Annotated[Open, OTHER_ENGINE]
     port_range_low: Annotated[Size, OTHER_ENGINE]
     port_range_high: Annotated[Size, OTHER_ENGINE]
+    model_name: Annotated[Text, NoEffect("policy.model_name is the model that generates")]
+    bad_words: Annotated[list[Text] | None, Unsupported("No token is barred from sampling; set it to null.")]
+    use_async_rollouts: Annotated[Flag, NoEffect("completions are always batched continuously, and scored as they end")]
+    _pad_token_id: Annotated[Any, _INTERNAL]
+    _mtp_weights_from_refit: Annotated[Any, _INTERNAL]
+    _debug_payload_metrics: Annotated[Any, _INTERNAL]
     refit_transport: Annotated[Text, _OWN_WEIGHTS]
     refit_cfg: Annotated[Open, _OWN_WEIGHTS]
     quant_cfg: Annotated[Any, _NO_QUANTISATION]
@@ -174,5 +190,7 @@ class PolicyConfig(TypedDict, total=False):
         Open, Unsupported("Set policy.dtensor_cfg.enabled=false and policy.megatron_cfg.enabled=true.")
     ]
     draft: Annotated[Open, Unsupported("Draft models are not built; set policy.draft.enabled=false.")]
+    is_vlm: Annotated[Flag, Unsupported("Only text models are built; set it to false.")]
+    pretrained_checkpoint: Annotated[Any, Unsupported("Convert it to Hugging Face form for policy.model_name.")]
     reward_model_cfg: Annotated[Open, Unsupported("Reward models are not trained here.")]
     quant_cfg: Annotated[Any, _NO_QUANTISATION]

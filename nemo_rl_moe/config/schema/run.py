@@ -31,6 +31,8 @@ _TRACKER_DETAIL = NoEffect(_NO_TRACKER.reason)
 _NO_MONITOR = NoEffect("GPU use is not sampled")
 _NO_PORTS = NoEffect("ranks meet through a file, or on a port that the system picks")
 _ONE_FORMAT = NoEffect("checkpoints have one format; `export` writes a Hugging Face folder")
+_LORA_IS_KNOWN = NoEffect("policy.megatron_cfg.peft decides whether adapters are saved")
+_ONE_PERIOD = NoEffect("save_period decides when a run saves, and the latest checkpoint is always kept", loud=True)
 _OTHER_TRAINING = Unsupported("Only GRPO and DAPO recipes run here; use NeMo RL for this one.")
 
 
@@ -69,6 +71,13 @@ class CheckpointConfig(TypedDict, total=False):
     save_optimizer: Annotated[Flag, Honoured("Without its state, a resumed run is not an unbroken one.", True)]
     model_save_format: Annotated[Text, _ONE_FORMAT]
     save_consolidated: Annotated[Flag, _ONE_FORMAT]
+    model_cache_dir: Annotated[Any, _ONE_FORMAT]
+    model_repo_id: Annotated[Any, _ONE_FORMAT]
+    is_peft: Annotated[Flag, _LORA_IS_KNOWN]
+    peft_config: Annotated[Any, _LORA_IS_KNOWN]
+    is_async: Annotated[Flag, NoEffect("a step waits until its checkpoint is on disk")]
+    ft_save_period: Annotated[Any, _ONE_PERIOD]
+    ft_keep_latest_k: Annotated[Any, _ONE_PERIOD]
     pretrained_checkpoint: Annotated[Any, Unsupported("Convert it to Hugging Face form for policy.model_name.")]
 
 

@@ -1,0 +1,150 @@
+"""Hold a run to a reference's gradients and weights, so that each optimizer step is compared from the same start.
+
+Left to itself, Adam turns rounding in a gradient near zero into a whole step of that weight, and two correct runs drift
+apart. Here a run computes its own gradients, and they are recorded. Its optimizer then steps on the reference's
+gradients, the resulting weights are recorded, and the reference's take their place.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nemo_rl_moe.batch import Launcher, Listener, Ranks, Shard, StepReport, StepShare
+from nemo_rl_moe.config.loading import LoadedRecipe
+from nemo_rl_moe.plan.spec import PolicySpec
+from nemo_rl_moe.rehearse.compare import TOLERANCE, Difference, Trace, assemble, difference, trace
+from nemo_rl_moe.worker import Worker
+
+Tensors = dict[str, NDArray[np.float32]]  # whole, by Hugging Face name
+
+
+@dataclass
+class Update:
+    """Every rank's weights on both sides of one optimizer step."""
+
+    before: list[Shard] = field(default_factory=list)
+    after: list[Shard] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Target:
+    """The reference's optimizer step."""
+
+    gradients: Tensors
+    weights: Tensors
+
+
+@dataclass(frozen=True)
+class Recording:
+    trace: Trace
+    updates: list[Update]
+
+    @property
+    def targets(self) -> list[Target]:
+        steps = zip(self.trace.gradients, self.updates, strict=True)
+        return [Target(assemble(gradients), assemble(update.after)) for gradients, update in steps]
+
+    @property
+    def has_a_zero_gradient(self) -> bool:
+        return not all(any(np.nan_to_num(shard.values).any() for shard in step) for step in self.trace.gradients)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    difference: Difference
+    update: float  # of the worst tensor, as a share of the reference's change to it
+    tensor: str
+
+    @property
+    def agrees(self) -> bool:
+        return self.difference.agrees and self.difference.later_gradient <= TOLERANCE and self.update <= TOLERANCE
+
+    def __str__(self) -> str:
+        where = "" if self.update <= TOLERANCE else f" ({self.tensor})"
+        return f"{self.difference}, update {self.update:.1e}{where}"
+
+
+def record(recipe: LoadedRecipe, cluster: Launcher, reference: Recording | None = None) -> Recording:
+    """Run `recipe` freely, or in lockstep with `reference`."""
+    lockstep = _Lockstep(cluster, reference.targets if reference else [])
+    return Recording(trace(recipe, lockstep), lockstep.updates)
+
+
+def compare(reference: Recording, other: Recording) -> Comparison:
+    errors = (_worst_update(*step) for step in zip(reference.updates, other.updates, strict=False))
+    return Comparison(difference(reference.trace, other.trace), *max(errors))
+
+
+def _worst_update(reference: Update, other: Update) -> tuple[float, str]:
+    """Every rank's copy is compared. A new weight may round either way, which is no error."""
+    before, after = assemble(reference.before), assemble(reference.after)
+
+    def error(shard: Shard) -> float:
+        expected = after[shard.name][shard.index]
+        gap = np.maximum(np.abs(shard.values - expected) - 2 * np.spacing(np.abs(expected)), 0)
+        change = float(np.linalg.norm(after[shard.name] - before[shard.name]))
+        return float(np.nan_to_num(np.linalg.norm(gap) / max(change, 1e-12), nan=np.inf))
+
+    return max((error(shard), shard.name) for shard in other.after)
+
+
+class _Lockstep:
+    """A launcher, and its ranks, that differ from the real ones only in how they train."""
+
+    ranks: Ranks
+
+    def __init__(self, cluster: Launcher, targets: Iterable[Target]) -> None:
+        self.cluster, self.targets, self.updates = cluster, iter(targets), list[Update]()
+
+    def start(self, spec: PolicySpec, heed_memory: Callable[[int], None] | None = None) -> "_Lockstep":
+        self.ranks = self.cluster.start(spec, heed_memory)
+        return self
+
+    def call_bare(self, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        return self.cluster.call_bare(function, arguments)
+
+    def call(
+        self, method: str | Callable[..., Any], arguments: Sequence[tuple[Any, ...]], listen: Listener | None = None
+    ) -> list[Any]:
+        if method != "train":
+            return self.ranks.call(method, arguments, listen)
+        targets = list(islice(self.targets, len(arguments[0][0])))
+        reports, updates = zip(*self.ranks.call(train, [(steps, targets) for steps, _ in arguments]), strict=True)
+        for step in zip(*updates, strict=True):
+            self.updates.append(Update([s for own in step for s in own.before], [s for own in step for s in own.after]))
+        return list(reports)
+
+
+def train(worker: Worker, steps: Sequence[StepShare], targets: list[Target]) -> tuple[list[StepReport], list[Update]]:
+    """Runs on a rank, in float32, where the optimizer has no second copy of the weights."""
+    import torch
+
+    holdings, remaining, updates = worker.network.holdings, iter(targets), list[Update]()
+
+    def weights() -> list[Shard]:
+        return [
+            Shard(piece.name, piece.source, holding.tensor.detach()[piece.local].cpu().numpy().copy())
+            for holding in holdings
+            for piece in holding.pieces
+        ]
+
+    def overwrite(tensors: Tensors, local: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        for holding in holdings:
+            for piece in (piece for piece in holding.pieces if piece.name in tensors):
+                local(holding.tensor)[piece.local].copy_(torch.tensor(tensors[piece.name][piece.source]))
+
+    def update() -> tuple[float, bool]:
+        before, target = weights(), next(remaining, None)
+        if target:
+            overwrite(target.gradients, lambda parameter: vars(parameter)["main_grad"])
+        result = worker.optimization.step()
+        updates.append(Update(before, weights()))
+        if target:
+            overwrite(target.weights, torch.Tensor.detach)
+        return result
+
+    return worker.trainer.train(steps, True, update), updates
