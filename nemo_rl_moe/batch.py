@@ -67,6 +67,7 @@ class Prompt:
     place: str  # the file and line, for messages
     question: str  # as the data has it, before any template
     row: Mapping[str, Any]
+    source: str = ""  # the label of a validation source
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,10 @@ class RecipeError(InputError):
         return type(self), (self._findings,)
 
 
+class UnsupportedModel(InputError):
+    """A real model that uses something which is not built."""
+
+
 class RunError(RuntimeError):
     """A run that had started could not go on. Exit status 1."""
 

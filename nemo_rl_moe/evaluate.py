@@ -1,7 +1,7 @@
 """Score a recipe's model, or a checkpoint of it, on the validation prompts."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +12,11 @@ from nemo_rl_moe.cluster.in_process import driver_environment
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.envs.scoring import Scorer
 from nemo_rl_moe.errors import RecipeError
-from nemo_rl_moe.keeper import on_ranks, require_same_model
 from nemo_rl_moe.launch import on_demand
 from nemo_rl_moe.metrics.progress import Display
-from nemo_rl_moe.metrics.summary import Estimate, best_of, mean_length, mean_parts
+from nemo_rl_moe.metrics.summary import Estimate, best_of, by_source, mean_length, mean_parts
 from nemo_rl_moe.prepare import prepare
+from nemo_rl_moe.resume import base_sha256, on_ranks, require_same_model, with_same_held_out
 from nemo_rl_moe.rollout.client import MegatronRollout
 from nemo_rl_moe.sampler import Sampler
 
@@ -32,6 +32,7 @@ class Evaluation:
     mean_length: float
     truncation_rate: float
     reward_failures: int
+    sources: dict[str, Estimate] = field(default_factory=dict)  # each one's accuracy, where there are several
 
 
 def evaluate(
@@ -48,13 +49,15 @@ def evaluate(
         launcher = on_demand(cluster, stack, run, None, display)
         checkpoint = open_checkpoint(folder, display.say, on_ranks(launcher, run.spec.layout.ranks)) if folder else None
         if checkpoint:
-            require_same_model(checkpoint, run, "Give the recipe and the overrides that it was trained with.")
+            sha256 = checkpoint.manifest.base_sha256 and base_sha256(run, launcher)
+            require_same_model(checkpoint, run, sha256, "Give the recipe and the overrides that it was trained with.")
+            run = with_same_held_out(run, checkpoint, display.say)
         step = checkpoint.manifest.step if checkpoint else 0
         scorer = stack.enter_context(contextlib.closing(Scorer(recipe, display.say)))
         ranks = launcher().start(run.spec)
         if checkpoint:
             ranks.call("restore", [(checkpoint,)] * run.spec.layout.ranks)
-        sampler = Sampler(run.plan.settings, MegatronRollout(ranks, run.spec.layout), run.tokenizer, scorer)
+        sampler = Sampler(run.plan.settings, MegatronRollout(ranks, run.spec.layout), run.decoder(display.say), scorer)
         groups = sampler.validate(run.validation, step)
     display.samples(groups[: run.plan.get("logger.num_val_samples_to_print")])
     rewards = np.array([group.rewards for group in groups])
@@ -69,4 +72,5 @@ def evaluate(
         mean_length=mean_length(groups),
         truncation_rate=float(np.mean([c.truncated for group in groups for c in group.completions])),
         reward_failures=scorer.failures.total(),
+        sources={source: Estimate.of(own.mean(axis=1)) for source, own in by_source(groups).items()},
     )

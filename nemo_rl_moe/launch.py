@@ -50,14 +50,14 @@ def launch(
             stack.enter_context(sole_use(keeper.store.folder, "checkpointing.checkpoint_dir"))
         launcher = on_demand(cluster, stack, run, keeper.store.folder if keeper.store else None, display)
         checkpoint = keeper.find(launcher)
-        if checkpoint and (reason := why_finished(settings["grpo"], run.prompts, Progress.of(checkpoint))):
+        if checkpoint and (reason := why_finished(settings["grpo"], keeper.run.prompts, Progress.of(checkpoint))):
             display.say(f"Nothing to do: {reason}")
             return []
         scorer = stack.enter_context(contextlib.closing(Scorer(recipe, display.say)))
         trackers = Trackers(recipe, log.folder, Progress.of(checkpoint).step, stack, display.say)
         cluster = launcher()
         stop = stack.enter_context(stop_requests(display.say))
-        return _Session(run, cluster, keeper, scorer, log, trackers, display, stop, observer).with_restarts(checkpoint)
+        return _Session(cluster, keeper, scorer, log, trackers, display, stop, observer).with_restarts(checkpoint)
 
 
 def on_demand(
@@ -83,7 +83,6 @@ def cluster_for(
 
 @dataclass
 class _Session:
-    run: Prepared
     cluster: Launcher
     keeper: Keeper
     scorer: Scorer
@@ -94,12 +93,14 @@ class _Session:
     observer: Observer | None
 
     def with_restarts(self, checkpoint: Checkpoint | None) -> list[Metrics]:
-        allowed, restarts = self.run.plan.get("cluster.max_restarts"), 0
+        allowed, restarts = self.keeper.run.plan.get("cluster.max_restarts"), 0
+        redact = self.keeper.run.plan.recipe.redact
         while True:
             try:
                 return self._attempt(checkpoint)
             except WorkerError as error:
-                message = f"{error}\n  Details: {self.log.keep_failure(f'{error}{os.linesep}{error.details}')}"
+                kept_in = self.log.keep_failure(redact(f"{error}\n{error.details}"))
+                message = f"{redact(str(error))}\n  Details: {kept_in}"
                 if restarts == allowed or self.stop.is_set():
                     raise RunError(message + self._how_to_resume()) from error.__cause__
                 restarts += 1
@@ -115,7 +116,7 @@ class _Session:
         return "" if step is None else f"\n  Run the same command again to resume after step {step}."
 
     def _attempt(self, checkpoint: Checkpoint | None) -> list[Metrics]:
-        run, say, progress = self.run, self.display.say, Progress.of(checkpoint)
+        run, say, progress = self.keeper.run, self.display.say, Progress.of(checkpoint)
         headroom = Headroom(run, say)
         ranks, everyone = self.cluster.start(run.spec, headroom.warn_if_short), run.spec.layout.ranks
         built = ranks.call("describe", [()] * everyone)
@@ -125,7 +126,7 @@ class _Session:
         if moved_to := self.log.begin(run.plan.recipe.shown, progress.metrics):
             say(f"Earlier metrics are now in {moved_to}.")
         run.prompts.position = replace(progress.position)
-        sampler = Sampler(run.plan.settings, MegatronRollout(ranks, run.spec.layout), run.tokenizer, self.scorer)
+        sampler = Sampler(run.plan.settings, MegatronRollout(ranks, run.spec.layout), run.decoder(say), self.scorer)
         policy = PolicyClient(ranks, run.spec)
         self.display.start(run.steps, progress.step)
         loop = Loop(

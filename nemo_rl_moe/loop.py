@@ -17,7 +17,7 @@ from nemo_rl_moe.errors import InputError, RunError, WorkerError
 from nemo_rl_moe.keeper import Keeper, Progress
 from nemo_rl_moe.metrics.log import SAMPLES, RunLog
 from nemo_rl_moe.metrics.progress import Display
-from nemo_rl_moe.metrics.summary import mean_length, mean_parts, samples_of
+from nemo_rl_moe.metrics.summary import by_source, mean_length, mean_parts, samples_of
 from nemo_rl_moe.metrics.throughput import Throughput, memory_metrics
 from nemo_rl_moe.metrics.trackers import Trackers
 from nemo_rl_moe.policy.client import PolicyClient, Trained
@@ -186,6 +186,10 @@ class Loop:
         self._keep_samples(groups, step, "validation")
         values = {"accuracy": float(rewards.mean()), "pass_k": float(rewards.max(axis=1).mean())}
         values |= {"avg_length": mean_length(groups), **mean_parts(groups)}
+        each = {source: float(own.mean()) for source, own in by_source(groups).items()}
+        if each:
+            self.display.say("  " + ", ".join(f"{source} {value:.3f}" for source, value in each.items()))
+        values |= {f"accuracy/{source}": value for source, value in each.items()}
         return {f"{prefix}/{name}": value for name, value in values.items()}
 
     def _report_unfilled(self, draw: Draw, step: int) -> None:

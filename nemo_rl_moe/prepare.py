@@ -7,13 +7,16 @@ from pathlib import Path
 
 from nemo_rl_moe.batch import Prompt
 from nemo_rl_moe.cluster.gpus import gpu_shortage
+from nemo_rl_moe.config.limits import MAX_LOCAL_RANKS
 from nemo_rl_moe.config.loading import LoadedRecipe
-from nemo_rl_moe.data.prompts import Position, PromptStream, open_prompts
+from nemo_rl_moe.data.completions import CompletionDecoder
+from nemo_rl_moe.data.inputs import Inputs, inputs_of
+from nemo_rl_moe.data.prompts import Data, Position, PromptStream
 from nemo_rl_moe.data.tokenizer import ChatTokenizer
 from nemo_rl_moe.errors import InputError, RecipeError
 from nemo_rl_moe.models.source import RANDOM, fetch_folder
 from nemo_rl_moe.models.stored import StoredWeights, fingerprint
-from nemo_rl_moe.models.tensors import tensor_shapes
+from nemo_rl_moe.models.tensors import HEAD, tensor_shapes
 from nemo_rl_moe.plan.check import require_runnable
 from nemo_rl_moe.plan.plan import MODEL_KEY, Plan
 from nemo_rl_moe.plan.spec import PolicySpec, Schedule
@@ -26,15 +29,34 @@ class Prepared:
     plan: Plan
     spec: PolicySpec
     tokenizer: ChatTokenizer
+    data: Data
     prompts: PromptStream
     validation: list[Prompt]
-    steps: int  # at most
     prompt_tokens: int | None  # the longest in the first step
+    inputs: Inputs  # taken at the start, as files may be edited later; empty where no checkpoint needs them
+
+    @property
+    def steps(self) -> int:
+        """At most."""
+        grpo = self.plan.settings["grpo"]
+        return min(grpo["max_num_steps"], len(self.prompts) * grpo["max_num_epochs"] // grpo["num_prompts_per_step"])
 
     @cached_property
     def base(self) -> str:
-        """Tells one set of base weights from another."""
+        """Tells most base weights from others, at once."""
         return fingerprint(self.spec.weights, self.plan.get("grpo.seed"))
+
+    def decoder(self, say: Callable[[str], None]) -> CompletionDecoder:
+        return CompletionDecoder(self.tokenizer, self.plan.settings, self.spec.stop_tokens, say)
+
+    def with_tick(self, tick: str) -> "Prepared":
+        return replace(self, spec=replace(self.spec, schedule=_schedule(self.plan, len(self.prompts), tick)))
+
+    def with_data(self, data: Data) -> "Prepared":
+        """With other rows held out."""
+        prompts, held_out = data.streams(self.tokenizer)
+        validation = _validation_prompts(self.plan, held_out) if self.validation else []
+        return replace(self, data=data, prompts=prompts, validation=validation).with_tick(self.spec.schedule.tick)
 
 
 def prepare(recipe: LoadedRecipe, say: Callable[[str], None], training: bool = True) -> Prepared:
@@ -58,25 +80,47 @@ def prepare(recipe: LoadedRecipe, say: Callable[[str], None], training: bool = T
             f"has {plan.model.vocab_size} tokens, and the tokenizer {len(tokenizer.hf)}. Set policy.tokenizer.name."
         )
         raise RecipeError([plan.at(MODEL_KEY, message)])
-    prompts, held_out = open_prompts(recipe, tokenizer, lambda text: say(f"warning: {text}"))
+    data = Data.open(recipe, lambda text: say(f"warning: {text}"))
+    prompts, held_out = data.streams(tokenizer)
     prompt_tokens = _check_first_step(plan, prompts, say) if training else None
     validates = not training or grpo["val_period"] > 0 or grpo["val_at_start"] or grpo["val_at_end"]
-    limit = len(held_out) if grpo["max_val_samples"] is None else grpo["max_val_samples"]
-    validation = held_out.draw(limit if validates else 0)
+    validation = _validation_prompts(plan, held_out) if validates else []
     if held_out.skipped:
         say(f"warning: validation prompts were skipped: {held_out.skipped}.")
-
     if folder:
         model_folder(plan, weights=True)
-        StoredWeights(folder, plan.model).verify(tensor_shapes(plan.model, plan.fields))
-    steps = min(grpo["max_num_steps"], len(prompts) * grpo["max_num_epochs"] // grpo["num_prompts_per_step"])
-    return Prepared(
-        plan, _spec(plan, tokenizer, folder, len(prompts)), tokenizer, prompts, validation, steps, prompt_tokens
-    )
+        _check_weights(plan, folder)
+    spec = _spec(plan, tokenizer, folder, len(prompts))
+    inputs = inputs_of(data, tokenizer) if plan.get("checkpointing.enabled") or not training else {}
+    return Prepared(plan, spec, tokenizer, data, prompts, validation, prompt_tokens, inputs)
+
+
+def _validation_prompts(plan: Plan, held_out: PromptStream) -> list[Prompt]:
+    limit = plan.get("grpo.max_val_samples")
+    return held_out.draw_evenly(len(held_out) if limit is None else limit)
+
+
+def _check_weights(plan: Plan, folder: Path) -> None:
+    stored, key = StoredWeights(folder, plan.model), "policy.hf_config_overrides.tie_word_embeddings"
+    stored.verify(tensor_shapes(plan.model, plan.fields))
+    if plan.model.tied_embeddings and HEAD in stored.tensors and not plan.stated(key):
+        from nemo_rl_moe.checkpoint.base import BaseWeights
+
+        if BaseWeights(plan.model, plan.fields, folder, 0).has_a_head_of_its_own():
+            message = (
+                f"has tie_word_embeddings, and an {HEAD} that differs from its embedding.\n"
+                f"  Set {key}=false to use it, as Transformers would, or true to drop it."
+            )
+            raise RecipeError([plan.at(MODEL_KEY, message)])
 
 
 def _check_devices(plan: Plan) -> None:
-    if plan.get("cluster.device") == "cpu" or plan.cluster_address:
+    if plan.cluster_address:
+        return
+    if plan.get("cluster.device") == "cpu":
+        if plan.layout.ranks > MAX_LOCAL_RANKS:
+            message = f"would start {plan.layout.ranks:,} processes here, past the limit of {MAX_LOCAL_RANKS}."
+            raise RecipeError([plan.at("cluster.device", f"{message} Try it with `nemo-rl-moe rehearse`.")])
         return
     if shortage := gpu_shortage(plan.layout.ranks):
         nodes, each = plan.get("cluster.num_nodes"), plan.get("cluster.gpus_per_node")
@@ -119,7 +163,7 @@ def _check_first_step(plan: Plan, prompts: PromptStream, say: Callable[[str], No
     return max(len(prompt.tokens) for prompt in first)
 
 
-def schedule_of(plan: Plan, prompts: int, tick: str) -> Schedule:
+def _schedule(plan: Plan, prompts: int, tick: str) -> Schedule:
     """The schedule of a run over so many training prompts."""
     grpo = plan.settings["grpo"]
     drawn, ticks_a_rollout = grpo["num_prompts_per_step"], 1
@@ -137,5 +181,5 @@ def _spec(plan: Plan, tokenizer: ChatTokenizer, folder: Path | None, prompts: in
     stop_tokens = frozenset(generation["stop_token_ids"] or ())
     if not generation["ignore_eos"]:
         stop_tokens |= tokenizer.end_tokens(plan.source.config, folder)
-    spec = PolicySpec.of(plan, folder, schedule_of(plan, prompts, plan.get(TICK_KEY)), stop_tokens)
+    spec = PolicySpec.of(plan, folder, _schedule(plan, prompts, plan.get(TICK_KEY)), stop_tokens)
     return replace(spec, tokenizer=tokenizer.hf.backend_tokenizer) if generation["stop_strings"] else spec

@@ -12,8 +12,8 @@ import numpy as np
 from nemo_rl_moe.algorithms.rewards import is_informative
 from nemo_rl_moe.batch import Finished, Group, Prompt, sampling_of
 from nemo_rl_moe.config.schema.run import Recipe
+from nemo_rl_moe.data.completions import CompletionDecoder
 from nemo_rl_moe.data.prompts import PromptStream
-from nemo_rl_moe.data.tokenizer import ChatTokenizer
 from nemo_rl_moe.envs.scoring import Scorer, Verdicts
 from nemo_rl_moe.rollout.client import Rollout
 
@@ -31,7 +31,7 @@ class Draw:
 class Sampler:
     settings: Recipe
     rollout: Rollout
-    tokenizer: ChatTokenizer
+    decoder: CompletionDecoder
     scorer: Scorer
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by phase, until the loop takes them
 
@@ -51,6 +51,8 @@ class Sampler:
             draw.kept += kept[: wanted - len(draw.kept)]
             if len(draw.kept) == wanted:
                 break
+        else:
+            draw.out_of_prompts = not prompts.has(1, prompts.position)
         return draw
 
     def validate(self, prompts: Sequence[Prompt], step: int) -> list[Group]:
@@ -69,7 +71,7 @@ class Sampler:
         scoring: list[Future[list[Verdicts]]] = []
 
         def score(finished: Sequence[Finished]) -> None:
-            new = list(zip(finished, self.tokenizer.decode([tokens for *_, tokens in finished]), strict=True))
+            new = list(zip(finished, self.decoder.decode([tokens for *_, tokens in finished]), strict=True))
             texts.update({(prompt, sample): text for (prompt, sample, _), text in new})
             scoring.append(self.scorer.begin([(prompts[prompt], text) for (prompt, *_), text in new]))
 

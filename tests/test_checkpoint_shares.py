@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from nemo_rl_moe.checkpoint import checksums
 from nemo_rl_moe.checkpoint.boxes import BoxReader
 from nemo_rl_moe.checkpoint.manifest import Checkpoint, Damaged
-from nemo_rl_moe.keeper import on_ranks
 from nemo_rl_moe.plan.layout import Layout
+from nemo_rl_moe.resume import on_ranks
 from tests.runs import Run
 
 WIDE = ["policy.hf_config_overrides.hidden_size=128", "checkpointing.save_period=9"]

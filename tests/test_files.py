@@ -127,7 +127,7 @@ def test_whatever_a_library_writes_comes_back(tmp_path_factory, rows, kind):
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_rows, "_CHUNK", 7)
-        found = FileRows(path, ("input", "output"), lambda *_: None, print)
+        found = FileRows([path], ("input", "output"), lambda *_: None, print)
     assert [found[index][0] for index in range(len(found))] == objects
 
 

@@ -39,10 +39,10 @@ def by_omegaconf_alone(path):
 
 @pytest.mark.slow
 def test_every_file_resolves_as_in_omegaconf_and_can_be_checked(configs, monkeypatch):
-    def offline(name):
+    def offline(*_):
         raise source.HubUnavailable("offline")
 
-    monkeypatch.setattr(source, "_hub_config", offline)
+    monkeypatch.setattr(source, "hub_file", offline)
     paths = sorted(configs.rglob("*.yaml"))
     assert len(paths) == 91
     for path in paths:

@@ -149,8 +149,8 @@ def test_a_damaged_checkpoint_is_named_and_kept_and_the_one_before_is_used(run, 
 
 def test_it_never_starts_afresh_over_checkpoints_that_it_cannot_read(run):
     manifest = run.checkpoints / "step_4/manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
-    with pytest.raises(InputError, match="format version 2, from a newer"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 3}))
+    with pytest.raises(InputError, match="format version 3, from a newer"):
         run.train()
     for manifest in run.checkpoints.glob("*/manifest.json"):
         manifest.unlink()
@@ -217,5 +217,10 @@ def test_the_checkpoint_of_format_1_resumes_as_it_did_when_written(rig, tmp_path
     recipe = read_recipe(folder / "checkpoints/step_2/recipe.yaml", [f"logger.log_dir={folder}", *ONE.overrides()])
     (found,) = launch(recipe, rig.cluster, quiet=True)
     expected = json.loads((FIXTURE / "metrics.jsonl").read_text().splitlines()[2])
-    for key in ("step", "train/reward", "train/loss", "train/kl", "train/grad_norm", "train/lr"):
+    for key in ("step", "train/reward", "train/loss", "train/kl", "train/lr"):
         assert found[key] == pytest.approx(expected[key], rel=1e-4), key
+
+    # The KL's gradient has been corrected since, so the norm is held to what that release gives without the KL.
+    shutil.rmtree(folder / "checkpoints/step_3")
+    (found,) = launch(recipe.with_overrides(["loss_fn.reference_policy_kl_penalty=0"]), rig.cluster, quiet=True)
+    assert found["train/grad_norm"] == pytest.approx(0.5134128, rel=1e-5)

@@ -12,6 +12,7 @@ from nemo_rl_moe.config.datasets import sources
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.config.rewards import rewards_of
 from nemo_rl_moe.envs import rewards, verifiers
+from nemo_rl_moe.envs.dapo import dapo_math_verify
 from nemo_rl_moe.envs.scoring import Scorer
 from nemo_rl_moe.errors import RecipeError, RunError
 from nemo_rl_moe.launch import launch
@@ -62,10 +63,14 @@ def test_the_verifier_runs_in_its_processes():
         (rewards.last_number, "12-5", "-5", 0),
         (rewards.last_number, "7, or 8", "7", 0),
         (rewards.last_number, "none", "none", 0),
-        (verifiers.dapo_math_verify, "Answer: 3\n**Answer:** $34$.", "34", 1),
-        (verifiers.dapo_math_verify, r"Answer: \boxed{34}", "34", 1),
-        (verifiers.dapo_math_verify, "It is 34", "34", 0),
-        (verifiers.dapo_math_verify, "Answer: 35", "34", 0),
+        (dapo_math_verify, "Answer: 3\n**Answer:** $34$.", "34", 1),
+        (dapo_math_verify, r"answer : x = \boxed{1,200} dollars", "1200", 1),
+        (dapo_math_verify, r"Answer: \frac12", r"\frac{1}{2}", 1),
+        (dapo_math_verify, "Answer: 0.5", r"\frac{1}{2}", 0),
+        (dapo_math_verify, "Answer: 34.", "34", 0),
+        (dapo_math_verify, "Answer: 34\n" + "." * 289, "34", 1),
+        (dapo_math_verify, "Answer: 34\n" + "." * 290, "34", 0),
+        (dapo_math_verify, "It is 34", "34", 0),
     ],
 )
 def test_a_built_in_reward(function, completion, answer, reward):

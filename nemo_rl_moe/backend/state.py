@@ -7,14 +7,13 @@ from pathlib import Path
 
 import torch
 from megatron.core import parallel_state
-from safetensors.torch import save_file
 from torch import Tensor
 
 from nemo_rl_moe.backend.optimizer import Optimization
 from nemo_rl_moe.backend.shards import Holding, Piece
 from nemo_rl_moe.checkpoint.boxes import WEIGHT, BoxReader, rectangles
 from nemo_rl_moe.checkpoint.manifest import Checkpoint
-from nemo_rl_moe.checkpoint.store import flush
+from nemo_rl_moe.checkpoint.store import flush, save_tensors
 from nemo_rl_moe.models.tensors import shape_of, tensor_shapes
 
 _STATE = {"adam": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum_buffer",)}
@@ -84,7 +83,7 @@ def save(built: Optimization, path: Path, with_optimizer: bool) -> None:
         for run in _runs(built, holding, with_optimizer):
             for each in _overlaps(holding, run):
                 boxes |= rectangles(run.kind, each.piece.name, each.piece.source, each.width, each.first, each.values)
-    save_file(boxes, path)
+    save_tensors(boxes, path)
     flush(path)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.stored import Stored, StoredWeights
-from nemo_rl_moe.models.tensors import Shape, tensor_shapes
+from nemo_rl_moe.models.tensors import EMBEDDING, HEAD, Shape, tensor_shapes
 
 
 def seeded_normal(seed: int, name: str, shape: Shape, deviation: float) -> Tensor:
@@ -48,6 +48,18 @@ class BaseWeights(ExitStack):
             return values
         rows, columns = (torch.arange(r.start, r.stop) // n for r, n in zip(ranges, self.model.fp8_block, strict=True))
         return values.float() * self._slice(at.scales, at.expert, (slice(None), slice(None)))[rows][:, columns].float()
+
+    def has_a_head_of_its_own(self) -> bool:
+        """Whether the files hold an output layer that differs from the embedding."""
+        if self.stored is None or not {EMBEDDING, HEAD} <= self.stored.tensors.keys():
+            return False
+        embedding, head = self.stored.tensors[EMBEDDING], self.stored.tensors[HEAD]
+        parts = ((slice(first, first + 4096),) for first in range(0, embedding.shape[0], 4096))
+        with self:
+            return embedding.shape != head.shape or not all(
+                torch.equal(self._slice(embedding, None, part).float(), self._slice(head, None, part).float())
+                for part in parts
+            )
 
     def _slice(self, stored: Stored, expert: int | None, index: tuple[slice, ...]) -> Tensor:
         if stored.file not in self.opened:

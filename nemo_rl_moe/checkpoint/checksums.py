@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import accumulate
@@ -11,6 +11,7 @@ from pathlib import Path
 BLOCKS = "blocks.json"
 _FORMAT_VERSION = 1
 _MOST_BLOCKS, _SMALLEST_BLOCK = 64, 16 << 10  # of one file
+_WEIGHTS_BLOCK = 64 << 20
 _READ_BYTES, _THREADS = 1 << 20, 4
 
 Blocks = list[tuple[int, str]]  # each one's size and SHA-256
@@ -63,6 +64,21 @@ def shares(blocks: Sequence[Block], count: int) -> list[list[Block]]:
     for block, end in zip(blocks, accumulate(block.size for block in blocks), strict=True):
         result[(end - block.size // 2) * count // total].append(block)
     return result
+
+
+def hash_blocks(blocks: Sequence[Block]) -> list[str]:
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return list(pool.map(lambda block: digest(block.path, block.start, block.size), blocks))
+
+
+def digest_of_files(paths: Sequence[Path], hash_all: Callable[[list[Block]], list[str]] = hash_blocks) -> str:
+    """One checksum over every byte of large files. `hash_all` may share out the work, and must keep the order."""
+    blocks = [
+        Block(path, start, min(_WEIGHTS_BLOCK, size - start), "")
+        for path, size in ((path, path.stat().st_size) for path in paths)
+        for start in range(0, size, _WEIGHTS_BLOCK)
+    ]
+    return hashlib.sha256("".join(hash_all(blocks)).encode()).hexdigest()
 
 
 def first_damage(blocks: Sequence[Block]) -> str | None:

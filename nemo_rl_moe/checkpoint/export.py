@@ -1,122 +1,86 @@
 """Turn a checkpoint into a Hugging Face folder, one shard in memory at a time."""
 
+import contextlib
 import json
 import os
-import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
-from nemo_rl_moe.checkpoint.base import BaseWeights
-from nemo_rl_moe.checkpoint.boxes import BoxReader
-from nemo_rl_moe.checkpoint.manifest import TOKENIZER, Checkpoint
-from nemo_rl_moe.checkpoint.store import open_checkpoint
+from nemo_rl_moe.checkpoint.manifest import TOKENIZER, Checkpoint, Manifest
+from nemo_rl_moe.checkpoint.store import open_checkpoint, save_tensors
+from nemo_rl_moe.checkpoint.trained import NAME_THE_BASE, TrainedWeights, base_folder
 from nemo_rl_moe.errors import InputError, RunError
-from nemo_rl_moe.models.source import RANDOM, describe, fetch_folder
-from nemo_rl_moe.models.stored import fingerprint
-from nemo_rl_moe.models.tensors import lora_a_name, shape_of, tensor_shapes
-from nemo_rl_moe.plan.effective import OVERRIDABLE
-from nemo_rl_moe.plan.megatron_defaults import TRANSFORMER
-
-_IN_CONFIG_JSON = [name for name in OVERRIDABLE if name != "num_layers" and not name.startswith("recompute")]
+from nemo_rl_moe.models.as_trained import config_as_trained, differences
+from nemo_rl_moe.models.source import describe, find_model, generation_config
 
 Say = Callable[[str], None]
-Named = Iterator[tuple[str, Tensor]]
+_NOTICEABLE_LOSS = 0.02  # of the adapters' change
 
 
 def export(
-    source: Path, out: Path, say: Say, adapter: bool = False, base: Path | None = None, shard_bytes: int = 2 << 30
+    source: Path,
+    out: Path,
+    say: Say,
+    adapter: bool = False,
+    base: Path | None = None,
+    shard_bytes: int = 2 << 30,
+    dtype: str | None = None,
+    inexact: bool = False,
 ) -> None:
     """`source` is a `step_N` folder, or the folder that holds them. `out` appears whole or not at all."""
     checkpoint = open_checkpoint(source, say)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder. Name a new one.")
-    trained = _Trained(checkpoint)
+    manifest, trained = checkpoint.manifest, TrainedWeights(checkpoint, dtype)
+    config, unstated = config_as_trained(describe(manifest.model_config).config, manifest.backend)
+    faults = [
+        f"a {trained.model.family} config.json cannot state {name} = {manifest.backend[name]}" for name in unstated
+    ]
+    if faults := faults + (_beyond_an_adapter(checkpoint, config, base) if adapter else []):
+        message = f"The export would not be the model that trained: {'; '.join(faults)}."
+        if not inexact:
+            raise InputError(f"{message} Add --inexact to write it all the same.")
+        say(f"warning: {message}")
     try:
         out.absolute().parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=out.absolute().parent) as scratch:
-            draft = Path(shutil.copytree(checkpoint.folder / TOKENIZER, Path(scratch) / "model"))
+            draft = Path(scratch) / "model"
+            _copy_tokenizer(checkpoint, draft)
             if adapter:
                 _write_adapter(trained, draft)
             else:
-                _write_shards(_as_published(trained, base), draft, shard_bytes)
-                _write_json(draft / "config.json", _config(trained, say))
-                _write_json(draft / "generation_config.json", {"eos_token_id": checkpoint.manifest.stop_tokens or None})
+                _write_shards(trained.as_published(base), draft, shard_bytes)
+                _write_configs(trained, config, _base_generation_config(manifest, base, say), draft)
             os.replace(draft, out.absolute())
     except (OSError, SafetensorError) as error:
         raise RunError(f"{out} cannot be written: {error}") from None
-    say(f"Exported step {checkpoint.manifest.step} to {out}.")
+    _report_rounding(trained, say)
+    say(f"Exported step {manifest.step} to {out}.")
 
 
-class _Trained:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.manifest, self.reader = checkpoint.manifest, BoxReader(checkpoint.tensor_files)
-        self.model = describe(self.manifest.model_config).model
-        self.shapes = tensor_shapes(self.model, self.manifest.backend)
-        self.peft = self.manifest.peft or {"dim": 1, "alpha": 1}
-        self.dtype = getattr(torch, self.manifest.backend["params_dtype"])
-
-    def read(self, name: str) -> Tensor:
-        return self.reader.read(name, shape_of(name, self.shapes, self.peft["dim"]))
-
-    def factors(self, weight: str) -> tuple[Tensor, Tensor] | None:
-        module = weight.removesuffix(".weight")
-        if not self.reader.has(f"{module}.lora_B.weight"):
-            return None
-        return self.read(lora_a_name(module)), self.read(f"{module}.lora_B.weight")
-
-    def merged(self, name: str, base: BaseWeights | None) -> Tensor:
-        if base is None or self.reader.has(name):
-            weight = self.read(name)
-        else:
-            with base:
-                weight = base.read(name).to(torch.float32, copy=True)
-        if factors := self.factors(name):
-            weight.addmm_(factors[1], factors[0], alpha=self.peft["alpha"] / self.peft["dim"])
-        return weight if name.endswith("correction_bias") else weight.to(self.dtype)
+def _copy_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:
+    """Contents only, so that the modes follow this process's umask."""
+    folder.mkdir()
+    for path in (Path(name) for name in checkpoint.manifest.files if name.startswith(f"{TOKENIZER}/")):
+        (copy := folder / path.relative_to(TOKENIZER)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(checkpoint.folder / path, copy)
 
 
-def _base_weights(trained: _Trained, folder: Path | None) -> BaseWeights:
-    manifest = trained.manifest
-    if manifest.base.startswith(RANDOM):
-        return BaseWeights(trained.model, manifest.backend, None, int(manifest.base.removeprefix(RANDOM)))
-    advice = "Name the folder of the model that training started from with --base."
-    try:
-        known = manifest.model_folder and os.path.isdir(manifest.model_folder)
-        folder = folder or fetch_folder(str(manifest.model_folder if known else manifest.model_name), weights=True)
-    except InputError as error:
-        raise InputError(f"The adapters need {manifest.model_name}, but {error}. {advice}") from None
-    if fingerprint(folder, 0) != manifest.base:
-        raise InputError(f"{folder} does not hold the weights that these adapters were trained on. {advice}")
-    return BaseWeights(trained.model, manifest.backend, folder, 0)
-
-
-def _as_published(trained: _Trained, base_folder: Path | None) -> Named:
-    """Under the names, and with the experts stacked or not, as the family's own files have them."""
-    base = _base_weights(trained, base_folder) if trained.manifest.peft else None
-    renames = trained.model.stored_names
-    stacked = any(ours.endswith("gate_up_proj") for ours, _ in renames)
-
-    def published(name: str) -> str:
-        return next((name.replace(ours, theirs) for ours, theirs in renames if ours in name), name)
-
-    for name in trained.shapes:
-        if not (stacked and ".experts." in name):
-            yield published(name), trained.merged(name, base)
-        elif first := re.fullmatch(r"(.*\.experts)\.0\.(gate|down)_proj\.weight", name):
-            halves = ["gate", "up"] if first[2] == "gate" else ["down"]
-            experts = [
-                torch.cat([trained.merged(f"{first[1]}.{expert}.{half}_proj.weight", base) for half in halves])
-                for expert in range(trained.manifest.backend["num_moe_experts"])
-            ]
-            yield published(f"{first[1]}.{'_'.join(halves)}_proj"), torch.stack(experts)
+def _report_rounding(trained: TrainedWeights, say: Say) -> None:
+    name = str(trained.dtype).removeprefix("torch.")
+    if trained.share_lost > _NOTICEABLE_LOSS and name != "float32":
+        say(
+            f"warning: rounding to {name} lost {trained.share_lost:.0%} of the change that the adapters made. "
+            "To keep it, export with --dtype float32, or with --adapter."
+        )
+    elif trained.dtype.itemsize < trained.training_dtype.itemsize:
+        say(f"warning: the weights trained in float32, and rounding them to {name} loses small changes.")
 
 
 def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, limit: int) -> None:
@@ -125,7 +89,7 @@ def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, limit: in
     size = total = 0
 
     def write() -> None:
-        save_file(held, folder / str(len(shards)), {"format": "pt"})
+        save_tensors(held, folder / str(len(shards)), {"format": "pt"})
         shards.append(list(held))
         held.clear()
 
@@ -143,28 +107,54 @@ def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, limit: in
         _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": places})
 
 
-def _config(trained: _Trained, say: Say) -> dict[str, Any]:
+def _write_configs(trained: TrainedWeights, config: dict[str, Any], generation: dict[str, Any], folder: Path) -> None:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    model, backend = trained.model, trained.manifest.backend
-    family = {name: model.fields.get(name, TRANSFORMER[name]) for name in _IN_CONFIG_JSON}
-    if changed := [name for name, value in family.items() if backend[name] != value]:
-        say(f"warning: training overrode {', '.join(changed)}, which config.json does not show. Set that there.")
-    outdated = ("quantization_config", "auto_map", "torch_dtype", "num_nextn_predict_layers", "layer_types")
-    config = {name: value for name, value in trained.manifest.model_config.items() if name not in outdated}
-    if not config.get("rope_parameters") or config.get("rope_theta"):
-        config["rope_theta"] = model.rope["rope_theta"]
-    if config.get("rope_parameters"):
-        config["rope_parameters"] = config["rope_parameters"] | {"rope_theta": model.rope["rope_theta"]}
-    return config | {
-        "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model.family]],
-        "dtype": backend["params_dtype"],
-        "num_hidden_layers": backend["num_layers"],
-        "tie_word_embeddings": model.tied_embeddings,
+    own = generation.get("eos_token_id")
+    listed = own if isinstance(own, list) else [] if own is None else [own]
+    stop_tokens = list(dict.fromkeys([*listed, *trained.manifest.stop_tokens]))
+    # Where a generation_config.json exists, Transformers no longer takes these from config.json.
+    special = {name: config.get(name) for name in ("bos_token_id", "pad_token_id")}
+    generation = {name: value for name, value in special.items() if value is not None} | generation
+    if stop_tokens != listed:
+        generation["eos_token_id"] = stop_tokens
+    _write_json(folder / "generation_config.json", generation)
+    facts = {
+        "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[trained.model.family]],
+        "dtype": str(trained.dtype).removeprefix("torch."),
     }
+    # Without the key, a reader would take its family's default for the end token.
+    _write_json(folder / "config.json", {"eos_token_id": next(iter(stop_tokens), None)} | config | facts)
 
 
-def _write_adapter(trained: _Trained, folder: Path) -> None:
+def _base_generation_config(manifest: Manifest, given: Path | None, say: Say) -> dict[str, Any]:
+    """A checkpoint of version 1 does not hold it."""
+    if manifest.generation_config is not None:
+        return manifest.generation_config
+    try:
+        return generation_config(base_folder(manifest, given, weights=False))
+    except InputError as error:
+        say(f"warning: the export lacks the sampling defaults of {manifest.model_name}: {error}. {NAME_THE_BASE}")
+        return {}
+
+
+def _beyond_an_adapter(checkpoint: Checkpoint, config: dict[str, Any], given: Path | None) -> list[str]:
+    """An adapter is loaded onto the base model as it was published, without the recipe's overrides."""
+    manifest, published = checkpoint.manifest, None
+    if not any(key.startswith("policy.hf_config_overrides.") for key in checkpoint.recipe):
+        published = describe(manifest.model_config).model
+    else:
+        with contextlib.suppress(InputError):
+            published = find_model(str(base_folder(manifest, given, weights=False) or manifest.model_name)).model
+    if published is None:
+        return ["the recipe overrode config.json, and the base model is not at hand to compare (see --base)"]
+    changed = [name for name in differences(published, describe(config).model) if name not in ("fp8_block", "init_std")]
+    if published.fields.get("moe_router_enable_expert_bias") and not manifest.backend["moe_router_enable_expert_bias"]:
+        changed.append("moe_router_enable_expert_bias")
+    return [f"an adapter cannot carry the recipe's {', '.join(changed)}, as a merged export does"] if changed else []
+
+
+def _write_adapter(trained: TrainedWeights, folder: Path) -> None:
     manifest = trained.manifest
     if manifest.peft is None:
         raise InputError("--adapter needs a LoRA checkpoint, and this one holds whole weights.")
@@ -178,7 +168,7 @@ def _write_adapter(trained: _Trained, folder: Path) -> None:
         for module in modules
         for side, factor in zip("AB", trained.factors(f"{module}.weight") or (), strict=True)
     }
-    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+    save_tensors(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
     config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": manifest.model_name}
     sizes = {"r": trained.peft["dim"], "lora_alpha": trained.peft["alpha"], "target_modules": modules}
     _write_json(folder / "adapter_config.json", config | sizes)

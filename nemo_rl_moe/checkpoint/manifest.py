@@ -8,11 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from nemo_rl_moe.checkpoint.checksums import BLOCKS, Block, Blocks, first_damage, located, read_blocks
+from nemo_rl_moe.config.keys import leaves
+from nemo_rl_moe.config.secrets import masked
 from nemo_rl_moe.errors import InputError
 
-FORMAT_VERSION = 1
-MANIFEST, RECIPE, TOKENIZER = "manifest.json", "recipe.yaml", "tokenizer"
+FORMAT_VERSION = 2
+MANIFEST, RECIPE, TOKENIZER, HELD_OUT = "manifest.json", "recipe.yaml", "tokenizer", "held_out.json"
 Verify = Callable[[list[Block]], str | None]  # as `first_damage`
 
 
@@ -25,17 +29,22 @@ class Manifest:
     step: int  # with the recipe's seed, also the state of sampling
     position: dict[str, int]  # in the training prompts
     metrics: dict[str, Any]  # of that step
-    schedule_steps: int
-    updates: int  # optimizer steps that were not skipped
+    schedule_steps: int  # optimizer steps
+    updates: int  # those of them that were not skipped
     optimizer: str | None  # whose state is stored
     model_name: str
     model_folder: str | None
     model_config: dict[str, Any]  # config.json, with the recipe's overrides
-    base: str  # the fingerprint of the weights that training started from
+    base: str  # samples of the weights that training started from, hashed; or the seed of random ones
     backend: dict[str, Any]
     peft: dict[str, Any] | None
     stop_tokens: list[int]
     files: dict[str, str]  # SHA-256 by relative path
+    # Since version 2. The defaults stand for what version 1 did, or did not record.
+    schedule_tick: str = "optimizer_step"
+    base_sha256: str | None = None  # of every byte of the base weights
+    generation_config: dict[str, Any] | None = None  # the base model's
+    inputs: dict[str, dict[str, str]] | None = None  # the data, rewards and tokenizer: each one's `name` and `sha256`
 
     def write(self, folder: Path) -> None:
         content = json.loads(json.dumps(dataclasses.asdict(self)))  # as a reader will see it
@@ -52,10 +61,13 @@ class Manifest:
                 )
             if document["sha256"] != _digest(document["checkpoint"]):
                 raise Damaged(f"{folder / MANIFEST} does not match its checksum")
-            return cls(**document["checkpoint"])
+            content = document["checkpoint"]
+            if version == 1:
+                content["model_config"] = _as_version_1_read(content["model_config"])
+            return cls(**content)
         except InputError:
             raise
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise Damaged(f"{folder / MANIFEST} cannot be read ({type(error).__name__})") from None
 
 
@@ -89,8 +101,31 @@ class Checkpoint:
         return located(path, listed or [(size, self.manifest.files[name])])
 
     @property
+    def recipe(self) -> dict[str, Any]:
+        return saved_recipe(self.folder)
+
+    @property
     def tensor_files(self) -> list[Path]:
         return [self.folder / name for name in self.manifest.files if name.endswith(".safetensors")]
+
+
+def saved_recipe(folder: Path) -> dict[str, Any]:
+    """What the recipe of the checkpoint in `folder` stated, by dotted key."""
+    return masked(dict(leaves(yaml.safe_load((folder / RECIPE).read_bytes()))))
+
+
+def _as_version_1_read(config: dict[str, Any]) -> dict[str, Any]:
+    """Spell out where the release that trained the model read its config.json otherwise than Transformers does."""
+    result = {"num_key_value_heads": None, "max_position_embeddings": 2048} | config
+    result.pop("original_max_position_embeddings", None)
+    if config["model_type"] == "deepseek_v3":
+        result = {"n_shared_experts": 0, "q_lora_rank": None} | result
+        result |= {name: True for name in ("norm_topk_prob", "rope_interleave") if name in config}
+    if config.get("num_experts") or config["model_type"] == "deepseek_v3":
+        result.pop("num_local_experts", None)
+    scaling, parameters = config.get("rope_scaling") or {}, config.get("rope_parameters") or {}
+    theta = scaling.get("rope_theta") or config.get("rope_theta") or parameters.get("rope_theta", 10000.0)
+    return result | {"rope_scaling": None, "rope_parameters": (scaling or parameters) | {"rope_theta": theta}}
 
 
 def _refuse(damage: str | None) -> None:

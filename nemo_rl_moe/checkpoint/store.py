@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import math
 import os
 import re
@@ -11,10 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl_moe.checkpoint.checksums import first_damage
-from nemo_rl_moe.checkpoint.manifest import MANIFEST, Checkpoint, Damaged, Manifest, Verify
+from nemo_rl_moe.checkpoint.manifest import MANIFEST, RECIPE, Checkpoint, Damaged, Manifest, Verify
 from nemo_rl_moe.errors import InputError
 
-_UNFINISHED = ".unfinished"  # being written or being deleted: never read
+_UNFINISHED = ".unfinished"  # being written: never read
+_DOOMED = "manifest.pruned"  # the manifest's name while its files are deleted
 
 
 class CheckpointStore:
@@ -25,7 +27,7 @@ class CheckpointStore:
     def steps(self) -> dict[int, Path]:
         """Oldest first."""
         found = (path for path in self.folder.glob("step_*") if re.fullmatch(r"step_[0-9]+", path.name))
-        return dict(sorted((int(path.name[5:]), path) for path in found))
+        return dict(sorted((int(path.name[5:]), path) for path in found if not _was_pruned(path)))
 
     def latest(self, say: Callable[[str], None], verify: Verify = first_damage) -> Checkpoint | None:
         """The newest whole one. Damaged ones are named, and stay."""
@@ -44,15 +46,17 @@ class CheckpointStore:
         """Yields an empty folder, which becomes the step's checkpoint where the block ends well."""
         final, draft = self.folder / f"step_{step}", self.folder / f"step_{step}{_UNFINISHED}"
         for stale in self.folder.glob(f"step_*{_UNFINISHED}"):
-            shutil.rmtree(stale, ignore_errors=True)
+            if re.fullmatch(r"step_[0-9]+", stale.stem):
+                shutil.rmtree(stale, ignore_errors=True)
         draft.mkdir()
         try:
             yield draft
             for path in (*draft.rglob("*"), draft):
                 flush(path)
-            if final.exists():  # a damaged one, which this run has caught up with
+            if final.exists():  # a damaged one that this run has caught up with, or what a user left in a pruned one
+                why = "earlier" if _was_pruned(final) else "damaged"
                 final.rename(
-                    next(p for n in itertools.count(1) if not (p := final.with_suffix(f".damaged-{n}")).exists())
+                    next(p for n in itertools.count(1) if not (p := final.with_suffix(f".{why}-{n}")).exists())
                 )
             draft.rename(final)
             self.damaged.discard(final)
@@ -60,18 +64,56 @@ class CheckpointStore:
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
-    def prune(self, keep: int, metric: str, higher_is_better: bool) -> None:
-        """Keep the best by `metric`, and always the latest. Without a value one ranks last; ties go to the newer."""
+    def prune(self, keep: int, metric: str, higher_is_better: bool, is_ours: Callable[[Checkpoint], bool]) -> None:
+        """Of those that are ours, keep the best by `metric`, and always the latest.
+
+        Without a value one ranks last; ties go to the newer.
+        """
         ranks: dict[Path, tuple[float, int]] = {}
         for step, path in self.steps().items():
-            with contextlib.suppress(InputError):  # what cannot be read is not ours to delete
-                if path not in self.damaged:
-                    value: Any = Manifest.read(path).metrics.get(metric)
+            with contextlib.suppress(InputError, OSError):  # what cannot be read is not ours to delete
+                if path not in self.damaged and not path.is_symlink():
+                    checkpoint = Checkpoint(path, Manifest.read(path))
+                    value: Any = checkpoint.manifest.metrics.get(metric)
                     known = isinstance(value, int | float) and not math.isnan(value)
-                    ranks[path] = (value if higher_is_better else -value) if known else -math.inf, step
+                    if is_ours(checkpoint):
+                        ranks[path] = (value if higher_is_better else -value) if known else -math.inf, step
         for path in sorted(ranks, key=ranks.__getitem__, reverse=True)[keep:]:
             if path != list(ranks)[-1]:
-                shutil.rmtree(path.rename(path.with_suffix(_UNFINISHED)), ignore_errors=True)
+                (path / MANIFEST).rename(path / _DOOMED)
+        for doomed in self.folder.glob(f"step_*/{_DOOMED}"):  # with any that a crash left
+            with contextlib.suppress(OSError, ValueError, KeyError):
+                _delete_listed_files(doomed)
+
+
+def _delete_listed_files(manifest: Path) -> None:
+    """Whatever else is in the checkpoint's folder is the user's, and stays."""
+    folder = manifest.parent.resolve()
+    listed = [folder / name for name in json.loads(manifest.read_bytes())["checkpoint"]["files"]]
+    listed = [path for path in listed if path.parent.resolve().is_relative_to(folder)]
+    for path in (*listed, manifest):
+        path.unlink(missing_ok=True)
+    for parent in sorted({parent for path in listed for parent in path.parents if parent.is_relative_to(folder)})[::-1]:
+        with contextlib.suppress(OSError):  # it is not empty
+            parent.rmdir()
+
+
+def _was_pruned(folder: Path) -> bool:
+    """Whether a `step_N` folder is being deleted, or holds only what a user put there."""
+    names = {path.name for path in folder.glob("*")}
+    ours = names & {MANIFEST, RECIPE} or any(re.fullmatch(r"rank_[0-9]+\.safetensors", name) for name in names)
+    return _DOOMED in names or bool(names and not ours)
+
+
+def save_tensors(tensors: dict[str, Any], path: Path, metadata: dict[str, str] | None = None) -> None:
+    """safetensors makes its files private. This one gets the mode that the umask gives any other."""
+    from safetensors.torch import save_file
+
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, metadata)
+    with contextlib.suppress(OSError):  # some file systems have no modes
+        path.chmod(mode)
 
 
 def flush(path: Path) -> None:

@@ -6,6 +6,7 @@ import typer
 
 from nemo_rl_moe.cli.common import AsJson, Overrides, RecipeName, print_json, reporting
 from nemo_rl_moe.config.loading import read_recipe
+from nemo_rl_moe.errors import inert
 
 CheckpointFolder = Annotated[
     Path | None, typer.Option(help="A step_N folder, or the folder that holds them. Without it, the base model.")
@@ -36,6 +37,8 @@ def evaluate(
     print(f"{model} on {found.prompts} prompts x {found.samples_per_prompt} samples, with 95% intervals:")
     for name, each in {"accuracy": found.accuracy, **{f"pass@{k}": each for k, each in found.pass_at.items()}}.items():
         print(f"  {name:10}{each.value:.3f}  [{each.low:.3f}, {each.high:.3f}]")
+    for name, each in found.sources.items():
+        print(inert(f"  accuracy on {name}: {each.value:.3f}  [{each.low:.3f}, {each.high:.3f}]"))
     for name, value in found.rewards.items():
         print(f"  reward {name}: {value:.3f}")
     print(f"Completions have {found.mean_length:.1f} tokens on average, and {found.truncation_rate:.0%} were cut off.")

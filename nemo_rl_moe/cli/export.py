@@ -1,3 +1,4 @@
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -6,15 +7,24 @@ import typer
 from nemo_rl_moe.cli.common import reporting
 
 
+class Dtype(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+
+
 def export(
     checkpoint: Annotated[Path, typer.Argument(help="A step_N folder, or the folder that holds them for the latest.")],
     out: Annotated[Path, typer.Argument(help="A new folder.")],
     adapter: Annotated[bool, typer.Option("--adapter", help="Write LoRA as a PEFT adapter, not merged.")] = False,
     base: Annotated[Path | None, typer.Option(help="Where a LoRA run's base model is now, if it has moved.")] = None,
-    shard_gib: Annotated[float, typer.Option(min=0, help="The largest weights file, and about the memory used.")] = 2,
+    shard_gib: Annotated[
+        float, typer.Option(min=0, max=2**20, help="The largest weights file, and about the memory used.")
+    ] = 2,
+    dtype: Annotated[Dtype | None, typer.Option(help="Of the weights written. Without it, as they trained.")] = None,
+    inexact: Annotated[bool, typer.Option("--inexact", help="Write even what would load as another model.")] = False,
 ) -> None:
     """Write a checkpoint as a Hugging Face model folder."""
     from nemo_rl_moe.checkpoint.export import export as write
 
     with reporting():
-        write(checkpoint, out, print, adapter, base, int(shard_gib * 2**30))
+        write(checkpoint, out, print, adapter, base, int(shard_gib * 2**30), dtype, inexact)

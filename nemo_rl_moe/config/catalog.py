@@ -1,5 +1,6 @@
 """Find recipes, and the files that they name."""
 
+import glob
 import os
 from pathlib import Path
 
@@ -30,6 +31,22 @@ def display_name(path: Path) -> str:
 
 def find_named_file(name: str, stated_in: Path | None) -> Path | None:
     """Look from the working folder, then from the stating recipe's folder upward, then among the shipped files."""
-    folders = [Path.cwd(), *(stated_in.resolve().parents if stated_in else ()), SHIPPED]
-    paths = (folder / os.path.expanduser(name) for folder in folders)
+    paths = (folder / os.path.expanduser(name) for folder in _folders(stated_in))
     return next((path for path in paths if os.path.exists(path)), None)
+
+
+def is_glob(name: str) -> bool:
+    return any(character in name for character in "*?[")
+
+
+def find_matches(pattern: str, stated_in: Path | None) -> list[Path]:
+    """The files that a glob matches, in order: from the working folder, or else from the stating recipe's."""
+    for folder in _folders(stated_in)[:2]:
+        names = glob.glob(os.path.expanduser(pattern), root_dir=folder, recursive=True)
+        if files := sorted(path for name in names if (path := folder / name).is_file()):
+            return files
+    return []
+
+
+def _folders(stated_in: Path | None) -> list[Path]:
+    return [Path.cwd(), *(stated_in.resolve().parents if stated_in else ()), SHIPPED]

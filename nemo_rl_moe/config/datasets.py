@@ -1,8 +1,11 @@
 """The data sets that a recipe can name, and a recipe's list of sources."""
 
 from dataclasses import dataclass
+from itertools import chain, count, takewhile
+from pathlib import Path
 from typing import Any, Literal, cast
 
+from nemo_rl_moe.config.catalog import find_matches, is_glob
 from nemo_rl_moe.config.keys import lookup
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.schema.data import SourceConfig
@@ -49,6 +52,28 @@ class Source:
     def name(self) -> str:
         return self.config.get("dataset_name") or OWN_DATA
 
+    @property
+    def label(self) -> str:
+        """What the metrics call it."""
+        if name := self.config.get("name"):
+            return name
+        if not (stated := self.config.get("data_path")):
+            return self.name
+        parts = list(takewhile(lambda part: not is_glob(part), Path(stated).parts))
+        path = self.recipe.find_file(self.key("data_path"))
+        if path and path.is_file():
+            return Path(path.name.removesuffix(".gz")).stem
+        return Path(*parts).name or self.name
+
+    def local_paths(self) -> list[Path]:
+        """The file or folder that `data_path` names, or the files that it matches. None for a hub data set."""
+        if not (stated := self.config.get("data_path")):
+            return []
+        if path := self.recipe.find_file(self.key("data_path")):
+            return [path]
+        statement = self.recipe.statement(self.key("data_path"))
+        return find_matches(stated, statement.file if statement else None) if is_glob(stated) else []
+
     def key(self, name: str) -> str:
         """The dotted key that holds this source's `name`."""
         own = name in lookup(self.recipe.values, self.path) or name not in self.config
@@ -60,3 +85,13 @@ def sources(recipe: LoadedRecipe, role: Literal["train", "validation"]) -> list[
     if isinstance(stated, list):
         return [Source(recipe, f"data.{role}.{index}") for index in range(len(stated))]
     return [Source(recipe, f"data.{role}")] if stated else []
+
+
+def validation_labels(recipe: LoadedRecipe) -> dict[str, str]:
+    """A label of its own for each source of validation prompts, by the source's path. A repeated one gets a number."""
+    held_out = [source for source in sources(recipe, "train") if source.config.get("split_validation_size")]
+    labels: dict[str, str] = {}
+    for source in held_out + sources(recipe, "validation"):
+        options = chain([source.label], (f"{source.label}_{number}" for number in count(2)))
+        labels[source.path] = next(label for label in options if label not in labels.values())
+    return labels

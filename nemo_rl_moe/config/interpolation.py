@@ -10,6 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_rl_moe.config.keys import lookup
+from nemo_rl_moe.config.secrets import is_credential, reference_for
 from nemo_rl_moe.errors import did_you_mean
 
 MAX_EXPANDED_CHARACTERS = 100_000
@@ -68,7 +69,7 @@ class _Cost:
 @dataclass
 class Resolved:
     values: dict[str, Any] = field(default_factory=dict)
-    shown: dict[str, Any] = field(default_factory=dict)  # as written, wherever a value comes from the environment
+    shown: dict[str, Any] = field(default_factory=dict)  # as written, wherever a value is a secret
     secrets: dict[str, Any] = field(default_factory=dict)  # those values, by dotted key
     missing: dict[str, str] = field(default_factory=dict)  # `???` and unset variables: left as written
     broken: dict[str, str] = field(default_factory=dict)
@@ -105,6 +106,8 @@ class _Resolver:
             elif isinstance(item, str) and "${" in item:
                 values[name] = self.value(path, item, node, name)
                 shown[name] = item if path in self.result.secrets else values[name]
+            if is_credential(path, item):
+                self.result.secrets[path], shown[name] = values[name], reference_for(path)
         return values, shown
 
     def value(self, path: str, text: str, node: Any, name: Any) -> Any:
@@ -149,6 +152,7 @@ class _Resolver:
                 cost = _Cost(len(value), secret=bool(re.search(r"\$\{\s*oc\.env\b", value)))
                 for target in self.references(path, value):
                     cost.add(self.cost(target, (*waiting, path)), 1)
+            cost.secret |= is_credential(path, value)
             self.costs[path] = cost
         return self.costs[path]
 

@@ -10,6 +10,7 @@ from typing import Any, cast
 from nemo_rl_moe.config.catalog import find_named_file
 from nemo_rl_moe.config.interpolation import resolve
 from nemo_rl_moe.config.keys import lookup, with_defaults
+from nemo_rl_moe.config.limits import past_limits
 from nemo_rl_moe.config.merging import Statement, merge_recipe
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.config.validation import validate
@@ -50,8 +51,12 @@ class LoadedRecipe:
     def finding(self, level: Level, key: str, message: str) -> Finding:
         return Finding(level, key, self.redact(message), self.source(key))
 
+    def holds_a_secret(self, key: str) -> bool:
+        """Whether its value, a part of it, or a section around it comes from the environment or is a credential."""
+        return any(f"{key}.".startswith(f"{secret}.") or secret.startswith(f"{key}.") for secret in self.secrets)
+
     def redact(self, text: str) -> str:
-        """Put the reference back wherever `text` quotes a text that came from the environment."""
+        """Put the reference back wherever `text` quotes a secret."""
         for key, value in self.secrets.items():
             if isinstance(value, str) and len(value) > 3:
                 text = text.replace(value[:80], str(lookup(self.shown, key))).replace(value[80:] or "\0", "")
@@ -79,6 +84,7 @@ def read_recipe(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
         frozenset(resolved.missing.keys() - invalid.keys()),
     )
     recipe.findings += [recipe.finding("error", key, message) for key, message in (problems | invalid).items()]
+    recipe.findings += [recipe.finding("error", key, message) for key, message in past_limits(recipe.settings)]
     return recipe
 
 

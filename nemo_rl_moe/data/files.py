@@ -1,4 +1,4 @@
-"""The rows of a user's file, whatever its format, read once and kept on disk for random access."""
+"""The rows of a user's files, whatever their format, read once and kept on disk for random access."""
 
 import codecs
 import gzip
@@ -13,14 +13,17 @@ from pathlib import Path
 from typing import IO, Any
 
 from nemo_rl_moe.config.catalog import display_name
+from nemo_rl_moe.config.limits import TOO_DEEP, is_too_deep
 from nemo_rl_moe.config.text import wide_or_marked_encoding
 from nemo_rl_moe.data.json_rows import json_rows, looks_like_json
-from nemo_rl_moe.data.rows import Numbered, Row, TextFile
+from nemo_rl_moe.data.rows import MAX_ROW, Numbered, Row, TextFile
 from nemo_rl_moe.data.table_rows import table_rows
 from nemo_rl_moe.errors import InputError
 
 _BLOCK_ROWS = 64
 _STRAY_BYTES = "nemo-rl-moe-cp1252"
+_NESTED = frozenset({dict, list})
+_PARQUET_AND_ARROW = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 _SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -32,63 +35,76 @@ codecs.register_error(_STRAY_BYTES, _as_cp1252)
 
 
 class FileRows:
-    """A private copy in blocks, so memory holds one offset a block, and an edit to the file cannot reach a run."""
+    """A private copy in blocks, so memory holds one offset a block, and an edit to a file cannot reach a run."""
 
     def __init__(
-        self, path: Path, columns: Sequence[str], check: Callable[[Row, str], object], warn: Callable[[str], None]
+        self,
+        paths: Sequence[Path],
+        columns: Sequence[str],
+        check: Callable[[Row, str], object],
+        warn: Callable[[str], None],
     ) -> None:
         """`columns` identify a table's header. `check` gets every row and its place, and may raise."""
-        self.name, self.count, self.offsets = display_name(path), 0, array("q")
-        self.separator = ":"
+        self.paths, self.count, self.offsets = paths, 0, array("q")
+        self.latest: tuple[int, list[tuple[Row, str]]] = (-1, [])  # the block that was read last
+        self.name = display_name(paths[0])  # of the file that is being read
         try:
             self.copy = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the rows do)
-            rows = self._read(path, columns, warn)
+            rows = self._checked_rows(columns, check, warn)
             while block := list(islice(rows, _BLOCK_ROWS)):
-                for number, row in block:
-                    check(row, self._place(number))
                 self.offsets.append(self.copy.tell())
                 pickle.dump(block, self.copy)
                 self.count += len(block)
             self.copy.flush()
         except UnicodeError:
             raise InputError(f"{self.name} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8.") from None
+        except MemoryError:
+            raise InputError(f"{self.name} has rows too large for memory; the limit is {MAX_ROW >> 20} MiB.") from None
         except (OSError, EOFError, zlib.error) as error:
             where = f"read, or copied into {tempfile.gettempdir()}"
             raise InputError(f"{self.name} cannot be {where}: {getattr(error, 'strerror', None) or error}.") from None
 
-    def _read(self, path: Path, columns: Sequence[str], warn: Callable[[str], None]) -> Iterator[Numbered]:
-        """What a file holds decides its format, not its name."""
-        with _unzipped(path) as file:
-            head = file.read(1 << 16)
-        if head.startswith(b"PAR1"):
-            self.separator = ", row "
-            return _parquet_rows(path, self.name)
-        if head.startswith(_SPREADSHEETS):
-            raise InputError(f"{self.name} is a spreadsheet or an archive. Save its rows as CSV.")
-        encoding = wide_or_marked_encoding(head) or "utf-8"
-        if encoding.startswith("utf-8") and b"\0" in head:
-            line = head.count(b"\n", 0, head.index(b"\0")) + 1
-            raise InputError(
-                f"{self.name}:{line} has a NUL byte, so it is not text. Remove it, or save the rows as CSV."
-            )
-        if encoding.startswith("utf-8") and (line := _first_line_not_utf8(path)):
-            warn(f"{self.name}:{line} is not UTF-8, so it is read as Windows-1252. Check it with `nemo-rl-moe data`.")
-        errors = _STRAY_BYTES if encoding.startswith("utf-8") else "strict"
-        text = TextFile(self.name, lambda: io.TextIOWrapper(_unzipped(path), encoding, errors), warn)
-        return (
-            json_rows(text, columns) if looks_like_json(head.decode(encoding, "ignore")) else table_rows(text, columns)
-        )
-
-    def _place(self, number: int | str) -> str:
-        return f"{self.name}{self.separator if isinstance(number, int) else ', '}{number}"
+    def _checked_rows(
+        self, columns: Sequence[str], check: Callable[[Row, str], object], warn: Callable[[str], None]
+    ) -> Iterator[tuple[Row, str]]:
+        for path in self.paths:
+            self.name = name = display_name(path)
+            for number, row in _read(path, name, columns, warn):
+                place = f"{name}:{number}" if isinstance(number, int) else f"{name}, {number}"
+                if not _NESTED.isdisjoint(map(type, row.values())) and is_too_deep(row):
+                    raise InputError(f"{place}: this row {TOO_DEEP}. Write that value as a text.")
+                check(row, place)
+                yield row, place
 
     def __len__(self) -> int:
         return self.count
 
     def __getitem__(self, index: int) -> tuple[Row, str]:
-        self.copy.seek(self.offsets[index // _BLOCK_ROWS])
-        number, row = pickle.load(self.copy)[index % _BLOCK_ROWS]
-        return row, self._place(number)
+        if self.latest[0] != (block := index // _BLOCK_ROWS):
+            self.copy.seek(self.offsets[block])
+            self.latest = block, pickle.load(self.copy)
+        return self.latest[1][index % _BLOCK_ROWS]
+
+
+def _read(path: Path, name: str, columns: Sequence[str], warn: Callable[[str], None]) -> Iterator[Numbered]:
+    """What a file holds decides its format, not its name."""
+    with _unzipped(path) as file:
+        head = file.read(1 << 16)
+    if head.startswith(_PARQUET_AND_ARROW):
+        from nemo_rl_moe.data.arrow_rows import arrow_rows
+
+        return ((f"row {number}", row) for number, row in arrow_rows(path, name, head))
+    if head.startswith(_SPREADSHEETS):
+        raise InputError(f"{name} is a spreadsheet or an archive. Save its rows as CSV.")
+    encoding = wide_or_marked_encoding(head) or "utf-8"
+    if encoding.startswith("utf-8") and b"\0" in head:
+        line = head.count(b"\n", 0, head.index(b"\0")) + 1
+        raise InputError(f"{name}:{line} has a NUL byte, so it is not text. Remove it, or save the rows as CSV.")
+    if encoding.startswith("utf-8") and (stray := _first_line_not_utf8(path)):
+        warn(f"{name}:{stray} is not UTF-8, so it is read as Windows-1252. Check it with `nemo-rl-moe data`.")
+    errors = _STRAY_BYTES if encoding.startswith("utf-8") else "strict"
+    text = TextFile(name, lambda: io.TextIOWrapper(_unzipped(path), encoding, errors), warn)
+    return json_rows(text, columns) if looks_like_json(head.decode(encoding, "ignore")) else table_rows(text, columns)
 
 
 def _unzipped(path: Path) -> Any:
@@ -107,18 +123,3 @@ def _first_line_not_utf8(path: Path) -> int | None:
         except UnicodeDecodeError as error:
             return line + error.object.count(b"\n", 0, error.start)
     return None
-
-
-def _parquet_rows(path: Path, name: str) -> Iterator[Numbered]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        # The buffer keeps a large row group from being read whole.
-        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            rows = (row for batch in file.iter_batches(2048, use_threads=False) for row in batch.to_pylist())
-            for number, row in enumerate(rows, 1):
-                if any(value is not None and value != "" for value in row.values()):
-                    yield number, row
-    except pyarrow.ArrowException as error:
-        raise InputError(f"{name} is not a whole Parquet file ({error}). Write or fetch it again.") from None

@@ -2,17 +2,20 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
-from nemo_rl_moe.data.rows import Numbered, Row, TextFile, Typed, holds
+from nemo_rl_moe.config.limits import TOO_DEEP
+from nemo_rl_moe.data.rows import MAX_ROW, TOO_LARGE, Numbered, Row, TextFile, Typed, holds
 from nemo_rl_moe.errors import InputError
 
 _DECODER = json.JSONDecoder(parse_float=Typed, strict=False)
 _FILLER = r"(?:[\s,\ufeff\x1a\x1e]++|(?://|#|```)[^\r\n]*+)*+"
 _BETWEEN = re.compile(_FILLER)
 _CHUNK = 1 << 20
+_MAX_DOCUMENT, _MAX_VALUES = 256 << 20, 16_000_000
 
 
 def looks_like_json(head: str) -> bool:
@@ -21,22 +24,26 @@ def looks_like_json(head: str) -> bool:
 
 def json_rows(file: TextFile, columns: Sequence[str]) -> Iterator[Numbered]:
     objects = _objects(file)
-    for line, first in objects:
+    for line, first, size in objects:
         inner = None if holds(first, columns[0]) and not _is_by_column(first) else _rows_inside(first, columns)
         if inner is None or (second := next(objects, None)):
-            return chain([(line, first)], [second] if inner is not None and second else [], objects)
+            if size > MAX_ROW:
+                raise InputError(f"{file.name}:{line}: {TOO_LARGE}")
+            rest = chain([second] if inner is not None and second else [], objects)
+            return chain([(line, first)], (each[:2] for each in rest))
         return ((f"row {number}", row) for number, row in enumerate(inner, 1))
     return iter(())
 
 
-def _objects(file: TextFile) -> Iterator[tuple[int, Row]]:
-    text, at, line, counted, in_array, ended = "", 0, 1, 0, False, False
+def _objects(file: TextFile) -> Iterator[tuple[int, Row, int]]:
+    """Each with its line and its length. The first may be longer than a row, as it may hold them all."""
+    text, at, line, counted, in_array, ended, limit = "", 0, 1, 0, False, False, _MAX_DOCUMENT
     with file.open() as stream:
         while True:
             start = _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
             line, counted, mark = line + text.count("\n", counted, start), start, text[start : start + 1]
             if mark == ("]" if in_array else "["):
-                in_array, at = not in_array, start + 1
+                in_array, at, limit = not in_array, start + 1, MAX_ROW
                 continue
             try:
                 value, end = _DECODER.raw_decode(text, start)
@@ -44,27 +51,41 @@ def _objects(file: TextFile) -> Iterator[tuple[int, Row]]:
                 cut_short = isinstance(error, json.JSONDecodeError) and (
                     error.pos > len(text) - 16 or error.msg.startswith("Unterminated")
                 )
-                if cut_short and not ended:
-                    more = stream.read(max(_CHUNK, len(text) - at))
-                    text, at, counted, ended = text[at:] + more, 0, counted - at, not more
-                    continue
-                if mark or in_array:
-                    raise InputError(f"{file.name}:{line}: {_fault(error, text, start, line)}") from None
-                return
-            if not isinstance(value, dict):
-                raise InputError(
-                    f'{file.name}:{line}: this row is not an object such as {{"input": ..., "output": ...}}.'
-                )
-            at = end
-            if value:
-                yield line, value
+                if not cut_short or ended:
+                    if mark or in_array:
+                        raise InputError(f"{file.name}:{line}: {_fault(error, text, start, line)}") from None
+                    return
+            else:
+                if not isinstance(value, dict):
+                    example = '{"input": ..., "output": ...}'
+                    raise InputError(f"{file.name}:{line}: this row is not an object such as {example}.")
+                if end - start > limit:
+                    raise InputError(f"{file.name}:{line}: {_past(limit)}")
+                at, limit = end, MAX_ROW
+                if value:
+                    yield line, value, end - start
+                continue
+            pending = len(text) - at
+            more = stream.read(max(_CHUNK, min(pending, limit - pending)))
+            text, at, counted, ended = text[at:] + more, 0, counted - at, not more
+            if pending > limit or (pending > _CHUNK and sum(map(text.count, ",[{")) > _MAX_VALUES):
+                raise InputError(f"{file.name}:{line}: {_past(limit)}")
+
+
+def _past(limit: int) -> str:
+    return (
+        f"this object is past the limit of {limit >> 20} MiB or {_MAX_VALUES:,} commas and brackets. "
+        "Shorten it, or write the rows that it holds as JSON Lines."
+    )
 
 
 def _fault(error: Exception, text: str, start: int, line: int) -> str:
     if start == len(text):
         return "the array is not closed, so the file may be cut short. End it with ], or fetch it again."
+    if isinstance(error, RecursionError):
+        return f"this row {TOO_DEEP}. Write that value as a text."
     if not isinstance(error, json.JSONDecodeError):
-        return "this row is nested too deeply, or holds too long a number. Write that value as a text."
+        return f"this row has a number past the limit of {sys.get_int_max_str_digits()} digits. Write it as a text."
     where = f"line {line + text.count(chr(10), start, error.pos)}, near {text[error.pos : error.pos + 20]!r}"
     advice = 'Texts and names take "double quotes", a backslash is doubled, and a number such as 007 is a text.'
     return f"this row is not JSON ({error.msg.removesuffix(' at')}: {where}). {advice}"

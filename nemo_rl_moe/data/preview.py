@@ -19,7 +19,7 @@ def preview(
 ) -> dict[str, Any]:
     """Samples come in the order of the sources, which training shuffles."""
     train, validation = open_prompts(recipe, tokenizer, warn)
-    parts = [(examples, np.arange(len(examples))) for examples, _ in train.parts]
+    parts = [part._replace(rows=np.arange(len(part.examples))) for part in train.parts]
     whole = PromptStream(parts, tokenizer, train.longest, 1, None)
     return {
         "rows": len(whole),

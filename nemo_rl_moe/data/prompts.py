@@ -1,18 +1,28 @@
 """The training and validation prompts of a run."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nemo_rl_moe.batch import Prompt
-from nemo_rl_moe.config.datasets import sources
+from nemo_rl_moe.config.datasets import sources, validation_labels
+from nemo_rl_moe.config.limits import MAX_REPEATED_ROWS
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.data.sources import Examples, UnusableRow
 from nemo_rl_moe.data.tokenizer import ChatTokenizer
+from nemo_rl_moe.errors import RecipeError
 
-Selection = tuple[Examples, NDArray[np.int64]]  # a source, and which of its rows
+Rows = NDArray[np.int64]
+
+
+class Selection(NamedTuple):
+    examples: Examples
+    rows: Rows
+    label: str = ""  # of a validation source
 
 
 @dataclass
@@ -30,7 +40,7 @@ class PromptStream:
         self, parts: Sequence[Selection], tokenizer: ChatTokenizer, longest: int, epochs: int, seed: int | None
     ) -> None:
         self.parts, self.tokenizer, self.longest, self.epochs, self.seed = parts, tokenizer, longest, epochs, seed
-        self.ends = np.cumsum([0, *(len(rows) for _, rows in parts)])
+        self.ends = np.cumsum([0, *(len(part.rows) for part in parts)])
         self.position = Position()
         self._order: tuple[int, NDArray[np.int64]] | None = None
 
@@ -68,6 +78,22 @@ class PromptStream:
                 at.epoch = self.epochs  # none fits, so further epochs would find none either
         return prompts
 
+    def draw_evenly(self, count: int) -> list[Prompt]:
+        """The first prompts of each source, as many of each as of any other that has enough."""
+        streams = [PromptStream([part], self.tokenizer, self.longest, 1, None) for part in self.parts]
+        drawn: list[list[Prompt]] = [[] for _ in streams]
+        turns = deque(range(len(streams)))
+        while count and turns:
+            if prompts := streams[turns[0]].draw(1):
+                drawn[turns[0]] += prompts
+                count -= 1
+                turns.rotate(-1)
+            else:
+                turns.popleft()
+        self.position.too_long = sum(stream.position.too_long for stream in streams)
+        self.position.empty = sum(stream.position.empty for stream in streams)
+        return [prompt for prompts in drawn for prompt in prompts]
+
     def _epoch_order(self) -> NDArray[np.int64]:
         epoch = self.position.epoch
         if self._order is None or self._order[0] != epoch:
@@ -77,34 +103,88 @@ class PromptStream:
 
     def __getitem__(self, index: int) -> Prompt:
         part = int(np.searchsorted(self.ends, index, side="right")) - 1
-        examples, rows = self.parts[part]
+        examples, rows, label = self.parts[part]
         example = examples[int(rows[index - self.ends[part]])]
         text, tokens = self.tokenizer.encode(example)
-        return Prompt(tokens, text, example.answer, example.rewards, example.place, example.question, example.row)
+        return Prompt(
+            tokens, text, example.answer, example.rewards, example.place, example.question, example.row, label
+        )
+
+
+@dataclass(frozen=True)
+class Data:
+    """A recipe's sources, opened, and each training source's rows that are held out for validation."""
+
+    recipe: LoadedRecipe
+    train: list[Examples]
+    validation: list[Examples]
+    held_out: list[Rows]
+    by_prompt: bool = False  # whether those follow an earlier run's prompts, rather than the seed
+
+    @classmethod
+    def open(cls, recipe: LoadedRecipe, warn: Callable[[str], None]) -> "Data":
+        train = [Examples(source, warn) for source in sources(recipe, "train")]
+        validation = [Examples(source, warn) for source in sources(recipe, "validation")]
+        for examples in train + validation:
+            repeat, key = examples.source.config.get("repeat") or 1, examples.source.key("repeat")
+            if repeat > 1 and repeat * len(examples) > MAX_REPEATED_ROWS:
+                message = f"{key} = {repeat:,} x {len(examples):,} rows is past the limit of {MAX_REPEATED_ROWS:,}."
+                raise RecipeError([recipe.finding("error", key, f"{message} Raise grpo.max_num_epochs instead.")])
+        return cls(recipe, train, validation, [_drawn(examples, recipe.settings["grpo"]["seed"]) for examples in train])
+
+    @property
+    def holds_rows_out(self) -> bool:
+        return any(examples.source.config.get("split_validation_size") for examples in self.train)
+
+    def held_out_keys(self) -> list[str]:
+        """In the order of validation."""
+        parts = zip(self.train, self.held_out, strict=True)
+        return list(
+            dict.fromkeys(key for examples, rows in parts for row in rows if (key := examples.prompt_key(int(row))))
+        )
+
+    def holding_out(self, keys: Sequence[str]) -> "Data":
+        """With every row held out whose prompt is one of `keys`. A source that has none keeps its own draw."""
+        order, held_out = {key: at for at, key in enumerate(keys)}, []
+        for examples, drawn in zip(self.train, self.held_out, strict=True):
+            own = [examples.prompt_key(row) for row in range(len(examples))]
+            if order.keys().isdisjoint(own):
+                order |= {own[row]: len(order) + at for at, row in enumerate(drawn) if own[row]}
+            rows = sorted((row for row, key in enumerate(own) if key in order), key=lambda row: order[own[row]])
+            held_out.append(np.array(rows, np.int64))
+        return replace(self, held_out=held_out, by_prompt=True)
+
+    def streams(self, tokenizer: ChatTokenizer) -> tuple[PromptStream, PromptStream]:
+        """The training prompts, and the validation prompts."""
+        settings, labels = self.recipe.settings, validation_labels(self.recipe)
+
+        def selected(examples: Examples, rows: Rows, label: str = "") -> Selection:
+            return Selection(examples, np.tile(rows, examples.source.config.get("repeat") or 1), label)
+
+        train, validation = [], []
+        for examples, held_out in zip(self.train, self.held_out, strict=True):
+            train.append(selected(examples, np.delete(np.arange(len(examples)), held_out)))
+            if label := labels.get(examples.source.path):
+                validation.append(Selection(examples, held_out, label))
+        validation += [selected(each, np.arange(len(each)), labels[each.source.path]) for each in self.validation]
+        room = settings["policy"]["max_total_sequence_length"] - 1
+        longest = min(settings["data"]["max_input_seq_length"] or room, room)
+        shuffle = settings["grpo"]["seed"] if settings["data"]["shuffle"] else None
+        return (
+            PromptStream(train, tokenizer, longest, settings["grpo"]["max_num_epochs"], shuffle),
+            PromptStream(validation, tokenizer, longest, 1, None),
+        )
+
+
+def _drawn(examples: Examples, seed: int) -> Rows:
+    config, count = examples.source.config, len(examples)
+    if not (share := config.get("split_validation_size")):
+        return np.arange(0)
+    order = np.random.default_rng(seed if config.get("seed") is None else config["seed"]).permutation(count)
+    return order[: min(max(round(share * count), 1), count - 1)]
 
 
 def open_prompts(
     recipe: LoadedRecipe, tokenizer: ChatTokenizer, warn: Callable[[str], None]
 ) -> tuple[PromptStream, PromptStream]:
-    """The training prompts, and the validation prompts with what the training sources hold out."""
-    settings = recipe.settings
-    seed = settings["grpo"]["seed"]
-    train: list[Selection] = []
-    validation: list[Selection] = []
-    for role, selections in (("train", train), ("validation", validation)):
-        for source in sources(recipe, "train" if role == "train" else "validation"):
-            examples, config = Examples(source, warn), source.config
-            rows = np.arange(len(examples))
-            if role == "train" and (share := config.get("split_validation_size")):
-                order = np.random.default_rng(seed if config.get("seed") is None else config["seed"]).permutation(rows)
-                held = min(max(round(share * len(rows)), 1), len(rows) - 1)
-                validation.append((examples, order[:held]))
-                rows = np.sort(order[held:])
-            selections.append((examples, np.tile(rows, config.get("repeat") or 1)))
-    room = settings["policy"]["max_total_sequence_length"] - 1
-    longest = min(settings["data"]["max_input_seq_length"] or room, room)
-    shuffle = seed if settings["data"]["shuffle"] else None
-    return (
-        PromptStream(train, tokenizer, longest, settings["grpo"]["max_num_epochs"], shuffle),
-        PromptStream(validation, tokenizer, longest, 1, None),
-    )
+    return Data.open(recipe, warn).streams(tokenizer)

@@ -1,9 +1,15 @@
 """What the readers of each format share: a row, and finding a column in it."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import IO, Any
+
+from nemo_rl_moe.errors import InputError
+
+MAX_ROW = 64 << 20  # characters, or bytes in a binary format
+TOO_LARGE = f"this row is past the limit of {MAX_ROW >> 20} MiB. Shorten or remove it."
 
 Row = dict[str, Any]
 Numbered = tuple[int | str, Row]  # with its line, or with words that place it where a line would not
@@ -20,6 +26,13 @@ class TextFile:
     name: str
     open: Callable[[], IO[str]]  # with every line end made \n
     warn: Callable[[str], None]
+
+    def lines(self) -> Iterator[str]:
+        with self.open() as stream:
+            for number, line in enumerate(iter(partial(stream.readline, MAX_ROW + 1), ""), 1):
+                if len(line) > MAX_ROW:
+                    raise InputError(f"{self.name}:{number}: {TOO_LARGE}")
+                yield line
 
 
 def folded(column: str) -> str:

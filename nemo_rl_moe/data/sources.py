@@ -2,33 +2,44 @@
 
 import ast
 import contextlib
+import hashlib
 import json
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
+from itertools import dropwhile
 from typing import Any
 
+from nemo_rl_moe.checkpoint.checksums import digest
 from nemo_rl_moe.config.datasets import DATASETS, Source
+from nemo_rl_moe.config.limits import is_too_deep
 from nemo_rl_moe.config.rewards import Reward, rewards_of
 from nemo_rl_moe.config.text import decode
 from nemo_rl_moe.data.drills import DRILLS
 from nemo_rl_moe.data.files import FileRows
+from nemo_rl_moe.data.folders import files_in
+from nemo_rl_moe.data.messages import Message, as_messages
 from nemo_rl_moe.data.rows import Row, matching, steps_of, with_numbers
 from nemo_rl_moe.errors import InputError, RecipeError, did_you_mean, first_line
 from nemo_rl_moe.models.source import hub_failure
 
-Message = dict[str, str]
+MAX_PROMPT = 8 << 20  # characters: about two million tokens
 
 
 @dataclass(frozen=True)
 class Example:
-    messages: list[Message]
+    messages: list[Message]  # where the last is the assistant's, the model continues it
     question: str
     answer: str
     row: Row  # for the user's own rewards, where there are any
     rewards: tuple[Reward, ...]
     place: str
+
+
+class NoColumn(InputError):
+    """A row lacks the column that a key names."""
 
 
 class UnusableRow(InputError):
@@ -37,14 +48,19 @@ class UnusableRow(InputError):
 
 @dataclass(frozen=True)
 class _Named:
-    rows: Sequence[Row]
+    rows: Any  # a list, or a data set that gives Arrow tables
     name: str
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> tuple[Row, str]:
-        return self.rows[index], f"{self.name}, row {index + 1}"
+        row = self.rows[index]
+        if not isinstance(row, dict):
+            from nemo_rl_moe.data.arrow_rows import as_rows
+
+            (row,) = as_rows(row)
+        return row, f"{self.name}, row {index + 1}"
 
 
 class Examples:
@@ -59,6 +75,7 @@ class Examples:
         if self.template is not None and "{}" not in re.findall(r"\{\{|\}\}|\{\}", self.template):
             raise self._refuse("prompt_file", "has no {} where the prompt should go.")
         self.spellings: dict[str, str] = {}  # how the latest row spelled a column's name
+        self.warn, self.warned_of_answers = warn, False
         self.rows = self._rows(warn)
         if not len(self.rows):
             raise self._refuse("data_path", "has no rows.")
@@ -72,6 +89,8 @@ class Examples:
     def _text(self, name: str) -> str | None:
         path = self.source.recipe.find_file(self.source.key(name)) if self.source.config.get(name) else None
         try:
+            if path and path.stat().st_size > MAX_PROMPT:
+                raise self._refuse(name, f"is past the limit of {MAX_PROMPT >> 20} MiB.")
             return None if path is None else decode(path.read_bytes())
         except (OSError, UnicodeError) as error:
             raise self._refuse(name, f"cannot be read as text ({error}).") from None
@@ -80,14 +99,18 @@ class Examples:
         config = self.source.config
         if self.source.name in DRILLS:
             return _Named(DRILLS[self.source.name](), self.source.name)
-        if config.get("data_path") and (path := self.source.recipe.find_file(self.source.key("data_path"))):
-            return FileRows(path, (self.input_key, self.output_key), self._parts, warn)
+        if paths := self.source.local_paths():
+            try:
+                paths = files_in(paths[0], self.source, warn) if paths[0].is_dir() else paths
+            except InputError as error:
+                raise self._refuse("data_path", str(error)) from None
+            return FileRows(paths, (self.input_key, self.output_key), self._parts, warn)
         import datasets
 
         name = config.get("data_path") or self.dataset.hub_name
         subset, split = config.get("subset") or self.dataset.subset, config.get("split") or self.dataset.split
         try:
-            return _Named(datasets.load_dataset(name, subset, split=split), f"{name} ({split})")
+            return _Named(datasets.load_dataset(name, subset, split=split).with_format("arrow"), f"{name} ({split})")
         except Exception as error:  # the library raises many kinds
             reason = first_line(error) if isinstance(error, ValueError | FileNotFoundError) else hub_failure(error)
             advice = f"To use a local copy, set {self.source.path}.data_path to its file."
@@ -100,12 +123,15 @@ class Examples:
     def __getitem__(self, index: int) -> Example:
         row, place = self.rows[index]
         prompt, answer = self._parts(row, place)
-        *earlier, last = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        text = question = last["content"]
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        asking = max(
+            (at for at, message in enumerate(messages) if message["role"] == "user"), default=len(messages) - 1
+        )
+        question = messages[asking]["content"]
         if self.template is not None:
             # As str.format would, except that other braces, such as LaTeX's, need no doubling.
             text = re.sub(r"\{\{|\}\}|\{\}", lambda m: question if m[0] == "{}" else m[0][0], self.template)
-        messages = [*earlier, {**last, "content": text}]
+            messages[asking] = {**messages[asking], "content": text}
         if self.system and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self.system})
         if self.dataset.answer_follows:
@@ -113,20 +139,58 @@ class Examples:
         shown = with_numbers(row) if any(reward.is_own for reward in self.rewards) else {}
         return Example(messages, question, answer.strip(), shown, self.rewards, place)
 
+    def prompt_key(self, index: int) -> str:
+        """Tells a row's prompt from others, wherever the row moves. Empty for a row that is never used."""
+        try:
+            prompt, _ = self._parts(*self.rows[index])
+        except UnusableRow:
+            return ""
+        texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]
+        return hashlib.blake2b(json.dumps(texts).encode(), digest_size=8).hexdigest()
+
+    def rows_digest(self) -> str:
+        """Of the files' bytes. A hub data set goes by its length and by the files that were fetched for it."""
+        if isinstance(self.rows, FileRows):
+            parts = list(map(digest, self.rows.paths))
+        else:
+            fetched = getattr(getattr(self.rows.rows, "info", None), "download_checksums", None) or ()
+            parts = [self.rows.name, str(len(self.rows)), *sorted(fetched)]
+        return hashlib.sha256("\n".join(parts).encode()).hexdigest()
+
     def _parts(self, row: Row, place: str) -> tuple[str | list[Message], str]:
         """The prompt and the answer. It runs on every row of a file, so the usual row takes a short way."""
-        prompt = row.get(self.spellings.get(self.input_key, self.input_key))
+        prompt, last_turn = row.get(self.spellings.get(self.input_key, self.input_key)), ""
         answer = row.get(self.spellings.get(self.output_key, self.output_key))
         if type(prompt) is not str or not prompt.strip() or prompt[0] == "[":
             prompt = self._prompt(self._column(row, self.input_key, "input_key", place), place)
+        if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+            prompt, last_turn = self._without_answer(prompt, place)
+        if (len(prompt) if isinstance(prompt, str) else sum(len(each["content"]) for each in prompt)) > MAX_PROMPT:
+            raise UnusableRow(f"{place}: this prompt is past the limit of {MAX_PROMPT:,} characters. Remove the row.")
         if type(answer) is not str or not answer.strip():
             try:
                 answer = self._answer(self._column(row, self.output_key, "output_key", place), place)
-            except InputError:
-                if self.needs_answer:
+            except InputError as error:
+                if self.needs_answer and not (last_turn.strip() and isinstance(error, NoColumn | UnusableRow)):
                     raise
-                answer = ""
+                answer = last_turn
         return prompt, answer
+
+    def _without_answer(self, chat: list[Message], place: str) -> tuple[list[Message], str]:
+        """Of a chat that ends with the assistant: the prompt, and the turn that left it."""
+        stated, key = self.source.config.get("last_assistant_turn"), f"{self.source.path}.last_assistant_turn"
+        if stated == "prefill" and chat[-1]["content"].strip():
+            return chat, ""
+        if stated is None and not self.warned_of_answers:
+            self.warned_of_answers = True
+            self.warn(
+                f"{place}: this chat ends with the assistant's turn. That leaves the prompt, and is the answer where "
+                f"the row has no {self.output_key}. Set {key}=answer to confirm, or prefill to continue the turn."
+            )
+        prompt = list(dropwhile(lambda message: message["role"] == "assistant", reversed(chat)))[::-1]
+        if not prompt:
+            raise UnusableRow(f"{place}: this chat has only the assistant's turns. Add the prompt, or remove the row.")
+        return prompt, chat[-1]["content"]
 
     def _column(self, row: Row, key: str, setting: str, place: str) -> Any:
         value: Any = row
@@ -143,7 +207,7 @@ class Examples:
                 continue
             columns = list(value) if isinstance(value, Mapping) else []
             if len(found := matching(columns, step)) != 1:
-                raise InputError(
+                raise (InputError if found else NoColumn)(
                     f"{place}: this row has {'several columns called' if found else 'no column'} {key}; it has "
                     f"{', '.join(columns)[:200] or 'none'}.{did_you_mean(step, columns)} "
                     f"Set {self.source.key(setting)}, or mend the row."
@@ -161,24 +225,24 @@ class Examples:
         if isinstance(value, dict | list | bytes):
             raise InputError(f"{place}: {self.output_key} must be a text or a number, not a {type(value).__name__}.")
         if isinstance(value, float):  # from a binary format, where 72 in a column of fractions became 72.0
-            return f"{value:.15g}" if value % 1 else f"{value:.0f}"
+            return f"{Decimal(f'{value:.15g}'):f}" if value % 1 else f"{value:.0f}"
+        if isinstance(value, Decimal):
+            return f"{value:f}"
         return str(value).lower() if isinstance(value, bool) else str(value)
 
     def _prompt(self, value: Any, place: str) -> str | list[Message]:
-        if isinstance(value, str) and re.match(r"""\[\s*\{\s*["'](role|content)["']""", value):
+        written = value
+        if isinstance(value, str) and re.match(r"""\[\s*\{\s*["'](role|content|from|value|tool_calls)["']""", value):
             for parse in (json.loads, ast.literal_eval):  # messages in a table's cell, as JSON or as pandas writes them
-                with contextlib.suppress(ValueError, SyntaxError, TypeError):
-                    return self._prompt(parse(value), place)
+                with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                    if isinstance(parsed := parse(value), list) and not is_too_deep(parsed):
+                        value = parsed
+                        break
         if isinstance(value, str | int | float):
             return self._answer(value, place)
-        if not (isinstance(value, list) and value and all(map(_is_message, value))):
-            raise InputError(
-                f"{place}: {self.input_key} must be a text, or a list of messages with a role and a content."
-            )
-        return value
-
-
-def _is_message(message: Any) -> bool:
-    return (
-        isinstance(message, dict) and isinstance(message.get("role"), str) and isinstance(message.get("content"), str)
-    )
+        try:
+            return as_messages(value)
+        except InputError as error:
+            if isinstance(written, str) and not all(isinstance(each, dict) and "role" in each for each in value):
+                return written  # JSON that is no chat
+            raise InputError(f"{place}: {self.input_key} {error}.") from None

@@ -4,65 +4,88 @@ import csv
 import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import IO, Any
+from typing import Any
 
-from nemo_rl_moe.data.rows import Numbered, TextFile, folded, holds
+from nemo_rl_moe.data.rows import MAX_ROW, TOO_LARGE, Numbered, TextFile, folded, holds
 from nemo_rl_moe.errors import InputError
 
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"
 _MOST_LINES_ABOVE_THE_HEADER = 100
-_LARGEST_CELL = 1 << 24
+_LONGEST_HEADER = 1 << 20
 
 
 def table_rows(file: TextFile, columns: Sequence[str]) -> Iterator[Numbered]:
-    csv.field_size_limit(max(csv.field_size_limit(), _LARGEST_CELL))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
     skipped, delimiter, header = _header(file, columns)
-    # A TSV file that no spreadsheet wrote has no quoting, and its quotation marks are text.
-    plain = delimiter in ("\t", _NO_DELIMITER) and not _parses(file, skipped, delimiter)
     width, named, commas = len(header), [(at, name) for at, name in enumerate(header) if name], delimiter == ";"
-    with file.open() as stream:
-        reader, line = _reader(stream, skipped, delimiter, plain), skipped + 1
-        try:
-            for raw in reader:
-                cells, here, line = list(map(str.strip, raw)), line, skipped + reader.line_num + 1
-                if len(cells) != width:
-                    cells = _fitted(cells, width, f"{file.name}:{here}", delimiter)
-                if not any(cells) or (cells[0].lstrip("\ufeff") == header[0] and cells[1:] == header[1:]):
-                    continue  # blank, or the header again where files were joined
-                row = {name: cells[at] if cells[at][:2] != '="' else _unguarded(cells[at]) for at, name in named}
-                if commas and (odd := next((c for c in cells if re.fullmatch(r"-?\d+,\d+", c)), None)):
-                    commas = False
+    plain = delimiter in ("\t", _NO_DELIMITER) and _has_no_quoting(file, skipped, delimiter, width)
+    reader, line, watches_quotes = _reader(file, skipped, delimiter, plain), skipped + 1, not plain
+    try:
+        for raw in reader:
+            cells, here, line = list(map(str.strip, raw)), line, skipped + reader.line_num + 1
+            if watches_quotes and (line > here + 1 or len(raw) < width):
+                if merges := _merges_rows(raw, delimiter, width):
                     file.warn(
-                        f"{file.name}:{here}: {odd} is kept as typed. If its comma is a decimal mark, save the file "
-                        "with points: the rewards read a comma as a separator."
+                        f"{file.name}:{here}: the quotation mark here joins what follows, up to line {line - 1}, into "
+                        'one cell. If it is part of the text, put its cell inside "..." and double it.'
                     )
-                yield here, row
-        except csv.Error as error:
-            raise InputError(
-                f"{file.name}:{line}: this row's quotation marks do not pair up ({error}). Put a cell that holds "
-                'one inside "...", and double each one within it.'
-            ) from None
+                # A cell with a line break that cannot be rows shows that the file's writer quotes.
+                watches_quotes = not merges and (line == here + 1 or delimiter == "\t")
+            if len(cells) != width:
+                cells = _fitted(cells, width, f"{file.name}:{here}", delimiter)
+            if not any(cells) or (cells[0].lstrip("\ufeff") == header[0] and cells[1:] == header[1:]):
+                continue  # blank, or the header again where files were joined
+            row = {name: cells[at] if cells[at][:2] != '="' else _unguarded(cells[at]) for at, name in named}
+            if commas and (odd := next((c for c in cells if re.fullmatch(r"-?\d+,\d+", c)), None)):
+                commas = False
+                file.warn(
+                    f"{file.name}:{here}: {odd} is kept as typed. If its comma is a decimal mark, save the file "
+                    "with points: the rewards read a comma as a separator."
+                )
+            yield here, row
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise InputError(f"{file.name}:{line}: {TOO_LARGE} A quotation mark may be unpaired.") from None
+        raise InputError(
+            f"{file.name}:{line}: this row's quotation marks do not pair up ({error}). Put a cell that holds "
+            'one inside "...", and double each one within it.'
+        ) from None
 
 
-def _reader(stream: IO[str], skipped: int, delimiter: str, plain: bool = False) -> Any:
+def _reader(file: TextFile, skipped: int, delimiter: str, plain: bool = False) -> Any:
     quoting: Any = csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL
-    lines = islice(stream, skipped, None)
+    lines = islice(file.lines(), skipped, None)
     return csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
 
 
-def _parses(file: TextFile, skipped: int, delimiter: str) -> bool:
-    with file.open() as stream:
-        try:
-            return sum(1 for _ in _reader(stream, skipped, delimiter)) >= 0
-        except csv.Error:
-            return False
+def _merges_rows(cells: list[str], delimiter: str, width: int) -> bool:
+    """Whether each line of a record would be a whole row if its quotation marks were text."""
+    lines = [line for line in delimiter.join(cells).split("\n") if line.strip()]
+    return (len(lines) > 1 or 0 < len(cells) < width) and {line.count(delimiter) for line in lines} == {width - 1}
+
+
+def _has_no_quoting(file: TextFile, skipped: int, delimiter: str, width: int) -> bool:
+    """In a TSV file that no spreadsheet wrote, quotation marks are text. They then fail to pair up, or merge rows."""
+    reader, line, first_merge, has_quoted_lines = _reader(file, skipped, delimiter), skipped + 1, None, False
+    try:
+        for cells in reader:
+            here, line = line, skipped + reader.line_num + 1
+            if (line > here + 1 or len(cells) < width) and _merges_rows(cells, delimiter, width):
+                first_merge = first_merge or here
+            elif line > here + 1:
+                has_quoted_lines = True
+    except csv.Error:
+        return True
+    if first_merge is None or has_quoted_lines or width == 1:
+        return False
+    file.warn(f"{file.name}:{first_merge}: quotation marks are read as text, as the one here would merge whole rows.")
+    return True
 
 
 def _header(file: TextFile, columns: Sequence[str]) -> tuple[int, str, list[str]]:
     """The line and delimiter that give the most of `columns`, or else the most cells: a title has neither."""
-    with file.open() as stream:
-        lines = [line[:_LARGEST_CELL] for line in islice(stream, _MOST_LINES_ABOVE_THE_HEADER)] or [""]
+    lines = [line[:_LONGEST_HEADER] for line in islice(file.lines(), _MOST_LINES_ABOVE_THE_HEADER)] or [""]
     options = [
         (
             number,

@@ -1,8 +1,9 @@
 """From messages to tokens, and from sampled tokens to text."""
 
+import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.text import decode
 from nemo_rl_moe.data.sources import Example
 from nemo_rl_moe.errors import InputError, RecipeError, first_line
-from nemo_rl_moe.models.source import RANDOM
+from nemo_rl_moe.models.source import RANDOM, generation_config
 
 _TEMPLATE_KEY = "policy.tokenizer.chat_template"
 
@@ -52,6 +53,7 @@ class ChatTokenizer:
 
     def encode(self, example: Example) -> tuple[str, Tokens]:
         """A template writes its own special tokens. Plain text gets the tokenizer's, unless it opens with BOS."""
+        prefilled = example.messages[-1]["role"] == "assistant"
         try:
             if self.template is None:
                 text = "".join(message["content"] for message in example.messages)
@@ -60,7 +62,8 @@ class ChatTokenizer:
                     example.messages,
                     chat_template=self.template,
                     tokenize=False,
-                    add_generation_prompt=True,
+                    add_generation_prompt=not prefilled,
+                    continue_final_message=prefilled,
                     **self.options,
                 )
             plain = self.template is None and not (self.hf.bos_token and text.startswith(self.hf.bos_token))
@@ -73,14 +76,17 @@ class ChatTokenizer:
             raise InputError(f"{example.place}: this prompt has no tokens. Check {_TEMPLATE_KEY}.")
         return text, np.array(tokens, np.int32)
 
-    def decode(self, completions: Sequence[Tokens]) -> list[str]:
-        return self.hf.backend_tokenizer.decode_batch(
-            [tokens.tolist() for tokens in completions], skip_special_tokens=True
-        )
+    def digest(self) -> str:
+        """Of what turns a row into tokens."""
+        parts = [sorted(self.hf.get_vocab().items()), self.template, self.options]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def save(self, folder: Path) -> None:
         """With the chat template that training used."""
-        self.hf.chat_template = self.template
+        named = self.hf.chat_template  # a tokenizer may have others, such as one for tools
+        self.hf.chat_template = (
+            named | {"default": self.template} if isinstance(named, dict) and self.template else self.template
+        )
         try:
             self.hf.save_pretrained(folder)
         except Exception as error:  # the library reports a full disk as a bare Exception
@@ -88,12 +94,7 @@ class ChatTokenizer:
 
     def end_tokens(self, config: Mapping[str, Any], folder: Path | None) -> frozenset[int]:
         """Chat models often name a second one in generation_config.json."""
-        named = [self.hf.eos_token_id, config.get("eos_token_id")]
-        if folder and (path := folder / "generation_config.json").is_file():
-            try:
-                named.append(json.loads(decode(path.read_bytes())).get("eos_token_id"))
-            except (ValueError, AttributeError):
-                raise InputError(f"{path} is not a JSON object. Fetch the model again.") from None
+        named = [self.hf.eos_token_id, config.get("eos_token_id"), generation_config(folder).get("eos_token_id")]
         return frozenset(t for each in named for t in (each if isinstance(each, list) else [each]) if t is not None)
 
 

@@ -1,34 +1,34 @@
-"""A scoring process: `python -m nemo_rl_moe.envs.child SOCKET PARENT_PID TARGET`.
+"""A scoring process: `python -m nemo_rl_moe.envs.child SOCKET PARENT_PID SOURCE TARGET`.
 
-TARGET is `package.module:function` or `FILE.py:function`. The process answers a list of argument tuples with a list
+TARGET is `package.module:function` or `FILE.py:function`, and SOURCE is an open copy of FILE.py.
+The process answers a list of argument tuples with a list
 that holds a number, or an error's text, for each. Its first message is None, or why it cannot start.
 """
 
 import contextlib
-import ctypes
 import importlib
 import importlib.util
 import inspect
 import os
 import resource
-import signal
 import sys
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
+from nemo_rl_moe.envs.supervisor import fork_under_supervision
+
 _MEMORY_BYTES = 4 << 30
-_PR_SET_PDEATHSIG = 1
 
 
-def _load(target: str) -> Callable[..., Any]:
+def _load(target: str, source: int) -> Callable[..., Any]:
     place, _, name = target.rpartition(":")
     if place.endswith(".py"):
         sys.path.insert(0, os.path.dirname(place))  # it may import its neighbours
         spec: Any = importlib.util.spec_from_file_location("user_rewards", place)
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
+        exec(compile(os.pread(source, os.fstat(source).st_size, 0), place, "exec"), vars(module))
     else:
         module = importlib.import_module(place)
     if not callable(function := getattr(module, name, None)):
@@ -56,16 +56,11 @@ def _answer(function: Callable[..., Any], arguments: tuple[Any, ...]) -> float |
         return _account(error)
 
 
-def serve(connection: Connection, parent: int, target: str) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a stuck reward must not outlive a killed driver
-        with contextlib.suppress(ValueError):  # the limit is lower already
-            resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
-    if os.getppid() != parent:
-        return
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def serve(connection: Connection, target: str, source: int) -> None:
+    with contextlib.suppress(ValueError):  # the limit is lower already
+        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
     try:
-        function = _load(target)
+        function = _load(target, source)
     except Exception as error:
         connection.send(_account(error))
         return
@@ -76,4 +71,7 @@ def serve(connection: Connection, parent: int, target: str) -> None:
 
 
 if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])), int(sys.argv[2]), sys.argv[3])
+    socket, parent, source = map(int, sys.argv[1:4])
+    fork_under_supervision(parent, socket)
+    os.set_inheritable(socket, False)
+    serve(Connection(socket), sys.argv[4], source)

@@ -3,16 +3,19 @@
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Pipe, wait
+from pathlib import Path
 from typing import Any, Literal
 
-from nemo_rl_moe.errors import RunError
+from nemo_rl_moe.errors import InputError, RunError
 
-_START_SECONDS = 120
+_START_SECONDS, _END_SECONDS = 120, 10
+_LONGEST_WAIT = 3600.0  # the system takes no arbitrarily long one
 _MESSAGE_SECONDS = 0.01  # quick calls travel together, in about this much work
 # A function that fails so often in a row is broken, and waiting for the rest would only waste the cluster.
 _FAILURES_IN_A_ROW, _FAILURES_FROM_THE_START = 64, 8
@@ -26,21 +29,30 @@ class Verdict:
 
 
 class _Scorer:
-    def __init__(self, target: str) -> None:
+    def __init__(self, target: str, source: int) -> None:
         self.connection, theirs = Pipe()
-        command = [sys.executable, "-m", "nemo_rl_moe.envs.child", str(theirs.fileno()), str(os.getpid()), target]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
-        # What a reward prints must not mix with a command's JSON.
-        streams: Any = {"stdin": subprocess.DEVNULL, "stdout": 2}
-        self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()], env=environment, **streams)
+        arguments = [str(theirs.fileno()), str(os.getpid()), str(source), target]
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "nemo_rl_moe.envs.child", *arguments],
+            pass_fds=[theirs.fileno(), source],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
+            stdin=subprocess.DEVNULL,
+            stdout=2,  # what a reward prints must not mix with a command's JSON
+            start_new_session=True,  # a signal to the driver's group must leave the supervisor time to clean up
+        )
         theirs.close()
         self.ready = False
         self.tasks: list[int] = []
         self.since = time.monotonic()
 
     def end(self) -> None:
-        self.process.kill()
-        self.process.wait()
+        """With every process that the reward has started."""
+        self.process.terminate()
+        try:
+            self.process.wait(_END_SECONDS)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
         self.connection.close()
 
 
@@ -49,7 +61,15 @@ class ScoringPool:
 
     def __init__(self, target: str, size: int, timeout: float) -> None:
         self.target, self.timeout = target, timeout
-        self.scorers = [_Scorer(target) for _ in range(size)]
+        # A replacement must run the code that the run began with, whatever has become of the file.
+        self.source = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the pool does)
+        if (file := target.rpartition(":")[0]).endswith(".py"):
+            try:
+                self.source.write(Path(file).read_bytes())
+                self.source.flush()
+            except OSError as error:
+                raise InputError(f"The reward's file {file} cannot be read: {error.strerror}.") from None
+        self.scorers = [_Scorer(target, self.source.fileno()) for _ in range(size)]
         self.together, self.in_a_row, self.has_worked, self.aborted = 1, 0, False, False
 
     def await_start(self) -> None:
@@ -67,7 +87,7 @@ class ScoringPool:
                     self._assign(scorer, [queue.popleft() for _ in range(count)], tasks)
             busy = [scorer for scorer in self.scorers if scorer.tasks or not scorer.ready]
             patience = max(min(map(self._deadline, busy)) - time.monotonic(), 0)
-            answered = wait([scorer.connection for scorer in busy], patience)
+            answered = wait([scorer.connection for scorer in busy], min(patience, _LONGEST_WAIT))
             for scorer in busy:
                 if scorer.connection in answered or time.monotonic() >= self._deadline(scorer):
                     held, heard = scorer.tasks, self._hear(scorer, scorer.connection in answered)
@@ -85,7 +105,7 @@ class ScoringPool:
         try:
             scorer.connection.send([tasks[task] for task in chosen])
         except OSError:
-            scorer.process.kill()  # it died while idle, which `_hear` will find
+            scorer.process.terminate()  # it died while idle, which `_hear` will find
 
     def _hear(self, scorer: _Scorer, answered: bool) -> list[Verdict]:
         """A verdict for each of its tasks, or a single one on the process."""
@@ -103,7 +123,7 @@ class ScoringPool:
         scorer.end()
         if self.aborted or not scorer.ready:
             raise RunError(f"The reward {self.target} could not be started: {verdict.detail}")
-        self.scorers[self.scorers.index(scorer)] = _Scorer(self.target)
+        self.scorers[self.scorers.index(scorer)] = _Scorer(self.target, self.source.fileno())
         return [verdict]
 
     def _counted(self, verdict: Verdict) -> Verdict:
@@ -119,8 +139,9 @@ class ScoringPool:
         """Makes a `map` on another thread raise."""
         self.aborted = True
         for scorer in self.scorers:
-            scorer.process.kill()
+            scorer.process.terminate()
 
     def close(self) -> None:
         for scorer in self.scorers:
             scorer.end()
+        self.source.close()

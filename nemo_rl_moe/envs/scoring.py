@@ -5,6 +5,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 from nemo_rl_moe.batch import Prompt
 from nemo_rl_moe.config.datasets import sources
@@ -17,6 +18,10 @@ from nemo_rl_moe.errors import RecipeError, RunError
 Sample = tuple[Prompt, str]
 Verdicts = dict[Reward, Verdict]
 
+_VERIFIERS = {
+    "hf_math_verify": "nemo_rl_moe.envs.verifiers:hf_math_verify",
+    "dapo_math_verify": "nemo_rl_moe.envs.dapo:dapo_math_verify",
+}
 _FEWEST_TO_CONDEMN = 4  # a smaller batch may fail whole by chance
 
 
@@ -25,6 +30,7 @@ class Scorer:
         self.say, self.pools = say, dict[str, ScoringPool]()
         self.failures: Counter[str] = Counter()  # by kind, until the loop takes them
         self.warned: set[tuple[str, str]] = set()
+        self.delimiter = recipe.settings["env"]["math"]["reasoning_delimiter"]
         self.thread = ThreadPoolExecutor(1, "rewards")
         named = [r for source in sources(recipe, "train") + sources(recipe, "validation") for r in rewards_of(source)]
         for reward in named:
@@ -45,15 +51,23 @@ class Scorer:
     def _judge(self, samples: Sequence[Sample]) -> list[Verdicts]:
         verdicts: list[Verdicts] = [{} for _ in samples]
         for reward, indices in _by_reward(prompt.rewards for prompt, _ in samples).items():
-            chosen = (samples[index] for index in indices)
-            tasks = [(p.question, text, p.row) if reward.is_own else (text, p.answer) for p, text in chosen]
+            tasks = {index: task for index in indices if (task := self._task(reward, *samples[index]))}
             if reward.function in self.pools:
-                found = self.pools[reward.function].map(tasks)
+                found = self.pools[reward.function].map(list(tasks.values()))
             else:
-                found = [Verdict(getattr(built_in, reward.function)(*task)) for task in tasks]
-            for index, verdict in zip(indices, found, strict=True):
-                verdicts[index][reward] = verdict
+                found = [Verdict(getattr(built_in, reward.function)(*task)) for task in tasks.values()]
+            judged = dict(zip(tasks, found, strict=True))
+            for index in indices:
+                verdicts[index][reward] = judged.get(index, Verdict(0.0))
         return verdicts
+
+    def _task(self, reward: Reward, prompt: Prompt, text: str) -> tuple[Any, ...] | None:
+        """The function's arguments, or None for a completion that never left its reasoning."""
+        if reward.is_own:
+            return prompt.question, text, prompt.row
+        if not self.delimiter:
+            return text, prompt.answer
+        return (text.rpartition(self.delimiter)[2], prompt.answer) if self.delimiter in text else None
 
     def accept(self, samples: Sequence[Sample], verdicts: Sequence[Verdicts]) -> list[float]:
         """A whole batch's weighted sums. Raises RunError rather than let a broken reward's zeros be trained on."""
@@ -97,5 +111,5 @@ def _by_reward(named: Iterable[Iterable[Reward]]) -> dict[Reward, list[int]]:
 
 def _target(reward: Reward, recipe: LoadedRecipe) -> str:
     if reward.function == MATH:
-        return f"nemo_rl_moe.envs.verifiers:{recipe.settings['env']['math']['math_verify_impl']}"
+        return _VERIFIERS[recipe.settings["env"]["math"]["math_verify_impl"]]
     return f"{reward.file}:{reward.function.rpartition(':')[2]}" if reward.file else reward.function

@@ -17,10 +17,11 @@ from nemo_rl_moe.errors import RunError
 FORMAT_VERSION = 1
 METRICS, SAMPLES, LOAD = "metrics.jsonl", "samples.jsonl", "expert_load.json"
 RECIPE, FAILURE = "recipe.yaml", "failure.txt"
+_HEADER = "# nemo-rl-moe resolved recipe"
 
 
 def recipe_text(recipe: Mapping[str, Any]) -> str:
-    header = f"# nemo-rl-moe resolved recipe, format version {FORMAT_VERSION}\n"
+    header = f"{_HEADER}, format version {FORMAT_VERSION}\n"
     return header + yaml.safe_dump(dict(recipe), sort_keys=False)
 
 
@@ -31,14 +32,19 @@ class RunLog:
     def begin(self, recipe: Mapping[str, Any], last: Mapping[str, Any]) -> Path | None:
         """Make the file end at the step whose metrics are `last`; empty, for a new run.
 
-        Where that drops any line, the earlier files are first copied into `earlier-N/`, which is returned.
+        Where that would drop a line or a user's own recipe.yaml, the earlier files are first copied into
+        `earlier-N/`, which is returned.
         """
         try:
             lines, step = self._lines(METRICS), last.get("step", 0)
             kept = [line for line in lines if _step_of(line) < step] + [_line(last)] * bool(last)
-            copies = self._copy_aside() if set(lines) - set(kept) else None
+            samples = self._lines(SAMPLES)
+            kept_samples = [line for line in samples if last and _step_of(line) <= step]
+            is_the_users = any(not line.startswith(_HEADER.encode()) for line in self._lines(RECIPE)[:1])
+            drops = set(lines) - set(kept) or len(kept_samples) < len(samples)
+            copies = self._copy_aside() if drops or is_the_users else None
             self._replace(METRICS, kept)
-            self._replace(SAMPLES, [line for line in self._lines(SAMPLES) if last and _step_of(line) <= step])
+            self._replace(SAMPLES, kept_samples)
             if not last:
                 (self.folder / LOAD).unlink(missing_ok=True)
             (self.folder / RECIPE).write_text(recipe_text(recipe), encoding="utf-8")

@@ -50,6 +50,14 @@ def mean_parts(groups: Sequence[Group]) -> dict[str, float]:
     return {f"reward/{name}": float(np.mean(each)) for name, each in values.items()} if len(values) > 1 else {}
 
 
+def by_source(groups: Sequence[Group]) -> dict[str, NDArray[np.float64]]:
+    """Each validation source's rewards as [prompt, sample], where there are several sources."""
+    rewards = defaultdict(list)
+    for group in groups:
+        rewards[group.prompt.source].append(group.rewards)
+    return {source: np.array(each) for source, each in rewards.items()} if len(rewards) > 1 else {}
+
+
 def mean_length(groups: Sequence[Group]) -> float:
     return float(np.mean([len(completion.tokens) for group in groups for completion in group.completions]))
 

@@ -4,15 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from nemo_rl_moe.errors import InputError
+from nemo_rl_moe.errors import InputError, UnsupportedModel
 
 _REQUIRED: Any = object()
-_ROPE_KEYS = {
-    "default": (),
-    "linear": ("factor",),
-    "yarn": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
-}
+MAX_LAYERS, MAX_EXPERTS, MAX_EXPERTS_IN_ALL, MAX_SIZE = 1024, 8192, 1 << 19, 1 << 24
 
 # RL must not add a term to the objective, or move a router's bias, unless the recipe asks.
 MOE_DEFAULTS = {
@@ -32,10 +27,6 @@ TINY = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 4096,
 }
-
-
-class UnsupportedModel(InputError):
-    """A real model that uses something which is not built."""
 
 
 @dataclass(frozen=True)
@@ -59,19 +50,21 @@ class HfConfig:
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = values
-        self.read = {"model_type"}
+        self.read: dict[str, Any] = {}  # each key that was asked for, and the value that was used
 
     def get(self, name: str, default: Any = None) -> Any:
-        self.read.add(name)
         value = self.values.get(name)
-        return default if value is None else value
+        self.read[name] = default if value is None else value
+        return self.read[name]
 
-    def size(self, name: str, default: Any = _REQUIRED, least: int = 1) -> int:
+    def size(self, name: str, default: Any = _REQUIRED, least: int = 1, most: int = MAX_SIZE) -> int:
         value = self.get(name, default)
         if value is _REQUIRED:
             raise InputError(f"its config.json lacks {name}")
         if type(value) is not int or value < least:
             raise InputError(f"its {name} is {value!r}, and must be a whole number of at least {least}")
+        if value > most:
+            raise InputError(f"its {name} is {value:,}, past the limit of {most:,}")
         return value
 
     def number(self, name: str, default: float) -> float:
@@ -80,8 +73,19 @@ class HfConfig:
             raise InputError(f"its {name} is {value!r}, and must be a positive number")
         return float(value)
 
+    @property
+    def layers(self) -> int:
+        return self.size("num_hidden_layers", most=MAX_LAYERS)
+
+    def experts(self, name: str) -> int:
+        count = self.size(name, most=MAX_EXPERTS)
+        if count * self.layers > MAX_EXPERTS_IN_ALL:
+            raise InputError(f"its {self.layers} layers x {count} experts pass the limit of {MAX_EXPERTS_IN_ALL:,}")
+        return count
+
     def require(self, name: str, built: Any) -> None:
-        if (value := self.get(name, built)) != built:
+        null_is_off = built is True and name in self.values
+        if (value := self.get(name, None if null_is_off else built)) != built:
             raise UnsupportedModel(f"its {name} is {value!r}, and only {built!r} is built")
 
 
@@ -89,6 +93,8 @@ class HfConfig:
 class Family:
     describe: Callable[[HfConfig], Model]
     tiny: Mapping[str, Any] = field(default_factory=dict)  # its own sizes, beside TINY
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # Transformers' values for keys that a file leaves out
+    aliases: Mapping[str, str] = field(default_factory=dict)  # another spelling of a key: ours
 
 
 def decoder(hf: HfConfig, fields: Mapping[str, Any], **more: Any) -> Model:
@@ -97,12 +103,20 @@ def decoder(hf: HfConfig, fields: Mapping[str, Any], **more: Any) -> Model:
     hf.require("attention_bias", False)
     hf.require("mlp_bias", False)
     hf.require("use_sliding_window", False)
+    hf.require("is_causal", True)
+    for name in ("per_layer_config", "transformers_weights"):
+        if hf.get(name):
+            raise UnsupportedModel(f"its config.json has {name}, which is not read")
+    if (kinds := hf.get("layer_types")) and not (
+        isinstance(kinds, list) and set(map(str, kinds)) == {"full_attention"}
+    ):
+        raise UnsupportedModel("its layer_types are not all full_attention, and only that is built")
     hidden, heads = hf.size("hidden_size"), hf.size("num_attention_heads")
     kv_heads = hf.size("num_key_value_heads", heads)
     if heads % kv_heads:
         raise InputError(f"its {heads} attention heads are not a multiple of its {kv_heads} key-value heads")
     common = {
-        "num_layers": hf.size("num_hidden_layers"),
+        "num_layers": hf.layers,
         "hidden_size": hidden,
         "num_attention_heads": heads,
         "num_query_groups": kv_heads,
@@ -120,30 +134,16 @@ def decoder(hf: HfConfig, fields: Mapping[str, Any], **more: Any) -> Model:
         fields=common | dict(fields),
         vocab_size=hf.size("vocab_size"),
         tied_embeddings=bool(hf.get("tie_word_embeddings", False)),
-        max_positions=hf.size("max_position_embeddings", 2048),
-        rope=rope_parameters(hf),
+        max_positions=max_positions(hf),
+        rope=hf.get("rope_parameters"),
         init_std=hf.number("initializer_range", 0.02),
         fp8_block=_fp8_block(hf),
         **more,
     )
 
 
-def rope_parameters(hf: HfConfig) -> dict[str, Any]:
-    """Transformers 4 wrote `rope_scaling` and `rope_theta`; Transformers 5 writes `rope_parameters`."""
-    newer, older = hf.get("rope_parameters", {}), hf.get("rope_scaling")
-    if not isinstance(newer, dict) or not isinstance(older or {}, dict):
-        raise InputError("its rope_scaling and rope_parameters must be mappings")
-    rope = {name: value for name, value in (older or newer).items() if value is not None}
-    kind = rope["rope_type"] = rope.get("rope_type") or rope.get("type") or "default"
-    if kind not in _ROPE_KEYS:
-        raise UnsupportedModel(f"its rotary scaling is {kind}, and only {', '.join(_ROPE_KEYS)} are built")
-    if hf.get("partial_rotary_factor", rope.get("partial_rotary_factor", 1)) != 1:
-        raise UnsupportedModel("it has a partial_rotary_factor, which is not built")
-    if lacking := [name for name in _ROPE_KEYS[kind] if type(rope.get(name)) not in (int, float)]:
-        raise InputError(f"its {kind} rotary scaling needs a number for {', '.join(lacking)}")
-    rope["rope_theta"] = (older or {}).get("rope_theta") or hf.number("rope_theta", newer.get("rope_theta", 10000.0))
-    rope.setdefault("original_max_position_embeddings", hf.size("max_position_embeddings", 2048))
-    return rope
+def max_positions(hf: HfConfig) -> int:
+    return hf.size("max_position_embeddings", 2048, most=1 << 40)
 
 
 def _fp8_block(hf: HfConfig) -> tuple[int, int] | None:
@@ -153,5 +153,7 @@ def _fp8_block(hf: HfConfig) -> tuple[int, int] | None:
     method = quantisation.get("quant_method") if isinstance(quantisation, dict) else quantisation
     if method != "fp8" or not quantisation.get("weight_block_size"):
         raise UnsupportedModel(f"it is quantised with {method}, and only block-wise fp8 is read; use the plain weights")
-    rows, columns = quantisation["weight_block_size"]
-    return rows, columns
+    block = quantisation["weight_block_size"]
+    if not (isinstance(block, list) and len(block) == 2 and all(type(size) is int and size > 0 for size in block)):
+        raise InputError(f"its weight_block_size is {block!r}, and must be two whole numbers")
+    return block[0], block[1]

@@ -9,13 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nemo_rl_moe.config.limits import TOO_DEEP, is_too_deep
 from nemo_rl_moe.config.text import decode
-from nemo_rl_moe.errors import InputError, did_you_mean
+from nemo_rl_moe.errors import InputError, UnsupportedModel, did_you_mean
 from nemo_rl_moe.models.families import families
-from nemo_rl_moe.models.model import TINY, HfConfig, Model, UnsupportedModel
+from nemo_rl_moe.models.model import TINY, Family, HfConfig, Model, max_positions
+from nemo_rl_moe.models.rope import ROPE_KEYS, rope_config, unread_rope_overrides
 
 RANDOM = "random:"
 HUB_DEADLINE_SECONDS = 4.0
+MAX_JSON_BYTES = 128 << 20  # the index of a model with 400 experts a layer takes a tenth of it
 _SHAPES = Path(__file__).parent / "shapes"
 
 
@@ -26,7 +29,7 @@ class HubUnavailable(InputError):
 @dataclass(frozen=True)
 class ModelSource:
     model: Model
-    config: Mapping[str, Any]  # config.json, with the overrides
+    config: Mapping[str, Any]  # config.json with the overrides, spelled so that every reader builds `model` from it
     unread_overrides: tuple[str, ...]
 
 
@@ -39,17 +42,60 @@ def find_model(name: str, overrides: Mapping[str, Any] | None = None) -> ModelSo
     return describe(_read_config(name), overrides)
 
 
-def describe(config: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> ModelSource:
-    config = {**config, **(overrides or {})}
-    kind = config.get("model_type")
+def describe(file: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> ModelSource:
+    overrides = overrides or {}
+    kind = overrides.get("model_type", file.get("model_type"))
     if not isinstance(kind, str) or kind not in families():
-        architecture = ", ".join(map(str, config.get("architectures") or [])) or "unnamed"
+        named = file.get("architectures")
+        architecture = ", ".join(map(str, named)) if named and isinstance(named, list) else "unnamed"
         raise UnsupportedModel(
             f"its model_type is {kind} (architecture {architecture}), and only {', '.join(families())} are built"
         )
-    hf = HfConfig(config)
-    model = families()[kind].describe(hf)
-    return ModelSource(model, config, tuple(key for key in overrides or {} if key not in hf.read))
+    family = families()[kind]
+    config = {**family.defaults, **_respelled(file, family), **_respelled(overrides, family)}
+    rope = rope_config(file, overrides, max_positions(HfConfig(config)))
+    hf = HfConfig({name: value for name, value in config.items() if name not in ROPE_KEYS} | rope)
+    model = family.describe(hf)
+    read = {*hf.read, *family.aliases, *ROPE_KEYS, "eos_token_id"}
+    unread = [name for name in overrides if name not in read] + unread_rope_overrides(overrides, model.rope)
+    # A null that stood for a default gets that value, which another reader may not share.
+    explicit = {name: hf.read.get(name) if value is None else value for name, value in hf.values.items()}
+    return ModelSource(model, explicit, tuple(unread))
+
+
+def _respelled(config: Mapping[str, Any], family: Family) -> dict[str, Any]:
+    """Where a file has both spellings of a key, the alias wins, as in Transformers."""
+    own = {name: value for name, value in config.items() if name not in family.aliases}
+    return own | {name: config[alias] for alias, name in family.aliases.items() if config.get(alias) is not None}
+
+
+def generation_config(folder: Path | None) -> dict[str, Any]:
+    """A model's own defaults for sampling, where it has any."""
+    try:
+        return read_json_object(path) if folder and (path := folder / "generation_config.json").is_file() else {}
+    except InputError as error:
+        raise InputError(f"{error}. Fetch the model again.") from None
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    """One of a model's files. Raises InputError with a clause."""
+    try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise InputError(f"{path} is past the limit of {MAX_JSON_BYTES >> 20} MiB")
+        found = json.loads(decode(path.read_bytes()))
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({error.strerror})") from None
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"{path} is not JSON ({error})") from None
+    except RecursionError:
+        raise InputError(f"{path} {TOO_DEEP}") from None
+    if not isinstance(found, dict):
+        raise InputError(f"{path} is not a JSON object")
+    if is_too_deep(found):
+        raise InputError(f"{path} {TOO_DEEP}")
+    return found
 
 
 def _read_config(name: str) -> dict[str, Any]:
@@ -58,33 +104,33 @@ def _read_config(name: str) -> dict[str, Any]:
         if kind not in families():
             raise InputError(f"the families are {', '.join(families())}.{did_you_mean(kind, families())}".rstrip("."))
         return {"model_type": kind, **TINY, **families()[kind].tiny}
-    folder, shipped = Path(os.path.expanduser(name)), _SHAPES / f"{name.replace('/', '--')}.json"
-    if os.path.isdir(folder):
+    if os.path.isdir(folder := Path(os.path.expanduser(name))):
         path = folder / "config.json"
     elif not is_hub_name(name):
         raise InputError("it is neither a folder nor a hub name such as Qwen/Qwen3-30B-A3B")
     else:
-        path = shipped if os.path.isfile(shipped) else _hub_config(name)
-    try:
-        config = json.loads(decode(path.read_bytes()))
-    except OSError as error:
-        raise InputError(f"{path} cannot be read ({error.strerror})") from None
-    except ValueError as error:
-        raise InputError(f"{path} is not JSON ({error})") from None
-    if not isinstance(config, dict):
-        raise InputError(f"{path} is not a JSON object")
-    return config
+        path = _shape_file(name) if has_built_in_shape(name) else hub_file(name, "config.json")
+    return read_json_object(path)
 
 
-def _hub_config(name: str) -> Path:
+def has_built_in_shape(name: str) -> bool:
+    return os.path.isfile(_shape_file(name))
+
+
+def _shape_file(name: str) -> Path:
+    return _SHAPES / f"{name.replace('/', '--')}.json"
+
+
+def hub_file(name: str, file: str) -> Path:
+    """A small file of a hub model, from the cache or within a deadline. Raises HubUnavailable with a clause."""
     import huggingface_hub
 
     outcome: list[Any] = []
 
     def fetch() -> None:
         try:
-            cached = huggingface_hub.try_to_load_from_cache(name, "config.json")
-            outcome.append(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(name, "config.json"))
+            cached = huggingface_hub.try_to_load_from_cache(name, file)
+            outcome.append(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(name, file))
         except Exception as error:  # the client raises many kinds, and each means the same here
             outcome.append(error)
 

@@ -1,7 +1,6 @@
 """Where each tensor lies in a folder of safetensors files. Only their headers are read."""
 
 import hashlib
-import json
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -12,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.models.model import Model
-from nemo_rl_moe.models.source import RANDOM
+from nemo_rl_moe.models.source import RANDOM, read_json_object
 from nemo_rl_moe.models.tensors import EMBEDDING, HEAD, Shape
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
@@ -38,7 +37,15 @@ class Location:
 class StoredWeights:
     def __init__(self, folder: Path, model: Model) -> None:
         self.folder, self.model = folder, model
-        self.tensors = {stored.name: stored for file in _weight_files(folder) for stored in _header(file)}
+        if (folder / "adapter_config.json").exists():
+            raise InputError(
+                f"{folder} holds a PEFT adapter (adapter_config.json), which Transformers would apply and we would "
+                "not. Merge it into the weights, or move it out of the folder."
+            )
+        self.tensors: dict[str, Stored] = {}
+        self.doubles: dict[str, Stored] = {}
+        for stored in (stored for file in weight_files(folder) for stored in _header(file)):
+            (self.doubles if stored.name in self.tensors else self.tensors)[stored.name] = stored
 
     def locate(self, name: str, shape: Shape) -> Location:
         """Raises InputError where the tensor is missing, has another shape, or cannot be decoded."""
@@ -52,6 +59,8 @@ class StoredWeights:
             names = list(self._names(name if expert is None else _fused(name)))
             also = f" (also looked for {', '.join(n for n in names if n != name)})" if names != [name] else ""
             raise InputError(f"The weights in {self.folder} lack the tensor {name}{also}. Fetch or export them again.")
+        if double := self.doubles.get(stored.name):
+            raise InputError(f"{stored.name} is in both {stored.file} and {double.file.name}. Remove the stale file.")
         if stored.shape != expected:
             raise InputError(
                 f"{stored.file}: {stored.name} has the shape {list(stored.shape)}, and config.json with "
@@ -63,6 +72,14 @@ class StoredWeights:
                 f"{stored.file}: {stored.name} is {stored.dtype}. Only floating-point tensors are read, and FP8 "
                 f"ones with {stored.name}_scale_inv and a block size in config.json."
             )
+        if scales and self.model.fp8_block:
+            *experts, rows, columns = stored.shape
+            blocks = (*experts, -(-rows // self.model.fp8_block[0]), -(-columns // self.model.fp8_block[1]))
+            if scales.shape != blocks or scales.dtype not in _PLAIN:
+                raise InputError(
+                    f"{scales.file}: {scales.name} is {scales.dtype} {list(scales.shape)}, and the weight_block_size "
+                    f"in config.json needs floating-point {list(blocks)}."
+                )
         return Location(stored, expert, first_row, scales)
 
     def verify(self, shapes: Mapping[str, Shape]) -> None:
@@ -80,11 +97,11 @@ class StoredWeights:
 
 
 def fingerprint(folder: Path | None, seed: int) -> str:
-    """Tells base weights apart wherever they lie, from samples of their files; random ones by their seed."""
+    """Tells most base weights apart at once, from samples of their files; random ones by their seed."""
     if folder is None:
         return f"{RANDOM}{seed}"
     digest = hashlib.sha256()
-    for path in _weight_files(folder):
+    for path in weight_files(folder):
         with path.open("rb") as file:
             size = file.seek(0, os.SEEK_END)
             for sample in range(256):
@@ -97,15 +114,18 @@ def _fused(name: str) -> str:
     return _EXPERT.sub(lambda m: f"{m[1]}.{'down' if m[3] == 'down' else 'gate_up'}_proj", name)
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
+def weight_files(folder: Path) -> list[Path]:
+    """The files that Transformers would read. Shards that have lost their index are taken too."""
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.is_file():
+        return [single]
     if not index.is_file():
         if files := sorted(folder.glob("model*.safetensors")):
             return files
         raise InputError(f"{folder} holds no model.safetensors. Save the model with Transformers' save_pretrained.")
     try:
-        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-    except (ValueError, KeyError, TypeError, AttributeError):
+        return [folder / name for name in sorted(set(read_json_object(index)["weight_map"].values()))]
+    except (InputError, KeyError, TypeError, AttributeError):
         raise InputError(f"{index} is not a safetensors index. Fetch the model again.") from None
 
 

@@ -15,9 +15,9 @@ _FOR_ANY_MODEL = (
     training_rules.rewards,
     training_rules.loss,
     training_rules.optimizer,
-    data_rules.data,
     data_rules.trackers,
 )
+_ON_THE_DATA = (data_rules.data, data_rules.reasoning)
 _WITH_THE_SHAPE = (
     layout_rules.experts,
     layout_rules.heads_and_widths,
@@ -28,13 +28,14 @@ _WITH_THE_SHAPE = (
     model_rules.lora_targets,
     model_rules.lengths,
     model_rules.cache_budget,
+    model_rules.exportability,
 )
 _ORDER = ("error", "unsupported", "warning", "note")
 
 
-def check(plan: Plan) -> list[Finding]:
+def check(plan: Plan, with_the_data: bool = True) -> list[Finding]:
     """Most serious first. The recipe can run where none of them `blocks`."""
-    rules = (*_FOR_ANY_MODEL, *(_WITH_THE_SHAPE if plan.source else ()))
+    rules = (*_FOR_ANY_MODEL, *(_ON_THE_DATA if with_the_data else ()), *(_WITH_THE_SHAPE if plan.source else ()))
     findings = [*plan.recipe.findings, *plan.findings, *(finding for rule in rules for finding in rule(plan))]
     return sorted(findings, key=lambda finding: _ORDER.index(finding.level))
 

@@ -4,16 +4,27 @@ import importlib.util
 import os
 from collections.abc import Iterator
 
-from nemo_rl_moe.config.datasets import ARITHMETIC, DATASETS, DIGIT_REVERSAL, OWN_DATA, Source, sources
+from nemo_rl_moe.config.catalog import is_glob
+from nemo_rl_moe.config.datasets import (
+    ARITHMETIC,
+    DATASETS,
+    DIGIT_REVERSAL,
+    OWN_DATA,
+    Source,
+    sources,
+    validation_labels,
+)
 from nemo_rl_moe.config.keys import lookup
 from nemo_rl_moe.config.rewards import BUILT_IN, rewards_of
 from nemo_rl_moe.config.schema.run import TRACKER_OPTIONS
 from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.errors import Finding, did_you_mean
 from nemo_rl_moe.models.source import is_hub_name
+from nemo_rl_moe.plan.chat_template import chat_template_text
 from nemo_rl_moe.plan.plan import Plan
 
-_FILE_ENDINGS = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet", ".txt", ".gz", ".xlsx")
+_FILE_ENDINGS = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet", ".txt", ".gz", ".arrow", ".xlsx")
+_CLOSING_TAGS = ("</think>", "</thinking>", "</seed:think>", "[/THINK]")
 
 
 def data(plan: Plan) -> Iterator[Finding]:
@@ -25,6 +36,7 @@ def data(plan: Plan) -> Iterator[Finding]:
     for source in train + validation:
         seen += [finding for finding in _source(plan, source) if finding not in seen]
     yield from seen
+    yield from _validation_sources(plan, train + validation)
     for name in ("dataset_name", "prompt_file", "system_prompt_file"):
         if train and (stated := lookup(recipe.values, f"data.{name}", ...)) is not ...:
             yield _misplaced(plan, name, stated, train[0])
@@ -58,12 +70,51 @@ def _source(plan: Plan, source: Source) -> Iterator[Finding]:
         yield plan.recipe.finding("error", key, f"{key} is required for {OWN_DATA}: name a file or a hub data set.")
     if source.name in (DIGIT_REVERSAL, ARITHMETIC) and path:
         yield plan.at(source.key("data_path"), f"is not read by {source.name}. Set dataset_name={OWN_DATA} too.")
+    for name in ("prompt_file", "system_prompt_file"):
+        if config.get(name) and not os.path.isfile(plan.recipe.find_file(source.key(name)) or ""):
+            yield plan.at(source.key(name), "is not a file, from the working folder or from the recipe's.")
+    local = source.local_paths()
     on_hub = path and "/" in path and is_hub_name(path) and not path.lower().endswith(_FILE_ENDINGS)
-    for name in ("prompt_file", "system_prompt_file", *([] if on_hub else ["data_path"])):
+    if path and not local and not on_hub:
+        what = "matches no file" if is_glob(path) else "is not a file or a folder"
+        yield plan.at(source.key("data_path"), f"{what}, from the working folder or from the recipe's.")
+    for name in ("split", "subset") if local and local[0].is_file() else ():
         if config.get(name):
-            found = plan.recipe.find_file(source.key(name))
-            if found is None or os.path.isdir(found):
-                yield plan.at(source.key(name), "is not a file, from the working folder or from the recipe's.")
+            yield plan.at(source.key(name), f"has no effect for {source.path}: every row of a file is read.", "note")
+    if config.get("split_validation_size") and source.path.startswith("data.validation"):
+        yield plan.at(source.key("split_validation_size"), f"has no effect for {source.path}.", "note")
+
+
+def _validation_sources(plan: Plan, every: list[Source]) -> Iterator[Finding]:
+    labels = validation_labels(plan.recipe)
+    for source in every:
+        if (label := labels.get(source.path, source.label)) != source.label:
+            message = f"{source.path} is called {label} in the metrics, as {source.label} is taken. Give it a `name`."
+            yield plan.recipe.finding("warning", source.path, message)
+    if 0 < (plan.get("grpo.max_val_samples") or 0) < len(labels):
+        yield plan.at("grpo.max_val_samples", f"leaves out some of the {len(labels)} validation sources.", "warning")
+
+
+def reasoning(plan: Plan) -> Iterator[Finding]:
+    """A model that thinks aloud may box a guess on the way, which must not be paid."""
+    key, every = "env.math.reasoning_delimiter", sources(plan.recipe, "train") + sources(plan.recipe, "validation")
+    built_in = any(reward.function in BUILT_IN for source in every for reward in rewards_of(source))
+    options = plan.get("policy.tokenizer.chat_template_kwargs") or {}
+    thinks = options.get("enable_thinking", options.get("thinking")) is not False
+    if plan.get(key) and not built_in:
+        yield plan.at(key, "has no effect: your own rewards get the whole completion.", "note")
+    elif plan.get(key) in _CLOSING_TAGS and not thinks:
+        yield plan.at(
+            key, "gives 0 to a completion without it, and chat_template_kwargs turns thinking off.", "warning"
+        )
+    elif built_in and thinks and key not in plan.recipe.statements:
+        template = chat_template_text(plan)
+        if tag := next((tag for tag in _CLOSING_TAGS if tag in template or tag.replace("/", "") in template), None):
+            message = (
+                f"The chat template has {tag}, so the reward may pay for a guess inside the reasoning.\n"
+                f"  Set {key}='{tag}' to judge only what follows it, or {key}=null to judge everything."
+            )
+            yield plan.recipe.finding("warning", key, message)
 
 
 def _rewards(plan: Plan, source: Source) -> Iterator[Finding]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import accumulate, pairwise
 
 from nemo_rl_moe.errors import Finding
+from nemo_rl_moe.models.as_trained import config_as_trained
 from nemo_rl_moe.models.modules import is_adapted, matches, projections
 from nemo_rl_moe.plan.capacity import cache_bytes_per_token
 from nemo_rl_moe.plan.effective import CFG
@@ -102,7 +103,7 @@ def lora_targets(plan: Plan) -> Iterator[Finding]:
 
 def lengths(plan: Plan) -> Iterator[Finding]:
     model, length = plan.model, plan.settings["policy"]["max_total_sequence_length"]
-    scaled = model.rope["original_max_position_embeddings"] * model.rope.get("factor", 1)
+    scaled = model.rope.get("original_max_position_embeddings", 0) * model.rope.get("factor", 1)
     if length > (limit := max(model.max_positions, int(scaled) if model.rope["rope_type"] == "yarn" else 0)):
         yield plan.at(
             "policy.max_total_sequence_length",
@@ -126,3 +127,13 @@ def cache_budget(plan: Plan) -> Iterator[Finding]:
             f"may not hold one prompt and one completion.\n  ({length} + {plan.longest_completion}) tokens x "
             f"{per_token} bytes = {needed:.3g} GiB. Raise it, or shorten the sequences.",
         )
+
+
+def exportability(plan: Plan) -> Iterator[Finding]:
+    assert plan.source is not None
+    if plan.fields["num_layers"] > plan.described_layers:
+        return  # another rule refuses that
+    for name in config_as_trained(plan.source.config, plan.fields)[1]:
+        if plan.backend[name].key:
+            why = f"cannot be stated in a {plan.model.family} config.json, so `export` will need --inexact."
+            yield plan.at_field(name, why, "warning")

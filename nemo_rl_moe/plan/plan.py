@@ -10,8 +10,8 @@ from nemo_rl_moe.config.keys import lookup
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.config.validation import show
-from nemo_rl_moe.errors import Finding, InputError, Level
-from nemo_rl_moe.models.model import Model, UnsupportedModel
+from nemo_rl_moe.errors import Finding, InputError, Level, UnsupportedModel
+from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.source import HubUnavailable, ModelSource, find_model
 from nemo_rl_moe.plan.effective import CFG, Setting, effective_backend, values_of
 from nemo_rl_moe.plan.layout import ENDS, Layout, stage_sizes
@@ -34,13 +34,14 @@ class Plan:
     source: ModelSource | None
     backend: dict[str, Setting]
     findings: list[Finding]  # from finding the model and applying model_overrides
+    folder: str | None = None
 
     @classmethod
     def of(cls, recipe: LoadedRecipe, folder: str | None = None) -> "Plan":
         """`folder` is where the named model's files were fetched to, if they were."""
         source, findings = _find_model(recipe, folder)
         backend, more = effective_backend(recipe, source.model if source else None)
-        return cls(recipe, source, backend, findings + more)
+        return cls(recipe, source, backend, findings + more, folder)
 
     @property
     def settings(self) -> Recipe:
@@ -132,7 +133,11 @@ def _find_model(recipe: LoadedRecipe, folder: str | None) -> tuple[ModelSource |
         level: Level = "unsupported" if isinstance(error, UnsupportedModel) else "error"
         changed = f", with {_OVERRIDES_KEY} ({recipe.source(_OVERRIDES_KEY)})," if overrides else ""
         return None, [recipe.finding(level, MODEL_KEY, f"{MODEL_KEY} = {name}{changed} cannot be used: {error}.")]
-    return source, list(_unread(recipe, source))
+    findings = list(_unread(recipe, source))
+    if private := [key for key in source.unread_overrides if recipe.holds_a_secret(f"{_OVERRIDES_KEY}.{key}")]:
+        # The config goes into checkpoints and exports, so a secret that the model does not need stays out of it.
+        source = find_model(folder or name, {key: value for key, value in overrides.items() if key not in private})
+    return source, findings
 
 
 def _unread(recipe: LoadedRecipe, source: ModelSource) -> Iterator[Finding]:

@@ -88,6 +88,8 @@ def _differences(runs: Sequence[Run]) -> Iterator[str]:
 
 def _curves(runs: Sequence[Run]) -> Iterator[str]:
     parts = {key: f"Reward: {_text(key.split('/', 2)[2])}" for run in runs for key in run.keys("train/reward/")}
+    sources = (key for run in runs for key in run.keys("validation/accuracy/"))
+    parts |= {key: f"Validation accuracy: {_text(key.split('/', 2)[2])}" for key in sources}
     for key, title in (_PLOTS | parts).items():
         by_run = [run.series(key) for run in runs]
         yield _figure(title, charts.lines(by_run) if any(steps for steps, _ in by_run) else "<p>No run logged it.</p>")

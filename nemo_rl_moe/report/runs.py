@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from nemo_rl_moe.config.keys import leaves
+from nemo_rl_moe.config.secrets import masked
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.metrics.log import FORMAT_VERSION, LOAD, METRICS, RECIPE, SAMPLES
 
@@ -49,8 +50,8 @@ def read_run(folder: Path, warn: Callable[[str], None]) -> Run:
     if not steps:
         raise InputError(f"{folder / METRICS} has no step yet.")
     try:
-        recipe = dict(leaves(yaml.safe_load((folder / RECIPE).read_bytes())))
-    except (OSError, yaml.YAMLError):
+        recipe = masked(dict(leaves(yaml.safe_load((folder / RECIPE).read_bytes()))))
+    except (OSError, yaml.YAMLError, RecursionError):
         recipe = {}
     per_layer = {key.rpartition("_")[2]: value for key, value in steps[-1].items() if "/expert_load/" in key}
     return Run(str(folder), steps, samples, loads[0].get("layers", {}) if loads else per_layer, recipe)
@@ -61,7 +62,7 @@ def _objects(path: Path, warn: Callable[[str], None]) -> Iterator[dict[str, Any]
         try:
             found = json.loads(line)
             version, _ = found.get("format_version", 1) + 0, found["step"] + 0
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             if line.strip():
                 warn(f"{path}:{number} is not a whole step, and is left out.")
             continue

@@ -82,7 +82,9 @@ class GRPOConfig(TypedDict, total=False):
     val_start_at: Annotated[Integer, Honoured("The first step that may be validated periodically.", -1)]
     val_at_start: Annotated[Flag, Honoured("Validate before the first step.", False)]
     val_at_end: Annotated[Flag, Honoured("Validate after the last step.", False)]
-    max_val_samples: Annotated[Count | None, Honoured("The most validation prompts; null is all.", 256)]
+    max_val_samples: Annotated[
+        Count | None, Honoured("The most validation prompts, shared evenly by the sources; null is all.", 256)
+    ]
     val_batch_size: Annotated[Size | None, Honoured("Validation prompts generated at once; null is all.", None)]
     val_num_generations_per_prompt: Annotated[Size, Honoured("The k of validation/pass_k.", 1)]
     stop_at_validation_metric: Annotated[

@@ -39,11 +39,18 @@ class RewardConfig(TypedDict, total=False):
 @section
 class SourceConfig(TypedDict, total=False):
     dataset_name: Annotated[Text, Honoured("A known data set, or ResponseDataset (also when absent) for your own.")]
-    data_path: Annotated[Text | None, Honoured("A file or hub data set; with a known name, a local copy of it.")]
-    subset: Annotated[Text | None, Honoured("The hub data set's configuration.")]
-    split: Annotated[Text | None, Honoured("The hub data set's split.")]
+    data_path: Annotated[
+        Text | None, Honoured("A file, a glob, a folder or a hub data set; with a known name, a local copy of it.")
+    ]
+    name: Annotated[Text, Honoured("In validation/accuracy/NAME; the file's stem or the dataset_name when absent.")]
+    subset: Annotated[Text | None, Honoured("The configuration of a hub data set or a folder.")]
+    split: Annotated[Text | None, Honoured("The split of a hub data set or a folder.")]
     input_key: Annotated[Text, Honoured("The prompt's column; `input` when absent.")]
     output_key: Annotated[Text, Honoured("The answer's column; `output` when absent.")]
+    last_assistant_turn: Annotated[
+        Literal["answer", "prefill"],
+        Honoured("Where a chat ends with the assistant: that is the answer (also when absent), or is continued."),
+    ]
     prompt_file: Annotated[Text | None, Honoured("A text in which `{}` stands for the prompt.")]
     system_prompt_file: Annotated[Text | None, Honoured("The system message.")]
     env_name: Annotated[
@@ -107,7 +114,11 @@ class MathConfig(TypedDict, total=False):
     timeout_seconds: Annotated[Positive, Honoured("A slower verdict scores 0, and counts as a timeout.", 10)]
     math_verify_impl: Annotated[
         Literal["hf_math_verify", "dapo_math_verify"],
-        Honoured("Find the answer anywhere in the completion, or only after its last `Answer:`.", "hf_math_verify"),
+        Honoured("Equal by math-verify, or by DAPO's rule on the last `Answer:` line.", "hf_math_verify"),
+    ]
+    reasoning_delimiter: Annotated[
+        Text | None,
+        Honoured("Built-in rewards judge only what follows its last occurrence, and give 0 without one.", None),
     ]
     stop_strings: Annotated[Any, NoEffect("only policy.generation.stop_strings end a completion", loud=True)]
     verifier_type: Annotated[Text, Unsupported("Only the maths verifier is built.", ("math",))]

@@ -43,6 +43,7 @@ class TokenizerConfig(TypedDict, total=False):
         Honoured("`default` is the tokenizer's; null passes the text through; else Jinja or a .jinja file.", "default"),
     ]
     chat_template_kwargs: Annotated[Open, Honoured("Variables for the template, such as enable_thinking.", None)]
+    keep_special_tokens: Annotated[Flag, Honoured("Rewards see every sampled token but the closing one.", False)]
     use_fastokens: Annotated[Flag, NoEffect("prompts are encoded by the tokenizers library")]
     use_processor: Annotated[Flag, Unsupported("Only text models are built; set it to false.")]
     audio: Annotated[Open, NO_VISION]

@@ -2,7 +2,7 @@
 
 import math
 
-from nemo_rl_moe.models.model import MOE_DEFAULTS, Family, HfConfig, Model, decoder, rope_parameters
+from nemo_rl_moe.models.model import MOE_DEFAULTS, Family, HfConfig, Model, decoder
 
 
 def describe(hf: HfConfig) -> Model:
@@ -12,10 +12,10 @@ def describe(hf: HfConfig) -> Model:
     hf.require("moe_layer_freq", 1)
     dense, width = hf.size("first_k_dense_replace", 3, least=0), hf.size("moe_intermediate_size")
     plain, rotary = hf.size("qk_nope_head_dim"), hf.size("qk_rope_head_dim")
-    rope, sharpening = rope_parameters(hf), 1.0
+    rope, sharpening = hf.get("rope_parameters"), 1.0
     if rope["rope_type"] != "default" and rope["factor"] > 1:
         sharpening += 0.1 * rope.get("mscale_all_dim", 0) * math.log(rope["factor"])
-    groups = hf.size("n_group", 8)
+    groups, chosen_groups = hf.size("n_group", 8), hf.size("topk_group", 4)
     fields = {
         "multi_latent_attention": True,
         "num_query_groups": hf.size("num_attention_heads"),
@@ -26,13 +26,13 @@ def describe(hf: HfConfig) -> Model:
         "v_head_dim": hf.size("v_head_dim"),
         "kv_channels": hf.size("v_head_dim"),
         "softmax_scale": sharpening**2 / math.sqrt(plain + rotary),
-        "num_moe_experts": hf.size("n_routed_experts"),
+        "num_moe_experts": hf.experts("n_routed_experts"),
         "moe_ffn_hidden_size": width,
         "moe_shared_expert_intermediate_size": width * hf.size("n_shared_experts", 0, least=0) or None,
-        "moe_layer_freq": [int(layer >= dense) for layer in range(hf.size("num_hidden_layers"))],
+        "moe_layer_freq": [int(layer >= dense) for layer in range(hf.layers)],
         "moe_router_topk": hf.size("num_experts_per_tok"),
         "moe_router_num_groups": groups if groups > 1 else None,
-        "moe_router_group_topk": hf.size("topk_group", 4) if groups > 1 else None,
+        "moe_router_group_topk": chosen_groups if groups > 1 else None,
         "moe_router_topk_scaling_factor": hf.number("routed_scaling_factor", 2.5),
         "moe_router_score_function": "sigmoid",
         "moe_router_enable_expert_bias": True,
@@ -58,4 +58,6 @@ FAMILY = Family(
         "num_experts_per_tok": 4,
         "moe_intermediate_size": 32,
     },
+    defaults={"n_shared_experts": 1, "q_lora_rank": 1536, "max_position_embeddings": 4096},
+    aliases={"num_local_experts": "n_routed_experts"},
 )

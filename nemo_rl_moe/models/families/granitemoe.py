@@ -6,7 +6,7 @@ from nemo_rl_moe.models.model import MOE_DEFAULTS, Family, HfConfig, Model, deco
 def describe(hf: HfConfig) -> Model:
     fields = {
         "softmax_scale": hf.number("attention_multiplier", 1.0),
-        "num_moe_experts": hf.size("num_local_experts"),
+        "num_moe_experts": hf.experts("num_local_experts"),
         "moe_ffn_hidden_size": hf.size("intermediate_size"),
         "moe_router_topk": hf.size("num_experts_per_tok"),
     }

@@ -8,7 +8,6 @@ from typing import Any
 
 from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.errors import Finding
-from nemo_rl_moe.plan import data_rules
 from nemo_rl_moe.plan.capacity import cache_bytes_per_token
 from nemo_rl_moe.plan.check import check
 from nemo_rl_moe.plan.effective import CFG
@@ -37,8 +36,7 @@ class Proposal:
 
 def obstacles(plan: Plan) -> list[Finding]:
     """What `check` would refuse, apart from the data, which may only exist on the cluster."""
-    elsewhere = list(data_rules.data(plan))
-    return [finding for finding in check(plan) if finding.blocks and finding not in elsewhere]
+    return [finding for finding in check(plan, with_the_data=False) if finding.blocks]
 
 
 class Search:

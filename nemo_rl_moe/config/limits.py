@@ -1,0 +1,63 @@
+"""Limits on a recipe's numbers and on nested values. They lie far above any real run, and stop absurd ones early."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from nemo_rl_moe.config.keys import lookup
+
+MAX_DEPTH = 100
+TOO_DEEP = f"is nested past the limit of {MAX_DEPTH} levels"
+MAX_RANKS, MAX_LOCAL_RANKS = 1 << 18, 256
+MAX_SEQUENCES = 1 << 22
+MAX_REPEAT, MAX_REPEATED_ROWS = 1_000_000, 50_000_000
+
+_LIMITS = {
+    "cluster.num_nodes": 1 << 16,
+    "cluster.gpus_per_node": 1 << 12,
+    "grpo.num_prompts_per_step": 1 << 20,
+    "grpo.num_generations_per_prompt": 1 << 16,
+    "grpo.val_num_generations_per_prompt": 1 << 14,
+    "grpo.seed": (1 << 63) - 1,
+    "policy.max_total_sequence_length": 1 << 24,
+    "policy.megatron_cfg.peft.dim": 1 << 14,
+}
+
+
+def past_limits(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each key whose value is too large, and a message."""
+    alone = {
+        key: limit for key, limit in (_LIMITS | _repeats(settings)).items() if (lookup(settings, key) or 0) > limit
+    }
+    for key, limit in alone.items():
+        yield key, f"{key} = {lookup(settings, key):,} is past the limit of {limit:,}. Lower it."
+    if alone:
+        return
+    sequences = ["grpo.num_prompts_per_step", "grpo.num_generations_per_prompt"]
+    if settings["grpo"]["use_dynamic_sampling"]:
+        sequences.insert(0, "grpo.batch_multiplier")
+    products = [
+        (["cluster.num_nodes", "cluster.gpus_per_node"], MAX_RANKS, "ranks"),
+        (sequences, MAX_SEQUENCES, "sequences"),
+    ]
+    for keys, limit, unit in products:
+        if (total := math.prod(lookup(settings, key) for key in keys)) > limit:
+            yield keys[0], f"{' x '.join(keys)} = {total:,.0f} is past the limit of {limit:,} {unit}. Lower one."
+
+
+def _repeats(settings: Mapping[str, Any]) -> dict[str, int]:
+    places = [f"data.{role}" for role in ("train", "validation", "default")]
+    for place in list(places):
+        if isinstance(listed := lookup(settings, place), list):
+            places += [f"{place}.{index}" for index in range(len(listed))]
+    return {f"{place}.repeat": MAX_REPEAT for place in places}
+
+
+def is_too_deep(value: Any) -> bool:
+    """Level by level, so that it needs no stack."""
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        children = (each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [child for each in children for child in each if isinstance(child, dict | list | tuple)]):
+            return False
+    return True

@@ -1,0 +1,75 @@
+"""Rows from Parquet and Arrow, through pyarrow."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+
+from nemo_rl_moe.data.rows import MAX_ROW, TOO_LARGE, Numbered, Row
+from nemo_rl_moe.errors import InputError
+
+_BATCH_ROWS = 1024
+
+
+def arrow_rows(path: Path, name: str, head: bytes) -> Iterator[Numbered]:
+    number = 0
+    try:
+        for batch in _batches(path, head):
+            for at in range(len(batch)) if batch.nbytes > MAX_ROW else ():
+                if batch.slice(at, 1).nbytes > MAX_ROW:
+                    raise InputError(f"{name}, row {number + at + 1}: {TOO_LARGE}")
+            for row in as_rows(batch):
+                number += 1
+                if any(value is not None and value != "" for value in row.values()):
+                    yield number, row
+    except MemoryError:
+        raise
+    except pyarrow.ArrowException as error:
+        kind = "Parquet" if head.startswith(b"PAR1") else "Arrow"
+        raise InputError(f"{name} is not a whole {kind} file ({error}). Write or fetch it again.") from None
+
+
+def _batches(path: Path, head: bytes) -> Iterator[Any]:
+    if head.startswith(b"PAR1"):
+        # The buffer keeps a large row group from being read whole.
+        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            yield from file.iter_batches(_BATCH_ROWS, use_threads=False)
+        return
+    with pyarrow.memory_map(str(path)) as mapped:
+        reader = pyarrow.ipc.open_file(mapped) if head.startswith(b"ARROW1") else pyarrow.ipc.open_stream(mapped)
+        yield from reader.read_all().to_batches(_BATCH_ROWS)
+
+
+def as_rows(table: Any) -> list[Row]:
+    """A float32 goes by way of its shortest text, so that 0.1 does not become 0.10000000149."""
+    schema = table.schema
+    as_text, as_double = (
+        pyarrow.schema([field.with_type(_narrow_floats_as(field.type, kind)) for field in schema])
+        for kind in (pyarrow.string(), pyarrow.float64())
+    )
+    rows = (table if as_text.equals(as_double) else table.cast(as_text).cast(as_double)).to_pylist()
+    for name in (field.name for field in schema if pyarrow.types.is_float16(field.type)):
+        for row in rows:  # pyarrow does not write these shortest
+            row[name] = row[name] and float(str(np.float16(row[name])))
+    return rows
+
+
+def _narrow_floats_as(kind: Any, replacement: Any) -> Any:
+    def inside(field: Any) -> Any:
+        return field.with_type(_narrow_floats_as(field.type, replacement))
+
+    types = pyarrow.types
+    if types.is_float32(kind):
+        return replacement
+    if types.is_struct(kind):
+        return pyarrow.struct(map(inside, kind))
+    if types.is_list(kind) or types.is_large_list(kind):
+        return (pyarrow.list_ if types.is_list(kind) else pyarrow.large_list)(inside(kind.value_field))
+    if types.is_fixed_size_list(kind):
+        return pyarrow.list_(inside(kind.value_field), kind.list_size)
+    if types.is_dictionary(kind) and types.is_float32(kind.value_type):
+        return replacement
+    return kind

@@ -1,0 +1,86 @@
+"""Checksums of what a run learns from, by which a checkpoint tells its own task from another."""
+
+import hashlib
+import json
+import sys
+from collections.abc import Iterator
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any
+
+from nemo_rl_moe.config.keys import lookup
+from nemo_rl_moe.config.loading import LoadedRecipe
+from nemo_rl_moe.config.rewards import MATH, Reward
+from nemo_rl_moe.data.prompts import Data
+from nemo_rl_moe.data.sources import Examples
+from nemo_rl_moe.data.tokenizer import ChatTokenizer
+
+Inputs = dict[str, dict[str, str]]  # by role, such as train.0.rows: a `name` for messages, and a `sha256`
+
+
+def inputs_of(data: Data, tokenizer: ChatTokenizer) -> Inputs:
+    """They go by content, so a file that has only moved is the same input."""
+    inputs = {"tokenizer": {"name": "the tokenizer or its chat template", "sha256": tokenizer.digest()}}
+    for role, listed in (("train", data.train), ("validation", data.validation)):
+        for index, examples in enumerate(listed):
+            for part, name, content in _parts(data.recipe, examples):
+                sha256 = hashlib.sha256(json.dumps(content).encode()).hexdigest()
+                inputs[f"{role}.{index}.{part}"] = {"name": name, "sha256": sha256}
+    return inputs
+
+
+def changed_inputs(then: Inputs, now: Inputs) -> dict[str, str]:
+    """A few words on each one that differs, by its role."""
+    changes = {}
+    for role in then | now:
+        old, new = then.get(role), now.get(role)
+        if not (old and new):
+            changes[role] = f"{then[role]['name']} is gone" if old else f"{now[role]['name']} is new"
+        elif old["sha256"] != new["sha256"]:
+            how = "has changed" if old["name"] == new["name"] else f"is now {new['name']}"
+            changes[role] = f"{old['name']} {how}"
+    return changes
+
+
+def _parts(recipe: LoadedRecipe, examples: Examples) -> Iterator[tuple[str, str, Any]]:
+    source, config = examples.source, examples.source.config
+
+    def shown(key: str) -> str:
+        return str(lookup(recipe.shown, key) or "")
+
+    yield "rows", shown(source.key("data_path")) or source.name, examples.rows_digest()
+    columns = [examples.input_key, examples.output_key, examples.dataset.answer_follows]
+    yield (
+        "columns",
+        f"the choice of columns in {source.path}",
+        [*columns, config.get("last_assistant_turn") == "prefill"],
+    )
+    if (share := config.get("split_validation_size")) and source.path.startswith("data.train"):
+        seed = recipe.settings["grpo"]["seed"] if config.get("seed") is None else config["seed"]
+        yield "split", f"the validation split of {source.path}", [share, seed]
+    for name, text in (("prompt_file", examples.template), ("system_prompt_file", examples.system)):
+        if text is not None:
+            yield name, shown(source.key(name)), text
+    for index, reward in enumerate(examples.rewards):
+        yield f"reward.{index}", f"the reward {shown(reward.key) or reward.function}", _of_reward(recipe, reward)
+
+
+def _of_reward(recipe: LoadedRecipe, reward: Reward) -> list[Any]:
+    """Of the user's own, its file counts, but not what that imports."""
+    if reward.is_own:
+        file = reward.file or _file_of_module(reward.module)
+        code = hashlib.sha256(file.read_bytes()).hexdigest() if file and file.is_file() else reward.module
+        return [reward.weight, reward.function.rpartition(":")[2], code]
+    verifier = recipe.settings["env"]["math"]
+    kind = verifier["math_verify_impl"] if reward.function == MATH else reward.function
+    return [reward.weight, kind, verifier["reasoning_delimiter"]]
+
+
+def _file_of_module(module: str) -> Path | None:
+    """Without importing it, or the packages around it."""
+    folders, origin = sys.path, None
+    for name in module.split("."):
+        if (spec := PathFinder.find_spec(name, folders)) is None:
+            return None
+        folders, origin = list(spec.submodule_search_locations or ()), spec.origin
+    return Path(origin) if origin else None

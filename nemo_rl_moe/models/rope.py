@@ -1,0 +1,91 @@
+"""Rotary positions in a `config.json`.
+
+Transformers 4 wrote `rope_theta` and `rope_scaling`, and Transformers 5 writes `rope_parameters`. A file is read as
+Transformers 5 reads it. An override wins in either spelling, whichever one the file has.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from nemo_rl_moe.errors import InputError, UnsupportedModel
+
+_ORIGINAL, _PARTIAL = "original_max_position_embeddings", "partial_rotary_factor"
+_MAPPINGS = ("rope_parameters", "rope_scaling")  # the later one wins
+ROPE_KEYS = (*_MAPPINGS, "rope_theta", _ORIGINAL, _PARTIAL)
+_REQUIRED = {
+    "default": (),
+    "linear": ("factor",),
+    "yarn": ("factor", _ORIGINAL),
+    "llama3": ("factor", _ORIGINAL, "low_freq_factor", "high_freq_factor"),
+}
+_OPTIONAL = {
+    "default": (),
+    "linear": ("mscale_all_dim",),
+    "yarn": ("mscale_all_dim", "mscale", "attention_factor", "beta_fast", "beta_slow"),
+    "llama3": ("mscale_all_dim",),
+}
+
+
+def rope_config(file: Mapping[str, Any], overrides: Mapping[str, Any], max_positions: int) -> dict[str, Any]:
+    """The rotary keys of a config.json in both spellings, which agree, so that any reader builds the same model."""
+    rope = _checked(_overridden(_of_file(file), file, overrides), max_positions)
+    scaling = {name: value for name, value in rope.items() if name != "rope_theta"} | {"type": rope["rope_type"]}
+    return {
+        "rope_parameters": rope,
+        "rope_theta": rope["rope_theta"],
+        "rope_scaling": None if rope["rope_type"] == "default" else scaling,
+    }
+
+
+def unread_rope_overrides(overrides: Mapping[str, Any], rope: Mapping[str, Any]) -> list[str]:
+    read = {*rope, "type", _PARTIAL}
+    stated = [(f"{key}.{name}", name) for key in _MAPPINGS for name in _mapping(overrides, key)]
+    stated += [(_ORIGINAL, _ORIGINAL)] * (_ORIGINAL in overrides)
+    return [path for path, name in stated if name not in read]
+
+
+def _mapping(config: Mapping[str, Any], key: str) -> dict[str, Any]:
+    value = config.get(key) or {}
+    if not isinstance(value, dict):
+        raise InputError(f"its {key} must be a mapping")
+    if any(isinstance(item, dict) for item in value.values()):
+        raise UnsupportedModel(f"its {key} differ by layer type, which is not built")
+    if value.get("truncate", True) is None:
+        value = value | {"truncate": False}
+    return {name: item for name, item in value.items() if item is not None}
+
+
+def _stated(config: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: config[key] for key in keys if config.get(key) is not None}
+
+
+def _of_file(file: Mapping[str, Any]) -> dict[str, Any]:
+    inner = _mapping(file, "rope_scaling") or _mapping(file, "rope_parameters")
+    return {"rope_theta": 10000.0} | _stated(file, "rope_theta", _PARTIAL) | inner | _stated(file, _ORIGINAL)
+
+
+def _overridden(rope: dict[str, Any], file: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A mapping that names a type replaces the file's scaling, any other changes only its keys, and null ends it."""
+    stated = _mapping(overrides, "rope_parameters") | _mapping(overrides, "rope_scaling")
+    withdrawn = not stated and any(key in overrides for key in _MAPPINGS)
+    if withdrawn or stated.keys() & {"rope_type", "type"}:
+        rope = _stated(rope, "rope_theta", _PARTIAL) | _stated(file, _ORIGINAL)
+    if "type" in (scaling := _mapping(overrides, "rope_scaling")):
+        stated["rope_type"] = scaling.get("rope_type", scaling["type"])
+    return rope | _stated(overrides, "rope_theta", _PARTIAL, _ORIGINAL) | stated
+
+
+def _checked(rope: dict[str, Any], max_positions: int) -> dict[str, Any]:
+    """Only what its type reads."""
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    if not isinstance(kind, str) or kind not in _REQUIRED:
+        raise UnsupportedModel(f"its rotary scaling is {kind}, and only {', '.join(_REQUIRED)} are built")
+    if rope.get(_PARTIAL, 1) != 1:
+        raise UnsupportedModel(f"it has a {_PARTIAL}, which is not built")
+    values = {_ORIGINAL: max_positions} | rope
+    required, optional = ("rope_theta", *_REQUIRED[kind]), [name for name in _OPTIONAL[kind] if name in values]
+    wrong = [name for name in (*required, *optional) if type(values.get(name)) not in (int, float)]
+    if wrong := wrong or [name for name in required if values[name] <= 0]:
+        raise InputError(f"its {kind} rotary scaling needs a number above 0 for {', '.join(wrong)}")
+    truncate = {"truncate": bool(values["truncate"])} if kind == "yarn" and "truncate" in values else {}
+    return {"rope_type": kind} | {name: values[name] for name in (*required, *optional)} | truncate
