@@ -17,7 +17,8 @@ ROWS = [{"input": f"q{n}", "output": f"00{n}"} for n in range(6)]
 PLAIN = [(row["input"], row["output"]) for row in ROWS]
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}"
-    "{% if 'tool_calls' in m %}{{ m.tool_calls | tojson }}{% endif %}</>{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
+    "{% if 'tool_calls' in m %}{{ m.tool_calls | tojson }}{% endif %}</>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
 
 
