@@ -17,7 +17,7 @@ from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.plan.check import require_runnable
 from nemo_rl_moe.plan.plan import Plan
-from nemo_rl_moe.plan.spec import PolicySpec
+from nemo_rl_moe.plan.spec import PolicySpec, Schedule
 from nemo_rl_moe.worker import Seat, prepare_process
 
 SHAPE = ("local_num_experts", "top_k", "dim", "hidden_dim", "seq_len", "local_batch_size")
@@ -85,7 +85,7 @@ def spec_of(args: argparse.Namespace, device: str) -> PolicySpec:
     overrides += [f"policy.precision={'float32' if args.recipe == 'fp32' else 'bfloat16'}"]
     plan = Plan.of(read_recipe("quickstart", [*overrides, f"cluster.device={device}", "cluster.gpus_per_node=1"]))
     require_runnable(plan)
-    return PolicySpec(plan.settings, plan.fields, plan.model, plan.layout, 1, None, 1, 1, frozenset())
+    return PolicySpec.of(plan, None, Schedule("rollout", 1), frozenset())
 
 
 def bytes_needed(args: argparse.Namespace, rows: int) -> int:

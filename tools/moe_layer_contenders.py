@@ -72,8 +72,8 @@ class Field:
         return Contender(lambda x: self.layer(x)[0], list(self.layer.parameters()), lambda: self.second.grad)
 
     def megatron(self) -> Contender:
-        fields = {**self.spec.fields, "moe_grouped_gemm": False, "moe_expert_precision": None}
-        layer = self._layer(replace(self.spec, fields=fields))
+        sequential = {"moe_grouped_gemm": False, "moe_expert_precision": None}
+        layer = self._layer(replace(self.spec, model_overrides=sequential))
         seconds = [expert.linear_fc2.weight for expert in layer.experts.local_experts]
         return Contender(
             lambda x: layer(x)[0], list(layer.parameters()), lambda: torch.stack([w.grad for w in seconds])
