@@ -17,7 +17,7 @@ quickstart: install
 	$(BIN)/nemo-rl-moe train quickstart
 
 # These start drivers and nodes of their own, and kill them.
-CLUSTER_TESTS := tests/test_attach.py tests/test_faults.py
+CLUSTER_TESTS := tests/e2e/test_attach.py tests/e2e/test_faults.py
 test: install .venv/megatron-0.16.1 .venv/megatron-0.21.0
 	$(BIN)/pytest $(addprefix --ignore=,$(CLUSTER_TESTS))
 
@@ -31,7 +31,7 @@ test-clusters: install
 
 # The CUDA path, on simulated devices. It needs a C++ compiler.
 test-simulated: install
-	$(BIN)/python -m tests.support.simulated_cuda --gpus 4 $(BIN)/pytest tests/simulated tests/gpu
+	$(BIN)/python -m tests.support.simulated_cuda --gpus 4 $(BIN)/pytest tests/gpu/simulated tests/gpu
 
 # It installs nothing: it runs with the PYTHON that you name, or else in .venv where there is one.
 REPORT_PYTHON := $(if $(and $(filter file,$(origin PYTHON)),$(wildcard .venv/installed)),$(BIN)/python,$(PYTHON))

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nemo_rl_moe import evaluate as evaluation
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.errors import InputError, RunError
-from nemo_rl_moe.evaluate import Evaluation
-from nemo_rl_moe.launch import launch
-from nemo_rl_moe.metrics.progress import Display
+from nemo_rl_moe.metrics.terminal import terminal
+from nemo_rl_moe.trainer import evaluation
+from nemo_rl_moe.trainer.evaluation import Evaluation
+from nemo_rl_moe.trainer.launch import launch
 
 __all__ = ["Evaluation", "InputError", "RunError", "evaluate", "train"]
 
@@ -31,4 +31,5 @@ def evaluate(
 ) -> Evaluation:
     """As `nemo-rl-moe eval`. `checkpoint` is a `step_N` folder, or the folder that holds them for the latest."""
     folder = None if checkpoint is None else Path(checkpoint)
-    return evaluation.evaluate(read_recipe(recipe, overrides), folder, Display(quiet))
+    with terminal(quiet):
+        return evaluation.evaluate(read_recipe(recipe, overrides), folder)

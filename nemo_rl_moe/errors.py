@@ -75,7 +75,11 @@ class OutOfMemory(RuntimeError):
 
 def inert(text: str) -> str:
     """Model and user text must not steer a terminal, so control and direction characters are spelled out."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda m: ascii(m[0])[1:-1], text)
+    return re.sub(
+        r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]",
+        lambda m: ascii(m[0])[1:-1],
+        text,
+    )
 
 
 def first_line(error: BaseException) -> str:

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import settings
 
 from nemo_rl_moe.cluster.actors import open_cluster
-from tests.rig import Rig
-from tests.tiny_models import TinyModels
+from tests.support.rig import Rig
+from tests.support.tiny_models import TinyModels
 
 ROOT = Path(__file__).parent.parent
 # Workers import the probes and the test rewards by name.
@@ -19,7 +19,9 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """Long runs in lockstep go first: beside the eight idle ranks that later tests leave, they take twice as long."""
     first = ["test_benchmarks", "test_quickstart", "test_attach", "test_faults", "test_pretrained"]
-    items.sort(key=lambda item: first.index(item.path.stem) if item.path.stem in first else len(first))
+    items.sort(
+        key=lambda item: first.index(item.path.stem) if item.path.stem in first else len(first)
+    )
 
 
 def pytest_runtest_setup(item):

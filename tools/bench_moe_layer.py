@@ -13,12 +13,12 @@ from typing import Any
 
 import psutil
 
+from nemo_rl_moe.checks.check import require_runnable
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.errors import InputError
-from nemo_rl_moe.plan.check import require_runnable
-from nemo_rl_moe.plan.plan import Plan
-from nemo_rl_moe.plan.spec import PolicySpec, Schedule
-from nemo_rl_moe.worker import Seat, prepare_process
+from nemo_rl_moe.policy.worker import RankInfo, prepare_process
+from nemo_rl_moe.spec.plan import Plan
+from nemo_rl_moe.spec.policy_spec import PolicySpec, Schedule
 
 SHAPE = ("local_num_experts", "top_k", "dim", "hidden_dim", "seq_len", "local_batch_size")
 PRESETS = {
@@ -43,18 +43,28 @@ def positive(text: str) -> int:
 
 def arguments(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--preset", choices=PRESETS, default="granite", help="the last three are for GPUs")
+    parser.add_argument(
+        "--preset", choices=PRESETS, default="granite", help="the last three are for GPUs"
+    )
     for name in SHAPE:
         parser.add_argument(*{f"--{name}", f"--{name.replace('_', '-')}"}, type=positive, dest=name)
     parser.add_argument("--recipe", choices=TOLERANCES, default="fp32")
-    parser.add_argument("--skew", type=float, default=0.0, help="the share of tokens that choose one expert")
     parser.add_argument(
-        "--stress", action="store_true", help="also time ours at 60%% skew, and on ten times the tokens"
+        "--skew", type=float, default=0.0, help="the share of tokens that choose one expert"
+    )
+    parser.add_argument(
+        "--stress",
+        action="store_true",
+        help="also time ours at 60%% skew, and on ten times the tokens",
     )
     parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES, help="ours always runs")
     parser.add_argument("--repeats", type=positive, default=9)
-    parser.add_argument("--dense-side", type=positive, help="of the square product that gives the limit")
-    parser.add_argument("--profile", nargs="?", const="moe_layer_trace.json", metavar="TRACE", type=Path)
+    parser.add_argument(
+        "--dense-side", type=positive, help="of the square product that gives the limit"
+    )
+    parser.add_argument(
+        "--profile", nargs="?", const="moe_layer_trace.json", metavar="TRACE", type=Path
+    )
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args(argv)
     if not 0 <= args.skew <= 1:
@@ -81,9 +91,16 @@ def spec_of(args: argparse.Namespace, device: str) -> PolicySpec:
         "moe_router_dtype": "fp32",
         "moe_expert_precision": "mxfp8" if args.recipe == "mxfp8" else None,
     }
-    overrides = [f"policy.hf_config_overrides={json.dumps(config)}", f"policy.megatron_cfg={json.dumps(backend)}"]
+    overrides = [
+        f"policy.hf_config_overrides={json.dumps(config)}",
+        f"policy.megatron_cfg={json.dumps(backend)}",
+    ]
     overrides += [f"policy.precision={'float32' if args.recipe == 'fp32' else 'bfloat16'}"]
-    plan = Plan.of(read_recipe("quickstart", [*overrides, f"cluster.device={device}", "cluster.gpus_per_node=1"]))
+    plan = Plan.of(
+        read_recipe(
+            "quickstart", [*overrides, f"cluster.device={device}", "cluster.gpus_per_node=1"]
+        )
+    )
     require_runnable(plan)
     return PolicySpec.of(plan, None, Schedule("rollout", 1), frozenset())
 
@@ -130,7 +147,9 @@ def profile_ours(run: Callable[[], object], trace: Path, on_gpu: bool) -> None:
     with torch.profiler.profile() as profile:
         run()
     profile.export_chrome_trace(str(trace))
-    table = profile.key_averages().table(sort_by=f"self_{'device' if on_gpu else 'cpu'}_time_total", row_limit=15)
+    table = profile.key_averages().table(
+        sort_by=f"self_{'device' if on_gpu else 'cpu'}_time_total", row_limit=15
+    )
     print(f"{table}\nThe trace is in {trace}.", file=sys.stderr)
 
 
@@ -139,10 +158,15 @@ def enter(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
     import torch
 
     spec = spec_of(args, "cuda" if torch.cuda.is_available() else "cpu")
-    device = prepare_process(spec, Seat(0, Path(), len(os.sched_getaffinity(0))))
+    device = prepare_process(spec, RankInfo(0, Path(), len(os.sched_getaffinity(0))))
     if device.type == "cpu" and args.recipe != "fp32":
-        print("note: most CPUs multiply bfloat16 a hundred times slower; keep the shape small.", file=sys.stderr)
-    free = torch.cuda.mem_get_info()[0] if device.type == "cuda" else psutil.virtual_memory().available
+        print(
+            "note: most CPUs multiply bfloat16 a hundred times slower; keep the shape small.",
+            file=sys.stderr,
+        )
+    free = (
+        torch.cuda.mem_get_info()[0] if device.type == "cuda" else psutil.virtual_memory().available
+    )
     if (needed := bytes_needed(args, args.tokens * args.top_k * (10 if args.stress else 1))) > free:
         raise InputError(
             f"this shape needs about {needed / 2**30:.1f} GiB, and the {device.type} has {free / 2**30:.1f} GiB free. "
@@ -150,7 +174,7 @@ def enter(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
         )
     from moe_layer_contenders import Field
 
-    from nemo_rl_moe.backend import groups
+    from nemo_rl_moe.mcore import groups
 
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     groups.leave()  # of an earlier shape
@@ -160,9 +184,14 @@ def enter(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
     if "megatron" in args.only:
         contenders["megatron"] = field.megatron()
     for kind in ("eager", "grouped_mm") if "transformers" in args.only else ():
-        if kind == "eager" or args.dim % 8 == args.hidden_dim % 8 == 0:  # the grouped kernel's alignment
+        if (
+            kind == "eager" or args.dim % 8 == args.hidden_dim % 8 == 0
+        ):  # the grouped kernel's alignment
             contenders[f"transformers {kind}"] = field.transformers(kind)
-    if "padded" in args.only and bytes_needed(args, int(field.counts.max()) * args.local_num_experts) <= free:
+    if (
+        "padded" in args.only
+        and bytes_needed(args, int(field.counts.max()) * args.local_num_experts) <= free
+    ):
         contenders["padded"] = field.padded()
     return field, contenders
 
@@ -174,44 +203,64 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     from nemo_rl_moe.moe.experts import name_of_products
 
     on_gpu, (dense, dense_share) = field.device.type == "cuda", field.dense(args.dense_side)
-    runs = {name: partial(each.run, field.tokens, field.gradient) for name, each in contenders.items()}
+    runs = {
+        name: partial(each.run, field.tokens, field.gradient) for name, each in contenders.items()
+    }
     for name, (times, skew) in STRESSES.items() if args.stress else ():
         runs[name] = partial(contenders["ours"].run, *field.inputs(times * args.tokens, skew))
     differences, expected = {}, None
     for name, contender in contenders.items():
         found = contender.run(field.tokens, field.gradient, check=True)
         expected = expected or found
-        differences[name] = max(float((a - b).norm() / b.norm()) for a, b in zip(found, expected, strict=True))
+        differences[name] = max(
+            float((a - b).norm() / b.norm()) for a, b in zip(found, expected, strict=True)
+        )
     # In turn, so that whatever else slows the machine slows every form alike.
     wait = torch.cuda.synchronize if on_gpu else lambda: None
     rounds = [
-        {name: seconds(run, wait) for name, run in (runs | {"limit": dense}).items()} for _ in range(args.repeats)
+        {name: seconds(run, wait) for name, run in (runs | {"limit": dense}).items()}
+        for _ in range(args.repeats)
     ]
     ms = {name: 1000 * statistics.median(each[name] for each in rounds) for name in rounds[0]}
-    fastest = {kind: min((n for n in runs if n.startswith(kind)), key=ms.__getitem__, default=None) for kind in NAMES}
+    fastest = {
+        kind: min((n for n in runs if n.startswith(kind)), key=ms.__getitem__, default=None)
+        for kind in NAMES
+    }
     if args.profile:
         profile_ours(runs["ours"], args.profile, on_gpu)
     return {
-        "ms": {kind: name and ms[name] for kind, name in fastest.items()} | {"limit": ms["limit"] * dense_share},
-        "peak_bytes": {kind: name and peak_bytes(runs[name], on_gpu) for kind, name in fastest.items()},
+        "ms": {kind: name and ms[name] for kind, name in fastest.items()}
+        | {"limit": ms["limit"] * dense_share},
+        "peak_bytes": {
+            kind: name and peak_bytes(runs[name], on_gpu) for kind, name in fastest.items()
+        },
         "forms": fastest,
         "stress": {
-            name: {"ms": ms[name], "peak_bytes": peak_bytes(runs[name], on_gpu)} for name in STRESSES if args.stress
+            name: {"ms": ms[name], "peak_bytes": peak_bytes(runs[name], on_gpu)}
+            for name in STRESSES
+            if args.stress
         },
         "differences": differences,
         "agree": all(value <= TOLERANCES[args.recipe] for value in differences.values()),
         "shape": {name: getattr(args, name) for name in (*SHAPE, "recipe", "skew")},
         "busiest_expert_share": float(field.counts.max() / args.tokens),
-        "device": torch.cuda.get_device_name() if on_gpu else f"cpu, {torch.get_num_threads()} threads",
+        "device": torch.cuda.get_device_name()
+        if on_gpu
+        else f"cpu, {torch.get_num_threads()} threads",
         "products": name_of_products(field.layer.config, field.device),
     }
 
 
 def show(result: dict[str, Any]) -> None:
-    ms, shape = result["ms"], ", ".join(f"{name} {value}" for name, value in result["shape"].items())
+    ms, shape = (
+        result["ms"],
+        ", ".join(f"{name} {value}" for name, value in result["shape"].items()),
+    )
     print(f"{shape}\n{result['device']}; {result['products']}")
     print(f"The busiest expert gets {result['busiest_expert_share']:.0%} of the tokens.\n")
-    print(f"{'':24}{'ms':>10}{'peak MiB':>10}{'our speed-up':>14}{'of the limit':>14}{'difference':>12}")
+    print(
+        f"{'':24}{'ms':>10}{'peak MiB':>10}{'our speed-up':>14}{'of the limit':>14}{'difference':>12}"
+    )
     for kind, name in result["forms"].items():
         if name is None:
             print(f"{kind:24}  not run: left out, or too large for the memory")
@@ -229,8 +278,12 @@ def show(result: dict[str, Any]) -> None:
 def main() -> int:
     args = arguments()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces every start and stop
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # and each block that is older than its start
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as in a worker, and for every form; torch reads it on import
+    os.environ.setdefault(
+        "TORCH_CPP_LOG_LEVEL", "ERROR"
+    )  # and each block that is older than its start
+    os.environ.setdefault(
+        "THP_MEM_ALLOC_ENABLE", "1"
+    )  # as in a worker, and for every form; torch reads it on import
     try:
         result = measure(args)
     except InputError as error:
@@ -241,7 +294,9 @@ def main() -> int:
     else:
         show(result)
     if not result["agree"]:
-        print(f"error: the forms disagree by more than {TOLERANCES[args.recipe]:g}.", file=sys.stderr)
+        print(
+            f"error: the forms disagree by more than {TOLERANCES[args.recipe]:g}.", file=sys.stderr
+        )
     return 0 if result["agree"] else 1
 
 

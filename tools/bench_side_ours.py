@@ -8,7 +8,7 @@ from typing import Any
 
 from nemo_rl_moe.cluster.actors import Cluster, open_cluster
 from nemo_rl_moe.config.loading import read_recipe
-from nemo_rl_moe.launch import launch
+from nemo_rl_moe.trainer.launch import launch
 
 
 def watch_decoding(worker: Any) -> None:
@@ -17,7 +17,7 @@ def watch_decoding(worker: Any) -> None:
 
     network, decode, run = worker.network, Generation._decode, Generation.run
     expert = sum(weight[0].nbytes for weight in network.moe_layers[0].experts.parameters())
-    others = sum(holding.tensor.nbytes for holding in network.holdings if not holding.expert)
+    others = sum(param.tensor.nbytes for param in network.sharded_params if not param.expert)
     worker.decoding = []
 
     def timed_run(self: Any) -> Any:
@@ -44,7 +44,12 @@ class Watched:
 
 
 def recipe_of(job: dict[str, Any], folder: Path) -> dict[str, Any]:
-    lora = {"enabled": job["lora"], "target_modules": ["linear_qkv", "linear_proj"], "dim": 8, "alpha": 32}
+    lora = {
+        "enabled": job["lora"],
+        "target_modules": ["linear_qkv", "linear_proj"],
+        "dim": 8,
+        "alpha": 32,
+    }
     return {
         "grpo": {
             "num_prompts_per_step": job["prompts"],
@@ -86,7 +91,9 @@ def main(folder: Path) -> None:
             "generation_seconds": metrics["timing/train/generation"],
             "reward_seconds": metrics["timing/train/reward_calculation"],
             "training_seconds": metrics["timing/train/policy_training"],
-            "completion_tokens": metrics["train/mean_gen_tokens_per_sample"] * job["prompts"] * job["generations"],
+            "completion_tokens": metrics["train/mean_gen_tokens_per_sample"]
+            * job["prompts"]
+            * job["generations"],
             **decoded,
         }
         for metrics, decoded in zip(history, decoding, strict=True)

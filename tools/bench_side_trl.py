@@ -21,7 +21,9 @@ class Clock(TrainerCallback):
         self.decoding = False
         experts = [layer for layer in model.modules() if type(layer).__name__.endswith("Experts")]
         self.expert = sum(weight[0].nbytes for weight in experts[0].parameters())
-        self.others = sum(w.nbytes for name, w in model.named_parameters() if ".experts." not in name)
+        self.others = sum(
+            w.nbytes for name, w in model.named_parameters() if ".experts." not in name
+        )
         model.register_forward_pre_hook(self._before_pass, with_kwargs=True)
         model.register_forward_hook(self._after_pass)
         for layer in experts:
@@ -61,13 +63,18 @@ class Clock(TrainerCallback):
     def on_step_end(self, *_: Any, **__: Any) -> None:
         step = self.steps[-1]
         step["step_seconds"] = time.perf_counter() - self.started
-        step["training_seconds"] = step["step_seconds"] - step["generation_seconds"] - step["reward_seconds"]
+        step["training_seconds"] = (
+            step["step_seconds"] - step["generation_seconds"] - step["reward_seconds"]
+        )
 
 
 def main(folder: Path) -> None:
     job = json.loads((folder / "job.json").read_text())
     model = AutoModelForCausalLM.from_pretrained(
-        job["model"], dtype=torch.float32, attn_implementation="sdpa", experts_implementation=job["trl_experts"]
+        job["model"],
+        dtype=torch.float32,
+        attn_implementation="sdpa",
+        experts_implementation=job["trl_experts"],
     )
     config = GRPOConfig(
         output_dir=str(folder / "trl"),

@@ -58,7 +58,10 @@ def noise(*_: Any) -> float:
 def gsm8k_questions(file: Path | None, count: int) -> list[str]:
     folder = os.environ.get("NEMO_RL_MOE_TEST_DATA") or TOOLS.parents[1] / "shared" / "data"
     if file or (file := Path(folder, "gsm8k", "train.jsonl")).is_file():
-        return [json.loads(line)["question"] for line in file.read_text(encoding="utf-8").splitlines()[:count]]
+        return [
+            json.loads(line)["question"]
+            for line in file.read_text(encoding="utf-8").splitlines()[:count]
+        ]
     import datasets
 
     return list(datasets.load_dataset("openai/gsm8k", "main", split=f"train[:{count}]")["question"])
@@ -75,7 +78,9 @@ def model_and_prompts(args: argparse.Namespace, count: int, folder: Path) -> tup
     draw = random.Random(0).randrange
     if args.workload == "tiny":
         torch.manual_seed(0)
-        config = AutoConfig.for_model(**find_model("random:qwen3_moe").config, eos_token_id=11, pad_token_id=11)
+        config = AutoConfig.for_model(
+            **find_model("random:qwen3_moe").config, eos_token_id=11, pad_token_id=11
+        )
         AutoModelForCausalLM.from_config(config).save_pretrained(folder / "model")
         digit_tokenizer().save_pretrained(folder / "model")
         return folder / "model", [f"{draw(1000):03}=" for _ in range(count)]
@@ -127,14 +132,19 @@ def summary(steps: list[dict[str, float]], peak: int, bandwidth: float) -> dict[
 
 
 def show(result: dict[str, Any]) -> None:
-    print(f"{result['workload']}: means of {result['settings']['steps']} steps on {result['cores']} cores, in float32")
+    print(
+        f"{result['workload']}: means of {result['settings']['steps']} steps on {result['cores']} cores, in float32"
+    )
     print(f"{'':28}{'ours':>10}{'TRL':>10}")
     for name in result["ours"]:
         label, unit = (name.replace("bytes", "GB"), 1e9) if name.endswith("bytes") else (name, 1)
         print(
-            f"{label.replace('_', ' '):28}" + "".join(f"{result[side][name] / unit:10.4g}" for side in ("ours", "trl"))
+            f"{label.replace('_', ' '):28}"
+            + "".join(f"{result[side][name] / unit:10.4g}" for side in ("ours", "trl"))
         )
-    print(f"Memory reads at {result['bandwidth'] / 1e9:.1f} GB/s. Tokens a second: {result['speed_up']:.2f}x TRL's.")
+    print(
+        f"Memory reads at {result['bandwidth'] / 1e9:.1f} GB/s. Tokens a second: {result['speed_up']:.2f}x TRL's."
+    )
 
 
 def main() -> None:
@@ -143,28 +153,44 @@ def main() -> None:
     parser.add_argument("--steps", type=int, help="that are counted")
     parser.add_argument("--prompts", type=int, help="a step")
     parser.add_argument("--trl-experts", choices=["auto", "eager", "grouped_mm", "batched_mm"])
-    parser.add_argument("--trl-microbatch", type=int, help="sequences in one of TRL's training passes")
-    parser.add_argument("--gsm8k", type=Path, metavar="FILE", help="a local copy of its train.jsonl")
+    parser.add_argument(
+        "--trl-microbatch", type=int, help="sequences in one of TRL's training passes"
+    )
+    parser.add_argument(
+        "--gsm8k", type=Path, metavar="FILE", help="a local copy of its train.jsonl"
+    )
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     os.environ.update(ENVIRONMENT)
     if importlib.util.find_spec("trl") is None:
         parser.error("TRL is missing. Install this package's [trl] extra.")
     stated = {
-        name: value for name, value in vars(args).items() if name in vars(WORKLOADS["tiny"]) and value is not None
+        name: value
+        for name, value in vars(args).items()
+        if name in vars(WORKLOADS["tiny"]) and value is not None
     }
     load = replace(WORKLOADS[args.workload], **stated)
-    if min(load.steps, load.prompts, load.trl_microbatch) < 1 or load.prompts * load.generations % load.trl_microbatch:
-        parser.error("the counts must be positive, and --trl-microbatch must divide a step's sequences")
+    if (
+        min(load.steps, load.prompts, load.trl_microbatch) < 1
+        or load.prompts * load.generations % load.trl_microbatch
+    ):
+        parser.error(
+            "the counts must be positive, and --trl-microbatch must divide a step's sequences"
+        )
     with tempfile.TemporaryDirectory() as scratch:
-        model, prompts = model_and_prompts(args, load.prompts * (load.warm_up + load.steps), folder := Path(scratch))
-        (folder / "job.json").write_text(json.dumps(asdict(load) | {"model": str(model), "texts": prompts}))
+        model, prompts = model_and_prompts(
+            args, load.prompts * (load.warm_up + load.steps), folder := Path(scratch)
+        )
+        (folder / "job.json").write_text(
+            json.dumps(asdict(load) | {"model": str(model), "texts": prompts})
+        )
         bandwidth, runs = read_bandwidth(), {}
         for side in ("ours", "trl"):
             runs[side] = run_side(side, folder)
             bandwidth = max(bandwidth, read_bandwidth())
     result: dict[str, Any] = {
-        side: summary(steps[load.warm_up :], peak, bandwidth) for side, (steps, peak) in runs.items()
+        side: summary(steps[load.warm_up :], peak, bandwidth)
+        for side, (steps, peak) in runs.items()
     }
     result["speed_up"] = result["ours"]["tokens_per_second"] / result["trl"]["tokens_per_second"]
     result |= {"workload": args.workload, "settings": asdict(load), "bandwidth": bandwidth}

@@ -15,15 +15,15 @@ from pathlib import Path
 
 import numpy as np
 
-from nemo_rl_moe.batch import Branches, Completion, Request, sampling_of
+from nemo_rl_moe.checks.check import require_runnable
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.errors import InputError
-from nemo_rl_moe.plan.check import require_runnable
-from nemo_rl_moe.plan.plan import Plan
-from nemo_rl_moe.plan.spec import PolicySpec, Schedule
-from nemo_rl_moe.policy.packing import share_step
-from nemo_rl_moe.prepare import model_folder
-from nemo_rl_moe.worker import Seat, Worker
+from nemo_rl_moe.policy.worker import RankInfo, Worker
+from nemo_rl_moe.spec.plan import Plan
+from nemo_rl_moe.spec.policy_spec import PolicySpec, Schedule
+from nemo_rl_moe.trainer.packing import share_step
+from nemo_rl_moe.trainer.prepare import model_folder
+from nemo_rl_moe.types import Episode, Request, TrainGroup, sampling_of
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from tests.support import simulated_cuda
@@ -42,12 +42,21 @@ def narrow_spec(name: str, overrides: list[str]) -> PolicySpec:
         require_runnable(plan := Plan.of(recipe, folder))
     mlp = 8 * max(plan.layout.tp, plan.layout.etp)
     widths = {"hidden_size": 32, "vocab_size": 512, "intermediate_size": 2 * mlp, "head_dim": 8}
-    if plan.fields["multi_latent_attention"]:
-        widths |= {"kv_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
+    if plan.fields.multi_latent_attention:
+        widths |= {
+            "kv_lora_rank": 16,
+            "qk_nope_head_dim": 16,
+            "qk_rope_head_dim": 8,
+            "v_head_dim": 16,
+        }
     optional = {"moe_intermediate_size": mlp, "q_lora_rank": 16}
     widths |= {key: width for key, width in optional.items() if plan.source.config.get(key)}
-    plan = Plan.of(recipe.with_overrides([f"policy.hf_config_overrides={json.dumps(widths)}"]), folder)
-    return replace(PolicySpec.of(plan, None, Schedule("rollout", 10), frozenset()), longest_completion=1)
+    plan = Plan.of(
+        recipe.with_overrides([f"policy.hf_config_overrides={json.dumps(widths)}"]), folder
+    )
+    return replace(
+        PolicySpec.of(plan, None, Schedule("rollout", 10), frozenset()), longest_completion=1
+    )
 
 
 def generate(worker: Worker, tokens: int) -> None:
@@ -58,10 +67,12 @@ def generate(worker: Worker, tokens: int) -> None:
 
 def train(worker: Worker, microbatches: int) -> None:
     spec, routes, tokens = worker.network.spec, None, np.arange(3, dtype=np.int32)
-    if spec.settings["policy"]["router_replay"]["enabled"] and spec.fields["num_moe_experts"]:
-        shape = (len(PROMPT) + len(tokens) - 1, spec.fields["num_layers"], 1)
-        routes = np.tile(np.arange(spec.fields["moe_router_topk"]), shape)
-    group = Branches(PROMPT, [Completion(tokens, np.zeros(len(tokens), np.float32), False, routes)] * 2, [1.0, -1.0])
+    if spec.settings["policy"]["router_replay"]["enabled"] and spec.fields.num_moe_experts:
+        shape = (len(PROMPT) + len(tokens) - 1, spec.fields.num_layers, 1)
+        routes = np.tile(np.arange(spec.fields.moe_router_topk), shape)
+    group = TrainGroup(
+        PROMPT, [Episode(tokens, np.zeros(len(tokens), np.float32), False, routes)] * 2, [1.0, -1.0]
+    )
     share = share_step([group] * spec.layout.dp, spec)[0]
     worker.train([replace(share, trained=[share.trained[0]] * microbatches)])
 
@@ -74,12 +85,16 @@ def count(spec: PolicySpec, folder: Path) -> tuple[dict[str, Events], list[str]]
 
     nccl.mirror_peers()
     with device.recording() as events:
-        worker = Worker(spec, Seat(0, folder / "store", threads=1))
+        worker = Worker(spec, RankInfo(0, folder / "store", threads=1))
 
         def of_one_more(run: Callable[[Worker, int], None], size: int) -> Events:
             """A run of `size` + 1 less one of `size`, so that what happens once a call cancels out."""
             totals = []
-            for each in (size, size, size + 1):  # the first also fills caches, and makes the optimizer's state
+            for each in (
+                size,
+                size,
+                size + 1,
+            ):  # the first also fills caches, and makes the optimizer's state
                 run(worker, each)
                 totals.append({kind: events.pop(event, Counter()) for kind, event in KINDS.items()})
             return {kind: totals[2][kind] - totals[1][kind] for kind in KINDS}
@@ -114,7 +129,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         counts, violations = count(spec, Path(folder))
     if args.json:
-        totals = {part: {kind: each[kind].total() for kind in KINDS} for part, each in counts.items()}
+        totals = {
+            part: {kind: each[kind].total() for kind in KINDS} for part, each in counts.items()
+        }
         print(json.dumps(totals | {"violations": violations}, indent=2))
     else:
         show(counts, violations)

@@ -11,7 +11,7 @@ from nemo_rl_moe.config.keys import Key, all_keys, keys_of
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.config.schema.marks import UNSET, Backend, Honoured, Mark, NoEffect, Unsupported
 from nemo_rl_moe.config.validation import recipe_adapter, show
-from nemo_rl_moe.plan.plan import Plan
+from nemo_rl_moe.spec.plan import Plan
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -29,7 +29,9 @@ def backend_snapshot() -> str:
     """One line for each recipe and field, so that a diff names every recipe that a change reaches."""
     plans = {name: Plan.of(read_recipe(name)) for name in shipped_recipes()}
     return "".join(
-        f"{name} {field} {show(value)}\n" for name, plan in plans.items() for field, value in plan.fields.items()
+        f"{name} {field} {show(value)}\n"
+        for name, plan in plans.items()
+        for field, value in plan.fields.values.items()
     )
 
 
@@ -37,20 +39,34 @@ def _meaning(key: Key, mark: Honoured) -> str:
     def listed(title: str, values: Iterable[Any]) -> str:
         return f" {title}: {', '.join(f'`{show(value)}`' for value in values)}." if values else ""
 
-    replaced = "".join(f" `{theirs}` runs as `{ours}`, with a warning." for theirs, ours in mark.replaces.items())
+    replaced = "".join(
+        f" `{theirs}` runs as `{ours}`, with a warning." for theirs, ours in mark.replaces.items()
+    )
     return mark.doc + listed("Values", key.choices) + replaced + listed("Refused", mark.refuses)
 
 
 def key_reference() -> str:
-    keys = {path: key for path, key in all_keys() if not re.match(r"data\.(validation|default)\.", path)}
+    keys = {
+        path: key for path, key in all_keys() if not re.match(r"data\.(validation|default)\.", path)
+    }
     lines, section = [_KEYS_HEADER, "## Honoured"], None
-    honoured = [(path, key, key.mark) for path, key in keys.items() if isinstance(key.mark, Honoured)]
+    honoured = [
+        (path, key, key.mark) for path, key in keys.items() if isinstance(key.mark, Honoured)
+    ]
     for path, key, mark in sorted(honoured, key=lambda item: item[0].split(".")[:-1]):
         parent, _, name = path.rpartition(".")
         if parent != section:
-            lines += [f"\n### `{(section := parent)}`\n", "| Key | Default | Meaning |", "|---|---|---|"]
+            lines += [
+                f"\n### `{(section := parent)}`\n",
+                "| Key | Default | Meaning |",
+                "|---|---|---|",
+            ]
         default = (
-            "*backend*" if isinstance(mark, Backend) else "" if mark.default is UNSET else f"`{show(mark.default)}`"
+            "*backend*"
+            if isinstance(mark, Backend)
+            else ""
+            if mark.default is UNSET
+            else f"`{show(mark.default)}`"
         )
         lines.append(f"| `{name}` | {default} | {_meaning(key, mark)} |")
     for kind, title, column in (
@@ -85,11 +101,15 @@ def json_schema() -> str:
             if inner := re.search(r"#/\$defs/(\w+)", json.dumps(strict)):
                 widen(definitions[inner[1]], keys[name].children)
             described = {"description": _summary(mark)} if (mark := keys[name].mark) else {}
-            section["properties"][name] = described | {"anyOf": [strict, {"$ref": "#/$defs/Unresolved"}]}
+            section["properties"][name] = described | {
+                "anyOf": [strict, {"$ref": "#/$defs/Unresolved"}]
+            }
         section["properties"]["_override_"] = {"type": "boolean"}
 
     widen(schema, keys_of())
-    definitions["Unresolved"] = {"anyOf": [{"type": "null"}, {"type": "string", "pattern": r"\$\{|^\?\?\?$"}]}
+    definitions["Unresolved"] = {
+        "anyOf": [{"type": "null"}, {"type": "string", "pattern": r"\$\{|^\?\?\?$"}]
+    }
     schema["properties"]["defaults"] = {"type": ["string", "array"], "items": {"type": "string"}}
     return json.dumps({"title": "nemo-rl-moe recipe", **schema}, separators=(",", ":")) + "\n"
 

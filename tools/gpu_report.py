@@ -40,7 +40,9 @@ class Outcome:
 
     @property
     def verdict(self) -> str:
-        return {0: "passed", None: "OUT OF TIME"}.get(self.status, f"FAILED with exit status {self.status}")
+        return {0: "passed", None: "OUT OF TIME"}.get(
+            self.status, f"FAILED with exit status {self.status}"
+        )
 
     def section(self) -> str:
         tail = textwrap.indent("\n".join(self.log.splitlines()[-_LOG_LINES:]), "    ")
@@ -63,12 +65,26 @@ def run_part(name: str, seconds: float, shrunk: bool, scratch: Path) -> Outcome:
     folder.mkdir()
     markdown, log = folder / "part.md", folder / "log"
     markdown.touch()
-    path = os.pathsep.join(filter(None, [str(ROOT), str(scratch / "packages"), os.environ.get("PYTHONPATH")]))
-    command = [sys.executable, "-u", ROOT / "tools" / "gpu_report_parts.py", name, markdown, *["--shrunk"] * shrunk]
+    path = os.pathsep.join(
+        filter(None, [str(ROOT), str(scratch / "packages"), os.environ.get("PYTHONPATH")])
+    )
+    command = [
+        sys.executable,
+        "-u",
+        ROOT / "tools" / "gpu_report_parts.py",
+        name,
+        markdown,
+        *["--shrunk"] * shrunk,
+    ]
     with log.open("wb") as output:
         environment = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}
         process = subprocess.Popen(
-            command, cwd=ROOT, env=environment, stdout=output, stderr=subprocess.STDOUT, start_new_session=True
+            command,
+            cwd=ROOT,
+            env=environment,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
         )
     status = None
     try:
@@ -88,7 +104,9 @@ def run_part(name: str, seconds: float, shrunk: bool, scratch: Path) -> Outcome:
 def report(outcomes: list[Outcome], shrunk: bool) -> str:
     note = "Every workload was shrunk, so the figures say nothing of speed.\n\n" if shrunk else ""
     rows = "".join(f"| {each.title} | {each.verdict} | {each.seconds:.0f} |\n" for each in outcomes)
-    summary = f"# nemo-rl-moe GPU report\n\n{note}| Part | Outcome | Seconds |\n|---|---|---|\n{rows}"
+    summary = (
+        f"# nemo-rl-moe GPU report\n\n{note}| Part | Outcome | Seconds |\n|---|---|---|\n{rows}"
+    )
     return summary + "".join(each.section() for each in outcomes)
 
 
@@ -97,8 +115,12 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("gpu-report.md"))
     parser.add_argument("--minutes", type=float, default=8, help="for all parts together")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--shrunk", action="store_true", help="tiny workloads, to try this command itself")
-    parser.add_argument("--wheels", type=Path, default=ROOT / "offline-wheels", help="from `make offline-wheels`")
+    parser.add_argument(
+        "--shrunk", action="store_true", help="tiny workloads, to try this command itself"
+    )
+    parser.add_argument(
+        "--wheels", type=Path, default=ROOT / "offline-wheels", help="from `make offline-wheels`"
+    )
     args = parser.parse_args()
     seconds, started, outcomes = 60 * args.minutes, time.monotonic(), []
     try:
@@ -109,7 +131,11 @@ def main() -> int:
         unpack_wheels(args.wheels, Path(scratch) / "packages")
         for name in (name for name in PARTS if name == "machine" or name in args.only):
             left = seconds - (time.monotonic() - started) - 2  # to write the file and clean up
-            outcomes.append(last := run_part(name, min(PARTS[name][1] * seconds, left), args.shrunk, Path(scratch)))
+            outcomes.append(
+                last := run_part(
+                    name, min(PARTS[name][1] * seconds, left), args.shrunk, Path(scratch)
+                )
+            )
             args.out.write_text(report(outcomes, args.shrunk), encoding="utf-8")
             if name == "machine" and last.status == NO_GPU:
                 print(f"error: {last.log.splitlines()[-1]}", file=sys.stderr)

@@ -45,7 +45,9 @@ def require(holds: bool, otherwise: str) -> None:
 
 
 def output_of(*command: str) -> str:
-    done = shutil.which(command[0]) and subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    done = shutil.which(command[0]) and subprocess.run(
+        command, capture_output=True, text=True, cwd=ROOT
+    )
     return " ".join(done.stdout.split()) if done and done.returncode == 0 else "unknown"
 
 
@@ -58,7 +60,9 @@ def machine(_folder: Path, _shrunk: bool) -> Lines:
     yield row("Checkout", output_of("git", "describe", "--always", "--dirty"))
     yield row("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     for name in ("torch", "megatron-core", "transformers", "torchao"):
-        yield row(name, next((each.version for each in metadata.distributions(name=name)), "missing"))
+        yield row(
+            name, next((each.version for each in metadata.distributions(name=name)), "missing")
+        )
     if reason := why_no_cuda():
         print(f"The report needs a GPU, and {reason}.")
         sys.exit(NO_GPU)
@@ -68,13 +72,16 @@ def machine(_folder: Path, _shrunk: bool) -> Lines:
     if simulated_cuda.is_active():
         yield "\n**The device is simulated: it is not a GPU, and its times mean nothing.**"
         return
-    yield row("Driver", output_of("nvidia-smi", "--id=0", "--query-gpu=driver_version", "--format=csv,noheader"))
+    yield row(
+        "Driver",
+        output_of("nvidia-smi", "--id=0", "--query-gpu=driver_version", "--format=csv,noheader"),
+    )
     yield row("CUDA and NCCL", f"{torch.version.cuda} and {torch.cuda.nccl.version()}")
 
 
 def train(overrides: list[str]) -> tuple[Any, list[Metrics]]:
     from nemo_rl_moe.config.loading import read_recipe
-    from nemo_rl_moe.launch import launch
+    from nemo_rl_moe.trainer.launch import launch
 
     recipe = read_recipe("quickstart", [*overrides, *IN_PROCESS])
     return recipe, launch(recipe)
@@ -82,17 +89,30 @@ def train(overrides: list[str]) -> tuple[Any, list[Metrics]]:
 
 def speed(steps: list[Metrics]) -> Lines:
     yield header("Median after the first step", "Value")
-    for name in (name for name in steps[-1] if name.startswith(TIMING) and "peak_memory" not in name):
+    for name in (
+        name for name in steps[-1] if name.startswith(TIMING) and "peak_memory" not in name
+    ):
         yield row(f"`{name}`", f"{statistics.median(each[name] for each in steps[1:]):,.4g}")
     error = statistics.median(each["train/token_mult_prob_error"] for each in steps)
     yield row("`train/token_mult_prob_error`", f"{error:.4f}")
-    require(all(math.isfinite(each["train/grad_norm"]) for each in steps), "A gradient was not finite.")
+    require(
+        all(math.isfinite(each["train/grad_norm"]) for each in steps), "A gradient was not finite."
+    )
     require(error < 1.05, "Generation and training disagree by more than bfloat16's rounding.")
 
 
 def quickstart(folder: Path, shrunk: bool) -> Lines:
-    _, steps = train(["policy.precision=bfloat16", f"logger.log_dir={folder}", *["grpo.max_num_steps=3"] * shrunk])
-    first, last = steps[0]["train/reward"], statistics.mean(each["train/reward"] for each in steps[-10:])
+    _, steps = train(
+        [
+            "policy.precision=bfloat16",
+            f"logger.log_dir={folder}",
+            *["grpo.max_num_steps=3"] * shrunk,
+        ]
+    )
+    first, last = (
+        steps[0]["train/reward"],
+        statistics.mean(each["train/reward"] for each in steps[-10:]),
+    )
     yield f"In {len(steps)} steps the reward went from {first:.2f} to {last:.2f}.\n"
     yield from speed(steps)
     require(shrunk or last > 0.8, "It did not learn: the reward should end above 0.8.")
@@ -123,10 +143,16 @@ def wide(folder: Path, shrunk: bool) -> Lines:
     if shrunk:
         sizes |= {"hidden_size": 32, "moe_intermediate_size": 16, "head_dim": 8, "vocab_size": 512}
     prompts, prompt_tokens, new_tokens = (2, 16, 4) if shrunk else (8, 256, 96)
-    overrides = workload(folder, "qwen3_moe", sizes, prompts, 8, prompt_tokens, new_tokens, microbatch=4096)
+    overrides = workload(
+        folder, "qwen3_moe", sizes, prompts, 8, prompt_tokens, new_tokens, microbatch=4096
+    )
     # Every weight's optimizer state takes the run to 65 GiB.
     lora = torch.cuda.get_device_properties(0).total_memory < 75 * 2**30
-    overrides += ["policy.precision=bfloat16", "grpo.max_num_steps=3", f"policy.megatron_cfg.peft.enabled={lora}"]
+    overrides += [
+        "policy.precision=bfloat16",
+        "grpo.max_num_steps=3",
+        f"policy.megatron_cfg.peft.enabled={lora}",
+    ]
     yield f"{prompts} prompts of {prompt_tokens} tokens, 8 completions of {new_tokens}, bfloat16, a KL term.\n"
     recipe, steps = train(overrides)
     yield MEMORY_HEADER
@@ -143,13 +169,23 @@ def layer(_folder: Path, shrunk: bool) -> Lines:
     yield header("Experts, top-k, hidden", "On one expert", *bench_moe_layer.NAMES, "Padded / ours")
     results, uneven = [], []
     for experts, top_k, hidden, skew in LAYER_SHAPES:
-        shape = {"local_num_experts": experts, "top_k": top_k, "hidden_dim": hidden // narrowing, "dim": dim}
+        shape = {
+            "local_num_experts": experts,
+            "top_k": top_k,
+            "hidden_dim": hidden // narrowing,
+            "dim": dim,
+        }
         shape |= {"seq_len": tokens, "skew": skew, "repeats": repeats, "recipe": "bf16"}
         shape |= {"dense-side": 256}  # the report does not show the limit
         with simulated_cuda.allowing_atomic_sums():
-            found = bench_moe_layer.measure(bench_moe_layer.arguments([f"--{k}={v}" for k, v in shape.items()]))
+            found = bench_moe_layer.measure(
+                bench_moe_layer.arguments([f"--{k}={v}" for k, v in shape.items()])
+            )
         ms, peaks = found["ms"], found["peak_bytes"]
-        cells = [ms[name] and f"{ms[name]:.2f}, {peaks[name] / 2**20:,.0f}" for name in bench_moe_layer.NAMES]
+        cells = [
+            ms[name] and f"{ms[name]:.2f}, {peaks[name] / 2**20:,.0f}"
+            for name in bench_moe_layer.NAMES
+        ]
         ratio = (ms["padded"] or math.nan) / ms["ours"]
         title, share = f"{experts}, {top_k}, {shape['hidden_dim']}", found["busiest_expert_share"]
         yield row(title, f"{share:.0%}", *cells, f"{ratio:.2f}x")
@@ -159,7 +195,9 @@ def layer(_folder: Path, shrunk: bool) -> Lines:
         verdict = "met" if all(ratio >= LAYER_TARGET for ratio in uneven) else "MISSED"
         yield f"\nThe target of {LAYER_TARGET}x under uneven routing is {verdict}."
     differences = json.dumps([each["differences"] for each in results])
-    require(all(each["agree"] for each in results), f"The forms give different results: {differences}")
+    require(
+        all(each["agree"] for each in results), f"The forms give different results: {differences}"
+    )
 
 
 def memory(folder: Path, shrunk: bool) -> Lines:
@@ -176,14 +214,30 @@ def memory(folder: Path, shrunk: bool) -> Lines:
         rows, error = memory_rows(title, recipe, steps[-1], torch.cuda.memory_allocated())
         yield from rows
         errors.append(error)
-    require(shrunk or max(errors) < PLAN_TOLERANCE, f"An estimate is off by more than {PLAN_TOLERANCE:.0%}.")
+    require(
+        shrunk or max(errors) < PLAN_TOLERANCE,
+        f"An estimate is off by more than {PLAN_TOLERANCE:.0%}.",
+    )
 
 
 def tests(folder: Path, shrunk: bool) -> Lines:
-    some = ["-k", "test_kernels or test_nothing_of_the_cpus_path or (three_steps_in_float32 and qwen3_moe)"] * shrunk
-    options = ["-q", "-rfE", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider", f"--basetemp={folder}/tmp"]
+    some = [
+        "-k",
+        "test_kernels or test_nothing_of_the_cpus_path or (three_steps_in_float32 and qwen3_moe)",
+    ] * shrunk
+    options = [
+        "-q",
+        "-rfE",
+        "--tb=short",
+        "--disable-warnings",
+        "-p",
+        "no:cacheprovider",
+        f"--basetemp={folder}/tmp",
+    ]
     command = [sys.executable, "-m", "pytest", "tests/gpu", *options, *some]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace") as pytest:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
+    ) as pytest:
         signal.signal(signal.SIGINT, lambda *_: pytest.send_signal(signal.SIGINT))
         output = pytest.communicate()[0]
     yield textwrap.indent(output, "    ")

@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
-from nemo_rl_moe.backend.network import Network
-from nemo_rl_moe.plan.spec import PolicySpec
+from nemo_rl_moe.mcore.network import Network
+from nemo_rl_moe.spec.policy_spec import PolicySpec
 
 _DENSE_SIDE = {"cpu": 2048, "cuda": 8192}
 
@@ -27,7 +27,11 @@ class Contender:
         tokens = tokens.detach().requires_grad_()
         output = self.forward(tokens)
         output.backward(gradient)
-        results = [x.detach().float().clone() for x in (output, tokens.grad, self.last_gradient())] if check else []
+        results = (
+            [x.detach().float().clone() for x in (output, tokens.grad, self.last_gradient())]
+            if check
+            else []
+        )
         for parameter in self.parameters:
             parameter.grad = None
         return results
@@ -37,7 +41,10 @@ class Field:
     def __init__(self, spec: PolicySpec, device: torch.device, tokens: int, skew: float) -> None:
         self.spec, self.device = spec, device
         self.layer = self._layer(spec)
-        self.first, self.second = self.layer.experts.linear_fc1.weight, self.layer.experts.linear_fc2.weight
+        self.first, self.second = (
+            self.layer.experts.linear_fc1.weight,
+            self.layer.experts.linear_fc2.weight,
+        )
         torch.manual_seed(0)
         self.tokens, self.gradient = self.inputs(tokens, skew)
 
@@ -59,7 +66,9 @@ class Field:
         """Each token's weights and experts, [token, top-k]."""
         logits = F.linear(tokens.flatten(0, 1).float(), self.layer.router.weight.float())
         raw = self.layer.config.moe_router_pre_softmax
-        best, experts = (logits.softmax(dim=1) if raw else logits).topk(self.layer.config.moe_router_topk)
+        best, experts = (logits.softmax(dim=1) if raw else logits).topk(
+            self.layer.config.moe_router_topk
+        )
         return (best if raw else best.softmax(dim=1)).to(tokens.dtype), experts
 
     @property
@@ -67,16 +76,24 @@ class Field:
         return self.routes(self.tokens)[1].flatten().bincount(minlength=len(self.first))
 
     def ours(self) -> Contender:
-        for weight in (self.first, self.second) if self.device.type == "cpu" and not self.spec.fields["bf16"] else ():
+        for weight in (
+            (self.first, self.second)
+            if self.device.type == "cpu" and not self.spec.fields.bf16
+            else ()
+        ):
             weight.main_grad = torch.zeros_like(weight)  # as DDP gives it
-        return Contender(lambda x: self.layer(x)[0], list(self.layer.parameters()), lambda: self.second.grad)
+        return Contender(
+            lambda x: self.layer(x)[0], list(self.layer.parameters()), lambda: self.second.grad
+        )
 
     def megatron(self) -> Contender:
         sequential = {"moe_grouped_gemm": False, "moe_expert_precision": None}
         layer = self._layer(replace(self.spec, model_overrides=sequential))
         seconds = [expert.linear_fc2.weight for expert in layer.experts.local_experts]
         return Contender(
-            lambda x: layer(x)[0], list(layer.parameters()), lambda: torch.stack([w.grad for w in seconds])
+            lambda x: layer(x)[0],
+            list(layer.parameters()),
+            lambda: torch.stack([w.grad for w in seconds]),
         )
 
     def transformers(self, implementation: str) -> Contender:
@@ -85,13 +102,19 @@ class Field:
         config._experts_implementation = implementation
         with torch.device("meta"):
             experts = Qwen3MoeExperts(config)
-        experts.gate_up_proj, experts.down_proj = (torch.nn.Parameter(w.detach()) for w in (self.first, self.second))
+        experts.gate_up_proj, experts.down_proj = (
+            torch.nn.Parameter(w.detach()) for w in (self.first, self.second)
+        )
 
         def forward(tokens: Tensor) -> Tensor:
             weights, chosen = self.routes(tokens)
             return experts(tokens.flatten(0, 1), chosen, weights).view_as(tokens)
 
-        return Contender(forward, [*experts.parameters(), self.layer.router.weight], lambda: experts.down_proj.grad)
+        return Contender(
+            forward,
+            [*experts.parameters(), self.layer.router.weight],
+            lambda: experts.down_proj.grad,
+        )
 
     def padded(self) -> Contender:
         first, second = (weight.detach().requires_grad_() for weight in (self.first, self.second))
@@ -101,18 +124,30 @@ class Field:
             expert, order = chosen.flatten().sort(stable=True)
             counts, token = expert.bincount(minlength=len(first)), order // chosen.shape[1]
             most, flat = int(counts.max()), tokens.flatten(0, 1)
-            place = torch.arange(len(order), device=order.device) - (counts.cumsum(0) - counts)[expert] + expert * most
-            rows = flat.new_zeros(len(first) * most, flat.shape[1]).index_copy(0, place, flat.index_select(0, token))
+            place = (
+                torch.arange(len(order), device=order.device)
+                - (counts.cumsum(0) - counts)[expert]
+                + expert * most
+            )
+            rows = flat.new_zeros(len(first) * most, flat.shape[1]).index_copy(
+                0, place, flat.index_select(0, token)
+            )
             gate, up = (rows.view(len(first), most, -1) @ first.mT).chunk(2, dim=2)
             results = ((F.silu(gate) * up) @ second.mT).flatten(0, 1).index_select(0, place)
-            return torch.zeros_like(flat).index_add(0, token, results * weights.flatten()[order, None]).view_as(tokens)
+            return (
+                torch.zeros_like(flat)
+                .index_add(0, token, results * weights.flatten()[order, None])
+                .view_as(tokens)
+            )
 
         return Contender(forward, [first, second, self.layer.router.weight], lambda: second.grad)
 
     def dense(self, side: int | None) -> tuple[Callable[[], object], float]:
         """A large square product, and how many times its FLOPs the layer's six products have."""
-        is_slow = self.device.type == "cpu" and self.spec.fields["bf16"]
+        is_slow = self.device.type == "cpu" and self.spec.fields.bf16
         side = side or (256 if is_slow else _DENSE_SIDE[self.device.type])
         left, right, result = self.first.new_empty(3, side, side).normal_()
-        weights = (self.first[0].numel() + self.second[0].numel()) * self.layer.config.moe_router_topk
+        weights = (
+            self.first[0].numel() + self.second[0].numel()
+        ) * self.layer.config.moe_router_topk
         return lambda: torch.mm(left, right, out=result), 3 * len(self.tokens) * weights / side**3

@@ -10,4 +10,6 @@ if __name__ == "__main__":
     if len(sys.argv) != 4:
         sys.exit(__doc__)
     _, folder, key, out = sys.argv
-    Path(out).write_text(charts.lines([read_run(Path(folder), print).series(key)], key), encoding="utf-8")
+    Path(out).write_text(
+        charts.lines([read_run(Path(folder), print).series(key)], key), encoding="utf-8"
+    )

@@ -11,14 +11,14 @@ import sys
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 
+from nemo_rl_moe.checks.check import check
 from nemo_rl_moe.cluster.actors import open_cluster
 from nemo_rl_moe.config.loading import LoadedRecipe, read_recipe
 from nemo_rl_moe.errors import RunError
-from nemo_rl_moe.plan.check import check
-from nemo_rl_moe.plan.effective import CFG
-from nemo_rl_moe.plan.layout import Layout
-from nemo_rl_moe.plan.plan import Plan
 from nemo_rl_moe.rehearse.compare import Difference, Trace, difference, trace
+from nemo_rl_moe.spec.effective import CFG
+from nemo_rl_moe.spec.layout import Layout
+from nemo_rl_moe.spec.plan import Plan
 
 WORKLOAD = [
     "grpo.max_num_steps=3",
@@ -42,7 +42,10 @@ SWITCHES = [
 
 
 def recipe_for(layout: Layout, layers: int, overrides: Sequence[str]) -> LoadedRecipe:
-    sizes = [f"policy.hf_config_overrides.num_hidden_layers={layers}", f"{CFG}.sequence_parallel={layout.tp > 1}"]
+    sizes = [
+        f"policy.hf_config_overrides.num_hidden_layers={layers}",
+        f"{CFG}.sequence_parallel={layout.tp > 1}",
+    ]
     return read_recipe("quickstart", [*WORKLOAD, *layout.overrides(), *sizes, *overrides])
 
 
@@ -52,12 +55,16 @@ def legal_layouts(most_ranks: int, overrides: Sequence[str]) -> Iterator[Layout]
         for tp, cp, pp, ep, etp in itertools.product(divisors, repeat=5):
             layout = Layout(ranks, tp, cp, pp, ep, etp)
             on_the_grids = ranks % (tp * cp * pp) == 0 and ranks % (ep * etp * pp) == 0
-            if on_the_grids and not any(f.blocks for f in check(Plan.of(recipe_for(layout, max(pp, 2), overrides)))):
+            if on_the_grids and not any(
+                f.blocks for f in check(Plan.of(recipe_for(layout, max(pp, 2), overrides)))
+            ):
                 yield layout
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--ranks", type=int, default=8, help="the most ranks")
     parser.add_argument("overrides", nargs="*", help="such as policy.model_name=random:granitemoe")
     args = parser.parse_args()
@@ -69,7 +76,9 @@ def main() -> int:
             layers, switches = max(layout.pp, 2), SWITCHES[count % len(SWITCHES)]
             if layers not in references:
                 references[layers] = trace(recipe_for(Layout(1), layers, args.overrides), cluster)
-            label = " ".join([str(layout), *(switch.removeprefix(f"{CFG}.") for switch in switches)])
+            label = " ".join(
+                [str(layout), *(switch.removeprefix(f"{CFG}.") for switch in switches)]
+            )
             try:
                 other = trace(recipe_for(layout, layers, [*switches, *args.overrides]), cluster)
             except RunError as error:

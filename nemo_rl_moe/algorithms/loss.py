@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nemo_rl_moe.batch import Totals
 from nemo_rl_moe.config.schema.algorithm import LossConfig
+from nemo_rl_moe.types import Totals
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,9 @@ class LossTokens:
 
     def sequence_sum(self, values: Tensor) -> Tensor:
         """Each token gets its sequence's sum."""
-        return values.new_zeros(len(self.lengths)).index_add(0, self.sequence, values)[self.sequence]
+        return values.new_zeros(len(self.lengths)).index_add(0, self.sequence, values)[
+            self.sequence
+        ]
 
     def sequence_mean(self, values: Tensor) -> Tensor:
         return self.sequence_sum(values) / self.lengths[self.sequence]
@@ -36,7 +38,9 @@ def policy_loss(
     `uncut` is `logp` without top-k and top-p. The KL uses it, as the reference may cut a sampled token.
     """
     old = logp.detach() if tokens.old is None else tokens.old
-    log_ratio = tokens.sequence_mean(logp - old) if cfg["sequence_level_importance_ratios"] else logp - old
+    log_ratio = (
+        tokens.sequence_mean(logp - old) if cfg["sequence_level_importance_ratios"] else logp - old
+    )
     ratio = log_ratio.exp()
     clipped = ratio.clamp(1 - cfg["ratio_clip_min"], 1 + cfg["ratio_clip_max"])
     losses = _surrogate(logp, ratio, clipped, tokens.advantages, cfg)
@@ -56,12 +60,15 @@ def policy_loss(
     else:
         loss = (losses / tokens.lengths[tokens.sequence]).sum() / totals.sequences
     metrics = {
-        name: values.detach().sum(dtype=torch.float64) / totals.loss_tokens for name, values in per_token.items()
+        name: values.detach().sum(dtype=torch.float64) / totals.loss_tokens
+        for name, values in per_token.items()
     }
     return loss, metrics | {"loss": loss.detach().double()}
 
 
-def _surrogate(logp: Tensor, ratio: Tensor, clipped: Tensor, advantages: Tensor, cfg: LossConfig) -> Tensor:
+def _surrogate(
+    logp: Tensor, ratio: Tensor, clipped: Tensor, advantages: Tensor, cfg: LossConfig
+) -> Tensor:
     if cfg["disable_ppo_ratio"]:
         return -advantages * logp
     if cfg["use_cispo"]:
@@ -73,9 +80,14 @@ def _surrogate(logp: Tensor, ratio: Tensor, clipped: Tensor, advantages: Tensor,
 
 
 def _importance_weights(drift: Tensor, tokens: LossTokens, cfg: LossConfig) -> Tensor:
-    weights = (tokens.sequence_sum(drift) if cfg["sequence_level_importance_ratios"] else drift).exp()
+    weights = (
+        tokens.sequence_sum(drift) if cfg["sequence_level_importance_ratios"] else drift
+    ).exp()
     weights = weights.nan_to_num(0.0, 0.0, 0.0)
-    kind, high = cfg["truncated_importance_sampling_type"], cfg["truncated_importance_sampling_ratio"]
+    kind, high = (
+        cfg["truncated_importance_sampling_type"],
+        cfg["truncated_importance_sampling_ratio"],
+    )
     if kind is None or high is None:
         return weights
     low = cfg["truncated_importance_sampling_ratio_min"] or 0.0

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_rl_moe.batch import Group
 from nemo_rl_moe.config.schema.algorithm import GRPOConfig, ScalingConfig
+from nemo_rl_moe.types import Group
 
 Floats = NDArray[np.float64]
 
@@ -15,7 +15,9 @@ _ROUNDING = 1e-7
 def scaled(rewards: Floats, cfg: ScalingConfig) -> Floats:
     if not cfg["enabled"]:
         return rewards
-    return np.interp(rewards, (cfg["source_min"], cfg["source_max"]), (cfg["target_min"], cfg["target_max"]))
+    return np.interp(
+        rewards, (cfg["source_min"], cfg["source_max"]), (cfg["target_min"], cfg["target_max"])
+    )
 
 
 def shaped(group: Group, cfg: GRPOConfig, longest_completion: int) -> Floats:
@@ -24,8 +26,13 @@ def shaped(group: Group, cfg: GRPOConfig, longest_completion: int) -> Floats:
     if not shaping["enabled"]:
         return rewards
     if (factor := shaping["stop_properly_penalty_coef"]) is not None:
-        return np.where([completion.truncated for completion in group.completions], rewards * factor, rewards)
-    lengths, buffer = np.array([len(c.tokens) for c in group.completions]), shaping["overlong_buffer_length"]
+        return np.where(
+            [completion.truncated for completion in group.completions], rewards * factor, rewards
+        )
+    lengths, buffer = (
+        np.array([len(c.tokens) for c in group.completions]),
+        shaping["overlong_buffer_length"],
+    )
     excess = lengths - ((shaping["max_response_length"] or longest_completion) - buffer)
     return rewards - np.maximum(excess, 0) / buffer * shaping["overlong_buffer_penalty"]
 
@@ -43,7 +50,9 @@ def advantages(rewards: Floats, cfg: GRPOConfig) -> Floats:
     count, estimator = len(rewards), cfg["adv_estimator"]
     if not _vary(rewards):
         return np.zeros(count)
-    peers = np.broadcast_to(rewards, (count, count))  # row i: the rewards that completion i is compared with
+    peers = np.broadcast_to(
+        rewards, (count, count)
+    )  # row i: the rewards that completion i is compared with
     if estimator.get("use_leave_one_out_baseline", cfg["use_leave_one_out_baseline"]):
         peers = peers[~np.eye(count, dtype=bool)].reshape(count, count - 1)
     result = rewards - peers.mean(axis=1)

@@ -1,7 +1,6 @@
 """The weights that training starts from: read from files, or drawn by name, so that the layout does not matter."""
 
 import hashlib
-from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.stored import Stored, StoredWeights
 from nemo_rl_moe.models.tensors import EMBEDDING, HEAD, Shape, tensor_shapes
@@ -17,13 +17,16 @@ from nemo_rl_moe.models.tensors import EMBEDDING, HEAD, Shape, tensor_shapes
 
 def seeded_normal(seed: int, name: str, shape: Shape, deviation: float) -> Tensor:
     digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
-    return torch.randn(shape, generator=torch.Generator().manual_seed(int.from_bytes(digest[:7]))) * deviation
+    return (
+        torch.randn(shape, generator=torch.Generator().manual_seed(int.from_bytes(digest[:7])))
+        * deviation
+    )
 
 
 class BaseWeights(ExitStack):
     """Files stay open, and their pages mapped, until `close`; it can be read from again afterwards."""
 
-    def __init__(self, model: Model, fields: Mapping[str, Any], folder: Path | None, seed: int) -> None:
+    def __init__(self, model: Model, fields: BackendFields, folder: Path | None, seed: int) -> None:
         super().__init__()
         self.model, self.seed, self.shapes = model, seed, tensor_shapes(model, fields)
         self.stored = StoredWeights(folder, model) if folder else None
@@ -39,15 +42,26 @@ class BaseWeights(ExitStack):
             )
             return drawn[source]
         at = self.stored.locate(name, shape)
-        ranges = [range(size)[part] for size, part in zip(shape, source or [slice(None)] * 2, strict=False)]
+        ranges = [
+            range(size)[part]
+            for size, part in zip(shape, source or [slice(None)] * 2, strict=False)
+        ]
         if not all(ranges):
             return torch.empty(list(map(len, ranges)))
         ranges[0] = range(ranges[0].start + at.first_row, ranges[0].stop + at.first_row)
         values = self._slice(at.tensor, at.expert, tuple(slice(r.start, r.stop) for r in ranges))
         if at.scales is None or self.model.fp8_block is None:
             return values
-        rows, columns = (torch.arange(r.start, r.stop) // n for r, n in zip(ranges, self.model.fp8_block, strict=True))
-        return values.float() * self._slice(at.scales, at.expert, (slice(None), slice(None)))[rows][:, columns].float()
+        rows, columns = (
+            torch.arange(r.start, r.stop) // n
+            for r, n in zip(ranges, self.model.fp8_block, strict=True)
+        )
+        return (
+            values.float()
+            * self._slice(at.scales, at.expert, (slice(None), slice(None)))[rows][
+                :, columns
+            ].float()
+        )
 
     def has_a_head_of_its_own(self) -> bool:
         """Whether the files hold an output layer that differs from the embedding."""
@@ -57,7 +71,10 @@ class BaseWeights(ExitStack):
         parts = ((slice(first, first + 4096),) for first in range(0, embedding.shape[0], 4096))
         with self:
             return embedding.shape != head.shape or not all(
-                torch.equal(self._slice(embedding, None, part).float(), self._slice(head, None, part).float())
+                torch.equal(
+                    self._slice(embedding, None, part).float(),
+                    self._slice(head, None, part).float(),
+                )
                 for part in parts
             )
 

@@ -29,10 +29,16 @@ def rectangles(
     def cut() -> Iterator[tuple[int, Tensor]]:
         head = min(-first % width, len(run))  # the end of a row, whole rows, the start of a row
         tail = head + (len(run) - head) // width * width
-        yield from ((0, run[None, :head]), (head, run[head:tail].view(-1, width)), (tail, run[None, tail:]))
+        yield from (
+            (0, run[None, :head]),
+            (head, run[head:tail].view(-1, width)),
+            (tail, run[None, tail:]),
+        )
 
     return {
-        f"{kind}/{name}@{top + (first + at) // width},{left + (first + at) % width}": values.to("cpu", copy=True)
+        f"{kind}/{name}@{top + (first + at) // width},{left + (first + at) % width}": values.to(
+            "cpu", copy=True
+        )
         for at, values in cut()
         if values.numel()
     }
@@ -45,16 +51,22 @@ class BoxReader:
             with safe_open(file, "pt") as opened:
                 for key in opened.keys():  # noqa: SIM118 (not a dict)
                     tensor, _, corner = key.rpartition("@")
-                    (top, left), (rows, columns) = map(int, corner.split(",")), opened.get_slice(key).get_shape()
+                    (top, left), (rows, columns) = (
+                        map(int, corner.split(",")),
+                        opened.get_slice(key).get_shape(),
+                    )
                     self.boxes[tensor].append((file, key, top, top + rows, left, left + columns))
 
     def has(self, name: str, kind: str = WEIGHT) -> bool:
         return f"{kind}/{name}" in self.boxes
 
-    def read(self, name: str, shape: Shape, source: tuple[slice, ...] = (), kind: str = WEIGHT) -> Tensor:
+    def read(
+        self, name: str, shape: Shape, source: tuple[slice, ...] = (), kind: str = WEIGHT
+    ) -> Tensor:
         """The part `source` of a tensor of `shape`, in float32. Only the rectangles that it touches are read."""
         rows, columns = (
-            range(n)[part] for n, part in zip((*shape, 1)[:2], (*source, *[slice(None)] * 2), strict=False)
+            range(n)[part]
+            for n, part in zip((*shape, 1)[:2], (*source, *[slice(None)] * 2), strict=False)
         )
         result, filled = torch.empty(len(rows), len(columns)), 0
         with ExitStack() as stack:
@@ -70,8 +82,12 @@ class BoxReader:
                     if file not in opened:
                         opened[file] = stack.enter_context(safe_open(file, "pt"))
                     part = opened[file].get_slice(key)[r0 - top : r1 - top, c0 - left : c1 - left]
-                    result[r0 - rows.start : r1 - rows.start, c0 - columns.start : c1 - columns.start] = part
+                    result[
+                        r0 - rows.start : r1 - rows.start, c0 - columns.start : c1 - columns.start
+                    ] = part
                     filled += part.numel()
         if filled != result.numel():
-            raise InputError(f"The checkpoint holds {filled} of the {result.numel()} values wanted of {kind}/{name}.")
+            raise InputError(
+                f"The checkpoint holds {filled} of the {result.numel()} values wanted of {kind}/{name}."
+            )
         return result if len(shape) == 2 else result[:, 0]

@@ -46,7 +46,9 @@ def digests(path: Path) -> tuple[str, Blocks]:
 
 
 def write_blocks(folder: Path, blocks: Mapping[str, Blocks]) -> None:
-    (folder / BLOCKS).write_text(json.dumps({"format_version": _FORMAT_VERSION, "files": blocks}), encoding="utf-8")
+    (folder / BLOCKS).write_text(
+        json.dumps({"format_version": _FORMAT_VERSION, "files": blocks}), encoding="utf-8"
+    )
 
 
 def read_blocks(folder: Path) -> dict[str, Blocks]:
@@ -71,7 +73,9 @@ def hash_blocks(blocks: Sequence[Block]) -> list[str]:
         return list(pool.map(lambda block: digest(block.path, block.start, block.size), blocks))
 
 
-def digest_of_files(paths: Sequence[Path], hash_all: Callable[[list[Block]], list[str]] = hash_blocks) -> str:
+def digest_of_files(
+    paths: Sequence[Path], hash_all: Callable[[list[Block]], list[str]] = hash_blocks
+) -> str:
     """One checksum over every byte of large files. `hash_all` may share out the work, and must keep the order."""
     blocks = [
         Block(path, start, min(_WEIGHTS_BLOCK, size - start), "")

@@ -2,10 +2,11 @@
 
 import contextlib
 import json
+import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +20,14 @@ from nemo_rl_moe.errors import InputError, RunError
 from nemo_rl_moe.models.as_trained import config_as_trained, differences
 from nemo_rl_moe.models.source import describe, find_model, generation_config
 
-Say = Callable[[str], None]
+logger = logging.getLogger(__name__)
+
 _NOTICEABLE_LOSS = 0.02  # of the adapters' change
 
 
 def export(
     source: Path,
     out: Path,
-    say: Say,
     adapter: bool = False,
     base: Path | None = None,
     shard_bytes: int = 2 << 30,
@@ -34,19 +35,20 @@ def export(
     inexact: bool = False,
 ) -> None:
     """`source` is a `step_N` folder, or the folder that holds them. `out` appears whole or not at all."""
-    checkpoint = open_checkpoint(source, say)
+    checkpoint = open_checkpoint(source)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder. Name a new one.")
     manifest, trained = checkpoint.manifest, TrainedWeights(checkpoint, dtype)
     config, unstated = config_as_trained(describe(manifest.model_config).config, manifest.backend)
     faults = [
-        f"a {trained.model.family} config.json cannot state {name} = {manifest.backend[name]}" for name in unstated
+        f"a {trained.model.family} config.json cannot state {name} = {manifest.backend[name]}"
+        for name in unstated
     ]
     if faults := faults + (_beyond_an_adapter(checkpoint, config, base) if adapter else []):
         message = f"The export would not be the model that trained: {'; '.join(faults)}."
         if not inexact:
             raise InputError(f"{message} Add --inexact to write it all the same.")
-        say(f"warning: {message}")
+        logger.warning(message)
     try:
         out.absolute().parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=out.absolute().parent) as scratch:
@@ -56,31 +58,35 @@ def export(
                 _write_adapter(trained, draft)
             else:
                 _write_shards(trained.as_published(base), draft, shard_bytes)
-                _write_configs(trained, config, _base_generation_config(manifest, base, say), draft)
+                _write_configs(trained, config, _base_generation_config(manifest, base), draft)
             os.replace(draft, out.absolute())
     except (OSError, SafetensorError) as error:
         raise RunError(f"{out} cannot be written: {error}") from None
-    _report_rounding(trained, say)
-    say(f"Exported step {manifest.step} to {out}.")
+    _report_rounding(trained)
+    logger.info(f"Exported step {manifest.step} to {out}.")
 
 
 def _copy_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:
     """Contents only, so that the modes follow this process's umask."""
     folder.mkdir()
-    for path in (Path(name) for name in checkpoint.manifest.files if name.startswith(f"{TOKENIZER}/")):
+    for path in (
+        Path(name) for name in checkpoint.manifest.files if name.startswith(f"{TOKENIZER}/")
+    ):
         (copy := folder / path.relative_to(TOKENIZER)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(checkpoint.folder / path, copy)
 
 
-def _report_rounding(trained: TrainedWeights, say: Say) -> None:
+def _report_rounding(trained: TrainedWeights) -> None:
     name = str(trained.dtype).removeprefix("torch.")
     if trained.share_lost > _NOTICEABLE_LOSS and name != "float32":
-        say(
-            f"warning: rounding to {name} lost {trained.share_lost:.0%} of the change that the adapters made. "
+        logger.warning(
+            f"rounding to {name} lost {trained.share_lost:.0%} of the change that the adapters made. "
             "To keep it, export with --dtype float32, or with --adapter."
         )
     elif trained.dtype.itemsize < trained.training_dtype.itemsize:
-        say(f"warning: the weights trained in float32, and rounding them to {name} loses small changes.")
+        logger.warning(
+            f"the weights trained in float32, and rounding them to {name} loses small changes."
+        )
 
 
 def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, limit: int) -> None:
@@ -104,10 +110,15 @@ def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, limit: in
         (folder / str(number)).rename(folder / file)
     if len(files) > 1:
         places = {name: file for file, names in zip(files, shards, strict=True) for name in names}
-        _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": places})
+        _write_json(
+            folder / "model.safetensors.index.json",
+            {"metadata": {"total_size": total}, "weight_map": places},
+        )
 
 
-def _write_configs(trained: TrainedWeights, config: dict[str, Any], generation: dict[str, Any], folder: Path) -> None:
+def _write_configs(
+    trained: TrainedWeights, config: dict[str, Any], generation: dict[str, Any], folder: Path
+) -> None:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     own = generation.get("eos_token_id")
@@ -124,34 +135,55 @@ def _write_configs(trained: TrainedWeights, config: dict[str, Any], generation: 
         "dtype": str(trained.dtype).removeprefix("torch."),
     }
     # Without the key, a reader would take its family's default for the end token.
-    _write_json(folder / "config.json", {"eos_token_id": next(iter(stop_tokens), None)} | config | facts)
+    _write_json(
+        folder / "config.json", {"eos_token_id": next(iter(stop_tokens), None)} | config | facts
+    )
 
 
-def _base_generation_config(manifest: Manifest, given: Path | None, say: Say) -> dict[str, Any]:
+def _base_generation_config(manifest: Manifest, given: Path | None) -> dict[str, Any]:
     """A checkpoint of version 1 does not hold it."""
     if manifest.generation_config is not None:
         return manifest.generation_config
     try:
         return generation_config(base_folder(manifest, given, weights=False))
     except InputError as error:
-        say(f"warning: the export lacks the sampling defaults of {manifest.model_name}: {error}. {NAME_THE_BASE}")
+        logger.warning(
+            f"the export lacks the sampling defaults of {manifest.model_name}: {error}. {NAME_THE_BASE}"
+        )
         return {}
 
 
-def _beyond_an_adapter(checkpoint: Checkpoint, config: dict[str, Any], given: Path | None) -> list[str]:
+def _beyond_an_adapter(
+    checkpoint: Checkpoint, config: dict[str, Any], given: Path | None
+) -> list[str]:
     """An adapter is loaded onto the base model as it was published, without the recipe's overrides."""
     manifest, published = checkpoint.manifest, None
     if not any(key.startswith("policy.hf_config_overrides.") for key in checkpoint.recipe):
         published = describe(manifest.model_config).model
     else:
         with contextlib.suppress(InputError):
-            published = find_model(str(base_folder(manifest, given, weights=False) or manifest.model_name)).model
+            published = find_model(
+                str(base_folder(manifest, given, weights=False) or manifest.model_name)
+            ).model
     if published is None:
-        return ["the recipe overrode config.json, and the base model is not at hand to compare (see --base)"]
-    changed = [name for name in differences(published, describe(config).model) if name not in ("fp8_block", "init_std")]
-    if published.fields.get("moe_router_enable_expert_bias") and not manifest.backend["moe_router_enable_expert_bias"]:
+        return [
+            "the recipe overrode config.json, and the base model is not at hand to compare (see --base)"
+        ]
+    changed = [
+        name
+        for name in differences(published, describe(config).model)
+        if name not in ("fp8_block", "init_std")
+    ]
+    if (
+        published.fields.get("moe_router_enable_expert_bias")
+        and not manifest.backend["moe_router_enable_expert_bias"]
+    ):
         changed.append("moe_router_enable_expert_bias")
-    return [f"an adapter cannot carry the recipe's {', '.join(changed)}, as a merged export does"] if changed else []
+    return (
+        [f"an adapter cannot carry the recipe's {', '.join(changed)}, as a merged export does"]
+        if changed
+        else []
+    )
 
 
 def _write_adapter(trained: TrainedWeights, folder: Path) -> None:
@@ -160,17 +192,30 @@ def _write_adapter(trained: TrainedWeights, folder: Path) -> None:
         raise InputError("--adapter needs a LoRA checkpoint, and this one holds whole weights.")
     modules = [name.removesuffix(".weight") for name in trained.shapes]
     modules = [module for module in modules if trained.reader.has(f"{module}.lora_B.weight")]
-    moved_bias = manifest.backend["moe_router_enable_expert_bias"] and manifest.backend["moe_router_bias_update_rate"]
+    moved_bias = (
+        manifest.backend["moe_router_enable_expert_bias"]
+        and manifest.backend["moe_router_bias_update_rate"]
+    )
     if moved_bias or any(".experts." in module for module in modules):
-        raise InputError("A PEFT adapter cannot hold adapters on routed experts, or a router's bias. Export it merged.")
+        raise InputError(
+            "A PEFT adapter cannot hold adapters on routed experts, or a router's bias. Export it merged."
+        )
     tensors = {
         f"base_model.model.{module}.lora_{side}.weight": factor.to(trained.dtype)
         for module in modules
         for side, factor in zip("AB", trained.factors(f"{module}.weight") or (), strict=True)
     }
     save_tensors(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
-    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": manifest.model_name}
-    sizes = {"r": trained.peft["dim"], "lora_alpha": trained.peft["alpha"], "target_modules": modules}
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": manifest.model_name,
+    }
+    sizes = {
+        "r": trained.peft["dim"],
+        "lora_alpha": trained.peft["alpha"],
+        "target_modules": modules,
+    }
     _write_json(folder / "adapter_config.json", config | sizes)
 
 

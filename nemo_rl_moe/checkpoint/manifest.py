@@ -10,7 +10,14 @@ from typing import Any
 
 import yaml
 
-from nemo_rl_moe.checkpoint.checksums import BLOCKS, Block, Blocks, first_damage, located, read_blocks
+from nemo_rl_moe.checkpoint.checksums import (
+    BLOCKS,
+    Block,
+    Blocks,
+    first_damage,
+    located,
+    read_blocks,
+)
 from nemo_rl_moe.config.keys import leaves
 from nemo_rl_moe.config.secrets import masked
 from nemo_rl_moe.errors import InputError
@@ -35,7 +42,9 @@ class Manifest:
     model_name: str
     model_folder: str | None
     model_config: dict[str, Any]  # config.json, with the recipe's overrides
-    base: str  # samples of the weights that training started from, hashed; or the seed of random ones
+    base: (
+        str  # samples of the weights that training started from, hashed; or the seed of random ones
+    )
     backend: dict[str, Any]
     peft: dict[str, Any] | None
     stop_tokens: list[int]
@@ -44,11 +53,17 @@ class Manifest:
     schedule_tick: str = "optimizer_step"
     base_sha256: str | None = None  # of every byte of the base weights
     generation_config: dict[str, Any] | None = None  # the base model's
-    inputs: dict[str, dict[str, str]] | None = None  # the data, rewards and tokenizer: each one's `name` and `sha256`
+    inputs: dict[str, dict[str, str]] | None = (
+        None  # the data, rewards and tokenizer: each one's `name` and `sha256`
+    )
 
     def write(self, folder: Path) -> None:
         content = json.loads(json.dumps(dataclasses.asdict(self)))  # as a reader will see it
-        document = {"format_version": FORMAT_VERSION, "sha256": _digest(content), "checkpoint": content}
+        document = {
+            "format_version": FORMAT_VERSION,
+            "sha256": _digest(content),
+            "checkpoint": content,
+        }
         (folder / MANIFEST).write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
 
     @classmethod
@@ -84,7 +99,11 @@ class Checkpoint:
             _refuse(first_damage(list(checkpoint._blocks(BLOCKS))))
             by_file = read_blocks(folder)
         names = [name for name in checkpoint.manifest.files if name != BLOCKS]
-        _refuse(verify([block for name in names for block in checkpoint._blocks(name, by_file.get(name))]))
+        _refuse(
+            verify(
+                [block for name in names for block in checkpoint._blocks(name, by_file.get(name))]
+            )
+        )
         return checkpoint
 
     def _blocks(self, name: str, listed: Blocks | None = None) -> Iterator[Block]:
@@ -124,8 +143,15 @@ def _as_version_1_read(config: dict[str, Any]) -> dict[str, Any]:
     if config.get("num_experts") or config["model_type"] == "deepseek_v3":
         result.pop("num_local_experts", None)
     scaling, parameters = config.get("rope_scaling") or {}, config.get("rope_parameters") or {}
-    theta = scaling.get("rope_theta") or config.get("rope_theta") or parameters.get("rope_theta", 10000.0)
-    return result | {"rope_scaling": None, "rope_parameters": (scaling or parameters) | {"rope_theta": theta}}
+    theta = (
+        scaling.get("rope_theta")
+        or config.get("rope_theta")
+        or parameters.get("rope_theta", 10000.0)
+    )
+    return result | {
+        "rope_scaling": None,
+        "rope_parameters": (scaling or parameters) | {"rope_theta": theta},
+    }
 
 
 def _refuse(damage: str | None) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import logging
 import math
 import os
 import re
@@ -15,6 +16,8 @@ from nemo_rl_moe.checkpoint.checksums import first_damage
 from nemo_rl_moe.checkpoint.manifest import MANIFEST, RECIPE, Checkpoint, Damaged, Manifest, Verify
 from nemo_rl_moe.errors import InputError
 
+logger = logging.getLogger(__name__)
+
 _UNFINISHED = ".unfinished"  # being written: never read
 _DOOMED = "manifest.pruned"  # the manifest's name while its files are deleted
 
@@ -26,19 +29,25 @@ class CheckpointStore:
 
     def steps(self) -> dict[int, Path]:
         """Oldest first."""
-        found = (path for path in self.folder.glob("step_*") if re.fullmatch(r"step_[0-9]+", path.name))
+        found = (
+            path for path in self.folder.glob("step_*") if re.fullmatch(r"step_[0-9]+", path.name)
+        )
         return dict(sorted((int(path.name[5:]), path) for path in found if not _was_pruned(path)))
 
-    def latest(self, say: Callable[[str], None], verify: Verify = first_damage) -> Checkpoint | None:
+    def latest(self, verify: Verify = first_damage) -> Checkpoint | None:
         """The newest whole one. Damaged ones are named, and stay."""
         for path in reversed(steps := list(self.steps().values())):
             try:
                 return Checkpoint.verified(path, verify)
             except Damaged as error:
                 self.damaged.add(path)
-                say(f"warning: the checkpoint {path.name} is damaged, and is kept but not used: {error}.")
+                logger.warning(
+                    f"the checkpoint {path.name} is damaged, and is kept but not used: {error}."
+                )
         if steps:
-            raise InputError(f"Every checkpoint in {self.folder} is damaged. Restore one, or name another folder.")
+            raise InputError(
+                f"Every checkpoint in {self.folder} is damaged. Restore one, or name another folder."
+            )
         return None
 
     @contextlib.contextmanager
@@ -56,7 +65,11 @@ class CheckpointStore:
             if final.exists():  # a damaged one that this run has caught up with, or what a user left in a pruned one
                 why = "earlier" if _was_pruned(final) else "damaged"
                 final.rename(
-                    next(p for n in itertools.count(1) if not (p := final.with_suffix(f".{why}-{n}")).exists())
+                    next(
+                        p
+                        for n in itertools.count(1)
+                        if not (p := final.with_suffix(f".{why}-{n}")).exists()
+                    )
                 )
             draft.rename(final)
             self.damaged.discard(final)
@@ -64,20 +77,27 @@ class CheckpointStore:
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
-    def prune(self, keep: int, metric: str, higher_is_better: bool, is_ours: Callable[[Checkpoint], bool]) -> None:
+    def prune(
+        self, keep: int, metric: str, higher_is_better: bool, is_ours: Callable[[Checkpoint], bool]
+    ) -> None:
         """Of those that are ours, keep the best by `metric`, and always the latest.
 
         Without a value one ranks last; ties go to the newer.
         """
         ranks: dict[Path, tuple[float, int]] = {}
         for step, path in self.steps().items():
-            with contextlib.suppress(InputError, OSError):  # what cannot be read is not ours to delete
+            with contextlib.suppress(
+                InputError, OSError
+            ):  # what cannot be read is not ours to delete
                 if path not in self.damaged and not path.is_symlink():
                     checkpoint = Checkpoint(path, Manifest.read(path))
                     value: Any = checkpoint.manifest.metrics.get(metric)
                     known = isinstance(value, int | float) and not math.isnan(value)
                     if is_ours(checkpoint):
-                        ranks[path] = (value if higher_is_better else -value) if known else -math.inf, step
+                        ranks[path] = (
+                            (value if higher_is_better else -value) if known else -math.inf,
+                            step,
+                        )
         for path in sorted(ranks, key=ranks.__getitem__, reverse=True)[keep:]:
             if path != list(ranks)[-1]:
                 (path / MANIFEST).rename(path / _DOOMED)
@@ -93,7 +113,9 @@ def _delete_listed_files(manifest: Path) -> None:
     listed = [path for path in listed if path.parent.resolve().is_relative_to(folder)]
     for path in (*listed, manifest):
         path.unlink(missing_ok=True)
-    for parent in sorted({parent for path in listed for parent in path.parents if parent.is_relative_to(folder)})[::-1]:
+    for parent in sorted(
+        {parent for path in listed for parent in path.parents if parent.is_relative_to(folder)}
+    )[::-1]:
         with contextlib.suppress(OSError):  # it is not empty
             parent.rmdir()
 
@@ -101,11 +123,15 @@ def _delete_listed_files(manifest: Path) -> None:
 def _was_pruned(folder: Path) -> bool:
     """Whether a `step_N` folder is being deleted, or holds only what a user put there."""
     names = {path.name for path in folder.glob("*")}
-    ours = names & {MANIFEST, RECIPE} or any(re.fullmatch(r"rank_[0-9]+\.safetensors", name) for name in names)
+    ours = names & {MANIFEST, RECIPE} or any(
+        re.fullmatch(r"rank_[0-9]+\.safetensors", name) for name in names
+    )
     return _DOOMED in names or bool(names and not ours)
 
 
-def save_tensors(tensors: dict[str, Any], path: Path, metadata: dict[str, str] | None = None) -> None:
+def save_tensors(
+    tensors: dict[str, Any], path: Path, metadata: dict[str, str] | None = None
+) -> None:
     """safetensors makes its files private. This one gets the mode that the umask gives any other."""
     from safetensors.torch import save_file
 
@@ -124,12 +150,12 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def open_checkpoint(source: Path, say: Callable[[str], None], verify: Verify = first_damage) -> Checkpoint:
+def open_checkpoint(source: Path, verify: Verify = first_damage) -> Checkpoint:
     """`source` is a `step_N` folder, or the folder that holds them for the latest."""
     source = source.expanduser().absolute()
     if (source / MANIFEST).exists():
         return Checkpoint.verified(source, verify)
-    checkpoint = CheckpointStore(source).latest(say, verify)
+    checkpoint = CheckpointStore(source).latest(verify)
     if checkpoint is None:
         raise InputError(f"{source} is neither a checkpoint nor a folder of step_N checkpoints.")
     return checkpoint

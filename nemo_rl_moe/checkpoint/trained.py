@@ -13,6 +13,7 @@ from nemo_rl_moe.checkpoint.base import BaseWeights
 from nemo_rl_moe.checkpoint.boxes import BoxReader
 from nemo_rl_moe.checkpoint.checksums import digest_of_files
 from nemo_rl_moe.checkpoint.manifest import Checkpoint, Manifest
+from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.models.source import RANDOM, describe, fetch_folder
 from nemo_rl_moe.models.stored import fingerprint, weight_files
@@ -27,7 +28,9 @@ def base_folder(manifest: Manifest, given: Path | None, weights: bool) -> Path |
     if manifest.base.startswith(RANDOM):
         return None
     known = manifest.model_folder and os.path.isdir(manifest.model_folder)
-    return given or fetch_folder(str(manifest.model_folder if known else manifest.model_name), weights)
+    return given or fetch_folder(
+        str(manifest.model_folder if known else manifest.model_name), weights
+    )
 
 
 class TrainedWeights:
@@ -35,7 +38,8 @@ class TrainedWeights:
         """`dtype` is that of the weights that it gives; None is the training precision."""
         self.manifest, self.reader = checkpoint.manifest, BoxReader(checkpoint.tensor_files)
         self.model, backend = describe(self.manifest.model_config).model, self.manifest.backend
-        self.shapes = tensor_shapes(self.model, backend)
+        self.fields = BackendFields.of(backend)
+        self.shapes = tensor_shapes(self.model, self.fields)
         self.peft = self.manifest.peft or {"dim": 1, "alpha": 1}
         self.training_dtype = getattr(torch, backend["params_dtype"])
         self.dtype = getattr(torch, dtype) if dtype else self.training_dtype
@@ -58,7 +62,9 @@ class TrainedWeights:
         stacked = any(ours.endswith("gate_up_proj") for ours, _ in renames)
 
         def published(name: str) -> str:
-            return next((name.replace(ours, theirs) for ours, theirs in renames if ours in name), name)
+            return next(
+                (name.replace(ours, theirs) for ours, theirs in renames if ours in name), name
+            )
 
         for name in self.shapes:
             if not (stacked and ".experts." in name):
@@ -66,13 +72,26 @@ class TrainedWeights:
             elif first := re.fullmatch(r"(.*\.experts)\.0\.(gate|down)_proj\.weight", name):
                 halves = ["gate", "up"] if first[2] == "gate" else ["down"]
                 experts = [
-                    torch.cat([self._merged(f"{first[1]}.{expert}.{half}_proj.weight", base) for half in halves])
-                    for expert in range(self.manifest.backend["num_moe_experts"])
+                    torch.cat(
+                        [
+                            self._merged(f"{first[1]}.{expert}.{half}_proj.weight", base)
+                            for half in halves
+                        ]
+                    )
+                    for expert in range(self.fields.num_moe_experts)
                 ]
                 yield published(f"{first[1]}.{'_'.join(halves)}_proj"), torch.stack(experts)
-        if self.model.fields.get("moe_router_enable_expert_bias"):  # the family has one, even where training had none
-            shapes = tensor_shapes(self.model, self.manifest.backend | {"moe_router_enable_expert_bias": True})
-            yield from ((name, torch.zeros(shape)) for name, shape in shapes.items() if name not in self.shapes)
+        if self.model.fields.get(
+            "moe_router_enable_expert_bias"
+        ):  # the family has one, even where training had none
+            shapes = tensor_shapes(
+                self.model, self.fields.changed({"moe_router_enable_expert_bias": True})
+            )
+            yield from (
+                (name, torch.zeros(shape))
+                for name, shape in shapes.items()
+                if name not in self.shapes
+            )
 
     def _read(self, name: str) -> Tensor:
         return self.reader.read(name, shape_of(name, self.shapes, self.peft["dim"]))
@@ -96,10 +115,18 @@ class TrainedWeights:
         try:
             folder = base_folder(manifest, given, weights=True)
         except InputError as error:
-            raise InputError(f"The adapters need {manifest.model_name}, but {error}. {NAME_THE_BASE}") from None
+            raise InputError(
+                f"The adapters need {manifest.model_name}, but {error}. {NAME_THE_BASE}"
+            ) from None
         if folder is None:
-            return BaseWeights(self.model, manifest.backend, None, int(manifest.base.removeprefix(RANDOM)))
+            return BaseWeights(
+                self.model, self.fields, None, int(manifest.base.removeprefix(RANDOM))
+            )
         same = fingerprint(folder, 0) == manifest.base
-        if not same or (manifest.base_sha256 and digest_of_files(weight_files(folder)) != manifest.base_sha256):
-            raise InputError(f"{folder} does not hold the weights that these adapters were trained on. {NAME_THE_BASE}")
-        return BaseWeights(self.model, manifest.backend, folder, 0)
+        if not same or (
+            manifest.base_sha256 and digest_of_files(weight_files(folder)) != manifest.base_sha256
+        ):
+            raise InputError(
+                f"{folder} does not hold the weights that these adapters were trained on. {NAME_THE_BASE}"
+            )
+        return BaseWeights(self.model, self.fields, folder, 0)

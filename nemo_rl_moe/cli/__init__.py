@@ -7,7 +7,19 @@ from typing import Annotated
 import typer
 
 from nemo_rl_moe import __version__
-from nemo_rl_moe.cli import check, data, diff, evaluate, explain, export, plan, recipes, rehearse, report, train
+from nemo_rl_moe.cli import (
+    check,
+    data,
+    diff,
+    evaluate,
+    explain,
+    export,
+    plan,
+    recipes,
+    rehearse,
+    report,
+    train,
+)
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
@@ -34,7 +46,9 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _root(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
 ) -> None:
     """GRPO and DAPO for Mixture-of-Experts models. Exit status: 0 done, 1 the run failed, 2 the input was refused."""
 

@@ -2,16 +2,25 @@ from typing import Annotated
 
 import typer
 
-from nemo_rl_moe.cli.common import AsJson, Overrides, RecipeName, findings_document, print_json, reporting
+from nemo_rl_moe.checks import check as rules
+from nemo_rl_moe.cli.common import (
+    AsJson,
+    Overrides,
+    RecipeName,
+    findings_document,
+    print_json,
+    reporting,
+)
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.errors import inert
-from nemo_rl_moe.plan import check as rules
-from nemo_rl_moe.plan.plan import NEED_THE_SHAPE, Plan
+from nemo_rl_moe.spec.plan import NEED_THE_SHAPE, Plan
 
 Notes = Annotated[bool, typer.Option("--notes", help="List the keys that have no effect.")]
 
 
-def check(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = False, notes: Notes = False) -> None:
+def check(
+    recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = False, notes: Notes = False
+) -> None:
     """Report everything that is wrong with a recipe, or that it states to no effect."""
     with reporting(as_json):
         plan = Plan.of(read_recipe(recipe, overrides or ()))
@@ -25,11 +34,15 @@ def check(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = Fal
         for finding in listed:
             print(inert(f"{finding.level}: {finding}"))
         if folded := len(findings) - len(listed):
-            print(f"note: {folded} stated key{'s have' if folded > 1 else ' has'} no effect here; --notes lists them.")
+            print(
+                f"note: {folded} stated key{'s have' if folded > 1 else ' has'} no effect here; --notes lists them."
+            )
         if blocking:
             print(f"{recipe} cannot run: {blocking} to fix.")
         elif unchecked:
-            print(f"{recipe} is only partly checked. These need the model's shape: {'; '.join(unchecked)}.")
+            print(
+                f"{recipe} is only partly checked. These need the model's shape: {'; '.join(unchecked)}."
+            )
         else:
             print(f"{recipe} can run on {plan.layout}.")
     raise typer.Exit(2 if blocking else 0)

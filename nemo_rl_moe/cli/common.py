@@ -11,10 +11,14 @@ import typer
 
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.errors import Finding, InputError, RecipeError, RunError, inert
-from nemo_rl_moe.plan.plan import Plan
+from nemo_rl_moe.spec.plan import Plan
 
-RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A shipped recipe's name, or a file.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Dotted overrides.")]
+RecipeName = Annotated[
+    str, typer.Argument(metavar="RECIPE", help="A shipped recipe's name, or a file.")
+]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Dotted overrides.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document, also on refusal.")]
 
 
@@ -23,7 +27,10 @@ def print_json(document: Any) -> None:
 
 
 def findings_document(findings: Sequence[Finding]) -> dict[str, Any]:
-    return {"ok": not any(f.blocks for f in findings), "findings": [dataclasses.asdict(f) for f in findings]}
+    return {
+        "ok": not any(f.blocks for f in findings),
+        "findings": [dataclasses.asdict(f) for f in findings],
+    }
 
 
 @contextlib.contextmanager
@@ -35,7 +42,10 @@ def reporting(as_json: bool = False) -> Iterator[None]:
         if as_json:
             print_json(findings_document(error.findings))
         else:
-            print(inert("\n".join(f"{finding.level}: {finding}" for finding in error.findings)), file=sys.stderr)
+            print(
+                inert("\n".join(f"{finding.level}: {finding}" for finding in error.findings)),
+                file=sys.stderr,
+            )
         raise typer.Exit(2) from None
     except RunError as error:
         if as_json:
@@ -52,6 +62,7 @@ def readable_plan(name: str, overrides: Sequence[str] | None = None) -> Plan:
     plan = Plan.of(recipe)
     if plan.source is None:
         print(
-            f"warning: {name}: the model is unknown, so its family's values are missing. See `check`.", file=sys.stderr
+            f"warning: {name}: the model is unknown, so its family's values are missing. See `check`.",
+            file=sys.stderr,
         )
     return plan

@@ -1,7 +1,7 @@
+from nemo_rl_moe.checks.explain import differences
 from nemo_rl_moe.cli.common import AsJson, RecipeName, print_json, readable_plan, reporting
 from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.errors import inert
-from nemo_rl_moe.plan.explain import differences
 
 
 def diff(first: RecipeName, second: RecipeName, as_json: AsJson = False) -> None:

@@ -9,10 +9,14 @@ from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.errors import inert
 
 CheckpointFolder = Annotated[
-    Path | None, typer.Option(help="A step_N folder, or the folder that holds them. Without it, the base model.")
+    Path | None,
+    typer.Option(
+        help="A step_N folder, or the folder that holds them. Without it, the base model."
+    ),
 ]
 Samples = Annotated[
-    int | None, typer.Option("-k", "--samples", min=1, help="Completions a prompt: the largest k of pass@k.")
+    int | None,
+    typer.Option("-k", "--samples", min=1, help="Completions a prompt: the largest k of pass@k."),
 ]
 
 
@@ -24,23 +28,33 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Accuracy and pass@k on the validation data, with 95% intervals."""
-    from nemo_rl_moe.evaluate import evaluate as run
-    from nemo_rl_moe.metrics.progress import Display
+    from nemo_rl_moe.metrics.terminal import terminal
+    from nemo_rl_moe.trainer.evaluation import evaluate as run
 
-    stated = [*(overrides or ()), *([f"grpo.val_num_generations_per_prompt={samples}"] if samples else ())]
-    with reporting(as_json):
-        found = run(read_recipe(recipe, stated), checkpoint, Display(to_stderr=as_json))
+    stated = [
+        *(overrides or ()),
+        *([f"grpo.val_num_generations_per_prompt={samples}"] if samples else ()),
+    ]
+    with reporting(as_json), terminal(stderr=as_json):
+        found = run(read_recipe(recipe, stated), checkpoint)
     if as_json:
         print_json(dataclasses.asdict(found))
         return
     model = f"Step {found.step}" if checkpoint else "The base model"
-    print(f"{model} on {found.prompts} prompts x {found.samples_per_prompt} samples, with 95% intervals:")
-    for name, each in {"accuracy": found.accuracy, **{f"pass@{k}": each for k, each in found.pass_at.items()}}.items():
+    print(
+        f"{model} on {found.prompts} prompts x {found.samples_per_prompt} samples, with 95% intervals:"
+    )
+    for name, each in {
+        "accuracy": found.accuracy,
+        **{f"pass@{k}": each for k, each in found.pass_at.items()},
+    }.items():
         print(f"  {name:10}{each.value:.3f}  [{each.low:.3f}, {each.high:.3f}]")
     for name, each in found.sources.items():
         print(inert(f"  accuracy on {name}: {each.value:.3f}  [{each.low:.3f}, {each.high:.3f}]"))
     for name, value in found.rewards.items():
         print(f"  reward {name}: {value:.3f}")
-    print(f"Completions have {found.mean_length:.1f} tokens on average, and {found.truncation_rate:.0%} were cut off.")
+    print(
+        f"Completions have {found.mean_length:.1f} tokens on average, and {found.truncation_rate:.0%} were cut off."
+    )
     if found.reward_failures:
         print(f"warning: a reward failed {found.reward_failures} times, which scored 0.")

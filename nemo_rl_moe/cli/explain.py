@@ -1,8 +1,15 @@
 import yaml
 
-from nemo_rl_moe.cli.common import AsJson, Overrides, RecipeName, print_json, readable_plan, reporting
+from nemo_rl_moe.checks import explain as explanation
+from nemo_rl_moe.cli.common import (
+    AsJson,
+    Overrides,
+    RecipeName,
+    print_json,
+    readable_plan,
+    reporting,
+)
 from nemo_rl_moe.config.validation import show
-from nemo_rl_moe.plan import explain as explanation
 
 
 def explain(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = False) -> None:
@@ -18,4 +25,6 @@ def explain(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = F
     for name, entry in document["backend"].items():
         print(f"{f'{name} = ' + show(entry['value']):58} {entry['origin']:9} {entry['source']}")
         for earlier in entry["overrode"]:
-            print(f"{'    overrode ' + show(earlier['value']):58} {earlier['origin']:9} {earlier['source']}")
+            print(
+                f"{'    overrode ' + show(earlier['value']):58} {earlier['origin']:9} {earlier['source']}"
+            )

@@ -13,18 +13,30 @@ class Dtype(StrEnum):
 
 
 def export(
-    checkpoint: Annotated[Path, typer.Argument(help="A step_N folder, or the folder that holds them for the latest.")],
+    checkpoint: Annotated[
+        Path, typer.Argument(help="A step_N folder, or the folder that holds them for the latest.")
+    ],
     out: Annotated[Path, typer.Argument(help="A new folder.")],
-    adapter: Annotated[bool, typer.Option("--adapter", help="Write LoRA as a PEFT adapter, not merged.")] = False,
-    base: Annotated[Path | None, typer.Option(help="Where a LoRA run's base model is now, if it has moved.")] = None,
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Write LoRA as a PEFT adapter, not merged.")
+    ] = False,
+    base: Annotated[
+        Path | None, typer.Option(help="Where a LoRA run's base model is now, if it has moved.")
+    ] = None,
     shard_gib: Annotated[
-        float, typer.Option(min=0, max=2**20, help="The largest weights file, and about the memory used.")
+        float,
+        typer.Option(min=0, max=2**20, help="The largest weights file, and about the memory used."),
     ] = 2,
-    dtype: Annotated[Dtype | None, typer.Option(help="Of the weights written. Without it, as they trained.")] = None,
-    inexact: Annotated[bool, typer.Option("--inexact", help="Write even what would load as another model.")] = False,
+    dtype: Annotated[
+        Dtype | None, typer.Option(help="Of the weights written. Without it, as they trained.")
+    ] = None,
+    inexact: Annotated[
+        bool, typer.Option("--inexact", help="Write even what would load as another model.")
+    ] = False,
 ) -> None:
     """Write a checkpoint as a Hugging Face model folder."""
     from nemo_rl_moe.checkpoint.export import export as write
+    from nemo_rl_moe.metrics.terminal import terminal
 
-    with reporting():
-        write(checkpoint, out, print, adapter, base, int(shard_gib * 2**30), dtype, inexact)
+    with reporting(), terminal():
+        write(checkpoint, out, adapter, base, int(shard_gib * 2**30), dtype, inexact)

@@ -6,16 +6,23 @@ import typer
 from nemo_rl_moe.cli.common import AsJson, Overrides, RecipeName, print_json, reporting
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.errors import InputError, RecipeError, inert
-from nemo_rl_moe.plan.fit.answer import answer
-from nemo_rl_moe.plan.fit.case import IMBALANCE
-from nemo_rl_moe.plan.fit.hardware import GIB, GPUS, find_device, size_in_bytes
-from nemo_rl_moe.plan.fit.search import MOST_NODES
-from nemo_rl_moe.plan.plan import Plan
+from nemo_rl_moe.planner.answer import answer
+from nemo_rl_moe.planner.case import IMBALANCE
+from nemo_rl_moe.planner.hardware import GIB, GPUS, find_device, size_in_bytes
+from nemo_rl_moe.planner.search import MOST_NODES
+from nemo_rl_moe.spec.plan import Plan
 
 Gpu = Annotated[str, typer.Option(help=f"{', '.join(GPUS)}, or a rank's memory in GiB.")]
-HostMemory = Annotated[str | None, typer.Option(metavar="GIB", help="A node's RAM. Without it, that is not judged.")]
-Length = Annotated[int | None, typer.Option(min=1, help="The length to assume, in place of the longest allowed.")]
-Imbalance = Annotated[float, typer.Option(min=1, max=1e6, help="The tokens on the busiest expert rank, over the mean.")]
+HostMemory = Annotated[
+    str | None, typer.Option(metavar="GIB", help="A node's RAM. Without it, that is not judged.")
+]
+Length = Annotated[
+    int | None, typer.Option(min=1, help="The length to assume, in place of the longest allowed.")
+]
+Imbalance = Annotated[
+    float,
+    typer.Option(min=1, max=1e6, help="The tokens on the busiest expert rank, over the mean."),
+]
 
 _BAR = 30
 
@@ -34,7 +41,9 @@ def plan(
     with reporting(as_json):
         device, host = find_device(gpu), None if host_memory is None else size_in_bytes(host_memory)
         if host_memory is not None and host is None:
-            raise InputError(f"--host-memory {host_memory} is not a size. Give a node's RAM in GiB, such as 1024.")
+            raise InputError(
+                f"--host-memory {host_memory} is not a size. Give a node's RAM in GiB, such as 1024."
+            )
         loaded = read_recipe(recipe, overrides or ())
         if invalid := [finding for finding in loaded.findings if finding.blocks]:
             raise RecipeError(invalid)
@@ -43,7 +52,13 @@ def plan(
     if as_json:
         print_json(found)
     else:
-        print(inert("\n".join([*_opening(found), "", *_stages(found), "", *_terms(found), "", *_advice(found)])))
+        print(
+            inert(
+                "\n".join(
+                    [*_opening(found), "", *_stages(found), "", *_terms(found), "", *_advice(found)]
+                )
+            )
+        )
 
 
 def _opening(found: dict[str, Any]) -> Iterator[str]:
@@ -68,7 +83,9 @@ def _stages(found: dict[str, Any]) -> Iterator[str]:
     yield "GiB on a rank"
     yield "stage layers" + "".join(f"  {phase}" for phase in phases)
     for index, stage in enumerate(found["stages"]):
-        sizes = "".join(f"{sum(stage['device'][phase].values()) / GIB:{len(phase) + 2}.1f}" for phase in phases)
+        sizes = "".join(
+            f"{sum(stage['device'][phase].values()) / GIB:{len(phase) + 2}.1f}" for phase in phases
+        )
         share = stage["peak_bytes"] / capacity
         bar = ("#" * min(round(share * _BAR), _BAR)).ljust(_BAR, ".") + ("!" if share > 1 else "]")
         yield f"{index:5} {stage['layers']:6}{sizes}  [{bar} {share:4.0%}"
@@ -80,7 +97,10 @@ def _terms(found: dict[str, Any]) -> Iterator[str]:
     for place in ("device", "host") if stage["host"] else ("device",):
         yield f"{f'stage {index}, {place}':18}" + "".join(f"  {phase}" for phase in phases)
         for name in dict.fromkeys(name for terms in stage[place].values() for name in terms):
-            cells = (f"{size / GIB:.1f}" if (size := stage[place][phase].get(name)) else "-" for phase in phases)
+            cells = (
+                f"{size / GIB:.1f}" if (size := stage[place][phase].get(name)) else "-"
+                for phase in phases
+            )
             yield f"  {name:16}" + "".join(
                 cell.rjust(len(phase) + 2) for cell, phase in zip(cells, phases, strict=True)
             )
@@ -88,7 +108,13 @@ def _terms(found: dict[str, Any]) -> Iterator[str]:
 
 def _advice(found: dict[str, Any]) -> Iterator[str]:
     host, largest, fewest = found["host_memory"], found["largest_term"], found["fewest_nodes"]
-    verdict = "It fits" if found["fits"] else "It cannot start" if found["cannot_start"] else "It does not fit"
+    verdict = (
+        "It fits"
+        if found["fits"]
+        else "It cannot start"
+        if found["cannot_start"]
+        else "It does not fit"
+    )
     yield (
         f"{verdict}: {found['peak_bytes'] / GIB:.1f} of {found['gpu']['bytes'] / GIB:.1f} GiB a rank, and "
         f"{found['host_bytes'] / GIB:.0f}{f' of {host / GIB:.0f}' if host else ''} GiB of a node's RAM."

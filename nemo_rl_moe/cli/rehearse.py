@@ -18,11 +18,14 @@ def rehearse(
     device: Annotated[
         Device, typer.Option(help="cuda uses this machine's GPUs, or the recipe's cluster.")
     ] = Device.cpu,
-    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="List the keys that are kept and shrunk.")] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="List the keys that are kept and shrunk.")
+    ] = False,
 ) -> None:
     """Train a shrunken copy of a recipe, in its kinds of parallelism, and compare it with one CPU rank."""
+    from nemo_rl_moe.metrics.terminal import terminal
     from nemo_rl_moe.rehearse.run import rehearse as run
 
-    with reporting():
-        agrees = run(read_recipe(recipe, overrides or ()), print, device.value, verbose)
+    with reporting(), terminal():
+        agrees = run(read_recipe(recipe, overrides or ()), device.value, verbose)
     raise typer.Exit(0 if agrees else 1)

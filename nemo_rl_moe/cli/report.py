@@ -1,4 +1,3 @@
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -9,14 +8,19 @@ from nemo_rl_moe.errors import inert
 
 
 def report(
-    folders: Annotated[list[Path], typer.Argument(metavar="LOG_DIR...", help="Each run's logger.log_dir.")],
-    out: Annotated[Path, typer.Option("--out", "-o", help="The page to write.")] = Path("report.html"),
+    folders: Annotated[
+        list[Path], typer.Argument(metavar="LOG_DIR...", help="Each run's logger.log_dir.")
+    ],
+    out: Annotated[Path, typer.Option("--out", "-o", help="The page to write.")] = Path(
+        "report.html"
+    ),
 ) -> None:
     """Write one self-contained HTML page that compares runs."""
+    from nemo_rl_moe.metrics.terminal import terminal
     from nemo_rl_moe.report.page import write_page
     from nemo_rl_moe.report.runs import read_run
 
-    with reporting():
-        runs = [read_run(each, lambda text: print(inert(f"warning: {text}"), file=sys.stderr)) for each in folders]
+    with reporting(), terminal(stderr=True):
+        runs = [read_run(each) for each in folders]
         write_page(runs, out)
     print(inert(f"Wrote {out.absolute()}"))

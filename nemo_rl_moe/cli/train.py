@@ -4,7 +4,7 @@ from nemo_rl_moe.config.loading import read_recipe
 
 def train(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Check a recipe, then train."""
-    from nemo_rl_moe.launch import launch
+    from nemo_rl_moe.trainer.launch import launch
 
     with reporting():
         launch(read_recipe(recipe, overrides or ()))

@@ -11,14 +11,14 @@ from typing import Any
 
 import psutil
 
-from nemo_rl_moe.batch import Listener
 from nemo_rl_moe.cluster.calls import HEALTH, Deadlines, gather
 from nemo_rl_moe.cluster.gpus import device_index, why_no_cuda
 from nemo_rl_moe.cluster.guard import embedded_ray, guarded_ray
 from nemo_rl_moe.cluster.host import Host, cores, name_of
 from nemo_rl_moe.errors import InputError, RunError, WorkerError
-from nemo_rl_moe.plan.spec import PolicySpec
-from nemo_rl_moe.worker import Meeting, Seat, gpu_memory, rank_environment
+from nemo_rl_moe.policy.worker import RankInfo, Rendezvous, gpu_memory, rank_environment
+from nemo_rl_moe.spec.policy_spec import PolicySpec
+from nemo_rl_moe.types import Listener
 
 _STARTING = Deadlines(silence=600)
 
@@ -41,13 +41,15 @@ def _place(_worker: None) -> Place:
     context, gpus = ray.get_runtime_context(), ray.get_gpu_ids()
     gpu = int(gpus[0]) if gpus and str(gpus[0]).isdigit() else 0
     address, device = ray.util.get_node_ip_address(), device_index(str(gpus[0])) if gpus else 0
-    return Place(context.get_node_id(), gpu, address, cores(), psutil.virtual_memory().total, device)
+    return Place(
+        context.get_node_id(), gpu, address, cores(), psutil.virtual_memory().total, device
+    )
 
 
-def _open_gpu(_worker: None, spec: PolicySpec, seat: Seat) -> int | str:
+def _open_gpu(_worker: None, spec: PolicySpec, rank_info: RankInfo) -> int | str:
     """Its bytes, or why it cannot be used."""
     os.environ.update(rank_environment(spec.settings, spec.layout.tp))  # before torch loads
-    return why_no_cuda() or gpu_memory(spec, seat)
+    return why_no_cuda() or gpu_memory(spec, rank_info)
 
 
 class Cluster(ABC):
@@ -62,27 +64,32 @@ class Cluster(ABC):
         self.places: list[Place] = []
         self.ranks, self.deadlines = 0, _STARTING
 
-    def start(self, spec: PolicySpec, heed_memory: Callable[[int], None] | None = None) -> "Cluster":
+    def start(
+        self, spec: PolicySpec, heed_memory: Callable[[int], None] | None = None
+    ) -> "Cluster":
         cfg = spec.settings["cluster"]
         self._clear(spec.layout.ranks)
-        meeting, places = self.meeting(), self.places[: self.ranks]
+        rendezvous, places = self.rendezvous(), self.places[: self.ranks]
         sharing = [sum(other.node == place.node for other in places) for place in places]
-        seats = [
-            Seat(rank, meeting, max(place.cores // sharing[rank], 1), place.device) for rank, place in enumerate(places)
+        rank_infos = [
+            RankInfo(rank, rendezvous, max(place.cores // sharing[rank], 1), place.device)
+            for rank, place in enumerate(places)
         ]
         if cfg["device"] == "cuda":
-            memory = self._open_gpus(spec, seats)
+            memory = self._open_gpus(spec, rank_infos)
         else:
             memory = [place.memory // count for place, count in zip(places, sharing, strict=True)]
         if heed_memory:
             heed_memory(min(memory))
         # Importing torch holds the interpreter for long stretches, so the recipe's limit on silence starts afterwards.
         self.deadlines = Deadlines(_STARTING.silence, cfg["phase_timeout_seconds"])
-        self.call("build", [(spec, seat) for seat in seats])
+        self.call("build", [(spec, rank_info) for rank_info in rank_infos])
         self.deadlines = Deadlines(cfg["rank_timeout_seconds"], cfg["phase_timeout_seconds"])
         return self
 
-    def call_bare(self, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+    def call_bare(
+        self, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]
+    ) -> list[Any]:
         self._clear(len(arguments))
         return self.call(function, arguments)
 
@@ -91,34 +98,45 @@ class Cluster(ABC):
         self.call("close", [()] * self.ranks)
         self.occupy(ranks)
 
-    def _open_gpus(self, spec: PolicySpec, seats: Sequence[Seat]) -> list[int]:
-        answers = self.call(_open_gpu, [(spec, seat) for seat in seats])
+    def _open_gpus(self, spec: PolicySpec, rank_infos: Sequence[RankInfo]) -> list[int]:
+        answers = self.call(_open_gpu, [(spec, rank_info) for rank_info in rank_infos])
         self.refuse_nodes([[f"{answer}."] if isinstance(answer, str) else [] for answer in answers])
         return answers
 
     def refuse_nodes(self, faults_by_rank: Sequence[Sequence[str]]) -> None:
         by_place = zip(self.places, faults_by_rank, strict=False)
-        lines = {f"Node {place.address} ({place.node[:8]}): {fault}" for place, faults in by_place for fault in faults}
+        lines = {
+            f"Node {place.address} ({place.node[:8]}): {fault}"
+            for place, faults in by_place
+            for fault in faults
+        }
         if lines:
             raise InputError("\n".join(sorted(lines)))
 
     @abstractmethod
-    def meeting(self) -> Meeting:
+    def rendezvous(self) -> Rendezvous:
         """A fresh place for the current ranks to find each other."""
 
     def occupy(self, ranks: int) -> None:
         """Have `ranks` processes, in the order of their places. Ray's order of bundles is neither nodes' nor GPUs'."""
         if len(self.hosts) < ranks:
             self.group = self.group or self.reserve()
-            self.hosts += [self._host(index // self.per_node) for index in range(len(self.hosts), ranks)]
+            self.hosts += [
+                self._host(index // self.per_node) for index in range(len(self.hosts), ranks)
+            ]
             self.ranks = len(self.hosts)
-            placed = sorted(zip(self.call(_place, [()] * self.ranks), self.hosts, strict=True), key=lambda p: p[0])
+            placed = sorted(
+                zip(self.call(_place, [()] * self.ranks), self.hosts, strict=True),
+                key=lambda p: p[0],
+            )
             self.places, self.hosts = [place for place, _ in placed], [host for _, host in placed]
         self.ranks = ranks
 
     def reserve(self) -> Any:
         """One bundle a node. Ray would wait for ever for one that cannot fit."""
-        group = self.ray.util.placement_group([dict.fromkeys(self.resources, self.per_node)] * self.nodes, "SPREAD")
+        group = self.ray.util.placement_group(
+            [dict.fromkeys(self.resources, self.per_node)] * self.nodes, "SPREAD"
+        )
         if not group.wait(self.patience):
             self.ray.util.remove_placement_group(group)
             raise RunError(
@@ -128,7 +146,9 @@ class Cluster(ABC):
 
     def room(self) -> str:
         def listed(amounts: Any, times: int = 1) -> str:
-            return " and ".join(f"{amounts.get(name, 0) * times:g} {name}" for name in self.resources)
+            return " and ".join(
+                f"{amounts.get(name, 0) * times:g} {name}" for name in self.resources
+            )
 
         live = sum(node["Alive"] for node in self.ray.nodes())
         return (
@@ -137,14 +157,23 @@ class Cluster(ABC):
         )
 
     def _host(self, bundle: int) -> Any:
-        place = self.ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(self.group, bundle)
-        return self.actor.options(num_cpus=1, num_gpus=self.resources.get("GPU", 0), scheduling_strategy=place).remote()
+        place = self.ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(
+            self.group, bundle
+        )
+        return self.actor.options(
+            num_cpus=1, num_gpus=self.resources.get("GPU", 0), scheduling_strategy=place
+        ).remote()
 
     def call(
-        self, method: str | Callable[..., Any], arguments: Sequence[tuple[Any, ...]], listen: Listener | None = None
+        self,
+        method: str | Callable[..., Any],
+        arguments: Sequence[tuple[Any, ...]],
+        listen: Listener | None = None,
     ) -> list[Any]:
         hosts = self.hosts[: self.ranks]
-        references = [host.call.remote(method, *own) for host, own in zip(hosts, arguments, strict=True)]
+        references = [
+            host.call.remote(method, *own) for host, own in zip(hosts, arguments, strict=True)
+        ]
         try:
             return gather(self.ray, hosts, references, name_of(method), self.deadlines, listen)
         except (WorkerError, KeyboardInterrupt):
@@ -163,8 +192,10 @@ class Cluster(ABC):
 class _Embedded(Cluster):
     folder: Path
 
-    def meeting(self) -> Meeting:
-        return self.folder / uuid.uuid4().hex  # a file, as a TCP store would listen on every interface
+    def rendezvous(self) -> Rendezvous:
+        return (
+            self.folder / uuid.uuid4().hex
+        )  # a file, as a TCP store would listen on every interface
 
 
 @contextlib.contextmanager

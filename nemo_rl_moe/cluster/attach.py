@@ -5,7 +5,7 @@ import logging
 import os
 import socket
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -13,17 +13,25 @@ from typing import Any
 from nemo_rl_moe.cluster.actors import Cluster
 from nemo_rl_moe.config.schema.run import ClusterConfig
 from nemo_rl_moe.errors import InputError, first_line
-from nemo_rl_moe.worker import Meeting
+from nemo_rl_moe.policy.worker import Rendezvous
+
+logger = logging.getLogger(__name__)
 
 _PACKAGES = ("nemo-rl-moe", "torch", "megatron-core", "safetensors", "numpy")
 # Only these reach the workers: the rest of the driver's environment may hold secrets.
-_FORWARDED = ("NCCL_", "GLOO_", "TORCH_NCCL_", "PYTORCH_CUDA_ALLOC_CONF", "CUDA_DEVICE_MAX_CONNECTIONS")
+_FORWARDED = (
+    "NCCL_",
+    "GLOO_",
+    "TORCH_NCCL_",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "CUDA_DEVICE_MAX_CONNECTIONS",
+)
 _CONNECT_SECONDS = 10
 
 
 @contextlib.contextmanager
 def attach(
-    address: str, cfg: ClusterConfig, weights: Path | None, checkpoints: Path | None, say: Callable[[str], None]
+    address: str, cfg: ClusterConfig, weights: Path | None, checkpoints: Path | None
 ) -> Iterator[Cluster]:
     _check_reachable(address)
     import ray
@@ -35,8 +43,10 @@ def attach(
             f"The Ray cluster at {address} refused this driver: {first_line(error)}\n"
             "  Check that RAY_AUTH_MODE and RAY_AUTH_TOKEN are the cluster's, and that the Ray versions match."
         ) from None
-    cluster = _Attached(ray, cfg["num_nodes"], cfg["gpus_per_node"], cfg["device"], cfg["placement_timeout_seconds"])
-    cluster.weights, cluster.checkpoints, cluster.say = weights, checkpoints, say
+    cluster = _Attached(
+        ray, cfg["num_nodes"], cfg["gpus_per_node"], cfg["device"], cfg["placement_timeout_seconds"]
+    )
+    cluster.weights, cluster.checkpoints = weights, checkpoints
     try:
         yield cluster
     finally:
@@ -55,29 +65,34 @@ def _check_reachable(address: str) -> None:
             raise OSError("it must be the head's HOST:PORT, or auto")
         socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
     except (OSError, OverflowError) as error:
-        raise InputError(f"No Ray cluster at {address} (cluster.address or RAY_ADDRESS): {error}.") from None
+        raise InputError(
+            f"No Ray cluster at {address} (cluster.address or RAY_ADDRESS): {error}."
+        ) from None
 
 
 class _Attached(Cluster):
     weights: Path | None
     checkpoints: Path | None
-    say: Callable[[str], None]
 
     def reserve(self) -> Any:
         free = self.ray.available_resources()
         if any(free.get(name, 0) < self.nodes * self.per_node for name in self.resources):
-            self.say(f"Waiting up to {self.patience:g} s for room. {self.room()}")  # an autoscaler may add nodes
+            logger.info(
+                f"Waiting up to {self.patience:g} s for room. {self.room()}"
+            )  # an autoscaler may add nodes
         return super().reserve()
 
     def occupy(self, ranks: int) -> None:
         """Also makes sure, before any weights are loaded, that every node can do its part."""
         super().occupy(ranks)
-        forwarded = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+        forwarded = {
+            name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)
+        }
         with tempfile.NamedTemporaryFile(prefix=".shared-", dir=self.checkpoints) as mark:
             asked = (_versions(), forwarded, self.weights, self.checkpoints and Path(mark.name))
             self.refuse_nodes(self.call(_check_node, [asked] * ranks))
 
-    def meeting(self) -> Meeting:
+    def rendezvous(self) -> Rendezvous:
         addresses = [(self.places[0].address,), *[(None,)] * (self.ranks - 1)]
         return self.call(_listen, addresses)[0]
 
@@ -92,7 +107,11 @@ def _versions() -> dict[str, str]:
 
 
 def _check_node(
-    _worker: None, versions: dict[str, str], forwarded: dict[str, str], weights: Path | None, mark: Path | None
+    _worker: None,
+    versions: dict[str, str],
+    forwarded: dict[str, str],
+    weights: Path | None,
+    mark: Path | None,
 ) -> list[str]:
     for name, value in forwarded.items():
         os.environ.setdefault(name, value)  # a node knows its own interfaces best
@@ -102,15 +121,21 @@ def _check_node(
         if own != versions[name]
     ]
     if weights and not (weights / "config.json").is_file():
-        faults.append(f"the model's folder {weights} is not there. Put it, or HF_HOME, on a shared file system.")
+        faults.append(
+            f"the model's folder {weights} is not there. Put it, or HF_HOME, on a shared file system."
+        )
     if mark and not (mark.exists() and os.access(mark.parent, os.W_OK)):
-        faults.append(f"{mark.parent} is not the driver's checkpoint folder, or is read-only. It must be shared.")
+        faults.append(
+            f"{mark.parent} is not the driver's checkpoint folder, or is read-only. It must be shared."
+        )
     return faults
 
 
-def _listen(_worker: None, address: str | None) -> Meeting | None:
+def _listen(_worker: None, address: str | None) -> Rendezvous | None:
     """Left to itself, torch's store would listen on every interface."""
     if address is None:
         return None
-    listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+    listener = socket.create_server(
+        (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
+    )
     return address, listener.getsockname()[1], listener.detach()

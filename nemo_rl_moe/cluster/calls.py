@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nemo_rl_moe.batch import Listener
 from nemo_rl_moe.cluster.host import Failure
 from nemo_rl_moe.errors import WorkerError
+from nemo_rl_moe.types import Listener
 
 HEALTH = "health"  # the actors' second thread, which answers while the first one works
 _POLL_SECONDS = 0.5
@@ -23,10 +23,18 @@ class Deadlines:
 
 
 def gather(
-    ray: Any, hosts: Sequence[Any], references: Sequence[Any], phase: str, deadlines: Deadlines, listen: Listener | None
+    ray: Any,
+    hosts: Sequence[Any],
+    references: Sequence[Any],
+    phase: str,
+    deadlines: Deadlines,
+    listen: Listener | None,
 ) -> list[Any]:
     """Results by rank. Raises at the first failure, since the other ranks would wait in a collective."""
-    pending, results = {reference: rank for rank, reference in enumerate(references)}, dict[int, Any]()
+    pending, results = (
+        {reference: rank for rank, reference in enumerate(references)},
+        dict[int, Any](),
+    )
     pings: dict[int, tuple[Any, float]] = {}
     started = time.monotonic()
 
@@ -45,10 +53,14 @@ def gather(
             for rank, (ping, _) in list(pings.items()):
                 if ray.wait([ping], timeout=0)[0]:
                     del pings[rank]
-                    with contextlib.suppress(ray.exceptions.RayError):  # the call itself will report a death
-                        if listen and (news := ray.get(ping)):
-                            listen(rank, news)
-            _check_silence({rank: hosts[rank] for rank in pending.values()}, pings, phase, deadlines.silence)
+                    with contextlib.suppress(
+                        ray.exceptions.RayError
+                    ):  # the call itself will report a death
+                        if listen and (poll_finished := ray.get(ping)):
+                            listen(rank, poll_finished)
+            _check_silence(
+                {rank: hosts[rank] for rank in pending.values()}, pings, phase, deadlines.silence
+            )
             if deadlines.phase and time.monotonic() - started > deadlines.phase:
                 raise WorkerError(
                     f"Ranks {sorted(pending.values())} did not finish {phase} in {deadlines.phase:g} s "
@@ -56,7 +68,9 @@ def gather(
                 )
         elif any(isinstance(result, Failure | BaseException) for result in results.values()):
             # A dead rank's peers lose their connection, and may say so before Ray reports the death.
-            only_echoes = all(_is_echo(r) for r in results.values() if isinstance(r, Failure | BaseException))
+            only_echoes = all(
+                _is_echo(r) for r in results.values() if isinstance(r, Failure | BaseException)
+            )
             collect(len(pending), _ROOT_CAUSE_SECONDS if only_echoes else 2 * _POLL_SECONDS)
             raise _root_cause(results, phase)
     return [results[rank] for rank in range(len(results))]
@@ -64,10 +78,14 @@ def gather(
 
 def _is_echo(result: Any) -> bool:
     """Whether a rank only failed because a peer went away."""
-    return isinstance(result, Failure) and bool(re.search(r"Connection (closed|reset)|ncclRemoteError", result.summary))
+    return isinstance(result, Failure) and bool(
+        re.search(r"Connection (closed|reset)|ncclRemoteError", result.summary)
+    )
 
 
-def _check_silence(hosts: dict[int, Any], pings: dict[int, tuple[Any, float]], phase: str, limit: float) -> None:
+def _check_silence(
+    hosts: dict[int, Any], pings: dict[int, tuple[Any, float]], phase: str, limit: float
+) -> None:
     for rank, host in hosts.items():
         if rank not in pings:
             pings[rank] = host.ping.options(concurrency_group=HEALTH).remote(), time.monotonic()

@@ -18,7 +18,9 @@ def why_no_cuda() -> str | None:
 
     if not torch.backends.cuda.is_built():
         return f"torch {torch.__version__} was built without CUDA. Install a CUDA build of torch"
-    with warnings.catch_warnings(record=True, action="always") as said:  # how torch tells of too old a driver
+    with warnings.catch_warnings(
+        record=True, action="always"
+    ) as said:  # how torch tells of too old a driver
         if torch.cuda.is_available():
             return None
     if said:

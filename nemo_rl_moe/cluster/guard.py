@@ -22,7 +22,9 @@ import psutil
 from nemo_rl_moe.cluster.reaper import end, with_descendants
 from nemo_rl_moe.errors import RunError
 
-LOOPBACK = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo")
+LOOPBACK = dict.fromkeys(
+    ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"
+)
 _LONGEST_FOLDER = 40  # bytes: Ray puts its sockets below it, and a socket's path has at most 107
 _OBJECT_STORE_BYTES = 256 << 20  # Ray would take 30% of memory; larger batches spill to the folder
 
@@ -47,9 +49,13 @@ def guarded_ray() -> Any:
     from ray._private import ray_constants, services
 
     if getattr(ray_constants, "ENABLE_RAY_CLUSTER", True):
-        raise RunError("Ray was imported before the loopback guard could act. Do not import ray before training.")
+        raise RunError(
+            "Ray was imported before the loopback guard could act. Do not import ray before training."
+        )
     if not hasattr(services, "start_api_server"):
-        raise RunError(f"Ray {ray.__version__} cannot be kept from contacting other hosts. Install ray 2.61.")
+        raise RunError(
+            f"Ray {ray.__version__} cannot be kept from contacting other hosts. Install ray 2.61."
+        )
     return ray
 
 
@@ -80,7 +86,9 @@ def embedded_ray(cpus: int, gpus: int) -> Iterator[Path]:
     """Yields a private folder. On leaving, it is gone, and so is every process that Ray started."""
     ray = guarded_ray()
     if ray.is_initialized():
-        raise RunError("Ray is already running in this process, and may not be on loopback. Shut it down first.")
+        raise RunError(
+            "Ray is already running in this process, and may not be on loopback. Shut it down first."
+        )
     others = set(psutil.Process().children())
     with private_folder() as folder:
         daemons: set[psutil.Process] = set()
@@ -99,7 +107,13 @@ def embedded_ray(cpus: int, gpus: int) -> Iterator[Path]:
                     logging_level=logging.ERROR,
                 )
             daemons = set(psutil.Process().children()) - others
-            command = [sys.executable, "-m", "nemo_rl_moe.cluster.reaper", str(folder), *(str(d.pid) for d in daemons)]
+            command = [
+                sys.executable,
+                "-m",
+                "nemo_rl_moe.cluster.reaper",
+                str(folder),
+                *(str(d.pid) for d in daemons),
+            ]
             reaper = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
             yield folder
         finally:

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nemo_rl_moe.batch import Finished
 from nemo_rl_moe.errors import WorkerError
-from nemo_rl_moe.plan.spec import PolicySpec
-from nemo_rl_moe.worker import Seat, Worker
+from nemo_rl_moe.policy.worker import RankInfo, Worker
+from nemo_rl_moe.spec.policy_spec import PolicySpec
+from nemo_rl_moe.types import Finished
 
 
 @dataclass(frozen=True)
@@ -52,10 +52,10 @@ class Host:
 
     def ping(self) -> list[Finished]:
         """On the second thread. Returning at all shows that the process lives."""
-        return worker.news() if (worker := self.worker) else []
+        return worker.poll_finished() if (worker := self.worker) else []
 
-    def build(self, spec: PolicySpec, seat: Seat) -> None:
-        self.worker = Worker(spec, seat)
+    def build(self, spec: PolicySpec, rank_info: RankInfo) -> None:
+        self.worker = Worker(spec, rank_info)
 
     def close(self) -> None:
         if self.worker is not None:

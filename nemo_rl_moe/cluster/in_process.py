@@ -11,34 +11,46 @@ from typing import Any
 
 import psutil
 
-from nemo_rl_moe.batch import Listener
 from nemo_rl_moe.cluster.guard import LOOPBACK
 from nemo_rl_moe.cluster.host import Failure, Host, cores, name_of
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.errors import InputError
-from nemo_rl_moe.plan.spec import PolicySpec
-from nemo_rl_moe.worker import Seat, gpu_memory, rank_environment
+from nemo_rl_moe.policy.worker import RankInfo, gpu_memory, rank_environment
+from nemo_rl_moe.spec.policy_spec import PolicySpec
+from nemo_rl_moe.types import Listener
 
 
 class InProcess:
-    device: str | None = None  # the first that this process used. Megatron keeps streams and kernels of it for good.
+    device: str | None = (
+        None  # the first that this process used. Megatron keeps streams and kernels of it for good.
+    )
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.host = folder, Host()
 
-    def start(self, spec: PolicySpec, heed_memory: Callable[[int], None] | None = None) -> "InProcess":
+    def start(
+        self, spec: PolicySpec, heed_memory: Callable[[int], None] | None = None
+    ) -> "InProcess":
         self.host.close()
-        on_cpu, seat = spec.settings["cluster"]["device"] == "cpu", Seat(0, self.folder / uuid.uuid4().hex, cores())
+        on_cpu, rank_info = (
+            spec.settings["cluster"]["device"] == "cpu",
+            RankInfo(0, self.folder / uuid.uuid4().hex, cores()),
+        )
         if heed_memory:
-            heed_memory(psutil.virtual_memory().total if on_cpu else gpu_memory(spec, seat))
-        self.call("build", [(spec, seat)])
+            heed_memory(psutil.virtual_memory().total if on_cpu else gpu_memory(spec, rank_info))
+        self.call("build", [(spec, rank_info)])
         return self
 
-    def call_bare(self, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+    def call_bare(
+        self, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]
+    ) -> list[Any]:
         return self.call(function, arguments)
 
     def call(
-        self, method: str | Callable[..., Any], arguments: Sequence[tuple[Any, ...]], listen: Listener | None = None
+        self,
+        method: str | Callable[..., Any],
+        arguments: Sequence[tuple[Any, ...]],
+        listen: Listener | None = None,
     ) -> list[Any]:
         """The error's cause is the rank's own exception, for a debugger."""
         (own,) = arguments
@@ -63,7 +75,7 @@ def open_in_process(device: str) -> Iterator[InProcess]:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         undo.callback(gc.unfreeze)
         if device == "cpu":
-            from nemo_rl_moe.backend import cpu
+            from nemo_rl_moe.cpu import adapter as cpu
 
             undo.callback(cpu.uninstall)
         cluster = InProcess(Path(folder))
@@ -74,7 +86,9 @@ def open_in_process(device: str) -> Iterator[InProcess]:
 @contextlib.contextmanager
 def driver_environment(settings: Recipe) -> Iterator[None]:
     """Where the rank is to run in this process, its variables are set now, as the driver will import torch."""
-    variables: Mapping[str, str] = rank_environment(settings) | LOOPBACK if settings["cluster"]["in_process"] else {}
+    variables: Mapping[str, str] = (
+        rank_environment(settings) | LOOPBACK if settings["cluster"]["in_process"] else {}
+    )
     earlier = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:

@@ -11,7 +11,9 @@ from nemo_rl_moe.config.schema.policy import PolicyConfig
 from nemo_rl_moe.errors import RecipeError
 
 _CFG = "policy.megatron_cfg"
-SWITCHED_OFF = tuple(name for name, key in keys_of(MegatronConfig).items() if isinstance(key.mark, SwitchedOff))
+SWITCHED_OFF = tuple(
+    name for name, key in keys_of(MegatronConfig).items() if isinstance(key.mark, SwitchedOff)
+)
 
 
 class Write(NamedTuple):
@@ -35,16 +37,26 @@ def _write(target: Any, writes: Iterable[Write]) -> None:
     lacking = [write for write in writes if not hasattr(target, write.field)]
     for field, _, key, target_may_lack in lacking:
         if not target_may_lack:
-            raise RecipeError.at("", f"{key} is stated, and {type(target).__name__} has no field {field}.", key)
+            raise RecipeError.at(
+                "", f"{key} is stated, and {type(target).__name__} has no field {field}.", key
+            )
     for write in writes:
         # A target with slots, or a validated one, takes no new attribute.
-        with contextlib.suppress(AttributeError, ValueError) if write in lacking else contextlib.nullcontext():
+        with (
+            contextlib.suppress(AttributeError, ValueError)
+            if write in lacking
+            else contextlib.nullcontext()
+        ):
             setattr(target, write.field, write.value)
 
 
-def _same_name(stated: Mapping[str, Any] | None, section: type, step: str, prefix: str) -> Iterator[Write]:
+def _same_name(
+    stated: Mapping[str, Any] | None, section: type, step: str, prefix: str
+) -> Iterator[Write]:
     for name, key in keys_of(section).items():
-        if not (isinstance(key.mark, Backend) and key.mark.step == step and stated and name in stated):
+        if not (
+            isinstance(key.mark, Backend) and key.mark.step == step and stated and name in stated
+        ):
             continue
         if stated[name] is not None or key.mark.takes_none:
             yield Write(name, stated[name], f"{prefix}.{name}", key.mark.target_may_lack)
@@ -79,7 +91,9 @@ def _recompute_writes(config: PolicyConfig) -> Iterator[Write]:
     if stated.get("recompute_granularity") == "selective":
         yield Write("recompute_granularity", "selective", f"{_CFG}.recompute_granularity")
         if "recompute_modules" in stated:
-            yield Write("recompute_modules", stated["recompute_modules"], f"{_CFG}.recompute_modules")
+            yield Write(
+                "recompute_modules", stated["recompute_modules"], f"{_CFG}.recompute_modules"
+            )
     else:
         yield Write("recompute_granularity", "full", switch)
         yield Write("recompute_method", "uniform", switch)
@@ -89,12 +103,19 @@ def _recompute_writes(config: PolicyConfig) -> Iterator[Write]:
 def _optimizer_writes(config: PolicyConfig) -> Iterator[Write]:
     if "max_grad_norm" in config:
         yield Write("clip_grad", config["max_grad_norm"] or 0.0, "policy.max_grad_norm")
-    yield from _same_name(_megatron(config).get("optimizer"), OptimizerConfig, "optimizer", f"{_CFG}.optimizer")
+    yield from _same_name(
+        _megatron(config).get("optimizer"), OptimizerConfig, "optimizer", f"{_CFG}.optimizer"
+    )
 
 
 def _ddp_writes(config: PolicyConfig) -> Iterator[Write]:
     name = "distributed_data_parallel_config"
-    return _same_name(_megatron(config).get("distributed_data_parallel_config"), DDPConfig, "ddp", f"{_CFG}.{name}")
+    return _same_name(
+        _megatron(config).get("distributed_data_parallel_config"),
+        DDPConfig,
+        "ddp",
+        f"{_CFG}.{name}",
+    )
 
 
 _OTHER_MODEL_STEPS = (_parallel_writes, _precision_writes, _recompute_writes)
@@ -119,5 +140,14 @@ def ddp_arguments(config: PolicyConfig) -> dict[str, Any]:
 
 def keys_by_field(config: PolicyConfig) -> dict[str, str]:
     """The recipe key behind each stated field, with `optimizer.` and `ddp.` before theirs."""
-    steps = {"": (_moe_writes, *_OTHER_MODEL_STEPS), "optimizer.": (_optimizer_writes,), "ddp.": (_ddp_writes,)}
-    return {prefix + write.field: write.key for prefix in steps for step in steps[prefix] for write in step(config)}
+    steps = {
+        "": (_moe_writes, *_OTHER_MODEL_STEPS),
+        "optimizer.": (_optimizer_writes,),
+        "ddp.": (_ddp_writes,),
+    }
+    return {
+        prefix + write.field: write.key
+        for prefix in steps
+        for step in steps[prefix]
+        for write in step(config)
+    }

@@ -29,9 +29,15 @@ DATASETS = {
     DIGIT_REVERSAL: Dataset("input", "output"),
     ARITHMETIC: Dataset("input", "output"),
     "gsm8k": Dataset("question", "answer", "openai/gsm8k", "main", answer_follows="####"),
-    "OpenMathInstruct-2": Dataset("problem", "expected_answer", "nvidia/OpenMathInstruct-2", split="train_1M"),
-    "DAPOMath17K": Dataset("prompt", "reward_model.ground_truth", "BytedTsinghua-SIA/DAPO-Math-17k"),
-    "DAPOMathAIME2024": Dataset("prompt", "reward_model.ground_truth", "BytedTsinghua-SIA/AIME-2024"),
+    "OpenMathInstruct-2": Dataset(
+        "problem", "expected_answer", "nvidia/OpenMathInstruct-2", split="train_1M"
+    ),
+    "DAPOMath17K": Dataset(
+        "prompt", "reward_model.ground_truth", "BytedTsinghua-SIA/DAPO-Math-17k"
+    ),
+    "DAPOMathAIME2024": Dataset(
+        "prompt", "reward_model.ground_truth", "BytedTsinghua-SIA/AIME-2024"
+    ),
     "DeepScaler": Dataset("problem", "answer", "agentica-org/DeepScaleR-Preview-Dataset"),
 }
 
@@ -72,7 +78,9 @@ class Source:
         if path := self.recipe.find_file(self.key("data_path")):
             return [path]
         statement = self.recipe.statement(self.key("data_path"))
-        return find_matches(stated, statement.file if statement else None) if is_glob(stated) else []
+        return (
+            find_matches(stated, statement.file if statement else None) if is_glob(stated) else []
+        )
 
     def key(self, name: str) -> str:
         """The dotted key that holds this source's `name`."""
@@ -89,7 +97,9 @@ def sources(recipe: LoadedRecipe, role: Literal["train", "validation"]) -> list[
 
 def validation_labels(recipe: LoadedRecipe) -> dict[str, str]:
     """A label of its own for each source of validation prompts, by the source's path. A repeated one gets a number."""
-    held_out = [source for source in sources(recipe, "train") if source.config.get("split_validation_size")]
+    held_out = [
+        source for source in sources(recipe, "train") if source.config.get("split_validation_size")
+    ]
     labels: dict[str, str] = {}
     for source in held_out + sources(recipe, "validation"):
         options = chain([source.label], (f"{source.label}_{number}" for number in count(2)))

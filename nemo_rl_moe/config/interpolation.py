@@ -59,7 +59,11 @@ class _Cost:
         self.references += other.references + hops
         self.chain = max(self.chain, other.chain + hops)
         self.secret |= other.secret
-        if self.characters > MAX_EXPANDED_CHARACTERS or self.references > MAX_REFERENCES or self.chain > MAX_CHAIN:
+        if (
+            self.characters > MAX_EXPANDED_CHARACTERS
+            or self.references > MAX_REFERENCES
+            or self.chain > MAX_CHAIN
+        ):
             raise _Unresolvable(
                 f"interpolation grows past the limit of {MAX_EXPANDED_CHARACTERS} characters, "
                 f"{MAX_REFERENCES} references or a chain of {MAX_CHAIN}"
@@ -71,7 +75,9 @@ class Resolved:
     values: dict[str, Any] = field(default_factory=dict)
     shown: dict[str, Any] = field(default_factory=dict)  # as written, wherever a value is a secret
     secrets: dict[str, Any] = field(default_factory=dict)  # those values, by dotted key
-    missing: dict[str, str] = field(default_factory=dict)  # `???` and unset variables: left as written
+    missing: dict[str, str] = field(
+        default_factory=dict
+    )  # `???` and unset variables: left as written
     broken: dict[str, str] = field(default_factory=dict)
 
 
@@ -102,7 +108,9 @@ class _Resolver:
             if isinstance(item, dict | list):
                 values[name], shown[name] = self.walk(item, node[name], path + ".")
             elif item == "???":
-                self.result.missing[path] = f"{path} is `???`, so a child recipe or an override must give it a value."
+                self.result.missing[path] = (
+                    f"{path} is `???`, so a child recipe or an override must give it a value."
+                )
             elif isinstance(item, str) and "${" in item:
                 values[name] = self.value(path, item, node, name)
                 shown[name] = item if path in self.result.secrets else values[name]
@@ -111,26 +119,35 @@ class _Resolver:
         return values, shown
 
     def value(self, path: str, text: str, node: Any, name: Any) -> Any:
-        if self.total.references > MAX_REFERENCES or self.total.characters > MAX_EXPANDED_CHARACTERS:
+        if (
+            self.total.references > MAX_REFERENCES
+            or self.total.characters > MAX_EXPANDED_CHARACTERS
+        ):
             return text  # already refused
         try:
             cost = self.cost(path, ())
             self.total.add(cost, 0)
             value = node[name]
-            value = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+            value = (
+                OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+            )
         except _Unresolvable as error:
             self.result.broken[path] = f"{path} cannot be resolved: {error}"
         except OmegaConfBaseException as error:
             reason = str(error).splitlines()[0]
             if unset := re.search(r"Environment variable '(.*?)' not found", reason):
-                self.result.missing[path] = f"{path} needs the environment variable {unset[1]}. Export it."
+                self.result.missing[path] = (
+                    f"{path} needs the environment variable {unset[1]}. Export it."
+                )
             elif "MissingMandatoryValue" in reason or "Missing mandatory" in reason:
                 self.result.missing[path] = f"{path} refers to a value that is still `???`."
             else:
                 detail = "" if cost.secret else f": {reason.rpartition('interpolation: ')[2]}"
                 self.result.broken[path] = f"{path} = {text} cannot be resolved{detail}."
         except RecursionError:
-            self.result.broken[path] = f"{path} cannot be resolved: `${{...}}` is nested too deeply."
+            self.result.broken[path] = (
+                f"{path} cannot be resolved: `${{...}}` is nested too deeply."
+            )
         else:
             if cost.secret:
                 self.result.secrets[path] = value
@@ -167,7 +184,9 @@ class _Resolver:
             elif name == "oc.decode" and re.match(r"\s*\$\{oc\.env:[^$\\]*$", text[match.end() :]):
                 continue
             elif name != "oc.env" and name not in _ARITHMETIC:
-                raise _Unresolvable(f"the resolver {name} is unknown. There are {', '.join(_ARITHMETIC)} and oc.env.")
+                raise _Unresolvable(
+                    f"the resolver {name} is unknown. There are {', '.join(_ARITHMETIC)} and oc.env."
+                )
 
     def target(self, path: str, name: str) -> str:
         dots = len(name) - len(name.lstrip("."))

@@ -33,7 +33,9 @@ class Key:
     @property
     def choices(self) -> list[Any]:
         """The values that run, of a key that takes one of a few."""
-        excluded = (*self.mark.refuses, *self.mark.replaces) if isinstance(self.mark, Honoured) else ()
+        excluded = (
+            (*self.mark.refuses, *self.mark.replaces) if isinstance(self.mark, Honoured) else ()
+        )
         return [choice for choice in _literals(self.annotation) if choice not in excluded]
 
 
@@ -54,7 +56,9 @@ def keys_of(section: type = Recipe) -> Mapping[str, Key]:
             base, *constraints, mark = get_args(hint)
             annotation = Annotated[base, *constraints] if constraints else base
         options = (annotation, *get_args(annotation))
-        inner = [kind for option in options for kind in (option, *get_args(option)) if is_typeddict(kind)]
+        inner = [
+            kind for option in options for kind in (option, *get_args(option)) if is_typeddict(kind)
+        ]
         keys[name] = Key(annotation, mark, keys_of(inner[0]) if inner else {})
         if section is EngineConfig and name in keys_of(MegatronConfig):
             keys[name] = replace(keys[name], mark=_RESTATED)

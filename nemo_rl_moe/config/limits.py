@@ -28,7 +28,9 @@ _LIMITS = {
 def past_limits(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """Each key whose value is too large, and a message."""
     alone = {
-        key: limit for key, limit in (_LIMITS | _repeats(settings)).items() if (lookup(settings, key) or 0) > limit
+        key: limit
+        for key, limit in (_LIMITS | _repeats(settings)).items()
+        if (lookup(settings, key) or 0) > limit
     }
     for key, limit in alone.items():
         yield key, f"{key} = {lookup(settings, key):,} is past the limit of {limit:,}. Lower it."
@@ -43,7 +45,10 @@ def past_limits(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     ]
     for keys, limit, unit in products:
         if (total := math.prod(lookup(settings, key) for key in keys)) > limit:
-            yield keys[0], f"{' x '.join(keys)} = {total:,.0f} is past the limit of {limit:,} {unit}. Lower one."
+            yield (
+                keys[0],
+                f"{' x '.join(keys)} = {total:,.0f} is past the limit of {limit:,} {unit}. Lower one.",
+            )
 
 
 def _repeats(settings: Mapping[str, Any]) -> dict[str, int]:
@@ -59,6 +64,13 @@ def is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH):
         children = (each.values() if isinstance(each, dict) else each for each in level)
-        if not (level := [child for each in children for child in each if isinstance(child, dict | list | tuple)]):
+        if not (
+            level := [
+                child
+                for each in children
+                for child in each
+                if isinstance(child, dict | list | tuple)
+            ]
+        ):
             return False
     return True

@@ -39,7 +39,9 @@ class LoadedRecipe:
         """What holds for `key`. An item of a list is placed at the list, where it has no line of its own."""
         if said := self.statements.get(key):
             return said[-1]
-        if inside := [said[-1] for name, said in self.statements.items() if name.startswith(f"{key}.")]:
+        if inside := [
+            said[-1] for name, said in self.statements.items() if name.startswith(f"{key}.")
+        ]:
             return inside[-1]  # a section that only the command line made
         parent = key.rpartition(".")[0]
         return self.statement(parent) if any(part.isdigit() for part in key.split(".")) else None
@@ -53,13 +55,18 @@ class LoadedRecipe:
 
     def holds_a_secret(self, key: str) -> bool:
         """Whether its value, a part of it, or a section around it comes from the environment or is a credential."""
-        return any(f"{key}.".startswith(f"{secret}.") or secret.startswith(f"{key}.") for secret in self.secrets)
+        return any(
+            f"{key}.".startswith(f"{secret}.") or secret.startswith(f"{key}.")
+            for secret in self.secrets
+        )
 
     def redact(self, text: str) -> str:
         """Put the reference back wherever `text` quotes a secret."""
         for key, value in self.secrets.items():
             if isinstance(value, str) and len(value) > 3:
-                text = text.replace(value[:80], str(lookup(self.shown, key))).replace(value[80:] or "\0", "")
+                text = text.replace(value[:80], str(lookup(self.shown, key))).replace(
+                    value[80:] or "\0", ""
+                )
         return text
 
     def find_file(self, key: str) -> Path | None:
@@ -83,8 +90,12 @@ def read_recipe(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
         merged.warnings,
         frozenset(resolved.missing.keys() - invalid.keys()),
     )
-    recipe.findings += [recipe.finding("error", key, message) for key, message in (problems | invalid).items()]
-    recipe.findings += [recipe.finding("error", key, message) for key, message in past_limits(recipe.settings)]
+    recipe.findings += [
+        recipe.finding("error", key, message) for key, message in (problems | invalid).items()
+    ]
+    recipe.findings += [
+        recipe.finding("error", key, message) for key, message in past_limits(recipe.settings)
+    ]
     return recipe
 
 

@@ -32,14 +32,20 @@ class Statement:
 @dataclass
 class Merged:
     tree: DictConfig = field(default_factory=OmegaConf.create)
-    statements: dict[str, list[Statement]] = field(default_factory=dict)  # by dotted key; the last one holds
-    replacing: set[str] = field(default_factory=set)  # sections marked `_override_` and not yet merged over anything
+    statements: dict[str, list[Statement]] = field(
+        default_factory=dict
+    )  # by dotted key; the last one holds
+    replacing: set[str] = field(
+        default_factory=set
+    )  # sections marked `_override_` and not yet merged over anything
     warnings: list[Finding] = field(default_factory=list)
 
     def absorb(self, later: "Merged", source: str) -> None:
         for section in later.replacing:
             self.tree.pop(section, None)
-            self.statements = {key: said for key, said in self.statements.items() if key.split(".")[0] != section}
+            self.statements = {
+                key: said for key, said in self.statements.items() if key.split(".")[0] != section
+            }
         try:
             self.tree.merge_with(later.tree)
         except (OmegaConfBaseException, TypeError, ValueError) as error:
@@ -53,7 +59,9 @@ class Merged:
             ) from None
         for key, said in later.statements.items():
             earlier = self.statements.setdefault(key, [])
-            earlier += [s for s in said if s.value != "???" or not earlier]  # `???` never replaces a value
+            earlier += [
+                s for s in said if s.value != "???" or not earlier
+            ]  # `???` never replaces a value
         self.warnings += [warning for warning in later.warnings if warning not in self.warnings]
 
 
@@ -61,7 +69,10 @@ def merge_recipe(name: str | os.PathLike[str], overrides: Sequence[str]) -> Merg
     name = os.fspath(name)
     path = find_recipe(name, Path.cwd())
     if path is None:
-        hint = did_you_mean(name, shipped_recipes()) or " `nemo-rl-moe recipes` lists the shipped ones."
+        hint = (
+            did_you_mean(name, shipped_recipes())
+            or " `nemo-rl-moe recipes` lists the shipped ones."
+        )
         raise RecipeError.at("", f"{name} is neither a recipe file nor a shipped recipe.{hint}")
     merged = _with_parents(path, (), [])
     for override in overrides:
@@ -73,27 +84,39 @@ def _with_parents(path: Path, children: tuple[Path, ...], opened: list[Path]) ->
     name = display_name(path)
     opened.append(path)
     if len(opened) > MAX_FILES:
-        raise RecipeError.at(name, f"The recipe inherits from more than the limit of {MAX_FILES} files.", "defaults")
+        raise RecipeError.at(
+            name, f"The recipe inherits from more than the limit of {MAX_FILES} files.", "defaults"
+        )
     document = read_yaml(path, name)
     if not isinstance(document.value, dict):
-        raise RecipeError.at(name, "A recipe is a YAML mapping, such as `defaults: quickstart`; this file is not.")
+        raise RecipeError.at(
+            name, "A recipe is a YAML mapping, such as `defaults: quickstart`; this file is not."
+        )
     source = f"{name}:{document.lines.get('defaults', 1)}"
     parents = document.value.pop("defaults", None) or []
-    own = _layer(document.value, {key: f"{name}:{line}" for key, line in document.lines.items()}, path)
+    own = _layer(
+        document.value, {key: f"{name}:{line}" for key, line in document.lines.items()}, path
+    )
     if not parents:
         return own
     merged, lineage = Merged(), (*children, path.resolve())
     for parent in parents if isinstance(parents, list) else [parents]:
         if not isinstance(parent, str):
-            raise RecipeError.at(source, "defaults takes a file or recipe name, or a list of them.", "defaults")
+            raise RecipeError.at(
+                source, "defaults takes a file or recipe name, or a list of them.", "defaults"
+            )
         found = find_recipe(parent, path.parent)
         if found is None:
-            hint = did_you_mean(parent, [*shipped_recipes(), *(p.name for p in path.parent.glob("*.yaml"))])
+            hint = did_you_mean(
+                parent, [*shipped_recipes(), *(p.name for p in path.parent.glob("*.yaml"))]
+            )
             message = f"The parent {parent} is not found from this file's folder, nor among the shipped recipes.{hint}"
             raise RecipeError.at(source, message, "defaults")
         if found.resolve() in lineage:
             cycle = " -> ".join(p.name for p in (*lineage, found))
-            raise RecipeError.at(source, f"The parents form a cycle: {cycle}. Remove one link.", "defaults")
+            raise RecipeError.at(
+                source, f"The parents form a cycle: {cycle}. Remove one link.", "defaults"
+            )
         merged.absorb(_with_parents(found, lineage, opened), source)
     merged.absorb(own, name)
     return merged
@@ -109,13 +132,17 @@ def _layer(values: dict[str, Any], sources: dict[str, str], file: Path | None) -
         elif switched_on:
             message = f"{key} does nothing, as in NeMo RL: it only works in a top-level section. This one is merged."
             layer.warnings.append(Finding("warning", key, message, sources[key]))
-    layer.statements = {key: [Statement(lookup(values, key), source, file)] for key, source in sources.items()}
+    layer.statements = {
+        key: [Statement(lookup(values, key), source, file)] for key, source in sources.items()
+    }
     try:
         layer.tree = OmegaConf.create(values)
     except (OmegaConfBaseException, RecursionError) as error:
         key = re.sub(r"\[(\d+)\]", r".\1", str(getattr(error, "full_key", None) or ""))
         message = f"{key or 'A value'} holds a malformed or too deeply nested `${{...}}`. Write `\\${{` for plain text."
-        raise RecipeError.at(sources.get(key, display_name(file) if file else COMMAND_LINE), message, key) from None
+        raise RecipeError.at(
+            sources.get(key, display_name(file) if file else COMMAND_LINE), message, key
+        ) from None
     return layer
 
 
@@ -150,7 +177,9 @@ def _nested(parts: list[str], value: Any) -> dict[str, Any]:
 def _override_value(key: str, text: str) -> Any:
     """A number, switch, null, quoted text, list or mapping is read as YAML; anything else is the text itself."""
     if not text:
-        raise RecipeError.at(COMMAND_LINE, f"{key}= has no value. To withdraw the key, write {key}=null.", key)
+        raise RecipeError.at(
+            COMMAND_LINE, f"{key}= has no value. To withdraw the key, write {key}=null.", key
+        )
     structured = text[0] in "[{'\""
     if not structured and not re.fullmatch(r"[\w.+~-]*[\w~]", text):
         return text

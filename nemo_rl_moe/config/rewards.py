@@ -36,12 +36,17 @@ def rewards_of(source: Source) -> tuple[Reward, ...]:
     """`rewards` wins over `env_name`."""
     recipe, found = source.recipe, []
     listed = [
-        (f"{source.key('rewards')}.{i}.function", entry) for i, entry in enumerate(source.config.get("rewards") or [])
+        (f"{source.key('rewards')}.{i}.function", entry)
+        for i, entry in enumerate(source.config.get("rewards") or [])
     ]
     for key, entry in listed or [(source.key("env_name"), {})]:
         function = lookup(recipe.values, key) or ("" if listed else MATH)
         module, _, name = function.rpartition(":")
-        verifier, statement, weight = recipe.settings["env"]["math"], recipe.statement(key), entry.get("weight")
+        verifier, statement, weight = (
+            recipe.settings["env"]["math"],
+            recipe.statement(key),
+            entry.get("weight"),
+        )
         limits = (verifier["num_workers"], verifier["timeout_seconds"])
         workers, timeout = limits if function == MATH else (_OWN_WORKERS, _OWN_TIMEOUT_SECONDS)
         found.append(
@@ -52,7 +57,9 @@ def rewards_of(source: Source) -> tuple[Reward, ...]:
                 weight=1.0 if weight is None else weight,
                 workers=entry.get("num_workers") or workers,
                 timeout=entry.get("timeout_seconds") or timeout,
-                file=find_named_file(module, statement.file if statement else None) if module.endswith(".py") else None,
+                file=find_named_file(module, statement.file if statement else None)
+                if module.endswith(".py")
+                else None,
             )
         )
     return tuple(found)

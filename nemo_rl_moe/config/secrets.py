@@ -6,9 +6,13 @@ from typing import Any
 _CREDENTIAL = r"token|secret|pass(word|wd|phrase)|credentials?|authorization|(api|access|secret|private)_?key(_id)?"
 _IN_ANY_SECTION = re.compile(rf"({_CREDENTIAL})$")
 _IN_ENV_VARS = re.compile(rf"({_CREDENTIAL})(_|$)|(^|_)(key|pass|pwd|auth|pat|dsn)(_\d+)?$")
-_OF_A_VOCABULARY = re.compile(r"(^|_)(bos|eos|pad|unk|sep|cls|mask|start|end|stop|image|video|audio|per)_token$")
+_OF_A_VOCABULARY = re.compile(
+    r"(^|_)(bos|eos|pad|unk|sep|cls|mask|start|end|stop|image|video|audio|per)_token$"
+)
 # A URL with a password or a token in it, and the tokens of well-known services.
-_VALUE = re.compile(r"^\w[\w+.-]*://[^\s/@]+@|^(hf_[A-Za-z0-9]{20,}|gh[pousr]_\w{20,}|sk-[\w-]{20,})$")
+_VALUE = re.compile(
+    r"^\w[\w+.-]*://[^\s/@]+@|^(hf_[A-Za-z0-9]{20,}|gh[pousr]_\w{20,}|sk-[\w-]{20,})$"
+)
 _ONE_REFERENCE = re.compile(r"\$\{[^{},]*\}")
 
 
@@ -20,7 +24,9 @@ def is_credential(key: str, value: Any) -> bool:
     in_env_vars = sections[-1:] == ["env_vars"]
     if isinstance(value, int):
         return in_env_vars and value > 999 and bool(_IN_ENV_VARS.search(name))
-    by_name = (_IN_ENV_VARS if in_env_vars else _IN_ANY_SECTION).search(name) and not _OF_A_VOCABULARY.search(name)
+    by_name = (_IN_ENV_VARS if in_env_vars else _IN_ANY_SECTION).search(
+        name
+    ) and not _OF_A_VOCABULARY.search(name)
     return bool(by_name or _VALUE.search(value)) and not _ONE_REFERENCE.fullmatch(value)
 
 
@@ -33,4 +39,7 @@ def reference_for(key: str) -> str:
 
 def masked(values: dict[str, Any]) -> dict[str, Any]:
     """Of values by dotted key, from a recipe that an earlier release saved with its credentials."""
-    return {key: reference_for(key) if is_credential(key, value) else value for key, value in values.items()}
+    return {
+        key: reference_for(key) if is_credential(key, value) else value
+        for key, value in values.items()
+    }

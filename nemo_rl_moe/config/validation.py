@@ -18,7 +18,9 @@ def recipe_adapter() -> TypeAdapter[Recipe]:
     return TypeAdapter(Recipe)
 
 
-def validate(values: dict[str, Any], unresolved: Collection[str]) -> tuple[dict[str, Any], dict[str, str]]:
+def validate(
+    values: dict[str, Any], unresolved: Collection[str]
+) -> tuple[dict[str, Any], dict[str, str]]:
     """The values that pass, in their proper types, and a message for each key that does not."""
     problems = dict(_unknown_keys(values, keys_of(), ""))
     problems |= {
@@ -59,7 +61,9 @@ def _suggestion(name: str, siblings: Mapping[str, Key]) -> str:
         return f" Did you mean {' or '.join(elsewhere[:3])}?"
     return (
         did_you_mean(name, siblings)
-        or did_you_mean(name, [path.rpartition(".")[2] for path in paths]).replace("?", ", in another section?")
+        or did_you_mean(name, [path.rpartition(".")[2] for path in paths]).replace(
+            "?", ", in another section?"
+        )
         or " docs/keys.md lists every key."
     )
 
@@ -76,7 +80,11 @@ def _type_problems(error: ValidationError, values: dict[str, Any]) -> dict[str, 
         shown = "" if isinstance(value, dict | list) else f" = {show(value)[:80]}"
         problems.setdefault(key, f"{key}{shown} is refused: {wanted}.")
     # A union reports each branch; the deepest complaint is the useful one.
-    return {key: text for key, text in problems.items() if not any(k.startswith(key + ".") for k in problems)}
+    return {
+        key: text
+        for key, text in problems.items()
+        if not any(k.startswith(key + ".") for k in problems)
+    }
 
 
 def expectation(detail: ErrorDetails, key: Key | None) -> str:
@@ -84,7 +92,11 @@ def expectation(detail: ErrorDetails, key: Key | None) -> str:
     if detail["type"] == "literal_error" and key and key.choices:
         *others, last = map(show, key.choices)
         return f"it must be {', '.join(others)} or {last}" if others else f"it must be {last}"
-    wanted = detail["msg"].replace("Input should be", "it must be").replace("valid dictionary", "section of keys")
+    wanted = (
+        detail["msg"]
+        .replace("Input should be", "it must be")
+        .replace("valid dictionary", "section of keys")
+    )
     return wanted[0].lower() + wanted[1:]
 
 
@@ -106,7 +118,10 @@ def _without(value: Any, dropped: Collection[str], prefix: str) -> Any:
         name: _without(item, dropped, f"{prefix}{name}.")
         for name, item in value.items()
         if prefix + name not in dropped
-        and not (isinstance(item, list) and any(f"{prefix}{name}.{i}" in dropped for i in range(len(item))))
+        and not (
+            isinstance(item, list)
+            and any(f"{prefix}{name}.{i}" in dropped for i in range(len(item)))
+        )
     }
 
 

@@ -24,11 +24,15 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
 
 
 _Loader.yaml_implicit_resolvers = {
-    first: [(tag, pattern) for tag, pattern in resolvers if tag in _SCALAR_TAGS or tag == _MERGE_TAG]
+    first: [
+        (tag, pattern) for tag, pattern in resolvers if tag in _SCALAR_TAGS or tag == _MERGE_TAG
+    ]
     for first, resolvers in _Loader.yaml_implicit_resolvers.items()
 }
 _Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d[\d_]*\.?[\d_]*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+    "tag:yaml.org,2002:float",
+    re.compile(r"^[-+]?(\d[\d_]*\.?[\d_]*|\.\d+)[eE][-+]?\d+$"),
+    list("-+.0123456789"),
 )
 
 
@@ -36,7 +40,9 @@ _Loader.add_implicit_resolver(
 class Document:
     name: str
     value: Any = None
-    lines: dict[str, int] = field(default_factory=dict)  # by dotted key; a list's items are numbered
+    lines: dict[str, int] = field(
+        default_factory=dict
+    )  # by dotted key; a list's items are numbered
 
 
 def read_yaml(path: Path, name: str) -> Document:
@@ -45,7 +51,9 @@ def read_yaml(path: Path, name: str) -> Document:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
         if len(raw) > MAX_BYTES:
-            raise RecipeError.at(name, f"The file is over {MAX_BYTES >> 20} MiB, the limit for a recipe.")
+            raise RecipeError.at(
+                name, f"The file is over {MAX_BYTES >> 20} MiB, the limit for a recipe."
+            )
         text = decode(raw)
     except OSError as error:
         raise RecipeError.at(name, f"The file cannot be read: {error.strerror}.") from None
@@ -63,7 +71,9 @@ def parse_yaml(text: str, name: str) -> Document:
     except yaml.YAMLError as error:
         raise _syntax_error(error, text, name) from None
     if len(roots) > 1:
-        raise RecipeError.at(_place(name, roots[1]), "A second YAML document starts here; a recipe is one.")
+        raise RecipeError.at(
+            _place(name, roots[1]), "A second YAML document starts here; a recipe is one."
+        )
     if roots:
         document.value = _Builder(document).build(roots[0], "", 0)
     return document
@@ -73,7 +83,9 @@ def _check_depth(text: str, name: str) -> None:
     """Events are read without recursion, so this guards the composer's stack."""
     depth = 0
     for event in yaml.parse(text, _Loader):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(
+            event, yaml.CollectionEndEvent
+        )
         if depth > MAX_DEPTH:
             raise RecipeError.at(_place(name, event), _TOO_DEEP)
 
@@ -85,17 +97,28 @@ def _place(name: str, node: Any) -> str:
 def _syntax_error(error: yaml.YAMLError, text: str, name: str) -> RecipeError:
     mark = getattr(error, "problem_mark", None)
     if mark is None:
-        return RecipeError.at(name, "The file holds control characters, so it is not YAML. Save it as plain text.")
+        return RecipeError.at(
+            name, "The file holds control characters, so it is not YAML. Save it as plain text."
+        )
     line = [*text.split("\n"), ""][mark.line]
     if "\t" in line[: mark.column + 1]:
-        return RecipeError.at(f"{name}:{mark.line + 1}", "This line is indented with a tab; YAML needs spaces.")
+        return RecipeError.at(
+            f"{name}:{mark.line + 1}", "This line is indented with a tab; YAML needs spaces."
+        )
     odd = re.search(r"(?m)^[^#'\"\n]*[\xa0\u2000-\u200b\u202f\u3000]", text)
     if odd and (number := text.count("\n", 0, odd.end())) <= mark.line:
-        return RecipeError.at(f"{name}:{number + 1}", "This line has a non-breaking or other unusual space; retype it.")
+        return RecipeError.at(
+            f"{name}:{number + 1}",
+            "This line has a non-breaking or other unusual space; retype it.",
+        )
     problem = " ".join(filter(None, (getattr(error, "context", ""), getattr(error, "problem", ""))))
-    if "nesting depth" in problem:  # the scanner reads ahead, and may meet its own limit before we meet ours
+    if (
+        "nesting depth" in problem
+    ):  # the scanner reads ahead, and may meet its own limit before we meet ours
         return RecipeError.at(f"{name}:{mark.line + 1}", _TOO_DEEP)
-    return RecipeError.at(f"{name}:{mark.line + 1}", f"This is not valid YAML: {problem}. Check indents and quotes.")
+    return RecipeError.at(
+        f"{name}:{mark.line + 1}", f"This is not valid YAML: {problem}. Check indents and quotes."
+    )
 
 
 class _Builder:
@@ -111,18 +134,23 @@ class _Builder:
         self.count += 1
         if self.count > MAX_VALUES or depth > MAX_DEPTH:
             raise self.refuse(
-                node, f"With its aliases, the file passes the limit of {MAX_VALUES} values or {MAX_DEPTH} levels."
+                node,
+                f"With its aliases, the file passes the limit of {MAX_VALUES} values or {MAX_DEPTH} levels.",
             )
         if isinstance(node, yaml.MappingNode):
             return self.mapping(node, path, depth)
         if isinstance(node, yaml.SequenceNode):
-            return [self.child(item, item, path, str(i), depth) for i, item in enumerate(node.value)]
+            return [
+                self.child(item, item, path, str(i), depth) for i, item in enumerate(node.value)
+            ]
         if node.tag not in _SCALAR_TAGS:
             raise self.refuse(node, f"The tag {node.tag} is not read; write a plain value.", path)
         try:
             return self.scalars.construct_object(node)
         except (ValueError, KeyError):
-            raise self.refuse(node, f"{path} is not a valid {node.tag.rpartition(':')[2]}.", path) from None
+            raise self.refuse(
+                node, f"{path} is not a valid {node.tag.rpartition(':')[2]}.", path
+            ) from None
 
     def child(self, at: yaml.Node, node: yaml.Node, parent: str, name: str, depth: int) -> Any:
         path = f"{parent}.{name}" if parent else name
@@ -133,7 +161,9 @@ class _Builder:
         result: dict[str, Any] = {}
         for key, value in node.value:
             if key.tag == _MERGE_TAG:
-                for parent in reversed(value.value if isinstance(value, yaml.SequenceNode) else [value]):
+                for parent in reversed(
+                    value.value if isinstance(value, yaml.SequenceNode) else [value]
+                ):
                     if not isinstance(parent, yaml.MappingNode):
                         raise self.refuse(key, "`<<` merges mappings only.", path)
                     result |= self.build(parent, path, depth + 1)

@@ -29,7 +29,9 @@ def arrow_rows(path: Path, name: str, head: bytes) -> Iterator[Numbered]:
         raise
     except pyarrow.ArrowException as error:
         kind = "Parquet" if head.startswith(b"PAR1") else "Arrow"
-        raise InputError(f"{name} is not a whole {kind} file ({error}). Write or fetch it again.") from None
+        raise InputError(
+            f"{name} is not a whole {kind} file ({error}). Write or fetch it again."
+        ) from None
 
 
 def _batches(path: Path, head: bytes) -> Iterator[Any]:
@@ -39,7 +41,11 @@ def _batches(path: Path, head: bytes) -> Iterator[Any]:
             yield from file.iter_batches(_BATCH_ROWS, use_threads=False)
         return
     with pyarrow.memory_map(str(path)) as mapped:
-        reader = pyarrow.ipc.open_file(mapped) if head.startswith(b"ARROW1") else pyarrow.ipc.open_stream(mapped)
+        reader = (
+            pyarrow.ipc.open_file(mapped)
+            if head.startswith(b"ARROW1")
+            else pyarrow.ipc.open_stream(mapped)
+        )
         yield from reader.read_all().to_batches(_BATCH_ROWS)
 
 
@@ -67,7 +73,9 @@ def _narrow_floats_as(kind: Any, replacement: Any) -> Any:
     if types.is_struct(kind):
         return pyarrow.struct(map(inside, kind))
     if types.is_list(kind) or types.is_large_list(kind):
-        return (pyarrow.list_ if types.is_list(kind) else pyarrow.large_list)(inside(kind.value_field))
+        return (pyarrow.list_ if types.is_list(kind) else pyarrow.large_list)(
+            inside(kind.value_field)
+        )
     if types.is_fixed_size_list(kind):
         return pyarrow.list_(inside(kind.value_field), kind.list_size)
     if types.is_dictionary(kind) and types.is_float32(kind.value_type):

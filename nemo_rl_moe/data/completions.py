@@ -1,26 +1,31 @@
 """From sampled tokens to the text that rewards see."""
 
-from collections.abc import Callable, Collection, Sequence
+import logging
+from collections.abc import Collection, Sequence
 
-from nemo_rl_moe.batch import Tokens
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.data.tokenizer import ChatTokenizer
+from nemo_rl_moe.types import Tokens
+
+logger = logging.getLogger(__name__)
 
 _KEY = "policy.tokenizer.keep_special_tokens"
 
 
 class CompletionDecoder:
     def __init__(
-        self, tokenizer: ChatTokenizer, settings: Recipe, stop_tokens: Collection[int], say: Callable[[str], None]
+        self, tokenizer: ChatTokenizer, settings: Recipe, stop_tokens: Collection[int]
     ) -> None:
-        hf, self.stop_tokens, self.say = tokenizer.hf, stop_tokens, say
+        hf, self.stop_tokens = tokenizer.hf, stop_tokens
         self.backend = hf.backend_tokenizer
         self.keeps_special_tokens = settings["policy"]["tokenizer"]["keep_special_tokens"]
         delimiter = settings["env"]["math"]["reasoning_delimiter"] or ""
         added = self.backend.get_added_tokens_decoder()
         # Were the delimiter's own tokens removed, every completion would score 0.
         self.removed = {
-            at: token.content for at, token in added.items() if token.special and token.content not in delimiter
+            at: token.content
+            for at, token in added.items()
+            if token.special and token.content not in delimiter
         }
         # These are no part of any format. Once one of the others has been reported, it is emptied.
         self.worth_a_warning = self.removed.keys() - {
@@ -40,8 +45,8 @@ class CompletionDecoder:
             return before_the_stop
         if lost := self.worth_a_warning.intersection(before_the_stop):
             self.worth_a_warning = set()
-            self.say(
-                f"warning: the model sampled {', '.join(self.removed[token] for token in sorted(lost))}, and rewards "
+            logger.warning(
+                f"the model sampled {', '.join(self.removed[token] for token in sorted(lost))}, and rewards "
                 f"do not see special tokens. If one looks for them, set {_KEY}=true."
             )
         return [token for token in tokens if token not in self.removed]

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import logging
 import pickle
 import tempfile
 import zlib
@@ -19,6 +20,8 @@ from nemo_rl_moe.data.json_rows import json_rows, looks_like_json
 from nemo_rl_moe.data.rows import MAX_ROW, Numbered, Row, TextFile
 from nemo_rl_moe.data.table_rows import table_rows
 from nemo_rl_moe.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 _BLOCK_ROWS = 64
 _STRAY_BYTES = "nemo-rl-moe-cp1252"
@@ -42,7 +45,6 @@ class FileRows:
         paths: Sequence[Path],
         columns: Sequence[str],
         check: Callable[[Row, str], object],
-        warn: Callable[[str], None],
     ) -> None:
         """`columns` identify a table's header. `check` gets every row and its place, and may raise."""
         self.paths, self.count, self.offsets = paths, 0, array("q")
@@ -50,26 +52,32 @@ class FileRows:
         self.name = display_name(paths[0])  # of the file that is being read
         try:
             self.copy = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the rows do)
-            rows = self._checked_rows(columns, check, warn)
+            rows = self._checked_rows(columns, check)
             while block := list(islice(rows, _BLOCK_ROWS)):
                 self.offsets.append(self.copy.tell())
                 pickle.dump(block, self.copy)
                 self.count += len(block)
             self.copy.flush()
         except UnicodeError:
-            raise InputError(f"{self.name} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8.") from None
+            raise InputError(
+                f"{self.name} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8."
+            ) from None
         except MemoryError:
-            raise InputError(f"{self.name} has rows too large for memory; the limit is {MAX_ROW >> 20} MiB.") from None
+            raise InputError(
+                f"{self.name} has rows too large for memory; the limit is {MAX_ROW >> 20} MiB."
+            ) from None
         except (OSError, EOFError, zlib.error) as error:
             where = f"read, or copied into {tempfile.gettempdir()}"
-            raise InputError(f"{self.name} cannot be {where}: {getattr(error, 'strerror', None) or error}.") from None
+            raise InputError(
+                f"{self.name} cannot be {where}: {getattr(error, 'strerror', None) or error}."
+            ) from None
 
     def _checked_rows(
-        self, columns: Sequence[str], check: Callable[[Row, str], object], warn: Callable[[str], None]
+        self, columns: Sequence[str], check: Callable[[Row, str], object]
     ) -> Iterator[tuple[Row, str]]:
         for path in self.paths:
             self.name = name = display_name(path)
-            for number, row in _read(path, name, columns, warn):
+            for number, row in _read(path, name, columns):
                 place = f"{name}:{number}" if isinstance(number, int) else f"{name}, {number}"
                 if not _NESTED.isdisjoint(map(type, row.values())) and is_too_deep(row):
                     raise InputError(f"{place}: this row {TOO_DEEP}. Write that value as a text.")
@@ -86,7 +94,7 @@ class FileRows:
         return self.latest[1][index % _BLOCK_ROWS]
 
 
-def _read(path: Path, name: str, columns: Sequence[str], warn: Callable[[str], None]) -> Iterator[Numbered]:
+def _read(path: Path, name: str, columns: Sequence[str]) -> Iterator[Numbered]:
     """What a file holds decides its format, not its name."""
     with _unzipped(path) as file:
         head = file.read(1 << 16)
@@ -99,12 +107,20 @@ def _read(path: Path, name: str, columns: Sequence[str], warn: Callable[[str], N
     encoding = wide_or_marked_encoding(head) or "utf-8"
     if encoding.startswith("utf-8") and b"\0" in head:
         line = head.count(b"\n", 0, head.index(b"\0")) + 1
-        raise InputError(f"{name}:{line} has a NUL byte, so it is not text. Remove it, or save the rows as CSV.")
+        raise InputError(
+            f"{name}:{line} has a NUL byte, so it is not text. Remove it, or save the rows as CSV."
+        )
     if encoding.startswith("utf-8") and (stray := _first_line_not_utf8(path)):
-        warn(f"{name}:{stray} is not UTF-8, so it is read as Windows-1252. Check it with `nemo-rl-moe data`.")
+        logger.warning(
+            f"{name}:{stray} is not UTF-8, so it is read as Windows-1252. Check it with `nemo-rl-moe data`."
+        )
     errors = _STRAY_BYTES if encoding.startswith("utf-8") else "strict"
-    text = TextFile(name, lambda: io.TextIOWrapper(_unzipped(path), encoding, errors), warn)
-    return json_rows(text, columns) if looks_like_json(head.decode(encoding, "ignore")) else table_rows(text, columns)
+    text = TextFile(name, lambda: io.TextIOWrapper(_unzipped(path), encoding, errors))
+    return (
+        json_rows(text, columns)
+        if looks_like_json(head.decode(encoding, "ignore"))
+        else table_rows(text, columns)
+    )
 
 
 def _unzipped(path: Path) -> Any:

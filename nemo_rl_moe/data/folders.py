@@ -1,15 +1,17 @@
 """Which files of a folder hold a source's rows. The `datasets` library knows how splits and subsets are laid out."""
 
+import logging
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 from nemo_rl_moe.config.catalog import display_name
 from nemo_rl_moe.config.datasets import DATASETS, Source
 from nemo_rl_moe.errors import InputError, first_line
 
+logger = logging.getLogger(__name__)
 
-def files_in(folder: Path, source: Source, warn: Callable[[str], None]) -> list[Path]:
+
+def files_in(folder: Path, source: Source) -> list[Path]:
     """Raises InputError with a clause."""
     dataset, stated = DATASETS[source.name], source.config.get("split")
     try:
@@ -23,12 +25,24 @@ def files_in(folder: Path, source: Source, warn: Callable[[str], None]) -> list[
     else:
         split = ""  # a guess could validate on the training rows
     if split not in splits:
-        raise InputError(f"has the splits {', '.join(splits)}. Set {source.path}.split to one of them.")
+        raise InputError(
+            f"has the splits {', '.join(splits)}. Set {source.path}.split to one of them."
+        )
 
     files, known = splits[split], {path for each in splits.values() for path in each}
-    beside = sorted(path for parent in {file.parent for file in files} for path in parent.glob(f"*{files[0].suffix}"))
-    if left_out := [path for path in beside if path not in known and not path.name.startswith(("cache-", ".", "_"))]:
-        warn(f"{display_name(left_out[0])} is in no split of its folder, and is not read. A glob reads every file.")
+    beside = sorted(
+        path
+        for parent in {file.parent for file in files}
+        for path in parent.glob(f"*{files[0].suffix}")
+    )
+    if left_out := [
+        path
+        for path in beside
+        if path not in known and not path.name.startswith(("cache-", ".", "_"))
+    ]:
+        logger.warning(
+            f"{display_name(left_out[0])} is in no split of its folder, and is not read. A glob reads every file."
+        )
     return files
 
 
@@ -39,7 +53,10 @@ def _splits(folder: Path, subset: str | None) -> dict[str, list[Path]]:
     if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():
         saved = datasets.load_from_disk(str(folder), keep_in_memory=False)
         parts = saved if isinstance(saved, dict) else {"": saved}
-        return {str(name): [Path(file["filename"]) for file in part.cache_files] for name, part in parts.items()}
+        return {
+            str(name): [Path(file["filename"]) for file in part.cache_files]
+            for name, part in parts.items()
+        }
     with tempfile.TemporaryDirectory() as cache:
         builder = datasets.load_dataset_builder(str(folder.absolute()), subset, cache_dir=cache)
     return {str(name): list(map(Path, files)) for name, files in builder.config.data_files.items()}

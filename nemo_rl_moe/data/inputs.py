@@ -15,12 +15,16 @@ from nemo_rl_moe.data.prompts import Data
 from nemo_rl_moe.data.sources import Examples
 from nemo_rl_moe.data.tokenizer import ChatTokenizer
 
-Inputs = dict[str, dict[str, str]]  # by role, such as train.0.rows: a `name` for messages, and a `sha256`
+Inputs = dict[
+    str, dict[str, str]
+]  # by role, such as train.0.rows: a `name` for messages, and a `sha256`
 
 
 def inputs_of(data: Data, tokenizer: ChatTokenizer) -> Inputs:
     """They go by content, so a file that has only moved is the same input."""
-    inputs = {"tokenizer": {"name": "the tokenizer or its chat template", "sha256": tokenizer.digest()}}
+    inputs = {
+        "tokenizer": {"name": "the tokenizer or its chat template", "sha256": tokenizer.digest()}
+    }
     for role, listed in (("train", data.train), ("validation", data.validation)):
         for index, examples in enumerate(listed):
             for part, name, content in _parts(data.recipe, examples):
@@ -35,7 +39,9 @@ def changed_inputs(then: Inputs, now: Inputs) -> dict[str, str]:
     for role in then | now:
         old, new = then.get(role), now.get(role)
         if not (old and new):
-            changes[role] = f"{then[role]['name']} is gone" if old else f"{now[role]['name']} is new"
+            changes[role] = (
+                f"{then[role]['name']} is gone" if old else f"{now[role]['name']} is new"
+            )
         elif old["sha256"] != new["sha256"]:
             how = "has changed" if old["name"] == new["name"] else f"is now {new['name']}"
             changes[role] = f"{old['name']} {how}"
@@ -62,14 +68,22 @@ def _parts(recipe: LoadedRecipe, examples: Examples) -> Iterator[tuple[str, str,
         if text is not None:
             yield name, shown(source.key(name)), text
     for index, reward in enumerate(examples.rewards):
-        yield f"reward.{index}", f"the reward {shown(reward.key) or reward.function}", _of_reward(recipe, reward)
+        yield (
+            f"reward.{index}",
+            f"the reward {shown(reward.key) or reward.function}",
+            _of_reward(recipe, reward),
+        )
 
 
 def _of_reward(recipe: LoadedRecipe, reward: Reward) -> list[Any]:
     """Of the user's own, its file counts, but not what that imports."""
     if reward.is_own:
         file = reward.file or _file_of_module(reward.module)
-        code = hashlib.sha256(file.read_bytes()).hexdigest() if file and file.is_file() else reward.module
+        code = (
+            hashlib.sha256(file.read_bytes()).hexdigest()
+            if file and file.is_file()
+            else reward.module
+        )
         return [reward.weight, reward.function.rpartition(":")[2], code]
     verifier = recipe.settings["env"]["math"]
     kind = verifier["math_verify_impl"] if reward.function == MATH else reward.function

@@ -25,7 +25,11 @@ def looks_like_json(head: str) -> bool:
 def json_rows(file: TextFile, columns: Sequence[str]) -> Iterator[Numbered]:
     objects = _objects(file)
     for line, first, size in objects:
-        inner = None if holds(first, columns[0]) and not _is_by_column(first) else _rows_inside(first, columns)
+        inner = (
+            None
+            if holds(first, columns[0]) and not _is_by_column(first)
+            else _rows_inside(first, columns)
+        )
         if inner is None or (second := next(objects, None)):
             if size > MAX_ROW:
                 raise InputError(f"{file.name}:{line}: {TOO_LARGE}")
@@ -41,7 +45,11 @@ def _objects(file: TextFile) -> Iterator[tuple[int, Row, int]]:
     with file.open() as stream:
         while True:
             start = _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
-            line, counted, mark = line + text.count("\n", counted, start), start, text[start : start + 1]
+            line, counted, mark = (
+                line + text.count("\n", counted, start),
+                start,
+                text[start : start + 1],
+            )
             if mark == ("]" if in_array else "["):
                 in_array, at, limit = not in_array, start + 1, MAX_ROW
                 continue
@@ -53,12 +61,16 @@ def _objects(file: TextFile) -> Iterator[tuple[int, Row, int]]:
                 )
                 if not cut_short or ended:
                     if mark or in_array:
-                        raise InputError(f"{file.name}:{line}: {_fault(error, text, start, line)}") from None
+                        raise InputError(
+                            f"{file.name}:{line}: {_fault(error, text, start, line)}"
+                        ) from None
                     return
             else:
                 if not isinstance(value, dict):
                     example = '{"input": ..., "output": ...}'
-                    raise InputError(f"{file.name}:{line}: this row is not an object such as {example}.")
+                    raise InputError(
+                        f"{file.name}:{line}: this row is not an object such as {example}."
+                    )
                 if end - start > limit:
                     raise InputError(f"{file.name}:{line}: {_past(limit)}")
                 at, limit = end, MAX_ROW
@@ -94,20 +106,38 @@ def _fault(error: Exception, text: str, start: int, line: int) -> str:
 def _is_by_column(document: Row) -> bool:
     """Every value is a list, or an object keyed by row numbers, and all are as long."""
     values = list(document.values())
-    numbered = all(isinstance(v, list) or (isinstance(v, dict) and all(map(str.isdigit, v))) for v in values)
-    is_chat = any(isinstance(v, list) and v and isinstance(v[0], dict) and "role" in v[0] for v in values)
+    numbered = all(
+        isinstance(v, list) or (isinstance(v, dict) and all(map(str.isdigit, v))) for v in values
+    )
+    is_chat = any(
+        isinstance(v, list) and v and isinstance(v[0], dict) and "role" in v[0] for v in values
+    )
     return numbered and not is_chat and len(set(map(len, values))) == 1
 
 
 def _rows_inside(document: Row, columns: Sequence[str]) -> list[Row] | None:
     """Where a file's only object is not a row, but holds them."""
     if holds(document, columns[0]):
-        lists = {name: v if isinstance(v, list) else list(v.values()) for name, v in document.items()}
+        lists = {
+            name: v if isinstance(v, list) else list(v.values()) for name, v in document.items()
+        }
         return [dict(zip(lists, cells, strict=True)) for cells in zip(*lists.values(), strict=True)]
-    if isinstance(names := document.get("columns"), list) and isinstance(document.get("data"), list):
-        tidy = all(isinstance(cells, list) and len(cells) == len(names) for cells in document["data"])
-        return [dict(zip(map(str, names), cells, strict=True)) for cells in document["data"]] if tidy else None
+    if isinstance(names := document.get("columns"), list) and isinstance(
+        document.get("data"), list
+    ):
+        tidy = all(
+            isinstance(cells, list) and len(cells) == len(names) for cells in document["data"]
+        )
+        return (
+            [dict(zip(map(str, names), cells, strict=True)) for cells in document["data"]]
+            if tidy
+            else None
+        )
     candidates: list[Any] = [list(document.values()), *document.values()]
-    tables = [rows for rows in candidates if isinstance(rows, list) and rows and all(isinstance(r, dict) for r in rows)]
+    tables = [
+        rows
+        for rows in candidates
+        if isinstance(rows, list) and rows and all(isinstance(r, dict) for r in rows)
+    ]
     fitting = [rows for rows in tables if holds(rows[0], columns[0])] or tables
     return fitting[0] if len(fitting) == 1 else None

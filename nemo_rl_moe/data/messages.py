@@ -46,5 +46,7 @@ def _text_of_part(part: Any) -> str:
         return part
     kind = (part.get("type") or "text") if isinstance(part, dict) else type(part).__name__
     if kind not in ("text", "input_text", "output_text") or not isinstance(part.get("text"), str):
-        raise InputError(f"has a part of type {kind} without a text, and only text models are built")
+        raise InputError(
+            f"has a part of type {kind} without a text, and only text models are built"
+        )
     return part["text"]

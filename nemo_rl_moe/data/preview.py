@@ -1,6 +1,5 @@
 """What `data` shows: how many rows there are, how long their prompts are, and the first of them."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,10 +14,10 @@ _LISTED_DROPS = 10
 
 
 def preview(
-    recipe: LoadedRecipe, tokenizer: ChatTokenizer, samples: int, every_row: bool, warn: Callable[[str], None]
+    recipe: LoadedRecipe, tokenizer: ChatTokenizer, samples: int, every_row: bool
 ) -> dict[str, Any]:
     """Samples come in the order of the sources, which training shuffles."""
-    train, validation = open_prompts(recipe, tokenizer, warn)
+    train, validation = open_prompts(recipe, tokenizer)
     parts = [part._replace(rows=np.arange(len(part.examples))) for part in train.parts]
     whole = PromptStream(parts, tokenizer, train.longest, 1, None)
     return {
@@ -27,7 +26,12 @@ def preview(
         "train": _survey(train, every_row),
         "validation": _survey(validation, every_row),
         "samples": [
-            {"prompt": prompt.text, "answer": prompt.answer, "tokens": len(prompt.tokens), "place": prompt.place}
+            {
+                "prompt": prompt.text,
+                "answer": prompt.answer,
+                "tokens": len(prompt.tokens),
+                "place": prompt.place,
+            }
             for prompt in whole.draw(samples)
         ],
     }
@@ -50,7 +54,9 @@ def _survey(prompts: PromptStream, every_row: bool) -> dict[str, Any]:
     return {
         "rows": len(prompts),
         "measured": count,
-        "tokens": {name: round(np.percentile(lengths, share)) for name, share in marks.items()} if lengths else {},
+        "tokens": {name: round(np.percentile(lengths, share)) for name, share in marks.items()}
+        if lengths
+        else {},
         "too_long": sum(length > prompts.longest for length in lengths),
         "empty": count - len(lengths),
         "dropped": dropped[:_LISTED_DROPS],

@@ -1,20 +1,20 @@
 """The training and validation prompts of a run."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_rl_moe.batch import Prompt
 from nemo_rl_moe.config.datasets import sources, validation_labels
 from nemo_rl_moe.config.limits import MAX_REPEATED_ROWS
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.data.sources import Examples, UnusableRow
 from nemo_rl_moe.data.tokenizer import ChatTokenizer
 from nemo_rl_moe.errors import RecipeError
+from nemo_rl_moe.types import Prompt
 
 Rows = NDArray[np.int64]
 
@@ -37,9 +37,20 @@ class PromptStream:
     """Prompts in a seeded order, encoded as they are drawn. One that is too long is skipped and counted, never cut."""
 
     def __init__(
-        self, parts: Sequence[Selection], tokenizer: ChatTokenizer, longest: int, epochs: int, seed: int | None
+        self,
+        parts: Sequence[Selection],
+        tokenizer: ChatTokenizer,
+        longest: int,
+        epochs: int,
+        seed: int | None,
     ) -> None:
-        self.parts, self.tokenizer, self.longest, self.epochs, self.seed = parts, tokenizer, longest, epochs, seed
+        self.parts, self.tokenizer, self.longest, self.epochs, self.seed = (
+            parts,
+            tokenizer,
+            longest,
+            epochs,
+            seed,
+        )
         self.ends = np.cumsum([0, *(len(part.rows) for part in parts)])
         self.position = Position()
         self._order: tuple[int, NDArray[np.int64]] | None = None
@@ -80,7 +91,9 @@ class PromptStream:
 
     def draw_evenly(self, count: int) -> list[Prompt]:
         """The first prompts of each source, as many of each as of any other that has enough."""
-        streams = [PromptStream([part], self.tokenizer, self.longest, 1, None) for part in self.parts]
+        streams = [
+            PromptStream([part], self.tokenizer, self.longest, 1, None) for part in self.parts
+        ]
         drawn: list[list[Prompt]] = [[] for _ in streams]
         turns = deque(range(len(streams)))
         while count and turns:
@@ -97,7 +110,11 @@ class PromptStream:
     def _epoch_order(self) -> NDArray[np.int64]:
         epoch = self.position.epoch
         if self._order is None or self._order[0] != epoch:
-            shuffled = None if self.seed is None else np.random.default_rng([self.seed, epoch]).permutation(len(self))
+            shuffled = (
+                None
+                if self.seed is None
+                else np.random.default_rng([self.seed, epoch]).permutation(len(self))
+            )
             self._order = epoch, np.arange(len(self)) if shuffled is None else shuffled
         return self._order[1]
 
@@ -107,7 +124,14 @@ class PromptStream:
         example = examples[int(rows[index - self.ends[part]])]
         text, tokens = self.tokenizer.encode(example)
         return Prompt(
-            tokens, text, example.answer, example.rewards, example.place, example.question, example.row, label
+            tokens,
+            text,
+            example.answer,
+            example.rewards,
+            example.place,
+            example.question,
+            example.row,
+            label,
         )
 
 
@@ -122,15 +146,22 @@ class Data:
     by_prompt: bool = False  # whether those follow an earlier run's prompts, rather than the seed
 
     @classmethod
-    def open(cls, recipe: LoadedRecipe, warn: Callable[[str], None]) -> "Data":
-        train = [Examples(source, warn) for source in sources(recipe, "train")]
-        validation = [Examples(source, warn) for source in sources(recipe, "validation")]
+    def open(cls, recipe: LoadedRecipe) -> "Data":
+        train = [Examples(source) for source in sources(recipe, "train")]
+        validation = [Examples(source) for source in sources(recipe, "validation")]
         for examples in train + validation:
             repeat, key = examples.source.config.get("repeat") or 1, examples.source.key("repeat")
             if repeat > 1 and repeat * len(examples) > MAX_REPEATED_ROWS:
                 message = f"{key} = {repeat:,} x {len(examples):,} rows is past the limit of {MAX_REPEATED_ROWS:,}."
-                raise RecipeError([recipe.finding("error", key, f"{message} Raise grpo.max_num_epochs instead.")])
-        return cls(recipe, train, validation, [_drawn(examples, recipe.settings["grpo"]["seed"]) for examples in train])
+                raise RecipeError(
+                    [recipe.finding("error", key, f"{message} Raise grpo.max_num_epochs instead.")]
+                )
+        return cls(
+            recipe,
+            train,
+            validation,
+            [_drawn(examples, recipe.settings["grpo"]["seed"]) for examples in train],
+        )
 
     @property
     def holds_rows_out(self) -> bool:
@@ -140,7 +171,12 @@ class Data:
         """In the order of validation."""
         parts = zip(self.train, self.held_out, strict=True)
         return list(
-            dict.fromkeys(key for examples, rows in parts for row in rows if (key := examples.prompt_key(int(row))))
+            dict.fromkeys(
+                key
+                for examples, rows in parts
+                for row in rows
+                if (key := examples.prompt_key(int(row)))
+            )
         )
 
     def holding_out(self, keys: Sequence[str]) -> "Data":
@@ -150,7 +186,10 @@ class Data:
             own = [examples.prompt_key(row) for row in range(len(examples))]
             if order.keys().isdisjoint(own):
                 order |= {own[row]: len(order) + at for at, row in enumerate(drawn) if own[row]}
-            rows = sorted((row for row, key in enumerate(own) if key in order), key=lambda row: order[own[row]])
+            rows = sorted(
+                (row for row, key in enumerate(own) if key in order),
+                key=lambda row: order[own[row]],
+            )
             held_out.append(np.array(rows, np.int64))
         return replace(self, held_out=held_out, by_prompt=True)
 
@@ -159,14 +198,19 @@ class Data:
         settings, labels = self.recipe.settings, validation_labels(self.recipe)
 
         def selected(examples: Examples, rows: Rows, label: str = "") -> Selection:
-            return Selection(examples, np.tile(rows, examples.source.config.get("repeat") or 1), label)
+            return Selection(
+                examples, np.tile(rows, examples.source.config.get("repeat") or 1), label
+            )
 
         train, validation = [], []
         for examples, held_out in zip(self.train, self.held_out, strict=True):
             train.append(selected(examples, np.delete(np.arange(len(examples)), held_out)))
             if label := labels.get(examples.source.path):
                 validation.append(Selection(examples, held_out, label))
-        validation += [selected(each, np.arange(len(each)), labels[each.source.path]) for each in self.validation]
+        validation += [
+            selected(each, np.arange(len(each)), labels[each.source.path])
+            for each in self.validation
+        ]
         room = settings["policy"]["max_total_sequence_length"] - 1
         longest = min(settings["data"]["max_input_seq_length"] or room, room)
         shuffle = settings["grpo"]["seed"] if settings["data"]["shuffle"] else None
@@ -180,11 +224,13 @@ def _drawn(examples: Examples, seed: int) -> Rows:
     config, count = examples.source.config, len(examples)
     if not (share := config.get("split_validation_size")):
         return np.arange(0)
-    order = np.random.default_rng(seed if config.get("seed") is None else config["seed"]).permutation(count)
+    order = np.random.default_rng(
+        seed if config.get("seed") is None else config["seed"]
+    ).permutation(count)
     return order[: min(max(round(share * count), 1), count - 1)]
 
 
 def open_prompts(
-    recipe: LoadedRecipe, tokenizer: ChatTokenizer, warn: Callable[[str], None]
+    recipe: LoadedRecipe, tokenizer: ChatTokenizer
 ) -> tuple[PromptStream, PromptStream]:
-    return Data.open(recipe, warn).streams(tokenizer)
+    return Data.open(recipe).streams(tokenizer)

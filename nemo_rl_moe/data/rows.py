@@ -12,7 +12,9 @@ MAX_ROW = 64 << 20  # characters, or bytes in a binary format
 TOO_LARGE = f"this row is past the limit of {MAX_ROW >> 20} MiB. Shorten or remove it."
 
 Row = dict[str, Any]
-Numbered = tuple[int | str, Row]  # with its line, or with words that place it where a line would not
+Numbered = tuple[
+    int | str, Row
+]  # with its line, or with words that place it where a line would not
 
 
 class Typed(str):
@@ -25,7 +27,6 @@ class Typed(str):
 class TextFile:
     name: str
     open: Callable[[], IO[str]]  # with every line end made \n
-    warn: Callable[[str], None]
 
     def lines(self) -> Iterator[str]:
         with self.open() as stream:
@@ -47,7 +48,11 @@ def steps_of(key: str) -> list[str]:
 
 def matching(columns: Iterable[str], name: str) -> list[str]:
     columns = list(columns)
-    return [name] if name in columns else [column for column in columns if folded(column) == folded(name)]
+    return (
+        [name]
+        if name in columns
+        else [column for column in columns if folded(column) == folded(name)]
+    )
 
 
 def holds(columns: Iterable[str], key: str) -> bool:

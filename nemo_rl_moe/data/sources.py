@@ -4,9 +4,10 @@ import ast
 import contextlib
 import hashlib
 import json
+import logging
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import dropwhile
@@ -24,6 +25,8 @@ from nemo_rl_moe.data.messages import Message, as_messages
 from nemo_rl_moe.data.rows import Row, matching, steps_of, with_numbers
 from nemo_rl_moe.errors import InputError, RecipeError, did_you_mean, first_line
 from nemo_rl_moe.models.source import hub_failure
+
+logger = logging.getLogger(__name__)
 
 MAX_PROMPT = 8 << 20  # characters: about two million tokens
 
@@ -66,7 +69,7 @@ class _Named:
 class Examples:
     """A file's rows are all checked at once, so that a bad one cannot end a run later."""
 
-    def __init__(self, source: Source, warn: Callable[[str], None]) -> None:
+    def __init__(self, source: Source) -> None:
         self.source, self.dataset, self.rewards = source, DATASETS[source.name], rewards_of(source)
         self.input_key = source.config.get("input_key") or self.dataset.input_key
         self.output_key = source.config.get("output_key") or self.dataset.output_key
@@ -75,8 +78,8 @@ class Examples:
         if self.template is not None and "{}" not in re.findall(r"\{\{|\}\}|\{\}", self.template):
             raise self._refuse("prompt_file", "has no {} where the prompt should go.")
         self.spellings: dict[str, str] = {}  # how the latest row spelled a column's name
-        self.warn, self.warned_of_answers = warn, False
-        self.rows = self._rows(warn)
+        self.warned_of_answers = False
+        self.rows = self._rows()
         if not len(self.rows):
             raise self._refuse("data_path", "has no rows.")
         with contextlib.suppress(UnusableRow):
@@ -84,10 +87,20 @@ class Examples:
 
     def _refuse(self, name: str, text: str) -> RecipeError:
         key = self.source.key(name)
-        return RecipeError([self.source.recipe.finding("error", key, f"{key} = {self.source.config.get(name)} {text}")])
+        return RecipeError(
+            [
+                self.source.recipe.finding(
+                    "error", key, f"{key} = {self.source.config.get(name)} {text}"
+                )
+            ]
+        )
 
     def _text(self, name: str) -> str | None:
-        path = self.source.recipe.find_file(self.source.key(name)) if self.source.config.get(name) else None
+        path = (
+            self.source.recipe.find_file(self.source.key(name))
+            if self.source.config.get(name)
+            else None
+        )
         try:
             if path and path.stat().st_size > MAX_PROMPT:
                 raise self._refuse(name, f"is past the limit of {MAX_PROMPT >> 20} MiB.")
@@ -95,24 +108,34 @@ class Examples:
         except (OSError, UnicodeError) as error:
             raise self._refuse(name, f"cannot be read as text ({error}).") from None
 
-    def _rows(self, warn: Callable[[str], None]) -> FileRows | _Named:
+    def _rows(self) -> FileRows | _Named:
         config = self.source.config
         if self.source.name in DRILLS:
             return _Named(DRILLS[self.source.name](), self.source.name)
         if paths := self.source.local_paths():
             try:
-                paths = files_in(paths[0], self.source, warn) if paths[0].is_dir() else paths
+                paths = files_in(paths[0], self.source) if paths[0].is_dir() else paths
             except InputError as error:
                 raise self._refuse("data_path", str(error)) from None
-            return FileRows(paths, (self.input_key, self.output_key), self._parts, warn)
+            return FileRows(paths, (self.input_key, self.output_key), self._parts)
         import datasets
 
         name = config.get("data_path") or self.dataset.hub_name
-        subset, split = config.get("subset") or self.dataset.subset, config.get("split") or self.dataset.split
+        subset, split = (
+            config.get("subset") or self.dataset.subset,
+            config.get("split") or self.dataset.split,
+        )
         try:
-            return _Named(datasets.load_dataset(name, subset, split=split).with_format("arrow"), f"{name} ({split})")
+            return _Named(
+                datasets.load_dataset(name, subset, split=split).with_format("arrow"),
+                f"{name} ({split})",
+            )
         except Exception as error:  # the library raises many kinds
-            reason = first_line(error) if isinstance(error, ValueError | FileNotFoundError) else hub_failure(error)
+            reason = (
+                first_line(error)
+                if isinstance(error, ValueError | FileNotFoundError)
+                else hub_failure(error)
+            )
             advice = f"To use a local copy, set {self.source.path}.data_path to its file."
             key = "data_path" if config.get("data_path") else "dataset_name"
             raise self._refuse(key, f"cannot be fetched as {name}: {reason}\n  {advice}") from None
@@ -123,14 +146,19 @@ class Examples:
     def __getitem__(self, index: int) -> Example:
         row, place = self.rows[index]
         prompt, answer = self._parts(row, place)
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        messages = (
+            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        )
         asking = max(
-            (at for at, message in enumerate(messages) if message["role"] == "user"), default=len(messages) - 1
+            (at for at, message in enumerate(messages) if message["role"] == "user"),
+            default=len(messages) - 1,
         )
         question = messages[asking]["content"]
         if self.template is not None:
             # As str.format would, except that other braces, such as LaTeX's, need no doubling.
-            text = re.sub(r"\{\{|\}\}|\{\}", lambda m: question if m[0] == "{}" else m[0][0], self.template)
+            text = re.sub(
+                r"\{\{|\}\}|\{\}", lambda m: question if m[0] == "{}" else m[0][0], self.template
+            )
             messages[asking] = {**messages[asking], "content": text}
         if self.system and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self.system})
@@ -153,7 +181,9 @@ class Examples:
         if isinstance(self.rows, FileRows):
             parts = list(map(digest, self.rows.paths))
         else:
-            fetched = getattr(getattr(self.rows.rows, "info", None), "download_checksums", None) or ()
+            fetched = (
+                getattr(getattr(self.rows.rows, "info", None), "download_checksums", None) or ()
+            )
             parts = [self.rows.name, str(len(self.rows)), *sorted(fetched)]
         return hashlib.sha256("\n".join(parts).encode()).hexdigest()
 
@@ -165,31 +195,46 @@ class Examples:
             prompt = self._prompt(self._column(row, self.input_key, "input_key", place), place)
         if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
             prompt, last_turn = self._without_answer(prompt, place)
-        if (len(prompt) if isinstance(prompt, str) else sum(len(each["content"]) for each in prompt)) > MAX_PROMPT:
-            raise UnusableRow(f"{place}: this prompt is past the limit of {MAX_PROMPT:,} characters. Remove the row.")
+        if (
+            len(prompt) if isinstance(prompt, str) else sum(len(each["content"]) for each in prompt)
+        ) > MAX_PROMPT:
+            raise UnusableRow(
+                f"{place}: this prompt is past the limit of {MAX_PROMPT:,} characters. Remove the row."
+            )
         if type(answer) is not str or not answer.strip():
             try:
-                answer = self._answer(self._column(row, self.output_key, "output_key", place), place)
+                answer = self._answer(
+                    self._column(row, self.output_key, "output_key", place), place
+                )
             except InputError as error:
-                if self.needs_answer and not (last_turn.strip() and isinstance(error, NoColumn | UnusableRow)):
+                if self.needs_answer and not (
+                    last_turn.strip() and isinstance(error, NoColumn | UnusableRow)
+                ):
                     raise
                 answer = last_turn
         return prompt, answer
 
     def _without_answer(self, chat: list[Message], place: str) -> tuple[list[Message], str]:
         """Of a chat that ends with the assistant: the prompt, and the turn that left it."""
-        stated, key = self.source.config.get("last_assistant_turn"), f"{self.source.path}.last_assistant_turn"
+        stated, key = (
+            self.source.config.get("last_assistant_turn"),
+            f"{self.source.path}.last_assistant_turn",
+        )
         if stated == "prefill" and chat[-1]["content"].strip():
             return chat, ""
         if stated is None and not self.warned_of_answers:
             self.warned_of_answers = True
-            self.warn(
+            logger.warning(
                 f"{place}: this chat ends with the assistant's turn. That leaves the prompt, and is the answer where "
                 f"the row has no {self.output_key}. Set {key}=answer to confirm, or prefill to continue the turn."
             )
-        prompt = list(dropwhile(lambda message: message["role"] == "assistant", reversed(chat)))[::-1]
+        prompt = list(dropwhile(lambda message: message["role"] == "assistant", reversed(chat)))[
+            ::-1
+        ]
         if not prompt:
-            raise UnusableRow(f"{place}: this chat has only the assistant's turns. Add the prompt, or remove the row.")
+            raise UnusableRow(
+                f"{place}: this chat has only the assistant's turns. Add the prompt, or remove the row."
+            )
         return prompt, chat[-1]["content"]
 
     def _column(self, row: Row, key: str, setting: str, place: str) -> Any:
@@ -223,8 +268,12 @@ class Examples:
 
     def _answer(self, value: Any, place: str) -> str:
         if isinstance(value, dict | list | bytes):
-            raise InputError(f"{place}: {self.output_key} must be a text or a number, not a {type(value).__name__}.")
-        if isinstance(value, float):  # from a binary format, where 72 in a column of fractions became 72.0
+            raise InputError(
+                f"{place}: {self.output_key} must be a text or a number, not a {type(value).__name__}."
+            )
+        if isinstance(
+            value, float
+        ):  # from a binary format, where 72 in a column of fractions became 72.0
             return f"{Decimal(f'{value:.15g}'):f}" if value % 1 else f"{value:.0f}"
         if isinstance(value, Decimal):
             return f"{value:f}"
@@ -232,9 +281,16 @@ class Examples:
 
     def _prompt(self, value: Any, place: str) -> str | list[Message]:
         written = value
-        if isinstance(value, str) and re.match(r"""\[\s*\{\s*["'](role|content|from|value|tool_calls)["']""", value):
-            for parse in (json.loads, ast.literal_eval):  # messages in a table's cell, as JSON or as pandas writes them
-                with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        if isinstance(value, str) and re.match(
+            r"""\[\s*\{\s*["'](role|content|from|value|tool_calls)["']""", value
+        ):
+            for parse in (
+                json.loads,
+                ast.literal_eval,
+            ):  # messages in a table's cell, as JSON or as pandas writes them
+                with contextlib.suppress(
+                    ValueError, SyntaxError, TypeError, RecursionError, MemoryError
+                ):
                     if isinstance(parsed := parse(value), list) and not is_too_deep(parsed):
                         value = parsed
                         break
@@ -243,6 +299,8 @@ class Examples:
         try:
             return as_messages(value)
         except InputError as error:
-            if isinstance(written, str) and not all(isinstance(each, dict) and "role" in each for each in value):
+            if isinstance(written, str) and not all(
+                isinstance(each, dict) and "role" in each for each in value
+            ):
                 return written  # JSON that is no chat
             raise InputError(f"{place}: {self.input_key} {error}.") from None

@@ -1,6 +1,7 @@
 """Rows from CSV and TSV. Every cell stays the text that was typed, without its outer spaces."""
 
 import csv
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -8,6 +9,8 @@ from typing import Any
 
 from nemo_rl_moe.data.rows import MAX_ROW, TOO_LARGE, Numbered, TextFile, folded, holds
 from nemo_rl_moe.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"
@@ -18,7 +21,11 @@ _LONGEST_HEADER = 1 << 20
 def table_rows(file: TextFile, columns: Sequence[str]) -> Iterator[Numbered]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
     skipped, delimiter, header = _header(file, columns)
-    width, named, commas = len(header), [(at, name) for at, name in enumerate(header) if name], delimiter == ";"
+    width, named, commas = (
+        len(header),
+        [(at, name) for at, name in enumerate(header) if name],
+        delimiter == ";",
+    )
     plain = delimiter in ("\t", _NO_DELIMITER) and _has_no_quoting(file, skipped, delimiter, width)
     reader, line, watches_quotes = _reader(file, skipped, delimiter, plain), skipped + 1, not plain
     try:
@@ -26,7 +33,7 @@ def table_rows(file: TextFile, columns: Sequence[str]) -> Iterator[Numbered]:
             cells, here, line = list(map(str.strip, raw)), line, skipped + reader.line_num + 1
             if watches_quotes and (line > here + 1 or len(raw) < width):
                 if merges := _merges_rows(raw, delimiter, width):
-                    file.warn(
+                    logger.warning(
                         f"{file.name}:{here}: the quotation mark here joins what follows, up to line {line - 1}, into "
                         'one cell. If it is part of the text, put its cell inside "..." and double it.'
                     )
@@ -34,19 +41,26 @@ def table_rows(file: TextFile, columns: Sequence[str]) -> Iterator[Numbered]:
                 watches_quotes = not merges and (line == here + 1 or delimiter == "\t")
             if len(cells) != width:
                 cells = _fitted(cells, width, f"{file.name}:{here}", delimiter)
-            if not any(cells) or (cells[0].lstrip("\ufeff") == header[0] and cells[1:] == header[1:]):
+            if not any(cells) or (
+                cells[0].lstrip("\ufeff") == header[0] and cells[1:] == header[1:]
+            ):
                 continue  # blank, or the header again where files were joined
-            row = {name: cells[at] if cells[at][:2] != '="' else _unguarded(cells[at]) for at, name in named}
+            row = {
+                name: cells[at] if cells[at][:2] != '="' else _unguarded(cells[at])
+                for at, name in named
+            }
             if commas and (odd := next((c for c in cells if re.fullmatch(r"-?\d+,\d+", c)), None)):
                 commas = False
-                file.warn(
+                logger.warning(
                     f"{file.name}:{here}: {odd} is kept as typed. If its comma is a decimal mark, save the file "
                     "with points: the rewards read a comma as a separator."
                 )
             yield here, row
     except csv.Error as error:
         if "field limit" in str(error):
-            raise InputError(f"{file.name}:{line}: {TOO_LARGE} A quotation mark may be unpaired.") from None
+            raise InputError(
+                f"{file.name}:{line}: {TOO_LARGE} A quotation mark may be unpaired."
+            ) from None
         raise InputError(
             f"{file.name}:{line}: this row's quotation marks do not pair up ({error}). Put a cell that holds "
             'one inside "...", and double each one within it.'
@@ -56,18 +70,27 @@ def table_rows(file: TextFile, columns: Sequence[str]) -> Iterator[Numbered]:
 def _reader(file: TextFile, skipped: int, delimiter: str, plain: bool = False) -> Any:
     quoting: Any = csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL
     lines = islice(file.lines(), skipped, None)
-    return csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+    return csv.reader(
+        lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True
+    )
 
 
 def _merges_rows(cells: list[str], delimiter: str, width: int) -> bool:
     """Whether each line of a record would be a whole row if its quotation marks were text."""
     lines = [line for line in delimiter.join(cells).split("\n") if line.strip()]
-    return (len(lines) > 1 or 0 < len(cells) < width) and {line.count(delimiter) for line in lines} == {width - 1}
+    return (len(lines) > 1 or 0 < len(cells) < width) and {
+        line.count(delimiter) for line in lines
+    } == {width - 1}
 
 
 def _has_no_quoting(file: TextFile, skipped: int, delimiter: str, width: int) -> bool:
     """In a TSV file that no spreadsheet wrote, quotation marks are text. They then fail to pair up, or merge rows."""
-    reader, line, first_merge, has_quoted_lines = _reader(file, skipped, delimiter), skipped + 1, None, False
+    reader, line, first_merge, has_quoted_lines = (
+        _reader(file, skipped, delimiter),
+        skipped + 1,
+        None,
+        False,
+    )
     try:
         for cells in reader:
             here, line = line, skipped + reader.line_num + 1
@@ -79,18 +102,25 @@ def _has_no_quoting(file: TextFile, skipped: int, delimiter: str, width: int) ->
         return True
     if first_merge is None or has_quoted_lines or width == 1:
         return False
-    file.warn(f"{file.name}:{first_merge}: quotation marks are read as text, as the one here would merge whole rows.")
+    logger.warning(
+        f"{file.name}:{first_merge}: quotation marks are read as text, as the one here would merge whole rows."
+    )
     return True
 
 
 def _header(file: TextFile, columns: Sequence[str]) -> tuple[int, str, list[str]]:
     """The line and delimiter that give the most of `columns`, or else the most cells: a title has neither."""
-    lines = [line[:_LONGEST_HEADER] for line in islice(file.lines(), _MOST_LINES_ABOVE_THE_HEADER)] or [""]
+    lines = [
+        line[:_LONGEST_HEADER] for line in islice(file.lines(), _MOST_LINES_ABOVE_THE_HEADER)
+    ] or [""]
     options = [
         (
             number,
             delimiter,
-            [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])],
+            [
+                cell.strip()
+                for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            ],
         )
         for number, line in enumerate(lines, 1)
         for delimiter in _DELIMITERS

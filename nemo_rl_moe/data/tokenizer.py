@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from nemo_rl_moe.batch import Tokens
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.text import decode
 from nemo_rl_moe.data.sources import Example
 from nemo_rl_moe.errors import InputError, RecipeError, first_line
 from nemo_rl_moe.models.source import RANDOM, generation_config
+from nemo_rl_moe.types import Tokens
 
 _TEMPLATE_KEY = "policy.tokenizer.chat_template"
 
@@ -48,7 +48,13 @@ class ChatTokenizer:
         if not stated.endswith(".jinja"):
             return stated
         if (path := recipe.find_file(_TEMPLATE_KEY)) is None:
-            raise RecipeError([recipe.finding("error", _TEMPLATE_KEY, f"{_TEMPLATE_KEY} = {stated} is not a file.")])
+            raise RecipeError(
+                [
+                    recipe.finding(
+                        "error", _TEMPLATE_KEY, f"{_TEMPLATE_KEY} = {stated} is not a file."
+                    )
+                ]
+            )
         return decode(path.read_bytes())
 
     def encode(self, example: Example) -> tuple[str, Tokens]:
@@ -66,7 +72,9 @@ class ChatTokenizer:
                     continue_final_message=prefilled,
                     **self.options,
                 )
-            plain = self.template is None and not (self.hf.bos_token and text.startswith(self.hf.bos_token))
+            plain = self.template is None and not (
+                self.hf.bos_token and text.startswith(self.hf.bos_token)
+            )
             tokens = self.hf.encode(text, add_special_tokens=plain, verbose=False)
         except Exception as error:  # a template can raise anything
             raise InputError(
@@ -85,7 +93,9 @@ class ChatTokenizer:
         """With the chat template that training used."""
         named = self.hf.chat_template  # a tokenizer may have others, such as one for tools
         self.hf.chat_template = (
-            named | {"default": self.template} if isinstance(named, dict) and self.template else self.template
+            named | {"default": self.template}
+            if isinstance(named, dict) and self.template
+            else self.template
         )
         try:
             self.hf.save_pretrained(folder)
@@ -94,8 +104,17 @@ class ChatTokenizer:
 
     def end_tokens(self, config: Mapping[str, Any], folder: Path | None) -> frozenset[int]:
         """Chat models often name a second one in generation_config.json."""
-        named = [self.hf.eos_token_id, config.get("eos_token_id"), generation_config(folder).get("eos_token_id")]
-        return frozenset(t for each in named for t in (each if isinstance(each, list) else [each]) if t is not None)
+        named = [
+            self.hf.eos_token_id,
+            config.get("eos_token_id"),
+            generation_config(folder).get("eos_token_id"),
+        ]
+        return frozenset(
+            t
+            for each in named
+            for t in (each if isinstance(each, list) else [each])
+            if t is not None
+        )
 
 
 def _load(recipe: LoadedRecipe, name: str, key: str) -> Any:
@@ -107,7 +126,9 @@ def _load(recipe: LoadedRecipe, name: str, key: str) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
         # Given only a config.json, Transformers returns a tokenizer that knows nothing but its special tokens.
-        if len(tokenizer) <= len(tokenizer.all_special_ids) or not hasattr(tokenizer, "backend_tokenizer"):
+        if len(tokenizer) <= len(tokenizer.all_special_ids) or not hasattr(
+            tokenizer, "backend_tokenizer"
+        ):
             raise ValueError("it has no tokenizer.json")
     except Exception as error:  # the library raises many kinds
         message = f"No tokenizer can be loaded from {name}: {first_line(error)}\n  Name one with policy.tokenizer.name."

@@ -10,16 +10,16 @@ from megatron.core import parallel_state, tensor_parallel
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nemo_rl_moe.algorithms.sampling import sample
-from nemo_rl_moe.backend.attention import Attend
-from nemo_rl_moe.backend.network import Network
-from nemo_rl_moe.backend.router import Routing
-from nemo_rl_moe.batch import Completion, Finished, Request, Routes, Sampling
 from nemo_rl_moe.inference.kv_cache import KVCache
 from nemo_rl_moe.inference.routes import RouteRecord
+from nemo_rl_moe.inference.sampler import sample
 from nemo_rl_moe.inference.scheduler import Scheduler
 from nemo_rl_moe.inference.sequence import Chunk, Prefix, Sequence
-from nemo_rl_moe.plan.capacity import Capacity, Demand, cache_bytes_per_token
+from nemo_rl_moe.mcore.attention import Attend
+from nemo_rl_moe.mcore.network import Network
+from nemo_rl_moe.mcore.router import Routing
+from nemo_rl_moe.spec.capacity import Capacity, Demand, cache_bytes_per_token
+from nemo_rl_moe.types import Episode, Finished, Request, Routes, Sampling
 
 
 class Generation:
@@ -29,7 +29,11 @@ class Generation:
     """
 
     def __init__(
-        self, network: Network, requests: list[Request], sampling: Sampling, tell: Callable[[Finished], None] | None
+        self,
+        network: Network,
+        requests: list[Request],
+        sampling: Sampling,
+        tell: Callable[[Finished], None] | None,
     ) -> None:
         self.network, self.spec, self.sampling, self.tell = network, network.spec, sampling, tell
         self.policy = self.spec.settings["policy"]
@@ -38,20 +42,30 @@ class Generation:
         self.groups = [self._sequences(number, request) for number, request in enumerate(requests)]
         self.cache = KVCache(self._capacity(requests), network.device)
         max_tokens = self.policy["generation"]["mcore_generation_config"]["max_tokens"]
-        self.scheduler = Scheduler((each for group in self.groups for each in group), self.cache.capacity, max_tokens)
+        self.scheduler = Scheduler(
+            (each for group in self.groups for each in group), self.cache.capacity, max_tokens
+        )
         self.record = RouteRecord(network)
 
     def _room(self, request: Request) -> int:
-        return min(self.spec.longest_completion, self.policy["max_total_sequence_length"] - len(request.prompt))
+        return min(
+            self.spec.longest_completion,
+            self.policy["max_total_sequence_length"] - len(request.prompt),
+        )
 
     def _capacity(self, requests: list[Request]) -> Capacity:
         if not requests:
             return Capacity(1)
         # The last token is never fed back.
-        demands = [Demand(1, len(each.prompt), len(each.samples), self._room(each) - 1) for each in requests]
+        demands = [
+            Demand(1, len(each.prompt), len(each.samples), self._room(each) - 1)
+            for each in requests
+        ]
         budget = int(self.policy["generation"]["mcore_generation_config"]["buffer_size_gb"] * 2**30)
         # By the largest stage, so that every stage comes to the same schedule.
-        return Capacity.within(budget // cache_bytes_per_token(self.spec.fields, self.spec.largest_stage), demands)
+        return Capacity.within(
+            budget // cache_bytes_per_token(self.spec.fields, self.spec.largest_stage), demands
+        )
 
     def _sequences(self, number: int, request: Request) -> list[Sequence]:
         prefix, replay = Prefix(number, request.prompt), self.policy["router_replay"]["enabled"]
@@ -61,20 +75,24 @@ class Generation:
                 index,
                 _uniforms((*request.stream, index), self._room(request)),
                 # Routes are large, so without replay one sample a group feeds the disagreement metric.
-                route_rows=[] if self.spec.fields["num_moe_experts"] and (replay or index == 0) else None,
+                route_rows=[]
+                if self.spec.fields.num_moe_experts and (replay or index == 0)
+                else None,
             )
             for index in request.samples
         ]
 
     @torch.no_grad()
-    def run(self) -> list[list[Completion]]:
+    def run(self) -> list[list[Episode]]:
         while True:
             chunks, running = self.scheduler.schedule(), self.scheduler.running
             length = self._agree(sum(len(chunk.rows) for chunk in chunks) or len(running))
             if length is None:
                 break
             self.cache.hold(self.scheduler.blocks.most_held)
-            if chunks or not running:  # a replica that is done runs padding while its experts serve the others
+            if (
+                chunks or not running
+            ):  # a replica that is done runs padding while its experts serve the others
                 self._prefill(chunks, length)
             else:
                 self._decode(running, length)
@@ -98,7 +116,9 @@ class Generation:
         groups, last_rows = [], []
         for chunk, end in zip(chunks, accumulate(len(chunk.rows) for chunk in chunks), strict=True):
             group = self.groups[chunk.prefix.number]
-            if group[0].tokens:  # computed again after a pre-emption, so its tokens and routes are known
+            if group[
+                0
+            ].tokens:  # computed again after a pre-emption, so its tokens and routes are known
                 continue
             groups.append(group)
             last_rows.append(end - 1)
@@ -110,9 +130,15 @@ class Generation:
 
     def _decode(self, sequences: list[Sequence], length: int) -> None:
         tokens = [sequence.tokens[-1] for sequence in sequences]
-        positions = [len(sequence.prefix.tokens) + len(sequence.tokens) - 1 for sequence in sequences]
+        positions = [
+            len(sequence.prefix.tokens) + len(sequence.tokens) - 1 for sequence in sequences
+        ]
         hidden, chosen = self._forward(tokens, positions, length, self.cache.decode(sequences))
-        kept = {row: each.route_rows for row, each in enumerate(sequences) if each.route_rows is not None}
+        kept = {
+            row: each.route_rows
+            for row, each in enumerate(sequences)
+            if each.route_rows is not None
+        }
         for place, rows in enumerate(kept.values(), self.record.keep(chosen, length, list(kept))):
             rows.append(place)
         self._extend([[sequence] for sequence in sequences], hidden, list(range(len(sequences))))
@@ -139,19 +165,28 @@ class Generation:
         network, width = self.network, max(map(len, groups))
         drawn = torch.empty(2, len(groups), width, dtype=torch.float64, device=network.device)
         if network.gpt.post_process:
-            uniforms = [[s.uniforms[len(s.tokens)] for s in row] + [0.0] * (width - len(row)) for row in groups]
+            uniforms = [
+                [s.uniforms[len(s.tokens)] for s in row] + [0.0] * (width - len(row))
+                for row in groups
+            ]
             logits = network.logits(network.all_tokens(hidden)[rows], self.sampling.temperature)
-            logits = tensor_parallel.gather_from_tensor_model_parallel_region(logits)[:, : self.spec.model.vocab_size]
+            logits = tensor_parallel.gather_from_tensor_model_parallel_region(logits)[
+                :, : self.spec.model.vocab_size
+            ]
             drawn[0], drawn[1] = sample(logits, drawn.new_tensor(uniforms), self.sampling)
         if len(self.stages) > 1:
             dist.broadcast(drawn, self.stages[-1], self.pp_group)
         if not drawn[1].isfinite().all():
-            raise FloatingPointError("the policy's logits are not finite: its weights are damaged, or it has diverged")
+            raise FloatingPointError(
+                "the policy's logits are not finite: its weights are damaged, or it has diverged"
+            )
         for row, tokens, logprobs in zip(groups, *drawn.tolist(), strict=True):
             for sequence, token, logprob in zip(row, tokens, logprobs, strict=False):
                 sequence.tokens.append(int(token))
                 sequence.logprobs.append(logprob)
-                sequence.stopped = sequence.tokens[-1] in self.spec.stop_tokens or self._says_stop(sequence.tokens)
+                sequence.stopped = sequence.tokens[-1] in self.spec.stop_tokens or self._says_stop(
+                    sequence.tokens
+                )
                 if self.tell and sequence.finished:
                     self.tell((sequence.prefix.number, sequence.sample, np.array(sequence.tokens)))
 
@@ -167,15 +202,20 @@ class Generation:
 
 def _uniforms(seed: tuple[int, ...], count: int) -> NDArray[np.float64]:
     # NumPy reads an array as it does the same numbers in a tuple, in a fraction of the time.
-    return np.random.default_rng(np.array(seed, np.uint32) if max(seed) < 2**32 else seed).random(count)
+    return np.random.default_rng(np.array(seed, np.uint32) if max(seed) < 2**32 else seed).random(
+        count
+    )
 
 
-def _completion(sequence: Sequence, routes: Routes | None) -> Completion:
+def _completion(sequence: Sequence, routes: Routes | None) -> Episode:
     own = (
         None
         if routes is None or sequence.route_rows is None
         else routes[[*sequence.prefix.route_rows, *sequence.route_rows]]
     )
-    return Completion(
-        np.array(sequence.tokens, np.int32), np.array(sequence.logprobs, np.float32), not sequence.stopped, own
+    return Episode(
+        np.array(sequence.tokens, np.int32),
+        np.array(sequence.logprobs, np.float32),
+        not sequence.stopped,
+        own,
     )

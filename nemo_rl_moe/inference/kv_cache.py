@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nemo_rl_moe import native
-from nemo_rl_moe.backend.attention import Attend
-from nemo_rl_moe.backend.spans import Span, SpanAttention
+from nemo_rl_moe.cpu import kernels
 from nemo_rl_moe.inference.paged_attention import NativePagedAttention, PagedAttention
 from nemo_rl_moe.inference.sequence import Chunk, Sequence
-from nemo_rl_moe.plan.capacity import Capacity
+from nemo_rl_moe.mcore.attention import Attend
+from nemo_rl_moe.mcore.spans import Span, SpanAttention
+from nemo_rl_moe.spec.capacity import Capacity
 
 
 class KVCache:
@@ -29,24 +29,41 @@ class KVCache:
         self.blocks = self.capacity.allocated(blocks)
         for stores in self.layers.values():
             for index in range(len(stores)):
-                stores[index] = F.pad(stores[index], (0, 0, 0, 0, 0, self.blocks - stores[index].shape[1]))
+                stores[index] = F.pad(
+                    stores[index], (0, 0, 0, 0, 0, self.blocks - stores[index].shape[1])
+                )
 
     def prefill(self, chunks: list[Chunk]) -> Attend:
         """Stores the chunks, which lie end to end, and attends over what each one follows. Other rows are padding."""
         if not chunks:
-            return lambda _layer, query, _key, value, _scale: query.new_zeros(*query.shape[:2], value.shape[2])
+            return lambda _layer, query, _key, value, _scale: query.new_zeros(
+                *query.shape[:2], value.shape[2]
+            )
         seen = [self._slots_seen_by(chunk) for chunk in chunks]
-        query_ends, key_ends = accumulate(len(chunk.rows) for chunk in chunks), accumulate(map(len, seen))
+        query_ends, key_ends = (
+            accumulate(len(chunk.rows) for chunk in chunks),
+            accumulate(map(len, seen)),
+        )
         spans = [
-            Span(range(query_end - len(chunk.rows), query_end), (range(key_end - len(slots), key_end),))
-            for chunk, slots, query_end, key_end in zip(chunks, seen, query_ends, key_ends, strict=True)
+            Span(
+                range(query_end - len(chunk.rows), query_end),
+                (range(key_end - len(slots), key_end),),
+            )
+            for chunk, slots, query_end, key_end in zip(
+                chunks, seen, query_ends, key_ends, strict=True
+            )
         ]
         attention = SpanAttention(spans, self.device, np.concatenate(seen))
-        own = np.concatenate([slots[-len(chunk.rows) :] for chunk, slots in zip(chunks, seen, strict=True)])
+        own = np.concatenate(
+            [slots[-len(chunk.rows) :] for chunk, slots in zip(chunks, seen, strict=True)]
+        )
         written = torch.as_tensor(own, device=self.device)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            keys, values = (store.flatten(1, 2).transpose(0, 1) for store in self._write(layer, written, key, value))
+            keys, values = (
+                store.flatten(1, 2).transpose(0, 1)
+                for store in self._write(layer, written, key, value)
+            )
             return _padded_like(attention(query, keys, values, scale), query)
 
         return attend
@@ -54,11 +71,13 @@ class KVCache:
     def decode(self, sequences: list[Sequence]) -> Attend:
         """Stores each sequence's newest token, and attends over its prompt and its own. Other rows are padding."""
         size = self.capacity.block_size
-        if native.serves(next(iter(self.layers.values()))[0]):
+        if kernels.serves(next(iter(self.layers.values()))[0]):
             in_one_call = NativePagedAttention(sequences)
             return lambda layer, *new: in_one_call(self.layers[layer], *new)
         attention = PagedAttention(sequences, size, self.device)
-        slots = [sequence.blocks[-1] * size + (len(sequence.tokens) - 1) % size for sequence in sequences]
+        slots = [
+            sequence.blocks[-1] * size + (len(sequence.tokens) - 1) % size for sequence in sequences
+        ]
         written = torch.tensor(slots, device=self.device)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
@@ -81,7 +100,9 @@ class KVCache:
         if layer not in self.layers:
             # Zeros, because an unused slot's value is still multiplied by its weight of 0.
             size = self.capacity.block_size
-            self.layers[layer] = [x.new_zeros(x.shape[1], self.blocks, size, x.shape[2]) for x in (key, value)]
+            self.layers[layer] = [
+                x.new_zeros(x.shape[1], self.blocks, size, x.shape[2]) for x in (key, value)
+            ]
         for store, new in zip(self.layers[layer], (key, value), strict=True):
             store.flatten(1, 2).index_copy_(1, slots, new[: len(slots)].transpose(0, 1))
         return self.layers[layer]

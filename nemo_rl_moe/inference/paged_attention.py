@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nemo_rl_moe import native
+from nemo_rl_moe.cpu import kernels
 from nemo_rl_moe.inference.sequence import Prefix, Sequence
 
 _NOBODY = -1
@@ -21,15 +21,21 @@ class _Reads(NamedTuple):
 
     blocks: NDArray[np.int64]
     readers: NDArray[np.int64]  # [block, place]: a sequence's row, or _NOBODY
-    remaining: NDArray[np.int64]  # [block]: tokens from its start to the end of its prompt or sequence
+    remaining: NDArray[
+        np.int64
+    ]  # [block]: tokens from its start to the end of its prompt or sequence
 
     @classmethod
-    def of(cls, tables: list[list[int]], lengths: list[int], readers: list[list[int]], block_size: int) -> "_Reads":
+    def of(
+        cls, tables: list[list[int]], lengths: list[int], readers: list[list[int]], block_size: int
+    ) -> "_Reads":
         counts, places = np.array([len(table) for table in tables]), max(map(len, readers))
         within_table = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
         return cls(
             np.fromiter(chain.from_iterable(tables), np.int64),
-            np.repeat([rows + [_NOBODY] * (places - len(rows)) for rows in readers], counts, axis=0),
+            np.repeat(
+                [rows + [_NOBODY] * (places - len(rows)) for rows in readers], counts, axis=0
+            ),
             np.repeat(lengths, counts) - within_table * block_size,
         )
 
@@ -50,7 +56,12 @@ class PagedAttention:
             (sequences, [[row] for row in range(len(sequences))]),
         ]
         reads = [
-            _Reads.of([owner.blocks for owner in each], [len(owner.tokens) for owner in each], rows, block_size)
+            _Reads.of(
+                [owner.blocks for owner in each],
+                [len(owner.tokens) for owner in each],
+                rows,
+                block_size,
+            )
             for each, rows in owners
         ]
         reader = np.concatenate([each.readers.ravel() for each in reads])
@@ -59,8 +70,16 @@ class PagedAttention:
         starts = np.searchsorted(reader[by_reader], np.arange(len(sequences)))
 
         # In one copy, as the host waits for each.
-        arrays = [reader.clip(min=0), remaining, by_reader, starts, *(each.blocks for each in reads)]
-        tensors = torch.as_tensor(np.concatenate(arrays), device=device).split([len(array) for array in arrays])
+        arrays = [
+            reader.clip(min=0),
+            remaining,
+            by_reader,
+            starts,
+            *(each.blocks for each in reads),
+        ]
+        tensors = torch.as_tensor(np.concatenate(arrays), device=device).split(
+            [len(array) for array in arrays]
+        )
         self.reader, tokens_left, self.by_reader, self.starts, *self.blocks = tensors
         self.pairs = [each.readers.size for each in reads]
         is_unused = torch.arange(block_size, device=device) >= tokens_left[:, None, None]
@@ -69,12 +88,21 @@ class PagedAttention:
 
     def __call__(self, keys: Tensor, values: Tensor, query: Tensor, scale: float) -> Tensor:
         """keys and values [head, block, token, width]; query and the result [sequence, query head, width]."""
-        by_head = query.unflatten(1, (len(keys), -1)).transpose(0, 1)  # [head, sequence, repeat, width]
-        scores = torch.add(self.mask, self._times_blocks(by_head.index_select(1, self.reader), keys, True), alpha=scale)
+        by_head = query.unflatten(1, (len(keys), -1)).transpose(
+            0, 1
+        )  # [head, sequence, repeat, width]
+        scores = torch.add(
+            self.mask,
+            self._times_blocks(by_head.index_select(1, self.reader), keys, True),
+            alpha=scale,
+        )
         highest = self._by_sequence(scores.amax(dim=3), "max")
         weights = scores.sub_(highest.index_select(1, self.reader)[..., None]).exp_()
         totals = self._by_sequence(weights.sum(dim=3), "sum")
-        output = self._by_sequence(self._times_blocks(weights.to(query.dtype), values), "sum") / totals[..., None]
+        output = (
+            self._by_sequence(self._times_blocks(weights.to(query.dtype), values), "sum")
+            / totals[..., None]
+        )
         return output.transpose(0, 1).flatten(1, 2).to(query.dtype)
 
     def _times_blocks(self, left: Tensor, store: Tensor, transposed: bool = False) -> Tensor:
@@ -83,7 +111,8 @@ class PagedAttention:
         for part, blocks in zip(left.split(self.pairs, dim=1), self.blocks, strict=True):
             matrices = store.index_select(1, blocks).flatten(0, 1)
             product = _in_float32(
-                part.reshape(len(matrices), -1, part.shape[3]), matrices.mT if transposed else matrices
+                part.reshape(len(matrices), -1, part.shape[3]),
+                matrices.mT if transposed else matrices,
             )
             products.append(product.view(*part.shape[:3], -1))
         return torch.cat(products, dim=1)
@@ -93,9 +122,14 @@ class PagedAttention:
         heads, pairs, *rest = of_pairs.shape
         if self.bags is None:
             head = torch.arange(heads, device=of_pairs.device)[:, None]
-            self.bags = (self.by_reader + head * pairs).flatten(), (self.starts + head * len(self.by_reader)).flatten()
+            self.bags = (
+                (self.by_reader + head * pairs).flatten(),
+                (self.starts + head * len(self.by_reader)).flatten(),
+            )
         indices, offsets = self.bags
-        return F.embedding_bag(indices, of_pairs.view(heads * pairs, -1), offsets, mode=mode).view(heads, -1, *rest)
+        return F.embedding_bag(indices, of_pairs.view(heads * pairs, -1), offsets, mode=mode).view(
+            heads, -1, *rest
+        )
 
 
 def _in_float32(left: Tensor, right: Tensor) -> Tensor:
@@ -113,14 +147,31 @@ class NativePagedAttention:
         for sequence in sequences:
             readers += len(blocks), len(sequence.prefix.tokens), len(sequence.tokens)
             blocks += sequence.prefix.blocks + sequence.blocks
-        self.blocks, self.readers = torch.from_numpy(np.array(blocks)), torch.from_numpy(np.array(readers))
+        self.blocks, self.readers = (
+            torch.from_numpy(np.array(blocks)),
+            torch.from_numpy(np.array(readers)),
+        )
         self.count, self.longest = len(sequences), max(readers[1::3]) + max(readers[2::3])
 
-    def __call__(self, stores: list[Tensor], query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def __call__(
+        self, stores: list[Tensor], query: Tensor, key: Tensor, value: Tensor, scale: float
+    ) -> Tensor:
         keys, values = stores
         (heads, stored, block_size, key_width), value_width = keys.shape, values.shape[3]
-        result, new = query.new_zeros(*query.shape[:2], value_width), map(Tensor.contiguous, (query, key, value))
+        result, new = (
+            query.new_zeros(*query.shape[:2], value_width),
+            map(Tensor.contiguous, (query, key, value)),
+        )
         tensors = *new, keys, values, self.blocks, self.readers, query.new_full((), scale), result
-        sizes = self.count, heads, query.shape[1] // heads, key_width, value_width, stored, block_size, self.longest
-        native.call("attend", tensors, *sizes, torch.get_num_threads())
+        sizes = (
+            self.count,
+            heads,
+            query.shape[1] // heads,
+            key_width,
+            value_width,
+            stored,
+            block_size,
+            self.longest,
+        )
+        kernels.call("attend", tensors, *sizes, torch.get_num_threads())
         return result

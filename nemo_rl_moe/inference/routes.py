@@ -7,8 +7,8 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
-from nemo_rl_moe.backend.network import Network
-from nemo_rl_moe.batch import Routes
+from nemo_rl_moe.mcore.network import Network
+from nemo_rl_moe.types import Routes
 
 
 class RouteRecord:
@@ -24,10 +24,16 @@ class RouteRecord:
         config, first = self.network.config, self.count
         if rows:
             routes = torch.zeros(
-                length, config.num_layers, config.moe_router_topk, dtype=self.dtype, device=self.network.device
+                length,
+                config.num_layers,
+                config.moe_router_topk,
+                dtype=self.dtype,
+                device=self.network.device,
             )
             if chosen:
-                self.network.own_tokens(routes)[:, list(chosen)] = torch.stack(list(chosen.values()), 1).to(self.dtype)
+                self.network.own_tokens(routes)[:, list(chosen)] = torch.stack(
+                    list(chosen.values()), 1
+                ).to(self.dtype)
             self.parts.append(routes[list(rows)])
             self.count += len(rows)
         return first

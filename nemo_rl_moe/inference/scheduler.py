@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 from nemo_rl_moe.inference.sequence import Chunk, Prefix, Sequence
-from nemo_rl_moe.plan.capacity import Capacity
+from nemo_rl_moe.spec.capacity import Capacity
 
 
 class BlockManager:
@@ -64,7 +64,9 @@ class Scheduler:
                 yield Chunk(prefix, range(len(prefix.tokens)))
             if sequence.uncached:
                 start = len(sequence.tokens) - 1 - sequence.uncached
-                yield Chunk(prefix, range(start, start + min(sequence.uncached, self.max_tokens)), sequence)
+                yield Chunk(
+                    prefix, range(start, start + min(sequence.uncached, self.max_tokens)), sequence
+                )
 
     def _missing(self, sequence: Sequence) -> int:
         """Blocks that it lacks to decode. Its newest token, which a prefill may have yet to sample, needs a slot."""
@@ -113,7 +115,9 @@ class Scheduler:
             self.running.append(self.waiting.popleft())
 
     def _next_waiting(self) -> Sequence | None:
-        while self.waiting and self.waiting[0].finished:  # with the first token, which its prompt's prefill gave it
+        while (
+            self.waiting and self.waiting[0].finished
+        ):  # with the first token, which its prompt's prefill gave it
             self.waiting.popleft()
         return self.waiting[0] if self.waiting else None
 

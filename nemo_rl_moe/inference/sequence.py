@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_rl_moe.batch import Tokens
+from nemo_rl_moe.types import Tokens
 
 
 @dataclass(eq=False)
@@ -48,7 +48,11 @@ class Chunk:
 
     @property
     def tokens(self) -> list[int]:
-        return self.sequence.tokens[self.rows.start : self.rows.stop] if self.sequence else self.prefix.tokens.tolist()
+        return (
+            self.sequence.tokens[self.rows.start : self.rows.stop]
+            if self.sequence
+            else self.prefix.tokens.tolist()
+        )
 
     @property
     def positions(self) -> range:

@@ -40,7 +40,9 @@ class RunLog:
             kept = [line for line in lines if _step_of(line) < step] + [_line(last)] * bool(last)
             samples = self._lines(SAMPLES)
             kept_samples = [line for line in samples if last and _step_of(line) <= step]
-            is_the_users = any(not line.startswith(_HEADER.encode()) for line in self._lines(RECIPE)[:1])
+            is_the_users = any(
+                not line.startswith(_HEADER.encode()) for line in self._lines(RECIPE)[:1]
+            )
             drops = set(lines) - set(kept) or len(kept_samples) < len(samples)
             copies = self._copy_aside() if drops or is_the_users else None
             self._replace(METRICS, kept)
@@ -53,14 +55,20 @@ class RunLog:
         return copies
 
     def _lines(self, name: str) -> list[bytes]:
-        return path.read_bytes().splitlines(keepends=True) if (path := self.folder / name).exists() else []
+        return (
+            path.read_bytes().splitlines(keepends=True)
+            if (path := self.folder / name).exists()
+            else []
+        )
 
     def _replace(self, name: str, lines: Sequence[bytes]) -> None:
         (draft := self.folder / f"{name}.new").write_bytes(b"".join(lines))
         os.replace(draft, self.folder / name)
 
     def _copy_aside(self) -> Path:
-        copies = next(path for n in itertools.count(1) if not (path := self.folder / f"earlier-{n}").exists())
+        copies = next(
+            path for n in itertools.count(1) if not (path := self.folder / f"earlier-{n}").exists()
+        )
         copies.mkdir()
         for name in (METRICS, SAMPLES, LOAD, RECIPE):
             if (self.folder / name).exists():
@@ -87,14 +95,19 @@ class RunLog:
             raise RunError(f"{self.folder} cannot be written: {error.strerror}.") from None
 
     def keep_failure(self, details: str) -> Path:
-        with contextlib.suppress(OSError), (self.folder / FAILURE).open("a", encoding="utf-8") as file:
+        with (
+            contextlib.suppress(OSError),
+            (self.folder / FAILURE).open("a", encoding="utf-8") as file,
+        ):
             file.write(f"{details}\n\n")
         return self.folder / FAILURE
 
 
 def _line(metrics: Mapping[str, Any]) -> bytes:
     """JSON has no NaN or infinity, so those are written as null."""
-    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()}
+    finite = {
+        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()
+    }
     return json.dumps({**finite, "format_version": FORMAT_VERSION}).encode() + b"\n"
 
 

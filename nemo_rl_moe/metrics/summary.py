@@ -1,5 +1,6 @@
 """What scored groups come to: means, pass@k with an interval, and a few samples to read."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,7 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_rl_moe.batch import Group
+from nemo_rl_moe.types import Group
+
+logger = logging.getLogger(__name__)
 
 _Z = 1.959964  # 95%
 
@@ -31,14 +34,18 @@ class Estimate:
             return cls(mean, mean - margin, mean + margin)
         pull = _Z**2 / count
         centre, margin = mean + pull / 2, math.sqrt(pull * mean * (1 - mean) + pull**2 / 4)
-        return cls(mean, max((centre - margin) / (1 + pull), 0.0), min((centre + margin) / (1 + pull), 1.0))
+        return cls(
+            mean, max((centre - margin) / (1 + pull), 0.0), min((centre + margin) / (1 + pull), 1.0)
+        )
 
 
 def best_of(rewards: NDArray[np.float64], k: int) -> NDArray[np.float64]:
     """Each prompt's best reward among k of its n samples, averaged over every choice of k. For 0 or 1, pass@k."""
     count = rewards.shape[1]
     chances = [math.comb(below, k - 1) / math.comb(count, k) for below in range(count)]
-    return (np.sort(rewards, axis=1) @ np.array(chances)).clip(rewards.min(axis=1), rewards.max(axis=1))
+    return (np.sort(rewards, axis=1) @ np.array(chances)).clip(
+        rewards.min(axis=1), rewards.max(axis=1)
+    )
 
 
 def mean_parts(groups: Sequence[Group]) -> dict[str, float]:
@@ -47,7 +54,11 @@ def mean_parts(groups: Sequence[Group]) -> dict[str, float]:
     for parts in (parts for group in groups for parts in group.parts):
         for name, value in parts.items():
             values[name].append(value)
-    return {f"reward/{name}": float(np.mean(each)) for name, each in values.items()} if len(values) > 1 else {}
+    return (
+        {f"reward/{name}": float(np.mean(each)) for name, each in values.items()}
+        if len(values) > 1
+        else {}
+    )
 
 
 def by_source(groups: Sequence[Group]) -> dict[str, NDArray[np.float64]]:
@@ -59,13 +70,19 @@ def by_source(groups: Sequence[Group]) -> dict[str, NDArray[np.float64]]:
 
 
 def mean_length(groups: Sequence[Group]) -> float:
-    return float(np.mean([len(completion.tokens) for group in groups for completion in group.completions]))
+    return float(
+        np.mean([len(completion.tokens) for group in groups for completion in group.completions])
+    )
 
 
 def samples_of(groups: Sequence[Group], count: int) -> list[dict[str, Any]]:
     """The best and the worst completion of the groups whose rewards differ most."""
     telling = sorted(groups, key=lambda group: -np.ptp(group.rewards))[:count]
-    picks = [(g, int(at)) for g in telling for at in dict.fromkeys([g.rewards.argmax(), g.rewards.argmin()])]
+    picks = [
+        (g, int(at))
+        for g in telling
+        for at in dict.fromkeys([g.rewards.argmax(), g.rewards.argmin()])
+    ]
     return [
         {
             "prompt": group.prompt.text,
@@ -75,3 +92,8 @@ def samples_of(groups: Sequence[Group], count: int) -> list[dict[str, Any]]:
         }
         for group, index in picks[:count]
     ]
+
+
+def log_samples(groups: Sequence[Group]) -> None:
+    for group in groups:
+        logger.info(f"--- {group.prompt.text}{group.texts[0]}\n--- reward {group.rewards[0]:.3g}")

@@ -2,38 +2,50 @@
 
 from collections.abc import Mapping, Sequence
 
-from nemo_rl_moe.batch import Group, Work
-from nemo_rl_moe.plan.capacity import head_widths
-from nemo_rl_moe.plan.fit.case import Case
-from nemo_rl_moe.plan.fit.hardware import GIB, identify
-from nemo_rl_moe.plan.fit.parameters import model_counts
+from nemo_rl_moe.planner.case import Case
+from nemo_rl_moe.planner.hardware import GIB, identify
+from nemo_rl_moe.planner.parameters import model_counts
+from nemo_rl_moe.spec.capacity import head_widths
+from nemo_rl_moe.types import Group, Work
 
 
 class Throughput:
     def __init__(self, case: Case, gpu_name: str | None) -> None:
         fields, counts, gpu = case.fields, model_counts(case), identify(gpu_name or "")
         self.ranks = case.layout.ranks
-        self.peak_flops = gpu.flops if gpu and fields["bf16"] else None
-        table = case.model.vocab_size * fields["hidden_size"]
+        self.peak_flops = gpu.flops if gpu and fields.bf16 else None
+        table = case.model.vocab_size * fields.hidden_size
         in_layers = counts.dense - table * (1 if case.model.tied_embeddings else 2)
-        chosen = counts.expert * fields["moe_router_topk"] / (fields["num_moe_experts"] or 1)
-        attention = len(case.layers) * fields["num_attention_heads"] * sum(head_widths(fields))
-        self.flops_of = Work(tokens=2 * (in_layers + chosen), scores=2 * attention, logits=2 * table)
+        chosen = counts.expert * fields.moe_router_topk / (fields.num_moe_experts or 1)
+        attention = len(case.layers) * fields.num_attention_heads * sum(head_widths(fields))
+        self.flops_of = Work(
+            tokens=2 * (in_layers + chosen), scores=2 * attention, logits=2 * table
+        )
 
     def flops(self, work: Work) -> float:
         return sum(amount * each for amount, each in zip(work, self.flops_of, strict=True))
 
     def metrics(
-        self, trained: Sequence[Group], generated: Sequence[Group], work: Work, seconds: Mapping[str, float]
+        self,
+        trained: Sequence[Group],
+        generated: Sequence[Group],
+        work: Work,
+        seconds: Mapping[str, float],
     ) -> dict[str, float]:
-        tokens = sum(len(group.prompt.tokens) + len(each.tokens) for group in trained for each in group.completions)
+        tokens = sum(
+            len(group.prompt.tokens) + len(each.tokens)
+            for group in trained
+            for each in group.completions
+        )
         sampled = sum(len(each.tokens) for group in generated for each in group.completions)
         metrics = {
             "tokens_per_sec_per_gpu": tokens / seconds["total_step_time"] / self.ranks,
             "generation_tokens_per_sec_per_gpu": sampled / seconds["generation"] / self.ranks,
         }
         if self.peak_flops:
-            metrics["peak_flops_share"] = self.flops(work) / seconds["policy_training"] / self.ranks / self.peak_flops
+            metrics["peak_flops_share"] = (
+                self.flops(work) / seconds["policy_training"] / self.ranks / self.peak_flops
+            )
         return metrics
 
 

@@ -1,6 +1,7 @@
 """TensorBoard and Weights & Biases, which get every number that `metrics.jsonl` does."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -10,16 +11,22 @@ from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.schema.run import TRACKER_OPTIONS
 from nemo_rl_moe.errors import RecipeError
 
+logger = logging.getLogger(__name__)
+
 Track = Callable[[int, dict[str, float]], None]
 _RUN_ID = "wandb_run_id"
 
 
 @contextlib.contextmanager
-def _tensorboard(options: dict[str, Any], folder: Path, _recipe: Mapping[str, Any], done: int) -> Iterator[Track]:
+def _tensorboard(
+    options: dict[str, Any], folder: Path, _recipe: Mapping[str, Any], done: int
+) -> Iterator[Track]:
     from torch.utils.tensorboard import SummaryWriter
 
     # TensorBoard hides what an earlier run wrote from `purge_step` on.
-    writer = SummaryWriter(os.path.expanduser(options.get("log_dir") or folder / "tensorboard"), purge_step=done + 1)
+    writer = SummaryWriter(
+        os.path.expanduser(options.get("log_dir") or folder / "tensorboard"), purge_step=done + 1
+    )
 
     def track(step: int, numbers: dict[str, float]) -> None:
         for name, value in numbers.items():
@@ -30,16 +37,22 @@ def _tensorboard(options: dict[str, Any], folder: Path, _recipe: Mapping[str, An
 
 
 @contextlib.contextmanager
-def _wandb(options: dict[str, Any], folder: Path, recipe: Mapping[str, Any], done: int) -> Iterator[Track]:
+def _wandb(
+    options: dict[str, Any], folder: Path, recipe: Mapping[str, Any], done: int
+) -> Iterator[Track]:
     import wandb
 
     if done and (folder / _RUN_ID).exists():
         options = {"id": (folder / _RUN_ID).read_text(), **options}
     # Left on, it would upload the command line and the terminal's text, which `recipe` has cleared of secrets.
     private = wandb.Settings(console="off", x_disable_meta=True)
-    with wandb.init(dir=folder, config=dict(recipe), resume="allow", settings=private, **options) as run:
+    with wandb.init(
+        dir=folder, config=dict(recipe), resume="allow", settings=private, **options
+    ) as run:
         (folder / _RUN_ID).write_text(run.id)
-        run.define_metric("*", step_metric="step")  # its own counter cannot go back to a checkpoint's step
+        run.define_metric(
+            "*", step_metric="step"
+        )  # its own counter cannot go back to a checkpoint's step
         yield lambda step, numbers: run.log({**numbers, "step": step})
 
 
@@ -47,26 +60,42 @@ class Trackers:
     """One that cannot start refuses the run. One that fails later is dropped, and the run goes on."""
 
     def __init__(
-        self, recipe: LoadedRecipe, folder: Path, done: int, stack: contextlib.ExitStack, say: Callable[[str], None]
+        self, recipe: LoadedRecipe, folder: Path, done: int, stack: contextlib.ExitStack
     ) -> None:
-        self.say, self.live = say, dict[str, Track]()
+        self.live = dict[str, Track]()
         cfg: Any = recipe.settings["logger"]
         for name, start in (("tensorboard", _tensorboard), ("wandb", _wandb)):
             if cfg[f"{name}_enabled"]:
-                options = {key: value for key, value in (cfg[name] or {}).items() if key in TRACKER_OPTIONS[name]}
+                options = {
+                    key: value
+                    for key, value in (cfg[name] or {}).items()
+                    if key in TRACKER_OPTIONS[name]
+                }
                 try:
-                    self.live[name] = stack.enter_context(start(options, folder, recipe.shown, done))
+                    self.live[name] = stack.enter_context(
+                        start(options, folder, recipe.shown, done)
+                    )
                 except Exception as error:  # the libraries raise many kinds
-                    fix = f"Install this package's [{name}] extra" if isinstance(error, ImportError) else "Mend that"
+                    fix = (
+                        f"Install this package's [{name}] extra"
+                        if isinstance(error, ImportError)
+                        else "Mend that"
+                    )
                     key = f"logger.{name}_enabled"
                     message = f"{key} is true, and {name} cannot start: {error}\n  {fix}, or set {key}=false."
                     raise RecipeError([recipe.finding("error", key, message)]) from None
 
     def write(self, metrics: Mapping[str, Any]) -> None:
-        numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float) and name != "step"}
+        numbers = {
+            name: value
+            for name, value in metrics.items()
+            if isinstance(value, int | float) and name != "step"
+        }
         for name, track in list(self.live.items()):
             try:
                 track(metrics["step"], numbers)
             except Exception as error:
                 del self.live[name]
-                self.say(f"warning: {name} failed, and gets no more steps; metrics.jsonl has them all. {error}")
+                logger.warning(
+                    f"{name} failed, and gets no more steps; metrics.jsonl has them all. {error}"
+                )

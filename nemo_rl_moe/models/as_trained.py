@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.modules import is_moe_layer
 from nemo_rl_moe.models.source import describe
@@ -21,10 +22,19 @@ _ROUTER: dict[str, Any] = {
     "moe_router_enable_expert_bias": False,
 }
 # They describe tensors or code that an export does not have, or follow from other keys.
-_OUTDATED = ("quantization_config", "auto_map", "torch_dtype", "layer_types", "qk_head_dim", "num_mtp_layers")
+_OUTDATED = (
+    "quantization_config",
+    "auto_map",
+    "torch_dtype",
+    "layer_types",
+    "qk_head_dim",
+    "num_mtp_layers",
+)
 
 
-def config_as_trained(config: Mapping[str, Any], fields: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def config_as_trained(
+    config: Mapping[str, Any], fields: Mapping[str, Any]
+) -> tuple[dict[str, Any], list[str]]:
     """A config for the backend values `fields`, and the fields that its family has no way to state."""
     model = describe(config).model
     wanted = _numerics(model, fields)
@@ -64,19 +74,26 @@ def differences(then: Model, now: Model) -> dict[str, tuple[Any, Any]]:
         return {"family": (then.family, now.family)}
     old, new = ({**dataclasses.asdict(model), **model.fields} for model in (then, now))
     ignored = ("fields", "max_positions", "stored_names")
-    return {name: (old[name], new[name]) for name in old if name not in ignored and old[name] != new[name]}
+    return {
+        name: (old[name], new[name])
+        for name in old
+        if name not in ignored and old[name] != new[name]
+    }
 
 
 def _numerics(model: Model, fields: Mapping[str, Any]) -> dict[str, Any]:
     """With one spelling for each behaviour."""
     family = {"num_moe_experts": None, "moe_layer_freq": 1, **model.fields}
     layers = range(min(fields["num_layers"], family["num_layers"]))
-    routes = any(is_moe_layer(family, layer) for layer in layers)
+    routes = any(is_moe_layer(BackendFields.of(family), layer) for layer in layers)
     values = {
-        name: fields.get(name, default) for name, default in (_NUMERICS | _ROUTER if routes else _NUMERICS).items()
+        name: fields.get(name, default)
+        for name, default in (_NUMERICS | _ROUTER if routes else _NUMERICS).items()
     }
     latent = family.get("multi_latent_attention")
-    key_width = family["qk_head_dim"] + family["qk_pos_emb_head_dim"] if latent else family["kv_channels"]
+    key_width = (
+        family["qk_head_dim"] + family["qk_pos_emb_head_dim"] if latent else family["kv_channels"]
+    )
     values["softmax_scale"] = values["softmax_scale"] or key_width**-0.5
     if routes:
         values["moe_router_topk_scaling_factor"] = values["moe_router_topk_scaling_factor"] or 1.0
@@ -89,4 +106,8 @@ def _numerics(model: Model, fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _same(a: Any, b: Any) -> bool:
-    return math.isclose(a, b, rel_tol=1e-9) if isinstance(a, float) and isinstance(b, float) else a == b
+    return (
+        math.isclose(a, b, rel_tol=1e-9)
+        if isinstance(a, float) and isinstance(b, float)
+        else a == b
+    )

@@ -42,7 +42,9 @@ class Model:
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     fp8_block: tuple[int, int] | None = None
-    stored_names: tuple[tuple[str, str], ...] = ()  # (our part of a tensor's name, what a file may have instead)
+    stored_names: tuple[
+        tuple[str, str], ...
+    ] = ()  # (our part of a tensor's name, what a file may have instead)
 
 
 class HfConfig:
@@ -57,12 +59,16 @@ class HfConfig:
         self.read[name] = default if value is None else value
         return self.read[name]
 
-    def size(self, name: str, default: Any = _REQUIRED, least: int = 1, most: int = MAX_SIZE) -> int:
+    def size(
+        self, name: str, default: Any = _REQUIRED, least: int = 1, most: int = MAX_SIZE
+    ) -> int:
         value = self.get(name, default)
         if value is _REQUIRED:
             raise InputError(f"its config.json lacks {name}")
         if type(value) is not int or value < least:
-            raise InputError(f"its {name} is {value!r}, and must be a whole number of at least {least}")
+            raise InputError(
+                f"its {name} is {value!r}, and must be a whole number of at least {least}"
+            )
         if value > most:
             raise InputError(f"its {name} is {value:,}, past the limit of {most:,}")
         return value
@@ -80,7 +86,9 @@ class HfConfig:
     def experts(self, name: str) -> int:
         count = self.size(name, most=MAX_EXPERTS)
         if count * self.layers > MAX_EXPERTS_IN_ALL:
-            raise InputError(f"its {self.layers} layers x {count} experts pass the limit of {MAX_EXPERTS_IN_ALL:,}")
+            raise InputError(
+                f"its {self.layers} layers x {count} experts pass the limit of {MAX_EXPERTS_IN_ALL:,}"
+            )
         return count
 
     def require(self, name: str, built: Any) -> None:
@@ -93,7 +101,9 @@ class HfConfig:
 class Family:
     describe: Callable[[HfConfig], Model]
     tiny: Mapping[str, Any] = field(default_factory=dict)  # its own sizes, beside TINY
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # Transformers' values for keys that a file leaves out
+    defaults: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # Transformers' values for keys that a file leaves out
     aliases: Mapping[str, str] = field(default_factory=dict)  # another spelling of a key: ours
 
 
@@ -114,7 +124,9 @@ def decoder(hf: HfConfig, fields: Mapping[str, Any], **more: Any) -> Model:
     hidden, heads = hf.size("hidden_size"), hf.size("num_attention_heads")
     kv_heads = hf.size("num_key_value_heads", heads)
     if heads % kv_heads:
-        raise InputError(f"its {heads} attention heads are not a multiple of its {kv_heads} key-value heads")
+        raise InputError(
+            f"its {heads} attention heads are not a multiple of its {kv_heads} key-value heads"
+        )
     common = {
         "num_layers": hf.layers,
         "hidden_size": hidden,
@@ -152,8 +164,14 @@ def _fp8_block(hf: HfConfig) -> tuple[int, int] | None:
         return None
     method = quantisation.get("quant_method") if isinstance(quantisation, dict) else quantisation
     if method != "fp8" or not quantisation.get("weight_block_size"):
-        raise UnsupportedModel(f"it is quantised with {method}, and only block-wise fp8 is read; use the plain weights")
+        raise UnsupportedModel(
+            f"it is quantised with {method}, and only block-wise fp8 is read; use the plain weights"
+        )
     block = quantisation["weight_block_size"]
-    if not (isinstance(block, list) and len(block) == 2 and all(type(size) is int and size > 0 for size in block)):
+    if not (
+        isinstance(block, list)
+        and len(block) == 2
+        and all(type(size) is int and size > 0 for size in block)
+    ):
         raise InputError(f"its weight_block_size is {block!r}, and must be two whole numbers")
     return block[0], block[1]

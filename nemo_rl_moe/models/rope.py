@@ -26,10 +26,14 @@ _OPTIONAL = {
 }
 
 
-def rope_config(file: Mapping[str, Any], overrides: Mapping[str, Any], max_positions: int) -> dict[str, Any]:
+def rope_config(
+    file: Mapping[str, Any], overrides: Mapping[str, Any], max_positions: int
+) -> dict[str, Any]:
     """The rotary keys of a config.json in both spellings, which agree, so that any reader builds the same model."""
     rope = _checked(_overridden(_of_file(file), file, overrides), max_positions)
-    scaling = {name: value for name, value in rope.items() if name != "rope_theta"} | {"type": rope["rope_type"]}
+    scaling = {name: value for name, value in rope.items() if name != "rope_theta"} | {
+        "type": rope["rope_type"]
+    }
     return {
         "rope_parameters": rope,
         "rope_theta": rope["rope_theta"],
@@ -61,10 +65,17 @@ def _stated(config: Mapping[str, Any], *keys: str) -> dict[str, Any]:
 
 def _of_file(file: Mapping[str, Any]) -> dict[str, Any]:
     inner = _mapping(file, "rope_scaling") or _mapping(file, "rope_parameters")
-    return {"rope_theta": 10000.0} | _stated(file, "rope_theta", _PARTIAL) | inner | _stated(file, _ORIGINAL)
+    return (
+        {"rope_theta": 10000.0}
+        | _stated(file, "rope_theta", _PARTIAL)
+        | inner
+        | _stated(file, _ORIGINAL)
+    )
 
 
-def _overridden(rope: dict[str, Any], file: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+def _overridden(
+    rope: dict[str, Any], file: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> dict[str, Any]:
     """A mapping that names a type replaces the file's scaling, any other changes only its keys, and null ends it."""
     stated = _mapping(overrides, "rope_parameters") | _mapping(overrides, "rope_scaling")
     withdrawn = not stated and any(key in overrides for key in _MAPPINGS)
@@ -79,13 +90,20 @@ def _checked(rope: dict[str, Any], max_positions: int) -> dict[str, Any]:
     """Only what its type reads."""
     kind = rope.get("rope_type") or rope.get("type") or "default"
     if not isinstance(kind, str) or kind not in _REQUIRED:
-        raise UnsupportedModel(f"its rotary scaling is {kind}, and only {', '.join(_REQUIRED)} are built")
+        raise UnsupportedModel(
+            f"its rotary scaling is {kind}, and only {', '.join(_REQUIRED)} are built"
+        )
     if rope.get(_PARTIAL, 1) != 1:
         raise UnsupportedModel(f"it has a {_PARTIAL}, which is not built")
     values = {_ORIGINAL: max_positions} | rope
-    required, optional = ("rope_theta", *_REQUIRED[kind]), [name for name in _OPTIONAL[kind] if name in values]
+    required, optional = (
+        ("rope_theta", *_REQUIRED[kind]),
+        [name for name in _OPTIONAL[kind] if name in values],
+    )
     wrong = [name for name in (*required, *optional) if type(values.get(name)) not in (int, float)]
     if wrong := wrong or [name for name in required if values[name] <= 0]:
         raise InputError(f"its {kind} rotary scaling needs a number above 0 for {', '.join(wrong)}")
-    truncate = {"truncate": bool(values["truncate"])} if kind == "yarn" and "truncate" in values else {}
+    truncate = (
+        {"truncate": bool(values["truncate"])} if kind == "yarn" and "truncate" in values else {}
+    )
     return {"rope_type": kind} | {name: values[name] for name in (*required, *optional)} | truncate

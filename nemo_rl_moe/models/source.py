@@ -29,7 +29,9 @@ class HubUnavailable(InputError):
 @dataclass(frozen=True)
 class ModelSource:
     model: Model
-    config: Mapping[str, Any]  # config.json with the overrides, spelled so that every reader builds `model` from it
+    config: Mapping[
+        str, Any
+    ]  # config.json with the overrides, spelled so that every reader builds `model` from it
     unread_overrides: tuple[str, ...]
 
 
@@ -47,7 +49,9 @@ def describe(file: Mapping[str, Any], overrides: Mapping[str, Any] | None = None
     kind = overrides.get("model_type", file.get("model_type"))
     if not isinstance(kind, str) or kind not in families():
         named = file.get("architectures")
-        architecture = ", ".join(map(str, named)) if named and isinstance(named, list) else "unnamed"
+        architecture = (
+            ", ".join(map(str, named)) if named and isinstance(named, list) else "unnamed"
+        )
         raise UnsupportedModel(
             f"its model_type is {kind} (architecture {architecture}), and only {', '.join(families())} are built"
         )
@@ -57,22 +61,34 @@ def describe(file: Mapping[str, Any], overrides: Mapping[str, Any] | None = None
     hf = HfConfig({name: value for name, value in config.items() if name not in ROPE_KEYS} | rope)
     model = family.describe(hf)
     read = {*hf.read, *family.aliases, *ROPE_KEYS, "eos_token_id"}
-    unread = [name for name in overrides if name not in read] + unread_rope_overrides(overrides, model.rope)
+    unread = [name for name in overrides if name not in read] + unread_rope_overrides(
+        overrides, model.rope
+    )
     # A null that stood for a default gets that value, which another reader may not share.
-    explicit = {name: hf.read.get(name) if value is None else value for name, value in hf.values.items()}
+    explicit = {
+        name: hf.read.get(name) if value is None else value for name, value in hf.values.items()
+    }
     return ModelSource(model, explicit, tuple(unread))
 
 
 def _respelled(config: Mapping[str, Any], family: Family) -> dict[str, Any]:
     """Where a file has both spellings of a key, the alias wins, as in Transformers."""
     own = {name: value for name, value in config.items() if name not in family.aliases}
-    return own | {name: config[alias] for alias, name in family.aliases.items() if config.get(alias) is not None}
+    return own | {
+        name: config[alias]
+        for alias, name in family.aliases.items()
+        if config.get(alias) is not None
+    }
 
 
 def generation_config(folder: Path | None) -> dict[str, Any]:
     """A model's own defaults for sampling, where it has any."""
     try:
-        return read_json_object(path) if folder and (path := folder / "generation_config.json").is_file() else {}
+        return (
+            read_json_object(path)
+            if folder and (path := folder / "generation_config.json").is_file()
+            else {}
+        )
     except InputError as error:
         raise InputError(f"{error}. Fetch the model again.") from None
 
@@ -102,7 +118,11 @@ def _read_config(name: str) -> dict[str, Any]:
     if name.startswith(RANDOM):
         kind = name.removeprefix(RANDOM)
         if kind not in families():
-            raise InputError(f"the families are {', '.join(families())}.{did_you_mean(kind, families())}".rstrip("."))
+            raise InputError(
+                f"the families are {', '.join(families())}.{did_you_mean(kind, families())}".rstrip(
+                    "."
+                )
+            )
         return {"model_type": kind, **TINY, **families()[kind].tiny}
     if os.path.isdir(folder := Path(os.path.expanduser(name))):
         path = folder / "config.json"
@@ -130,7 +150,9 @@ def hub_file(name: str, file: str) -> Path:
     def fetch() -> None:
         try:
             cached = huggingface_hub.try_to_load_from_cache(name, file)
-            outcome.append(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(name, file))
+            outcome.append(
+                cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(name, file)
+            )
         except Exception as error:  # the client raises many kinds, and each means the same here
             outcome.append(error)
 
@@ -140,7 +162,11 @@ def hub_file(name: str, file: str) -> Path:
     thread.join(HUB_DEADLINE_SECONDS)
     if outcome and isinstance(outcome[0], str):
         return Path(outcome[0])
-    reason = hub_failure(outcome[0]) if outcome else f"the hub did not answer in {HUB_DEADLINE_SECONDS:g} s"
+    reason = (
+        hub_failure(outcome[0])
+        if outcome
+        else f"the hub did not answer in {HUB_DEADLINE_SECONDS:g} s"
+    )
     raise HubUnavailable(f"it is not a folder, and {reason}")
 
 
@@ -161,7 +187,11 @@ def fetch_folder(name: str, weights: bool) -> Path:
 
 def hub_failure(error: BaseException) -> str:
     """Why the hub's client failed, as a clause."""
-    status = getattr(getattr(error, "response", None) or getattr(error.__cause__, "response", None), "status_code", 0)
+    status = getattr(
+        getattr(error, "response", None) or getattr(error.__cause__, "response", None),
+        "status_code",
+        0,
+    )
     if status in (401, 403, 404):
         return f"the hub answered {status}: the name is wrong, or it needs HF_TOKEN"
     return f"the hub is out of reach ({type(error).__name__})"

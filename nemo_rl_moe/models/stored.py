@@ -54,13 +54,25 @@ class StoredWeights:
             expert, kind = int(match[2]), match[3]
             stored = self._find(_fused(name))
             first_row = shape[0] * (kind == "up")
-            expected = (self.model.fields["num_moe_experts"], shape[0] * (1 if kind == "down" else 2), shape[1])
+            expected = (
+                self.model.fields["num_moe_experts"],
+                shape[0] * (1 if kind == "down" else 2),
+                shape[1],
+            )
         if stored is None:
             names = list(self._names(name if expert is None else _fused(name)))
-            also = f" (also looked for {', '.join(n for n in names if n != name)})" if names != [name] else ""
-            raise InputError(f"The weights in {self.folder} lack the tensor {name}{also}. Fetch or export them again.")
+            also = (
+                f" (also looked for {', '.join(n for n in names if n != name)})"
+                if names != [name]
+                else ""
+            )
+            raise InputError(
+                f"The weights in {self.folder} lack the tensor {name}{also}. Fetch or export them again."
+            )
         if double := self.doubles.get(stored.name):
-            raise InputError(f"{stored.name} is in both {stored.file} and {double.file.name}. Remove the stale file.")
+            raise InputError(
+                f"{stored.name} is in both {stored.file} and {double.file.name}. Remove the stale file."
+            )
         if stored.shape != expected:
             raise InputError(
                 f"{stored.file}: {stored.name} has the shape {list(stored.shape)}, and config.json with "
@@ -74,7 +86,11 @@ class StoredWeights:
             )
         if scales and self.model.fp8_block:
             *experts, rows, columns = stored.shape
-            blocks = (*experts, -(-rows // self.model.fp8_block[0]), -(-columns // self.model.fp8_block[1]))
+            blocks = (
+                *experts,
+                -(-rows // self.model.fp8_block[0]),
+                -(-columns // self.model.fp8_block[1]),
+            )
             if scales.shape != blocks or scales.dtype not in _PLAIN:
                 raise InputError(
                     f"{scales.file}: {scales.name} is {scales.dtype} {list(scales.shape)}, and the weight_block_size "
@@ -88,12 +104,16 @@ class StoredWeights:
 
     def _names(self, name: str) -> Iterator[str]:
         yield name
-        yield from (name.replace(ours, theirs) for ours, theirs in self.model.stored_names if ours in name)
+        yield from (
+            name.replace(ours, theirs) for ours, theirs in self.model.stored_names if ours in name
+        )
         if name == EMBEDDING and self.model.tied_embeddings:
             yield HEAD
 
     def _find(self, name: str) -> Stored | None:
-        return next((self.tensors[alias] for alias in self._names(name) if alias in self.tensors), None)
+        return next(
+            (self.tensors[alias] for alias in self._names(name) if alias in self.tensors), None
+        )
 
 
 def fingerprint(folder: Path | None, seed: int) -> str:
@@ -122,9 +142,13 @@ def weight_files(folder: Path) -> list[Path]:
     if not index.is_file():
         if files := sorted(folder.glob("model*.safetensors")):
             return files
-        raise InputError(f"{folder} holds no model.safetensors. Save the model with Transformers' save_pretrained.")
+        raise InputError(
+            f"{folder} holds no model.safetensors. Save the model with Transformers' save_pretrained."
+        )
     try:
-        return [folder / name for name in sorted(set(read_json_object(index)["weight_map"].values()))]
+        return [
+            folder / name for name in sorted(set(read_json_object(index)["weight_map"].values()))
+        ]
     except (InputError, KeyError, TypeError, AttributeError):
         raise InputError(f"{index} is not a safetensors index. Fetch the model again.") from None
 
@@ -133,6 +157,9 @@ def _header(file: Path) -> list[Stored]:
     try:
         with safe_open(file, "numpy") as opened:
             slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118 (not a dict)
-            return [Stored(file, name, tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()]
+            return [
+                Stored(file, name, tuple(s.get_shape()), s.get_dtype())
+                for name, s in slices.items()
+            ]
     except (OSError, SafetensorError) as error:
         raise InputError(f"{file} cannot be read ({error}). Fetch the model again.") from None

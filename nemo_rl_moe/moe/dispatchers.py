@@ -24,19 +24,27 @@ class LocalDispatcher(MoETokenDispatcher):
         super().__init__(layer.config, get_default_pg_collection())
         self.router, self.local_experts = layer.router, layer.num_local_experts
 
-    def dispatch_preprocess(self, hidden: Tensor, _routing_map: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+    def dispatch_preprocess(
+        self, hidden: Tensor, _routing_map: Tensor, probs: Tensor
+    ) -> tuple[Tensor, Tensor]:
         slots, probs = self.router.chosen, probs.gather(1, self.router.chosen)  # [token, top-k]
         if self.tp_size > 1:  # each ETP rank holds a slice of the expert, so each gets the token
             first = slots + slots // self.local_experts * self.local_experts * (self.tp_size - 1)
-            slots = torch.cat([first + rank * self.local_experts for rank in range(self.tp_size)], dim=1)
+            slots = torch.cat(
+                [first + rank * self.local_experts for rank in range(self.tp_size)], dim=1
+            )
             probs = probs.repeat(1, self.tp_size)
         flat = slots.flatten()
         order = flat.argsort(stable=True)
         self.shape = hidden.shape
         self.permutation = Permutation(order // slots.shape[1], order.argsort().view_as(slots))
         # Not bincount, which waits for the device.
-        self.counts = flat.new_zeros(self.config.num_moe_experts * self.tp_size).scatter_(0, flat, 1, reduce="add")
-        return self.permutation.permute(hidden.flatten(0, -2)), probs.flatten().index_select(0, order)
+        self.counts = flat.new_zeros(self.config.num_moe_experts * self.tp_size).scatter_(
+            0, flat, 1, reduce="add"
+        )
+        return self.permutation.permute(hidden.flatten(0, -2)), probs.flatten().index_select(
+            0, order
+        )
 
     def token_dispatch(self, rows: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
         return rows, probs
@@ -74,12 +82,21 @@ class AllToAllDispatcher(MoEAlltoAllTokenDispatcher):
     """Megatron's `alltoall`, with a `Permutation` in place of its two sums by index."""
 
     def __init__(self, layer: Any) -> None:
-        super().__init__(layer.num_local_experts, layer.local_expert_indices, layer.config, get_default_pg_collection())
+        super().__init__(
+            layer.num_local_experts,
+            layer.local_expert_indices,
+            layer.config,
+            get_default_pg_collection(),
+        )
 
-    def dispatch_preprocess(self, hidden: Tensor, routing_map: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+    def dispatch_preprocess(
+        self, hidden: Tensor, routing_map: Tensor, probs: Tensor
+    ) -> tuple[Tensor, Tensor]:
         _, probs = super().dispatch_preprocess(_one_column(hidden), routing_map, probs)
         self.shape = hidden.shape
-        self.permutation = Permutation.of(self.reversed_local_input_permutation_mapping, len(routing_map))
+        self.permutation = Permutation.of(
+            self.reversed_local_input_permutation_mapping, len(routing_map)
+        )
         return self.permutation.permute(hidden.flatten(0, -2)), probs
 
     def combine_postprocess(self, rows: Tensor) -> Tensor:
@@ -90,11 +107,18 @@ class AllGatherDispatcher(MoEAllGatherTokenDispatcher):
     """Megatron's `allgather`, with a `Permutation` in place of its two sums by index."""
 
     def __init__(self, layer: Any) -> None:
-        super().__init__(layer.num_local_experts, layer.local_expert_indices, layer.config, get_default_pg_collection())
+        super().__init__(
+            layer.num_local_experts,
+            layer.local_expert_indices,
+            layer.config,
+            get_default_pg_collection(),
+        )
 
     def dispatch_postprocess(self, hidden: Tensor, probs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         _, counts, probs = super().dispatch_postprocess(_one_column(hidden), probs)
-        self.permutation = Permutation.of(self.reversed_local_input_permutation_mapping, len(hidden))
+        self.permutation = Permutation.of(
+            self.reversed_local_input_permutation_mapping, len(hidden)
+        )
         return self.permutation.permute(hidden), counts, probs
 
     def combine_preprocess(self, rows: Tensor) -> Tensor:
@@ -112,7 +136,9 @@ class SideChannelAllGatherDispatcher(AllGatherDispatcher):
         )
 
     def token_dispatch(self, _hidden: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
-        self.routing_map: Tensor = gather_from_sequence_parallel_region(self.routing_map, group=self.tp_ep_group)
+        self.routing_map: Tensor = gather_from_sequence_parallel_region(
+            self.routing_map, group=self.tp_ep_group
+        )
         probs = gather_from_sequence_parallel_region(probs, group=self.tp_ep_group)
         return self.started.pop().result(), probs
 

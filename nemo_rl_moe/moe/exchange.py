@@ -20,7 +20,9 @@ def aligned_lengths(counts: Tensor, align: int) -> Tensor:
 def places_of(counts: Tensor, starts: Tensor, total: int) -> Tensor:
     """Where each of `total` packed rows goes, when run i of `counts[i]` rows moves to `starts[i]`."""
     shifts = starts - (counts.cumsum(0) - counts)
-    return torch.arange(total, device=counts.device) + shifts.repeat_interleave(counts, output_size=total)
+    return torch.arange(total, device=counts.device) + shifts.repeat_interleave(
+        counts, output_size=total
+    )
 
 
 def placed(rows: Tensor, places: Tensor, size: int) -> Tensor:
@@ -42,17 +44,23 @@ class Table:
     size: int
 
     def send(self, rows: Tensor) -> Tensor:
-        return placed(all_to_all(self.group, rows, self.received, self.sent), self.places, self.size)
+        return placed(
+            all_to_all(self.group, rows, self.received, self.sent), self.places, self.size
+        )
 
 
-def dispatch(rows: Tensor, in_splits: Tensor, group: dist.ProcessGroup, major_align: int = 1) -> tuple[Tensor, Table]:
+def dispatch(
+    rows: Tensor, in_splits: Tensor, group: dist.ProcessGroup, major_align: int = 1
+) -> tuple[Tensor, Table]:
     """`in_splits` [W * L] counts the rows for each destination * L + expert, in the order that they lie."""
     ranks, by_source = group.size(), all_to_all(group, in_splits)
     counts = by_source.view(ranks, -1).T  # [L, W]
     lengths = aligned_lengths(counts.sum(dim=1), major_align)
     offsets = (lengths.cumsum(0) - lengths)[:, None] + counts.cumsum(1) - counts
     # The one wait for the device: a collective takes its sizes from the host.
-    *sizes, size = torch.cat([in_splits.view(ranks, -1).sum(dim=1), counts.sum(dim=0), lengths.sum()[None]]).tolist()
+    *sizes, size = torch.cat(
+        [in_splits.view(ranks, -1).sum(dim=1), counts.sum(dim=0), lengths.sum()[None]]
+    ).tolist()
     sent, received = sizes[:ranks], sizes[ranks:]
     places = places_of(by_source, offsets.T.flatten(), sum(received))
     both = torch.stack([counts.flatten(), offsets.flatten()])

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from nemo_rl_moe import native
+from nemo_rl_moe.cpu import kernels
 from nemo_rl_moe.moe import mxfp8
 from nemo_rl_moe.moe.exchange import aligned_lengths, placed, places_of
 from nemo_rl_moe.moe.grouped import grouped_product
@@ -20,7 +20,11 @@ class GroupedLinear(nn.Module):
         device = "cpu" if config.use_cpu_initialization else torch.cuda.current_device()
         shape = (experts, width_out, width_in)
         # A weight that will rest sharded has only its shape until then, as the whole may not fit.
-        values = torch.empty(() if config.moe_shard_expert_weights else shape, dtype=config.params_dtype, device=device)
+        values = torch.empty(
+            () if config.moe_shard_expert_weights else shape,
+            dtype=config.params_dtype,
+            device=device,
+        )
         self.weight = nn.Parameter(values.expand(shape))
         self.product = mxfp8.product if config.moe_expert_precision == "mxfp8" else grouped_product
         self.whole: Callable[[Tensor], Tensor] = lambda parameter: parameter
@@ -35,20 +39,31 @@ class RaggedExperts(nn.Module):
     def __init__(self, num_local_experts: int, config: Any, **_: Any) -> None:
         super().__init__()
         width = config.moe_ffn_hidden_size // config.expert_tensor_parallel_size
-        self.linear_fc1 = GroupedLinear(num_local_experts, config.hidden_size, 2 * width, config)  # gate, then up
+        self.linear_fc1 = GroupedLinear(
+            num_local_experts, config.hidden_size, 2 * width, config
+        )  # gate, then up
         self.linear_fc2 = GroupedLinear(num_local_experts, width, config.hidden_size, config)
-        self.recompute = config.recompute_granularity == "selective" and "moe_act" in config.recompute_modules
+        self.recompute = (
+            config.recompute_granularity == "selective" and "moe_act" in config.recompute_modules
+        )
         if config.moe_expert_precision:
             mxfp8.require_kernels(self.linear_fc1.weight.device)
         # Each expert's rows are padded to a multiple of this, unless the dispatcher takes that over.
-        self.align = mxfp8.row_alignment(self.linear_fc1.weight.device) if config.moe_expert_precision else 1
+        self.align = (
+            mxfp8.row_alignment(self.linear_fc1.weight.device) if config.moe_expert_precision else 1
+        )
 
-    def forward(self, rows: Tensor, tokens_per_expert: Tensor, probs: Tensor) -> tuple[Tensor, None]:
+    def forward(
+        self, rows: Tensor, tokens_per_expert: Tensor, probs: Tensor
+    ) -> tuple[Tensor, None]:
         counts = tokens_per_expert.to(rows.device, non_blocking=True)
         if self.align == 1:
             return self._compute(rows, counts.cumsum(0, dtype=torch.int32), probs), None
         # The size is a bound, since reading the true one would wait for the device. The last expert takes the rest.
-        size, lengths = (len(rows) // self.align + len(counts)) * self.align, aligned_lengths(counts, self.align)
+        size, lengths = (
+            (len(rows) // self.align + len(counts)) * self.align,
+            aligned_lengths(counts, self.align),
+        )
         ends = lengths.cumsum(0, dtype=torch.int32)
         places, ends[-1] = places_of(counts, ends - lengths, len(rows)), size
         rows, probs = placed(rows, places, size), placed(probs, places, size)
@@ -57,7 +72,9 @@ class RaggedExperts(nn.Module):
     def _compute(self, rows: Tensor, ends: Tensor, probs: Tensor) -> Tensor:
         gate_up, _ = self.linear_fc1(rows, ends)  # [M, 2 * width]
         if self.recompute and torch.is_grad_enabled():
-            return checkpoint(self._down, gate_up, probs, ends, use_reentrant=False, preserve_rng_state=False)
+            return checkpoint(
+                self._down, gate_up, probs, ends, use_reentrant=False, preserve_rng_state=False
+            )
         return self._down(gate_up, probs, ends)
 
     def _down(self, gate_up: Tensor, probs: Tensor, ends: Tensor) -> Tensor:
@@ -96,8 +113,12 @@ def name_of_products(config: Any, device: torch.device) -> str:
         return f"MXFP8, {'native' if mxfp8.is_native(device) else 'emulated'}"
     if device.type != "cpu" or config.bf16:
         return "torch's grouped kernel"
-    lacking = native.library()
-    return f"torch's grouped kernel; ours are faster, but {lacking}" if isinstance(lacking, str) else "our CPU kernels"
+    lacking = kernels.library()
+    return (
+        f"torch's grouped kernel; ours are faster, but {lacking}"
+        if isinstance(lacking, str)
+        else "our CPU kernels"
+    )
 
 
 def load_scales(counts: Tensor) -> Tensor:

@@ -28,7 +28,9 @@ class _Transfer:
 
     def start(self, collective: Any, source: Tensor, rows: int) -> None:
         self.result = source.new_empty(rows, *source.shape[1:])
-        self.work = collective(self.result, source.contiguous(), group=self.channel.group, async_op=self.channel.side)
+        self.work = collective(
+            self.result, source.contiguous(), group=self.channel.group, async_op=self.channel.side
+        )
 
     def finish(self) -> Tensor:
         if self.work is not None:
@@ -47,11 +49,15 @@ class Gather:
 
     def __init__(self, part: Tensor, channel: Channel) -> None:
         self.part, self.transfer = part, _Transfer(channel)
-        self.transfer.start(dist.all_gather_into_tensor, part.detach(), len(part) * channel.group.size())
+        self.transfer.start(
+            dist.all_gather_into_tensor, part.detach(), len(part) * channel.group.size()
+        )
         self.link = _Started.apply(part, self.transfer)
 
     def result(self) -> Tensor:
-        if not self.link.requires_grad:  # it may have been started inside a layer that records no graph
+        if (
+            not self.link.requires_grad
+        ):  # it may have been started inside a layer that records no graph
             self.link = _Started.apply(self.part, self.transfer)
         return _Awaited.apply(self.link, self.transfer)
 
@@ -77,5 +83,7 @@ class _Awaited(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         channel = ctx.transfer.channel
         summed = gradient.float() if channel.sum_in_float32 else gradient
-        ctx.transfer.start(dist.reduce_scatter_tensor, summed, len(gradient) // channel.group.size())
+        ctx.transfer.start(
+            dist.reduce_scatter_tensor, summed, len(gradient) // channel.group.size()
+        )
         return gradient.new_empty(0), None

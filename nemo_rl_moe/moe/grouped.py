@@ -6,18 +6,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_rl_moe import native
+from nemo_rl_moe.cpu import kernels
 
 _ALIGNMENT_BYTES = 16
 
 
 def grouped_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     """Each expert's rows times its matrix. rows [M, in], weight [E, out, in], ends [E] int32 -> [M, out]."""
-    if not native.serves(rows):
+    if not kernels.serves(rows):
         return plain_product(rows, weight, ends)
-    counts_fit = ends.dtype == torch.int32 and ends.shape == weight.shape[:1] and ends[-1] == rows.shape[0]
+    counts_fit = (
+        ends.dtype == torch.int32 and ends.shape == weight.shape[:1] and ends[-1] == rows.shape[0]
+    )
     if not (counts_fit and rows.shape[1] == weight.shape[2] and weight.dtype == rows.dtype):
-        raise ValueError(f"{list(rows.shape)} rows that end at {ends} do not match weights {list(weight.shape)}")
+        raise ValueError(
+            f"{list(rows.shape)} rows that end at {ends} do not match weights {list(weight.shape)}"
+        )
     return _native_product(rows, weight, ends)
 
 
@@ -36,7 +40,11 @@ def plain_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     width_out = weight.shape[1]
     rows, weight = with_widths_aligned(rows, weight, _ALIGNMENT_BYTES // rows.element_size())
     by_input = weight.transpose(1, 2)
-    if by_input.requires_grad and rows.is_cuda and torch.cuda.get_device_capability(rows.device)[0] >= 10:
+    if (
+        by_input.requires_grad
+        and rows.is_cuda
+        and torch.cuda.get_device_capability(rows.device)[0] >= 10
+    ):
         # On Blackwell GPUs the kernel may leave garbage in the gradient of an expert that has no rows.
         is_empty = ends.diff(prepend=ends.new_zeros(1))[:, None, None] == 0
         by_input.register_hook(lambda gradient: gradient.masked_fill_(is_empty, 0))
@@ -46,7 +54,9 @@ def plain_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
 def with_widths_aligned(rows: Tensor, weight: Tensor, step: int) -> tuple[Tensor, Tensor]:
     _, width_out, width_in = weight.shape
     if width_in % step or width_out % step:
-        return F.pad(rows, (0, -width_in % step)), F.pad(weight, (0, -width_in % step, 0, -width_out % step))
+        return F.pad(rows, (0, -width_in % step)), F.pad(
+            weight, (0, -width_in % step, 0, -width_out % step)
+        )
     return rows.contiguous(), weight
 
 
@@ -57,15 +67,24 @@ def first_columns(result: Tensor, width: int) -> Tensor:
     return result if result.shape[1] == width else result[:, :width]
 
 
-def _run(kernel: str, first: Tensor, second: Tensor, result: Tensor, ends: Tensor, weight: torch.Size) -> Tensor:
-    native.call(kernel, (first.contiguous(), second.contiguous(), result, ends), *weight, torch.get_num_threads())
+def _run(
+    kernel: str, first: Tensor, second: Tensor, result: Tensor, ends: Tensor, weight: torch.Size
+) -> Tensor:
+    kernels.call(
+        kernel,
+        (first.contiguous(), second.contiguous(), result, ends),
+        *weight,
+        torch.get_num_threads(),
+    )
     return result
 
 
 def _native_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     if torch.is_grad_enabled():
         return _NativeProduct.apply(rows, weight, ends)
-    return _run("forward", rows, weight, rows.new_empty(rows.shape[0], weight.shape[-2]), ends, weight.shape)
+    return _run(
+        "forward", rows, weight, rows.new_empty(rows.shape[0], weight.shape[-2]), ends, weight.shape
+    )
 
 
 class _NativeProduct(torch.autograd.Function):

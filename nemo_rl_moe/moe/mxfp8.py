@@ -8,7 +8,11 @@ from torch import Tensor
 from nemo_rl_moe.moe.grouped import first_columns, with_widths_aligned
 
 _BLOCK, _NATIVE_ROWS = 32, 128
-NATIVE_PACKAGES = ("nvidia-cutlass-dsl", "cuda-python", "apache-tvm-ffi")  # that torchao's SM100 kernels import
+NATIVE_PACKAGES = (
+    "nvidia-cutlass-dsl",
+    "cuda-python",
+    "apache-tvm-ffi",
+)  # that torchao's SM100 kernels import
 
 
 def is_native(device: torch.device) -> bool:
@@ -20,7 +24,9 @@ def require_kernels(device: torch.device) -> None:
     """Before the weights load. torchao would only complain at the first product."""
     missing = [name for name in NATIVE_PACKAGES if not any(metadata.distributions(name=name))]
     if missing and is_native(device):
-        raise ImportError(f"MXFP8 on this GPU needs {', '.join(missing)}. Install this package's [mxfp8] extra.")
+        raise ImportError(
+            f"MXFP8 on this GPU needs {', '.join(missing)}. Install this package's [mxfp8] extra."
+        )
 
 
 def row_alignment(device: torch.device) -> int:
@@ -33,7 +39,11 @@ def product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     from torchao.prototype.moe_training.mxfp8_grouped_mm import _to_mxfp8_then_scaled_grouped_mm
     from torchao.quantization.quantize_.common import KernelPreference
 
-    left, right = with_widths_aligned(rows.bfloat16(), weight.bfloat16(), row_alignment(rows.device))
+    left, right = with_widths_aligned(
+        rows.bfloat16(), weight.bfloat16(), row_alignment(rows.device)
+    )
     kernels = KernelPreference.AUTO if is_native(rows.device) else KernelPreference.EMULATED
-    result = _to_mxfp8_then_scaled_grouped_mm(left, right.transpose(1, 2), ends, kernel_preference=kernels)
+    result = _to_mxfp8_then_scaled_grouped_mm(
+        left, right.transpose(1, 2), ends, kernel_preference=kernels
+    )
     return first_columns(result, weight.shape[1]).to(rows.dtype)

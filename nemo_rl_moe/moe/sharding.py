@@ -15,11 +15,17 @@ class ShardedExperts:
 
     def __init__(self, experts: nn.Module, channel: Channel) -> None:
         self.channel = channel
-        self.shapes: dict[Tensor, torch.Size] = {parameter: parameter.shape for parameter in experts.parameters()}
-        self.weights = [parameter for name, parameter in experts.named_parameters() if name.endswith(".weight")]
+        self.shapes: dict[Tensor, torch.Size] = {
+            parameter: parameter.shape for parameter in experts.parameters()
+        }
+        self.weights = [
+            parameter for name, parameter in experts.named_parameters() if name.endswith(".weight")
+        ]
         self.started: dict[Tensor, Gather] = {}
         for parameter, shape in self.shapes.items():
-            parameter.data = parameter.new_empty(math.ceil(shape[0] * shape[1] / channel.group.size()), shape[2])
+            parameter.data = parameter.new_empty(
+                math.ceil(shape[0] * shape[1] / channel.group.size()), shape[2]
+            )
         for module in experts.modules():
             if hasattr(module, "whole"):
                 vars(module)["whole"] = self.whole
@@ -31,7 +37,9 @@ class ShardedExperts:
     def whole(self, parameter: Tensor) -> Tensor:
         rows = (self.started.pop(parameter, None) or Gather(parameter, self.channel)).result()
         shape = self.shapes[parameter]
-        return (rows if len(rows) == shape[0] * shape[1] else rows[: shape[0] * shape[1]]).view(shape)
+        return (rows if len(rows) == shape[0] * shape[1] else rows[: shape[0] * shape[1]]).view(
+            shape
+        )
 
 
 def prefetch(layers: Sequence[tuple[nn.Module, ShardedExperts]]) -> None:
@@ -46,4 +54,6 @@ def prefetch(layers: Sequence[tuple[nn.Module, ShardedExperts]]) -> None:
         return start
 
     for index, (layer, _) in enumerate(layers):
-        layer.register_forward_pre_hook(starter([each for _, each in layers[index + bool(index) : index + 2]]))
+        layer.register_forward_pre_hook(
+            starter([each for _, each in layers[index + bool(index) : index + 2]])
+        )

@@ -6,14 +6,16 @@ from megatron.core import tensor_parallel
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from nemo_rl_moe.algorithms.sampling import lowest_kept
-from nemo_rl_moe.backend.network import Network
-from nemo_rl_moe.backend.rows import select_rows
-from nemo_rl_moe.batch import Sampling
-from nemo_rl_moe.policy.flat import FlatBatch
+from nemo_rl_moe.inference.sampler import lowest_kept
+from nemo_rl_moe.mcore.network import Network
+from nemo_rl_moe.mcore.rows import select_rows
+from nemo_rl_moe.policy.packed_batch import PackedBatch
+from nemo_rl_moe.types import Sampling
 
 
-def token_logprobs(network: Network, hidden: Tensor, batch: FlatBatch, sampling: Sampling) -> Tensor:
+def token_logprobs(
+    network: Network, hidden: Tensor, batch: PackedBatch, sampling: Sampling
+) -> Tensor:
     """[2, sampled token]: under the sampler's distribution, and without its top-k and top-p.
 
     Every CP rank gets all of them, so it can take whole sequences' losses; its gradient covers its own tokens.
@@ -28,7 +30,9 @@ def token_logprobs(network: Network, hidden: Tensor, batch: FlatBatch, sampling:
         checkpoint(_chunk, network, *part, sampling, use_reentrant=False, preserve_rng_state=False)
         if recompute
         else _chunk(network, *part, sampling)
-        for part in zip(hidden.split(size or len(rows)), targets.split(size or len(rows)), strict=True)
+        for part in zip(
+            hidden.split(size or len(rows)), targets.split(size or len(rows)), strict=True
+        )
     ]
     own = torch.cat(chunks, dim=1)[:, :count]
     if batch.cp_group.size() == 1:
@@ -41,10 +45,14 @@ def _chunk(network: Network, hidden: Tensor, targets: Tensor, sampling: Sampling
     logits = network.logits(hidden, sampling.temperature)  # [row, this rank's vocabulary]
     if not sampling.truncates:
         return _log_softmax_at(logits, targets).expand(2, -1)
-    floor = lowest_kept(tensor_parallel.gather_from_tensor_model_parallel_region(logits.detach()), sampling)
+    floor = lowest_kept(
+        tensor_parallel.gather_from_tensor_model_parallel_region(logits.detach()), sampling
+    )
     ids = torch.arange(logits.shape[1], device=logits.device) + network.tp_rank * logits.shape[1]
     # After an update a sampled token may lie outside the cut. It stays in, or its ratio would be 0 for good.
-    cut = logits.masked_fill((logits < floor) & (ids != targets[:, None]), torch.finfo(logits.dtype).min)
+    cut = logits.masked_fill(
+        (logits < floor) & (ids != targets[:, None]), torch.finfo(logits.dtype).min
+    )
     return torch.stack([_log_softmax_at(cut, targets), _log_softmax_at(logits, targets)])
 
 

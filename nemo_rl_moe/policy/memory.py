@@ -58,10 +58,14 @@ class MemoryMeter:
         if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self.device)
             return
-        with contextlib.suppress(OSError):  # where Linux's switch is missing, each peak is the highest so far
+        with contextlib.suppress(
+            OSError
+        ):  # where Linux's switch is missing, each peak is the highest so far
             Path("/proc/self/clear_refs").write_text("5")
 
     def _read_peak(self) -> int:
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self.device)
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+            1 if sys.platform == "darwin" else 1024
+        )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from nemo_rl_moe.backend.network import Network
+from nemo_rl_moe.mcore.network import Network
 
 # Torch rounds each pinned allocation up to a power of two, so a large weight is kept in pieces of one.
 _PIECE_BYTES = 16 << 20
@@ -17,13 +17,19 @@ class Reference:
 
     def __init__(self, network: Network) -> None:
         self.network = network
-        weights = [] if network.adapters else [p for p in network.gpt.parameters() if p.requires_grad]
-        biases = [router.expert_bias for router in network.routers if router.expert_bias is not None]
+        weights = (
+            [] if network.adapters else [p for p in network.gpt.parameters() if p.requires_grad]
+        )
+        biases = [
+            router.expert_bias for router in network.routers if router.expert_bias is not None
+        ]
         # Where the policy's values wait meanwhile. No gradient is needed before the next `zero_grad`.
         self.stashes = [(weight.detach(), vars(weight)["main_grad"]) for weight in weights]
         self.stashes += [(bias, torch.empty_like(bias)) for bias in biases]
         self.pieces = [
-            piece for live, _ in self.stashes for piece in live.view(-1).split(_PIECE_BYTES // live.element_size())
+            piece
+            for live, _ in self.stashes
+            for piece in live.view(-1).split(_PIECE_BYTES // live.element_size())
         ]
         self.kept = [_host_copy(piece) for piece in self.pieces]
 

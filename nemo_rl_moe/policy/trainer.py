@@ -11,18 +11,18 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from nemo_rl_moe.algorithms.loss import policy_loss
-from nemo_rl_moe.backend.moe import LoadScaling
-from nemo_rl_moe.backend.network import Network
-from nemo_rl_moe.backend.optimizer import Optimization
-from nemo_rl_moe.backend.router import Tally
-from nemo_rl_moe.batch import StepReport, StepShare, Totals, sampling_of
-from nemo_rl_moe.policy.flat import FlatBatch
+from nemo_rl_moe.mcore.moe import LoadScaling
+from nemo_rl_moe.mcore.network import Network
+from nemo_rl_moe.mcore.optimizer import Optimization
+from nemo_rl_moe.mcore.router import Tally
 from nemo_rl_moe.policy.logprobs import token_logprobs
 from nemo_rl_moe.policy.memory import MemoryMeter
+from nemo_rl_moe.policy.packed_batch import PackedBatch
 from nemo_rl_moe.policy.reference import Reference
+from nemo_rl_moe.types import StepReport, StepShare, Totals, sampling_of
 
 # Runs on the last stage, with a microbatch and its hidden states. What it returns is differentiated, if anything is.
-Finish = Callable[[FlatBatch, Tensor], Tensor | None]
+Finish = Callable[[PackedBatch, Tensor], Tensor | None]
 Update = Callable[[], tuple[float, bool]]  # as `Optimization.step`
 
 
@@ -33,52 +33,92 @@ class Trainer:
         settings = self.spec.settings
         self.sampling = sampling_of(settings["policy"]["generation"])
         self.replay = settings["policy"]["router_replay"]["enabled"]
-        self.reference = Reference(network) if settings["loss_fn"]["reference_policy_kl_penalty"] else None
+        self.reference = (
+            Reference(network) if settings["loss_fn"]["reference_policy_kl_penalty"] else None
+        )
         experts = network.config.num_moe_experts
-        self.scaling = LoadScaling(network.holdings, experts) if experts and network.config.moe_gradient_scale else None
+        self.scaling = (
+            LoadScaling(network.sharded_params, experts)
+            if experts and network.config.moe_gradient_scale
+            else None
+        )
 
-    def train(self, steps: Sequence[StepShare], keep_gradients: bool, update: Update | None = None) -> list[StepReport]:
+    def train(
+        self, steps: Sequence[StepShare], keep_gradients: bool, update: Update | None = None
+    ) -> list[StepReport]:
         """`update` takes the place of the optimizer's step, for a caller that must act around it."""
         update = update or self.optimization.step
         with self.memory.phase("log-probabilities"):
-            trained = [[FlatBatch(microbatch, self.network) for microbatch in step.trained] for step in steps]
-            observed = [[FlatBatch(microbatch, self.network) for microbatch in step.observed] for step in steps]
+            trained = [
+                [PackedBatch(microbatch, self.network) for microbatch in step.trained]
+                for step in steps
+            ]
+            observed = [
+                [PackedBatch(microbatch, self.network) for microbatch in step.observed]
+                for step in steps
+            ]
             # The first optimizer step runs on the rollout's weights, so it is its own old policy.
             later = [batch for batches in (*trained[1:], *observed[1:]) for batch in batches]
             self._run(later, self._store("old", 0), replay=self.replay)
             if self.reference:
                 with self.reference.in_place_of_policy():
-                    self._run([batch for batches in trained for batch in batches], self._store("reference", 1))
+                    self._run(
+                        [batch for batches in trained for batch in batches],
+                        self._store("reference", 1),
+                    )
         parts = zip(trained, observed, steps, strict=True)
-        reports = [self._step(first, second, step.totals, keep_gradients, update) for first, second, step in parts]
+        reports = [
+            self._step(first, second, step.totals, keep_gradients, update)
+            for first, second, step in parts
+        ]
         self.optimization.end_rollout()
         return reports
 
     def _store(self, field: str, which: int) -> Finish:
-        def finish(batch: FlatBatch, hidden: Tensor) -> None:
-            logprobs: Any = {field: token_logprobs(self.network, hidden, batch, self.sampling)[which]}
+        def finish(batch: PackedBatch, hidden: Tensor) -> None:
+            logprobs: Any = {
+                field: token_logprobs(self.network, hidden, batch, self.sampling)[which]
+            }
             batch.loss_tokens = replace(batch.loss_tokens, **logprobs)
 
         return finish
 
     def _step(
-        self, trained: list[FlatBatch], observed: list[FlatBatch], totals: Totals, keep: bool, update: Update
+        self,
+        trained: list[PackedBatch],
+        observed: list[PackedBatch],
+        totals: Totals,
+        keep: bool,
+        update: Update,
     ) -> StepReport:
         sums: dict[str, Any] = {}
 
-        def finish(batch: FlatBatch, hidden: Tensor) -> Tensor:
+        def finish(batch: PackedBatch, hidden: Tensor) -> Tensor:
             logp, uncut = token_logprobs(self.network, hidden, batch, self.sampling)
-            loss, metrics = policy_loss(logp, uncut, batch.loss_tokens, self.spec.settings["loss_fn"], totals)
+            loss, metrics = policy_loss(
+                logp, uncut, batch.loss_tokens, self.spec.settings["loss_fn"], totals
+            )
             sums.update({name: sums.get(name, 0) + value for name, value in metrics.items()})
             return loss
 
-        tally, by_sequence = Tally.empty(self.network.config, self.network.device), self.spec.balancing == "sequence"
+        tally, by_sequence = (
+            Tally.empty(self.network.config, self.network.device),
+            self.spec.balancing == "sequence",
+        )
         with self.memory.phase("training"):
             load = self._step_load(trained) if self.spec.balancing == "step" else None
             self.optimization.zero_grad()
             routing: dict[str, Any] = {"replay": self.replay, "tally": tally}
             self._run(observed, finish, **routing)
-            self._run(trained, finish, True, **routing, totals=totals, step_load=load, by_sequence=by_sequence)
+            self._run(
+                trained,
+                finish,
+                True,
+                **routing,
+                totals=totals,
+                step_load=load,
+                by_sequence=by_sequence,
+            )
         with self.memory.phase("update"):
             if self.scaling:
                 self.scaling.apply(tally.load)
@@ -89,13 +129,15 @@ class Trainer:
         if self.network.tp_rank or parallel_state.get_context_parallel_rank():
             sums.clear()  # they repeat the first rank's
         sums["routes_compared"], sums["routes_differing"], auxiliary = tally.sums
-        if self.spec.balancing or self.spec.fields["moe_z_loss_coeff"]:
+        if self.spec.balancing or self.spec.fields.moe_z_loss_coeff:
             sums["aux_loss"] = auxiliary
         expert_load = tally.load.cpu().numpy() if self.network.routers else None
         values = {name: float(value) for name, value in sums.items()}
-        return StepReport(values, expert_load, norm, lr, skipped, gradients, self.memory.take_peaks())
+        return StepReport(
+            values, expert_load, norm, lr, skipped, gradients, self.memory.take_peaks()
+        )
 
-    def _step_load(self, batches: list[FlatBatch]) -> Tensor:
+    def _step_load(self, batches: list[PackedBatch]) -> Tensor:
         """The whole step's load on each expert, which its auxiliary loss needs before the first backward pass."""
         tally = Tally.empty(self.network.config, self.network.device)
         self._run(batches, lambda *_: None, replay=self.replay, tally=tally)
@@ -105,15 +147,23 @@ class Trainer:
         dist.all_reduce(tally.load)
         return tally.load
 
-    def _run(self, batches: Sequence[FlatBatch], finish: Finish, backward: bool = False, **routing: Any) -> None:
+    def _run(
+        self, batches: Sequence[PackedBatch], finish: Finish, backward: bool = False, **routing: Any
+    ) -> None:
         """Megatron's pipeline schedule over `batches`."""
 
-        def forward_step(remaining: Iterator[FlatBatch], _model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+        def forward_step(
+            remaining: Iterator[PackedBatch], _model: Any
+        ) -> tuple[Tensor, Callable[[Tensor], Any]]:
             batch = next(remaining)
 
             def loss_func(hidden: Tensor) -> tuple[Tensor, Tensor, None]:
                 loss = finish(batch, hidden)
-                return hidden if loss is None else loss, torch.zeros((), dtype=torch.int, device=hidden.device), None
+                return (
+                    hidden if loss is None else loss,
+                    torch.zeros((), dtype=torch.int, device=hidden.device),
+                    None,
+                )
 
             return self.network.forward(
                 batch.tokens, batch.positions, batch.attend, batch.routing(**routing)

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_rl_moe.batch import Launcher, Shard
 from nemo_rl_moe.config.loading import LoadedRecipe
-from nemo_rl_moe.launch import launch
-from nemo_rl_moe.loop import Metrics
-from nemo_rl_moe.policy.client import Trained
-from nemo_rl_moe.sampler import Draw
+from nemo_rl_moe.rollout.collector import Draw
+from nemo_rl_moe.trainer.launch import launch
+from nemo_rl_moe.trainer.loop import Metrics
+from nemo_rl_moe.trainer.policy import Trained
+from nemo_rl_moe.types import Launcher, Shard
 
 TOLERANCE = 1e-4
 # For single tensors after an update, where runs are not in lockstep.
@@ -26,12 +26,16 @@ _SMALLEST_SCALE = 1e-2
 @dataclass
 class Trace:
     metrics: list[Metrics] = field(default_factory=list)
-    samples: list[tuple[list[list[int]], list[float]]] = field(default_factory=list)  # tokens and rewards, by group
+    samples: list[tuple[list[list[int]], list[float]]] = field(
+        default_factory=list
+    )  # tokens and rewards, by group
     gradients: list[list[Shard]] = field(default_factory=list)  # by optimizer step
 
     def observe(self, metrics: Metrics, draw: Draw, trained: Trained) -> None:
         self.metrics.append(metrics)
-        self.samples += [([c.tokens.tolist() for c in g.completions], g.rewards.tolist()) for g in draw.generated]
+        self.samples += [
+            ([c.tokens.tolist() for c in g.completions], g.rewards.tolist()) for g in draw.generated
+        ]
         self.gradients += trained.gradients
 
 
@@ -60,7 +64,9 @@ class Difference:
 def trace(recipe: LoadedRecipe, cluster: Launcher | None = None) -> Trace:
     result = Trace()
     with tempfile.TemporaryDirectory() as folder:
-        launch(recipe.with_overrides([f"logger.log_dir={folder}"]), cluster, result.observe, quiet=True)
+        launch(
+            recipe.with_overrides([f"logger.log_dir={folder}"]), cluster, result.observe, quiet=True
+        )
     return result
 
 
@@ -78,21 +84,38 @@ def assemble(shards: list[Shard]) -> dict[str, NDArray[np.float32]]:
 
 def difference(reference: Trace, other: Trace) -> Difference:
     def largest(name: str) -> float:
-        gaps = [abs(a[name] - b[name]) for a, b in zip(reference.metrics, other.metrics, strict=False)]
+        gaps = [
+            abs(a[name] - b[name]) for a, b in zip(reference.metrics, other.metrics, strict=False)
+        ]
         return float(np.max(gaps))
 
-    first, *later = (_worst_tensor(*step) for step in zip(reference.gradients, other.gradients, strict=False))
-    same_samples, drift = reference.samples == other.samples, max((error for error, _ in later), default=0.0)
-    return Difference(same_samples, largest("train/loss"), largest("train/grad_norm"), *first, drift)
+    first, *later = (
+        _worst_tensor(*step) for step in zip(reference.gradients, other.gradients, strict=False)
+    )
+    same_samples, drift = (
+        reference.samples == other.samples,
+        max((error for error, _ in later), default=0.0),
+    )
+    return Difference(
+        same_samples, largest("train/loss"), largest("train/grad_norm"), *first, drift
+    )
 
 
 def _worst_tensor(reference: list[Shard], other: list[Shard]) -> tuple[float, str]:
     """Every rank's copy is compared, so replicas that drift apart show too."""
     expected, found = assemble(reference), assemble(other)
     for name in expected.keys() | found.keys():
-        if name not in expected or name not in found or np.isnan(found[name]).any() or np.isnan(expected[name]).any():
+        if (
+            name not in expected
+            or name not in found
+            or np.isnan(found[name]).any()
+            or np.isnan(expected[name]).any()
+        ):
             return np.inf, name
     norms = {name: float(np.linalg.norm(values)) for name, values in expected.items()}
     floor = max(_SMALLEST_SCALE * float(np.linalg.norm(list(norms.values()))), 1e-12)
-    gaps = ((np.nan_to_num(shard.values - expected[shard.name][shard.index]), shard.name) for shard in other)
+    gaps = (
+        (np.nan_to_num(shard.values - expected[shard.name][shard.index]), shard.name)
+        for shard in other
+    )
     return max((float(np.linalg.norm(gap)) / max(norms[name], floor), name) for gap, name in gaps)

@@ -1,21 +1,24 @@
 """Where a rehearsal runs: on this machine's cores or GPUs, or on the GPUs of the recipe's cluster."""
 
 import contextlib
+import logging
 import math
 import multiprocessing
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 
-from nemo_rl_moe.batch import Launcher
 from nemo_rl_moe.cluster.actors import open_cluster
 from nemo_rl_moe.cluster.attach import attach
 from nemo_rl_moe.cluster.gpus import why_no_cuda
 from nemo_rl_moe.cluster.in_process import driver_environment, open_in_process
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.errors import InputError
-from nemo_rl_moe.plan.plan import Plan
 from nemo_rl_moe.rehearse.lockstep import Recording, record
 from nemo_rl_moe.rehearse.shrink import MOST_RANKS
+from nemo_rl_moe.spec.plan import Plan
+from nemo_rl_moe.types import Launcher
+
+logger = logging.getLogger(__name__)
 
 
 def most_ranks(plan: Plan, device: str) -> int:
@@ -32,7 +35,7 @@ def most_ranks(plan: Plan, device: str) -> int:
 
 
 @contextlib.contextmanager
-def open_hosts(plan: Plan, device: str, ranks: int, say: Callable[[str], None]) -> Iterator[Launcher]:
+def open_hosts(plan: Plan, device: str, ranks: int) -> Iterator[Launcher]:
     cfg = plan.settings["cluster"].copy()
     hosts: contextlib.AbstractContextManager[Launcher]
     if cfg["in_process"]:
@@ -40,9 +43,15 @@ def open_hosts(plan: Plan, device: str, ranks: int, say: Callable[[str], None]) 
     elif device == "cuda" and plan.cluster_address:
         # On two nodes at least, where the recipe has them, so that NCCL crosses the network.
         per_node = min(cfg["gpus_per_node"], math.ceil(ranks / min(cfg["num_nodes"], 2)))
-        cfg["device"], cfg["gpus_per_node"], cfg["num_nodes"] = "cuda", per_node, math.ceil(ranks / per_node)
-        say(f"Using {cfg['num_nodes']} x {per_node} GPUs of the Ray cluster at {plan.cluster_address}.")
-        hosts = attach(plan.cluster_address, cfg, None, None, say)
+        cfg["device"], cfg["gpus_per_node"], cfg["num_nodes"] = (
+            "cuda",
+            per_node,
+            math.ceil(ranks / per_node),
+        )
+        logger.info(
+            f"Using {cfg['num_nodes']} x {per_node} GPUs of the Ray cluster at {plan.cluster_address}."
+        )
+        hosts = attach(plan.cluster_address, cfg, None, None)
     else:
         hosts = open_cluster(ranks, device)
     with hosts as launcher:

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_rl_moe.batch import Launcher, Listener, Ranks, Shard, StepReport, StepShare
 from nemo_rl_moe.config.loading import LoadedRecipe
-from nemo_rl_moe.plan.spec import PolicySpec
+from nemo_rl_moe.policy.worker import Worker
 from nemo_rl_moe.rehearse.compare import TOLERANCE, Difference, Trace, assemble, difference, trace
-from nemo_rl_moe.worker import Worker
+from nemo_rl_moe.spec.policy_spec import PolicySpec
+from nemo_rl_moe.types import Launcher, Listener, Ranks, Shard, StepReport, StepShare
 
 Tensors = dict[str, NDArray[np.float32]]  # whole, by Hugging Face name
 
@@ -50,7 +50,10 @@ class Recording:
 
     @property
     def has_a_zero_gradient(self) -> bool:
-        return not all(any(np.nan_to_num(shard.values).any() for shard in step) for step in self.trace.gradients)
+        return not all(
+            any(np.nan_to_num(shard.values).any() for shard in step)
+            for step in self.trace.gradients
+        )
 
 
 @dataclass(frozen=True)
@@ -61,14 +64,20 @@ class Comparison:
 
     @property
     def agrees(self) -> bool:
-        return self.difference.agrees and self.difference.later_gradient <= TOLERANCE and self.update <= TOLERANCE
+        return (
+            self.difference.agrees
+            and self.difference.later_gradient <= TOLERANCE
+            and self.update <= TOLERANCE
+        )
 
     def __str__(self) -> str:
         where = "" if self.update <= TOLERANCE else f" ({self.tensor})"
         return f"{self.difference}, update {self.update:.1e}{where}"
 
 
-def record(recipe: LoadedRecipe, cluster: Launcher, reference: Recording | None = None) -> Recording:
+def record(
+    recipe: LoadedRecipe, cluster: Launcher, reference: Recording | None = None
+) -> Recording:
     """Run `recipe` freely, or in lockstep with `reference`."""
     lockstep = _Lockstep(cluster, reference.targets if reference else [])
     return Recording(trace(recipe, lockstep), lockstep.updates)
@@ -100,42 +109,69 @@ class _Lockstep:
     def __init__(self, cluster: Launcher, targets: Iterable[Target]) -> None:
         self.cluster, self.targets, self.updates = cluster, iter(targets), list[Update]()
 
-    def start(self, spec: PolicySpec, heed_memory: Callable[[int], None] | None = None) -> "_Lockstep":
+    def start(
+        self, spec: PolicySpec, heed_memory: Callable[[int], None] | None = None
+    ) -> "_Lockstep":
         self.ranks = self.cluster.start(spec, heed_memory)
         return self
 
-    def call_bare(self, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+    def call_bare(
+        self, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]
+    ) -> list[Any]:
         return self.cluster.call_bare(function, arguments)
 
     def call(
-        self, method: str | Callable[..., Any], arguments: Sequence[tuple[Any, ...]], listen: Listener | None = None
+        self,
+        method: str | Callable[..., Any],
+        arguments: Sequence[tuple[Any, ...]],
+        listen: Listener | None = None,
     ) -> list[Any]:
         if method != "train":
             return self.ranks.call(method, arguments, listen)
         targets = list(islice(self.targets, len(arguments[0][0])))
-        reports, updates = zip(*self.ranks.call(train, [(steps, targets) for steps, _ in arguments]), strict=True)
+        reports, updates = zip(
+            *self.ranks.call(train, [(steps, targets) for steps, _ in arguments]), strict=True
+        )
         for step in zip(*updates, strict=True):
-            self.updates.append(Update([s for own in step for s in own.before], [s for own in step for s in own.after]))
+            self.updates.append(
+                Update(
+                    [s for own in step for s in own.before], [s for own in step for s in own.after]
+                )
+            )
         return list(reports)
 
 
-def train(worker: Worker, steps: Sequence[StepShare], targets: list[Target]) -> tuple[list[StepReport], list[Update]]:
+def train(
+    worker: Worker, steps: Sequence[StepShare], targets: list[Target]
+) -> tuple[list[StepReport], list[Update]]:
     """Runs on a rank, in float32, where the optimizer has no second copy of the weights."""
     import torch
 
-    holdings, remaining, updates = worker.network.holdings, iter(targets), list[Update]()
+    sharded_params, remaining, updates = (
+        worker.network.sharded_params,
+        iter(targets),
+        list[Update](),
+    )
 
     def weights() -> list[Shard]:
         return [
-            Shard(piece.name, piece.source, holding.tensor.detach()[piece.local].cpu().numpy().copy())
-            for holding in holdings
-            for piece in holding.pieces
+            Shard(
+                shard_slice.name,
+                shard_slice.source,
+                param.tensor.detach()[shard_slice.local].cpu().numpy().copy(),
+            )
+            for param in sharded_params
+            for shard_slice in param.slices
         ]
 
     def overwrite(tensors: Tensors, local: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        for holding in holdings:
-            for piece in (piece for piece in holding.pieces if piece.name in tensors):
-                local(holding.tensor)[piece.local].copy_(torch.tensor(tensors[piece.name][piece.source]))
+        for param in sharded_params:
+            for shard_slice in (
+                shard_slice for shard_slice in param.slices if shard_slice.name in tensors
+            ):
+                local(param.tensor)[shard_slice.local].copy_(
+                    torch.tensor(tensors[shard_slice.name][shard_slice.source])
+                )
 
     def update() -> tuple[float, bool]:
         before, target = weights(), next(remaining, None)

@@ -6,14 +6,14 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from nemo_rl_moe.checks.classification import DEFINE_THE_MODEL
 from nemo_rl_moe.config.datasets import DIGIT_REVERSAL
 from nemo_rl_moe.models.families import families
 from nemo_rl_moe.models.model import TINY
 from nemo_rl_moe.models.source import RANDOM
-from nemo_rl_moe.plan.classification import DEFINE_THE_MODEL
-from nemo_rl_moe.plan.effective import CFG
-from nemo_rl_moe.plan.layout import ENDS, FIELDS, Layout
-from nemo_rl_moe.plan.plan import Plan
+from nemo_rl_moe.spec.effective import CFG
+from nemo_rl_moe.spec.layout import ENDS, FIELDS, Layout
+from nemo_rl_moe.spec.plan import Plan
 
 MOST_RANKS = 8
 STEPS = 3
@@ -37,9 +37,12 @@ def shrunk(plan: Plan) -> dict[str, Any]:
         peft = plan.settings["policy"]["megatron_cfg"]["peft"]
         # A pattern that picks layers by number would pick none of the few that are left.
         targets = [
-            p.rpartition(".")[2] if any(x.isdigit() for x in p.split(".")) else p for p in peft["target_modules"]
+            p.rpartition(".")[2] if any(x.isdigit() for x in p.split(".")) else p
+            for p in peft["target_modules"]
         ]
-        excluded = [p for p in peft["exclude_modules"] if not any(part.isdigit() for part in p.split("."))]
+        excluded = [
+            p for p in peft["exclude_modules"] if not any(part.isdigit() for part in p.split("."))
+        ]
         # With B at zero, A would have no gradient to compare in the first step.
         values[f"{CFG}.peft"] = peft | {
             "dim": 4,
@@ -62,11 +65,11 @@ def _model(plan: Plan) -> dict[str, Any]:
     # Sizes shrink; what a size switches off stays off.
     switches = ("q_lora_rank", "n_shared_experts", "first_k_dense_replace", "norm_topk_prob")
     config |= {name: real.get(name) for name in switches if name in config and not real.get(name)}
-    if "n_group" in config and not fields["moe_router_group_topk"]:
+    if "n_group" in config and not fields.moe_router_group_topk:
         config |= {"n_group": 1, "topk_group": 1}
-    if not fields["multi_latent_attention"] and plan.layout.tp > fields["num_query_groups"]:
+    if not fields.multi_latent_attention and plan.layout.tp > fields.num_query_groups:
         config["num_key_value_heads"] = 1
-    if plan.model.family == "qwen3_moe" and isinstance(fields["moe_layer_freq"], list):
+    if plan.model.family == "qwen3_moe" and isinstance(fields.moe_layer_freq, list):
         config |= {"decoder_sparse_step": 1, "mlp_only_layers": [0]}
     config |= {
         "num_hidden_layers": 3 if _is_uneven(plan) else 2,
@@ -75,8 +78,18 @@ def _model(plan: Plan) -> dict[str, Any]:
         "quantization_config": None,
         "eos_token_id": None,
     }
-    sized = ("num_layers", "moe_router_topk", "moe_router_num_groups", "moe_router_group_topk", "recompute_num_layers")
-    overrides = {name: value for name, value in (plan.get(f"{CFG}.model_overrides") or {}).items() if name not in sized}
+    sized = (
+        "num_layers",
+        "moe_router_topk",
+        "moe_router_num_groups",
+        "moe_router_group_topk",
+        "recompute_num_layers",
+    )
+    overrides = {
+        name: value
+        for name, value in (plan.get(f"{CFG}.model_overrides") or {}).items()
+        if name not in sized
+    }
     return {
         "policy.model_name": RANDOM + plan.model.family,
         "policy.hf_config_overrides": config,
@@ -85,8 +98,8 @@ def _model(plan: Plan) -> dict[str, Any]:
         f"{CFG}.pipeline_dtype": None,
         f"{CFG}.moe_expert_precision": None,
         f"{CFG}.model_overrides": overrides,
-        f"{CFG}.moe_router_num_groups": 4 if fields["moe_router_group_topk"] else None,
-        f"{CFG}.moe_router_group_topk": 2 if fields["moe_router_group_topk"] else None,
+        f"{CFG}.moe_router_num_groups": 4 if fields.moe_router_group_topk else None,
+        f"{CFG}.moe_router_group_topk": 2 if fields.moe_router_group_topk else None,
         **{f"policy.generation.mcore_generation_config.{name}": None for name in DEFINE_THE_MODEL},
     }
 
@@ -99,7 +112,13 @@ def _workload(plan: Plan) -> dict[str, Any]:
         "cluster.max_restarts": 0,
         "checkpointing": None,
         "logger": None,
-        "data": {"train": {"dataset_name": DIGIT_REVERSAL, "rewards": [_REWARD], "split_validation_size": 0.01}},
+        "data": {
+            "train": {
+                "dataset_name": DIGIT_REVERSAL,
+                "rewards": [_REWARD],
+                "split_validation_size": 0.01,
+            }
+        },
         "grpo.reward_scaling.source_min": 0,
         "grpo.reward_scaling.source_max": 1,
         "grpo.max_num_steps": STEPS,
@@ -113,7 +132,9 @@ def _workload(plan: Plan) -> dict[str, Any]:
         "grpo.reward_shaping.max_response_length": _NEW_TOKENS,
         "grpo.reward_shaping.overlong_buffer_length": 2,
         "policy.max_total_sequence_length": 12,
-        "policy.train_global_batch_size": _PROMPTS * _GENERATIONS // min(plan.rollout_size // plan.batch_size, 2),
+        "policy.train_global_batch_size": _PROMPTS
+        * _GENERATIONS
+        // min(plan.rollout_size // plan.batch_size, 2),
         "policy.train_micro_batch_size": 3,
         "policy.sequence_packing.train_mb_tokens": 24,
         "policy.logprob_chunk_size": policy["logprob_chunk_size"] and 5,
@@ -140,28 +161,44 @@ def covering_layouts(plan: Plan, most: int = MOST_RANKS) -> list[Layout]:
     """Each size cut to 2. Where that is too many ranks, a few layouts that hold every pair of kinds that can fit."""
     real = plan.layout
     sizes = {name: min(getattr(real, name), 2) for name in ("dp", *FIELDS)}
-    sizes["edp"] = min(real.edp, 2) if plan.fields["num_moe_experts"] else 1
+    sizes["edp"] = min(real.edp, 2) if plan.fields.num_moe_experts else 1
 
     def without(*dropped: str) -> Layout:
         kept = sizes | dict.fromkeys(dropped, 1)
-        stage = max(math.prod(kept[name] for name in grid) for grid in (("tp", "cp", "dp"), ("ep", "etp", "edp")))
+        stage = max(
+            math.prod(kept[name] for name in grid)
+            for grid in (("tp", "cp", "dp"), ("ep", "etp", "edp"))
+        )
         return Layout(stage * kept["pp"], **{name: kept[name] for name in FIELDS})
 
     if without().ranks <= most:
         return [without()]
     if most >= MOST_RANKS:
-        return list(dict.fromkeys([without("dp", "edp"), without("pp"), without("tp", "cp", "etp")]))
-    subsets = (dropped for count in range(len(sizes) + 1) for dropped in itertools.combinations(sizes, count))
+        return list(
+            dict.fromkeys([without("dp", "edp"), without("pp"), without("tp", "cp", "etp")])
+        )
+    subsets = (
+        dropped
+        for count in range(len(sizes) + 1)
+        for dropped in itertools.combinations(sizes, count)
+    )
     fitting = [layout for dropped in subsets if (layout := without(*dropped)).ranks <= most]
     layouts: list[Layout] = []
-    while gains := {layout: gain for layout in fitting if (gain := pairs_of_kinds(layout) - pairs_of_kinds(*layouts))}:
+    while gains := {
+        layout: gain
+        for layout in fitting
+        if (gain := pairs_of_kinds(layout) - pairs_of_kinds(*layouts))
+    }:
         layouts.append(max(gains, key=lambda layout: len(gains[layout])))
     return layouts or [Layout(1)]
 
 
 def pairs_of_kinds(*layouts: Layout) -> set[frozenset[str]]:
     """The kinds of parallelism that any of them has, alone and two by two."""
-    kinds = ([name.upper() for name in ("dp", *FIELDS) if getattr(layout, name) > 1] for layout in layouts)
+    kinds = (
+        [name.upper() for name in ("dp", *FIELDS) if getattr(layout, name) > 1]
+        for layout in layouts
+    )
     return {frozenset(pair) for each in kinds for pair in itertools.product(each, each)}
 
 
@@ -170,5 +207,5 @@ def layout_overrides(plan: Plan, layout: Layout) -> list[str]:
     ends: list[int | None] = [None, None]
     if layout.pp > 1 and _is_uneven(plan):
         ends = [1, 2] if stages[0] < stages[-1] else [2, 1]
-    values = {f"{CFG}.sequence_parallel": plan.fields["sequence_parallel"] and layout.tp > 1}
+    values = {f"{CFG}.sequence_parallel": plan.fields.sequence_parallel and layout.tp > 1}
     return [*layout.overrides(), *as_overrides(values | dict(zip(_ENDS, ends, strict=True)))]

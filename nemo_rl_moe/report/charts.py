@@ -11,7 +11,16 @@ from matplotlib.ticker import MaxNLocator
 
 from nemo_rl_moe.report.runs import Series
 
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")  # Okabe and Ito's
+COLOURS = (
+    "#0072b2",
+    "#d55e00",
+    "#009e73",
+    "#cc79a7",
+    "#e69f00",
+    "#56b4e9",
+    "#000000",
+    "#999999",
+)  # Okabe and Ito's
 _SMOOTH_FROM, _MOST_POINTS = 60, 600
 
 
@@ -29,7 +38,9 @@ def _axes(height: float = 2.5) -> Any:
 def _svg(axes: Any) -> str:
     text = io.StringIO()
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "nemo-rl-moe"}):
-        axes.figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+        axes.figure.savefig(
+            text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        )
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
@@ -42,7 +53,10 @@ def lines(by_run: Sequence[Series], label: str = "") -> str:
             axes.plot(steps, values, color=colour(index), linewidth=1.5, marker="o", markersize=2.5)
             continue
         axes.plot(steps[::stride], values[::stride], color=colour(index), linewidth=0.7, alpha=0.3)
-        means = (np.convolve(each, np.ones(window) / window, "valid")[::stride] for each in (steps, values))
+        means = (
+            np.convolve(each, np.ones(window) / window, "valid")[::stride]
+            for each in (steps, values)
+        )
         axes.plot(*means, color=colour(index), linewidth=1.5)
     axes.set_xlabel("step", fontsize=8)
     axes.set_ylabel(label, fontsize=8)
@@ -56,7 +70,14 @@ def phases(by_run: Sequence[Mapping[str, float]]) -> str:
     axes, left = _axes(), np.zeros(len(by_run))
     for name, shade in zip(by_run[0], ("#33435c", "#e0a030", "#8fa8c8", "#d5d5d5"), strict=True):
         seconds = [run[name] for run in by_run]
-        axes.barh([f"run {index + 1}" for index in range(len(by_run))], seconds, 0.55, left, color=shade, label=name)
+        axes.barh(
+            [f"run {index + 1}" for index in range(len(by_run))],
+            seconds,
+            0.55,
+            left,
+            color=shade,
+            label=name,
+        )
         left = left + seconds
     axes.invert_yaxis()
     axes.set_xlabel("seconds a step", fontsize=8)

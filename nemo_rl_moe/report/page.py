@@ -19,7 +19,11 @@ _PLOTS = {
     "train/kl": "KL to the reference",
     "train/grad_norm": "Gradient norm",
 }
-_PHASES = {"generation": "generation", "rewards": "reward_calculation", "training": "policy_training"}
+_PHASES = {
+    "generation": "generation",
+    "rewards": "reward_calculation",
+    "training": "policy_training",
+}
 _SAMPLED_STEPS = 4
 _HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><title>nemo-rl-moe report</title>
@@ -63,7 +67,11 @@ def _mean(run: Run, key: str) -> float:
 
 def _overview(runs: Sequence[Run]) -> str:
     def change(run: Run, key: str) -> str:
-        return f"{values[0]:.3f} &rarr; {values[-1]:.3f}" if (values := run.series(key)[1]) else "&ndash;"
+        return (
+            f"{values[0]:.3f} &rarr; {values[-1]:.3f}"
+            if (values := run.series(key)[1])
+            else "&ndash;"
+        )
 
     rows = (
         [
@@ -81,21 +89,39 @@ def _overview(runs: Sequence[Run]) -> str:
 
 def _differences(runs: Sequence[Run]) -> Iterator[str]:
     keys = dict.fromkeys(key for run in runs for key in run.recipe if key != "logger.log_dir")
-    values = {key: [_text(run.recipe[key]) if key in run.recipe else "&ndash;" for run in runs] for key in keys}
+    values = {
+        key: [_text(run.recipe[key]) if key in run.recipe else "&ndash;" for run in runs]
+        for key in keys
+    }
     if rows := [[_text(key), *each] for key, each in values.items() if len(set(each)) > 1]:
-        yield "<h2>Where the recipes differ</h2>" + _table(["Key", *map(_label, range(len(runs)), runs)], rows)
+        yield "<h2>Where the recipes differ</h2>" + _table(
+            ["Key", *map(_label, range(len(runs)), runs)], rows
+        )
 
 
 def _curves(runs: Sequence[Run]) -> Iterator[str]:
-    parts = {key: f"Reward: {_text(key.split('/', 2)[2])}" for run in runs for key in run.keys("train/reward/")}
+    parts = {
+        key: f"Reward: {_text(key.split('/', 2)[2])}"
+        for run in runs
+        for key in run.keys("train/reward/")
+    }
     sources = (key for run in runs for key in run.keys("validation/accuracy/"))
     parts |= {key: f"Validation accuracy: {_text(key.split('/', 2)[2])}" for key in sources}
     for key, title in (_PLOTS | parts).items():
         by_run = [run.series(key) for run in runs]
-        yield _figure(title, charts.lines(by_run) if any(steps for steps, _ in by_run) else "<p>No run logged it.</p>")
-    times = [{name: _mean(run, f"timing/train/{key}") for name, key in _PHASES.items()} for run in runs]
+        yield _figure(
+            title,
+            charts.lines(by_run)
+            if any(steps for steps, _ in by_run)
+            else "<p>No run logged it.</p>",
+        )
+    times = [
+        {name: _mean(run, f"timing/train/{key}") for name, key in _PHASES.items()} for run in runs
+    ]
     for run, seconds in zip(runs, times, strict=True):
-        seconds["other"] = max(_mean(run, "timing/train/total_step_time") - sum(seconds.values()), 0)
+        seconds["other"] = max(
+            _mean(run, "timing/train/total_step_time") - sum(seconds.values()), 0
+        )
     yield _figure("Time by phase", charts.phases(times))
 
 
@@ -103,24 +129,41 @@ def _samples(index: int, run: Run) -> str:
     """Of a few steps from first to last, and of the last validation."""
     steps = sorted({sample["step"] for sample in run.samples})
     chosen = {steps[(len(steps) - 1) * at // (_SAMPLED_STEPS - 1)] for at in range(_SAMPLED_STEPS)}
-    chosen |= {max((s["step"] for s in run.samples if s.get("split") == "validation"), default=None)}
+    chosen |= {
+        max((s["step"] for s in run.samples if s.get("split") == "validation"), default=None)
+    }
     rows = (
         [
             _text(f"{sample['step']} {sample.get('split', '')}"),
-            *(f"<samp>{_text(sample.get(name, ''))}</samp>" for name in ("prompt", "completion", "answer")),
-            _text(round(reward, 3) if isinstance(reward := sample.get("reward"), float) else reward),
+            *(
+                f"<samp>{_text(sample.get(name, ''))}</samp>"
+                for name in ("prompt", "completion", "answer")
+            ),
+            _text(
+                round(reward, 3) if isinstance(reward := sample.get("reward"), float) else reward
+            ),
         ]
         for sample in run.samples
         if sample["step"] in chosen
     )
-    return f"<h3>{_label(index, run)}</h3>" + _table(["Step", "Prompt", "Completion", "Answer", "Reward"], rows)
+    return f"<h3>{_label(index, run)}</h3>" + _table(
+        ["Step", "Prompt", "Completion", "Answer", "Reward"], rows
+    )
 
 
 def page(runs: Sequence[Run]) -> str:
-    maps = [_figure(_label(index, run), charts.heat_map(run.load)) for index, run in enumerate(runs) if run.load]
+    maps = [
+        _figure(_label(index, run), charts.heat_map(run.load))
+        for index, run in enumerate(runs)
+        if run.load
+    ]
     samples = [_samples(index, run) for index, run in enumerate(runs) if run.samples]
     parts = [_overview(runs), '<h2>Curves</h2><div class="plots">', *_curves(runs), "</div>"]
-    parts += ['<h2>Expert load in the last step</h2><div class="plots">', *maps, "</div>"] if maps else []
+    parts += (
+        ['<h2>Expert load in the last step</h2><div class="plots">', *maps, "</div>"]
+        if maps
+        else []
+    )
     parts += _differences(runs)
     parts += ["<h2>Samples</h2>", *samples] if samples else []
     return _HEAD + "\n".join(parts) + "\n</body></html>\n"
@@ -129,9 +172,15 @@ def page(runs: Sequence[Run]) -> str:
 def write_page(runs: Sequence[Run], out: Path) -> None:
     """It replaces an earlier report, and nothing else."""
     try:
-        if out.is_file() and out.stat().st_size and b"<title>nemo-rl-moe report" not in out.read_bytes()[:200]:
+        if (
+            out.is_file()
+            and out.stat().st_size
+            and b"<title>nemo-rl-moe report" not in out.read_bytes()[:200]
+        ):
             raise InputError(f"{out} exists, and is not a report. Name another file with --out.")
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text(page(runs), encoding="utf-8", errors="backslashreplace")
     except OSError as error:
-        raise InputError(f"{out} cannot be written: {error.strerror}. Name another file with --out.") from None
+        raise InputError(
+            f"{out} cannot be written: {error.strerror}. Name another file with --out."
+        ) from None

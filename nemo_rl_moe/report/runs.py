@@ -1,8 +1,9 @@
 """Read a run's log folder, also while it is being written or after a crash."""
 
 import json
+import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from nemo_rl_moe.config.keys import leaves
 from nemo_rl_moe.config.secrets import masked
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.metrics.log import FORMAT_VERSION, LOAD, METRICS, RECIPE, SAMPLES
+
+logger = logging.getLogger(__name__)
 
 Series = tuple[list[int], list[float]]  # steps and values
 
@@ -27,16 +30,24 @@ class Run:
 
     def series(self, key: str) -> Series:
         """A validation before the first step is logged with step 1, and belongs at 0."""
-        points = [(0, self.steps[0].get(key.replace("validation/", "validation_at_start/")))] * ("validation/" in key)
+        points = [(0, self.steps[0].get(key.replace("validation/", "validation_at_start/")))] * (
+            "validation/" in key
+        )
         points += [(step["step"], step.get(key)) for step in self.steps]
-        kept = [(step, value) for step, value in points if isinstance(value, int | float) and math.isfinite(value)]
+        kept = [
+            (step, value)
+            for step, value in points
+            if isinstance(value, int | float) and math.isfinite(value)
+        ]
         return [step for step, _ in kept], [value for _, value in kept]
 
     def keys(self, prefix: str) -> list[str]:
-        return list(dict.fromkeys(key for step in self.steps for key in step if key.startswith(prefix)))
+        return list(
+            dict.fromkeys(key for step in self.steps for key in step if key.startswith(prefix))
+        )
 
 
-def read_run(folder: Path, warn: Callable[[str], None]) -> Run:
+def read_run(folder: Path) -> Run:
     folder = folder.parent if folder.name == METRICS else folder
     if not (folder / METRICS).is_file():
         below = ", ".join(str(path.parent) for path in sorted(folder.glob(f"*/{METRICS}")))
@@ -44,7 +55,7 @@ def read_run(folder: Path, warn: Callable[[str], None]) -> Run:
             f"{folder} has no {METRICS}. Name a run's logger.log_dir{f', such as {below}' if below else ''}."
         )
     try:
-        steps, samples, loads = (list(_objects(folder / name, warn)) for name in (METRICS, SAMPLES, LOAD))
+        steps, samples, loads = (list(_objects(folder / name)) for name in (METRICS, SAMPLES, LOAD))
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
     if not steps:
@@ -53,19 +64,25 @@ def read_run(folder: Path, warn: Callable[[str], None]) -> Run:
         recipe = masked(dict(leaves(yaml.safe_load((folder / RECIPE).read_bytes()))))
     except (OSError, yaml.YAMLError, RecursionError):
         recipe = {}
-    per_layer = {key.rpartition("_")[2]: value for key, value in steps[-1].items() if "/expert_load/" in key}
-    return Run(str(folder), steps, samples, loads[0].get("layers", {}) if loads else per_layer, recipe)
+    per_layer = {
+        key.rpartition("_")[2]: value for key, value in steps[-1].items() if "/expert_load/" in key
+    }
+    return Run(
+        str(folder), steps, samples, loads[0].get("layers", {}) if loads else per_layer, recipe
+    )
 
 
-def _objects(path: Path, warn: Callable[[str], None]) -> Iterator[dict[str, Any]]:
+def _objects(path: Path) -> Iterator[dict[str, Any]]:
     for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
         try:
             found = json.loads(line)
             version, _ = found.get("format_version", 1) + 0, found["step"] + 0
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             if line.strip():
-                warn(f"{path}:{number} is not a whole step, and is left out.")
+                logger.warning(f"{path}:{number} is not a whole step, and is left out.")
             continue
         if version > FORMAT_VERSION:
-            raise InputError(f"{path}:{number} has format version {version}. Upgrade nemo-rl-moe to read it.")
+            raise InputError(
+                f"{path}:{number} has format version {version}. Upgrade nemo-rl-moe to read it."
+            )
         yield found

@@ -6,7 +6,9 @@ from typing import Any
 def in_order(prompt: str, completion: str, row: dict[str, Any]) -> float:
     """The share of the row's digits that stand in their sorted place."""
     wanted = sorted(row["digits"])
-    return sum(given == digit for given, digit in zip(completion, wanted, strict=False)) / len(wanted)
+    return sum(given == digit for given, digit in zip(completion, wanted, strict=False)) / len(
+        wanted
+    )
 
 
 def right_length(prompt: str, completion: str, row: dict[str, Any]) -> bool:

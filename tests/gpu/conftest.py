@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from nemo_rl_moe.cluster.guard import LOOPBACK
-from tests.rig import Rig
 from tests.support.processes import Processes
+from tests.support.rig import Rig
 
 
 def rig_of(device, ranks, tmp_path_factory):

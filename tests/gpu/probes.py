@@ -9,10 +9,14 @@ import torch.distributed as dist
 
 
 def loaded_for_the_cpu(worker):
-    from nemo_rl_moe import native
+    from nemo_rl_moe.cpu import kernels
 
     devices = {str(parameter.device) for parameter in worker.network.gpt.parameters()}
-    return devices, "nemo_rl_moe.backend.cpu" in sys.modules, bool(native.library.cache_info().currsize)
+    return (
+        devices,
+        "nemo_rl_moe.cpu.adapter" in sys.modules,
+        bool(kernels.library.cache_info().currsize),
+    )
 
 
 def allocated(_worker):
@@ -54,7 +58,9 @@ def nvshmem_and_ours(worker, splits, align):
     rows = torch.randn(int(own.sum()), 8, device=worker.device)
     arrived, table = dispatch(rows, own, group, align)
     os.environ["NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME"] = "lo"
-    room = sum(map(sum, splits)) + align * len(own)  # symmetric tensors are of one size on every rank
+    room = sum(map(sum, splits)) + align * len(
+        own
+    )  # symmetric tensors are of one size on every rank
     try:
         symmetric.set_backend("NVSHMEM")
         sent, received = (symmetric.empty(room, 8, device=worker.device).zero_() for _ in range(2))
@@ -62,7 +68,12 @@ def nvshmem_and_ours(worker, splits, align):
         theirs = symmetric.empty(2, len(own), dtype=torch.long, device=worker.device)
         sent[: len(rows)] = rows
         dist.barrier()
-        torch.ops.symm_mem.all_to_all_vdev_2d(sent, received, counts, theirs, group.group_name, major_align=align)
+        torch.ops.symm_mem.all_to_all_vdev_2d(
+            sent, received, counts, theirs, group.group_name, major_align=align
+        )
     except RuntimeError as error:
         return str(error)
-    return (theirs.tolist(), received[: len(arrived)].tolist()), (table.counts_and_offsets.tolist(), arrived.tolist())
+    return (theirs.tolist(), received[: len(arrived)].tolist()), (
+        table.counts_and_offsets.tolist(),
+        arrived.tolist(),
+    )

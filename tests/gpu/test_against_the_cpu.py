@@ -5,18 +5,23 @@ import pytest
 
 from nemo_rl_moe.checkpoint.manifest import Checkpoint
 from nemo_rl_moe.models.families import families
-from nemo_rl_moe.plan.layout import Layout
 from nemo_rl_moe.rehearse.compare import difference
+from nemo_rl_moe.spec.layout import Layout
+from tests.distributed.test_layouts import LORA, REPLAY
 from tests.gpu import probes
-from tests.probes import weights
-from tests.rig import ONE, branches, cfg
-from tests.runs import Run, assert_close, stored_tensors
-from tests.test_layouts import LORA, REPLAY
+from tests.support.probes import weights
+from tests.support.rig import ONE, branches, cfg
+from tests.support.runs import Run, assert_close, stored_tensors
 
 EP2 = Layout(2, ep=2)
 BF16, PROMPTS = "policy.precision=bfloat16", [[1, 2, 3, 4, 5], [6, 7]]
 RUNS = {family: ([f"policy.model_name=random:{family}"], ONE) for family in families()}
-RUNS |= {"lora": (LORA, ONE), "ep": ([], EP2), "lora-tp": (LORA, Layout(2, tp=2, etp=2)), "pp": ([], Layout(2, pp=2))}
+RUNS |= {
+    "lora": (LORA, ONE),
+    "ep": ([], EP2),
+    "lora-tp": (LORA, Layout(2, tp=2, etp=2)),
+    "pp": ([], Layout(2, pp=2)),
+}
 
 
 def test_nothing_of_the_cpus_path_is_loaded(rig, cuda):
@@ -39,9 +44,15 @@ def distance(found, expected):
 def test_bfloat16_is_as_near_to_float32_as_on_the_cpu(rig, cpu, name):
     """Two roundings cannot be equal. The routes are replayed, so that no near tie sends a token elsewhere."""
     overrides, layout = RUNS[name]
-    policy, exact_policy = rig.policy(*overrides, *REPLAY, BF16, layout=layout), cpu.policy(*overrides, *REPLAY)
+    policy, exact_policy = (
+        rig.policy(*overrides, *REPLAY, BF16, layout=layout),
+        cpu.policy(*overrides, *REPLAY),
+    )
     groups = exact_policy.rollout(PROMPTS, 4)
-    exact, rounded = exact_policy.train(groups)[1], cpu.policy(*overrides, *REPLAY, BF16).train(groups)[1]
+    exact, rounded = (
+        exact_policy.train(groups)[1],
+        cpu.policy(*overrides, *REPLAY, BF16).train(groups)[1],
+    )
     metrics, found = policy.train(groups)
     size = distance(dict.fromkeys(exact, 0), exact)
     assert 0 < distance(found, exact) < 1.5 * distance(rounded, exact) < 0.06 * size
@@ -50,12 +61,18 @@ def test_bfloat16_is_as_near_to_float32_as_on_the_cpu(rig, cpu, name):
 
 
 @pytest.mark.parametrize(
-    "overrides", [[], LORA, cfg(optimizer__optimizer_cpu_offload=True)], ids=["whole", "lora", "offload"]
+    "overrides",
+    [[], LORA, cfg(optimizer__optimizer_cpu_offload=True)],
+    ids=["whole", "lora", "offload"],
 )
 @pytest.mark.parametrize("layout", [ONE, EP2], ids=str)
-def test_a_run_that_moves_between_the_devices_resumes_as_the_cpus_own(rig, cpu, tmp_path, overrides, layout):
+def test_a_run_that_moves_between_the_devices_resumes_as_the_cpus_own(
+    rig, cpu, tmp_path, overrides, layout
+):
     for each, steps, at in ((rig, 1, layout), (rig, 2, layout), (cpu, 3, ONE), (rig, 4, layout)):
-        moved = Run(each, tmp_path / "moved", *overrides).train(f"grpo.max_num_steps={steps}", layout=at)
+        moved = Run(each, tmp_path / "moved", *overrides).train(
+            f"grpo.max_num_steps={steps}", layout=at
+        )
     unbroken = Run(cpu, tmp_path / "unbroken", *overrides).train()
     for found, expected in zip(moved.metrics(), unbroken.metrics(), strict=True):
         assert found == pytest.approx(expected, abs=1e-4)
@@ -66,7 +83,11 @@ def test_a_run_that_moves_between_the_devices_resumes_as_the_cpus_own(rig, cpu, 
 def test_bfloat16_state_comes_back_bit_for_bit(rig, cuda, tmp_path, layout):
     run = Run(rig, tmp_path, BF16, "grpo.max_num_steps=2").train(layout=layout)
     trained, folder = rig.cluster.call(weights, [()] * layout.ranks), run.checkpoints / "step_2"
-    saved, checkpoint, policy = run.tensors(2), Checkpoint.verified(folder), rig.policy(BF16, layout=layout)
+    saved, checkpoint, policy = (
+        run.tensors(2),
+        Checkpoint.verified(folder),
+        rig.policy(BF16, layout=layout),
+    )
     policy.each("restore", checkpoint)
     np.testing.assert_equal(policy.each(weights), trained)
     policy.ranks.call("save", [(path, True) for path in checkpoint.tensor_files])
@@ -78,10 +99,16 @@ def test_bfloat16_state_comes_back_bit_for_bit(rig, cuda, tmp_path, layout):
 @pytest.mark.parametrize("dispatcher", ["alltoall", "alltoall_2d", "allgather"])
 def test_a_bfloat16_forward_pass_at_top_8_is_repeatable(rig, cuda, dispatcher, grouped, layout):
     """A real GPU shows atomics by differing results, and the simulated one by refusing them, in either direction."""
-    top_8 = ["policy.hf_config_overrides.num_experts=16", "policy.hf_config_overrides.num_experts_per_tok=8"]
+    top_8 = [
+        "policy.hf_config_overrides.num_experts=16",
+        "policy.hf_config_overrides.num_experts_per_tok=8",
+    ]
     long = ["policy.max_total_sequence_length=256", "policy.sequence_packing.train_mb_tokens=256"]
     switches = cfg(moe_token_dispatcher_type=dispatcher, moe_grouped_gemm=grouped)
-    policy, draw = rig.policy(BF16, *top_8, *long, *switches, layout=layout), np.random.default_rng(0).integers
+    policy, draw = (
+        rig.policy(BF16, *top_8, *long, *switches, layout=layout),
+        np.random.default_rng(0).integers,
+    )
     group = branches(draw(13, size=30), draw(13, size=(3, 60)), [1.0, -1.0, 0.5])
     first, *others = (policy.logprobs(group) for _ in range(4))
     np.testing.assert_array_equal(others, [first] * 3)

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from nemo_rl_moe.backend.spans import Span, SpanAttention
+from nemo_rl_moe.mcore.spans import Span, SpanAttention
 from nemo_rl_moe.moe.grouped import grouped_product
 from tests.support import simulated_cuda
-from tests.test_paging import check_decoding_against_dense
-from tests.test_spans import check_against_dense
+from tests.unit.test_paging import check_decoding_against_dense
+from tests.unit.test_spans import check_against_dense
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 WIDTHS = pytest.mark.parametrize("widths", [(128, 128), (192, 128), (20, 10)], ids=str)
@@ -28,7 +28,10 @@ def long_spans(cuda, dtype, heads, key_width, value_width):
     tokens = 3072 if simulated_cuda.is_active() else 40960
     prompt, rest = range(1024), range(1024, tokens)
     shapes = ((heads, key_width), (1, key_width), (1, value_width))
-    inputs = [torch.randn(tokens, *shape, dtype=dtype, device=cuda, requires_grad=True) for shape in shapes]
+    inputs = [
+        torch.randn(tokens, *shape, dtype=dtype, device=cuda, requires_grad=True)
+        for shape in shapes
+    ]
     return SpanAttention([Span(prompt, (prompt,)), Span(rest, (prompt, rest))], cuda), inputs
 
 
@@ -45,7 +48,9 @@ def test_memory_follows_the_tokens_and_not_their_square(cuda, dtype, widths):
 def test_flash_attention_gets_each_key_head_once(cuda):
     attention, inputs = long_spans(cuda, torch.bfloat16, 4, 64, 64)
     saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: saved.append(x.shape) or x, lambda x: x
+    ):
         attention(*inputs, 0.1)
     assert [shape[1] for shape in saved if len(shape) == 4 and shape[2] == len(inputs[0])] == [1, 1]
 
@@ -56,13 +61,25 @@ def check_grouped_product(device, dtype, counts, width_in, width_out):
     *inputs, gradient = (torch.randn(shape).to(dtype) for shape in shapes)
     rows, weight = (x.to(device).requires_grad_() for x in inputs)
     exact_rows, exact_weight = (x.double().requires_grad_() for x in inputs)
-    found = grouped_product(rows, weight, torch.tensor(counts, device=device).cumsum(0, dtype=torch.int32))
-    expected = torch.cat([own @ each.T for own, each in zip(exact_rows.split(counts), exact_weight, strict=True)])
+    found = grouped_product(
+        rows, weight, torch.tensor(counts, device=device).cumsum(0, dtype=torch.int32)
+    )
+    expected = torch.cat(
+        [own @ each.T for own, each in zip(exact_rows.split(counts), exact_weight, strict=True)]
+    )
     found.backward(gradient.to(device))
     expected.backward(gradient.double())
     # One rounding of the result, after a sum in float32.
-    tolerances = {"rtol": 2**-8 if dtype == torch.bfloat16 else 1e-5, "atol": 2e-4, "check_dtype": False}
-    for ours, exact in ((found, expected), (rows.grad, exact_rows.grad), (weight.grad, exact_weight.grad)):
+    tolerances = {
+        "rtol": 2**-8 if dtype == torch.bfloat16 else 1e-5,
+        "atol": 2e-4,
+        "check_dtype": False,
+    }
+    for ours, exact in (
+        (found, expected),
+        (rows.grad, exact_rows.grad),
+        (weight.grad, exact_weight.grad),
+    ):
         torch.testing.assert_close(ours.cpu(), exact, **tolerances)
     assert not weight.grad[torch.tensor(counts) == 0].any()
 

@@ -3,7 +3,7 @@
 import pytest
 import torch.distributed._symmetric_memory as symmetric
 
-from nemo_rl_moe.plan.layout import Layout
+from nemo_rl_moe.spec.layout import Layout
 from tests.gpu import probes
 from tests.support import simulated_cuda
 

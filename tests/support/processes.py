@@ -6,7 +6,7 @@ from multiprocessing.connection import wait
 
 from nemo_rl_moe.cluster.host import Failure, Host, name_of
 from nemo_rl_moe.errors import WorkerError
-from nemo_rl_moe.worker import Seat
+from nemo_rl_moe.policy.worker import RankInfo
 
 
 def serve(connection):
@@ -23,7 +23,13 @@ class Processes:
 
     def start(self, spec, _heed_memory=None):
         store = self.folder / uuid.uuid4().hex
-        self.call_bare("build", [(spec, Seat(rank, store, threads=1, gpu=rank)) for rank in range(spec.layout.ranks)])
+        self.call_bare(
+            "build",
+            [
+                (spec, RankInfo(rank, store, threads=1, gpu=rank))
+                for rank in range(spec.layout.ranks)
+            ],
+        )
         return self
 
     def call_bare(self, method, arguments):
@@ -31,7 +37,9 @@ class Processes:
         self.ranks = len(arguments)
         while len(self.hosts) < self.ranks:
             ours, theirs = multiprocessing.Pipe()
-            process = multiprocessing.get_context("spawn").Process(target=serve, args=(theirs,), daemon=True)
+            process = multiprocessing.get_context("spawn").Process(
+                target=serve, args=(theirs,), daemon=True
+            )
             process.start()
             theirs.close()  # or a rank that crashed would be awaited for ever
             self.hosts.append((process, ours))
@@ -43,7 +51,9 @@ class Processes:
             for connection, own in zip(connections, arguments, strict=True):
                 connection.send((method, *own))
             while len(results) < len(connections):
-                for connection in wait([connection for connection in connections if connection not in results]):
+                for connection in wait(
+                    [connection for connection in connections if connection not in results]
+                ):
                     result = results[connection] = connection.recv()
                     if isinstance(result, Failure):
                         error = result.as_error(connections.index(connection), name_of(method))

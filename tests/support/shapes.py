@@ -3,10 +3,10 @@
 import json
 import random
 
-from nemo_rl_moe.plan.fit.case import Case
-from nemo_rl_moe.plan.fit.hardware import GIB
-from nemo_rl_moe.plan.fit.memory import RUNTIME, estimate
-from nemo_rl_moe.plan.plan import Plan
+from nemo_rl_moe.planner.case import Case
+from nemo_rl_moe.planner.hardware import GIB
+from nemo_rl_moe.planner.memory import RUNTIME, estimate
+from nemo_rl_moe.spec.plan import Plan
 
 CFG = "policy.megatron_cfg"
 PHASES = ("generation", "log-probabilities", "training", "update")
@@ -47,27 +47,62 @@ def workload(folder, family, sizes, prompts, generations, prompt_tokens, new_tok
 
 def whole_in_bf16(folder, shrink=1):
     """Weights, optimizer and logits count most."""
-    sizes = {"hidden_size": 384, "num_hidden_layers": 4, "vocab_size": 8192, "head_dim": 64, "num_attention_heads": 8}
+    sizes = {
+        "hidden_size": 384,
+        "num_hidden_layers": 4,
+        "vocab_size": 8192,
+        "head_dim": 64,
+        "num_attention_heads": 8,
+    }
     sizes |= {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 192}
-    return [*workload(folder, "qwen3_moe", sizes, 2, 16, 128, 96 // shrink, 2048), "policy.precision=bfloat16"]
+    return [
+        *workload(folder, "qwen3_moe", sizes, 2, 16, 128, 96 // shrink, 2048),
+        "policy.precision=bfloat16",
+    ]
 
 
 def latent_lora_in_fp32(folder, shrink=1):
     """The KV cache and the activations count most."""
-    sizes = {"hidden_size": 256, "num_hidden_layers": 6, "vocab_size": 1024, "intermediate_size": 512}
-    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 8, "q_lora_rank": 96, "kv_lora_rank": 64}
-    sizes |= {"qk_nope_head_dim": 48, "qk_rope_head_dim": 16, "v_head_dim": 48, "moe_intermediate_size": 96}
-    return [*workload(folder, "deepseek_v3", sizes, 4, 8, 96, 128 // shrink, 1200), f"{CFG}.peft.enabled=true"]
+    sizes = {
+        "hidden_size": 256,
+        "num_hidden_layers": 6,
+        "vocab_size": 1024,
+        "intermediate_size": 512,
+    }
+    sizes |= {
+        "num_attention_heads": 8,
+        "num_key_value_heads": 8,
+        "q_lora_rank": 96,
+        "kv_lora_rank": 64,
+    }
+    sizes |= {
+        "qk_nope_head_dim": 48,
+        "qk_rope_head_dim": 16,
+        "v_head_dim": 48,
+        "moe_intermediate_size": 96,
+    }
+    return [
+        *workload(folder, "deepseek_v3", sizes, 4, 8, 96, 128 // shrink, 1200),
+        f"{CFG}.peft.enabled=true",
+    ]
 
 
-MID_SIZED = {"Qwen3-MoE, whole, bfloat16": whole_in_bf16, "DeepSeek-V3, LoRA, float32": latent_lora_in_fp32}
+MID_SIZED = {
+    "Qwen3-MoE, whole, bfloat16": whole_in_bf16,
+    "DeepSeek-V3, LoRA, float32": latent_lora_in_fp32,
+}
 
 
 def planned_and_measured(recipe, metrics):
     """Bytes of tensors by phase. `metrics` are a later step's, by when the optimizer has its state."""
     (stage,) = estimate(Case.of(Plan.of(recipe), _prompt_tokens(recipe)))
-    planned = {phase: sum(stage.device[phase].values()) - stage.device[phase][RUNTIME] for phase in PHASES}
-    return {phase: (planned[phase], metrics[f"timing/train/peak_memory_gib/{phase}"] * GIB) for phase in PHASES}
+    planned = {
+        phase: sum(stage.device[phase].values()) - stage.device[phase][RUNTIME] for phase in PHASES
+    }
+    return {
+        phase: (planned[phase], metrics[f"timing/train/peak_memory_gib/{phase}"] * GIB)
+        for phase in PHASES
+    }
 
 
 def _prompt_tokens(recipe):

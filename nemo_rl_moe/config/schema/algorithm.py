@@ -27,7 +27,9 @@ _OTHER_ESTIMATORS = ("reinforce_plus_plus", "gdpo", "opd", "gae", "raw_reward")
 
 @section
 class ScalingConfig(TypedDict, total=False):
-    enabled: Annotated[Flag, Honoured("Clamp rewards to the source range and map them to the target range.", False)]
+    enabled: Annotated[
+        Flag, Honoured("Clamp rewards to the source range and map them to the target range.", False)
+    ]
     source_min: Annotated[Real, Honoured("Maps to target_min.", 0.0)]
     source_max: Annotated[Real, Honoured("Maps to target_max.", 1.0)]
     target_min: Annotated[Real, Honoured("The lowest scaled reward.", 0.0)]
@@ -38,12 +40,16 @@ class ScalingConfig(TypedDict, total=False):
 class ShapingConfig(TypedDict, total=False):
     enabled: Annotated[Flag, Honoured("Penalise long completions.", False)]
     max_response_length: Annotated[
-        Size | None, Honoured("The length that gets the whole penalty; null is the longest completion.", None)
+        Size | None,
+        Honoured("The length that gets the whole penalty; null is the longest completion.", None),
     ]
-    overlong_buffer_length: Annotated[Size, Honoured("The penalty starts this many tokens earlier.", 128)]
+    overlong_buffer_length: Annotated[
+        Size, Honoured("The penalty starts this many tokens earlier.", 128)
+    ]
     overlong_buffer_penalty: Annotated[NonNegative, Honoured("The whole penalty.", 1.0)]
     stop_properly_penalty_coef: Annotated[
-        Share | None, Honoured("Instead of the length penalty, multiply a truncated completion's reward.", None)
+        Share | None,
+        Honoured("Instead of the length penalty, multiply a truncated completion's reward.", None),
     ]
 
 
@@ -51,12 +57,18 @@ class ShapingConfig(TypedDict, total=False):
 class EstimatorConfig(TypedDict, total=False):
     name: Annotated[
         Literal["grpo", "reinforce_plus_plus", "gdpo", "opd", "gae", "raw_reward"],
-        Honoured("The advantage estimator.", "grpo", dict.fromkeys(_OTHER_ESTIMATORS, "Only grpo is built.")),
+        Honoured(
+            "The advantage estimator.",
+            "grpo",
+            dict.fromkeys(_OTHER_ESTIMATORS, "Only grpo is built."),
+        ),
     ]
     normalize_rewards: Annotated[Flag, Honoured("Wins over the key of this name in grpo.")]
     use_leave_one_out_baseline: Annotated[Flag, Honoured("Wins over the key of this name in grpo.")]
     minus_baseline: Annotated[Flag, NoEffect("it configures REINFORCE++")]
-    reward_weights: Annotated[Any, NoEffect("it configures GDPO; a source's `rewards` have weights of their own")]
+    reward_weights: Annotated[
+        Any, NoEffect("it configures GDPO; a source's `rewards` have weights of their own")
+    ]
 
 
 @section
@@ -66,40 +78,63 @@ class GRPOConfig(TypedDict, total=False):
     max_num_steps: Annotated[Size, Honoured("The run ends here, or when the epochs do.", 1_000_000)]
     max_num_epochs: Annotated[Size, Honoured("Passes over the training prompts.", 1)]
     seed: Annotated[Count, Honoured("Seeds the data order, sampling, and any random weights.", 42)]
-    normalize_rewards: Annotated[Flag, Honoured("Divide advantages by the group's deviation.", True)]
-    use_leave_one_out_baseline: Annotated[Flag, Honoured("Compare a completion with the others only.", True)]
+    normalize_rewards: Annotated[
+        Flag, Honoured("Divide advantages by the group's deviation.", True)
+    ]
+    use_leave_one_out_baseline: Annotated[
+        Flag, Honoured("Compare a completion with the others only.", True)
+    ]
     adv_estimator: EstimatorConfig
     advantage_clip_low: Annotated[Real | None, Honoured("The lowest advantage.", None)]
     advantage_clip_high: Annotated[Real | None, Honoured("The highest advantage.", None)]
     reward_scaling: ScalingConfig
     reward_shaping: ShapingConfig
     overlong_filtering: Annotated[Flag, Honoured("A truncated completion gets no loss.", False)]
-    use_dynamic_sampling: Annotated[Flag, Honoured("Drop groups whose rewards are all equal, and draw more.", False)]
-    batch_multiplier: Annotated[Positive, Honoured("Dynamic sampling draws this many steps' prompts a round.", 1)]
+    use_dynamic_sampling: Annotated[
+        Flag, Honoured("Drop groups whose rewards are all equal, and draw more.", False)
+    ]
+    batch_multiplier: Annotated[
+        Positive, Honoured("Dynamic sampling draws this many steps' prompts a round.", 1)
+    ]
     dynamic_sampling_max_gen_batches: Annotated[Size, Honoured("The most rounds for one step.", 10)]
 
     val_period: Annotated[Integer, Honoured("Steps between validations; 0 or less is never.", 0)]
-    val_start_at: Annotated[Integer, Honoured("The first step that may be validated periodically.", -1)]
+    val_start_at: Annotated[
+        Integer, Honoured("The first step that may be validated periodically.", -1)
+    ]
     val_at_start: Annotated[Flag, Honoured("Validate before the first step.", False)]
     val_at_end: Annotated[Flag, Honoured("Validate after the last step.", False)]
     max_val_samples: Annotated[
-        Count | None, Honoured("The most validation prompts, shared evenly by the sources; null is all.", 256)
+        Count | None,
+        Honoured("The most validation prompts, shared evenly by the sources; null is all.", 256),
     ]
-    val_batch_size: Annotated[Size | None, Honoured("Validation prompts generated at once; null is all.", None)]
+    val_batch_size: Annotated[
+        Size | None, Honoured("Validation prompts generated at once; null is all.", None)
+    ]
     val_num_generations_per_prompt: Annotated[Size, Honoured("The k of validation/pass_k.", 1)]
     stop_at_validation_metric: Annotated[
-        Literal["accuracy", "pass_k"] | None, Honoured("End the run once this reaches the threshold.", None)
+        Literal["accuracy", "pass_k"] | None,
+        Honoured("End the run once this reaches the threshold.", None),
     ]
-    stop_at_validation_threshold: Annotated[Real | None, Honoured("See stop_at_validation_metric.", None)]
+    stop_at_validation_threshold: Annotated[
+        Real | None, Honoured("See stop_at_validation_metric.", None)
+    ]
 
-    skip_reference_policy_logprobs_calculation: Annotated[Flag, NoEffect("that pass only runs with a KL penalty")]
+    skip_reference_policy_logprobs_calculation: Annotated[
+        Flag, NoEffect("that pass only runs with a KL penalty")
+    ]
     calculate_advantages_on_gpu: Annotated[Flag, NoEffect("advantages are computed on the driver")]
     deduplicate_multimodal_data: Annotated[Flag, NO_VISION]
     debug_payload_metrics: Annotated[Flag, NoEffect("the sizes of Ray's messages are not measured")]
     max_rollout_turns: Annotated[Size, Unsupported("A rollout has one turn; set it to 1.", (1,))]
-    async_grpo: Annotated[Open, Unsupported("Rollouts are synchronous; set grpo.async_grpo.enabled=false.")]
+    async_grpo: Annotated[
+        Open, Unsupported("Rollouts are synchronous; set grpo.async_grpo.enabled=false.")
+    ]
     seq_logprob_error_threshold: Annotated[
-        Any, Unsupported("Set it to null, and use loss_fn.truncated_importance_sampling_type=seq-mask-tis.")
+        Any,
+        Unsupported(
+            "Set it to null, and use loss_fn.truncated_importance_sampling_type=seq-mask-tis."
+        ),
     ]
     invalid_tool_call_advantage: Annotated[Any, _NO_TOOLS]
     malformed_thinking_advantage: Annotated[Any, _NO_TOOLS]
@@ -109,28 +144,55 @@ class GRPOConfig(TypedDict, total=False):
 class LossConfig(TypedDict, total=False):
     ratio_clip_min: Annotated[Share, Honoured("The ratio is clipped at 1 minus this.", 0.2)]
     ratio_clip_max: Annotated[NonNegative, Honoured("The ratio is clipped at 1 plus this.", 0.2)]
-    ratio_clip_c: Annotated[Positive | None, Honoured("The dual clip for negative advantages; above 1.", None)]
-    token_level_loss: Annotated[Flag, Honoured("Average over the step's tokens; false averages by sequence.", True)]
-    sequence_level_importance_ratios: Annotated[Flag, Honoured("GSPO: one ratio for a whole sequence.", False)]
+    ratio_clip_c: Annotated[
+        Positive | None, Honoured("The dual clip for negative advantages; above 1.", None)
+    ]
+    token_level_loss: Annotated[
+        Flag, Honoured("Average over the step's tokens; false averages by sequence.", True)
+    ]
+    sequence_level_importance_ratios: Annotated[
+        Flag, Honoured("GSPO: one ratio for a whole sequence.", False)
+    ]
     force_on_policy_ratio: Annotated[
         Flag, Honoured("Insist on one optimizer step a rollout, so the ratio is 1.", False)
     ]
-    use_cispo: Annotated[Flag, Honoured("CISPO: the clipped ratio weights logp and has no gradient.", False)]
+    use_cispo: Annotated[
+        Flag, Honoured("CISPO: the clipped ratio weights logp and has no gradient.", False)
+    ]
     disable_ppo_ratio: Annotated[Flag, Honoured("REINFORCE: the loss is -A logp.", False)]
-    reference_policy_kl_penalty: Annotated[NonNegative, Honoured("The weight of the KL to the first weights.", 0.01)]
-    reference_policy_kl_type: Annotated[Literal["k1", "k2", "k3"], Honoured("The KL estimator.", "k3")]
-    kl_input_clamp_value: Annotated[Positive | None, Honoured("Bounds the log-ratio in the KL.", 20.0)]
+    reference_policy_kl_penalty: Annotated[
+        NonNegative, Honoured("The weight of the KL to the first weights.", 0.01)
+    ]
+    reference_policy_kl_type: Annotated[
+        Literal["k1", "k2", "k3"], Honoured("The KL estimator.", "k3")
+    ]
+    kl_input_clamp_value: Annotated[
+        Positive | None, Honoured("Bounds the log-ratio in the KL.", 20.0)
+    ]
     kl_output_clamp_value: Annotated[Positive | None, Honoured("Bounds a token's KL.", 10.0)]
-    use_on_policy_kl_approximation: Annotated[Flag, Honoured("Weight the KL by exp(logp - logp_rollout).", False)]
+    use_on_policy_kl_approximation: Annotated[
+        Flag, Honoured("Weight the KL by exp(logp - logp_rollout).", False)
+    ]
     use_importance_sampling_correction: Annotated[
         Flag, Honoured("Weight the loss by exp(logp_old - logp_rollout).", False)
     ]
     truncated_importance_sampling_type: Annotated[
         Literal["tis", "icepop", "seq-mask-tis"] | None,
-        Honoured("Clamp that weight, zero its outliers, or zero sequences whose geometric mean is one.", None),
+        Honoured(
+            "Clamp that weight, zero its outliers, or zero sequences whose geometric mean is one.",
+            None,
+        ),
     ]
-    truncated_importance_sampling_ratio: Annotated[Positive | None, Honoured("The weight's upper bound.", None)]
-    truncated_importance_sampling_ratio_min: Annotated[NonNegative | None, Honoured("Its lower bound.", None)]
+    truncated_importance_sampling_ratio: Annotated[
+        Positive | None, Honoured("The weight's upper bound.", None)
+    ]
+    truncated_importance_sampling_ratio_min: Annotated[
+        NonNegative | None, Honoured("Its lower bound.", None)
+    ]
 
-    use_kl_in_reward: Annotated[Flag, Unsupported("The KL term is part of the loss; set it to false.")]
-    positive_example_nll_weight: Annotated[NonNegative, Unsupported("VAPO's term is not built; set it to 0.")]
+    use_kl_in_reward: Annotated[
+        Flag, Unsupported("The KL term is part of the loss; set it to false.")
+    ]
+    positive_example_nll_weight: Annotated[
+        NonNegative, Unsupported("VAPO's term is not built; set it to 0.")
+    ]

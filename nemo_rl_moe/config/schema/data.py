@@ -20,10 +20,14 @@ from nemo_rl_moe.config.schema.marks import (
     section,
 )
 
-_MISPLACED = NoEffect("only the key of this name under data.train, data.validation or data.default is read", loud=True)
+_MISPLACED = NoEffect(
+    "only the key of this name under data.train, data.validation or data.default is read", loud=True
+)
 _SUPERVISED = NoEffect("it configures supervised data")
 _PREFERENCES = NoEffect("it configures preference data; a prompt's column is input_key", loud=True)
-_EVALUATION = NoEffect("it configures NeMo RL's evaluation script; `eval` reads data.validation", loud=True)
+_EVALUATION = NoEffect(
+    "it configures NeMo RL's evaluation script; `eval` reads data.validation", loud=True
+)
 _OTHER_ENVIRONMENT = NoEffect("that environment is not built")
 
 
@@ -31,25 +35,41 @@ _OTHER_ENVIRONMENT = NoEffect("that environment is not built")
 class RewardConfig(TypedDict, total=False):
     function: Annotated[Text, Honoured("What env_name takes. Required.")]
     weight: Annotated[Real, Honoured("Its factor in the sum; 1 when absent.")]
-    name: Annotated[Text, Honoured("It is logged as train/reward/NAME; the function's name when absent.")]
-    timeout_seconds: Annotated[Positive, Honoured("A slower call scores 0, and counts as a timeout; 10 when absent.")]
-    num_workers: Annotated[Size, Honoured("Its processes, never more than the cores; 2 when absent.")]
+    name: Annotated[
+        Text, Honoured("It is logged as train/reward/NAME; the function's name when absent.")
+    ]
+    timeout_seconds: Annotated[
+        Positive, Honoured("A slower call scores 0, and counts as a timeout; 10 when absent.")
+    ]
+    num_workers: Annotated[
+        Size, Honoured("Its processes, never more than the cores; 2 when absent.")
+    ]
 
 
 @section
 class SourceConfig(TypedDict, total=False):
-    dataset_name: Annotated[Text, Honoured("A known data set, or ResponseDataset (also when absent) for your own.")]
-    data_path: Annotated[
-        Text | None, Honoured("A file, a glob, a folder or a hub data set; with a known name, a local copy of it.")
+    dataset_name: Annotated[
+        Text, Honoured("A known data set, or ResponseDataset (also when absent) for your own.")
     ]
-    name: Annotated[Text, Honoured("In validation/accuracy/NAME; the file's stem or the dataset_name when absent.")]
+    data_path: Annotated[
+        Text | None,
+        Honoured(
+            "A file, a glob, a folder or a hub data set; with a known name, a local copy of it."
+        ),
+    ]
+    name: Annotated[
+        Text,
+        Honoured("In validation/accuracy/NAME; the file's stem or the dataset_name when absent."),
+    ]
     subset: Annotated[Text | None, Honoured("The configuration of a hub data set or a folder.")]
     split: Annotated[Text | None, Honoured("The split of a hub data set or a folder.")]
     input_key: Annotated[Text, Honoured("The prompt's column; `input` when absent.")]
     output_key: Annotated[Text, Honoured("The answer's column; `output` when absent.")]
     last_assistant_turn: Annotated[
         Literal["answer", "prefill"],
-        Honoured("Where a chat ends with the assistant: that is the answer (also when absent), or is continued."),
+        Honoured(
+            "Where a chat ends with the assistant: that is the answer (also when absent), or is continued."
+        ),
     ]
     prompt_file: Annotated[Text | None, Honoured("A text in which `{}` stands for the prompt.")]
     system_prompt_file: Annotated[Text | None, Honoured("The system message.")]
@@ -60,11 +80,17 @@ class SourceConfig(TypedDict, total=False):
             "`FILE.py:function` or `package.module:function`."
         ),
     ]
-    rewards: Annotated[list[RewardConfig] | None, Honoured("Several weighted rewards, in env_name's place.")]
-    split_validation_size: Annotated[BelowOne, Honoured("The share of a training source held out for validation.")]
+    rewards: Annotated[
+        list[RewardConfig] | None, Honoured("Several weighted rewards, in env_name's place.")
+    ]
+    split_validation_size: Annotated[
+        BelowOne, Honoured("The share of a training source held out for validation.")
+    ]
     seed: Annotated[Count, Honoured("Seeds that split; grpo.seed when absent.")]
     repeat: Annotated[Size, Honoured("Use each row this many times.")]
-    processor: Annotated[Text, NoEffect("every prompt goes through prompt_file and the chat template")]
+    processor: Annotated[
+        Text, NoEffect("every prompt goes through prompt_file and the chat template")
+    ]
     download_dir: Annotated[Text, NoEffect("hub data sets go to the cache that HF_HOME names")]
     prompt_key: Annotated[Text, _PREFERENCES]
     chosen_key: Annotated[Text, _PREFERENCES]
@@ -85,11 +111,15 @@ class DataConfig(TypedDict, total=False):
     train: Annotated[Sources, Honoured("The training prompts: one source or a list. Required.")]
     validation: Annotated[Sources, Honoured("The validation prompts: one source or a list.", None)]
     default: Annotated[SourceConfig | None, Honoured("What a source does not state itself.", None)]
-    max_input_seq_length: Annotated[Size | None, Honoured("Longer prompts are skipped and counted.", None)]
+    max_input_seq_length: Annotated[
+        Size | None, Honoured("Longer prompts are skipped and counted.", None)
+    ]
     shuffle: Annotated[Flag, Honoured("Shuffle the training prompts each epoch.", True)]
 
     num_workers: Annotated[Count, NoEffect("prompts are encoded on the driver as they are drawn")]
-    use_multiple_dataloader: Annotated[Flag, Unsupported("List the sources under data.train; they are mixed.")]
+    use_multiple_dataloader: Annotated[
+        Flag, Unsupported("List the sources under data.train; they are mixed.")
+    ]
     num_prompts_per_dataloader: Annotated[Any, NoEffect("it configures use_multiple_dataloader")]
     custom_dataloader: Annotated[Any, NoEffect("it configures use_multiple_dataloader")]
     dataset_name: Annotated[Text, _MISPLACED]
@@ -110,17 +140,28 @@ class DataConfig(TypedDict, total=False):
 
 @section
 class MathConfig(TypedDict, total=False):
-    num_workers: Annotated[Size, Honoured("The most scoring processes; never more than the cores.", 8)]
-    timeout_seconds: Annotated[Positive, Honoured("A slower verdict scores 0, and counts as a timeout.", 10)]
+    num_workers: Annotated[
+        Size, Honoured("The most scoring processes; never more than the cores.", 8)
+    ]
+    timeout_seconds: Annotated[
+        Positive, Honoured("A slower verdict scores 0, and counts as a timeout.", 10)
+    ]
     math_verify_impl: Annotated[
         Literal["hf_math_verify", "dapo_math_verify"],
-        Honoured("Equal by math-verify, or by DAPO's rule on the last `Answer:` line.", "hf_math_verify"),
+        Honoured(
+            "Equal by math-verify, or by DAPO's rule on the last `Answer:` line.", "hf_math_verify"
+        ),
     ]
     reasoning_delimiter: Annotated[
         Text | None,
-        Honoured("Built-in rewards judge only what follows its last occurrence, and give 0 without one.", None),
+        Honoured(
+            "Built-in rewards judge only what follows its last occurrence, and give 0 without one.",
+            None,
+        ),
     ]
-    stop_strings: Annotated[Any, NoEffect("only policy.generation.stop_strings end a completion", loud=True)]
+    stop_strings: Annotated[
+        Any, NoEffect("only policy.generation.stop_strings end a completion", loud=True)
+    ]
     verifier_type: Annotated[Text, Unsupported("Only the maths verifier is built.", ("math",))]
 
 

@@ -81,7 +81,11 @@ def _whole(value: Any) -> Any:
 
 
 def _switch(value: Any) -> Any:
-    return {"true": True, "false": False}.get(value.lower(), value) if isinstance(value, str) else value
+    return (
+        {"true": True, "false": False}.get(value.lower(), value)
+        if isinstance(value, str)
+        else value
+    )
 
 
 def _text(value: Any) -> Any:

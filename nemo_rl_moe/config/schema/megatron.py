@@ -38,47 +38,74 @@ def _optimizer(doc: str, **more: Any) -> Backend:
     return Backend(doc, step="optimizer", **more)
 
 
-_FOLLOWS_PRECISION = NoEffect("the optimizer follows policy.precision and always keeps float32 master weights")
+_FOLLOWS_PRECISION = NoEffect(
+    "the optimizer follows policy.precision and always keeps float32 master weights"
+)
 _NO_MTP = NoEffect("multi-token prediction is not built")
 _NO_FLEX = SwitchedOff("it configures the flex dispatcher, in whose place alltoall runs")
-_NO_FUSION = SwitchedOff("it needs Transformer Engine, so it is switched off and PyTorch's operations run")
+_NO_FUSION = SwitchedOff(
+    "it needs Transformer Engine, so it is switched off and PyTorch's operations run"
+)
 _NO_INFERENCE_LAYERS = SwitchedOff("generation uses the layers that train")
 _NO_GRAPHS = NoEffect("CUDA graphs are not used")
 _NO_CONVERSION = NoEffect("Hugging Face weights are read directly, without a conversion")
-_CHUNKED_HEAD = NoEffect("logits are only formed where there is loss; policy.logprob_chunk_size bounds them")
+_CHUNKED_HEAD = NoEffect(
+    "logits are only formed where there is loss; policy.logprob_chunk_size bounds them"
+)
 
-RecomputeModule = Literal["core_attn", "moe_act", "layernorm", "mla_up_proj", "mlp", "moe", "shared_experts"]
+RecomputeModule = Literal[
+    "core_attn", "moe_act", "layernorm", "mla_up_proj", "mlp", "moe", "shared_experts"
+]
 
 
 @section
 class PeftConfig(TypedDict, total=False):
     enabled: Annotated[Flag, Honoured("Train LoRA adapters and freeze the base weights.", False)]
     target_modules: Annotated[
-        list[Text], Honoured("Megatron module names or `*` patterns. Empty means every projection in a layer.", [])
+        list[Text],
+        Honoured(
+            "Megatron module names or `*` patterns. Empty means every projection in a layer.", []
+        ),
     ]
     exclude_modules: Annotated[list[Text], Honoured("Names or patterns to leave out.", [])]
     dim: Annotated[Size, Honoured("The adapters' rank.", 8)]
     alpha: Annotated[Positive, Honoured("An adapter's output is scaled by alpha / dim.", 32)]
-    lora_A_init_method: Annotated[Literal["xavier", "kaiming", "normal"], Honoured("How A is drawn.", "xavier")]
-    lora_B_init_method: Annotated[Literal["zero", "xavier", "kaiming", "normal"], Honoured("How B is drawn.", "zero")]
-    dropout: Annotated[BelowOne, Unsupported("Dropout would make the trainer disagree with its rollout; use 0.")]
+    lora_A_init_method: Annotated[
+        Literal["xavier", "kaiming", "normal"], Honoured("How A is drawn.", "xavier")
+    ]
+    lora_B_init_method: Annotated[
+        Literal["zero", "xavier", "kaiming", "normal"], Honoured("How B is drawn.", "zero")
+    ]
+    dropout: Annotated[
+        BelowOne, Unsupported("Dropout would make the trainer disagree with its rollout; use 0.")
+    ]
     dropout_position: Annotated[Text, NoEffect("there is no adapter dropout")]
-    a2a_experimental: Annotated[Flag, NoEffect("adapters only exchange their rank-sized activations")]
+    a2a_experimental: Annotated[
+        Flag, NoEffect("adapters only exchange their rank-sized activations")
+    ]
     lora_dtype: Annotated[Text | None, NoEffect("adapters follow policy.precision")]
 
 
 @section
 class OptimizerConfig(TypedDict, total=False):
     optimizer: Annotated[Literal["adam", "sgd"] | None, _optimizer("AdamW, or SGD with momentum.")]
-    lr: Annotated[NonNegative | None, _optimizer("The peak learning rate. Required.", takes_none=True)]
+    lr: Annotated[
+        NonNegative | None, _optimizer("The peak learning rate. Required.", takes_none=True)
+    ]
     min_lr: Annotated[NonNegative | None, _optimizer("Where the decay ends.", takes_none=True)]
-    weight_decay: Annotated[NonNegative | None, _optimizer("Decoupled weight decay; not on norms or biases.")]
+    weight_decay: Annotated[
+        NonNegative | None, _optimizer("Decoupled weight decay; not on norms or biases.")
+    ]
     adam_beta1: Annotated[BelowOne | None, _optimizer("Decay of Adam's first moment.")]
     adam_beta2: Annotated[BelowOne | None, _optimizer("Decay of Adam's second moment.")]
     adam_eps: Annotated[Positive | None, _optimizer("Added to Adam's denominator.")]
     sgd_momentum: Annotated[BelowOne | None, _optimizer("SGD's momentum.")]
-    use_distributed_optimizer: Annotated[Flag | None, _optimizer("Shard Adam's state over data-parallel ranks.")]
-    clip_grad: Annotated[NonNegative | None, _optimizer("The largest gradient norm; 0 turns clipping off.")]
+    use_distributed_optimizer: Annotated[
+        Flag | None, _optimizer("Shard Adam's state over data-parallel ranks.")
+    ]
+    clip_grad: Annotated[
+        NonNegative | None, _optimizer("The largest gradient norm; 0 turns clipping off.")
+    ]
     bf16: Annotated[Flag, _FOLLOWS_PRECISION]
     fp16: Annotated[Flag, Unsupported("Use policy.precision=bfloat16 or float32.")]
     params_dtype: Annotated[Text, _FOLLOWS_PRECISION]
@@ -87,36 +114,63 @@ class OptimizerConfig(TypedDict, total=False):
         Flag, Honoured("The moments rest on the host, and visit the device to update.", False)
     ]
     optimizer_offload_fraction: Annotated[Share, Honoured("The share of them that does.", 1.0)]
-    overlap_cpu_optimizer_d2h_h2d: Annotated[Flag, NoEffect("offloaded moments travel one tensor at a time")]
+    overlap_cpu_optimizer_d2h_h2d: Annotated[
+        Flag, NoEffect("offloaded moments travel one tensor at a time")
+    ]
 
 
 @section
 class SchedulerConfig(TypedDict, total=False):
     tick: Annotated[
         Literal["rollout", "optimizer_step"],
-        Honoured("What the schedule counts. Where it is absent, a resumed run counts as it began.", "rollout"),
+        Honoured(
+            "What the schedule counts. Where it is absent, a resumed run counts as it began.",
+            "rollout",
+        ),
     ]
     lr_decay_style: Annotated[
-        Literal["constant", "linear", "cosine", "inverse-square-root"], Honoured("The curve after warm-up.", "constant")
+        Literal["constant", "linear", "cosine", "inverse-square-root"],
+        Honoured("The curve after warm-up.", "constant"),
     ]
-    lr_decay_iters: Annotated[Size | None, Honoured("Ticks until min_lr; null is the length of the run.", None)]
+    lr_decay_iters: Annotated[
+        Size | None, Honoured("Ticks until min_lr; null is the length of the run.", None)
+    ]
     lr_warmup_iters: Annotated[Count, Honoured("Ticks of linear warm-up.", 0)]
-    lr_warmup_init: Annotated[NonNegative, Honoured("The learning rate at the start of warm-up.", 0.0)]
-    start_weight_decay: Annotated[NonNegative | None, Honoured("null is optimizer.weight_decay.", None)]
-    end_weight_decay: Annotated[NonNegative | None, Honoured("null is optimizer.weight_decay.", None)]
+    lr_warmup_init: Annotated[
+        NonNegative, Honoured("The learning rate at the start of warm-up.", 0.0)
+    ]
+    start_weight_decay: Annotated[
+        NonNegative | None, Honoured("null is optimizer.weight_decay.", None)
+    ]
+    end_weight_decay: Annotated[
+        NonNegative | None, Honoured("null is optimizer.weight_decay.", None)
+    ]
     weight_decay_incr_style: Annotated[
-        Literal["constant", "linear", "cosine"], Honoured("From start to end over the run.", "constant")
+        Literal["constant", "linear", "cosine"],
+        Honoured("From start to end over the run.", "constant"),
     ]
 
 
 @section
 class DDPConfig(TypedDict, total=False):
-    grad_reduce_in_fp32: Annotated[Flag | None, Backend("Accumulate and reduce gradients in float32.", step="ddp")]
-    overlap_grad_reduce: Annotated[Flag | None, Backend("Reduce gradients during the last backward.", step="ddp")]
-    bucket_size: Annotated[Size | None, Backend("Elements in one overlapped reduction.", step="ddp", takes_none=True)]
-    overlap_param_gather: Annotated[Flag, NoEffect("weights are gathered at once, as generation needs them all")]
-    average_in_collective: Annotated[Flag, NoEffect("the loss is divided by global totals, so gradients are summed")]
-    use_custom_fsdp: Annotated[Flag, Unsupported("Set it to false; the distributed optimizer shards Adam's state.")]
+    grad_reduce_in_fp32: Annotated[
+        Flag | None, Backend("Accumulate and reduce gradients in float32.", step="ddp")
+    ]
+    overlap_grad_reduce: Annotated[
+        Flag | None, Backend("Reduce gradients during the last backward.", step="ddp")
+    ]
+    bucket_size: Annotated[
+        Size | None, Backend("Elements in one overlapped reduction.", step="ddp", takes_none=True)
+    ]
+    overlap_param_gather: Annotated[
+        Flag, NoEffect("weights are gathered at once, as generation needs them all")
+    ]
+    average_in_collective: Annotated[
+        Flag, NoEffect("the loss is divided by global totals, so gradients are summed")
+    ]
+    use_custom_fsdp: Annotated[
+        Flag, Unsupported("Set it to false; the distributed optimizer shards Adam's state.")
+    ]
     data_parallel_sharding_strategy: Annotated[Text, NoEffect("it configures Megatron's FSDP")]
 
 
@@ -131,12 +185,24 @@ class MegatronConfig(TypedDict, total=False):
         ),
     ]
 
-    tensor_model_parallel_size: Annotated[Size | None, _parallel("TP: ranks that split attention and dense layers.")]
-    pipeline_model_parallel_size: Annotated[Size | None, _parallel("PP: stages that split the layers.")]
-    context_parallel_size: Annotated[Size | None, _parallel("CP: ranks that split a microbatch's tokens.")]
-    sequence_parallel: Annotated[Flag | None, _parallel("Split tokens over the TP ranks between projections.")]
-    num_layers_in_first_pipeline_stage: Annotated[Size | None, _parallel("For an uneven split.", takes_none=True)]
-    num_layers_in_last_pipeline_stage: Annotated[Size | None, _parallel("For an uneven split.", takes_none=True)]
+    tensor_model_parallel_size: Annotated[
+        Size | None, _parallel("TP: ranks that split attention and dense layers.")
+    ]
+    pipeline_model_parallel_size: Annotated[
+        Size | None, _parallel("PP: stages that split the layers.")
+    ]
+    context_parallel_size: Annotated[
+        Size | None, _parallel("CP: ranks that split a microbatch's tokens.")
+    ]
+    sequence_parallel: Annotated[
+        Flag | None, _parallel("Split tokens over the TP ranks between projections.")
+    ]
+    num_layers_in_first_pipeline_stage: Annotated[
+        Size | None, _parallel("For an uneven split.", takes_none=True)
+    ]
+    num_layers_in_last_pipeline_stage: Annotated[
+        Size | None, _parallel("For an uneven split.", takes_none=True)
+    ]
     pipeline_dtype: Annotated[
         Precision | None,
         Honoured(
@@ -149,35 +215,56 @@ class MegatronConfig(TypedDict, total=False):
     expert_tensor_parallel_size: Annotated[
         Size | None, _moe("ETP: ranks that split each expert; null follows TP.", takes_none=True)
     ]
-    moe_grouped_gemm: Annotated[Flag | None, _moe("true builds RaggedExperts, false Megatron's SequentialMLP.")]
+    moe_grouped_gemm: Annotated[
+        Flag | None, _moe("true builds RaggedExperts, false Megatron's SequentialMLP.")
+    ]
     moe_token_dispatcher_type: Annotated[
         Literal["alltoall", "alltoall_2d", "allgather", "flex"] | None,
         _moe("How tokens reach their experts.", replaces={"flex": "alltoall"}),
     ]
     moe_expert_precision: Annotated[
-        Literal["mxfp8"] | None, _moe("Of the routed experts' products; null follows the model.", takes_none=True)
+        Literal["mxfp8"] | None,
+        _moe("Of the routed experts' products; null follows the model.", takes_none=True),
     ]
-    moe_gradient_scale: Annotated[Flag | None, _moe("Scale an expert's gradient by the mean load over its own.")]
-    moe_shard_expert_weights: Annotated[Flag | None, _moe("Experts rest sharded over the ranks that would copy them.")]
+    moe_gradient_scale: Annotated[
+        Flag | None, _moe("Scale an expert's gradient by the mean load over its own.")
+    ]
+    moe_shard_expert_weights: Annotated[
+        Flag | None, _moe("Experts rest sharded over the ranks that would copy them.")
+    ]
     moe_offload_fsdp_all_gather: Annotated[
-        Flag | None, _moe("Gather those shards a layer ahead, and sum their gradients, on a side channel.")
+        Flag | None,
+        _moe("Gather those shards a layer ahead, and sum their gradients, on a side channel."),
     ]
-    moe_offload_ep_all_gather: Annotated[Flag | None, _moe("The allgather dispatcher's tokens use a side channel.")]
-    moe_offload_all_gathers: Annotated[Flag | None, _moe("Stands for both of those, where they are not stated.")]
+    moe_offload_ep_all_gather: Annotated[
+        Flag | None, _moe("The allgather dispatcher's tokens use a side channel.")
+    ]
+    moe_offload_all_gathers: Annotated[
+        Flag | None, _moe("Stands for both of those, where they are not stated.")
+    ]
     moe_router_dtype: Annotated[
-        Literal["fp32", "fp64"] | None, _moe("The router's precision; null follows the model.", takes_none=True)
+        Literal["fp32", "fp64"] | None,
+        _moe("The router's precision; null follows the model.", takes_none=True),
     ]
     moe_router_load_balancing_type: Annotated[
         Literal["none", "aux_loss", "seq_aux_loss", "global_aux_loss", "sinkhorn"] | None,
         _moe(
             "The auxiliary loss: over each sequence (seq_aux_loss) or over the optimizer step (the other two).",
-            refuses={"sinkhorn": "It makes a token's experts depend on its batch; use none or aux_loss."},
+            refuses={
+                "sinkhorn": "It makes a token's experts depend on its batch; use none or aux_loss."
+            },
         ),
     ]
     moe_aux_loss_coeff: Annotated[NonNegative | None, _moe("The auxiliary loss's weight.")]
-    moe_z_loss_coeff: Annotated[NonNegative | None, _moe("The router z-loss's weight.", takes_none=True)]
-    moe_router_enable_expert_bias: Annotated[Flag | None, _moe("Add a bias to sigmoid scores when choosing experts.")]
-    moe_router_bias_update_rate: Annotated[NonNegative | None, _moe("The bias's move toward even load, each step.")]
+    moe_z_loss_coeff: Annotated[
+        NonNegative | None, _moe("The router z-loss's weight.", takes_none=True)
+    ]
+    moe_router_enable_expert_bias: Annotated[
+        Flag | None, _moe("Add a bias to sigmoid scores when choosing experts.")
+    ]
+    moe_router_bias_update_rate: Annotated[
+        NonNegative | None, _moe("The bias's move toward even load, each step.")
+    ]
     freeze_moe_router: Annotated[Flag, Honoured("Leave the routers' weights as they are.", False)]
     moe_router_num_groups: Annotated[
         Size | None, _moe("Groups of experts; null is none.", takes_none=True, target_may_lack=True)
@@ -186,21 +273,32 @@ class MegatronConfig(TypedDict, total=False):
         Size | None,
         _moe("Groups that a token may use; null is all.", takes_none=True, target_may_lack=True),
     ]
-    moe_per_layer_logging: Annotated[Flag | None, _moe("Log every layer's load on every expert.", target_may_lack=True)]
+    moe_per_layer_logging: Annotated[
+        Flag | None, _moe("Log every layer's load on every expert.", target_may_lack=True)
+    ]
 
-    activation_checkpointing: Annotated[Flag | None, Honoured("Recompute activations in the backward pass.")]
+    activation_checkpointing: Annotated[
+        Flag | None, Honoured("Recompute activations in the backward pass.")
+    ]
     recompute_granularity: Annotated[
-        Literal["full", "selective"] | None, Honoured("Whole layers (also when absent), or recompute_modules.")
+        Literal["full", "selective"] | None,
+        Honoured("Whole layers (also when absent), or recompute_modules."),
     ]
     recompute_modules: Annotated[
         list[RecomputeModule] | None, Honoured("What selective recomputes; null is core_attn.")
     ]
     empty_unused_memory_level: Annotated[
-        Literal[0, 1, 2], Honoured("Release cached CUDA memory: 1 between phases, 2 also after each optimizer step.", 0)
+        Literal[0, 1, 2],
+        Honoured(
+            "Release cached CUDA memory: 1 between phases, 2 also after each optimizer step.", 0
+        ),
     ]
-    model_overrides: Annotated[Open, Honoured("TransformerConfig fields that have no key of their own.")]
+    model_overrides: Annotated[
+        Open, Honoured("TransformerConfig fields that have no key of their own.")
+    ]
     env_vars: Annotated[
-        dict[str, str | int | float | bool] | None, Honoured("Set in every worker before torch is imported.", None)
+        dict[str, str | int | float | bool] | None,
+        Honoured("Set in every worker before torch is imported.", None),
     ]
 
     peft: PeftConfig
@@ -215,10 +313,17 @@ class MegatronConfig(TypedDict, total=False):
     moe_router_fusion: Annotated[Flag, _NO_FUSION]
     use_fused_weighted_squared_relu: Annotated[Flag, NEEDS_TE]
     attention_backend: Annotated[Text, NoEffect("attention runs through PyTorch's fused kernels")]
-    transformer_impl: Annotated[Text, NoEffect("layers are built from Megatron's local modules and ours")]
-    moe_shared_expert_overlap: Annotated[Flag, SwitchedOff("it is switched off: shared experts run on their own")]
+    transformer_impl: Annotated[
+        Text, NoEffect("layers are built from Megatron's local modules and ours")
+    ]
+    moe_shared_expert_overlap: Annotated[
+        Flag, SwitchedOff("it is switched off: shared experts run on their own")
+    ]
     moe_enable_deepep: Annotated[
-        Flag, SwitchedOff("DeepEP is not built, so it is switched off and tokens travel by all-to-all", loud=True)
+        Flag,
+        SwitchedOff(
+            "DeepEP is not built, so it is switched off and tokens travel by all-to-all", loud=True
+        ),
     ]
     inference_moe_token_dispatcher_type: Annotated[Text, _NO_INFERENCE_LAYERS]
     inference_grouped_gemm_backend: Annotated[Text, _NO_INFERENCE_LAYERS]
@@ -226,7 +331,9 @@ class MegatronConfig(TypedDict, total=False):
     hybridep_num_ranks_per_nvlink_domain: Annotated[Size, NoEffect(_NO_FLEX.reason)]
     hybridep_use_mnnvl: Annotated[Flag, NoEffect(_NO_FLEX.reason)]
     track_moe_metrics: Annotated[Flag, NoEffect("the load on the experts is always logged")]
-    clear_memory_caches_before_refit: Annotated[Flag, NoEffect("there is no refit; see empty_unused_memory_level")]
+    clear_memory_caches_before_refit: Annotated[
+        Flag, NoEffect("there is no refit; see empty_unused_memory_level")
+    ]
     radio_force_cpe_eval_mode: Annotated[Flag, NO_VISION]
     freeze_vision_model: Annotated[Flag, NO_VISION]
     freeze_vision_projection: Annotated[Flag, NO_VISION]
@@ -247,18 +354,35 @@ class MegatronConfig(TypedDict, total=False):
     force_reconvert_from_hf: Annotated[Flag, _NO_CONVERSION]
     converter_type: Annotated[Text, _NO_CONVERSION]
     checkpoint: Annotated[Open, NoEffect("it configures Megatron-Bridge's checkpoints")]
-    use_gloo_process_groups: Annotated[Flag, NoEffect("only Megatron's own checkpoints need those groups")]
-    freeze_config: Annotated[Open, Unsupported("Vision models are not built. To freeze the base weights, use peft.")]
+    use_gloo_process_groups: Annotated[
+        Flag, NoEffect("only Megatron's own checkpoints need those groups")
+    ]
+    freeze_config: Annotated[
+        Open, Unsupported("Vision models are not built. To freeze the base weights, use peft.")
+    ]
     offload_modules: Annotated[Any, NoEffect("it configures fine_grained_activation_offloading")]
-    train_iters: Annotated[Count, NoEffect("the length of the run comes from grpo.max_num_steps and the data")]
+    train_iters: Annotated[
+        Count, NoEffect("the length of the run comes from grpo.max_num_steps and the data")
+    ]
     mtp_loss_scaling_factor: Annotated[NonNegative, _NO_MTP]
     mtp_use_repeated_layer: Annotated[Flag, _NO_MTP]
     mtp_detach_heads: Annotated[Flag, _NO_MTP]
 
-    mtp_num_layers: Annotated[Count, Unsupported("Multi-token prediction is not built; set it to 0.")]
-    fp8_cfg: Annotated[Open, Unsupported("Set fp8_cfg.enabled=false; for the experts, see moe_expert_precision.")]
-    fine_grained_activation_offloading: Annotated[Flag, Unsupported("Use activation_checkpointing instead.")]
-    virtual_pipeline_model_parallel_size: Annotated[Size, Unsupported("Stages are not interleaved; use null.", (1,))]
+    mtp_num_layers: Annotated[
+        Count, Unsupported("Multi-token prediction is not built; set it to 0.")
+    ]
+    fp8_cfg: Annotated[
+        Open, Unsupported("Set fp8_cfg.enabled=false; for the experts, see moe_expert_precision.")
+    ]
+    fine_grained_activation_offloading: Annotated[
+        Flag, Unsupported("Use activation_checkpointing instead.")
+    ]
+    virtual_pipeline_model_parallel_size: Annotated[
+        Size, Unsupported("Stages are not interleaved; use null.", (1,))
+    ]
     pipeline_model_parallel_layout: Annotated[
-        Any, Unsupported("Use num_layers_in_first_pipeline_stage and num_layers_in_last_pipeline_stage.")
+        Any,
+        Unsupported(
+            "Use num_layers_in_first_pipeline_stage and num_layers_in_last_pipeline_stage."
+        ),
     ]

@@ -25,14 +25,20 @@ from nemo_rl_moe.config.schema.marks import (
 from nemo_rl_moe.config.schema.megatron import MegatronConfig
 
 _OWN_WEIGHTS = NoEffect("generation runs on the policy's own weights, so nothing is transferred")
-_MEGATRON_ENGINE = NoEffect("it configures Megatron's inference server; generation here has its own engine")
+_MEGATRON_ENGINE = NoEffect(
+    "it configures Megatron's inference server; generation here has its own engine"
+)
 _OWN_PADDING = NoEffect("a microbatch is padded only as far as its layout needs")
-_ONE_PACKER = NoEffect("there is one packer: first-fit decreasing, with a prompt's group kept together")
+_ONE_PACKER = NoEffect(
+    "there is one packer: first-fit decreasing, with a prompt's group kept together"
+)
 _DTENSOR = NoEffect("it configures the DTensor backend; use the one under policy.megatron_cfg")
 _QUANTISATION = NoEffect("it configures quantisation-aware training")
 _INTERNAL = NoEffect("NeMo RL sets it for its own workers")
 _NO_QUANTISATION = Unsupported("Quantisation-aware training is not built; set it to null.")
-_USE_MEGATRON = "Set policy.generation.backend=megatron, which generates on the policy's own weights."
+_USE_MEGATRON = (
+    "Set policy.generation.backend=megatron, which generates on the policy's own weights."
+)
 
 
 @section
@@ -40,10 +46,17 @@ class TokenizerConfig(TypedDict, total=False):
     name: Annotated[Text | None, Honoured("A hub name or folder; null is the model's.", None)]
     chat_template: Annotated[
         str | None,
-        Honoured("`default` is the tokenizer's; null passes the text through; else Jinja or a .jinja file.", "default"),
+        Honoured(
+            "`default` is the tokenizer's; null passes the text through; else Jinja or a .jinja file.",
+            "default",
+        ),
     ]
-    chat_template_kwargs: Annotated[Open, Honoured("Variables for the template, such as enable_thinking.", None)]
-    keep_special_tokens: Annotated[Flag, Honoured("Rewards see every sampled token but the closing one.", False)]
+    chat_template_kwargs: Annotated[
+        Open, Honoured("Variables for the template, such as enable_thinking.", None)
+    ]
+    keep_special_tokens: Annotated[
+        Flag, Honoured("Rewards see every sampled token but the closing one.", False)
+    ]
     use_fastokens: Annotated[Flag, NoEffect("prompts are encoded by the tokenizers library")]
     use_processor: Annotated[Flag, Unsupported("Only text models are built; set it to false.")]
     audio: Annotated[Open, NO_VISION]
@@ -52,9 +65,14 @@ class TokenizerConfig(TypedDict, total=False):
 
 @section
 class PackingConfig(TypedDict, total=False):
-    enabled: Annotated[Flag, Honoured("Fill microbatches by tokens rather than by a count of sequences.", True)]
+    enabled: Annotated[
+        Flag, Honoured("Fill microbatches by tokens rather than by a count of sequences.", True)
+    ]
     train_mb_tokens: Annotated[
-        Size | None, Honoured("Tokens a microbatch; null is max_total_sequence_length x train_micro_batch_size.", None)
+        Size | None,
+        Honoured(
+            "Tokens a microbatch; null is max_total_sequence_length x train_micro_batch_size.", None
+        ),
     ]
     logprob_mb_tokens: Annotated[Size, NoEffect("every pass uses the training microbatches")]
     algorithm: Annotated[Text, _ONE_PACKER]
@@ -68,9 +86,13 @@ class EngineConfig(MegatronConfig, total=False):
     """The engine's own keys. It may also restate any key of `megatron_cfg`."""
 
     buffer_size_gb: Annotated[Positive, Honoured("The most GiB of KV cache on a rank.", 10)]
-    max_tokens: Annotated[Size, Honoured("The most tokens in one forward pass; a longer prompt goes alone.", 16384)]
+    max_tokens: Annotated[
+        Size, Honoured("The most tokens in one forward pass; a longer prompt goes alone.", 16384)
+    ]
     max_model_len: Annotated[Size, NoEffect("policy.max_total_sequence_length is the limit")]
-    num_speculative_tokens: Annotated[Count, Unsupported("Speculative decoding is not built; set it to 0.")]
+    num_speculative_tokens: Annotated[
+        Count, Unsupported("Speculative decoding is not built; set it to 0.")
+    ]
     expose_http_server: Annotated[Flag, Unsupported("There is no HTTP server; set it to false.")]
     block_size_tokens: Annotated[Any, _MEGATRON_ENGINE]
     buffer_guaranteed_fraction: Annotated[Any, _MEGATRON_ENGINE]
@@ -94,7 +116,11 @@ class EngineConfig(MegatronConfig, total=False):
 class ColocationConfig(TypedDict, total=False):
     enabled: Annotated[
         Flag,
-        Honoured("Generation shares the training ranks.", True, {False: "Set it to true: every rank does both."}),
+        Honoured(
+            "Generation shares the training ranks.",
+            True,
+            {False: "Set it to true: every rank does both."},
+        ),
     ]
     resources: Annotated[Open, NoEffect("generation shares the training ranks")]
 
@@ -103,20 +129,33 @@ class ColocationConfig(TypedDict, total=False):
 class GenerationConfig(TypedDict, total=False):
     backend: Annotated[
         Literal["megatron", "vllm", "sglang", "trtllm", "dynamo"],
-        Honoured("The engine.", "megatron", dict.fromkeys(("vllm", "sglang", "trtllm", "dynamo"), _USE_MEGATRON)),
+        Honoured(
+            "The engine.",
+            "megatron",
+            dict.fromkeys(("vllm", "sglang", "trtllm", "dynamo"), _USE_MEGATRON),
+        ),
     ]
-    max_new_tokens: Annotated[Size | None, Honoured("The longest completion, within max_total_sequence_length.", None)]
+    max_new_tokens: Annotated[
+        Size | None, Honoured("The longest completion, within max_total_sequence_length.", None)
+    ]
     temperature: Annotated[NonNegative, Honoured("0 is greedy.", 1.0)]
-    top_p: Annotated[TopP, Honoured("Sample from the fewest tokens that hold this much probability.", 1.0)]
-    top_k: Annotated[Integer | None, Honoured("Sample from this many tokens; null, 0 or -1 is all.", None)]
+    top_p: Annotated[
+        TopP, Honoured("Sample from the fewest tokens that hold this much probability.", 1.0)
+    ]
+    top_k: Annotated[
+        Integer | None, Honoured("Sample from this many tokens; null, 0 or -1 is all.", None)
+    ]
     val_temperature: Annotated[NonNegative, Honoured("For validation; absent follows temperature.")]
     val_top_p: Annotated[TopP, Honoured("For validation; absent follows top_p.")]
     val_top_k: Annotated[Integer | None, Honoured("For validation; absent follows top_k.")]
     stop_token_ids: Annotated[
-        list[Count] | None, Honoured("Tokens that end a completion, beside the model's end tokens.", None)
+        list[Count] | None,
+        Honoured("Tokens that end a completion, beside the model's end tokens.", None),
     ]
     ignore_eos: Annotated[Flag, Honoured("The model's end tokens do not end a completion.", False)]
-    stop_strings: Annotated[list[Text] | None, Honoured("Texts that end a completion, and stay in it.", None)]
+    stop_strings: Annotated[
+        list[Text] | None, Honoured("Texts that end a completion, and stay in it.", None)
+    ]
     mcore_generation_config: EngineConfig
     colocated: ColocationConfig
 
@@ -130,8 +169,12 @@ class GenerationConfig(TypedDict, total=False):
     port_range_low: Annotated[Size, OTHER_ENGINE]
     port_range_high: Annotated[Size, OTHER_ENGINE]
     model_name: Annotated[Text, NoEffect("policy.model_name is the model that generates")]
-    bad_words: Annotated[list[Text] | None, Unsupported("No token is barred from sampling; set it to null.")]
-    use_async_rollouts: Annotated[Flag, NoEffect("completions are always batched continuously, and scored as they end")]
+    bad_words: Annotated[
+        list[Text] | None, Unsupported("No token is barred from sampling; set it to null.")
+    ]
+    use_async_rollouts: Annotated[
+        Flag, NoEffect("completions are always batched continuously, and scored as they end")
+    ]
     _pad_token_id: Annotated[Any, _INTERNAL]
     _mtp_weights_from_refit: Annotated[Any, _INTERNAL]
     _debug_payload_metrics: Annotated[Any, _INTERNAL]
@@ -150,31 +193,50 @@ class RouterReplayConfig(TypedDict, total=False):
 
 @section
 class PolicyConfig(TypedDict, total=False):
-    model_name: Annotated[Text, Honoured("A hub name, a folder, or `random:FAMILY` for a tiny random model. Required.")]
-    hf_config_overrides: Annotated[Open, Honoured("Replaces values of the model's config.json.", None)]
+    model_name: Annotated[
+        Text,
+        Honoured("A hub name, a folder, or `random:FAMILY` for a tiny random model. Required."),
+    ]
+    hf_config_overrides: Annotated[
+        Open, Honoured("Replaces values of the model's config.json.", None)
+    ]
     tokenizer: TokenizerConfig
     precision: Annotated[
-        Precision | None, Honoured("Of weights and activations.", refuses={"float16": "Use bfloat16 or float32."})
+        Precision | None,
+        Honoured("Of weights and activations.", refuses={"float16": "Use bfloat16 or float32."}),
     ]
-    max_total_sequence_length: Annotated[Size, Honoured("The most tokens in a prompt and its completion.", 512)]
+    max_total_sequence_length: Annotated[
+        Size, Honoured("The most tokens in a prompt and its completion.", 512)
+    ]
     train_global_batch_size: Annotated[
         Size | None, Honoured("Sequences an optimizer step; null is the whole rollout.", None)
     ]
-    train_micro_batch_size: Annotated[Size, Honoured("Sequences a microbatch, where packing is off.", 4)]
-    sequence_packing: PackingConfig
-    share_prompts: Annotated[Flag, Honoured("Compute a prompt once for its group in training.", True)]
-    logprob_chunk_size: Annotated[
-        Size | None, Honoured("Form logits this many tokens at a time, and again in the backward pass.", None)
+    train_micro_batch_size: Annotated[
+        Size, Honoured("Sequences a microbatch, where packing is off.", 4)
     ]
-    max_grad_norm: Annotated[NonNegative | None, Honoured("Sets clip_grad where that is absent; null is no clipping.")]
+    sequence_packing: PackingConfig
+    share_prompts: Annotated[
+        Flag, Honoured("Compute a prompt once for its group in training.", True)
+    ]
+    logprob_chunk_size: Annotated[
+        Size | None,
+        Honoured("Form logits this many tokens at a time, and again in the backward pass.", None),
+    ]
+    max_grad_norm: Annotated[
+        NonNegative | None, Honoured("Sets clip_grad where that is absent; null is no clipping.")
+    ]
     router_replay: RouterReplayConfig
     megatron_cfg: MegatronConfig
     generation: GenerationConfig
 
     logprob_batch_size: Annotated[Size, NoEffect("every pass uses the training microbatches")]
-    generation_batch_size: Annotated[Size, NoEffect("the KV cache's size decides how many sequences run together")]
+    generation_batch_size: Annotated[
+        Size, NoEffect("the KV cache's size decides how many sequences run together")
+    ]
     make_sequence_length_divisible_by: Annotated[Size, _OWN_PADDING]
-    dynamic_batching: Annotated[Open, NoEffect("sequences are never padded to one length; see sequence_packing")]
+    dynamic_batching: Annotated[
+        Open, NoEffect("sequences are never padded to one length; see sequence_packing")
+    ]
     offload_optimizer_for_logprob: Annotated[
         Flag, NoEffect("only megatron_cfg.optimizer.optimizer_cpu_offload moves its state")
     ]
@@ -188,10 +250,15 @@ class PolicyConfig(TypedDict, total=False):
     quant_sequence_length: Annotated[Any, _QUANTISATION]
 
     dtensor_cfg: Annotated[
-        Open, Unsupported("Set policy.dtensor_cfg.enabled=false and policy.megatron_cfg.enabled=true.")
+        Open,
+        Unsupported("Set policy.dtensor_cfg.enabled=false and policy.megatron_cfg.enabled=true."),
     ]
-    draft: Annotated[Open, Unsupported("Draft models are not built; set policy.draft.enabled=false.")]
+    draft: Annotated[
+        Open, Unsupported("Draft models are not built; set policy.draft.enabled=false.")
+    ]
     is_vlm: Annotated[Flag, Unsupported("Only text models are built; set it to false.")]
-    pretrained_checkpoint: Annotated[Any, Unsupported("Convert it to Hugging Face form for policy.model_name.")]
+    pretrained_checkpoint: Annotated[
+        Any, Unsupported("Convert it to Hugging Face form for policy.model_name.")
+    ]
     reward_model_cfg: Annotated[Open, Unsupported("Reward models are not trained here.")]
     quant_cfg: Annotated[Any, _NO_QUANTISATION]

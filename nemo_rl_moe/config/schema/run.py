@@ -32,19 +32,31 @@ _NO_MONITOR = NoEffect("GPU use is not sampled")
 _NO_PORTS = NoEffect("ranks meet through a file, or on a port that the system picks")
 _ONE_FORMAT = NoEffect("checkpoints have one format; `export` writes a Hugging Face folder")
 _LORA_IS_KNOWN = NoEffect("policy.megatron_cfg.peft decides whether adapters are saved")
-_ONE_PERIOD = NoEffect("save_period decides when a run saves, and the latest checkpoint is always kept", loud=True)
+_ONE_PERIOD = NoEffect(
+    "save_period decides when a run saves, and the latest checkpoint is always kept", loud=True
+)
 _OTHER_TRAINING = Unsupported("Only GRPO and DAPO recipes run here; use NeMo RL for this one.")
 
 
 @section
 class LoggerConfig(TypedDict, total=False):
-    log_dir: Annotated[Text, Honoured("Where the metrics, the samples and the resolved recipe go.", "logs")]
-    num_val_samples_to_print: Annotated[Count, Honoured("Completions shown after each validation.", 0)]
-    num_samples_to_save: Annotated[Count, Honoured("Completions of each step and validation in samples.jsonl.", 2)]
+    log_dir: Annotated[
+        Text, Honoured("Where the metrics, the samples and the resolved recipe go.", "logs")
+    ]
+    num_val_samples_to_print: Annotated[
+        Count, Honoured("Completions shown after each validation.", 0)
+    ]
+    num_samples_to_save: Annotated[
+        Count, Honoured("Completions of each step and validation in samples.jsonl.", 2)
+    ]
     wandb_enabled: Annotated[Flag, Honoured("Also log to Weights & Biases.", False)]
-    wandb: Annotated[Open, Honoured(f"For wandb.init: {', '.join(TRACKER_OPTIONS['wandb'])}.", None)]
+    wandb: Annotated[
+        Open, Honoured(f"For wandb.init: {', '.join(TRACKER_OPTIONS['wandb'])}.", None)
+    ]
     tensorboard_enabled: Annotated[Flag, Honoured("Also log to TensorBoard.", False)]
-    tensorboard: Annotated[Open, Honoured("Its `log_dir`, which is otherwise `tensorboard` in logger.log_dir.", None)]
+    tensorboard: Annotated[
+        Open, Honoured("Its `log_dir`, which is otherwise `tensorboard` in logger.log_dir.", None)
+    ]
     mlflow_enabled: Annotated[Flag, _NO_TRACKER]
     swanlab_enabled: Annotated[Flag, _NO_TRACKER]
     mlflow: Annotated[Open, _TRACKER_DETAIL]
@@ -56,9 +68,15 @@ class LoggerConfig(TypedDict, total=False):
 @section
 class CheckpointConfig(TypedDict, total=False):
     enabled: Annotated[Flag, Honoured("Save checkpoints, and resume from the latest.", False)]
-    checkpoint_dir: Annotated[Text | None, Honoured("null is `checkpoints` in logger.log_dir.", None)]
-    save_period: Annotated[Size, Honoured("Steps between saves. The last step is always saved.", 10)]
-    keep_top_k: Annotated[Size | None, Honoured("Keep so many of the best, and the latest; null is all.", None)]
+    checkpoint_dir: Annotated[
+        Text | None, Honoured("null is `checkpoints` in logger.log_dir.", None)
+    ]
+    save_period: Annotated[
+        Size, Honoured("Steps between saves. The last step is always saved.", 10)
+    ]
+    keep_top_k: Annotated[
+        Size | None, Honoured("Keep so many of the best, and the latest; null is all.", None)
+    ]
     metric_name: Annotated[
         Annotated[str, Field(pattern=r"^(train|val):.+")] | None,
         Honoured("What is best, such as val:accuracy or train:reward; null is the newest.", None),
@@ -66,9 +84,14 @@ class CheckpointConfig(TypedDict, total=False):
     higher_is_better: Annotated[Flag, Honoured("Of that metric.", True)]
     checkpoint_must_save_by: Annotated[
         Annotated[str, Field(pattern=r"^[0-9]+:[0-9]+:[0-9]+:[0-9]+$")] | None,
-        Honoured("DD:HH:MM:SS after the start. The run saves and stops where another step would pass it.", None),
+        Honoured(
+            "DD:HH:MM:SS after the start. The run saves and stops where another step would pass it.",
+            None,
+        ),
     ]
-    save_optimizer: Annotated[Flag, Honoured("Without its state, a resumed run is not an unbroken one.", True)]
+    save_optimizer: Annotated[
+        Flag, Honoured("Without its state, a resumed run is not an unbroken one.", True)
+    ]
     model_save_format: Annotated[Text, _ONE_FORMAT]
     save_consolidated: Annotated[Flag, _ONE_FORMAT]
     model_cache_dir: Annotated[Any, _ONE_FORMAT]
@@ -78,7 +101,9 @@ class CheckpointConfig(TypedDict, total=False):
     is_async: Annotated[Flag, NoEffect("a step waits until its checkpoint is on disk")]
     ft_save_period: Annotated[Any, _ONE_PERIOD]
     ft_keep_latest_k: Annotated[Any, _ONE_PERIOD]
-    pretrained_checkpoint: Annotated[Any, Unsupported("Convert it to Hugging Face form for policy.model_name.")]
+    pretrained_checkpoint: Annotated[
+        Any, Unsupported("Convert it to Hugging Face form for policy.model_name.")
+    ]
 
 
 @section
@@ -86,18 +111,32 @@ class ClusterConfig(TypedDict, total=False):
     num_nodes: Annotated[Size, Honoured("Nodes.", 1)]
     gpus_per_node: Annotated[Size, Honoured("Ranks on each node.", 1)]
     device: Annotated[Literal["cuda", "cpu"], Honoured("On cpu, a rank is a process.", "cuda")]
-    in_process: Annotated[Flag, Honoured("Run one rank in the driver's process, without Ray.", False)]
+    in_process: Annotated[
+        Flag, Honoured("Run one rank in the driver's process, without Ray.", False)
+    ]
     address: Annotated[
         Text | None,
-        Honoured("A Ray cluster's HOST:PORT, `auto`, or `local` for an embedded one; null is RAY_ADDRESS.", None),
+        Honoured(
+            "A Ray cluster's HOST:PORT, `auto`, or `local` for an embedded one; null is RAY_ADDRESS.",
+            None,
+        ),
     ]
-    placement_timeout_seconds: Annotated[Positive, Honoured("How long to wait for room on that cluster.", 120)]
-    rank_timeout_seconds: Annotated[Positive, Honoured("A rank whose process is silent so long has failed.", 300)]
+    placement_timeout_seconds: Annotated[
+        Positive, Honoured("How long to wait for room on that cluster.", 120)
+    ]
+    rank_timeout_seconds: Annotated[
+        Positive, Honoured("A rank whose process is silent so long has failed.", 300)
+    ]
     phase_timeout_seconds: Annotated[
-        Positive | None, Honoured("The longest that one build, generation, training or save may take.", 14400)
+        Positive | None,
+        Honoured("The longest that one build, generation, training or save may take.", 14400),
     ]
-    max_restarts: Annotated[Count, Honoured("Times to restart failed workers from the last checkpoint.", 0)]
-    segment_size: Annotated[Size, NoEffect("ranks are ordered by node and GPU, not by NVLink domain")]
+    max_restarts: Annotated[
+        Count, Honoured("Times to restart failed workers from the last checkpoint.", 0)
+    ]
+    segment_size: Annotated[
+        Size, NoEffect("ranks are ordered by node and GPU, not by NVLink domain")
+    ]
     master_port_range_low: Annotated[Size, _NO_PORTS]
     master_port_range_high: Annotated[Size, _NO_PORTS]
 
@@ -113,8 +152,12 @@ class Recipe(TypedDict, total=False):
     checkpointing: CheckpointConfig
     cluster: ClusterConfig
 
-    reward_penalties: Annotated[Open, Unsupported("These penalties belong to NeMo Gym; set each to false.")]
-    data_plane: Annotated[Open, Unsupported("Batches travel through Ray; set data_plane.enabled=false.")]
+    reward_penalties: Annotated[
+        Open, Unsupported("These penalties belong to NeMo Gym; set each to false.")
+    ]
+    data_plane: Annotated[
+        Open, Unsupported("Batches travel through Ray; set data_plane.enabled=false.")
+    ]
     async_rl: Annotated[Open, Unsupported("Rollouts are synchronous; set async_rl=null.")]
     on_policy_distillation: Annotated[Open, _OTHER_TRAINING]
     distillation: Annotated[Open, _OTHER_TRAINING]

@@ -28,7 +28,8 @@ def describe(hf: HfConfig) -> Model:
         "softmax_scale": sharpening**2 / math.sqrt(plain + rotary),
         "num_moe_experts": hf.experts("n_routed_experts"),
         "moe_ffn_hidden_size": width,
-        "moe_shared_expert_intermediate_size": width * hf.size("n_shared_experts", 0, least=0) or None,
+        "moe_shared_expert_intermediate_size": width * hf.size("n_shared_experts", 0, least=0)
+        or None,
         "moe_layer_freq": [int(layer >= dense) for layer in range(hf.layers)],
         "moe_router_topk": hf.size("num_experts_per_tok"),
         "moe_router_num_groups": groups if groups > 1 else None,

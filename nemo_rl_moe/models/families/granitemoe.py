@@ -26,4 +26,6 @@ def describe(hf: HfConfig) -> Model:
     )
 
 
-FAMILY = Family(describe, {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 64})
+FAMILY = Family(
+    describe, {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 64}
+)

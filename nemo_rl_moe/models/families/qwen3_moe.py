@@ -23,7 +23,13 @@ def describe(hf: HfConfig) -> Model:
 
 FAMILY = Family(
     describe,
-    {"head_dim": 16, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": True},
+    {
+        "head_dim": 16,
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64,
+        "norm_topk_prob": True,
+    },
     defaults={"num_experts": 128, "num_key_value_heads": 4, "max_position_embeddings": 32768},
     aliases={"num_local_experts": "num_experts"},
 )

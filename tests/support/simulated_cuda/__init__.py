@@ -33,7 +33,9 @@ def allowing_atomic_sums():
 
     with device.recording() as events:
         yield
-    if others := [each for each in events["violation"] if not each.startswith("low-precision atomic sum")]:
+    if others := [
+        each for each in events["violation"] if not each.startswith("low-precision atomic sum")
+    ]:
         raise RuntimeError(f"simulated CUDA: {'; '.join(others)}")
 
 
@@ -50,14 +52,26 @@ def environment(gpus):
 def _library():
     """Compiled against the installed torch, once."""
     source, torch = _HERE / "device.cpp", Path(importlib.util.find_spec("torch").origin).parent
-    digest = hashlib.sha256(f"{source.read_text()} {torch} {metadata.version('torch')}".encode()).hexdigest()
+    digest = hashlib.sha256(
+        f"{source.read_text()} {torch} {metadata.version('torch')}".encode()
+    ).hexdigest()
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nemo-rl-moe"
     library = folder / f"simulated-cuda-{digest[:16]}.so"
     if not library.exists():
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-O1", "-shared", "-fPIC", f"-I{torch}/include"]
+            compiler = [
+                os.environ.get("CXX", "c++"),
+                "-std=c++20",
+                "-O1",
+                "-shared",
+                "-fPIC",
+                f"-I{torch}/include",
+            ]
             linked = [f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-lc10", "-ltorch_cpu"]
-            subprocess.run([*compiler, source, *linked, "-o", built := Path(scratch) / library.name], check=True)
+            subprocess.run(
+                [*compiler, source, *linked, "-o", built := Path(scratch) / library.name],
+                check=True,
+            )
             built.replace(library)
     return library

@@ -25,7 +25,9 @@ def install():
         "_fused_rms_norm": _rms_norm,
         "_fused_rms_norm_backward": _rms_norm_backward,
         "_grouped_mm": _grouped_mm,
-        "histc": lambda values, *bins: torch.histc(values.double(), *bins).to(values.dtype),  # integers too
+        "histc": lambda values, *bins: torch.histc(values.double(), *bins).to(
+            values.dtype
+        ),  # integers too
         "bmm.dtype": lambda left, right, dtype: (left.float() @ right.float()).to(dtype),
     }
     with warnings.catch_warnings(action="ignore"):  # torch warns when a kernel is replaced
@@ -36,19 +38,25 @@ def install():
 
 def _launched(name, kernel):
     def launch(*args, **kwargs):
-        devices = {leaf.device for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
+        devices = {
+            leaf.device for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)
+        }
         if len(devices) > 1:
             ops.violation(f"mixed devices in {name}")
         ops.note("kernel", name)
         results = kernel(*on_host(args), **on_host(kwargs))
-        return tree_map_only(torch.Tensor, lambda result: ops.on_device(result, args[0].device.index), results)
+        return tree_map_only(
+            torch.Tensor, lambda result: ops.on_device(result, args[0].device.index), results
+        )
 
     return launch
 
 
 def _is_fusable(params):
     tensors = params.query, params.key, params.value
-    return params.attn_mask is None and all(x.is_cuda and x.dim() == 4 and x.stride(-1) == 1 for x in tensors)
+    return params.attn_mask is None and all(
+        x.is_cuda and x.dim() == 4 and x.stride(-1) == 1 for x in tensors
+    )
 
 
 def _flash_takes(params, _debug=False):
@@ -73,30 +81,42 @@ def _efficient_takes(params, _debug=False):
     )
 
 
-def _choose_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):
+def _choose_attention(
+    query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False
+):
     params = backends.SDPAParams(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
     if _flash_takes(params):
-        return aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal, scale=scale)[0]
+        return aten._scaled_dot_product_flash_attention(
+            query, key, value, dropout_p, is_causal, scale=scale
+        )[0]
     if _efficient_takes(params):
         by_token, mask = (x.transpose(1, 2) for x in (query, key, value)), _TOP_LEFT * is_causal
-        output = aten._efficient_attention_forward(*by_token, *[None] * 5, dropout_p, mask, True, scale=scale)[0]
+        output = aten._efficient_attention_forward(
+            *by_token, *[None] * 5, dropout_p, mask, True, scale=scale
+        )[0]
         return output.transpose(1, 2)
     if not backends.math_sdp_enabled():
         raise RuntimeError("No available kernel. Aborting execution.")
     plain = aten._scaled_dot_product_attention_math
-    return plain(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)[0]
+    return plain(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )[0]
 
 
 def _widened(query, *others):
     """In float32, and with a head for each query head. [batch, head, token, width]."""
-    return [x.float().repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (query, *others)]
+    return [
+        x.float().repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (query, *others)
+    ]
 
 
 def _scores(query, key, mask, scale):
     scores = query @ key.mT * scale
     if mask:
         queries, keys = scores.shape[2:]
-        later = torch.ones(queries, keys, dtype=torch.bool).triu(1 + (keys - queries) * (mask == _BOTTOM_RIGHT))
+        later = torch.ones(queries, keys, dtype=torch.bool).triu(
+            1 + (keys - queries) * (mask == _BOTTOM_RIGHT)
+        )
         scores.masked_fill_(later, -torch.inf)
     return scores
 
@@ -114,9 +134,13 @@ def _attention(query, key, value, mask, scale):
 
 def _attention_backward(gradient, query, key, value, output, logsumexp, mask, scale):
     scale = scale or query.shape[3] ** -0.5
-    wide_query, wide_key, wide_value, gradient, output = _widened(query, key, value, gradient, output)
+    wide_query, wide_key, wide_value, gradient, output = _widened(
+        query, key, value, gradient, output
+    )
     weights = (_scores(wide_query, wide_key, mask, scale) - logsumexp[..., None]).exp()
-    of_scores = weights * (gradient @ wide_value.mT - (gradient * output).sum(3, keepdim=True)) * scale
+    of_scores = (
+        weights * (gradient @ wide_value.mT - (gradient * output).sum(3, keepdim=True)) * scale
+    )
     gradients = of_scores @ wide_key, of_scores.mT @ wide_query, weights.mT @ gradient
     return tuple(
         _by_token(each.unflatten(1, (x.shape[1], -1)).sum(2), x)
@@ -130,22 +154,42 @@ def _unused():
 
 def _flash(query, key, value, _dropout=0.0, is_causal=False, _debug=False, scale=None):
     output, logsumexp = _attention(query, key, value, _BOTTOM_RIGHT * is_causal, scale)
-    return output, logsumexp, _unused(), _unused(), query.shape[2], key.shape[2], _unused(), _unused(), _unused()
+    return (
+        output,
+        logsumexp,
+        _unused(),
+        _unused(),
+        query.shape[2],
+        key.shape[2],
+        _unused(),
+        _unused(),
+        _unused(),
+    )
 
 
 def _flash_backward(gradient, query, key, value, output, logsumexp, *more, scale=None):
     is_causal = more[5]
-    return _attention_backward(gradient, query, key, value, output, logsumexp, _BOTTOM_RIGHT * is_causal, scale)
+    return _attention_backward(
+        gradient, query, key, value, output, logsumexp, _BOTTOM_RIGHT * is_causal, scale
+    )
 
 
 def _efficient(query, key, value, *more, scale=None, **_):
-    output, logsumexp = _attention(*(x.transpose(1, 2) for x in (query, key, value)), more[6], scale)
+    output, logsumexp = _attention(
+        *(x.transpose(1, 2) for x in (query, key, value)), more[6], scale
+    )
     return output.transpose(1, 2), logsumexp, _unused(), _unused(), query.shape[1], key.shape[1]
 
 
 def _efficient_backward(gradient, query, key, value, _bias, output, *more, scale=None, **_):
-    by_head, logsumexp, mask = (x.transpose(1, 2) for x in (gradient, query, key, value, output)), more[4], more[8]
-    return *(x.transpose(1, 2) for x in _attention_backward(*by_head, logsumexp, mask, scale)), _unused()
+    by_head, logsumexp, mask = (
+        (x.transpose(1, 2) for x in (gradient, query, key, value, output)),
+        more[4],
+        more[8],
+    )
+    return *(
+        x.transpose(1, 2) for x in _attention_backward(*by_head, logsumexp, mask, scale)
+    ), _unused()
 
 
 def _rms_norm(hidden, _shape, weight, eps):
@@ -163,7 +207,9 @@ def _grouped_mm(left, right, offs=None, *_):
     for matrix in (left, right):
         inner, outer = sorted(matrix.stride()[-2:])
         if inner != 1 or outer * matrix.element_size() % 16 or matrix.data_ptr() % 16:
-            ops.violation(f"_grouped_mm needs 16-byte alignment, and got the strides {matrix.stride()}")
+            ops.violation(
+                f"_grouped_mm needs 16-byte alignment, and got the strides {matrix.stride()}"
+            )
     if left.dtype != torch.bfloat16 or model.capability[0] not in (9, 10):
         ops.wait_for_device("_grouped_mm")  # it falls back on a loop
     groups = [slice(*ends) for ends in pairwise([0, *offs.tolist()])]
@@ -174,7 +220,9 @@ def _grouped_mm(left, right, offs=None, *_):
         return result
     is_ragged_side_contiguous = left.stride(0) != 1 or right.stride(1) != 1
     if is_ragged_side_contiguous and any(rows.stop * left.element_size() % 16 for rows in groups):
-        ops.violation("_grouped_mm needs 16-byte alignment of every group, as its ragged side is the contiguous one")
+        ops.violation(
+            "_grouped_mm needs 16-byte alignment of every group, as its ragged side is the contiguous one"
+        )
     result = torch.empty(len(groups), len(left), right.shape[1], dtype=left.dtype)
     for rows, each in zip(groups, result, strict=True):
         unwritten = rows.start == rows.stop and model.capability[0] >= 10  # as reported of B200s

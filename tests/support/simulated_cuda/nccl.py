@@ -51,7 +51,9 @@ def install():
         initialise("fake" if _world.mirrored else "gloo" if _world.is_nccl else backend, **options)
 
     dist.init_process_group = init_process_group
-    c10d._get_object_coll_device = lambda group=None: "cuda" if _world.is_nccl else device_for_objects(group)
+    c10d._get_object_coll_device = lambda group=None: (
+        "cuda" if _world.is_nccl else device_for_objects(group)
+    )
     with warnings.catch_warnings(action="ignore"):
         for name in (*_COLLECTIVES, *_POINT_TO_POINT):
             # Every call passes this key, whatever its tensors' device.
@@ -97,9 +99,16 @@ def _connect(group):
     """NCCL makes a communicator in its first collective, which therefore blocks until every rank has come."""
     visible, index = os.environ.get("CUDA_VISIBLE_DEVICES"), torch.cuda.current_device()
     # Several of Ray's nodes may share this machine.
-    node = sys.modules["ray"].get_runtime_context().get_node_id() if "RAY_RAYLET_PID" in os.environ else None
+    node = (
+        sys.modules["ray"].get_runtime_context().get_node_id()
+        if "RAY_RAYLET_PID" in os.environ
+        else None
+    )
     gpu = f"{node} {visible.split(',')[index] if visible else index}"
-    own, gpus = torch.tensor([zlib.crc32(gpu.encode())]), torch.empty(group.size(), dtype=torch.long)
+    own, gpus = (
+        torch.tensor([zlib.crc32(gpu.encode())]),
+        torch.empty(group.size(), dtype=torch.long),
+    )
     _exchange(group, list(gpus), [own] * group.size())
     if len(gpus.unique()) < len(gpus):
         ops.violation("two ranks on one GPU")
@@ -117,7 +126,9 @@ def _exchange(group, outputs, inputs):
     sent, sizes = [part.numel() for part in inputs], [part.numel() for part in outputs]
     flat = torch.cat([part.flatten() for part in inputs])
     received = flat.new_empty(sum(sizes))
-    work = torch.ops.c10d.alltoall_base_.default.redispatch(_HOST, received, flat, group.boxed(), sizes, sent)
+    work = torch.ops.c10d.alltoall_base_.default.redispatch(
+        _HOST, received, flat, group.boxed(), sizes, sent
+    )
     dist.Work.unbox(work).wait()
     for output, part in zip(outputs, received.split(sizes), strict=True):
         output.copy_(part.view_as(output))
@@ -133,7 +144,10 @@ def _sum_unevenly(group, outputs, inputs, *_):
     torch.sum(parts, dim=0, out=outputs[0])
 
 
-_UNEVEN = {"allgather_": _gather_unevenly, "reduce_scatter_": _sum_unevenly}  # which NCCL takes, and gloo does not
+_UNEVEN = {
+    "allgather_": _gather_unevenly,
+    "reduce_scatter_": _sum_unevenly,
+}  # which NCCL takes, and gloo does not
 
 
 def _nothing(*_):
@@ -145,7 +159,9 @@ def _repeat_into(_group, outputs, inputs, *_):
     for index, output in enumerate(outputs):
         values = inputs[index % len(inputs)].flatten()
         if len(values):
-            output.view(-1).copy_(values.repeat(-(-output.numel() // len(values)))[: output.numel()])
+            output.view(-1).copy_(
+                values.repeat(-(-output.numel() // len(values)))[: output.numel()]
+            )
         else:
             output.zero_()
 
@@ -163,5 +179,9 @@ def _zero_unless_root(group, tensors, _group, root, *_):
         tensors[0].zero_()
 
 
-_MIRRORED = {name: _repeat_into for name in _COLLECTIVES if "gather" in name or "scatter" in name or "alltoall" in name}
+_MIRRORED = {
+    name: _repeat_into
+    for name in _COLLECTIVES
+    if "gather" in name or "scatter" in name or "alltoall" in name
+}
 _MIRRORED |= {"send": _remember, "recv_": _echo, "broadcast_": _zero_unless_root}

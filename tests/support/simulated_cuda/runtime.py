@@ -60,7 +60,11 @@ def _exchange_device(index):
 def _properties(_device=None):
     major, minor = model.capability
     return SimpleNamespace(
-        name=model.name, major=major, minor=minor, total_memory=model.memory, multi_processor_count=132
+        name=model.name,
+        major=major,
+        minor=minor,
+        total_memory=model.memory,
+        multi_processor_count=132,
     )
 
 

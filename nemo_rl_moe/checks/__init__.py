@@ -1,0 +1,1 @@
+"""`check` and `explain`: every finding on a recipe, before anything is built."""

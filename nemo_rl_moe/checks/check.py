@@ -1,0 +1,56 @@
+"""Every finding on a recipe, at once."""
+
+from nemo_rl_moe.checks import data_rules, layout_rules, model_rules, training_rules
+from nemo_rl_moe.checks.classification import classify
+from nemo_rl_moe.errors import Finding, RecipeError
+from nemo_rl_moe.spec.plan import Plan
+
+_FOR_ANY_MODEL = (
+    classify,
+    layout_rules.rank_grids,
+    layout_rules.one_process,
+    layout_rules.sequence_parallelism,
+    training_rules.batch_sizes,
+    training_rules.lengths,
+    training_rules.rewards,
+    training_rules.loss,
+    training_rules.optimizer,
+    data_rules.trackers,
+)
+_ON_THE_DATA = (data_rules.data, data_rules.reasoning)
+_WITH_THE_SHAPE = (
+    layout_rules.experts,
+    layout_rules.heads_and_widths,
+    layout_rules.pipeline_split,
+    model_rules.router,
+    model_rules.expert_switches,
+    model_rules.recomputation,
+    model_rules.lora_targets,
+    model_rules.lengths,
+    model_rules.cache_budget,
+    model_rules.exportability,
+)
+_ORDER = ("error", "unsupported", "warning", "note")
+
+
+def check(plan: Plan, with_the_data: bool = True) -> list[Finding]:
+    """Most serious first. The recipe can run where none of them `blocks`."""
+    rules = (
+        *_FOR_ANY_MODEL,
+        *(_ON_THE_DATA if with_the_data else ()),
+        *(_WITH_THE_SHAPE if plan.source else ()),
+    )
+    findings = [
+        *plan.recipe.findings,
+        *plan.findings,
+        *(finding for rule in rules for finding in rule(plan)),
+    ]
+    return sorted(findings, key=lambda finding: _ORDER.index(finding.level))
+
+
+def require_runnable(plan: Plan) -> list[Finding]:
+    """The warnings and notes of a recipe that can run. Raises RecipeError for one that cannot."""
+    findings = check(plan)
+    if blocking := [finding for finding in findings if finding.blocks]:
+        raise RecipeError(blocking)
+    return findings

@@ -1,0 +1,238 @@
+"""Say which stated keys have no effect, and which are switched on though unsupported."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from nemo_rl_moe.config.keys import Key, keys_of, leaves, lookup
+from nemo_rl_moe.config.schema.marks import Backend, Honoured, NoEffect, Restated, Unsupported
+from nemo_rl_moe.config.schema.megatron import MegatronConfig
+from nemo_rl_moe.config.validation import show
+from nemo_rl_moe.errors import Finding, Level
+from nemo_rl_moe.spec.effective import CFG
+from nemo_rl_moe.spec.plan import Plan
+
+_REPORTED_WITH_THE_DATA = ("data.dataset_name", "data.prompt_file", "data.system_prompt_file")
+# With another value of one of these, the engine would sample from another model than the one that trains.
+DEFINE_THE_MODEL = (
+    "moe_router_num_groups",
+    "moe_router_group_topk",
+    "moe_router_enable_expert_bias",
+    "moe_expert_precision",
+    "model_overrides",
+)
+_SWITCHED_SECTIONS = (
+    f"{CFG}.peft",
+    "grpo.reward_scaling",
+    "grpo.reward_shaping",
+    "policy.sequence_packing",
+    "checkpointing",
+)
+
+
+def _under(section: str, *names: str) -> list[str]:
+    return [f"{section}.{name}" for name in names]
+
+
+# Honoured keys that another setting leaves idle: the keys, when, and why.
+_IDLE: list[tuple[list[str], Callable[[Plan], Any], str]] = [
+    (
+        _under("grpo", "batch_multiplier", "dynamic_sampling_max_gen_batches"),
+        lambda plan: not plan.get("grpo.use_dynamic_sampling"),
+        "grpo.use_dynamic_sampling is off",
+    ),
+    (
+        _under(
+            "grpo.reward_shaping",
+            "max_response_length",
+            "overlong_buffer_length",
+            "overlong_buffer_penalty",
+        ),
+        lambda plan: plan.get("grpo.reward_shaping.stop_properly_penalty_coef") is not None,
+        "stop_properly_penalty_coef replaces the length penalty",
+    ),
+    (
+        _under(
+            "loss_fn", "reference_policy_kl_type", "kl_input_clamp_value", "kl_output_clamp_value"
+        )
+        + _under("loss_fn", "use_on_policy_kl_approximation"),
+        lambda plan: not plan.get("loss_fn.reference_policy_kl_penalty"),
+        "the KL penalty is 0",
+    ),
+    (
+        _under(
+            "loss_fn",
+            "truncated_importance_sampling_ratio",
+            "truncated_importance_sampling_ratio_min",
+        ),
+        lambda plan: not plan.get("loss_fn.truncated_importance_sampling_type"),
+        "loss_fn.truncated_importance_sampling_type is null",
+    ),
+    (
+        _under(CFG, "recompute_granularity", "recompute_modules"),
+        lambda plan: not plan.get(f"{CFG}.activation_checkpointing"),
+        "activation_checkpointing is off",
+    ),
+    (
+        _under(CFG, "recompute_modules"),
+        lambda plan: plan.fields.recompute_granularity == "full",
+        "recompute_granularity is full",
+    ),
+    (
+        [
+            *(f"{CFG}.{name}" for name in keys_of(MegatronConfig) if "moe_" in name),
+            f"{CFG}.expert_tensor_parallel_size",
+            "policy.router_replay.enabled",
+        ],
+        lambda plan: plan.source and not plan.fields.num_moe_experts,
+        "the model has no experts",
+    ),
+    (
+        _under(
+            "cluster", "placement_timeout_seconds", "rank_timeout_seconds", "phase_timeout_seconds"
+        ),
+        lambda plan: plan.get("cluster.in_process"),
+        "with cluster.in_process, no other process watches the rank",
+    ),
+    (
+        _under(CFG, "moe_aux_loss_coeff"),
+        lambda plan: plan.fields.moe_router_load_balancing_type == "none",
+        "moe_router_load_balancing_type is none",
+    ),
+    (
+        _under(CFG, "moe_router_load_balancing_type"),
+        lambda plan: (
+            plan.fields.moe_router_load_balancing_type != "none"
+            and not plan.fields.moe_aux_loss_coeff
+        ),
+        "moe_aux_loss_coeff is 0",
+    ),
+    (
+        _under(CFG, "moe_router_bias_update_rate"),
+        lambda plan: plan.source and not plan.fields.moe_router_enable_expert_bias,
+        "the router has no bias",
+    ),
+    (
+        _under(f"{CFG}.optimizer", "sgd_momentum"),
+        lambda plan: plan.fields.optimizer.optimizer == "adam",
+        "the optimizer is Adam",
+    ),
+    (
+        _under(f"{CFG}.optimizer", "adam_beta1", "adam_beta2", "adam_eps"),
+        lambda plan: plan.fields.optimizer.optimizer == "sgd",
+        "the optimizer is SGD",
+    ),
+    (
+        _under(CFG, "optimizer.min_lr", "scheduler.lr_decay_iters"),
+        lambda plan: plan.get(f"{CFG}.scheduler.lr_decay_style") == "constant",
+        "lr_decay_style is constant",
+    ),
+    (
+        _under(CFG, "distributed_data_parallel_config.bucket_size"),
+        lambda plan: not plan.fields.ddp.overlap_grad_reduce,
+        "overlap_grad_reduce is off",
+    ),
+    (
+        ["logger.wandb"],
+        lambda plan: not plan.get("logger.wandb_enabled"),
+        "logger.wandb_enabled is false",
+    ),
+    (
+        ["logger.tensorboard"],
+        lambda plan: not plan.get("logger.tensorboard_enabled"),
+        "logger.tensorboard_enabled is false",
+    ),
+    (
+        _under(CFG, "optimizer.optimizer_offload_fraction"),
+        lambda plan: not plan.get(f"{CFG}.optimizer.optimizer_cpu_offload"),
+        "optimizer_cpu_offload is off",
+    ),
+    (
+        _under(CFG, "empty_unused_memory_level", "optimizer.optimizer_cpu_offload"),
+        lambda plan: plan.get("cluster.device") == "cpu",
+        "the device is cpu",
+    ),
+]
+
+
+def classify(plan: Plan) -> Iterator[Finding]:
+    idle = {key: reason for keys, applies, reason in _IDLE if applies(plan) for key in keys}
+    yield from _walk(plan, plan.recipe.values, keys_of(), "", idle)
+
+
+def _is_on(value: Any, off: tuple[Any, ...] = ()) -> bool:
+    if isinstance(value, dict):
+        return (
+            bool(value["enabled"]) if "enabled" in value else any(item for _, item in leaves(value))
+        )
+    return bool(value) and value not in off
+
+
+def _walk(
+    plan: Plan, stated: Any, keys: Mapping[str, Key], prefix: str, idle: dict[str, str]
+) -> Iterator[Finding]:
+    def no_effect(path: str, reason: str, level: Level = "note") -> Finding:
+        return plan.recipe.finding(level, path, f"{path} has no effect: {reason}.")
+
+    if isinstance(stated, list):
+        for index, item in enumerate(stated):
+            yield from _walk(plan, item, keys, f"{prefix}{index}.", idle)
+        return
+    disabled = prefix[:-1] in _SWITCHED_SECTIONS and not plan.get(f"{prefix}enabled")
+    for name, value in stated.items():
+        path, mark = prefix + name, keys[name].mark
+        if value is None or path in _REPORTED_WITH_THE_DATA:
+            continue
+        if disabled and name != "enabled":
+            yield no_effect(path, f"{prefix}enabled is false")
+        elif isinstance(mark, Restated):
+            yield _restated(plan, path, name, value, mark)
+        elif isinstance(mark, NoEffect):
+            yield no_effect(path, mark.reason, "warning" if mark.loud and _is_on(value) else "note")
+        elif isinstance(mark, Unsupported):
+            yield (
+                _unsupported(plan, path, value, mark)
+                if _is_on(value, mark.off)
+                else no_effect(path, "it is off")
+            )
+        elif isinstance(mark, Honoured) and mark.refuses and value in mark.refuses:
+            yield plan.at(path, f"is unsupported. {mark.refuses[value]}", "unsupported")
+        elif path in idle:
+            yield no_effect(path, idle[path])
+        elif isinstance(mark, Honoured) and mark.replaces and value in mark.replaces:
+            yield plan.at(
+                path,
+                f"is not built, so {mark.replaces[value]} runs. The numbers are the same.",
+                "warning",
+            )
+        elif keys[name].children:
+            yield from _walk(plan, value, keys[name].children, f"{path}.", idle)
+
+
+def _restated(plan: Plan, path: str, name: str, value: Any, mark: Restated) -> Finding:
+    """A warning where the engine is asked for something else than the policy has, and a refusal where that matters."""
+    original = keys_of(MegatronConfig)[name].mark
+    if isinstance(original, Unsupported) and _is_on(value, original.off):
+        return _unsupported(plan, path, value, original)
+    in_training = (
+        plan.fields.values[name] if isinstance(original, Backend) else plan.get(f"{CFG}.{name}")
+    )
+    if isinstance(value, dict):
+        same = all(item in (None, lookup(in_training, key)) for key, item in leaves(value))
+    else:
+        same = value == in_training or not (value or in_training)
+    if same or isinstance(original, NoEffect | Unsupported):
+        return plan.recipe.finding("note", path, f"{path} has no effect: {mark.reason}.")
+    if name in DEFINE_THE_MODEL:
+        advice = f"Remove it, or give {CFG}.{name} the same value."
+        return plan.recipe.finding(
+            "unsupported", path, f"{path} differs from the policy's, and {mark.reason}. {advice}"
+        )
+    used = "" if isinstance(value, dict) else f", with {name} = {show(in_training)}"
+    return plan.recipe.finding("warning", path, f"{path} has no effect: {mark.reason}{used}.")
+
+
+def _unsupported(plan: Plan, path: str, value: Any, mark: Unsupported) -> Finding:
+    if isinstance(value, dict) and "enabled" in value:
+        path, value = f"{path}.enabled", value["enabled"]
+    shown = "" if isinstance(value, dict) else f" = {show(value)}"
+    return plan.recipe.finding("unsupported", path, f"{path}{shown} is unsupported. {mark.advice}")

@@ -1,0 +1,169 @@
+"""Rules on the rank grids, and on what the model's dimensions allow."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from nemo_rl_moe.errors import Finding
+from nemo_rl_moe.models.modules import is_moe_layer
+from nemo_rl_moe.spec.effective import CFG
+from nemo_rl_moe.spec.layout import ENDS, FIELDS, divisors, even_split
+from nemo_rl_moe.spec.plan import Plan
+
+_WORDS = {"tp": "tensor", "cp": "context", "pp": "pipeline", "ep": "expert", "etp": "expert-tensor"}
+
+
+def rank_grids(plan: Plan) -> Iterator[Finding]:
+    layout, cluster = plan.layout, plan.settings["cluster"]
+    nodes = f"{cluster['num_nodes']} node{'s' * (cluster['num_nodes'] > 1)} x {cluster['gpus_per_node']}"
+    for grid in (("tp", "cp", "pp"), ("pp", "ep", "etp")):
+        sizes = {name: getattr(layout, name) for name in grid}
+        product = math.prod(sizes.values())
+        if layout.ranks % product == 0:
+            continue
+        # Largest first, and what the command line changed before the rest.
+        used = sorted(
+            (name for name in grid if sizes[name] > 1),
+            key=lambda name: (
+                plan.backend[FIELDS[name]].origin != "override",
+                -getattr(layout, name),
+            ),
+        )
+        smaller = {name: _largest_that_works(plan, name, product // sizes[name]) for name in used}
+        fixes = [f"{FIELDS[name]}={size}" for name, size in smaller.items() if size]
+        arithmetic = " x ".join(f"{_WORDS[name]} {size}" for name, size in sizes.items())
+        yield plan.at_field(
+            FIELDS[used[0]],
+            f"does not fit.\n  {arithmetic} = {product} ranks, and the cluster has {layout.ranks} ({nodes}).\n"
+            f"  Use {', or '.join([*fixes, f'a multiple of {product} ranks'])}.",
+        )
+
+
+def one_process(plan: Plan) -> Iterator[Finding]:
+    key, layout, cluster = "cluster.in_process", plan.layout, plan.settings["cluster"]
+    if not cluster["in_process"]:
+        return
+    if layout.ranks > 1:
+        changes = [
+            f"cluster.{name}=1"
+            for name in ("num_nodes", "gpus_per_node")
+            if plan.get(f"cluster.{name}") > 1
+        ]
+        changes += [
+            f"{CFG}.{name}=1" for short, name in FIELDS.items() if getattr(layout, short) > 1
+        ]
+        changes += [
+            f"{CFG}.{name}=null"
+            for name in (*ENDS, "sequence_parallel")
+            if plan.fields.values[name]
+        ]
+        yield plan.at(
+            key,
+            f"runs one rank, and the recipe has {layout}.\n  Turn it off, or add {' '.join(changes)}",
+        )
+    if cluster["address"] not in (None, "local"):
+        yield plan.at(
+            key, "uses no Ray cluster, and cluster.address names one. Set either to null."
+        )
+
+
+def _largest_that_works(plan: Plan, short: str, others: int) -> int | None:
+    """A smaller size that fits its grid beside `others` ranks, and that the model's dimensions allow."""
+    ranks, field = plan.layout.ranks, FIELDS[short]
+    rules = {"tp": heads_and_widths, "pp": pipeline_split, "ep": experts, "etp": experts}
+    for size in reversed(
+        divisors(ranks // others, getattr(plan.layout, short) - 1) if ranks % others == 0 else []
+    ):
+        tried = replace(
+            plan, backend=plan.backend | {field: replace(plan.backend[field], value=size)}
+        )
+        if not (plan.source and short in rules and any(rules[short](tried))):
+            return size
+    return None
+
+
+def sequence_parallelism(plan: Plan) -> Iterator[Finding]:
+    tp, on = plan.layout.tp, plan.fields.sequence_parallel
+    if on and tp == 1:
+        yield plan.at_field(
+            "sequence_parallel", "needs tensor_model_parallel_size above 1. Set it to false."
+        )
+    if not on and tp > 1 and (plan.fields.num_moe_experts or plan.layout.ep > 1):
+        yield plan.at_field(
+            "sequence_parallel",
+            f"cannot train experts at tensor_model_parallel_size = {tp}: every TP rank would dispatch the same "
+            f"tokens.\n  Set {CFG}.sequence_parallel=true.",
+        )
+
+
+def _divides(plan: Plan, short: str, total: int, what: str) -> Iterator[Finding]:
+    size = getattr(plan.layout, short)
+    if total % size:
+        yield plan.at_field(
+            FIELDS[short],
+            f"does not divide the model's {total} {what} ({total} = {size} x {total // size} + {total % size}).\n"
+            f"  Use {FIELDS[short]}={divisors(total, size)[-1]}, or another divisor of {total}.",
+        )
+
+
+def experts(plan: Plan) -> Iterator[Finding]:
+    fields = plan.fields
+    if fields.num_moe_experts:
+        yield from _divides(plan, "ep", fields.num_moe_experts, "experts")
+        yield from _divides(plan, "etp", fields.moe_ffn_hidden_size, "hidden units an expert")
+    elif plan.layout.ep > 1:
+        yield plan.at_field(
+            FIELDS["ep"], f"needs experts, and a {plan.model.family} model is dense. Use 1."
+        )
+
+
+def heads_and_widths(plan: Plan) -> Iterator[Finding]:
+    fields, tp = plan.fields, plan.layout.tp
+    heads, kv_heads = fields.num_attention_heads, fields.num_query_groups
+    yield from _divides(plan, "tp", heads, "attention heads")
+    if kv_heads % tp and tp % kv_heads and kv_heads != heads:
+        yield plan.at_field(
+            FIELDS["tp"],
+            f"neither divides the model's {kv_heads} KV heads nor is a multiple of them.\n"
+            f"  Use {FIELDS['tp']}={divisors(kv_heads, tp)[-1]}.",
+        )
+    elif tp > kv_heads and heads % tp == 0:
+        yield from _divides(
+            plan, "tp", (heads + 2 * kv_heads) * fields.kv_channels, "query, key and value channels"
+        )
+    sparse = [is_moe_layer(fields, layer) for layer in range(plan.described_layers)]
+    if not all(sparse):
+        yield from _divides(plan, "tp", fields.ffn_hidden_size, "hidden units a dense layer")
+    if any(sparse) and (shared := fields.moe_shared_expert_intermediate_size):
+        yield from _divides(plan, "tp", shared, "hidden units a shared expert")
+
+
+def pipeline_split(plan: Plan) -> Iterator[Finding]:
+    layers, stages = plan.fields.num_layers, plan.layout.pp
+    if layers > plan.described_layers:
+        yield plan.at_field(
+            "num_layers", f"is more than the model's {plan.described_layers} layers."
+        )
+    if plan.stages is not None:
+        return
+    ends = {name: plan.fields.values[name] for name in ENDS if plan.fields.values[name] is not None}
+    if stages > layers:
+        yield plan.at_field(
+            FIELDS["pp"], f"is more than the model's {layers} layers. Use {layers} or fewer."
+        )
+        return
+    rest, middle = layers - sum(ends.values()), stages - len(ends)
+    taken = "".join(f" - {size}" for size in ends.values())
+    first, last = even_split(layers, stages)
+    blamed = next(
+        (name for name in (FIELDS["pp"], *ends) if plan.backend[name].origin == "override"), None
+    )
+    yield plan.at_field(
+        blamed or next(iter(ends), FIELDS["pp"]),
+        f"does not split the model's {layers} layers over {stages} pipeline stage{'s' * (stages > 1)}.\n"
+        f"  {f'{layers}{taken} = ' if ends else ''}{rest} layers are left for {max(middle, 0)} equal stages.\n"
+        f"  Use {ENDS[0]}={first or 'null'} and {ENDS[1]}={last or 'null'}.",
+    )
+
+
+ALL = (rank_grids, sequence_parallelism, experts, heads_and_widths, pipeline_split)

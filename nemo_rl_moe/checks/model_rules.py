@@ -1,0 +1,184 @@
+"""Rules on the router, recomputation, LoRA and lengths, which need the model's shape."""
+
+import importlib.util
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+
+from nemo_rl_moe.errors import Finding
+from nemo_rl_moe.models.as_trained import config_as_trained
+from nemo_rl_moe.models.modules import is_adapted, matches, projections
+from nemo_rl_moe.spec.capacity import cache_bytes_per_token
+from nemo_rl_moe.spec.effective import CFG
+from nemo_rl_moe.spec.plan import Plan
+from nemo_rl_moe.spec.switches import reasons_off
+
+
+def router(plan: Plan) -> Iterator[Finding]:
+    fields = plan.fields
+    experts, topk = fields.num_moe_experts, fields.moe_router_topk
+    if not experts:
+        return
+    sigmoid = fields.moe_router_score_function == "sigmoid"
+    if fields.moe_router_enable_expert_bias and not sigmoid:
+        yield plan.at_field(
+            "moe_router_enable_expert_bias", "needs a sigmoid router, and this one is softmax."
+        )
+    groups, chosen = fields.moe_router_num_groups, fields.moe_router_group_topk
+    if chosen and (not groups or experts % groups or chosen > groups or experts // groups < 2):
+        yield plan.at_field(
+            "moe_router_group_topk",
+            f"needs the {experts} experts in at least {chosen} equal groups of two or more, and there are {groups}.",
+        )
+    elif topk > (reach := experts // groups * chosen if chosen else experts):
+        yield plan.at_field(
+            "moe_router_topk", f"is more than the {reach} experts that a token can choose from."
+        )
+    if topk == 1 and (sigmoid or not fields.moe_router_pre_softmax):
+        yield plan.at_field(
+            "moe_router_topk",
+            "is not built with normalised weights, which are then always 1. For a softmax router, set "
+            f"{CFG}.model_overrides.moe_router_pre_softmax=true.",
+        )
+
+
+def expert_switches(plan: Plan) -> Iterator[Finding]:
+    fields = plan.fields
+    if not fields.num_moe_experts:
+        return  # every MoE key is reported as idle
+    for name, reason in reasons_off(fields, plan.layout).items():
+        which = "" if plan.backend[name].key.endswith(name) else f" for {name}"
+        yield plan.at_field(name, f"is switched off{which}: {reason}.", "warning")
+    dispatcher = "moe_token_dispatcher_type"
+    if plan.model_overrides.get(dispatcher) == "flex":
+        yield plan.at_field(
+            dispatcher, "is not built, so alltoall runs. The numbers are the same.", "warning"
+        )
+    peft = plan.settings["policy"]["megatron_cfg"]["peft"]
+    adapted = (
+        name
+        for layer in range(plan.described_layers)
+        for name in projections(fields, layer)
+        if is_adapted(name, peft)
+    )
+    if (
+        fields.moe_gradient_scale
+        and peft["enabled"]
+        and not any(".experts." in name for name in adapted)
+    ):
+        yield plan.at_field(
+            "moe_gradient_scale", "has no effect: LoRA leaves the experts frozen.", "warning"
+        )
+    if fields.moe_expert_precision:
+        if not fields.moe_grouped_gemm:
+            yield plan.at_field(
+                "moe_expert_precision", f"needs grouped experts. Set {CFG}.moe_grouped_gemm=true."
+            )
+        if importlib.util.find_spec("torchao") is None:
+            yield plan.at_field(
+                "moe_expert_precision", "needs torchao. Install this package's [mxfp8] extra."
+            )
+        where = (
+            "on the CPU"
+            if plan.get("cluster.device") == "cpu"
+            else "on any GPU but SM100 (B200, GB200)"
+        )
+        yield plan.at_field(
+            "moe_expert_precision", f"is emulated {where}: its numerics, but no speed.", "warning"
+        )
+
+
+def recomputation(plan: Plan) -> Iterator[Finding]:
+    fields = plan.fields
+    if fields.recompute_granularity == "selective":
+        needs = {"moe_act": "moe_grouped_gemm", "mla_up_proj": "multi_latent_attention"}
+        for module, field in needs.items():
+            if module in fields.recompute_modules and not fields.values[field]:
+                yield plan.at_field(
+                    "recompute_modules", f"names {module}, which needs {field}. Remove it."
+                )
+    count = fields.recompute_num_layers
+    if fields.recompute_granularity != "full":
+        for name in ("recompute_method", "recompute_num_layers"):
+            if fields.values[name] is not None:
+                yield plan.at_field(
+                    name, "needs activation_checkpointing with recompute_granularity full."
+                )
+    elif fields.recompute_method == "uniform" and (
+        odd := [size for size in plan.stages or [] if size % count]
+    ):
+        yield plan.at_field(
+            "recompute_num_layers", f"does not divide a stage's {odd[0]} layers. Use 1."
+        )
+
+
+def lora_targets(plan: Plan) -> Iterator[Finding]:
+    peft = plan.settings["policy"]["megatron_cfg"]["peft"]
+    if (
+        not peft["enabled"]
+        or plan.stages is None
+        or plan.fields.num_layers > plan.model.fields["num_layers"]
+    ):
+        return
+    by_layer = [list(projections(plan.fields, layer)) for layer in range(plan.fields.num_layers)]
+    names = [name for layer in by_layer for name in layer]
+    known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
+    findings = [
+        plan.at(
+            f"{CFG}.peft.{key}",
+            f"names {pattern}, which matches no projection. This model has {known}.",
+        )
+        for key in ("target_modules", "exclude_modules")
+        for pattern in plan.get(f"{CFG}.peft.{key}")
+        if not any(matches(name, pattern) for name in names)
+    ]
+    yield from findings
+    for start, stop in pairwise(accumulate(plan.stages, initial=0)):
+        if not findings and not any(
+            is_adapted(name, peft) for layer in by_layer[start:stop] for name in layer
+        ):
+            yield plan.at(
+                f"{CFG}.peft.target_modules",
+                f"leaves the pipeline stage of layers {start} to {stop - 1} nothing to train. Add a module there.",
+            )
+            return
+
+
+def lengths(plan: Plan) -> Iterator[Finding]:
+    model, length = plan.model, plan.settings["policy"]["max_total_sequence_length"]
+    scaled = model.rope.get("original_max_position_embeddings", 0) * model.rope.get("factor", 1)
+    if length > (
+        limit := max(model.max_positions, int(scaled) if model.rope["rope_type"] == "yarn" else 0)
+    ):
+        yield plan.at(
+            "policy.max_total_sequence_length",
+            f"is past the model's {limit} positions.\n  Use {limit}, or extend them with policy.hf_config_overrides "
+            "(rope_scaling, max_position_embeddings).",
+        )
+    for token in plan.get("policy.generation.stop_token_ids") or []:
+        if token >= model.vocab_size:
+            yield plan.at(
+                "policy.generation.stop_token_ids",
+                f"names {token}; the model has {model.vocab_size} tokens.",
+            )
+
+
+def cache_budget(plan: Plan) -> Iterator[Finding]:
+    length = plan.get("policy.max_total_sequence_length")
+    key = "policy.generation.mcore_generation_config.buffer_size_gb"
+    per_token = cache_bytes_per_token(plan.fields, max(plan.stages or [1]))
+    if (needed := per_token * (length + plan.longest_completion) / 2**30) > plan.get(key):
+        yield plan.at(
+            key,
+            f"may not hold one prompt and one completion.\n  ({length} + {plan.longest_completion}) tokens x "
+            f"{per_token} bytes = {needed:.3g} GiB. Raise it, or shorten the sequences.",
+        )
+
+
+def exportability(plan: Plan) -> Iterator[Finding]:
+    assert plan.source is not None
+    if plan.fields.num_layers > plan.described_layers:
+        return  # another rule refuses that
+    for name in config_as_trained(plan.source.config, plan.fields.values)[1]:
+        if plan.backend[name].key:
+            why = f"cannot be stated in a {plan.model.family} config.json, so `export` will need --inexact."
+            yield plan.at_field(name, why, "warning")

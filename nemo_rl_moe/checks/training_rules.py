@@ -1,0 +1,185 @@
+"""Rules on batch sizes, the loss and the optimizer, which hold for any model."""
+
+from collections.abc import Iterator
+
+from nemo_rl_moe.config.validation import show
+from nemo_rl_moe.errors import Finding
+from nemo_rl_moe.spec.effective import CFG
+from nemo_rl_moe.spec.plan import Plan
+
+
+def batch_sizes(plan: Plan) -> Iterator[Finding]:
+    grpo, rollout, batch = plan.settings["grpo"], plan.rollout_size, plan.batch_size
+    product = f"{grpo['num_prompts_per_step']} prompts x {grpo['num_generations_per_prompt']} generations = {rollout}"
+    if rollout % batch:
+        yield plan.at(
+            "policy.train_global_batch_size",
+            f"does not divide a step's sequences.\n  {product}. Use {rollout}, or a divisor of it.",
+        )
+    elif plan.get("loss_fn.force_on_policy_ratio") and batch != rollout:
+        yield plan.at(
+            "loss_fn.force_on_policy_ratio",
+            f"needs one optimizer step a rollout.\n  {product}, and policy.train_global_batch_size = {batch}. "
+            f"Set that to {rollout}, or this to false.",
+        )
+    if grpo["num_generations_per_prompt"] == 1:
+        yield plan.at(
+            "grpo.num_generations_per_prompt",
+            "gives every completion an advantage of 0, so nothing is learned. Use 2 or more.",
+            "error" if grpo["use_dynamic_sampling"] else "warning",
+        )
+    if plan.get("policy.generation.temperature") == 0:
+        yield plan.at(
+            "policy.generation.temperature",
+            "makes a group's completions equal: nothing to learn.",
+            "warning",
+        )
+
+
+def lengths(plan: Plan) -> Iterator[Finding]:
+    policy, shaping = plan.settings["policy"], plan.settings["grpo"]["reward_shaping"]
+    total = policy["max_total_sequence_length"]
+    if total < 2:
+        yield plan.at(
+            "policy.max_total_sequence_length", "leaves no room for a prompt and a completion."
+        )
+    for key in ("policy.generation.max_new_tokens", "data.max_input_seq_length"):
+        if (plan.get(key) or 0) > total:
+            yield plan.at(
+                key, f"is never reached: policy.max_total_sequence_length is {total}.", "warning"
+            )
+    packing = policy["sequence_packing"]
+    if packing["enabled"] and (packing["train_mb_tokens"] or total) < total:
+        yield plan.at(
+            "policy.sequence_packing.train_mb_tokens",
+            f"cannot hold a sequence of policy.max_total_sequence_length = {total}. Use {total} or more.",
+        )
+    limit = shaping["max_response_length"] or plan.longest_completion
+    if (
+        shaping["enabled"]
+        and shaping["stop_properly_penalty_coef"] is None
+        and shaping["overlong_buffer_length"] > limit
+    ):
+        yield plan.at(
+            "grpo.reward_shaping.overlong_buffer_length",
+            f"is more than the longest response, {limit}, so every completion is penalised. Use {limit} or less.",
+        )
+
+
+def rewards(plan: Plan) -> Iterator[Finding]:
+    grpo, scaling = plan.settings["grpo"], plan.settings["grpo"]["reward_scaling"]
+    if scaling["enabled"] and scaling["source_min"] >= scaling["source_max"]:
+        yield plan.at(
+            "grpo.reward_scaling.source_max", f"must be above source_min = {scaling['source_min']}."
+        )
+    low, high = grpo["advantage_clip_low"], grpo["advantage_clip_high"]
+    if low is not None and high is not None and low > high:
+        yield plan.at("grpo.advantage_clip_high", f"must not be below advantage_clip_low = {low}.")
+    if grpo["stop_at_validation_metric"] and grpo["stop_at_validation_threshold"] is None:
+        yield plan.at("grpo.stop_at_validation_metric", "needs grpo.stop_at_validation_threshold.")
+    if (
+        grpo["use_dynamic_sampling"]
+        and grpo["batch_multiplier"] * grpo["dynamic_sampling_max_gen_batches"] < 1
+    ):
+        yield plan.at(
+            "grpo.batch_multiplier",
+            "can never fill a step within dynamic_sampling_max_gen_batches rounds.",
+        )
+
+
+def loss(plan: Plan) -> Iterator[Finding]:
+    cfg = plan.settings["loss_fn"]
+    kind, top, bottom = (
+        plan.get(f"loss_fn.truncated_importance_sampling_{end}")
+        for end in ("type", "ratio", "ratio_min")
+    )
+    conflicts = [
+        ("sequence_level_importance_ratios", "token_level_loss"),
+        ("use_cispo", "disable_ppo_ratio"),
+        ("use_cispo", "force_on_policy_ratio"),
+        ("use_cispo", "sequence_level_importance_ratios"),
+        ("use_cispo", "ratio_clip_c"),
+        ("disable_ppo_ratio", "sequence_level_importance_ratios"),
+        ("disable_ppo_ratio", "ratio_clip_c"),
+        *(
+            [("truncated_importance_sampling_type", "sequence_level_importance_ratios")]
+            * (kind == "seq-mask-tis")
+        ),
+    ]
+    for one, other in conflicts:
+        if cfg.get(one) and cfg.get(other):
+            yield plan.at(
+                f"loss_fn.{one}",
+                f"conflicts with loss_fn.{other} = {show(cfg.get(other))}. Turn one off.",
+            )
+    if cfg["ratio_clip_c"] is not None and cfg["ratio_clip_c"] <= 1:
+        yield plan.at("loss_fn.ratio_clip_c", "must be above 1, or null.")
+    key = "loss_fn.truncated_importance_sampling_type"
+    if kind and not cfg["use_importance_sampling_correction"]:
+        yield plan.at(key, "needs loss_fn.use_importance_sampling_correction=true.")
+    if kind and (top is None or (bottom is None and kind != "tis")):
+        yield plan.at(
+            key,
+            f"needs loss_fn.truncated_importance_sampling_ratio{'' if top is None else '_min'}.",
+        )
+    if top is not None and (bottom or 0) > top:
+        yield plan.at(
+            "loss_fn.truncated_importance_sampling_ratio_min", f"is above the upper bound, {top}."
+        )
+
+
+def optimizer(plan: Plan) -> Iterator[Finding]:
+    fields, schedule = plan.fields, plan.settings["policy"]["megatron_cfg"]["scheduler"]
+    lr, decays = fields.optimizer.lr, schedule["lr_decay_style"] != "constant"
+    if lr is None:
+        if not any(finding.key == f"{CFG}.optimizer.lr" for finding in plan.recipe.findings):
+            yield plan.at_field(
+                "optimizer.lr", "must be stated: Megatron has no learning rate of its own."
+            )
+    elif decays and (fields.optimizer.min_lr or 0) > lr:
+        yield plan.at_field("optimizer.min_lr", f"is above lr = {lr}. Lower it.")
+    elif schedule["lr_warmup_iters"] and schedule["lr_warmup_init"] > lr:
+        yield plan.at(f"{CFG}.scheduler.lr_warmup_init", f"is above lr = {lr}. Lower it.")
+    if (
+        decays
+        and schedule["lr_decay_iters"]
+        and schedule["lr_warmup_iters"] >= schedule["lr_decay_iters"]
+    ):
+        yield plan.at(
+            f"{CFG}.scheduler.lr_warmup_iters",
+            f"must be below lr_decay_iters = {schedule['lr_decay_iters']}.",
+        )
+    start, end = (plan.get(f"{CFG}.scheduler.{at}_weight_decay") for at in ("start", "end"))
+    start, end = (
+        fields.optimizer.weight_decay if value is None else value for value in (start, end)
+    )
+    if end < start or (end != start and schedule["weight_decay_incr_style"] == "constant"):
+        yield plan.at(
+            f"{CFG}.scheduler.end_weight_decay",
+            f"must equal the starting weight decay, {start}, or be above it with a weight_decay_incr_style that rises.",
+        )
+    if fields.optimizer.optimizer == "sgd" and fields.optimizer.use_distributed_optimizer:
+        yield plan.at_field(
+            "optimizer.optimizer",
+            "cannot be sharded. Set optimizer.use_distributed_optimizer=false.",
+        )
+    if plan.get(f"{CFG}.optimizer.optimizer_cpu_offload") and not plan.get(
+        f"{CFG}.optimizer.optimizer_offload_fraction"
+    ):
+        yield plan.at(
+            f"{CFG}.optimizer.optimizer_offload_fraction",
+            "offloads nothing. Set it to 1.",
+            "warning",
+        )
+    exchanged = plan.get(f"{CFG}.pipeline_dtype")
+    if exchanged not in (None, fields.params_dtype):
+        yield plan.at(
+            f"{CFG}.pipeline_dtype",
+            f"differs from policy.precision, {fields.params_dtype}. Use that.",
+        )
+    both = plan.stated("policy.max_grad_norm") and plan.stated(f"{CFG}.optimizer.clip_grad")
+    if both and plan.get("policy.max_grad_norm") != fields.optimizer.clip_grad:
+        clip = f"{CFG}.optimizer.clip_grad = {fields.optimizer.clip_grad}"
+        yield plan.at(
+            "policy.max_grad_norm", f"has no effect: {clip} wins. State one of them.", "warning"
+        )

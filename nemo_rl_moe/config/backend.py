@@ -1,0 +1,135 @@
+"""A run's effective backend values as typed attributes, under Megatron's field names."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+
+@dataclass(frozen=True)
+class OptimizerFields:
+    """Of Megatron's OptimizerConfig."""
+
+    optimizer: str
+    lr: float | None
+    min_lr: float | None
+    weight_decay: float
+    adam_beta1: float
+    adam_beta2: float
+    adam_eps: float
+    sgd_momentum: float
+    use_distributed_optimizer: bool
+    clip_grad: float
+
+
+@dataclass(frozen=True)
+class DDPFields:
+    """Of Megatron's DistributedDataParallelConfig."""
+
+    grad_reduce_in_fp32: bool
+    overlap_grad_reduce: bool
+    bucket_size: int | None
+
+
+@dataclass(frozen=True)
+class BackendFields:
+    """Of Megatron's TransformerConfig, with those that our MoE modules add.
+
+    A size that the model does not have, which is None in Megatron, is 0 here. `values` has each
+    field exactly as Megatron does, with `optimizer.` and `ddp.` before theirs.
+    """
+
+    values: Mapping[str, Any]
+    optimizer: OptimizerFields
+    ddp: DDPFields
+
+    tensor_model_parallel_size: int
+    pipeline_model_parallel_size: int
+    context_parallel_size: int
+    expert_model_parallel_size: int
+    expert_tensor_parallel_size: int
+    sequence_parallel: bool
+    num_layers_in_first_pipeline_stage: int | None
+    num_layers_in_last_pipeline_stage: int | None
+
+    bf16: bool
+    params_dtype: str
+    recompute_granularity: str | None
+    recompute_method: str | None
+    recompute_num_layers: int
+    recompute_modules: list[str]
+
+    num_layers: int
+    hidden_size: int
+    ffn_hidden_size: int
+    layernorm_epsilon: float
+
+    num_attention_heads: int
+    num_query_groups: int
+    kv_channels: int
+    add_qkv_bias: bool
+    qk_layernorm: bool
+    softmax_scale: float | None
+    multi_latent_attention: bool
+    q_lora_rank: int
+    kv_lora_rank: int
+    qk_head_dim: int
+    qk_pos_emb_head_dim: int
+    v_head_dim: int
+
+    num_moe_experts: int
+    moe_ffn_hidden_size: int
+    moe_shared_expert_intermediate_size: int
+    moe_layer_freq: int | list[int]
+    moe_grouped_gemm: bool
+    moe_token_dispatcher_type: str
+    moe_expert_precision: str | None
+    moe_gradient_scale: bool
+    moe_shard_expert_weights: bool
+    moe_offload_fsdp_all_gather: bool
+    moe_offload_ep_all_gather: bool
+    moe_per_layer_logging: bool
+
+    moe_router_topk: int
+    moe_router_pre_softmax: bool
+    moe_router_score_function: str
+    moe_router_topk_scaling_factor: float | None
+    moe_router_num_groups: int
+    moe_router_group_topk: int
+    moe_router_dtype: str | None
+    moe_router_load_balancing_type: str
+    moe_aux_loss_coeff: float
+    moe_z_loss_coeff: float | None
+    moe_router_enable_expert_bias: bool
+    moe_router_bias_update_rate: float
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "BackendFields":
+        return cls(
+            values=values,
+            optimizer=OptimizerFields(**_read(OptimizerFields, values, "optimizer.")),
+            ddp=DDPFields(**_read(DDPFields, values, "ddp.")),
+            **_read(cls, values, ""),
+        )
+
+    def changed(self, changes: Mapping[str, Any]) -> "BackendFields":
+        return BackendFields.of({**self.values, **changes}) if changes else self
+
+
+def _read(kind: type, values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    return {
+        name: values.get(prefix + name) or 0 if is_size else values.get(prefix + name)
+        for name, is_size in _attributes(kind)
+    }
+
+
+@cache
+def _attributes(kind: Any) -> list[tuple[str, bool]]:
+    """Each one that comes straight from a field, and whether it is a size."""
+    nested = ("values", "optimizer", "ddp") if kind is BackendFields else ()
+    return [
+        (each.name, each.type is int)
+        for each in dataclasses.fields(kind)
+        if each.name not in nested
+    ]

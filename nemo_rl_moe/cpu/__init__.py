@@ -1,0 +1,1 @@
+"""What runs Megatron on a CPU: the adapter, and our C kernels."""

@@ -1,0 +1,34 @@
+"""Every difference between the supported versions of megatron-core, 0.16 to 0.21."""
+
+from functools import partial
+from typing import Any
+
+from megatron.core import tensor_parallel
+from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.spec_utils import ModuleSpec
+
+# Later versions take plain callables where earlier ones take a ModuleSpec.
+_TAKES_BUILDERS = hasattr(MLP, "as_mlp_submodule")
+
+
+def mend() -> None:
+    """Two places where 0.16 reaches for Transformer Engine though it is absent."""
+    if not hasattr(moe_utils, "te_general_gemm"):
+        moe_utils.te_general_gemm = None
+    if (
+        not _TAKES_BUILDERS
+    ):  # recomputing a norm takes its default of fp8=False to mean that FP8 is on
+        tensor_parallel.CheckpointWithoutOutput.__init__.__defaults__ = (None,)
+
+
+def set_expert_norm_group(collection: Any, group: Any) -> None:
+    """The ranks over which an unsharded optimizer sums the experts' gradient norm. 0.21 reads the second name."""
+    collection.tp_ep_pp = collection.tp_ep_pp_with_egtp_remat = group
+
+
+def mlp_spec(module: Any, submodules: Any = None) -> Any:
+    """How to name a dense MLP, an MoE layer, or its experts, in a layer's spec."""
+    if not _TAKES_BUILDERS:
+        return ModuleSpec(module=module, submodules=submodules)
+    return partial(MLP.as_mlp_submodule if module is MLP else module, submodules=submodules)

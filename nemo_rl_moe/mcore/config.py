@@ -1,0 +1,86 @@
+"""Megatron's TransformerConfig for one rank: its own defaults, the family's values, and what the recipe states."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+
+from nemo_rl_moe.config.apply import SWITCHED_OFF, apply_to_model
+from nemo_rl_moe.config.backend import BackendFields
+from nemo_rl_moe.spec.layout import Layout
+from nemo_rl_moe.spec.megatron_defaults import UMBRELLAS
+from nemo_rl_moe.spec.policy_spec import PolicySpec
+from nemo_rl_moe.spec.switches import replacements
+
+
+@dataclass
+class PolicyTransformerConfig(TransformerConfig):
+    """Adds the fields of our MoE modules, and derives nothing until `finalize`, when the recipe has been applied."""
+
+    moe_gradient_scale: bool = False
+    moe_shard_expert_weights: bool = False
+    moe_offload_all_gathers: bool = False
+    moe_offload_fsdp_all_gather: bool | None = None
+    moe_offload_ep_all_gather: bool | None = None
+    moe_expert_precision: str | None = None
+    moe_alltoall_2d: bool = False
+
+    def __post_init__(self) -> None:
+        pass
+
+    def finalize(self) -> None:
+        super().__post_init__()
+
+
+@dataclass
+class LatentPolicyTransformerConfig(PolicyTransformerConfig, MLATransformerConfig):
+    """The same, with latent attention's fields."""
+
+
+def transformer_config(spec: PolicySpec, device: torch.device) -> Any:
+    family = spec.model.fields
+    kind: Any = (
+        LatentPolicyTransformerConfig
+        if family.get("multi_latent_attention")
+        else PolicyTransformerConfig
+    )
+    config = kind(
+        **family,
+        activation_func=F.silu,
+        transformer_impl="local",
+        perform_initialization=False,  # weights are read or drawn by name
+        use_cpu_initialization=device.type == "cpu",
+        calculate_per_token_loss=True,  # stops DDP and the schedule from scaling: our loss divides by global totals
+    )
+    apply_to_model(config, spec.stated)
+    vars(config).update(spec.model_overrides)
+    for name, umbrella in UMBRELLAS.items():
+        if getattr(config, name) is None:
+            setattr(config, name, getattr(config, umbrella))
+    switch_off_what_cannot_run(config, spec.layout)
+
+    if isinstance(config.params_dtype, str):
+        config.params_dtype = getattr(torch, config.params_dtype)
+    config.pipeline_dtype = config.params_dtype
+    if config.moe_token_dispatcher_type == "alltoall_2d":
+        # Megatron's layer knows only its own dispatchers, so it is built with one, which `fit_dispatchers` replaces.
+        config.moe_token_dispatcher_type, config.moe_alltoall_2d = "alltoall", True
+    config.finalize()
+    # Set afterwards, since Megatron refuses it with the allgather dispatcher. That only needs equal lengths across
+    # ranks, which packing and generation provide.
+    config.variable_seq_lengths = True
+    return config
+
+
+def switch_off_what_cannot_run(config: Any, layout: Layout) -> None:
+    """Undo the stated values that our modules or this layout cannot act on. `check` and `train` report each one."""
+    defaults = {field.name: field.default for field in dataclasses.fields(config)}
+    for name in SWITCHED_OFF:
+        if name in defaults:
+            setattr(config, name, defaults[name])
+        else:  # this version of Megatron has no such field
+            vars(config).pop(name, None)
+    vars(config).update(replacements(BackendFields.of(vars(config)), layout))

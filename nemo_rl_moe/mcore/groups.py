@@ -1,0 +1,71 @@
+"""Join and leave the process groups of a run."""
+
+import datetime
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+
+from nemo_rl_moe.spec.layout import Layout
+
+# A rank may wait in a collective for as long as the slowest rank generates. The driver notices dead ranks.
+_TIMEOUT_MINUTES = 24 * 60
+_TIMEOUT = datetime.timedelta(minutes=_TIMEOUT_MINUTES)
+
+
+def open_store(rendezvous: Path | tuple[str, int, int], rank: int, ranks: int) -> dist.Store:
+    """NCCL connects through the store in a group's first collective, so it must wait as long as one may."""
+    if not isinstance(rendezvous, Path):
+        (host, port, listener), first = rendezvous, rank == 0
+        return dist.TCPStore(
+            host, port, ranks, first, _TIMEOUT, master_listen_fd=listener if first else None
+        )
+    store = dist.FileStore(str(rendezvous), ranks)
+    store.set_timeout(_TIMEOUT)
+    return store
+
+
+def join(layout: Layout, rank: int, store: dist.Store, device: torch.device, seed: int) -> None:
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        store=store,
+        rank=rank,
+        world_size=layout.ranks,
+        timeout=_TIMEOUT,
+    )
+    arrange(layout, seed)
+    replica = parallel_state.get_data_parallel_rank(with_context_parallel=True)
+    if (layout.replica_of(rank), layout.dp_of(rank)) != (
+        replica,
+        parallel_state.get_data_parallel_rank(),
+    ):
+        raise RuntimeError(
+            "This version of megatron-core orders ranks in another way than the driver expects."
+        )
+
+
+def arrange(layout: Layout, seed: int) -> None:
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        context_parallel_size=layout.cp,
+        expert_model_parallel_size=layout.ep,
+        expert_tensor_parallel_size=layout.etp,
+        distributed_timeout_minutes=_TIMEOUT_MINUTES,
+        create_gloo_process_groups=False,
+    )
+    # Nothing draws from it, as there is no dropout; recomputation and the embedding save and restore it.
+    tensor_parallel.model_parallel_cuda_manual_seed(seed)
+
+
+def own(partition: Sequence[range]) -> dist.ProcessGroup:
+    """A new communicator for each part; this rank's is returned. Every rank must call it."""
+    return dist.new_subgroups_by_enumeration(list(map(list, partition)), _TIMEOUT)[0]
+
+
+def leave() -> None:
+    parallel_state.destroy_model_parallel()
+    if dist.is_initialized():
+        dist.destroy_process_group()

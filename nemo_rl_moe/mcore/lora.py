@@ -1,0 +1,85 @@
+"""LoRA on Megatron's parallel linear layers and on grouped experts.
+
+The factor on a layer's split side is split with it. The other is replicated, and each rank sees only a part of its
+gradient, so it is used through an operation that sums that gradient over the ranks.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from torch import Tensor, nn
+
+from nemo_rl_moe.moe.grouped import grouped_product
+
+
+class Adapter(nn.Module):
+    """Becomes `layer.adapter`. `split` is the side of the layer that ranks divide: `out`, `in`, or None."""
+
+    enabled = True
+
+    def __init__(
+        self, layer: Any, split: str | None, expert: bool, rank: int, alpha: float, config: Any
+    ) -> None:
+        super().__init__()
+        *experts, width_out, width_in = layer.weight.shape
+        self.lora_A = nn.Parameter(layer.weight.new_empty(*experts, rank, width_in))
+        self.lora_B = nn.Parameter(layer.weight.new_empty(*experts, width_out, rank))
+        self.scale, self.split = alpha / rank, split
+        self.sequence_parallel = config.sequence_parallel
+        # For experts the dispatcher moves the activations, not the layer.
+        self.communicates = not expert and isinstance(
+            layer, ColumnParallelLinear | RowParallelLinear
+        )
+        self.group = (
+            parallel_state.get_expert_tensor_parallel_group()
+            if expert
+            else parallel_state.get_tensor_model_parallel_group()
+        )
+        self.whole: Callable[[Tensor], Tensor] = lambda parameter: (
+            parameter
+        )  # sharded experts put their gather here
+        layer.adapter = self
+        layer.register_forward_hook(self._add_to)
+
+    def _add_to(
+        self, _layer: nn.Module, inputs: tuple[Tensor, ...], output: tuple[Tensor, Any]
+    ) -> tuple[Tensor, Any]:
+        return (
+            (torch.add(output[0], self(*inputs), alpha=self.scale), output[1])
+            if self.enabled
+            else output
+        )
+
+    def _summed(self, tensor: Tensor) -> Tensor:
+        if self.group.size() == 1:
+            return tensor
+        return tensor_parallel.copy_to_tensor_model_parallel_region(tensor, self.group)
+
+    def forward(self, hidden: Tensor, ends: Tensor | None = None) -> Tensor:
+        # With no split side, ranks differ only where sequence parallelism gives them different tokens.
+        a, b = (
+            self._summed(factor)
+            if (self.split == side if self.split else self.sequence_parallel)
+            else factor
+            for factor, side in ((self.whole(self.lora_A), "out"), (self.whole(self.lora_B), "in"))
+        )
+        if ends is not None:
+            return grouped_product(grouped_product(hidden, a, ends), b, ends)
+        if not self.communicates or self.group.size() == 1:
+            return F.linear(F.linear(hidden, a), b)
+        if self.sequence_parallel:
+            move = (
+                tensor_parallel.gather_from_sequence_parallel_region
+                if self.split == "out"
+                else tensor_parallel.reduce_scatter_to_sequence_parallel_region
+            )
+            return F.linear(move(F.linear(hidden, a)), b)
+        if self.split == "out":
+            return F.linear(F.linear(self._summed(hidden), a), b)
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(
+            F.linear(F.linear(hidden, a), b)
+        )

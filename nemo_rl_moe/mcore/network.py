@@ -1,0 +1,172 @@
+"""One rank's part of the model, and the one forward pass that training and generation share."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from torch import Tensor
+
+from nemo_rl_moe.mcore import cpu_tuning, shards
+from nemo_rl_moe.mcore.attention import Attend, AttentionPlan
+from nemo_rl_moe.mcore.build import build_gpt
+from nemo_rl_moe.mcore.config import transformer_config
+from nemo_rl_moe.mcore.lora import Adapter
+from nemo_rl_moe.mcore.moe import fit_dispatchers, shard_experts
+from nemo_rl_moe.mcore.rope import Rope
+from nemo_rl_moe.mcore.router import Router, Routing, RoutingSlot
+from nemo_rl_moe.mcore.weights import load_weights
+from nemo_rl_moe.models.modules import is_adapted
+from nemo_rl_moe.moe.sharding import ShardedExperts
+from nemo_rl_moe.spec.policy_spec import PolicySpec
+
+
+class Network:
+    def __init__(self, spec: PolicySpec, device: torch.device) -> None:
+        self.spec, self.device = spec, device
+        self.config = config = transformer_config(spec, device)
+        self.gpt = build_gpt(
+            config, spec.model, spec.settings["policy"]["max_total_sequence_length"]
+        ).to(device)
+        self.tp_rank = parallel_state.get_tensor_model_parallel_rank()
+        self.layers = [layer.layer_number - 1 for layer in self.gpt.decoder.layers]
+        rotary_width = (
+            config.qk_pos_emb_head_dim if config.multi_latent_attention else config.kv_channels
+        )
+        self.rope = Rope(spec.model.rope, rotary_width, device)
+        self.slot = RoutingSlot()
+        self.routers = [module for module in self.gpt.modules() if isinstance(module, Router)]
+        for router in self.routers:
+            router.slot = self.slot
+            router.requires_grad_(not spec.settings["policy"]["megatron_cfg"]["freeze_moe_router"])
+        self.adapters = self._add_adapters()
+        self.sharded_params = list(shards.sharded_params(self.gpt, spec.model))
+        self.moe_layers = [layer.mlp for layer in self.gpt.decoder.layers if layer.is_moe_layer]
+        dispatcher = "alltoall_2d" if config.moe_alltoall_2d else config.moe_token_dispatcher_type
+        fit_dispatchers(self.moe_layers, config, dispatcher, spec.layout)
+        self.sharded: list[ShardedExperts] = []
+        if config.moe_shard_expert_weights:
+            in_float32 = spec.fields.ddp.grad_reduce_in_fp32
+            self.sharded, self.sharded_params = shard_experts(
+                self.gpt, self.sharded_params, spec.layout, in_float32
+            )
+        if device.type == "cpu":
+            cpu_tuning.tune(self.gpt)
+        self._mark_parameters()
+        load_weights(self.sharded_params, spec)
+        if self.gpt.pre_process:
+            self.gpt.embedding.register_forward_hook(self._after_embedding)
+        if self.gpt.post_process and config.sequence_parallel:
+            # `all_tokens` gathers the hidden states, so that rows can be chosen before the output layer.
+            self.gpt.output_layer.sequence_parallel, self.gpt.output_layer.allreduce_dgrad = (
+                False,
+                True,
+            )
+
+    def _add_adapters(self) -> list[Adapter]:
+        peft = self.spec.settings["policy"]["megatron_cfg"]["peft"]
+        if not peft["enabled"]:
+            return []
+        self.gpt.requires_grad_(False)
+        return [
+            Adapter(
+                projection.module,
+                projection.split,
+                projection.expert,
+                peft["dim"],
+                peft["alpha"],
+                self.config,
+            )
+            for projection in shards.projections(self.gpt)
+            if is_adapted(projection.name, peft)
+        ]
+
+    def _mark_parameters(self) -> None:
+        """Tell DDP which group reduces each gradient, and the optimizer which copies to count in the norm."""
+        if lost := set(map(id, self.gpt.parameters())) - {
+            id(param.tensor) for param in self.sharded_params
+        }:
+            names = [
+                name for name, parameter in self.gpt.named_parameters() if id(parameter) in lost
+            ]
+            raise RuntimeError(
+                f"Megatron built parameters that have no Hugging Face name: {', '.join(names)}"
+            )
+        for param in self.sharded_params:
+            marks = vars(param.tensor)
+            marks["tensor_model_parallel"] = param.split or param.expert
+            if param.expert:
+                # megatron-core 0.16 marks experts only when EP > 1, and so trains wrongly at TP > ETP with EP = 1.
+                marks["allreduce"] = False
+                marks["shared"] = (
+                    not param.split and parallel_state.get_expert_tensor_parallel_rank() > 0
+                )
+
+    def _after_embedding(self, _module: Any, _inputs: Any, hidden: Tensor) -> Tensor:
+        hidden = hidden * self.spec.model.embedding_scale
+        # Megatron's recomputation passes no gradient to a layer whose input needs none, as with frozen embeddings.
+        return (
+            hidden.requires_grad_()
+            if torch.is_grad_enabled() and self.config.recompute_granularity
+            else hidden
+        )
+
+    def forward(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, routing: Routing
+    ) -> Tensor:
+        """This stage's output for a flat list of tokens: [token (this TP rank's, if sequence parallel), 1, hidden]."""
+        self.slot.current = routing
+        plan = AttentionPlan(
+            rotation=self.rope.at(positions, self.config.params_dtype), attend=attend
+        )
+        hidden = self.gpt(tokens[None], None, None, packed_seq_params=plan)
+        if hidden.requires_grad and self.config.recompute_granularity:
+            # Other microbatches may run before this one's backward pass, whose recomputation must route as now.
+            again = dataclasses.replace(routing, tally=None)
+            hidden.register_hook(lambda _: setattr(self.slot, "current", again))
+        return hidden
+
+    def own_tokens(self, per_token: Tensor) -> Tensor:
+        """The part of a forward pass's tokens that this TP rank's routers see."""
+        return per_token.chunk(self.spec.token_multiple)[
+            self.tp_rank if self.config.sequence_parallel else 0
+        ]
+
+    def all_tokens(self, hidden: Tensor) -> Tensor:
+        """The last stage's output as [token, hidden], the same on every TP rank."""
+        if self.config.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(
+                hidden, tensor_parallel_output_grad=False
+            )
+        return hidden.squeeze(1)
+
+    def logits(self, hidden: Tensor, temperature: float) -> Tensor:
+        """This TP rank's part of the vocabulary, in float32. The padding gets no probability."""
+        weight = (
+            self.gpt.shared_embedding_or_output_weight()
+            if self.spec.model.tied_embeddings
+            else None
+        )
+        logits = self.gpt.output_layer(hidden.unsqueeze(1), weight=weight)[0].squeeze(1).float()
+        logits = logits * (self.spec.model.logit_scale / (temperature or 1.0))
+        if (real := self.spec.model.vocab_size - self.tp_rank * logits.shape[1]) < logits.shape[1]:
+            logits[:, max(real, 0) :] = torch.finfo(logits.dtype).min
+        return logits
+
+    def generating(self) -> contextlib.AbstractContextManager[None]:
+        """The engine runs its forward passes inside this."""
+        from nemo_rl_moe.inference.tuned import tuned_steps
+
+        return tuned_steps(self)
+
+    @contextlib.contextmanager
+    def without_adapters(self) -> Iterator[None]:
+        for adapter in self.adapters:
+            adapter.enabled = False
+        try:
+            yield
+        finally:
+            for adapter in self.adapters:
+                del adapter.enabled

@@ -1,0 +1,204 @@
+"""Megatron's DDP, optimizer and learning-rate schedule around a network."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from megatron.core.process_groups_config import ProcessGroupCollection
+from torch import Tensor
+
+from nemo_rl_moe.config.apply import ddp_arguments, optimizer_arguments
+from nemo_rl_moe.mcore import compat, groups
+from nemo_rl_moe.mcore.network import Network
+from nemo_rl_moe.mcore.offload import HOST, offload_moments
+from nemo_rl_moe.spec.layout import Layout
+from nemo_rl_moe.spec.policy_spec import PolicySpec
+from nemo_rl_moe.types import Shard
+
+
+def _without_expert_copies(layout: Layout) -> Any:
+    """A shard's gradient arrives summed, so DDP must leave it alone; and the norm must count every rank's."""
+    collection = ProcessGroupCollection.use_mpu_process_groups()
+    collection.expt_dp = collection.intra_expt_dp = groups.own(
+        [range(rank, rank + 1) for rank in range(layout.ranks)]
+    )
+    compat.set_expert_norm_group(collection, torch.distributed.group.WORLD)
+    return collection
+
+
+@dataclass(frozen=True)
+class Master:
+    """The float32 elements of a parameter that this rank's optimizer updates, from number `first` on."""
+
+    first: int
+    values: Tensor
+    state: dict[str, Tensor]
+
+
+class Optimization:
+    def __init__(self, network: Network) -> None:
+        self.network, config, policy = network, network.config, network.spec.stated
+        self.config = OptimizerConfig(
+            **optimizer_arguments(policy), bf16=config.bf16, params_dtype=config.params_dtype
+        )
+        sharded = self.config.use_distributed_optimizer
+        ddp_config = DistributedDataParallelConfig(
+            **ddp_arguments(policy), use_distributed_optimizer=sharded
+        )
+        process_groups = (
+            _without_expert_copies(network.spec.layout) if config.moe_shard_expert_weights else None
+        )
+        self.ddp = DistributedDataParallel(
+            config, ddp_config, network.gpt, pg_collection=process_groups
+        )
+        self.optimizer = get_megatron_optimizer(
+            self.config, [self.ddp], use_gloo_process_groups=False, pg_collection=process_groups
+        )
+        self.schedule = _schedule(self.optimizer, network.spec)
+        self.steps, self.updates = 0, 0  # optimizer steps, and those of them that were not skipped
+        self.offloaded = set[Tensor]()
+        stated = network.spec.settings["policy"]["megatron_cfg"]["optimizer"]
+        for inner in self._inner_optimizers():
+            for group in inner.param_groups if isinstance(inner, torch.optim.Adam) else ():
+                group["fused"] = (
+                    True  # on CUDA, torch's default takes a temporary as large as a whole moment
+                )
+            if stated["optimizer_cpu_offload"]:
+                self.offloaded |= offload_moments(inner, stated["optimizer_offload_fraction"])
+        # Given no token count, Megatron only sums the gradients.
+        config.finalize_model_grads_func = lambda model, _tokens, **more: finalize_model_grads(
+            model, None, **more
+        )
+        config.no_sync_func = self.ddp.no_sync if ddp_config.overlap_grad_reduce else None
+
+    def _inner_optimizers(self) -> list[Any]:
+        return [part.optimizer for part in self.optimizer.chained_optimizers if part.optimizer]
+
+    def home_of_moments(self, master: Master) -> torch.device:
+        return HOST if master.values in self.offloaded else master.values.device
+
+    @property
+    def lr(self) -> float:
+        return float(self.schedule.get_lr({}))
+
+    def zero_grad(self) -> None:
+        self.ddp.zero_grad_buffer()
+        self.optimizer.zero_grad()
+
+    def step(self) -> tuple[float, bool]:
+        """The gradient's norm, and whether the step was skipped. The norm is global, so all ranks agree on that."""
+        self.optimizer.prepare_grads()
+        norm = float(self.optimizer.get_grad_norm())
+        if math.isfinite(norm):
+            # Megatron's own `step` would prepare the gradients and take their norm a second time.
+            for part in self.optimizer.chained_optimizers if self.config.clip_grad else ():
+                if part.optimizer and (parameters := part.get_parameters()):
+                    clip_grad_by_total_norm_fp32(parameters, self.config.clip_grad, norm)
+            self.optimizer.step_with_ready_grads()
+            self.updates += 1
+        self.optimizer.zero_grad()  # or the float32 copies of bfloat16 gradients would last through generation
+        self.steps += 1
+        if self.network.spec.schedule.tick == "optimizer_step":
+            self.schedule.step(1)
+        return norm, not math.isfinite(norm)
+
+    def end_rollout(self) -> None:
+        if self.network.spec.schedule.tick == "rollout":
+            self.schedule.step(1)
+
+    def gradients(self) -> list[Shard]:
+        """Between the backward pass and `step`. A sharded optimizer's ranks each hold only a range of the sum."""
+        return list(
+            self._shards(lambda parameter: self._owned(parameter, vars(parameter)["main_grad"]))
+        )
+
+    def master_of(self, parameter: Tensor) -> Master | None:
+        """None where a sharded optimizer leaves all of this parameter to other ranks."""
+        for part in self.optimizer.chained_optimizers:
+            if not self.config.use_distributed_optimizer:
+                values = getattr(parameter, "main_param", parameter)
+                if part.optimizer and any(values is own for own in part.get_parameters()):
+                    return Master(0, values, part.optimizer.state[values])
+            elif parameter in getattr(part, "model_param_gbuf_map", ()):
+                group, order = part.model_param_group_index_map[parameter]
+                values = part.optimizer.param_groups[group]["params"][order]
+                first = part._get_model_param_range_map(parameter)["param"].start
+                return Master(first, values, part.optimizer.state[values])
+        return None
+
+    def resume_at(self, rollouts: int, steps: int, updates: int) -> None:
+        """After the state has been filled in."""
+        self.schedule.step(rollouts if self.network.spec.schedule.tick == "rollout" else steps)
+        self.steps, self.updates = steps, updates
+        for inner in self._inner_optimizers():
+            # torch's Adam counts steps by parameter; Apex's and Transformer Engine's, which Megatron prefers, by group.
+            if isinstance(inner, torch.optim.Adam):
+                for state in filter(None, inner.state.values()):
+                    state["step"] = torch.tensor(float(updates), device=self.network.device)
+            else:
+                for group in inner.param_groups:
+                    group["step"] = updates
+
+    def close(self) -> None:
+        """DDP's hooks close a cycle through autograd's nodes, which Python cannot collect. It would keep the weights,
+        and every process group's threads, alive."""
+        for parameter in self.network.gpt.parameters():
+            vars(parameter).clear()
+            parameter.data = parameter.new_empty(0)
+        for module in list(self.ddp.modules()):
+            vars(module).clear()
+
+    def _owned(self, parameter: Tensor, values: Tensor) -> Tensor:
+        owned = torch.full_like(values, torch.nan)
+        if master := self.master_of(parameter):
+            span = slice(master.first, master.first + master.values.numel())
+            owned.view(-1)[span] = values.view(-1)[span]
+        return owned
+
+    def _shards(self, read: Callable[[Tensor], Tensor]) -> Iterator[Shard]:
+        for param in self.network.sharded_params:
+            if param.tensor.requires_grad:
+                values = read(param.tensor).detach().float().cpu()
+                yield from (
+                    Shard(
+                        shard_slice.name,
+                        shard_slice.source,
+                        values[shard_slice.local].numpy().copy(),
+                    )
+                    for shard_slice in param.slices
+                )
+
+
+def _schedule(optimizer: Any, spec: PolicySpec) -> Any:
+    stated, fields = spec.settings["policy"]["megatron_cfg"]["scheduler"], spec.fields
+    lr, warmup = fields.optimizer.lr or 0.0, stated["lr_warmup_iters"]
+    start_decay, end_decay = (
+        fields.optimizer.weight_decay if value is None else value
+        for value in (stated["start_weight_decay"], stated["end_weight_decay"])
+    )
+    for group in optimizer.param_groups:
+        group["min_lr"] = fields.optimizer.min_lr or 0.0
+    # Megatron asserts these bounds even where the value is unused; `check` refuses the cases in which it is used.
+    return OptimizerParamScheduler(
+        optimizer,
+        init_lr=min(stated["lr_warmup_init"], lr),
+        max_lr=lr,
+        min_lr=min(fields.optimizer.min_lr or 0.0, lr),
+        lr_warmup_steps=warmup,
+        lr_decay_steps=max(stated["lr_decay_iters"] or spec.schedule.length, warmup + 1),
+        lr_decay_style=stated["lr_decay_style"],
+        start_wd=start_decay,
+        end_wd=end_decay,
+        wd_incr_steps=spec.schedule.length,
+        wd_incr_style=stated["weight_decay_incr_style"],
+    )

@@ -1,0 +1,77 @@
+"""Read the backend's values back from what was really built."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+
+from nemo_rl_moe.mcore.optimizer import Optimization
+from nemo_rl_moe.moe import mxfp8
+from nemo_rl_moe.moe.dispatchers import (
+    AllGatherDispatcher,
+    AllToAll2DDispatcher,
+    AllToAllDispatcher,
+    LocalDispatcher,
+    SideChannelAllGatherDispatcher,
+)
+from nemo_rl_moe.moe.experts import RaggedExperts
+
+_DISPATCHERS = {
+    AllGatherDispatcher: "allgather",
+    SideChannelAllGatherDispatcher: "allgather",
+    AllToAllDispatcher: "alltoall",
+    LocalDispatcher: "alltoall",
+    AllToAll2DDispatcher: "alltoall_2d",
+}
+
+
+def built_values(built: Optimization) -> Iterator[tuple[str, Any]]:
+    """Each field as the live configurations have it, and again wherever a group, class or tensor shows it."""
+    gpt = built.network.gpt
+    owners = {"": gpt.config, "optimizer": built.optimizer.config, "ddp": built.ddp.ddp_config}
+    for name, planned in built.network.spec.fields.values.items():
+        owner, _, field = name.rpartition(".")
+        if name != "ddp.bucket_size" or (
+            planned and owners["ddp"].overlap_grad_reduce
+        ):  # else DDP picks its own
+            yield name, _plain(getattr(owners[owner], field))
+    yield "tensor_model_parallel_size", parallel_state.get_tensor_model_parallel_world_size()
+    yield "pipeline_model_parallel_size", parallel_state.get_pipeline_model_parallel_world_size()
+    yield "context_parallel_size", parallel_state.get_context_parallel_world_size()
+    yield "expert_model_parallel_size", parallel_state.get_expert_model_parallel_world_size()
+    yield "expert_tensor_parallel_size", parallel_state.get_expert_tensor_parallel_world_size()
+    yield from (
+        ("params_dtype", _plain(dtype))
+        for dtype in {parameter.dtype for parameter in gpt.parameters()}
+    )
+    for layer in built.network.moe_layers:
+        yield "moe_grouped_gemm", isinstance(layer.experts, RaggedExperts)
+        yield "moe_token_dispatcher_type", _DISPATCHERS.get(type(layer.token_dispatcher))
+        yield (
+            "moe_offload_ep_all_gather",
+            isinstance(layer.token_dispatcher, SideChannelAllGatherDispatcher),
+        )
+        if isinstance(layer.experts, RaggedExperts):
+            yield (
+                "moe_expert_precision",
+                "mxfp8" if layer.experts.linear_fc1.product is mxfp8.product else None,
+            )
+            yield "moe_shard_expert_weights", layer.experts.linear_fc1.weight.dim() == 2
+    yield from (
+        ("moe_offload_fsdp_all_gather", shards.channel.side) for shards in built.network.sharded
+    )
+
+
+def verify(built: Optimization) -> None:
+    planned = built.network.spec.fields.values
+    wrong = {name: value for name, value in built_values(built) if value != planned[name]}
+    if wrong:
+        listed = "; ".join(
+            f"{name} is {value}, not {planned[name]}" for name, value in wrong.items()
+        )
+        raise RuntimeError(f"The built model differs from what `explain` shows: {listed}.")
+
+
+def _plain(value: Any) -> Any:
+    return str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value

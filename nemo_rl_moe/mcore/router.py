@@ -1,0 +1,157 @@
+"""Megatron's router, with replay, load counts, and auxiliary losses that do not depend on the layout."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.transformer.moe.moe_utils import (
+    MoEAuxLossAutoScaler,
+    topk_routing_with_score_function,
+)
+from megatron.core.transformer.moe.router import TopKRouter
+from torch import Tensor
+
+from nemo_rl_moe.types import Totals
+
+
+@dataclass
+class Tally:
+    """What this rank's routers saw in one optimizer step."""
+
+    load: Tensor  # [layer, expert]
+    sums: Tensor  # tokens compared with the rollout, tokens that differ, the auxiliary losses
+
+    @classmethod
+    def empty(cls, config: Any, device: torch.device) -> "Tally":
+        load = torch.zeros(
+            config.num_layers, config.num_moe_experts or 0, dtype=torch.float64, device=device
+        )
+        return cls(load, load.new_zeros(3))
+
+
+@dataclass
+class Routing:
+    """What the routers need to know about the tokens of one forward pass on this rank."""
+
+    chosen: dict[int, Tensor] | None = None  # filled by layer, where it is given: [token, top-k]
+    rollout: Tensor | None = None  # [token, layer, top-k]
+    replay: bool = False
+    weights: Tensor = field(
+        default_factory=Tensor
+    )  # [token]: sequences that it belongs to; 0 for padding
+    recorded: Tensor = field(
+        default_factory=Tensor
+    )  # [token]: of those, the ones whose routes `rollout` holds
+    tally: Tally | None = None
+    totals: Totals | None = None  # given in the pass that takes gradients
+    step_load: Tensor | None = (
+        None  # [layer, expert] of the whole step, for the auxiliary loss over it
+    )
+    sequences: Tensor | None = (
+        None  # [token] and their count, for the auxiliary loss over each sequence
+    )
+    sequence_count: int = 0
+
+
+@dataclass
+class RoutingSlot:
+    """Megatron passes a router nothing but its logits, so the routers of a model share this."""
+
+    current: Routing = field(default_factory=Routing)
+
+
+class Router(TopKRouter):
+    slot: RoutingSlot
+    chosen: Tensor  # [token, top-k], of the latest call
+
+    def routing(self, logits: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
+        config, routing = self.config, self.slot.current
+        logits = logits.view(-1, config.num_moe_experts)
+        probs, routed = topk_routing_with_score_function(
+            logits,
+            config.moe_router_topk,
+            use_pre_softmax=config.moe_router_pre_softmax,
+            scaling_factor=config.moe_router_topk_scaling_factor,
+            score_function=config.moe_router_score_function,
+            expert_bias=self.expert_bias,
+            router_replay=self,
+        )
+        if routing.tally is not None:
+            load = routing.weights.double() @ routed.double()
+            routing.tally.load[self.layer_number - 1] += load
+            if (
+                self.enable_expert_bias
+            ):  # Megatron moves the bias by these counts once the gradients are reduced
+                self.local_tokens_per_expert += load.to(self.local_tokens_per_expert.dtype)
+        if (
+            routing.totals is not None
+            and (loss := self._auxiliary_loss(logits, routed, routing)) is not None
+        ):
+            probs = MoEAuxLossAutoScaler.apply(probs, loss)
+            if routing.tally is not None:
+                routing.tally.sums[2] += loss.detach()
+        return probs, routed
+
+    def get_replay_topk(
+        self, scores: Tensor, topk: int, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor]:
+        """Megatron's hook for choosing the experts. The weights still come from `scores`, so the router trains."""
+        routing, layer = self.slot.current, self.layer_number - 1
+        chosen = self._within_best_groups(scores.detach()).topk(topk, dim=1).indices
+        if routing.chosen is not None:
+            routing.chosen[layer] = chosen
+        if routing.rollout is not None:
+            earlier = routing.rollout[:, layer].long()
+            if routing.tally is not None:
+                differs = (chosen.sort(dim=1).values != earlier.sort(dim=1).values).any(dim=1)
+                routing.tally.sums[:2] += torch.stack(
+                    [routing.recorded.sum(), (routing.recorded * differs).sum()]
+                )
+            if routing.replay:
+                chosen = torch.where(routing.recorded[:, None] > 0, earlier, chosen)
+        self.chosen = chosen
+        return scores.gather(1, chosen), chosen
+
+    def _within_best_groups(self, scores: Tensor) -> Tensor:
+        """DeepSeek rates a group by its two best experts; Megatron's own rule agrees only at some sizes."""
+        if not self.config.moe_router_group_topk:
+            return scores
+        grouped = scores.unflatten(1, (self.config.moe_router_num_groups, -1))
+        ratings = grouped.topk(2, dim=2).values.sum(dim=2)
+        best = ratings.topk(self.config.moe_router_group_topk, dim=1).indices
+        barred = torch.ones_like(ratings, dtype=torch.bool).scatter(1, best, False)
+        return grouped.masked_fill(barred[..., None], -torch.inf).flatten(1)
+
+    def _auxiliary_loss(self, logits: Tensor, routed: Tensor, routing: Routing) -> Tensor | None:
+        """These tokens' part of the step's losses. Megatron's are taken per microbatch, and change with packing."""
+        config, totals, per_token = self.config, routing.totals, []
+        assert totals is not None
+        if config.moe_z_loss_coeff:
+            per_token.append(
+                config.moe_z_loss_coeff * logits.float().logsumexp(dim=1).square() / totals.tokens
+            )
+        if (price := self._price_of_experts(routed, routing, totals)) is not None:
+            scores = (
+                logits.float().sigmoid()
+                if self.score_function == "sigmoid"
+                else logits.float().softmax(dim=1)
+            )
+            shares = scores / (scores.sum(dim=1, keepdim=True) + 1e-20)
+            per_token.append(config.moe_aux_loss_coeff * (shares * price).sum(dim=1))
+        return torch.stack(per_token).sum(dim=0) @ routing.weights if per_token else None
+
+    def _price_of_experts(self, routed: Tensor, routing: Routing, totals: Totals) -> Tensor | None:
+        """The Switch loss is experts x sum(share of the load x mean score): linear in a token's scores."""
+        experts, topk = self.config.num_moe_experts, self.config.moe_router_topk
+        if routing.step_load is not None:
+            return (
+                routing.step_load[self.layer_number - 1] * experts / (topk * totals.tokens**2)
+            ).float()
+        if routing.sequences is None:
+            return None
+        load = torch.zeros(routing.sequence_count + 1, experts, device=routed.device)
+        load.index_add_(0, routing.sequences, routed * routing.weights[:, None])
+        dist.all_reduce(load, group=self.tp_cp_group)
+        lengths = (load.sum(dim=1, keepdim=True) / topk).clamp(min=1)
+        return (load * experts / (topk * lengths.square() * totals.sequences))[routing.sequences]

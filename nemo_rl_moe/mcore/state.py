@@ -1,0 +1,158 @@
+"""Write this rank's part of a checkpoint, and read it back in any layout."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from megatron.core import parallel_state
+from torch import Tensor
+
+from nemo_rl_moe.checkpoint.boxes import WEIGHT, BoxReader, rectangles
+from nemo_rl_moe.checkpoint.manifest import Checkpoint
+from nemo_rl_moe.checkpoint.store import flush, save_tensors
+from nemo_rl_moe.mcore.optimizer import Optimization
+from nemo_rl_moe.mcore.shards import ShardedParam, ShardSlice
+from nemo_rl_moe.models.tensors import shape_of, tensor_shapes
+
+_STATE = {"adam": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum_buffer",)}
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Consecutive elements of a local tensor."""
+
+    kind: str
+    first: int
+    values: Tensor
+
+
+def _stored(built: Optimization) -> list[ShardedParam]:
+    """With LoRA, what training cannot change is left to the base weights."""
+    network = built.network
+    frozen = {id(p) for p in network.gpt.parameters() if network.adapters and not p.requires_grad}
+    return [param for param in network.sharded_params if id(param.tensor) not in frozen]
+
+
+def _runs(built: Optimization, param: ShardedParam, with_optimizer: bool) -> Iterator[_Run]:
+    """What this rank must write of `holding`, such that every element is written once over all ranks."""
+    tensor, state = param.tensor, parallel_state
+    tensor_rank = (
+        state.get_expert_tensor_parallel_rank()
+        if param.expert
+        else state.get_tensor_model_parallel_rank()
+    )
+    replica = (
+        state.get_expert_data_parallel_rank()
+        if param.expert
+        else state.get_data_parallel_rank(with_context_parallel=True)
+    )
+    repeats = (tensor_rank > 0 and not param.split) or getattr(tensor, "shared", False)
+    sharded = tensor.requires_grad and built.config.use_distributed_optimizer
+    if repeats or (replica > 0 and not sharded and not param.sharded):
+        return
+    if not tensor.requires_grad:
+        yield _Run(WEIGHT, 0, tensor)
+    elif master := built.master_of(tensor):
+        yield _Run(
+            WEIGHT,
+            master.first,
+            master.values if with_optimizer else master.values.to(tensor.dtype),
+        )
+        for kind in _STATE[built.config.optimizer] if with_optimizer else ():
+            yield _Run(kind, master.first, master.state.get(kind, torch.zeros_like(master.values)))
+
+
+@dataclass(frozen=True)
+class _Overlap:
+    """The elements that a piece and a run have in common."""
+
+    shard_slice: ShardSlice
+    width: int  # of the piece's rows
+    first: int  # in the piece
+    values: Tensor  # a view of the run's
+
+
+def _overlaps(param: ShardedParam, run: _Run) -> Iterator[_Overlap]:
+    for shard_slice in param.slices:
+        part = param.tensor[shard_slice.local]  # whole rows, so its elements are consecutive
+        offset = int(part.storage_offset() - param.tensor.storage_offset())
+        start, stop = (
+            max(offset, run.first),
+            min(offset + part.numel(), run.first + run.values.numel()),
+        )
+        if start < stop:
+            values = run.values.view(-1)[start - run.first : stop - run.first]
+            yield _Overlap(shard_slice, part[0].numel(), start - offset, values)
+
+
+@torch.no_grad()
+def save(built: Optimization, path: Path, with_optimizer: bool) -> None:
+    boxes: dict[str, Tensor] = {}
+    for param in _stored(built):
+        for run in _runs(built, param, with_optimizer):
+            for each in _overlaps(param, run):
+                boxes |= rectangles(
+                    run.kind,
+                    each.shard_slice.name,
+                    each.shard_slice.source,
+                    each.width,
+                    each.first,
+                    each.values,
+                )
+    save_tensors(boxes, path)
+    flush(path)
+
+
+@torch.no_grad()
+def restore(built: Optimization, checkpoint: Checkpoint) -> None:
+    """A rank reads only the rows that its optimizer updates. Its peers then send it the rest of the weights."""
+    spec, manifest, reader = (
+        built.network.spec,
+        checkpoint.manifest,
+        BoxReader(checkpoint.tensor_files),
+    )
+    shapes, rank = (
+        tensor_shapes(spec.model, spec.fields),
+        spec.settings["policy"]["megatron_cfg"]["peft"]["dim"],
+    )
+    kinds = (
+        _STATE[manifest.optimizer]
+        if manifest.optimizer and manifest.optimizer == built.config.optimizer
+        else ()
+    )
+
+    def fill(param: ShardedParam, run: _Run) -> None:
+        for each in _overlaps(param, run):
+            name, (rows, *columns), count = (
+                each.shard_slice.name,
+                each.shard_slice.source,
+                len(each.values),
+            )
+            if run.kind == WEIGHT or reader.has(
+                name, run.kind
+            ):  # a router that was frozen has no state
+                top, skipped = (rows.start or 0) + each.first // each.width, each.first % each.width
+                touched = slice(top, top + math.ceil((skipped + count) / each.width))
+                values = reader.read(
+                    name, shape_of(name, shapes, rank), (touched, *columns), run.kind
+                )
+                each.values.copy_(values.view(-1)[skipped : skipped + count])
+
+    for param in _stored(built):
+        if not param.tensor.requires_grad:
+            fill(param, _Run(WEIGHT, 0, param.tensor))
+        elif master := built.master_of(param.tensor):
+            fill(param, _Run(WEIGHT, master.first, master.values))
+            param.tensor.view(-1)[master.first : master.first + master.values.numel()] = (
+                master.values.view(-1)
+            )
+            for kind in kinds:
+                master.state[kind] = torch.zeros_like(
+                    master.values, device=built.home_of_moments(master)
+                )
+                fill(param, _Run(kind, master.first, master.state[kind]))
+    if built.config.use_distributed_optimizer:
+        built.ddp.start_param_sync()
+    built.resume_at(manifest.step, manifest.schedule_steps, manifest.updates if kinds else 0)

@@ -1,1 +1,0 @@
-"""What a recipe would do, worked out before anything is built."""

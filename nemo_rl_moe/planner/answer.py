@@ -1,0 +1,108 @@
+"""Everything that `plan` says of a recipe, as one document."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from nemo_rl_moe.checks import layout_rules, model_rules
+from nemo_rl_moe.errors import RecipeError
+from nemo_rl_moe.planner.case import Case, LayerKind
+from nemo_rl_moe.planner.cost import step_seconds
+from nemo_rl_moe.planner.hardware import Device
+from nemo_rl_moe.planner.memory import RUNTIME, Stage, estimate
+from nemo_rl_moe.planner.parameters import model_counts
+from nemo_rl_moe.planner.search import Proposal, Search, obstacles
+from nemo_rl_moe.spec.effective import CFG
+from nemo_rl_moe.spec.plan import Plan
+
+_PROPOSALS = 4
+_LORA = f"LoRA ({CFG}.peft.enabled=true)"
+_REMEDIES = {
+    "weights": f"more ranks for PP, EP or TP, {CFG}.moe_shard_expert_weights, or policy.precision=bfloat16",
+    "gradients": f"more ranks for PP, EP or TP, or {_LORA}",
+    "optimizer": f"more ranks with use_distributed_optimizer, {CFG}.optimizer.optimizer_cpu_offload=true, or {_LORA}",
+    "activations": f"{CFG}.activation_checkpointing=true, a lower policy.sequence_packing.train_mb_tokens, or CP",
+    "logits": "policy.logprob_chunk_size, or a lower policy.sequence_packing.train_mb_tokens",
+    "KV cache": "a lower policy.generation.mcore_generation_config.buffer_size_gb",
+    "workspace": "a lower policy.sequence_packing.train_mb_tokens or mcore_generation_config.max_tokens, or more ranks",
+    "reference": f"loss_fn.reference_policy_kl_penalty=0, or {_LORA}",
+    "checkpoint": "checkpointing.save_optimizer=false, or more nodes",
+    RUNTIME: "nothing: every rank needs it",
+}
+
+
+def largest_term(stages: list[Stage], on_host: bool = False) -> dict[str, Any]:
+    """Of the fullest stage's fullest phase."""
+    phases = [
+        (index, *each)
+        for index, s in enumerate(stages)
+        for each in ((on_host and s.host) or s.device).items()
+    ]
+    stage, phase, terms = max(phases, key=lambda each: sum(each[2].values()))
+    name = max(terms, key=terms.__getitem__)
+    remedy = (
+        "more nodes, or a lower optimizer_offload_fraction"
+        if on_host and name == "optimizer"
+        else _REMEDIES[name]
+    )
+    where = "host" if on_host else "device"
+    return {
+        "term": name,
+        "bytes": terms[name],
+        "stage": stage,
+        "phase": phase,
+        "where": where,
+        "remedy": remedy,
+    }
+
+
+def answer(plan: Plan, device: Device, host_memory: int | None, **assumed: Any) -> dict[str, Any]:
+    """Where the recipe's layout cannot start, the breakdown is that of the best one that can."""
+    if plan.source is None:
+        raise RecipeError(replace(f, level=f.level if f.blocks else "error") for f in plan.findings)
+    illegal = [finding for rule in layout_rules.ALL for finding in rule(plan)]
+    blocking = obstacles(plan)
+    illegal += [finding for finding in model_rules.cache_budget(plan) if finding in blocking]
+    if other := [f for f in blocking if f not in illegal or f.key.endswith(".num_layers")]:
+        raise RecipeError(other)
+    search = Search(plan, case := Case.of(plan, **assumed), device, host_memory)
+    proposals = search.best(_PROPOSALS)
+    if illegal:
+        case = search.variant(
+            proposals[0].layout if proposals else search.leanest(plan.layout.ranks)[0], False
+        )
+    stages = estimate(case)
+    peak, room = max(stage.peak for stage in stages), all(map(search.holds, stages))
+    fewest = search.fewest_nodes(proposals[0] if proposals else None)
+    base = model_counts(
+        replace(case, layers=[LayerKind(kind.sparse, frozenset()) for kind in case.layers])
+    )
+    return {
+        "parameters": base.held,
+        "expert_parameters": base.expert,
+        "trained_parameters": search.whole.trained,
+        "fits": room and not illegal,
+        "peak_bytes": peak,
+        "host_bytes": max(stage.host_peak for stage in stages) * search.per_node,
+        "gpu": {"name": device.name, "bytes": device.memory},
+        "host_memory": host_memory,
+        "layout": str(case.layout),
+        "cannot_start": list(map(str, illegal)),
+        "assumed": {
+            "prompt_tokens": case.prompt,
+            "completion_tokens": case.completion,
+            "imbalance": case.imbalance,
+        },
+        "stages": [
+            asdict(stage) | {"peak_bytes": stage.peak, "peak_phase": stage.phase}
+            for stage in stages
+        ],
+        "largest_term": largest_term(stages, on_host=not room and peak <= device.memory),
+        "seconds": step_seconds(case, search.whole, device),
+        "alternatives": list(map(_entry, proposals)),
+        "fewest_nodes": fewest
+        and {"nodes": fewest.layout.ranks // search.per_node, **_entry(fewest)},
+    }
+
+
+def _entry(proposal: Proposal) -> dict[str, Any]:
+    return asdict(proposal) | {"layout": str(proposal.layout)}

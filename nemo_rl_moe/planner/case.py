@@ -1,0 +1,211 @@
+"""What an estimate is made from: a recipe in one layout, and the lengths that its sequences are taken to have."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from nemo_rl_moe.config.backend import BackendFields
+from nemo_rl_moe.config.schema.run import Recipe
+from nemo_rl_moe.models.model import Model
+from nemo_rl_moe.models.modules import is_adapted, is_moe_layer, projections
+from nemo_rl_moe.spec.capacity import Capacity, Demand, cache_bytes_per_token
+from nemo_rl_moe.spec.layout import Layout
+from nemo_rl_moe.spec.plan import Plan
+from nemo_rl_moe.spec.switches import in_force
+
+IMBALANCE = 1.25
+
+
+@dataclass(frozen=True)
+class LayerKind:
+    sparse: bool
+    adapted: frozenset[str]  # projections that have LoRA, such as mlp.experts.linear_fc1
+
+
+@dataclass(frozen=True)
+class Microbatch:
+    """The largest one, on one context-parallel rank."""
+
+    count: int  # in an optimizer step
+    tokens: float
+    keys: float  # that attention gathers: a shared prompt's once for each completion
+    loss_tokens: float
+    score_counts: tuple[
+        float, float
+    ]  # pairs of a query and a key: in the completions, and with the prompts
+
+
+@dataclass(frozen=True)
+class Cache:
+    """One replica's KV cache, at its fullest."""
+
+    block_size: int
+    tokens: int  # in memory
+    held: int  # of those, in use
+    sequences_at_first: int  # that run at once, while they are short
+    sequences_at_last: int
+
+
+@dataclass(frozen=True)
+class Case:
+    settings: Recipe
+    model: Model
+    fields: BackendFields
+    layout: Layout
+    stages: Sequence[int]
+    layers: Sequence[LayerKind]
+    prompt: int
+    completion: int
+    imbalance: float  # the rows on a group's busiest rank, over the mean
+
+    @classmethod
+    def of(
+        cls,
+        plan: Plan,
+        prompt: int | None = None,
+        completion: int | None = None,
+        imbalance: float = IMBALANCE,
+    ) -> "Case":
+        """Unless told otherwise, every sequence is as long as the recipe allows."""
+        total, peft = (
+            plan.get("policy.max_total_sequence_length"),
+            plan.settings["policy"]["megatron_cfg"]["peft"],
+        )
+        assumed = plan.get("data.max_input_seq_length") or total
+        assumed = min(assumed, max(total - plan.longest_completion, total // 8))
+        prompt = max(min(prompt or assumed, total - 1), 1)
+        kinds = [
+            LayerKind(
+                is_moe_layer(plan.fields, layer),
+                frozenset(
+                    name.split(".", 3)[3]
+                    for name in projections(plan.fields, layer)
+                    if peft["enabled"] and is_adapted(name, peft)
+                ),
+            )
+            for layer in range(plan.described_layers)
+        ]
+        completion = max(min(completion or total, plan.longest_completion, total - prompt), 1)
+        fields = in_force(plan.fields, plan.layout)
+        return cls(
+            plan.settings,
+            plan.model,
+            fields,
+            plan.layout,
+            plan.stages or [],
+            kinds,
+            prompt,
+            completion,
+            imbalance,
+        )
+
+    @property
+    def width(self) -> int:
+        """Bytes of a weight or an activation."""
+        return 2 if self.fields.bf16 else 4
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.settings["cluster"]["device"] == "cpu"
+
+    @property
+    def lora_rank(self) -> int:
+        """0 where every weight trains."""
+        peft = self.settings["policy"]["megatron_cfg"]["peft"]
+        return peft["dim"] if peft["enabled"] else 0
+
+    @property
+    def group(self) -> int:
+        return self.settings["grpo"]["num_generations_per_prompt"]
+
+    @property
+    def rollout(self) -> int:
+        return self.settings["grpo"]["num_prompts_per_step"] * self.group
+
+    @property
+    def batch(self) -> int:
+        return self.settings["policy"]["train_global_batch_size"] or self.rollout
+
+    def stage_layers(self, stage: int) -> Sequence[LayerKind]:
+        first = sum(self.stages[:stage])
+        return self.layers[first : first + self.stages[stage]]
+
+    def stage_kinds(self, stage: int) -> Counter[LayerKind]:
+        return Counter(self.stage_layers(stage))
+
+    @cached_property
+    def microbatch(self) -> Microbatch:
+        policy, prompt, own, cp = (
+            self.settings["policy"],
+            self.prompt,
+            self.completion - 1,
+            self.layout.cp,
+        )
+        sequences, packing = math.ceil(self.batch / self.layout.dp), policy["sequence_packing"]
+        limit = (
+            packing["train_mb_tokens"]
+            or policy["train_micro_batch_size"] * policy["max_total_sequence_length"]
+        )
+        most = (
+            (limit - prompt) // max(own, 1)
+            if packing["enabled"]
+            else policy["train_micro_batch_size"]
+        )
+        by_sequence = (
+            self.fields.moe_router_load_balancing_type == "seq_aux_loss"
+            and self.fields.moe_aux_loss_coeff
+        )
+        together = (
+            max(min(self.group, sequences, most), 1)
+            if policy["share_prompts"] and not by_sequence
+            else 1
+        )
+        unit = prompt + together * own  # a prompt, and the completions that share it
+        all_units = sequences / together
+        units = min(all_units, limit / unit if packing["enabled"] else most / together)
+        mine, pairs = units / cp, together * own * (prompt + own)
+        # However context parallelism cuts a sequence, each of a rank's two chunks gathers the keys before it.
+        earlier_keys = (cp > 1) * min(prompt + own, unit * units * (1 - 0.5 / cp))
+        return Microbatch(
+            count=math.ceil(all_units / units),
+            tokens=mine * unit,
+            keys=mine * (prompt + together * (prompt + own)) + earlier_keys,
+            loss_tokens=mine * together * self.completion,
+            score_counts=(mine * pairs, mine * (pairs + prompt**2)),
+        )
+
+    @cached_property
+    def replica_sequences(self) -> int:
+        """That one copy of the model generates in one round."""
+        grpo = self.settings["grpo"]
+        prompts = grpo["num_prompts_per_step"] * (
+            grpo["batch_multiplier"] if grpo["use_dynamic_sampling"] else 1
+        )
+        prompts, replicas = max(int(prompts), 1), self.layout.replicas
+        return math.ceil(prompts / replicas) * math.ceil(self.group / max(replicas // prompts, 1))
+
+    @cached_property
+    def cache(self) -> Cache:
+        policy, sequences = self.settings["policy"], self.replica_sequences
+        engine, group = policy["generation"]["mcore_generation_config"], min(self.group, sequences)
+        room = policy["max_total_sequence_length"] - self.prompt
+        longest = min(policy["generation"]["max_new_tokens"] or room, room)
+        demand = Demand(math.ceil(sequences / group), self.prompt, group, longest - 1)
+        budget = int(engine["buffer_size_gb"] * 2**30) // cache_bytes_per_token(
+            self.fields, max(self.stages)
+        )
+        capacity = Capacity.within(budget, [demand])
+
+        def fitting(own_tokens: int) -> tuple[int, int]:
+            """The sequences that run at once while each has so many tokens, and the blocks that they hold."""
+            each = capacity.needed(demand._replace(prompts=1, own_tokens=own_tokens)) / group
+            count = max(min(sequences, engine["max_tokens"], int(capacity.blocks / each)), 1)
+            return count, min(
+                math.ceil(min(sequences, engine["max_tokens"]) * each), capacity.blocks
+            )
+
+        (at_first, _), (at_last, held) = fitting(1), fitting(self.completion - 1)
+        size = capacity.block_size
+        return Cache(size, capacity.allocated(held) * size, held * size, at_first, at_last)

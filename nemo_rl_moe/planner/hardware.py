@@ -1,0 +1,57 @@
+"""The devices that `plan` knows. Memory is what CUDA reports; the rates are the makers' round figures."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+
+from nemo_rl_moe.errors import InputError, did_you_mean
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    memory: int
+    flops: float  # dense bfloat16
+    bandwidth: float  # bytes a second, as the next two, which count one direction for one device
+    inside_node: float
+    between_nodes: float
+
+
+GPUS = {
+    "a100": Device("a100", int(79.1 * GIB), 312e12, 2.0e12, 300e9, 25e9),
+    "h100": Device("h100", int(79.1 * GIB), 989e12, 3.35e12, 450e9, 50e9),
+    "h200": Device("h200", int(139.7 * GIB), 989e12, 4.8e12, 450e9, 50e9),
+    "b200": Device("b200", int(178.3 * GIB), 2250e12, 7.7e12, 900e9, 50e9),
+    "gb200": Device("gb200", int(184.0 * GIB), 2500e12, 8.0e12, 900e9, 50e9),
+}
+
+
+def identify(name: str) -> Device | None:
+    """By the name that CUDA reports. The PCIe and NVL forms of Hopper GPUs are slower, and are not known."""
+    words = re.split(r"[ -]", name.lower())
+    if {"h100", "h200"} & {*words} and {"pcie", "nvl"} & {*words}:
+        return None
+    return next((GPUS[word] for word in words if word in GPUS), None)
+
+
+def size_in_bytes(text: str) -> int | None:
+    """`80`, `80GiB` or `80 GB`, each as GiB; `2TiB` or `2T` likewise."""
+    number = text.strip().lower().removesuffix("b").removesuffix("i")
+    try:
+        size = float(number.rstrip("gt")) * GIB * (1024 if number.endswith("t") else 1)
+    except ValueError:
+        return None
+    return int(size) if 1 <= size < math.inf else None
+
+
+def find_device(text: str) -> Device:
+    """A bare size has an H100's rates, which only the ranking of layouts uses."""
+    if text.strip().lower() in GPUS:
+        return GPUS[text.strip().lower()]
+    if size := size_in_bytes(text):
+        return replace(GPUS["h100"], name=f"{size / GIB:g} GiB", memory=size)
+    raise InputError(
+        f"--gpu {text} is not known.{did_you_mean(text, GPUS)} Use {', '.join(GPUS)}, or a size in GiB."
+    )

@@ -1,0 +1,171 @@
+"""One rank's bytes in each phase of a step, on its device and on its host."""
+
+import math
+from dataclasses import dataclass
+
+from nemo_rl_moe.planner.activations import Pass, logits_at_peak, saved_by_head, saved_by_layers
+from nemo_rl_moe.planner.case import Case
+from nemo_rl_moe.planner.hardware import GIB
+from nemo_rl_moe.planner.parameters import Counts, layer_counts, stage_counts, vocabulary_rows
+from nemo_rl_moe.spec.capacity import cache_bytes_per_token, head_widths
+
+Terms = dict[str, int]
+
+RUNTIME = "runtime"
+CUDA_RUNTIME = (
+    4 * GIB
+)  # an allowance, not a measurement: the context, NCCL's buffers and the allocator's waste
+_CPU_PROCESS, _CUDA_PROCESS = int(0.7 * GIB), 4 * GIB
+_SAMPLING_BYTES = (
+    24  # for each logit: itself, its log-probability and probability, and a float64 running sum
+)
+
+
+@dataclass(frozen=True)
+class Stage:
+    layers: int
+    parameters: int
+    trained: int
+    device: dict[str, Terms]  # by phase
+    host: dict[str, Terms]  # empty on the CPU, where the device is the host
+
+    @property
+    def phase(self) -> str:
+        """The one with the most on the device."""
+        return max(self.device, key=lambda phase: sum(self.device[phase].values()))
+
+    @property
+    def peak(self) -> int:
+        return sum(self.device[self.phase].values())
+
+    @property
+    def host_peak(self) -> int:
+        return max(sum(terms.values()) for terms in (self.host or self.device).values())
+
+
+def owned(case: Case, counts: Counts) -> float:
+    """The parameters that this rank's optimizer updates."""
+    if not case.fields.optimizer.use_distributed_optimizer:
+        return counts.trained
+    copies = 1 if case.fields.moe_shard_expert_weights else case.layout.edp
+    return counts.trained_dense / case.layout.replicas + counts.trained_expert / copies
+
+
+def gradient_width(case: Case) -> int:
+    return 4 if case.fields.ddp.grad_reduce_in_fp32 else case.width
+
+
+def resting(case: Case, counts: Counts) -> tuple[dict[str, float], dict[str, float]]:
+    """What is there in every phase, on the device and on the host."""
+    fields, optimizer, mine = (
+        case.fields,
+        case.settings["policy"]["megatron_cfg"]["optimizer"],
+        owned(case, counts),
+    )
+    moments = mine * (
+        8 if fields.optimizer.optimizer == "adam" else 4 * bool(fields.optimizer.sgd_momentum)
+    )
+    away = moments * optimizer["optimizer_offload_fraction"] * optimizer["optimizer_cpu_offload"]
+    has_reference = case.settings["loss_fn"]["reference_policy_kl_penalty"] and not case.lora_rank
+    device = {
+        "weights": counts.held * case.width,
+        "gradients": counts.trained * gradient_width(case),
+        "optimizer": mine * 4 * fields.bf16 + moments - away,
+        RUNTIME: _CPU_PROCESS if case.on_cpu else CUDA_RUNTIME,
+    }
+    host = {"reference": bool(has_reference) * counts.trained * case.width, "optimizer": away}
+    return device, host | {RUNTIME: 0 if case.on_cpu else _CUDA_PROCESS}
+
+
+def _generation(case: Case, stage: int) -> dict[str, float]:
+    """Beside the cache, the largest of a prefill, a layer's paged attention, and sampling. They come in turn."""
+    cache, most = (
+        case.cache,
+        case.settings["policy"]["generation"]["mcore_generation_config"]["max_tokens"],
+    )
+    sequences, heads = cache.sequences_at_first, case.fields.num_attention_heads / case.layout.tp
+    tokens = max(
+        min(math.ceil(sequences / case.group) * case.prompt, max(most, case.prompt)), sequences
+    )
+    prefill = max(map(Pass(case, tokens, tokens).working, case.stage_kinds(stage)))
+    # Each pair of a block and its reader has float32 scores and an output. A layer's values are gathered.
+    pairs = (cache.held + sequences * case.prompt) / cache.block_size
+    of_pair = heads * (cache.block_size * (4 + case.width) + 8 * head_widths(case.fields)[1])
+    attention = pairs * of_pair + cache.held * cache_bytes_per_token(case.fields, 1) / 2
+    logits = (stage == len(case.stages) - 1) * sequences * case.model.vocab_size * _SAMPLING_BYTES
+    return {
+        "KV cache": cache.tokens * cache_bytes_per_token(case.fields, case.stages[stage]),
+        "workspace": max(prefill - logits, attention - logits, 0),
+        "logits": logits,
+    }
+
+
+def _largest_tensor(case: Case, stage: int) -> float:
+    """Among those that train, near enough: the first of a layer's two expert projections, or an embedding table."""
+    layers = (layer_counts(case, kind) for kind in case.stage_kinds(stage))
+    table = (stage in (0, len(case.stages) - 1) and not case.lora_rank) * vocabulary_rows(case)
+    return max(
+        table * case.fields.hidden_size,
+        *(2 / 3 * (each.trained_expert or each.trained) for each in layers),
+    )
+
+
+def estimate_stage(case: Case, stage: int) -> Stage:
+    counts, batch, settings = stage_counts(case, stage), case.microbatch, case.settings
+    (device, host), mine, largest = (
+        resting(case, counts),
+        owned(case, counts),
+        _largest_tensor(case, stage),
+    )
+    kept, recomputed = saved_by_layers(case, stage)
+    head, passing, logits = (
+        (*saved_by_head(case), logits_at_peak(case)) if stage == len(case.stages) - 1 else (0, 0, 0)
+    )
+    working = max(map(Pass(case, batch.tokens, batch.keys).working, case.stage_kinds(stage)))
+    in_flight = min(len(case.stages) - stage, batch.count)
+    phases = {
+        "generation": _generation(case, stage),
+        "log-probabilities": {"workspace": max(working - logits, 0), "logits": logits},
+        # A weight's gradient is formed whole before it is added to the buffer. The logits are gone by then.
+        "training": {
+            "activations": kept * in_flight,
+            "logits": head + passing,
+            "workspace": max(recomputed + working - passing, 0) + largest * case.width,
+        },
+        "update": {
+            "workspace": mine * 4 * (gradient_width(case) == 2)
+            + bool(host["optimizer"]) * min(largest, mine) * 8
+        },
+        "saving": {},
+    }
+    on_host: dict[str, dict[str, float]] = {phase: dict(host) for phase in phases}
+    if settings["checkpointing"]["enabled"]:
+        moments = {"adam": 8, "sgd": 4}[case.fields.optimizer.optimizer]
+        on_host["saving"]["checkpoint"] = mine * (
+            4 + moments if settings["checkpointing"]["save_optimizer"] else case.width
+        )
+    on_device = {
+        phase: _summed(device, terms, on_host[phase] if case.on_cpu else {})
+        for phase, terms in phases.items()
+    }
+    hosted = {} if case.on_cpu else {phase: _summed(terms) for phase, terms in on_host.items()}
+    return Stage(case.stages[stage], counts.held, counts.trained, on_device, hosted)
+
+
+def _summed(*parts: dict[str, float]) -> Terms:
+    total: Terms = {}
+    for name, size in (term for part in parts for term in part.items() if term[1]):
+        total[name] = total.get(name, 0) + round(size)
+    return total
+
+
+def estimate(case: Case) -> list[Stage]:
+    return [estimate_stage(case, stage) for stage in range(len(case.stages))]
+
+
+def telling_stages(case: Case) -> list[int]:
+    """Among inner stages with the same layers the first has the most microbatches in flight, so it stands for all."""
+    last, seen = len(case.stages) - 1, {}
+    for stage in range(last - 1, 0, -1):
+        seen[tuple(case.stage_layers(stage))] = stage
+    return sorted({0, last, *seen.values()})

@@ -1,0 +1,209 @@
+"""The layouts that fit a cluster, cheapest first, and the smallest cluster that one fits."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice, product
+from typing import Any
+
+from nemo_rl_moe.checks.check import check
+from nemo_rl_moe.config.validation import show
+from nemo_rl_moe.errors import Finding
+from nemo_rl_moe.planner.case import Case
+from nemo_rl_moe.planner.cost import step_seconds
+from nemo_rl_moe.planner.hardware import GIB, Device
+from nemo_rl_moe.planner.memory import RUNTIME, Stage, estimate_stage, resting, telling_stages
+from nemo_rl_moe.planner.parameters import Counts, model_counts
+from nemo_rl_moe.spec.capacity import cache_bytes_per_token
+from nemo_rl_moe.spec.effective import CFG
+from nemo_rl_moe.spec.layout import ENDS, FIELDS, Layout, divisors, even_split, stage_sizes
+from nemo_rl_moe.spec.plan import Plan
+from nemo_rl_moe.spec.switches import in_force
+
+MOST_NODES = 1024
+_MOST_CP, _CHUNK = 8, 1024
+_TRIED_FOR_EACH_SIZE = 12  # of a cluster, from the layout with the least at rest upward
+_FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+
+
+@dataclass(frozen=True)
+class Proposal:
+    layout: Layout
+    overrides: list[str]
+    peak_bytes: int
+    seconds: dict[str, float]
+
+
+def obstacles(plan: Plan) -> list[Finding]:
+    """What `check` would refuse, apart from the data, which may only exist on the cluster."""
+    return [finding for finding in check(plan, with_the_data=False) if finding.blocks]
+
+
+class Search:
+    """It varies the five parallel sizes. A `lean` variant also recomputes whole layers and chunks the logits."""
+
+    def __init__(self, plan: Plan, case: Case, device: Device, host_memory: int | None) -> None:
+        self.plan, self.case, self.device, self.host_memory = plan, case, device, host_memory
+        self.per_node, self.whole = plan.get("cluster.gpus_per_node"), model_counts(case)
+        policy = case.settings["policy"]
+        self.chunks = (
+            not policy["logprob_chunk_size"] and policy["max_total_sequence_length"] > _CHUNK
+        )
+        self.recomputes = plan.fields.recompute_granularity != "full"
+        self.lean_settings: Any = {
+            **case.settings,
+            "policy": {**policy, "logprob_chunk_size": _CHUNK},
+        }
+        self.splits = {
+            size: even_split(len(case.layers), size) for size in range(1, len(case.layers) + 1)
+        }
+
+    def layouts(self, ranks: int) -> Iterator[Layout]:
+        fields = self.plan.fields
+        kv_heads, experts = fields.num_query_groups, fields.num_moe_experts or 1
+        widths = [
+            fields.num_attention_heads,
+            fields.moe_shared_expert_intermediate_size or 0,
+            self.per_node,
+        ]
+        widths += [fields.ffn_hidden_size] * any(not kind.sparse for kind in self.case.layers)
+        tps = [tp for tp in divisors(math.gcd(*widths)) if kv_heads % tp == 0 or tp % kv_heads == 0]
+        for pp in divisors(ranks, len(self.case.layers)):
+            stage = ranks // pp
+            eps, cps = divisors(math.gcd(stage, experts)), divisors(stage, _MOST_CP)
+            for tp, cp, ep in product(tps, cps, eps):
+                for etp in {1, tp} if experts > 1 and fields.moe_ffn_hidden_size % tp == 0 else {1}:
+                    if stage % (tp * cp) == 0 and stage % (ep * etp) == 0:
+                        yield Layout(ranks, tp, cp, pp, ep, etp)
+
+    def _changes(self, layout: Layout) -> dict[str, Any]:
+        sizes = {name: getattr(layout, short) for short, name in FIELDS.items()}
+        return (
+            sizes
+            | {"sequence_parallel": layout.tp > 1}
+            | dict(zip(ENDS, self.splits[layout.pp], strict=True))
+        )
+
+    def variant(self, layout: Layout, lean: bool) -> Case:
+        fields = self.plan.fields.changed(
+            self._changes(layout) | (_FULL if lean and self.recomputes else {})
+        )
+        stages = stage_sizes(len(self.case.layers), layout.pp, *self.splits[layout.pp]) or []
+        settings = self.lean_settings if lean and self.chunks else self.case.settings
+        return replace(
+            self.case,
+            settings=settings,
+            fields=in_force(fields, layout),
+            layout=layout,
+            stages=stages,
+        )
+
+    def overrides(self, layout: Layout, lean: bool) -> list[str]:
+        changes = self._changes(layout).items()
+        # An ETP that is not stated would follow a new TP.
+        always = {
+            FIELDS["ep"],
+            *([] if self.plan.stated(f"{CFG}.{FIELDS['etp']}") else [FIELDS["etp"]]),
+        }
+        values = {
+            f"{CFG}.{name}": value
+            for name, value in changes
+            if name in always or value != self.plan.fields.values[name]
+        }
+        if layout.ranks != self.plan.layout.ranks:
+            values = {"cluster.num_nodes": layout.ranks // self.per_node} | values
+        if lean and self.recomputes:
+            values[f"{CFG}.activation_checkpointing"] = True
+            values |= (
+                {f"{CFG}.recompute_granularity": "full"}
+                if self.plan.stated(f"{CFG}.recompute_granularity")
+                else {}
+            )
+        values |= {"policy.logprob_chunk_size": _CHUNK} if lean and self.chunks else {}
+        return [f"{key}={show(value)}" for key, value in values.items()]
+
+    def at_rest(self, layout: Layout) -> float:
+        """A quick lower bound on a layout's peak: an even share of the weights and what trains them."""
+        whole, dense, expert = self.whole, layout.tp * layout.pp, layout.ep * layout.etp * layout.pp
+        expert *= layout.edp if self.plan.fields.moe_shard_expert_weights else 1
+        share = Counts(
+            *(count // parts for count, parts in zip(whole, (dense, expert) * 2, strict=True))
+        )
+        return sum(
+            resting(replace(self.case, layout=layout, fields=self.plan.fields), share)[0].values()
+        )
+
+    def holds(self, stage: Stage) -> bool:
+        return stage.peak <= self.device.memory and stage.host_peak * self.per_node <= (
+            self.host_memory or math.inf
+        )
+
+    def _fitting(self, options: Iterable[tuple[Case, bool]]) -> Iterator[Proposal]:
+        """In the order given. `check` has the last word on each."""
+        budget = self.plan.get("policy.generation.mcore_generation_config.buffer_size_gb") * GIB
+        longest = self.plan.get("policy.max_total_sequence_length") + self.plan.longest_completion
+        for case, lean in options:
+            if longest * cache_bytes_per_token(case.fields, max(case.stages)) > budget:
+                continue
+            peaks = []
+            for index in telling_stages(case):
+                if not self.holds(stage := estimate_stage(case, index)):
+                    break
+                peaks.append(stage.peak)
+            else:
+                overrides = self.overrides(case.layout, lean)
+                if not obstacles(Plan.of(self.plan.recipe.with_overrides(overrides))):
+                    yield Proposal(
+                        case.layout,
+                        overrides,
+                        max(peaks),
+                        step_seconds(case, self.whole, self.device),
+                    )
+
+    def best(self, count: int) -> list[Proposal]:
+        """On the recipe's cluster. A layout comes once, lean only where it must be."""
+        layouts = [
+            each
+            for each in self.layouts(self.plan.layout.ranks)
+            if self.at_rest(each) <= self.device.memory
+        ]
+        leans = (False, True) if self.recomputes or self.chunks else (False,)
+        options = [(self.variant(layout, lean), lean) for layout in layouts for lean in leans]
+        options.sort(
+            key=lambda option: sum(step_seconds(option[0], self.whole, self.device).values())
+        )
+        found: dict[Layout, Proposal] = {}
+        for proposal in islice(
+            self._fitting(option for option in options if option[0].layout not in found), count
+        ):
+            found[proposal.layout] = proposal
+        return list(found.values())
+
+    def leanest(self, ranks: int) -> list[Layout]:
+        """Among equals, those that split the activations most."""
+        sized = [
+            (self.at_rest(layout), -layout.cp, layout.etp, index, layout)
+            for index, layout in enumerate(self.layouts(ranks))
+        ]
+        return [layout for *_, layout in sorted(sized)[:_TRIED_FOR_EACH_SIZE]]
+
+    def fewest_nodes(self, known: Proposal | None) -> Proposal | None:
+        """`known` fits the recipe's own cluster."""
+
+        def on(nodes: int) -> Proposal | None:
+            return next(
+                self._fitting(
+                    (self.variant(each, True), True) for each in self.leanest(nodes * self.per_node)
+                ),
+                None,
+            )
+
+        once = resting(replace(self.case, layout=Layout(1)), self.whole)[0]
+        room = (self.device.memory - once.pop(RUNTIME)) * self.per_node
+        least = math.ceil(sum(once.values()) / room) if room > 0 else MOST_NODES + 1
+        doublings = (2**power for power in range(MOST_NODES.bit_length()) if 2**power >= least)
+        if (enough := known or next(filter(None, map(on, doublings)), None)) is None:
+            return None
+        return next(
+            filter(None, map(on, range(least, enough.layout.ranks // self.per_node))), enough
+        )

@@ -1,0 +1,150 @@
+"""A microbatch as one rank's tensors: a flat list of tokens in which a group's completions branch off its prompt."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from torch import Tensor
+
+from nemo_rl_moe.algorithms.loss import LossTokens
+from nemo_rl_moe.mcore.network import Network
+from nemo_rl_moe.mcore.router import Routing
+from nemo_rl_moe.mcore.spans import Span, SpanAttention
+from nemo_rl_moe.types import Microbatch
+
+
+class _Rows:
+    """The whole microbatch, before context parallelism splits it."""
+
+    def __init__(self, microbatch: Microbatch) -> None:
+        size = microbatch.length
+        self.tokens, self.positions, self.sequences = (np.zeros(size, np.int64) for _ in range(3))
+        self.weights, self.recorded = np.zeros(size, np.float32), np.zeros(size, np.float32)
+        self.routes: Any = None
+        self.spans: list[Span] = []
+        self.predictors: list[int] = []  # for each sampled token, the row whose logits give it
+        at = count = 0
+        for group in microbatch.groups:
+            prompt = range(at, at + len(group.prompt))
+            self._place(prompt, group.prompt, 0, (), count + 1)
+            at = prompt.stop
+            for completion in group.completions:
+                count += 1
+                rows = range(at, at + len(completion.tokens) - 1)
+                self._place(rows, completion.tokens[:-1], len(prompt), (prompt,), count)
+                self._count(prompt, rows, completion.routes)
+                self.predictors += [prompt[-1], *rows]
+                at = rows.stop
+        self._place(range(at, size), 0, 0, (), 0)
+
+    def _place(
+        self, rows: range, tokens: Any, position: int, seen: tuple[range, ...], sequence: int
+    ) -> None:
+        if rows:
+            part = slice(rows.start, rows.stop)
+            self.tokens[part], self.sequences[part] = tokens, sequence
+            self.positions[part] = np.arange(position, position + len(rows))
+            self.spans.append(Span(rows, (*seen, rows)))
+
+    def _count(self, prompt: range, own: range, routes: Any) -> None:
+        if routes is not None and self.routes is None:
+            self.routes = np.zeros((len(self.tokens), *routes.shape[1:]), routes.dtype)
+        for rows, first in ((prompt, 0), (own, len(prompt))):
+            self.weights[rows.start : rows.stop] += 1
+            if routes is not None:
+                self.recorded[rows.start : rows.stop] += 1
+                self.routes[rows.start : rows.stop] = routes[first : first + len(rows)]
+
+
+def _context_chunks(length: int, ranks: int, rank: int) -> list[range]:
+    """An early and a late chunk, as later tokens attend to more."""
+    if ranks == 1:
+        return [range(length)]
+    size = length // (2 * ranks)
+    return [range(chunk * size, (chunk + 1) * size) for chunk in (rank, 2 * ranks - 1 - rank)]
+
+
+def _local_spans(spans: list[Span], chunks: list[range]) -> Iterator[Span]:
+    for index, chunk in enumerate(chunks):
+        shift = index * len(chunk) - chunk.start
+        for span in spans:
+            start, stop = max(span.queries.start, chunk.start), min(span.queries.stop, chunk.stop)
+            if start < stop:
+                yield Span(
+                    range(start + shift, stop + shift),
+                    (*span.keys[:-1], range(span.queries.start, stop)),
+                )
+
+
+class PackedBatch:
+    def __init__(self, microbatch: Microbatch, network: Network) -> None:
+        self.network, rows = network, _Rows(microbatch)
+        self.cp_group = parallel_state.get_context_parallel_group()
+        chunks = [
+            _context_chunks(microbatch.length, self.cp_group.size(), r)
+            for r in range(self.cp_group.size())
+        ]
+        held = [
+            np.concatenate([np.arange(chunk.start, chunk.stop) for chunk in each])
+            for each in chunks
+        ]
+        gathered_at, own = np.argsort(np.concatenate(held)), held[self.cp_group.rank()]
+        self.tokens, self.positions = (
+            self._tensor(rows.tokens[own]),
+            self._tensor(rows.positions[own]),
+        )
+        spans = list(_local_spans(rows.spans, chunks[self.cp_group.rank()]))
+        self.attention = SpanAttention(spans, network.device, gathered_at)
+        self._rows, self._routed = rows, network.own_tokens(torch.from_numpy(own)).numpy()
+
+        completions = [
+            completion for group in microbatch.groups for completion in group.completions
+        ]
+        lengths = np.array([len(completion.tokens) for completion in completions], np.int64)
+        advantages = np.array(
+            [a for group in microbatch.groups for a in group.advantages], np.float32
+        )
+        self.loss_tokens = LossTokens(
+            sequence=self._tensor(np.repeat(np.arange(len(lengths)), lengths)),
+            lengths=self._tensor(lengths),
+            advantages=self._tensor(np.repeat(advantages, lengths)),
+            rollout=self._tensor(
+                np.concatenate([np.empty(0, np.float32), *(c.logprobs for c in completions)])
+            ),
+        )
+        targets = np.concatenate(
+            [np.empty(0, np.int64), *(completion.tokens for completion in completions)]
+        )
+        holder, row = np.divmod(gathered_at[np.array(rows.predictors, np.int64)], len(own))
+        here = np.flatnonzero(holder == self.cp_group.rank())
+        # The sampled tokens that this CP rank predicts: their places among all, their rows, and their ids.
+        self.predicted, self.predictors, self.targets = map(
+            self._tensor, (here, row[here], targets[here])
+        )
+
+    def _tensor(self, array: Any) -> Tensor:
+        return torch.from_numpy(array).to(self.network.device)
+
+    def routing(self, by_sequence: bool = False, **more: Any) -> Routing:
+        rows, own = self._rows, self._routed
+        return Routing(
+            weights=self._tensor(rows.weights[own]),
+            recorded=self._tensor(rows.recorded[own]),
+            rollout=None if rows.routes is None else self._tensor(rows.routes[own]),
+            sequences=self._tensor(rows.sequences[own]) if by_sequence else None,
+            sequence_count=len(self.loss_tokens.lengths),
+            **more,
+        )
+
+    def attend(
+        self, _layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
+    ) -> Tensor:
+        if self.cp_group.size() > 1:
+            # The backward of this gather sums each key's gradient back onto the rank that holds it.
+            both = tensor_parallel.gather_from_sequence_parallel_region(
+                torch.cat([key, value], -1), group=self.cp_group
+            )
+            key, value = both.split([key.shape[-1], value.shape[-1]], dim=-1)
+        return self.attention(query, key, value, scale)

@@ -1,0 +1,56 @@
+"""Keep whatever a reward starts from outliving it: compilers, test runs, daemons."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+
+import psutil
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+def fork_under_supervision(parent: int, *theirs: int) -> None:
+    """Returns in a new process, which alone keeps the descriptors `theirs`.
+
+    This one stays behind and runs none of the user's code, so it can always act. When the new process ends, or `parent`
+    does, or SIGTERM comes, it kills every descendant and exits.
+    """
+    _prctl(
+        _PR_SET_CHILD_SUBREAPER, 1
+    )  # orphans become its children, even those in a session of their own
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+    awaited = {signal.SIGTERM, signal.SIGCHLD}
+    signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+    if os.getppid() != parent:
+        sys.exit()
+    if (worker := os.fork()) == 0:
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, awaited)
+        return
+    for descriptor in theirs:
+        os.close(descriptor)
+    while signal.sigwait(awaited) == signal.SIGCHLD and worker not in _reap():
+        pass
+    while descendants := psutil.Process().children(recursive=True):
+        for process in descendants:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        with contextlib.suppress(ChildProcessError):
+            os.wait()
+    os._exit(0)
+
+
+def _reap() -> list[int]:
+    """The children that have ended."""
+    ended = []
+    with contextlib.suppress(ChildProcessError):
+        while child := os.waitpid(-1, os.WNOHANG)[0]:
+            ended.append(child)
+    return ended
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value))

@@ -1,0 +1,1 @@
+"""A resolved run: its model, its layout and its backend values."""

@@ -1,0 +1,104 @@
+"""How ranks are arranged."""
+
+from dataclasses import dataclass
+
+from nemo_rl_moe.config.backend import BackendFields
+
+FIELDS = {
+    "tp": "tensor_model_parallel_size",
+    "cp": "context_parallel_size",
+    "pp": "pipeline_model_parallel_size",
+    "ep": "expert_model_parallel_size",
+    "etp": "expert_tensor_parallel_size",
+}
+ENDS = ("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage")
+_LARGEST_SIZE = 4096  # that is proposed; it keeps an absurd recipe from taking for ever
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Megatron numbers ranks with TP changing fastest, then CP, DP and PP."""
+
+    ranks: int
+    tp: int = 1
+    cp: int = 1
+    pp: int = 1
+    ep: int = 1
+    etp: int = 1
+
+    @classmethod
+    def of(cls, ranks: int, fields: BackendFields) -> "Layout":
+        return cls(ranks, **{short: fields.values[name] for short, name in FIELDS.items()})
+
+    @property
+    def dp(self) -> int:
+        return self.ranks // (self.tp * self.cp * self.pp)
+
+    @property
+    def edp(self) -> int:
+        """Copies of each expert."""
+        return self.ranks // (self.etp * self.ep * self.pp)
+
+    @property
+    def expert_groups(self) -> list[range]:
+        """Ranks that between them hold one copy of a stage's experts."""
+        size = self.etp * self.ep
+        return [range(first, first + size) for first in range(0, self.ranks, size)]
+
+    @property
+    def expert_copies(self) -> list[range]:
+        """Ranks that hold the same experts."""
+        size, stage = self.etp * self.ep, self.ranks // self.pp
+        return [
+            range(first + at, first + stage, size)
+            for first in range(0, self.ranks, stage)
+            for at in range(size)
+        ]
+
+    @property
+    def replicas(self) -> int:
+        """Generation has no use for CP, so there a CP rank is one more copy of the model."""
+        return self.dp * self.cp
+
+    def replica_of(self, rank: int) -> int:
+        return rank // self.tp % self.replicas
+
+    def dp_of(self, rank: int) -> int:
+        return self.replica_of(rank) // self.cp
+
+    def overrides(self) -> list[str]:
+        sizes = [
+            f"policy.megatron_cfg.{name}={getattr(self, short)}" for short, name in FIELDS.items()
+        ]
+        return ["cluster.num_nodes=1", f"cluster.gpus_per_node={self.ranks}", *sizes]
+
+    def __str__(self) -> str:
+        sizes = [
+            f"{name.upper()}{size}" for name in ("dp", *FIELDS) if (size := getattr(self, name)) > 1
+        ]
+        return f"{self.ranks} ranks ({' '.join(sizes)})" if sizes else "1 rank"
+
+
+def divisors(number: int, most: int = _LARGEST_SIZE) -> list[int]:
+    return [size for size in range(1, min(number, most, _LARGEST_SIZE) + 1) if number % size == 0]
+
+
+def stage_sizes(layers: int, stages: int, first: int | None, last: int | None) -> list[int] | None:
+    """Layers in each pipeline stage, or None where Megatron cannot split them so."""
+    ends = [size for size in (first, last) if size is not None]
+    rest, middle = layers - sum(ends), stages - len(ends)
+    if middle < 0 or (rest != 0 if middle == 0 else rest <= 0 or rest % middle):
+        return None
+    return [size for size in (first, *[rest // max(middle, 1)] * middle, last) if size is not None]
+
+
+def even_split(layers: int, stages: int) -> tuple[int | None, int | None]:
+    """The first and last stage's sizes that leave the largest stage smallest. The last also holds the logits."""
+    if layers % stages == 0:
+        return None, None
+    options = []
+    for middle in range(1, layers // stages + 2):
+        ends = layers - middle * (stages - 2)
+        if ends >= 2 and (sizes := stage_sizes(layers, stages, ends - ends // 2, ends // 2)):
+            options.append((max(sizes), sizes[0], sizes[-1]))
+    return min(options)[1:]

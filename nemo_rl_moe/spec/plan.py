@@ -1,0 +1,165 @@
+"""A recipe together with its model and its effective backend values: what the rules and `explain` look at."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from nemo_rl_moe.config.backend import BackendFields
+from nemo_rl_moe.config.keys import lookup
+from nemo_rl_moe.config.loading import LoadedRecipe
+from nemo_rl_moe.config.schema.run import Recipe
+from nemo_rl_moe.config.validation import show
+from nemo_rl_moe.errors import Finding, InputError, Level, UnsupportedModel
+from nemo_rl_moe.models.model import Model
+from nemo_rl_moe.models.source import HubUnavailable, ModelSource, find_model
+from nemo_rl_moe.spec.effective import CFG, Setting, effective_backend, values_of
+from nemo_rl_moe.spec.layout import ENDS, Layout, stage_sizes
+
+MODEL_KEY = "policy.model_name"
+_OVERRIDES_KEY = "policy.hf_config_overrides"
+NEED_THE_SHAPE = (
+    "whether the model's family is built",
+    "the split of experts, heads, widths and layers",
+    "the router",
+    "LoRA targets",
+    "the context length",
+    "the KV cache",
+)
+
+
+@dataclass
+class Plan:
+    recipe: LoadedRecipe
+    source: ModelSource | None
+    backend: dict[str, Setting]
+    findings: list[Finding]  # from finding the model and applying model_overrides
+    folder: str | None = None
+
+    @classmethod
+    def of(cls, recipe: LoadedRecipe, folder: str | None = None) -> "Plan":
+        """`folder` is where the named model's files were fetched to, if they were."""
+        source, findings = _find_model(recipe, folder)
+        backend, more = effective_backend(recipe, source.model if source else None)
+        return cls(recipe, source, backend, findings + more, folder)
+
+    @property
+    def settings(self) -> Recipe:
+        return self.recipe.settings
+
+    @property
+    def model(self) -> Model:
+        assert self.source is not None, "only rules that run with a known model may ask for it"
+        return self.source.model
+
+    @cached_property
+    def fields(self) -> BackendFields:
+        return BackendFields.of(values_of(self.backend))
+
+    @property
+    def model_overrides(self) -> dict[str, Any]:
+        """The fields that `model_overrides` sets, with their checked values."""
+        stated = self.get(f"{CFG}.model_overrides") or {}
+        return {name: value for name, value in self.fields.values.items() if name in stated}
+
+    @cached_property
+    def layout(self) -> Layout:
+        cluster = self.settings["cluster"]
+        return Layout.of(cluster["num_nodes"] * cluster["gpus_per_node"], self.fields)
+
+    @property
+    def stages(self) -> list[int] | None:
+        return stage_sizes(
+            self.fields.num_layers, self.layout.pp, *(self.fields.values[name] for name in ENDS)
+        )
+
+    @property
+    def described_layers(self) -> int:
+        """model_overrides may ask for more than the model has, which one rule refuses and the others must survive."""
+        return min(self.fields.num_layers, self.model.fields["num_layers"])
+
+    @property
+    def longest_completion(self) -> int:
+        policy = self.settings["policy"]
+        room = policy["max_total_sequence_length"] - 1  # a prompt has at least one token
+        return min(policy["generation"]["max_new_tokens"] or room, room)
+
+    @property
+    def rollout_size(self) -> int:
+        return (
+            self.settings["grpo"]["num_prompts_per_step"]
+            * self.settings["grpo"]["num_generations_per_prompt"]
+        )
+
+    @property
+    def batch_size(self) -> int:
+        return self.settings["policy"]["train_global_batch_size"] or self.rollout_size
+
+    @property
+    def cluster_address(self) -> str | None:
+        """None starts an embedded Ray, or none at all."""
+        if self.settings["cluster"]["in_process"]:
+            return None
+        address = self.settings["cluster"]["address"] or os.environ.get("RAY_ADDRESS")
+        return None if address in (None, "", "local") else address
+
+    def get(self, key: str) -> Any:
+        return lookup(self.settings, key)
+
+    def stated(self, key: str) -> bool:
+        return lookup(self.recipe.values, key) is not None
+
+    def at(self, key: str, text: str, level: Level = "error") -> Finding:
+        """A finding that opens with the key and its value."""
+        return self.recipe.finding(level, key, f"{key} = {show(self.get(key))} {text}")
+
+    def at_field(self, name: str, text: str, level: Level = "error") -> Finding:
+        """A finding on a backend field, placed at the key that set it or that could."""
+        setting = self.backend[name]
+        key = setting.key or f"{CFG}.{name}"
+        origin = "" if setting.key else f" ({setting.source})"
+        return self.recipe.finding(level, key, f"{key} = {show(setting.value)}{origin} {text}")
+
+
+def _find_model(
+    recipe: LoadedRecipe, folder: str | None
+) -> tuple[ModelSource | None, list[Finding]]:
+    name, overrides = lookup(recipe.values, MODEL_KEY), lookup(recipe.values, _OVERRIDES_KEY)
+    if name is None:
+        said = any(finding.key in (MODEL_KEY, "policy") for finding in recipe.findings)
+        return None, [] if said else [
+            recipe.finding("error", MODEL_KEY, f"{MODEL_KEY} is required.")
+        ]
+    try:
+        source = find_model(folder or name, overrides)
+    except HubUnavailable as error:
+        message = (
+            f"The shape of {name} is unknown: {error}.\n  Skipped the rules on experts, heads and all else that needs "
+            "it. To check those, name a folder that holds the model's config.json."
+        )
+        return None, [recipe.finding("warning", MODEL_KEY, message)]
+    except InputError as error:
+        level: Level = "unsupported" if isinstance(error, UnsupportedModel) else "error"
+        changed = f", with {_OVERRIDES_KEY} ({recipe.source(_OVERRIDES_KEY)})," if overrides else ""
+        return None, [
+            recipe.finding(
+                level, MODEL_KEY, f"{MODEL_KEY} = {name}{changed} cannot be used: {error}."
+            )
+        ]
+    findings = list(_unread(recipe, source))
+    if private := [
+        key for key in source.unread_overrides if recipe.holds_a_secret(f"{_OVERRIDES_KEY}.{key}")
+    ]:
+        # The config goes into checkpoints and exports, so a secret that the model does not need stays out of it.
+        source = find_model(
+            folder or name, {key: value for key, value in overrides.items() if key not in private}
+        )
+    return source, findings
+
+
+def _unread(recipe: LoadedRecipe, source: ModelSource) -> Iterator[Finding]:
+    for name in source.unread_overrides:
+        key = f"{_OVERRIDES_KEY}.{name}"
+        message = f"{key} has no effect: the {source.model.family} family does not read it."
+        yield recipe.finding("note" if name == "router_aux_loss_coef" else "warning", key, message)

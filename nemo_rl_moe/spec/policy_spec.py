@@ -1,0 +1,83 @@
+"""Everything that a rank needs to build its part of the policy."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nemo_rl_moe.config.backend import BackendFields
+from nemo_rl_moe.config.schema.policy import PolicyConfig
+from nemo_rl_moe.config.schema.run import Recipe
+from nemo_rl_moe.models.model import Model
+from nemo_rl_moe.spec.layout import Layout
+from nemo_rl_moe.spec.plan import Plan
+from nemo_rl_moe.spec.switches import in_force
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The clock of the learning rate and the weight decay."""
+
+    tick: str  # `rollout` or `optimizer_step`
+    length: int  # of the run, in ticks
+
+
+@dataclass(frozen=True)
+class PolicySpec:
+    settings: Recipe
+    stated: (
+        PolicyConfig  # without our defaults: what the ranks write onto Megatron's configurations
+    )
+    model_overrides: Mapping[str, Any]
+    fields: BackendFields  # what that should come to, with the switches that cannot act turned off
+    model: Model
+    layout: Layout
+    largest_stage: int  # in layers
+    weights: Path | None  # None draws them at random
+    schedule: Schedule
+    longest_completion: int
+    stop_tokens: frozenset[int]
+    tokenizer: Any = None  # a tokenizers.Tokenizer, where there are stop strings to find
+
+    @classmethod
+    def of(
+        cls, plan: Plan, weights: Path | None, schedule: Schedule, stop_tokens: frozenset[int]
+    ) -> "PolicySpec":
+        return cls(
+            settings=plan.settings,
+            stated=plan.recipe.values["policy"],
+            model_overrides=plan.model_overrides,
+            fields=in_force(plan.fields, plan.layout),
+            model=plan.model,
+            layout=plan.layout,
+            largest_stage=max(plan.stages or [0]),
+            weights=weights,
+            schedule=schedule,
+            longest_completion=plan.longest_completion,
+            stop_tokens=stop_tokens,
+        )
+
+    @property
+    def token_multiple(self) -> int:
+        return self.layout.tp if self.fields.sequence_parallel else 1
+
+    @property
+    def experts_span_ranks(self) -> bool:
+        """Then one rank's forward pass needs its peers to run one too."""
+        return self._tokens_travel or self.fields.moe_shard_expert_weights
+
+    @property
+    def _tokens_travel(self) -> bool:
+        return bool(self.fields.num_moe_experts) and self.layout.ep * self.layout.etp > 1
+
+    @property
+    def needs_equal_lengths(self) -> bool:
+        return self._tokens_travel and self.fields.moe_token_dispatcher_type == "allgather"
+
+    @property
+    def balancing(self) -> str | None:
+        """What the auxiliary loss is taken over, `sequence` or `step`, where there is one."""
+        kind = self.fields.moe_router_load_balancing_type
+        if not self.fields.num_moe_experts or kind == "none" or not self.fields.moe_aux_loss_coeff:
+            return None
+        return "sequence" if kind == "seq_aux_loss" else "step"

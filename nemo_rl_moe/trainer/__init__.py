@@ -1,0 +1,1 @@
+"""The driver's side of a run: launch, the loop, checkpoints and evaluation."""

@@ -1,0 +1,39 @@
+"""What a run says about its memory: the estimate before it builds, and the measured peak beside it."""
+
+import logging
+
+from nemo_rl_moe.planner.answer import largest_term
+from nemo_rl_moe.planner.case import Case
+from nemo_rl_moe.planner.hardware import GIB
+from nemo_rl_moe.planner.memory import CUDA_RUNTIME, estimate
+from nemo_rl_moe.trainer.prepare import Prepared
+from nemo_rl_moe.types import Ranks
+
+logger = logging.getLogger(__name__)
+
+
+class Headroom:
+    def __init__(self, run: Prepared) -> None:
+        self.case = Case.of(run.plan, run.prompt_tokens)
+        self.stages = estimate(self.case)
+        self.peak = max(stage.peak for stage in self.stages)
+
+    def warn_if_short(self, available: int) -> None:
+        if self.peak > available:
+            largest = largest_term(self.stages)
+            logger.warning(
+                f"a rank may need {self.peak / GIB:.1f} GiB, and has {available / GIB:.1f}. The largest term "
+                f"is {largest['term']}, {largest['bytes'] / GIB:.1f} GiB, which shrinks with {largest['remedy']}. "
+                "`nemo-rl-moe plan` proposes layouts that fit."
+            )
+
+    def measured(self, ranks: Ranks) -> float:
+        """In GiB, on the fullest rank."""
+        return max(ranks.call("peak_bytes", [()] * self.case.layout.ranks)) / GIB
+
+    def compare(self, ranks: Ranks) -> None:
+        """CUDA's allocator counts tensors only, so there the estimate leaves out the runtime."""
+        estimated = (self.peak - (0 if self.case.on_cpu else CUDA_RUNTIME)) / GIB
+        logger.info(
+            f"Memory of the fullest rank: {self.measured(ranks):.2f} GiB at the peak so far, {estimated:.2f} estimated."
+        )

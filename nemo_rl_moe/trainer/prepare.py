@@ -1,0 +1,205 @@
+"""Everything that can refuse a run, done before any worker starts."""
+
+import logging
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from nemo_rl_moe.checks.check import require_runnable
+from nemo_rl_moe.cluster.gpus import gpu_shortage
+from nemo_rl_moe.config.limits import MAX_LOCAL_RANKS
+from nemo_rl_moe.config.loading import LoadedRecipe
+from nemo_rl_moe.data.completions import CompletionDecoder
+from nemo_rl_moe.data.inputs import Inputs, inputs_of
+from nemo_rl_moe.data.prompts import Data, Position, PromptStream
+from nemo_rl_moe.data.tokenizer import ChatTokenizer
+from nemo_rl_moe.errors import InputError, RecipeError
+from nemo_rl_moe.models.source import RANDOM, fetch_folder
+from nemo_rl_moe.models.stored import StoredWeights, fingerprint
+from nemo_rl_moe.models.tensors import HEAD, tensor_shapes
+from nemo_rl_moe.spec.plan import MODEL_KEY, Plan
+from nemo_rl_moe.spec.policy_spec import PolicySpec, Schedule
+from nemo_rl_moe.types import Prompt
+
+logger = logging.getLogger(__name__)
+
+TICK_KEY = "policy.megatron_cfg.scheduler.tick"
+
+
+@dataclass(frozen=True)
+class Prepared:
+    plan: Plan
+    spec: PolicySpec
+    tokenizer: ChatTokenizer
+    data: Data
+    prompts: PromptStream
+    validation: list[Prompt]
+    prompt_tokens: int | None  # the longest in the first step
+    inputs: Inputs  # taken at the start, as files may be edited later; empty where no checkpoint needs them
+
+    @property
+    def steps(self) -> int:
+        """At most."""
+        grpo = self.plan.settings["grpo"]
+        return min(
+            grpo["max_num_steps"],
+            len(self.prompts) * grpo["max_num_epochs"] // grpo["num_prompts_per_step"],
+        )
+
+    @cached_property
+    def base(self) -> str:
+        """Tells most base weights from others, at once."""
+        return fingerprint(self.spec.weights, self.plan.get("grpo.seed"))
+
+    def decoder(self) -> CompletionDecoder:
+        return CompletionDecoder(self.tokenizer, self.plan.settings, self.spec.stop_tokens)
+
+    def with_tick(self, tick: str) -> "Prepared":
+        return replace(
+            self, spec=replace(self.spec, schedule=_schedule(self.plan, len(self.prompts), tick))
+        )
+
+    def with_data(self, data: Data) -> "Prepared":
+        """With other rows held out."""
+        prompts, held_out = data.streams(self.tokenizer)
+        validation = _validation_prompts(self.plan, held_out) if self.validation else []
+        return replace(self, data=data, prompts=prompts, validation=validation).with_tick(
+            self.spec.schedule.tick
+        )
+
+
+def prepare(recipe: LoadedRecipe, training: bool = True) -> Prepared:
+    """The cheap checks come first, and the download of the weights last."""
+    plan = Plan.of(recipe)
+    findings = require_runnable(plan)
+    _check_devices(plan)
+    folder = model_folder(plan, weights=False)
+    if folder:
+        plan = Plan.of(recipe, str(folder))
+        findings = require_runnable(plan)
+    for finding in findings:
+        if finding.level == "warning":
+            logger.warning(finding)
+    if notes := sum(finding.level == "note" for finding in findings):
+        logger.info(f"{notes} stated keys have no effect here; `check --notes` lists them.")
+
+    tokenizer, grpo = ChatTokenizer(recipe, folder), plan.settings["grpo"]
+    if len(tokenizer.hf) > plan.model.vocab_size:
+        message = f"has {plan.model.vocab_size} tokens, and the tokenizer {len(tokenizer.hf)}. Set policy.tokenizer.name."
+        raise RecipeError([plan.at(MODEL_KEY, message)])
+    data = Data.open(recipe)
+    prompts, held_out = data.streams(tokenizer)
+    prompt_tokens = _check_first_step(plan, prompts) if training else None
+    validates = not training or grpo["val_period"] > 0 or grpo["val_at_start"] or grpo["val_at_end"]
+    validation = _validation_prompts(plan, held_out) if validates else []
+    if held_out.skipped:
+        logger.warning(f"validation prompts were skipped: {held_out.skipped}.")
+    if folder:
+        model_folder(plan, weights=True)
+        _check_weights(plan, folder)
+    spec = _spec(plan, tokenizer, folder, len(prompts))
+    inputs = inputs_of(data, tokenizer) if plan.get("checkpointing.enabled") or not training else {}
+    return Prepared(plan, spec, tokenizer, data, prompts, validation, prompt_tokens, inputs)
+
+
+def _validation_prompts(plan: Plan, held_out: PromptStream) -> list[Prompt]:
+    limit = plan.get("grpo.max_val_samples")
+    return held_out.draw_evenly(len(held_out) if limit is None else limit)
+
+
+def _check_weights(plan: Plan, folder: Path) -> None:
+    stored, key = (
+        StoredWeights(folder, plan.model),
+        "policy.hf_config_overrides.tie_word_embeddings",
+    )
+    stored.verify(tensor_shapes(plan.model, plan.fields))
+    if plan.model.tied_embeddings and HEAD in stored.tensors and not plan.stated(key):
+        from nemo_rl_moe.checkpoint.base import BaseWeights
+
+        if BaseWeights(plan.model, plan.fields, folder, 0).has_a_head_of_its_own():
+            message = (
+                f"has tie_word_embeddings, and an {HEAD} that differs from its embedding.\n"
+                f"  Set {key}=false to use it, as Transformers would, or true to drop it."
+            )
+            raise RecipeError([plan.at(MODEL_KEY, message)])
+
+
+def _check_devices(plan: Plan) -> None:
+    if plan.cluster_address:
+        return
+    if plan.get("cluster.device") == "cpu":
+        if plan.layout.ranks > MAX_LOCAL_RANKS:
+            message = f"would start {plan.layout.ranks:,} processes here, past the limit of {MAX_LOCAL_RANKS}."
+            raise RecipeError(
+                [plan.at("cluster.device", f"{message} Try it with `nemo-rl-moe rehearse`.")]
+            )
+        return
+    if shortage := gpu_shortage(plan.layout.ranks):
+        nodes, each = plan.get("cluster.num_nodes"), plan.get("cluster.gpus_per_node")
+        message = (
+            f"needs {nodes * each} GPU{'s' * (nodes * each > 1)} ({nodes} x {each}), and {shortage}.\n"
+            "  Or name a Ray cluster with cluster.address, try the recipe here with `nemo-rl-moe rehearse`, "
+            "or use cluster.device=cpu for a small model."
+        )
+        raise RecipeError([plan.at("cluster.device", message)])
+
+
+def model_folder(plan: Plan, weights: bool) -> Path | None:
+    name = plan.get(MODEL_KEY)
+    try:
+        return None if name.startswith(RANDOM) else fetch_folder(name, weights)
+    except InputError as error:
+        raise RecipeError([plan.at(MODEL_KEY, f"cannot be used: {error}.")]) from None
+
+
+def _check_first_step(plan: Plan, prompts: PromptStream) -> int:
+    """Returns its longest prompt's length."""
+    wanted = plan.get("grpo.num_prompts_per_step")
+    first, skipped, prompts.position = prompts.draw(wanted), prompts.skipped, Position()
+    if len(first) < wanted:
+        raise RecipeError(
+            [
+                plan.at(
+                    "grpo.num_prompts_per_step",
+                    f"cannot be filled: the data has {len(prompts)} rows for {prompts.epochs} epochs, and "
+                    f"skipped draws were {skipped or 'none'}.\n  Lower it, or raise grpo.max_num_epochs, "
+                    "policy.max_total_sequence_length or data.max_input_seq_length.",
+                )
+            ]
+        )
+    if skipped:
+        logger.warning(f"the first step skips prompts: {skipped}. `nemo-rl-moe data` lists them.")
+    unknown = prompts.tokenizer.hf.unk_token_id
+    if plan.get(MODEL_KEY).startswith(RANDOM) and (
+        odd := next((p for p in first if unknown in p.tokens), None)
+    ):
+        logger.warning(
+            f"{odd.place} has characters that the tokenizer lacks. Name a real model in {MODEL_KEY}."
+        )
+    return max(len(prompt.tokens) for prompt in first)
+
+
+def _schedule(plan: Plan, prompts: int, tick: str) -> Schedule:
+    """The schedule of a run over so many training prompts."""
+    grpo = plan.settings["grpo"]
+    drawn, ticks_a_rollout = grpo["num_prompts_per_step"], 1
+    if tick == "optimizer_step":
+        ticks_a_rollout = plan.rollout_size // plan.batch_size
+    elif grpo["use_dynamic_sampling"]:
+        drawn = max(int(drawn * grpo["batch_multiplier"]), drawn)
+    rollouts = min(grpo["max_num_steps"], prompts * grpo["max_num_epochs"] // drawn)
+    return Schedule(tick, max(rollouts, 1) * ticks_a_rollout)
+
+
+def _spec(plan: Plan, tokenizer: ChatTokenizer, folder: Path | None, prompts: int) -> PolicySpec:
+    assert plan.source is not None
+    generation = plan.settings["policy"]["generation"]
+    stop_tokens = frozenset(generation["stop_token_ids"] or ())
+    if not generation["ignore_eos"]:
+        stop_tokens |= tokenizer.end_tokens(plan.source.config, folder)
+    spec = PolicySpec.of(plan, folder, _schedule(plan, prompts, plan.get(TICK_KEY)), stop_tokens)
+    return (
+        replace(spec, tokenizer=tokenizer.hf.backend_tokenizer)
+        if generation["stop_strings"]
+        else spec
+    )

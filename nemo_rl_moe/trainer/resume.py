@@ -1,0 +1,192 @@
+"""Whether a run may go on from a checkpoint, and what it takes over from it."""
+
+import json
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nemo_rl_moe.checkpoint.checksums import (
+    Block,
+    digest_of_files,
+    first_damage,
+    hash_blocks,
+    shares,
+)
+from nemo_rl_moe.checkpoint.manifest import HELD_OUT, Checkpoint, Manifest, Verify
+from nemo_rl_moe.config.keys import leaves
+from nemo_rl_moe.config.validation import show
+from nemo_rl_moe.data.inputs import changed_inputs
+from nemo_rl_moe.errors import InputError
+from nemo_rl_moe.models.as_trained import differences
+from nemo_rl_moe.models.source import describe
+from nemo_rl_moe.models.stored import weight_files
+from nemo_rl_moe.trainer.prepare import TICK_KEY, Prepared
+from nemo_rl_moe.types import Launcher
+
+logger = logging.getLogger(__name__)
+
+_ADAPTER_SHAPE = ("dim", "alpha", "target_modules", "exclude_modules")
+_TASK_KEYS = (
+    "data.train",
+    "data.validation",
+    "data.default",
+    "env.math.math_verify_impl",
+    "env.math.reasoning_",
+)
+
+
+def on_ranks(launcher: Callable[[], Launcher], ranks: int) -> Verify:
+    """Each rank's process hashes its share of a checkpoint. They are only started where there is one."""
+
+    def verify(blocks: list[Block]) -> str | None:
+        found = launcher().call_bare(
+            _verify_checkpoint, [(share,) for share in shares(blocks, ranks)]
+        )
+        return next(filter(None, found), None)
+
+    return verify
+
+
+def _verify_checkpoint(_worker: None, blocks: list[Block]) -> str | None:
+    return first_damage(blocks)
+
+
+def base_sha256(run: Prepared, launcher: Callable[[], Launcher]) -> str | None:
+    """Of every byte of the base weights, of which each rank's process hashes a share. None for random ones."""
+
+    def hash_all(blocks: list[Block]) -> list[str]:
+        arguments = [(share,) for share in shares(blocks, run.spec.layout.ranks)]
+        return [
+            each for share in launcher().call_bare(_hash_base_weights, arguments) for each in share
+        ]
+
+    return digest_of_files(weight_files(run.spec.weights), hash_all) if run.spec.weights else None
+
+
+def _hash_base_weights(_worker: None, blocks: list[Block]) -> list[str]:
+    return hash_blocks(blocks)
+
+
+def adapter_shape(run: Prepared) -> dict[str, Any] | None:
+    peft: Any = run.plan.settings["policy"]["megatron_cfg"]["peft"]
+    return {name: peft[name] for name in _ADAPTER_SHAPE} if peft["enabled"] else None
+
+
+def require_same_model(
+    checkpoint: Checkpoint, run: Prepared, sha256: str | None, advice: str
+) -> None:
+    """`sha256` is that of the run's base weights."""
+    if reasons := list(_model_differences(checkpoint.manifest, run, sha256)):
+        raise InputError(
+            f"{checkpoint.folder} belongs to another model ({checkpoint.manifest.model_name}): "
+            f"{'; '.join(reasons)}.\n  {advice}"
+        )
+
+
+def _model_differences(manifest: Manifest, run: Prepared, sha256: str | None) -> Iterator[str]:
+    changed = differences(describe(manifest.model_config).model, run.spec.model)
+    if "family" not in changed:
+        changed["num_layers"] = manifest.backend["num_layers"], run.spec.fields.num_layers
+        changed["peft"] = manifest.peft, adapter_shape(run)
+    yield from (
+        f"{name} was {show(then)} and is {show(now)}"
+        for name, (then, now) in changed.items()
+        if then != now
+    )
+    if manifest.base != run.base or manifest.base_sha256 not in (None, sha256):
+        yield "its base weights are other ones" + (
+            "" if run.spec.weights else " (grpo.seed draws them)"
+        )
+
+
+def task_changes(checkpoint: Checkpoint, run: Prepared) -> dict[str, str]:
+    """How the data and the rewards differ from the checkpoint's. One of version 1 can only go by its recipe."""
+    if checkpoint.manifest.inputs is not None:
+        return changed_inputs(checkpoint.manifest.inputs, run.inputs)
+    return {
+        key: f"{key} has changed"
+        for key in _recipe_changes(checkpoint, run)
+        if key.startswith(_TASK_KEYS)
+    }
+
+
+def _recipe_changes(checkpoint: Checkpoint, run: Prepared) -> dict[str, tuple[Any, Any]]:
+    then, now = checkpoint.recipe, dict(leaves(run.plan.recipe.shown))
+    return {
+        key: (then.get(key), now.get(key)) for key in then | now if then.get(key) != now.get(key)
+    }
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The prompts that training sources have ever held out for validation, as `Examples.prompt_key` gives them."""
+
+    keys: list[str]
+    by_prompt: bool  # whether the run chose its rows by these, rather than by the seed
+
+    def write(self, folder: Path) -> None:
+        content = {"format_version": 1, "by_prompt": self.by_prompt, "prompts": self.keys}
+        (folder / HELD_OUT).write_text(json.dumps(content), encoding="utf-8")
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint | None) -> "HeldOut":
+        if checkpoint is None or HELD_OUT not in checkpoint.manifest.files:
+            return cls([], False)
+        content = json.loads((checkpoint.folder / HELD_OUT).read_bytes())
+        return cls(content["prompts"], content["by_prompt"])
+
+
+def with_same_held_out(run: Prepared, checkpoint: Checkpoint) -> Prepared:
+    """Where the data has changed, the seed would draw other rows, and the model would be validated on trained ones."""
+    held_out = HeldOut.of(checkpoint)
+    roles = (
+        [role for role in task_changes(checkpoint, run) if role.startswith("train.")]
+        if held_out.keys
+        else []
+    )
+    changed = any(role.endswith((".rows", ".columns", ".split")) for role in roles)
+    if not (changed or held_out.by_prompt):
+        return run
+    if not run.data.holds_rows_out:
+        if changed:
+            logger.warning(
+                "no source has a split_validation_size now, so rows that were held out are training rows."
+            )
+        return run
+    run = run.with_data(run.data.holding_out(held_out.keys))
+    if not len(run.prompts):
+        raise InputError(
+            f"Every training row has a prompt that {checkpoint.folder} held out for validation. "
+            "Set split_validation_size=0 to train on them, or name another checkpointing.checkpoint_dir."
+        )
+    if changed:
+        logger.info(
+            f"The {sum(map(len, run.data.held_out))} rows whose prompts were held out stay so, whatever the split says."
+        )
+    return run
+
+
+def continued(run: Prepared, checkpoint: Checkpoint) -> Prepared:
+    """The run as it goes on from `checkpoint`. Says what has changed since."""
+    manifest, plan = checkpoint.manifest, run.plan
+    logger.info(f"Resuming from {checkpoint.folder}.")
+    if changed := _recipe_changes(checkpoint, run):
+        lines = (f"  {key}: {show(then)} -> {show(now)}" for key, (then, now) in changed.items())
+        logger.info("\n".join(["The recipe has changed since:", *lines]))
+    if changes := task_changes(checkpoint, run):
+        logger.warning(
+            f"step {manifest.step} was saved under other data or rewards: {'; '.join(changes.values())}.\n"
+            "  This run goes on from its weights and its place in the epoch, and never prunes what was saved under "
+            "those. For another task, name another checkpointing.checkpoint_dir."
+        )
+    if manifest.optimizer != (optimizer := run.spec.fields.optimizer.optimizer):
+        logger.warning(f"the checkpoint has no {optimizer} state, so the optimizer starts afresh.")
+    if not plan.stated(TICK_KEY) and not checkpoint.recipe.get(TICK_KEY):
+        run = run.with_tick(manifest.schedule_tick)
+        if manifest.schedule_tick != plan.get(TICK_KEY) and plan.rollout_size > plan.batch_size:
+            logger.info(
+                f"The schedule goes on counting optimizer steps, as it began. {TICK_KEY}=rollout would change that."
+            )
+    return with_same_held_out(run, checkpoint)

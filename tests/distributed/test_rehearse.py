@@ -1,0 +1,140 @@
+"""`rehearse` keeps a recipe's kinds of parallelism and its switches, and notices wrong gradients."""
+
+import contextlib
+import itertools
+import re
+
+import pytest
+from typer.testing import CliRunner
+
+from nemo_rl_moe.checks.check import check
+from nemo_rl_moe.cli import app
+from nemo_rl_moe.config.catalog import shipped_recipes
+from nemo_rl_moe.config.loading import read_recipe
+from nemo_rl_moe.rehearse import run
+from nemo_rl_moe.rehearse.shrink import as_overrides, covering_layouts, layout_overrides, shrunk
+from nemo_rl_moe.spec.layout import FIELDS
+from nemo_rl_moe.spec.plan import Plan
+from tests.support import probes
+from tests.support.rig import cfg
+
+
+def pairs_of_kinds(layout):
+    return set(
+        itertools.combinations_with_replacement(
+            [n for n in ("dp", *FIELDS) if getattr(layout, n) > 1], 2
+        )
+    )
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_the_shrunken_recipes_can_run_and_cover_every_pair_of_kinds(name):
+    plan = Plan.of(read_recipe(name))
+    layouts = covering_layouts(plan)
+    assert set().union(*map(pairs_of_kinds, layouts)) == pairs_of_kinds(plan.layout)
+    for layout in layouts:
+        tiny = Plan.of(
+            plan.recipe.with_overrides(
+                [*as_overrides(shrunk(plan)), *layout_overrides(plan, layout)]
+            )
+        )
+        assert layout.ranks <= 8
+        assert [finding for finding in check(tiny) if finding.blocks] == []
+        assert tiny.model.family == plan.model.family
+        assert tiny.model.rope["rope_type"] == plan.model.rope["rope_type"]
+        for switch in (
+            "moe_grouped_gemm",
+            "recompute_granularity",
+            "moe_router_dtype",
+            "ddp.overlap_grad_reduce",
+        ):
+            assert tiny.fields.values[switch] == plan.fields.values[switch]
+        assert tiny.settings["loss_fn"] == plan.settings["loss_fn"]
+
+
+def rehearse(monkeypatch, cluster, *arguments):
+    monkeypatch.setattr(run, "open_hosts", lambda *_: contextlib.nullcontext(cluster))
+    return CliRunner().invoke(app, ["rehearse", *arguments], catch_exceptions=False)
+
+
+def test_a_performance_recipe_passes_in_a_few_lines(rig, monkeypatch):
+    """With the task's own reward its first gradient was zero, and Adam then magnified rounding into a mismatch."""
+    result = rehearse(monkeypatch, rig.cluster, "grpo-qwen3-30ba3b-4n8g-40K")
+    assert result.exit_code == 0, result.output
+    assert len(result.output.splitlines()) < 10
+    assert "alone differed" not in result.output
+    assert "NCCL" in result.output
+
+
+class Planting:
+    """Calls a probe on the ranks of each run on several of them, or only of those with one seed."""
+
+    def __init__(self, cluster, probe, argument, seed=None):
+        self.cluster, self.probe, self.argument, self.seed = cluster, probe, argument, seed
+
+    def start(self, spec, _heed_memory):
+        ranks = self.cluster.start(spec)
+        if spec.layout.ranks > 1 and self.seed in (None, spec.settings["grpo"]["seed"]):
+            ranks.call(self.probe, [(self.argument,)] * spec.layout.ranks)
+        return ranks
+
+
+@pytest.mark.parametrize(
+    ("probe", "argument", "sign"),
+    [
+        (probes.scale_expert_gradients, 1.001, r"worst tensor \S+e-03 \(\S+\.experts\."),
+        (probes.break_the_update, "rate", r"update 1\.0e-02 \("),
+        (probes.break_the_update, "norm", r"gradient norm \S+e-0[23]"),
+        (probes.break_the_update, "gather", r"update 1\.0e\+00 \("),
+    ],
+    ids=[
+        "the experts' gradients",
+        "the rate",
+        "the gradient norm",
+        "weights that are not gathered",
+    ],
+)
+def test_a_planted_fault_fails_it(rig, monkeypatch, probe, argument, sign):
+    result = rehearse(monkeypatch, Planting(rig.cluster, probe, argument), "quickstart")
+    assert result.exit_code == 1
+    assert "MISMATCH: 2 ranks (DP2 EP2): tokens and rewards equal" in result.output
+    assert re.search(sign, result.output), result.output
+
+
+def test_a_difference_under_one_seed_alone_is_shown_and_passes(rig, monkeypatch):
+    result = rehearse(
+        monkeypatch,
+        Planting(rig.cluster, probes.scale_expert_gradients, 1.01, seed=42),
+        "quickstart",
+    )
+    assert result.exit_code == 0
+    assert "with seeds 43 and 44" in result.output
+    assert "Seed 42 alone differed" in result.output
+
+
+def test_no_comparison_rests_on_a_zero_gradient(rig, monkeypatch):
+    result = rehearse(monkeypatch, rig.cluster, "quickstart", "policy.generation.top_k=1")
+    assert result.exit_code == 1
+    assert "Gradients are zero" in result.output
+    assert "ok:" not in result.output
+
+
+def test_it_keeps_the_moe_layers_switches(rig, monkeypatch):
+    switches = cfg(
+        moe_token_dispatcher_type="alltoall_2d",
+        moe_shard_expert_weights=True,
+        moe_offload_fsdp_all_gather=True,
+        moe_gradient_scale=True,
+        moe_expert_precision="mxfp8",
+    )
+    result = rehearse(
+        monkeypatch, rig.cluster, "quickstart", "cluster.gpus_per_node=4", *switches, "--verbose"
+    )
+    assert result.exit_code == 0, result.output
+    for part in (
+        "Shrunk:",
+        "alltoall_2d",
+        "moe_shard_expert_weights=true",
+        "ok: 4 ranks (DP4 EP2) in emulated MXFP8",
+    ):
+        assert part in result.output

@@ -1,0 +1,281 @@
+"""What rewards see of a completion, what they pay for, and what they leave behind."""
+
+import json
+import runpy
+import shutil
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nemo_rl_moe.config.loading import read_recipe
+from nemo_rl_moe.data.completions import CompletionDecoder
+from nemo_rl_moe.data.tokenizer import ChatTokenizer, digit_tokenizer
+from nemo_rl_moe.rewards.dapo import dapo_math_verify
+from nemo_rl_moe.rewards.verifiers import hf_math_verify
+from nemo_rl_moe.trainer.evaluation import evaluate
+from tests.distributed.test_rewards import scoring
+from tests.support.rig import findings
+from tests.support.runs import Run, _is_alive
+
+DELIMITER = "env.math.reasoning_delimiter=</think>"
+
+
+@pytest.mark.parametrize(
+    ("given_answer", "answer", "reward"),
+    [
+        (r"\frac{1}{5^{40}}", r"\frac{1}{5^{41}}", 0),
+        (r"2^{-100}", r"3^{-100}", 0),
+        (r"(1, \frac{1}{5^{40}})", r"(1, \frac{1}{5^{41}})", 0),
+        (r"[0, 2^{-80}]", r"[0, 2^{-81}]", 0),
+        (r"y = \frac{x}{5^{40}}", r"y = \frac{x}{5^{41}}", 0),
+        (
+            r"\begin{pmatrix} 2^{-80} \\ 1 \end{pmatrix}",
+            r"\begin{pmatrix} 2^{-81} \\ 1 \end{pmatrix}",
+            0,
+        ),
+        (r"\pi + 10^{-30}", r"\pi", 0),
+        ("0.0000001", "0.0000002", 0),
+        ("0.0000001", "0", 0),
+        (r"6.6 \times 10^{-34}", r"1.6 \times 10^{-19}", 0),
+        (r"\frac{5}{5^{41}}", r"5^{-40}", 1),
+        (r"\frac{1}{\sqrt{2}}", r"\frac{\sqrt{2}}{2}", 1),
+        (r"\sqrt{3 + 2\sqrt{2}}", r"1 + \sqrt{2}", 1),
+        ("0.0000001", "10^{-7}", 1),
+        (r"66 \times 10^{-35}", r"6.6 \times 10^{-34}", 1),
+        ("0.333333", r"\frac{1}{3}", 1),
+        (r"10\%", "10", 1),
+        (r"12.5\%", "0.125", 1),
+        ("0.0", "0", 1),
+    ],
+)
+def test_small_numbers_are_told_apart_and_equal_ones_stay_equal(given_answer, answer, reward):
+    assert hf_math_verify(rf"\boxed{{{given_answer}}}", answer) == reward
+
+
+PIECES = [
+    *(
+        "Answer:",
+        "answer : ",
+        "\n",
+        " ",
+        "$",
+        ".",
+        "=",
+        ",",
+        "1",
+        "000",
+        "a ",
+        "an ",
+        "x",
+        "{",
+        "}",
+        '"',
+        "\\",
+        "^2",
+    ),
+    *(
+        r"\boxed{",
+        r"\text{",
+        r"\textbf{",
+        r"\overline{",
+        r"\mbox{",
+        r"\frac",
+        r"\sqrt",
+        r"\$",
+        r"^\circ",
+        "{,}",
+    ),
+    *("and}", "m}", "s}", "km", "square", r"\ldots", r",\!", r"\;", "y" * 140),
+]
+
+
+def test_dapos_rule_is_nemo_rls(outside_data):
+    theirs = runpy.run_path(outside_data / "nemo-rl-source/environments/dapo_math_verifier.py")
+    text = st.lists(st.sampled_from(PIECES + theirs["REMOVED_EXPRESSIONS"]), max_size=8).map(
+        "".join
+    )
+
+    @settings(max_examples=600)
+    @given(text, text, text)
+    def agree(before, answer, after):
+        completion = f"{before}Answer: {answer}{after}"
+        for truth in (
+            answer,
+            theirs["compute_score"](completion, "")["pred"].replace("[INVALID]", "?"),
+        ):
+            assert (
+                dapo_math_verify(completion, truth)
+                == theirs["compute_score"](completion, truth)["score"]
+            )
+
+    agree()
+
+
+@pytest.mark.parametrize("reward", ["math", "last_number"])
+def test_a_guess_inside_the_reasoning_is_not_paid(reward):
+    cases = {
+        r"<think>Maybe \boxed{5}.</think> I give up.": 0,
+        r"<think>Maybe \boxed{5}.": 0,
+        r"<think>a</think>\boxed{5}</think> No.": 0,
+        r"<think>Maybe \boxed{4}.</think> \boxed{5}": 1,
+    }
+    with scoring(f"data.default.env_name={reward}", DELIMITER) as (score, scorer):
+        assert score([("5", text) for text in cases]) == list(cases.values())
+        assert not scorer.failures
+
+
+@pytest.mark.parametrize("place", ["chat_template.jinja", "tokenizer_config.json", "recipe"])
+def test_check_suggests_the_delimiter_where_the_template_thinks(tiny, tmp_path, place):
+    folder, template = (
+        shutil.copytree(tiny.folder("llama"), tmp_path / "model"),
+        "{{ messages }}<think>",
+    )
+    stated = [f"policy.model_name={folder}", "data.default.env_name=math"]
+    assert findings("quickstart", *stated, level="warning") == []
+    if place == "recipe":
+        stated.append(f"policy.tokenizer.chat_template={json.dumps(template)}")
+    else:
+        (folder / place).write_text(
+            template if place.endswith("jinja") else json.dumps({"chat_template": template})
+        )
+    (warning,) = findings("quickstart", *stated, level="warning")
+    assert "env.math.reasoning_delimiter='</think>'" in warning.message
+    for answered in (DELIMITER, "env.math.reasoning_delimiter=null"):
+        assert findings("quickstart", *stated, answered, level="warning") == []
+
+
+@pytest.mark.parametrize(
+    ("overrides", "text", "warnings"),
+    [
+        ([], "12", 1),
+        (["policy.tokenizer.keep_special_tokens=true"], "1</think><answer>2", 0),
+        ([DELIMITER], "1</think>2", 1),
+    ],
+)
+def test_special_tokens_that_rewards_do_not_see_get_one_warning(
+    tmp_path, caplog, overrides, text, warnings
+):
+    hf = digit_tokenizer()
+    hf.add_tokens(["<answer>", "</think>"], special_tokens=True)
+    hf.save_pretrained(tmp_path)
+    recipe = read_recipe("quickstart", [f"policy.tokenizer.name={tmp_path}", *overrides])
+    decoder = CompletionDecoder(ChatTokenizer(recipe, None), recipe.settings, {11})
+    assert decoder.decode([np.array([1, 2, 11])]) == ["12"]
+    assert not caplog.messages
+    assert decoder.decode([np.array([1, 14, 13, 2, 11])] * 2) == [text] * 2
+    assert len(caplog.messages) == warnings
+    assert all("<answer>" in line and "keep_special_tokens" in line for line in caplog.messages)
+
+
+SPAWNING = """
+import os, subprocess, time
+def score(prompt, text, row):
+    children = [subprocess.Popen(["sleep", "600"], start_new_session=own).pid for own in (False, True)]
+    children.append(int(subprocess.check_output("sleep 600 > /dev/null & echo $!", shell=True)))
+    with open(os.path.dirname(__file__) + "/children", "a") as file:
+        print(*children, file=file)
+    if text == "die":
+        os._exit(1)
+    time.sleep(600 * (text == "hang"))
+    return 1
+"""
+
+
+def living(folder):
+    pids = set(map(int, (folder / "children").read_text().split()))
+    return [
+        process for process in psutil.process_iter() if process.pid in pids and _is_alive(process)
+    ]
+
+
+def test_no_process_outlives_a_reward_that_times_out_dies_or_returns(write, tmp_path):
+    listed = [
+        {"function": f"{write('mine.py', SPAWNING)}:score", "timeout_seconds": 1, "num_workers": 1}
+    ]
+    with scoring(f"data.default.rewards={json.dumps(listed)}") as (score, _):
+        write(
+            "mine.py", "def score(*_): return 7"
+        )  # a replacement still runs the code that the run began with
+        for text in ("hang", "die"):
+            assert score([("1", text)]) == [0]
+            assert living(tmp_path) == []
+        assert score([("1", "fine")]) == [1]
+        assert len(living(tmp_path)) == 3
+    assert living(tmp_path) == []
+
+
+def test_nor_a_driver_that_is_killed(write, tmp_path):
+    target = f"{write('mine.py', SPAWNING)}:score"
+    code = f"from nemo_rl_moe.rewards.pool import ScoringPool; ScoringPool({target!r}, 1, 600).map([('', 'hang', {{}})])"
+    driver = subprocess.Popen([sys.executable, "-c", code])
+    while not ((tmp_path / "children").exists() and living(tmp_path)) and driver.poll() is None:
+        time.sleep(0.05)
+    started = living(tmp_path)
+    driver.kill()
+    driver.wait()
+    assert len(started) == 3
+    assert psutil.wait_procs(started, timeout=20)[1] == []
+
+
+def test_validation_sources_share_the_samples_and_each_has_its_accuracy(rig, write, tmp_path):
+    def source(stem, count, worth, **more):
+        path = write(f"{stem}.jsonl", (json.dumps({"input": "1", "worth": worth}) + "\n") * count)
+        return {"data_path": path, "env_name": f"{reward}:worth", **more}
+
+    reward = write("mine.py", "def worth(_, __, row): return row['worth']")
+    listed = [
+        source("easy", 20, 1),
+        source("hard", 20, 0, name="aime"),
+        source("few", 2, 0.5),
+        source("b/few", 1, 0.5),
+    ]
+    stated = [
+        f"data.validation={json.dumps(listed)}",
+        "data.train.split_validation_size=0",
+        "grpo.max_val_samples=13",
+    ]
+    run = Run(
+        rig, tmp_path / "run", *stated, "grpo.max_num_steps=1", "grpo.val_at_end=true"
+    ).train()
+    found = {
+        key.removeprefix("validation/"): value
+        for key, value in run.metrics()[0].items()
+        if "accuracy" in key
+    }
+    each = {"easy": 1, "aime": 0, "few": 0.5, "few_2": 0.5}
+    assert found == {
+        "accuracy": (5 + 1.5) / 13,
+        **{f"accuracy/{name}": value for name, value in each.items()},
+    }
+    result = evaluate(run.recipe(), None, rig.cluster)
+    assert {name: estimate.value for name, estimate in result.sources.items()} == each
+
+
+@pytest.mark.parametrize("rounds", [2, 10], ids=["in the last round", "in an earlier round"])
+def test_the_end_is_validated_where_the_data_ends_inside_dynamic_sampling(
+    rig, write, tmp_path, rounds
+):
+    reward = write("mine.py", "def score(prompt, text, _): return len(text) * (int(prompt) < 4)")
+    rows = write("rows.jsonl", "".join(json.dumps({"input": str(n)}) + "\n" for n in range(8)))
+    stated = [
+        f"data={json.dumps({role: {'data_path': rows} for role in ('train', 'validation')})}",
+        "data.shuffle=false",
+    ]
+    stated += [
+        f"data.default.env_name={reward}:score",
+        "grpo.max_num_epochs=1",
+        "grpo.val_at_end=true",
+    ]
+    stated += ["grpo.use_dynamic_sampling=true", f"grpo.dynamic_sampling_max_gen_batches={rounds}"]
+    (only,) = (
+        Run(rig, tmp_path / "run", "data=null", *stated, "grpo.num_generations_per_prompt=16")
+        .train()
+        .metrics()
+    )
+    assert only["validation/accuracy"] > 0

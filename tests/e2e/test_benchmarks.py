@@ -1,0 +1,45 @@
+"""The benchmarks run, and their contenders agree. Nothing here is timed."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TOOLS = Path(__file__).parents[2] / "tools"
+
+
+def tool(name, *arguments):
+    return subprocess.run(
+        [sys.executable, TOOLS / name, *map(str, arguments)], capture_output=True, text=True
+    )
+
+
+def test_every_form_of_the_layer_agrees_under_skew(tmp_path):
+    shape = ["--preset", "tiny", "--seq_len", 200, "--skew", 0.6, "--repeats", 1]
+    done = tool("bench_moe_layer.py", *shape, "--json", "--profile", tmp_path / "trace.json")
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert list(found["ms"]) == ["ours", "megatron", "transformers", "padded", "limit"]
+    assert 0 < max(found["differences"].values()) < 1e-5
+    assert 0.5 < found["busiest_expert_share"] < 0.7
+    assert found["peak_bytes"]["padded"] > 2 * found["peak_bytes"]["ours"] > 0
+    assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+
+
+def test_a_shape_that_cannot_fit_is_refused():
+    done = tool("bench_moe_layer.py", "--preset", "llama4", "--local_batch_size", 10**6)
+    assert done.returncode == 2
+    assert "this shape needs about" in done.stderr
+
+
+@pytest.mark.slow
+def test_both_trainers_take_the_tiny_workload():
+    done = tool("bench_vs_trl.py", "--workload", "tiny", "--steps", 2, "--json")
+    assert done.returncode == 0, done.stderr
+    for side in ("ours", "trl"):
+        found = json.loads(done.stdout)[side]
+        assert 256 < found["completion_tokens"] <= 3 * 256
+        assert found["step_seconds"] > found["decode_seconds"] > 0
+        assert found["peak_bytes"] > 1e8

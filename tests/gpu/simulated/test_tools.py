@@ -1,0 +1,117 @@
+"""`count_ops.py` and `gpu_report.py`."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from nemo_rl_moe.config.catalog import shipped_recipes
+from nemo_rl_moe.config.loading import read_recipe
+from tests.e2e.test_benchmarks import TOOLS, tool
+from tests.support.simulated_cuda import GPUS
+
+CUDA_RECIPES = [
+    name for name in shipped_recipes() if read_recipe(name).settings["cluster"]["device"] == "cuda"
+]
+FLAGSHIP = "grpo-qwen3-30ba3b-4n8g"
+
+
+@pytest.fixture(scope="module")
+def counting():
+    with ThreadPoolExecutor(2) as pool:
+        yield {name: pool.submit(tool, "count_ops.py", name, "--json") for name in CUDA_RECIPES}
+
+
+@pytest.mark.parametrize("name", CUDA_RECIPES)
+def test_no_shipped_recipe_has_a_violation(counting, name):
+    done = counting[name].result()
+    assert done.returncode == 0, done.stdout + done.stderr
+    found = json.loads(done.stdout)
+    assert found.pop("violations") == []
+    assert all(
+        found["microbatch"][kind] > found["decode"][kind] > 0 for kind in ("kernels", "collectives")
+    )
+
+
+def test_the_collectives_are_those_counted_by_hand(counting):
+    """A layer's pass gathers its counts and makes three all-to-alls, which its backward pass repeats."""
+    found = json.loads(counting[FLAGSHIP].result().stdout)
+    agreeing_on_a_length, in_cross_entropy = 1, 3
+    assert found["decode"]["collectives"] == 48 * 4 + agreeing_on_a_length
+    assert found["microbatch"]["collectives"] == 2 * (48 * 4 + in_cross_entropy) + 48 * 3
+
+
+def test_count_ops_reports_a_violation():
+    planted = f"""
+import runpy, sys, torch
+from nemo_rl_moe.inference import engine
+engine.sample = lambda logits, *more, plain=engine.sample: plain(logits + torch.zeros(1, 1), *more)
+sys.argv = ["count_ops.py", "quickstart", "--json"]
+runpy.run_path({str(TOOLS / "count_ops.py")!r}, run_name="__main__")
+"""
+    done = subprocess.run([sys.executable, "-c", planted], capture_output=True, text=True)
+    assert done.returncode == 1, done.stderr
+    (violation,) = json.loads(done.stdout)["violations"]
+    assert re.fullmatch(r"mixed devices in add.*inference/engine.py:\d+\)", violation)
+
+
+def test_count_ops_refuses_a_recipe_that_cannot_run():
+    done = tool("count_ops.py", FLAGSHIP, "cluster.num_nodes=3", "cluster.gpus_per_node=1")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "Traceback" not in done.stderr
+
+
+def report(tmp_path, *options, blocked=()):
+    for name in blocked:
+        (tmp_path / f"{name}.py").write_text(f"raise ImportError('{name} is not on this machine')")
+    env = os.environ | {
+        GPUS: "1",
+        "PYTHONPATH": f"{tmp_path}{os.pathsep}{os.environ['PYTHONPATH']}",
+    }
+    command = [
+        sys.executable,
+        TOOLS / "gpu_report.py",
+        "--shrunk",
+        "--out",
+        tmp_path / "report.md",
+        *options,
+    ]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    text = (tmp_path / "report.md").read_text()
+    return (
+        done.returncode,
+        re.findall(r"^\| .* \| (passed|FAILED|OUT OF TIME).* \| \d+ \|$", text, re.M),
+        text,
+    )
+
+
+@pytest.mark.timeout(900)
+def test_every_part_of_the_report_passes_without_the_packages_that_an_offline_machine_lacks(
+    tmp_path,
+):
+    blocked = ("ray", "datasets", "math_verify", "pyarrow", "matplotlib")
+    status, verdicts, text = report(tmp_path, "--minutes", "30", blocked=blocked)
+    assert (status, verdicts) == (0, ["passed"] * 6), text
+    for part in (
+        "it is not a GPU",
+        "peak_flops_share",
+        "| Whole | training |",
+        "| 64, 8, 16 |",
+        " passed, ",
+    ):
+        assert part in text
+
+
+def test_a_part_that_fails_leaves_the_others_to_run(tmp_path):
+    status, verdicts, text = report(tmp_path, "--only", "quickstart", "wide", blocked=["pydantic"])
+    assert (status, verdicts) == (1, ["passed", "FAILED", "FAILED"])
+    assert text.count("    ImportError: pydantic is not on this machine") == 2
+
+
+def test_a_part_that_outlasts_its_time_is_ended(tmp_path):
+    status, verdicts, _ = report(tmp_path, "--only", "quickstart", "--minutes", "0.05")
+    assert (status, verdicts) == (1, ["OUT OF TIME"] * 2)

@@ -1,0 +1,63 @@
+"""Functions that run inside a worker, and count the bytes that really lie behind its tensors."""
+
+import torch
+
+
+def _storages(tensors):
+    return {
+        t.untyped_storage().data_ptr(): t.untyped_storage().nbytes()
+        for t in tensors
+        if t is not None
+    }
+
+
+def _resting(worker):
+    parameters = list(worker.network.gpt.parameters())
+    return _storages(parameters), _storages(
+        getattr(parameter, "main_grad", None) for parameter in parameters
+    )
+
+
+def resting_bytes(worker):
+    """In float32 the optimizer's master weights are the weights themselves."""
+    (weights, gradients), inner = _resting(worker), worker.optimization._inner_optimizers()
+    masters = [
+        parameter for each in inner for group in each.param_groups for parameter in group["params"]
+    ]
+    moments = [value for each in inner for state in each.state.values() for value in state.values()]
+    state = _storages([*masters, *moments, *(master.grad for master in masters if master.is_leaf)])
+    optimizer = sum(size for at, size in state.items() if at not in weights and at not in gradients)
+    return {
+        "weights": sum(weights.values()),
+        "gradients": sum(gradients.values()),
+        "optimizer": optimizer,
+    }
+
+
+def saved_bytes(worker, microbatch, totals):
+    """What autograd holds when a microbatch's forward pass has ended, with the loss, on a stage that has all layers."""
+    import weakref
+
+    from nemo_rl_moe.algorithms.loss import policy_loss
+    from nemo_rl_moe.policy.logprobs import token_logprobs
+    from nemo_rl_moe.policy.packed_batch import PackedBatch
+
+    class Held:
+        def __init__(self, tensor):
+            self.tensor = tensor.detach()
+            alive.add(self)
+
+    network, alive = worker.network, weakref.WeakSet()
+    batch = PackedBatch(microbatch, network)
+    with torch.autograd.graph.saved_tensors_hooks(Held, lambda held: held.tensor):
+        hidden = network.forward(
+            batch.tokens, batch.positions, batch.attend, batch.routing(totals=totals)
+        )
+        logp = token_logprobs(network, hidden, batch, worker.trainer.sampling)
+        loss = policy_loss(*logp, batch.loss_tokens, network.spec.settings["loss_fn"], totals)
+    weights, saved = _resting(worker)[0], _storages(held.tensor for held in alive)
+    shapes = {held.tensor.untyped_storage().data_ptr(): tuple(held.tensor.shape) for held in alive}
+    assert loss[0].requires_grad
+    return sorted(
+        ((size, shapes[at]) for at, size in saved.items() if at not in weights), reverse=True
+    )

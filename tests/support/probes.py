@@ -1,0 +1,334 @@
+"""Functions that run inside a worker, to look at it or to plant a fault. A planted fault ends with its Worker."""
+
+import contextlib
+import dataclasses
+import gc
+import os
+import resource
+import signal
+import time
+from unittest import mock
+
+import psutil
+import torch
+
+
+def logprobs(worker, microbatch):
+    from nemo_rl_moe.policy.packed_batch import PackedBatch
+
+    batch = PackedBatch(microbatch, worker.network)
+    worker.trainer._run([batch], worker.trainer._store("old", 0))
+    return None if batch.loss_tokens.old is None else batch.loss_tokens.old.cpu().numpy()
+
+
+def built_values(worker):
+    from nemo_rl_moe.mcore.readback import built_values
+
+    return list(built_values(worker.optimization))
+
+
+def verify_after_changing(worker, field, value):
+    from nemo_rl_moe.mcore.readback import verify
+
+    setattr(worker.network.gpt.config, field, value)
+    try:
+        verify(worker.optimization)
+    except RuntimeError as error:
+        return str(error)
+
+
+def structure(worker):
+    from megatron.core.models.gpt import GPTModel
+
+    gpt, optimizer = worker.network.gpt, worker.optimization.optimizer.chained_optimizers[0]
+    group = next(group for group in optimizer.param_groups if group["wd_mult"])
+    return {
+        "is_gpt": isinstance(gpt, GPTModel),
+        "ddp": type(worker.optimization.ddp).__name__,
+        "optimizer": type(optimizer).__name__,
+        "inner": type(optimizer.optimizer).__name__,
+        "group": {name: value for name, value in group.items() if name != "params"},
+        "layers": worker.network.layers,
+        "env": os.environ.get("NRM_PROBE"),
+        "reference_elements": worker.trainer.reference
+        and sum(t.numel() for t in worker.trainer.reference.kept),
+    }
+
+
+def weights(worker):
+    return {
+        shard_slice.name: param.tensor.detach()[shard_slice.local].float().cpu().numpy()
+        for param in worker.network.sharded_params
+        for shard_slice in param.slices
+    }
+
+
+def fix_logits(worker, logits):
+    """The output layer gives `logits` at every position, and still passes a gradient."""
+    network = worker.network
+    fixed = torch.tensor(logits, device=worker.device)
+    network.gpt.output_layer.register_forward_hook(
+        lambda _m, _i, out: (out[0] - out[0].detach() + fixed, None)
+    )
+
+
+def prefer_experts(worker, experts):
+    for router in worker.network.routers:
+        bonus = torch.zeros(router.num_experts, device=worker.device)
+        bonus[experts] = 50.0
+        router.gating = lambda hidden, gating=router.gating, bonus=bonus: gating(hidden) + bonus
+
+
+def tie_routers(worker, scale):
+    for router in worker.network.routers:
+        router.weight.data.mul_(scale)
+
+
+def noise_in_rollout(worker, deviation):
+    """Noise that depends on the token alone, so that it is the same in every layout."""
+    for router in worker.network.routers:
+
+        def gating(hidden, plain=router.gating, router=router):
+            logits = plain(hidden)
+            if router.slot.current.chosen is None:
+                return logits
+            return logits + deviation * hidden[..., : router.num_experts].detach().to(logits.dtype)
+
+        router.gating = gating
+
+
+def watch_routing(worker):
+    """Collect the experts that each forward pass really dispatches to."""
+    worker.routed = []
+    for router in worker.network.routers:
+        router.register_forward_hook(
+            lambda r, _i, out: worker.routed.append((r.layer_number - 1, out[1].cpu().numpy()))
+        )
+
+
+def routed(worker):
+    return worker.routed
+
+
+def watch_saved_tensors(worker):
+    """Record what autograd keeps during training's forward passes."""
+    worker.saved = []
+
+    def keep(tensor):
+        is_weight = isinstance(tensor, torch.nn.Parameter) or isinstance(
+            tensor._base, torch.nn.Parameter
+        )
+        if (
+            not is_weight and torch._C._current_graph_task_id() == -1
+        ):  # not a recomputation in the backward pass
+            worker.saved.append(tuple(tensor.shape))
+        return tensor
+
+    def watched(*arguments, run=worker.trainer._run, **more):
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            run(*arguments, **more)
+
+    worker.trainer._run = watched
+
+
+def saved_shapes(worker):
+    return worker.saved
+
+
+def norm_of_planted_expert_gradients(worker, norms):
+    from nemo_rl_moe.mcore.shards import projections
+
+    worker.optimization.zero_grad()
+    weight = next(p.module.weight for p in projections(worker.network.gpt) if p.expert)
+    weight.main_grad.view(-1)[0] = norms[torch.distributed.get_rank()]
+    return worker.optimization.step()[0], float(weight.main_grad.view(-1)[0])
+
+
+def scale_expert_gradients(worker, factor):
+    for param in worker.network.sharded_params:
+        if param.expert:
+            param.tensor.register_hook(lambda gradient: gradient.mul_(factor))
+
+
+def poison_gradient(worker, rank):
+    if torch.distributed.get_rank() == rank:
+        worker.network.gpt.decoder.final_layernorm.weight.register_hook(
+            lambda gradient: gradient * torch.nan
+        )
+
+
+def fail(worker, rank, how):
+    """`rank` fails while the others wait for it in a collective."""
+    if torch.distributed.get_rank() == rank:
+        if how == "raise":
+            raise ValueError("the planted fault")
+        os.kill(os.getpid(), getattr(signal, how))
+    torch.distributed.barrier()
+
+
+def whole_weights(worker):
+    """On one rank, where the pieces of a name add up to the whole tensor."""
+    from nemo_rl_moe.rehearse.compare import assemble
+    from nemo_rl_moe.types import Shard
+
+    return assemble(
+        [
+            Shard(
+                shard_slice.name,
+                shard_slice.source,
+                param.tensor.detach()[shard_slice.local].float().cpu().numpy(),
+            )
+            for param in worker.network.sharded_params
+            for shard_slice in param.slices
+        ]
+    )
+
+
+def megatrons_objection(worker, spec):
+    """What Megatron raises on each stage's first rank, with none of our rules in the way."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    from nemo_rl_moe.mcore import groups
+    from nemo_rl_moe.mcore.build import build_gpt
+    from nemo_rl_moe.mcore.config import transformer_config
+
+    layout, fields = spec.layout, spec.fields
+    # Megatron's own experts, so that the verdict on their width is Megatron's too.
+    spec = dataclasses.replace(spec, model_overrides={"moe_grouped_gemm": False})
+
+    try:
+        for stage in range(layout.pp):
+            groups.leave()
+            rank = stage * (layout.ranks // layout.pp)
+            torch.distributed.init_process_group(
+                "fake", store=FakeStore(), rank=rank, world_size=layout.ranks
+            )
+            groups.arrange(layout, seed=0)
+            gpt = build_gpt(transformer_config(spec, worker.device), spec.model, 8)
+            assert gpt.decoder.layers, "a stage has no layers"
+            for layer in gpt.decoder.layers:
+                if layer.is_moe_layer:
+                    layer.mlp.route = _stop  # its checks come before any exchange of tokens
+                    with contextlib.suppress(_Stop):
+                        layer.mlp(torch.zeros(2, 1, fields.hidden_size))
+    except (AssertionError, ValueError, RuntimeError) as error:
+        return f"{type(error).__name__}: {error}"
+
+
+class _Stop(Exception):
+    pass
+
+
+def _stop(*_, **__):
+    raise _Stop
+
+
+def pid(_worker):
+    return os.getpid()
+
+
+def limit_file_size(_worker, size):
+    """Writes past `size` then fail as on a full disk."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+
+def stay_busy(_worker, rank):
+    if torch.distributed.get_rank() == rank:
+        time.sleep(1e6)
+
+
+def gpu_ids(_worker):
+    return os.environ["CUDA_VISIBLE_DEVICES"]
+
+
+def leftovers(_worker):
+    """Of earlier Workers in this process."""
+    from nemo_rl_moe.mcore.build import HeadlessGPT
+
+    return sum(
+        type(each) is HeadlessGPT for each in gc.get_objects()
+    ) - 1, psutil.Process().num_threads()
+
+
+def hold_generation_until(worker, path):
+    """Before the sixth decoding pass, by when some completions have ended and others have not."""
+    passes = []
+
+    def hold(*_):
+        passes.append(deadline := time.monotonic() + 60)
+        while len(passes) == 7 and not path.exists():
+            assert time.monotonic() < deadline, "no reward was called during generation"
+            time.sleep(0.02)
+
+    worker.network.gpt.register_forward_pre_hook(hold)
+
+
+def untuned_generation(worker, requests, sampling):
+    """By torch's own operations throughout."""
+    from unittest import mock
+
+    with mock.patch("nemo_rl_moe.cpu.kernels.serves", return_value=False):
+        return worker.generate(requests, sampling)
+
+
+def watch_preemptions(worker):
+    from unittest import mock
+
+    from nemo_rl_moe.inference.scheduler import Scheduler
+
+    worker.patch = mock.patch.object(
+        Scheduler, "_preempt", autospec=True, side_effect=Scheduler._preempt
+    )
+    worker.preempt = worker.patch.start()
+
+
+def preemptions(worker):
+    worker.patch.stop()
+    return worker.preempt.call_count
+
+
+def config_around_apply_moe_config(worker):
+    """Whether its target is Megatron's class, the MoE fields right after it, and those of the finished config."""
+    from megatron.core.transformer import TransformerConfig
+
+    from nemo_rl_moe.config import apply
+    from nemo_rl_moe.mcore.config import transformer_config
+
+    real, seen = apply._apply_moe_config, []
+
+    def moe_fields(config):
+        return {name: value for name, value in vars(config).items() if name.startswith("moe_")}
+
+    def watched(model_cfg, config):
+        real(model_cfg, config)
+        seen.extend([isinstance(model_cfg, TransformerConfig), moe_fields(model_cfg)])
+
+    with mock.patch.object(apply, "_apply_moe_config", watched):
+        built = transformer_config(worker.network.spec, worker.device)
+    return *seen, moe_fields(built)
+
+
+def field_under_another_default(worker, name, default):
+    """As if a new Megatron had changed that default."""
+    from nemo_rl_moe.mcore import config
+
+    changed = dataclasses.make_dataclass(
+        "Changed", [(name, object, default)], bases=(config.PolicyTransformerConfig,)
+    )
+    with mock.patch.object(config, "PolicyTransformerConfig", changed):
+        return getattr(config.transformer_config(worker.network.spec, worker.device), name)
+
+
+def break_the_update(worker, fault):
+    optimization = worker.optimization
+    if fault == "rate":
+        optimization.schedule.max_lr *= 1.01
+        for group in optimization.optimizer.param_groups:
+            group["lr"] *= 1.01
+    elif fault == "norm":
+        whole = optimization.optimizer.get_grad_norm
+        optimization.optimizer.get_grad_norm = lambda: whole() * 0.99
+    else:  # the other ranks' parts of the new weights never arrive
+        optimization.ddp.start_param_sync = lambda *_, **__: None
+        for part in optimization.ddp.bucket_groups:
+            part.start_param_sync = lambda *_, **__: None

@@ -1,0 +1,120 @@
+"""Short ways to build and run small policies."""
+
+import json
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from nemo_rl_moe.checks.check import check
+from nemo_rl_moe.config.loading import read_recipe
+from nemo_rl_moe.rehearse.compare import assemble, trace
+from nemo_rl_moe.rollout.engine import MegatronRollout
+from nemo_rl_moe.spec.layout import Layout
+from nemo_rl_moe.spec.plan import Plan
+from nemo_rl_moe.trainer.packing import share_step
+from nemo_rl_moe.trainer.policy import PolicyClient
+from nemo_rl_moe.trainer.prepare import prepare
+from nemo_rl_moe.types import Episode, Sampling, TrainGroup
+from tests.support import probes
+
+CFG = "policy.megatron_cfg"
+ONE = Layout(1)
+
+# Three steps with odd lengths, several microbatches, a trained router and the KL term.
+SMALL = [
+    "grpo.max_num_steps=3",
+    "grpo.num_prompts_per_step=3",
+    "grpo.num_generations_per_prompt=5",
+    "grpo.val_period=0",
+    "grpo.val_at_end=false",
+    "loss_fn.reference_policy_kl_penalty=0.05",
+    "policy.hf_config_overrides.initializer_range=0.1",
+    "policy.max_total_sequence_length=24",
+    "policy.sequence_packing.train_mb_tokens=25",
+    "policy.generation.max_new_tokens=7",
+    f"{CFG}.freeze_moe_router=false",
+]
+
+
+def cfg(**values):
+    """Overrides under megatron_cfg; `__` stands for a dot."""
+    return [
+        f"{CFG}.{name.replace('__', '.')}={json.dumps(value)}" for name, value in values.items()
+    ]
+
+
+def laid_out(layout):
+    return [*layout.overrides(), *cfg(sequence_parallel=layout.tp > 1)]
+
+
+def findings(name, *overrides, level=None):
+    found = check(Plan.of(read_recipe(name, overrides)))
+    return [finding for finding in found if (finding.level == level if level else finding.blocks)]
+
+
+def branches(prompt, completions, advantages=None, truncated=False):
+    made = [
+        Episode(np.array(c, np.int32), np.zeros(len(c), np.float32), truncated) for c in completions
+    ]
+    return TrainGroup(np.array(prompt, np.int32), made, advantages or [1.0] * len(made))
+
+
+@dataclass
+class Policy:
+    ranks: object
+    spec: object
+
+    def each(self, function, *arguments):
+        return self.ranks.call(function, [arguments] * self.spec.layout.ranks)
+
+    def generate(self, prompts, count=1, sampling=None, stream=0):
+        prompts = [np.array(prompt, np.int32) for prompt in prompts]
+        streams = [(stream, index) for index in range(len(prompts))]
+        return MegatronRollout(self.ranks, self.spec.layout).generate(
+            prompts, streams, count, sampling or Sampling()
+        )
+
+    def rollout(self, prompts, count, sampling=None):
+        """Generated groups with fixed advantages of both signs."""
+        advantages = np.linspace(-1, 1.5, count).tolist()
+        groups = self.generate(prompts, count, sampling)
+        return [
+            TrainGroup(np.array(p, np.int32), group, advantages)
+            for p, group in zip(prompts, groups, strict=True)
+        ]
+
+    def train(self, groups):
+        """The metrics, and the first optimizer step's whole gradients by name."""
+        trained = PolicyClient(self.ranks, self.spec).train(groups, keep_gradients=True)
+        return trained.metrics, assemble(trained.gradients[0])
+
+    def logprobs(self, group):
+        """The trainer's log-probability of each completion token, in order. The group must fit one microbatch."""
+        assert self.spec.layout.dp == 1
+        (microbatch,) = share_step([group], self.spec)[0].trained
+        return self.each(probes.logprobs, microbatch)[-1]
+
+
+class Rig:
+    def __init__(self, cluster, device, ranks):
+        self.cluster, self.device, self.ranks, self.references = cluster, device, ranks, {}
+
+    def recipe(self, *overrides, layout=ONE):
+        if layout.ranks > self.ranks:
+            pytest.skip(f"needs {layout.ranks} ranks, and there are {self.ranks}")
+        return read_recipe(
+            "quickstart", [*SMALL, f"cluster.device={self.device}", *laid_out(layout), *overrides]
+        )
+
+    def trace(self, *overrides, layout=ONE):
+        return trace(self.recipe(*overrides, layout=layout), self.cluster)
+
+    def reference(self, *overrides):
+        if overrides not in self.references:
+            self.references[overrides] = self.trace(*overrides)
+        return self.references[overrides]
+
+    def policy(self, *overrides, layout=ONE):
+        spec = prepare(self.recipe(*overrides, layout=layout)).spec
+        return Policy(self.cluster.start(spec), spec)

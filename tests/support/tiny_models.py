@@ -1,0 +1,126 @@
+"""Tiny models saved by Transformers, with weights large enough that attention and routing matter."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from nemo_rl_moe.data.tokenizer import digit_tokenizer
+
+_COMMON = {
+    "vocab_size": 37,
+    "hidden_size": 48,
+    "intermediate_size": 40,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "bos_token_id": None,
+    "eos_token_id": 11,
+    "pad_token_id": None,
+}
+_QWEN3_MOE = {
+    "model_type": "qwen3_moe",
+    "head_dim": 16,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 20,
+}
+_DEEPSEEK = {
+    "model_type": "deepseek_v3",
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 24,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 10,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 16,
+    "n_shared_experts": 2,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 24,
+}
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 100.0,
+    "factor": 16.0,
+    "original_max_position_embeddings": 64,
+}
+
+CONFIGS = {
+    "qwen3_moe": _QWEN3_MOE | {"norm_topk_prob": True},
+    "qwen3_moe_dense_layer_raw_probs": _QWEN3_MOE
+    | {"norm_topk_prob": False, "mlp_only_layers": [1]},
+    "granitemoe": {
+        "model_type": "granitemoe",
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.2,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 2.0,
+        "tie_word_embeddings": True,
+    },
+    "deepseek_v3": _DEEPSEEK | {"rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 1.0}},
+    "moonlight": _DEEPSEEK
+    | {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-2},
+    "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True, "rope_parameters": _YARN},
+    "qwen3": {
+        "model_type": "qwen3",
+        "head_dim": 16,
+        "rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 50.0},
+    },
+    "llama": {
+        "model_type": "llama",
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 100.0,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        },
+    },
+}
+
+
+class TinyModels:
+    def __init__(self, root):
+        self.root, self.built = root, {}
+
+    def model(self, name):
+        if name not in self.built:
+            torch.manual_seed(0)
+            model = AutoModelForCausalLM.from_config(
+                AutoConfig.for_model(**_COMMON | CONFIGS[name])
+            ).eval()
+            for key, tensor in model.state_dict().items():
+                tensor.copy_(torch.randn_like(tensor) * 0.15 + ("norm" in key))
+            model.save_pretrained(self.root / name)
+            digit_tokenizer().save_pretrained(self.root / name)
+            self.built[name] = model
+        return self.built[name]
+
+    def folder(self, name):
+        self.model(name)
+        return self.root / name
+
+    def override(self, name):
+        return f"policy.model_name={self.folder(name)}"
+
+
+def hf_logprobs(model, prompt, completion, temperature=1.0):
+    tokens = torch.tensor([[*prompt, *completion]])
+    logits = model(tokens).logits[0, len(prompt) - 1 : -1].float() / temperature
+    return logits.log_softmax(-1).gather(1, tokens[0, len(prompt) :, None].long())[:, 0]
+
+
+def hf_greedy(model, prompt, count, stop):
+    tokens = list(prompt)
+    with torch.no_grad():
+        while len(tokens) < len(prompt) + count and (
+            len(tokens) == len(prompt) or tokens[-1] not in stop
+        ):
+            tokens.append(int(model(torch.tensor([tokens])).logits[0, -1].argmax()))
+    return tokens[len(prompt) :]

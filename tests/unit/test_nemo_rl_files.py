@@ -1,0 +1,173 @@
+"""NeMo RL's own recipe files, and how ours compare with their namesakes."""
+
+import functools
+import re
+
+import pytest
+from omegaconf import OmegaConf
+
+from nemo_rl_moe.checks.check import check
+from nemo_rl_moe.checks.explain import differences
+from nemo_rl_moe.config.catalog import shipped_recipes
+from nemo_rl_moe.config.keys import key_at
+from nemo_rl_moe.config.loading import read_recipe
+from nemo_rl_moe.models import source
+from nemo_rl_moe.spec.plan import Plan
+from tests.support.rig import findings
+from tests.unit.test_recipes import CHILDREN, ROOTS
+
+
+@pytest.fixture
+def configs(outside_data):
+    return outside_data / "nemo-rl/examples/configs"
+
+
+def namesake(configs, name):
+    file = configs / "recipes/llm/performance" / f"{name}{'.v2' * name.startswith('dapo')}.yaml"
+    model = ["policy.model_name=deepseek-ai/DeepSeek-V3"] * ("deepseek" in name)
+    return str(file), ["policy.generation.backend=megatron", *model]
+
+
+@functools.cache
+def by_omegaconf_alone(path):
+    own = OmegaConf.load(path)
+    parents = own.pop("defaults", [])
+    return OmegaConf.merge(
+        *(
+            by_omegaconf_alone(path.parent / p)
+            for p in ([parents] if isinstance(parents, str) else parents)
+        ),
+        own,
+    )
+
+
+@pytest.mark.slow
+def test_every_file_resolves_as_in_omegaconf_and_can_be_checked(configs, monkeypatch):
+    def offline(*_):
+        raise source.HubUnavailable("offline")
+
+    monkeypatch.setattr(source, "hub_file", offline)
+    paths = sorted(configs.rglob("*.yaml"))
+    assert len(paths) == 91
+    for path in paths:
+        recipe = read_recipe(path)
+        assert not any(finding.blocks for finding in recipe.findings), path
+        assert recipe.values == OmegaConf.to_container(by_omegaconf_alone(path), resolve=True), path
+        assert all(
+            finding.source for finding in check(Plan.of(recipe)) if finding.level == "unsupported"
+        ), path
+
+
+@pytest.mark.parametrize("name", ROOTS)
+def test_the_six_roots_pass_once_generation_is_ours(configs, name):
+    file, overrides = namesake(configs, name)
+    assert findings(file, *overrides) == []
+    assert [finding.key for finding in findings(file, *overrides[1:])] == [
+        "policy.generation.backend"
+    ]
+
+
+@pytest.mark.parametrize("name", [*ROOTS, *CHILDREN])
+def test_our_recipes_have_their_namesakes_settings(configs, name):
+    assert name in shipped_recipes()
+    changed = differences(
+        Plan.of(read_recipe(*namesake(configs, name))), Plan.of(read_recipe(name))
+    )
+    # Spelled out there and equal to the default here, or naming their files, trackers and dispatcher.
+    harmless = (
+        "logger.",
+        "checkpointing.checkpoint_dir",
+        "data.default.",
+        "data.train.seed",
+        "data.max_input_seq_length",
+        "grpo.adv_estimator.",
+        "grpo.val_batch_size",
+        "grpo.reward_shaping.max_response_length",
+        "policy.tokenizer.name",
+        "policy.generation.val_",
+        "policy.generation.max_new_tokens",
+        "policy.sequence_packing.train_mb_tokens",
+        "policy.megatron_cfg.optimizer.optimizer_offload_fraction",
+        "policy.megatron_cfg.pipeline_dtype",
+        "policy.megatron_cfg.recompute_granularity",
+        "policy.megatron_cfg.scheduler.lr_decay_iters",
+    )
+    changed = {
+        key: pair for key, pair in changed.items() if not key.startswith(harmless) and any(pair)
+    }
+    changed = {
+        key: pair
+        for key, pair in changed.items()
+        if not key.endswith("_weight_decay") and pair[0] != "flex"
+    }
+    assert set(changed) == (
+        {
+            "data.train.dataset_name",
+            "data.train.split_validation_size",
+            "data.validation.dataset_name",
+        }
+        if name.startswith("dapo")
+        else set()
+    )
+
+
+def test_a_key_where_nothing_reads_it_names_both_lines(configs):
+    file, overrides = namesake(configs, "dapo-deepseek-v3-64n8g")
+    (finding,) = [
+        f for f in findings(file, *overrides, level="warning") if f.key == "data.dataset_name"
+    ]
+    assert finding.source.endswith("dapo-deepseek-v3-64n8g.v2.yaml:83")
+    assert "OpenMathInstruct-2" in finding.message
+    assert "grpo_math_1B.yaml:456" in finding.message
+
+
+@pytest.mark.parametrize("name", ["sft", "dpo"])
+def test_other_algorithms_are_unsupported(configs, name):
+    refused = findings(
+        str(configs / f"{name}.yaml"), "policy.model_name=random:llama", level="unsupported"
+    )
+    assert name in [finding.key for finding in refused]
+
+
+# Where each of NeMo RL's config types stands in a recipe. The rest lie inside sections that take any key.
+PLACES = {
+    "policy": ["PolicyConfig"],
+    "policy.sequence_packing": ["SequencePackingConfig"],
+    "policy.tokenizer": ["TokenizerConfig"],
+    "policy.router_replay": ["RouterReplayConfig"],
+    "policy.megatron_cfg": ["MegatronConfig"],
+    "policy.megatron_cfg.peft": ["MegatronPeftConfig"],
+    "policy.megatron_cfg.optimizer": ["MegatronOptimizerConfig"],
+    "policy.megatron_cfg.scheduler": ["MegatronSchedulerConfig"],
+    "policy.megatron_cfg.distributed_data_parallel_config": ["MegatronDDPConfig"],
+    "policy.generation": ["GenerationConfig", "VllmConfig", "MCoreGenerationConfig"],
+    "policy.generation.colocated": ["ColocationConfig"],
+    "policy.generation.mcore_generation_config": ["MCoreGenerationSpecificArgs", "MegatronConfig"],
+    "data": [
+        "DataConfig",
+        *(f"{name}EvalDataConfig" for name in ("AIME", "LocalMath", "MMAU", "DailyOmni", "MMLU")),
+    ],
+    "data.train": ["ResponseDatasetConfig", "PreferenceDatasetConfig"],
+    "cluster": ["ClusterConfig"],
+    "env.math": ["MathEnvConfig"],
+    "grpo": ["GRPOConfig"],
+    "grpo.reward_scaling": ["RewardScalingConfig"],
+    "grpo.reward_shaping": ["RewardShapingConfig"],
+    "grpo.adv_estimator": ["AdvEstimatorConfig"],
+    "loss_fn": ["ClippedPGLossConfig"],
+    "checkpointing": ["CheckpointingConfig"],
+    "logger": ["LoggerConfig", "GRPOLoggerConfig"],
+    "": ["MasterConfig"],
+}
+
+
+def test_every_key_of_its_config_types_is_classified(outside_data):
+    listed = re.findall(r"(?m)^(\w+): (.*)", (outside_data / "nemo-rl-config-keys.txt").read_text())
+    assert {kind for kinds in PLACES.values() for kind in kinds} <= {kind for kind, _ in listed}
+    paths = [
+        f"{place}.{name}".lstrip(".")
+        for place, kinds in PLACES.items()
+        for kind, names in listed
+        for name in names.split() * (kind in kinds)
+    ]
+    assert [path for path in paths if key_at(path) is None] == []

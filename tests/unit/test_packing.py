@@ -1,0 +1,89 @@
+"""Sharing and packing keep every sequence once, within the budget, and in step across ranks."""
+
+import functools
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nemo_rl_moe.config.loading import read_recipe
+from nemo_rl_moe.spec.layout import Layout
+from nemo_rl_moe.trainer.packing import share_step
+from nemo_rl_moe.trainer.prepare import prepare
+from tests.support.rig import SMALL, branches, cfg
+
+
+@functools.cache
+def spec_with(*overrides):
+    return prepare(read_recipe("quickstart", [*SMALL, *Layout(1).overrides(), *overrides])).spec
+
+
+@given(
+    st.lists(st.lists(st.integers(1, 12), min_size=2, max_size=9), min_size=1, max_size=6),
+    st.sampled_from([Layout(1), Layout(3), Layout(8, cp=2, ep=4)]),
+    st.sampled_from(
+        [
+            (),
+            ("policy.sequence_packing.enabled=false",),
+            tuple(cfg(moe_token_dispatcher_type="allgather")),
+        ]
+    ),
+)
+def test_every_sequence_is_packed_once(shapes, layout, overrides):
+    spec = replace(spec_with(*overrides), layout=layout)
+    groups = [
+        branches([1] * prompt, [[2] * length for length in lengths]) for prompt, *lengths in shapes
+    ]
+    shares = share_step(groups, spec)
+    microbatches = [microbatch for share in shares for microbatch in share.trained]
+    packed = [
+        id(c) for microbatch in microbatches for unit in microbatch.groups for c in unit.completions
+    ]
+    assert sorted(packed) == sorted(
+        id(completion) for group in groups for completion in group.completions
+    )
+    assert len(shares) == layout.dp
+    assert len({len(share.trained) for share in shares}) == 1
+    assert shares[0].totals.loss_tokens == sum(sum(lengths) for _, *lengths in shapes)
+    for microbatch in microbatches:
+        tokens = sum(unit.length for unit in microbatch.groups)
+        assert tokens <= microbatch.length
+        assert layout.cp == 1 or microbatch.length % 4 == 0
+        if spec.settings["policy"]["sequence_packing"]["enabled"]:
+            assert tokens <= 25
+        else:
+            assert sum(len(unit.completions) for unit in microbatch.groups) <= 4
+    if spec.needs_equal_lengths:
+        assert (
+            len({tuple(microbatch.length for microbatch in share.trained) for share in shares}) == 1
+        )
+
+
+def test_a_group_stays_together_and_its_prompt_counts_once():
+    groups = [branches([1] * 6, [[2, 2]] * 4), branches([3] * 6, [[2, 2]] * 4)]
+    shares = share_step(groups, replace(spec_with(), layout=Layout(2)))
+    assert [[microbatch.length for microbatch in share.trained] for share in shares] == [
+        [6 + 4],
+        [6 + 4],
+    ]
+
+
+def test_groups_without_advantage_get_no_backward_unless_the_kl_needs_them():
+    groups = [branches([1], [[2], [3]], [0.0, 0.0]), branches([4], [[2], [3]], [1.0, -1.0])]
+    (share,) = share_step(groups, spec_with("loss_fn.reference_policy_kl_penalty=0"))
+    assert [
+        [unit.prompt[0] for unit in part[0].groups] for part in (share.trained, share.observed)
+    ] == [[4], [1]]
+    assert share.totals.loss_tokens == 4
+    assert not share_step(groups, spec_with())[0].observed
+
+
+@pytest.mark.parametrize(("prompt", "spared"), [([1], [[0.0]]), ([1] * 9, [])])
+def test_one_sequence_without_advantage_is_spared_where_that_is_worth_a_second_prompt(
+    prompt, spared
+):
+    group = branches(prompt, [[2] * 4] * 3, [1.0, 0.0, -1.0])
+    (share,) = share_step([group], spec_with("loss_fn.reference_policy_kl_penalty=0"))
+    assert [unit.advantages for part in share.observed for unit in part.groups] == spared
+    assert share.totals.loss_tokens == 12

@@ -1,0 +1,161 @@
+"""The paged KV cache and its scheduler, without a model."""
+
+from itertools import accumulate
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nemo_rl_moe.config.loading import read_recipe
+from nemo_rl_moe.inference.kv_cache import KVCache
+from nemo_rl_moe.inference.scheduler import Scheduler
+from nemo_rl_moe.inference.sequence import Chunk, Prefix, Sequence
+from nemo_rl_moe.planner.case import Case
+from nemo_rl_moe.spec.capacity import Capacity, Demand, cache_bytes_per_token
+from nemo_rl_moe.spec.plan import Plan
+
+# Each group is a prompt's length, then its sequences' lengths.
+GROUPS = st.lists(st.lists(st.integers(1, 40), min_size=2, max_size=5), min_size=1, max_size=4)
+
+
+def check_decoding_against_dense(groups, block_size, device, dtype):
+    """Scores reach 60 or so, where bfloat16 has steps of 0.25, so rounding them would show."""
+    torch.manual_seed(0)
+    capacity = Capacity(
+        block_size, sum(-(-length // block_size) for group in groups for length in group)
+    )
+    free, cache = torch.randperm(capacity.blocks).tolist(), KVCache(capacity, device)
+    cache.hold(capacity.blocks)
+
+    def drawn(owner):
+        owner.blocks += [free.pop() for _ in range(capacity.blocks_for(len(owner.tokens)))]
+        query, key, value = (
+            torch.randn(len(owner.tokens), *shape) for shape in ((4, 16), (2, 16), (2, 8))
+        )
+        return [x.to(dtype) for x in (query + 3, key + 3, value)]
+
+    sequences, newest, expected = [], [], []
+    for length, *lengths in groups:
+        prefix = Prefix(0, np.zeros(length))
+        prompt = drawn(prefix)
+        cache.prefill([Chunk(prefix, range(length))])(0, *(x.to(device) for x in prompt), 0.4)
+        for count in lengths:
+            sequences.append(Sequence(prefix, 0, np.zeros(99), tokens=[0] * count))
+            own = drawn(sequences[-1])
+            if count > 1:
+                cache.prefill([Chunk(prefix, range(count - 1), sequences[-1])])(
+                    0, *(x[:-1].to(device) for x in own), 0.4
+                )
+            newest.append([x[-1] for x in own])
+            key, value = (
+                torch.cat(pair).double().repeat_interleave(2, 1)
+                for pair in zip(prompt[1:], own[1:], strict=True)
+            )
+            weights = (torch.einsum("hd,khd->hk", own[0][-1].double(), key) * 0.4).softmax(1)
+            expected.append(torch.einsum("hk,khd->hd", weights, value))
+    with_padding = (torch.stack([*each, each[0]]).to(device) for each in zip(*newest, strict=True))
+    found = cache.decode(sequences)(0, *with_padding, 0.4).cpu().double()
+    tolerance = 1.5e-2 if dtype == torch.bfloat16 else 5e-5
+    torch.testing.assert_close(found[:-1], torch.stack(expected), atol=tolerance, rtol=0)
+    assert not found[-1].any()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kernels"), [(torch.float32, True), (torch.float32, False), (torch.bfloat16, False)]
+)
+@given(GROUPS, st.sampled_from([1, 4, 16]))
+def test_decoding_equals_dense_attention(dtype, kernels, groups, block_size):
+    with pytest.MonkeyPatch.context() as patch:
+        if not kernels:
+            patch.setattr(kernels, "serves", lambda _: False)
+        check_decoding_against_dense(groups, block_size, torch.device("cpu"), dtype)
+
+
+class Rehearsal:
+    """Drives a scheduler as the engine does. Each sequence stops at its length, of at most `room`."""
+
+    def __init__(self, groups, room, budget, max_tokens):
+        self.capacity = Capacity.within(
+            budget, [Demand(1, prompt, len(own), room - 1) for prompt, *own in groups]
+        )
+        self.groups, self.lengths, uniforms = {}, {}, np.zeros(room)
+        for prompt, *lengths in groups:
+            prefix = Prefix(0, np.zeros(prompt))
+            self.groups[prefix] = [Sequence(prefix, 0, uniforms) for _ in lengths]
+            self.lengths |= zip(self.groups[prefix], lengths, strict=True)
+        self.scheduler, self.prefilled = Scheduler(self.lengths, self.capacity, max_tokens), 0
+
+    def passes(self):
+        while (chunks := self.scheduler.schedule()) or self.scheduler.running:
+            yield chunks
+            self.prefilled += sum(len(chunk.rows) for chunk in chunks)
+            new = [
+                each for chunk in chunks for each in self.groups[chunk.prefix] if not each.tokens
+            ]
+            for sequence in new if chunks else self.scheduler.running:
+                sequence.tokens.append(0)
+                sequence.stopped = len(sequence.tokens) == self.lengths[sequence]
+
+
+@given(GROUPS, st.integers(1, 300), st.sampled_from([1, 7, 30, 1000]))
+def test_whatever_the_budget_every_sequence_finishes_and_reads_only_its_own_tokens(
+    groups, budget, max_tokens
+):
+    run, slots = Rehearsal(groups, 40, budget, max_tokens), {}
+    size = run.capacity.block_size
+    assert run.capacity.blocks * size <= max(budget, max(group[0] for group in groups) + 39)
+
+    def visit(owner, written):
+        for at in range(written.stop):
+            slot = owner.blocks[at // size], at % size
+            if at in written:
+                slots[slot] = owner, at
+            assert slots[slot] == (owner, at)
+
+    for chunks in run.passes():
+        assert run.scheduler.blocks.most_held <= run.capacity.blocks
+        if sum(len(chunk.rows) for chunk in chunks) > max_tokens:
+            assert [chunk.sequence for chunk in chunks] == [None]  # a longer prompt goes alone
+        newest = [] if chunks else run.scheduler.running
+        assert len(newest) <= max_tokens
+        for chunk in chunks or [
+            Chunk(s.prefix, range(len(s.tokens) - 1, len(s.tokens)), s) for s in newest
+        ]:
+            if chunk.sequence:
+                visit(chunk.prefix, range(len(chunk.prefix.tokens), len(chunk.prefix.tokens)))
+            visit(chunk.sequence or chunk.prefix, chunk.rows)
+    assert all(len(sequence.tokens) == length for sequence, length in run.lengths.items())
+    assert run.scheduler.blocks.available == run.capacity.blocks
+
+
+def test_the_40k_recipe_runs_as_many_sequences_as_their_lengths_allow():
+    case = Case.of(Plan.of(read_recipe("grpo-qwen3-30ba3b-4n8g-40K")), 200)
+    budget = (10 << 30) // cache_bytes_per_token(case.fields, 48)
+    assert case.replica_sequences == 256
+    lengths = np.random.default_rng(0).lognormal(np.log(2000), 0.6, (8, 32)).astype(int)
+    run, decoded = Rehearsal([[200, *own] for own in lengths.tolist()], 40760, budget, 16384), []
+    for chunks in run.passes():
+        running, waiting = run.scheduler.running, run.scheduler.waiting
+        if not chunks:
+            decoded.append(len(running))
+        if waiting:  # then the cache is full, of real tokens
+            assert sum(len(sequence.tokens) for sequence in [*running, waiting[0]]) > 0.9 * budget
+    assert decoded[:1500] == [np.count_nonzero(lengths > step + 1) for step in range(1500)]
+    assert len(decoded) < 1.25 * lengths.max()
+    assert run.prefilled < 0.1 * lengths.sum()
+
+
+def test_the_cache_grows_with_the_blocks_in_use_and_keeps_their_values():
+    cache, prefix = (
+        KVCache(Capacity(4, 1000), torch.device("cpu")),
+        Prefix(0, np.zeros(3), blocks=[0]),
+    )
+    cache.hold(1)
+    cache.prefill([Chunk(prefix, range(3))])(0, *torch.randn(3, 3, 2, 8), 1.0)
+    first = cache.layers[0][0].clone()
+    for held in accumulate([1] + [37] * 27):
+        cache.hold(held)
+        assert held <= cache.layers[0][0].shape[1] <= min(2 * held, 1000)
+    assert torch.equal(cache.layers[0][0][:, :1], first)
