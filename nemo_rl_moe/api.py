@@ -1,4 +1,7 @@
-"""Train and evaluate from Python. Both raise `InputError` where the commands exit 2, and `RunError` for 1."""
+"""Train and evaluate from Python.
+
+Both raise `InputError` where the commands exit 2, and `RunError` for 1.
+"""
 
 import os
 from collections.abc import Sequence
@@ -18,7 +21,7 @@ __all__ = ["Evaluation", "InputError", "RunError", "evaluate", "train"]
 def train(
     recipe: str | os.PathLike[str], overrides: Sequence[str] = (), *, quiet: bool = False
 ) -> list[dict[str, Any]]:
-    """As `nemo-rl-moe train`. Returns the metrics of each step that it ran, as `metrics.jsonl` has them."""
+    """As `nemo-rl-moe train`. Returns the `metrics.jsonl` entry of each step that it ran."""
     return launch(read_recipe(recipe, overrides), quiet=quiet)
 
 
@@ -29,7 +32,10 @@ def evaluate(
     checkpoint: str | os.PathLike[str] | None = None,
     quiet: bool = False,
 ) -> Evaluation:
-    """As `nemo-rl-moe eval`. `checkpoint` is a `step_N` folder, or the folder that holds them for the latest."""
+    """As `nemo-rl-moe eval`.
+
+    `checkpoint` is a `step_N` folder, or the folder that holds them for the latest.
+    """
     folder = None if checkpoint is None else Path(checkpoint)
     with terminal(quiet):
         return evaluation.evaluate(read_recipe(recipe, overrides), folder)

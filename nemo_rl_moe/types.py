@@ -1,49 +1,19 @@
 """The values that flow between the driver and the ranks."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nemo_rl_moe.config.rewards import Reward
 from nemo_rl_moe.config.schema.policy import GenerationConfig
-from nemo_rl_moe.spec.policy_spec import PolicySpec
 
 Tokens = NDArray[np.int32]
 Routes = NDArray[np.integer]  # [token, layer, top-k]: the experts that the rollout chose
-Finished = tuple[
-    int, int, Tokens
-]  # a completion that is done: its request or prompt, its sample's number, its tokens
-Listener = Callable[[int, list[Finished]], None]  # gets a rank, and its news
-
-
-class Ranks(Protocol):
-    """The workers of one run."""
-
-    def call(
-        self,
-        method: str | Callable[..., Any],
-        arguments: Sequence[tuple[Any, ...]],
-        listen: Listener | None = None,
-    ) -> list[Any]:
-        """Run a Worker method, or a function of the Worker, on every rank with that rank's arguments.
-
-        While that takes long, `listen` hears some of each rank's `news`. The result must not depend on how much.
-        """
-
-
-class Launcher(Protocol):
-    """Where a run's ranks live: in Ray's actors, or in the driver."""
-
-    def start(self, spec: PolicySpec, heed_memory: Callable[[int], None] | None = None) -> Ranks:
-        """Build a policy, in place of any earlier one. First `heed_memory` is told the smallest rank's bytes."""
-
-    def call_bare(
-        self, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]
-    ) -> list[Any]:
-        """As `Ranks.call`, on one process for each tuple, with no policy built. Any earlier one may be gone."""
+Metrics = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -60,7 +30,8 @@ class Sampling:
 def sampling_of(cfg: GenerationConfig, validation: bool = False) -> Sampling:
     temperature, top_k, top_p = cfg["temperature"], cfg["top_k"], cfg["top_p"]
     if validation:
-        temperature, top_k = cfg.get("val_temperature", temperature), cfg.get("val_top_k", top_k)
+        temperature = cfg.get("val_temperature", temperature)
+        top_k = cfg.get("val_top_k", top_k)
         top_p = cfg.get("val_top_p", top_p)
     return Sampling(temperature, top_k if top_k and top_k > 0 else None, top_p)
 
@@ -78,47 +49,106 @@ class Prompt:
 
 
 @dataclass(frozen=True)
+class DataPosition:
+    """How far a run has come through its training prompts."""
+
+    epoch: int = 0
+    index: int = 0
+    too_long: int = 0  # prompts skipped so far
+    empty: int = 0  # likewise, rows of a hub data set that lack a prompt or an answer
+
+
+@dataclass(frozen=True)
 class Request:
-    """Completions of one prompt. Sample `s` draws from the random stream seeded by `(*stream, s)`."""
+    """Samples of one prompt. Sample `s` draws from the random stream seeded by `(*stream, s)`."""
 
     prompt: Tokens
     stream: tuple[int, ...]
     samples: range
 
 
+class Finished(NamedTuple):
+    """A completion that has ended while others go on."""
+
+    request: int  # on the driver, the prompt's number
+    sample: int
+    tokens: Tokens
+
+
 @dataclass(frozen=True)
 class Episode:
+    """The tokens that follow a prompt. Every array but `routes` has one entry for each."""
+
     tokens: Tokens  # with the stop token
-    logprobs: NDArray[np.float32]
+    loss_mask: NDArray[np.bool_]  # true where the policy sampled the token
+    logprobs: NDArray[np.float32]  # under the weights that sampled it
+    weight_versions: NDArray[np.int32]  # the training steps that those weights had taken
     truncated: bool
     routes: Routes | None = None  # of the prompt and all but the last token
+
+    @classmethod
+    def sampled(
+        cls,
+        tokens: Tokens,
+        logprobs: NDArray[np.float32],
+        truncated: bool,
+        routes: Routes | None = None,
+        weight_version: int = 0,
+    ) -> "Episode":
+        """An episode of one turn, all of it sampled by one version of the weights."""
+        loss_mask, weight_versions = _uniform_columns(len(tokens), weight_version)
+        return cls(tokens, loss_mask, logprobs, weight_versions, truncated, routes)
+
+    @property
+    def num_loss_tokens(self) -> int:
+        return int(np.count_nonzero(self.loss_mask))
+
+
+@functools.lru_cache(maxsize=256)
+def _uniform_columns(length: int, version: int) -> tuple[NDArray[np.bool_], NDArray[np.int32]]:
+    """A full mask and constant versions. Episodes share them, so pickle sends each pair once."""
+    loss_mask, weight_versions = np.ones(length, np.bool_), np.full(length, version, np.int32)
+    loss_mask.flags.writeable = weight_versions.flags.writeable = False
+    return loss_mask, weight_versions
 
 
 @dataclass(frozen=True)
 class Group:
-    """One draw of a prompt. Two draws of equal prompts are two groups."""
+    """The scored episodes of one draw of a prompt. Two draws of equal prompts are two groups."""
 
     prompt: Prompt
-    completions: Sequence[Episode]
+    episodes: Sequence[Episode]
     texts: Sequence[str]
     rewards: NDArray[np.float64]
-    parts: Sequence[
-        Mapping[str, float]
-    ] = ()  # each completion's rewards by name, before their weights
+    parts: Sequence[Mapping[str, float]] = ()  # each episode's rewards by name, unweighted
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """What one training step learns from."""
+
+    step: int
+    groups: tuple[Group, ...]
+    generated: tuple[Group, ...]  # with those that dynamic sampling dropped or did not need
+    dropped: int  # for equal rewards
+    position: DataPosition  # after its prompts: where a run resumes once this step is trained
+    reward_failures: Mapping[str, int]  # by kind
+    seconds: Mapping[str, float]  # by phase
+    started: float  # by `time.perf_counter`
 
 
 @dataclass(frozen=True)
 class TrainGroup:
-    """Completions that continue one prompt, which is computed once for all of them."""
+    """Episodes and their advantages, after one prompt that is computed once for all of them."""
 
     prompt: Tokens
-    completions: Sequence[Episode]
+    episodes: Sequence[Episode]
     advantages: Sequence[float]
 
     @property
     def length(self) -> int:
-        """Tokens that enter the model. A completion's last token is only ever a target."""
-        return len(self.prompt) + sum(len(completion.tokens) - 1 for completion in self.completions)
+        """Tokens that enter the model. An episode's last token is only ever a target."""
+        return len(self.prompt) + sum(len(episode.tokens) - 1 for episode in self.episodes)
 
 
 @dataclass(frozen=True)
@@ -133,7 +163,7 @@ class Totals:
 
     sequences: int
     loss_tokens: int
-    tokens: int  # that enter the model, counting a shared prompt for each of its completions
+    tokens: int  # that enter the model, counting a shared prompt for each of its episodes
 
 
 @dataclass(frozen=True)
@@ -141,15 +171,13 @@ class StepShare:
     """One data-parallel rank's part of an optimizer step. All ranks have as many microbatches."""
 
     trained: Sequence[Microbatch]
-    observed: Sequence[
-        Microbatch
-    ]  # their gradient is known to be zero, so they only feed the metrics
+    observed: Sequence[Microbatch]  # their gradient is known to be zero: they only feed metrics
     totals: Totals
 
 
 @dataclass(frozen=True)
 class Shard:
-    """A rank's part of a tensor with a Hugging Face name. NaN marks elements that another rank holds."""
+    """A rank's part of a tensor with a Hugging Face name. NaN marks another rank's elements."""
 
     name: str
     index: tuple[slice, ...]
@@ -166,9 +194,7 @@ class StepReport:
     lr: float
     skipped: bool
     gradients: Sequence[Shard] = ()
-    peak_bytes: Mapping[str, int] = field(
-        default_factory=dict
-    )  # of each phase since the report before
+    peak_bytes: Mapping[str, int] = field(default_factory=dict)  # by phase, since the last report
 
 
 class Work(NamedTuple):

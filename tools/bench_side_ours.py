@@ -1,4 +1,7 @@
-"""Our side of `bench_vs_trl.py`: an ordinary run on one rank, through Ray. Takes the folder that holds job.json."""
+"""Our side of `bench_vs_trl.py`: an ordinary run on one rank, through Ray.
+
+Takes the folder that holds job.json.
+"""
 
 import json
 import sys
@@ -12,7 +15,10 @@ from nemo_rl_moe.trainer.launch import launch
 
 
 def watch_decoding(worker: Any) -> None:
-    """In the worker. For each rollout: the seconds of its decoding passes, and the weights that they had to read."""
+    """In the worker.
+
+    For each rollout: the seconds of its decoding passes, and the weights that they had to read.
+    """
     from nemo_rl_moe.inference.engine import Generation
 
     network, decode, run = worker.network, Generation._decode, Generation.run
@@ -20,9 +26,9 @@ def watch_decoding(worker: Any) -> None:
     others = sum(param.tensor.nbytes for param in network.sharded_params if not param.expert)
     worker.decoding = []
 
-    def timed_run(self: Any) -> Any:
+    def timed_run(*arguments: Any) -> Any:
         worker.decoding.append({"decode_seconds": 0.0, "decode_bytes": 0})
-        return run(self)
+        return run(*arguments)
 
     def timed_decode(*arguments: Any) -> None:
         started, totals = time.perf_counter(), worker.decoding[-1]

@@ -1,6 +1,7 @@
 """Count the kernels, host syncs and collectives of a recipe's rank 0, on a simulated CUDA device.
 
-The model has its true depth and layout, and narrow widths. Exit status 1 means a violation of CUDA's or NCCL's rules.
+The model has its true depth and layout, and narrow widths. Exit status 1 means a violation of
+CUDA's or NCCL's rules.
 """
 
 import argparse
@@ -71,14 +72,16 @@ def train(worker: Worker, microbatches: int) -> None:
         shape = (len(PROMPT) + len(tokens) - 1, spec.fields.num_layers, 1)
         routes = np.tile(np.arange(spec.fields.moe_router_topk), shape)
     group = TrainGroup(
-        PROMPT, [Episode(tokens, np.zeros(len(tokens), np.float32), False, routes)] * 2, [1.0, -1.0]
+        PROMPT,
+        [Episode.sampled(tokens, np.zeros(len(tokens), np.float32), False, routes)] * 2,
+        [1.0, -1.0],
     )
     share = share_step([group] * spec.layout.dp, spec)[0]
     worker.train([replace(share, trained=[share.trained[0]] * microbatches)])
 
 
 def count(spec: PolicySpec, folder: Path) -> tuple[dict[str, Events], list[str]]:
-    """The events of one decoding step and of one microbatch, and every violation from building to saving."""
+    """Count one decoding step's and one microbatch's events, and list the run's violations."""
     import torch  # noqa: F401 (its import installs the simulation)
 
     from tests.support.simulated_cuda import device, nccl
@@ -88,7 +91,7 @@ def count(spec: PolicySpec, folder: Path) -> tuple[dict[str, Events], list[str]]
         worker = Worker(spec, RankInfo(0, folder / "store", threads=1))
 
         def of_one_more(run: Callable[[Worker, int], None], size: int) -> Events:
-            """A run of `size` + 1 less one of `size`, so that what happens once a call cancels out."""
+            """A run of `size` + 1 less one of `size`: what happens once a call cancels out."""
             totals = []
             for each in (
                 size,

@@ -11,20 +11,20 @@ from nemo_rl_moe.types import Totals
 
 @dataclass(frozen=True)
 class LossTokens:
-    """The sampled tokens of whole sequences, flat. Every tensor but `lengths` is [token]."""
+    """The tokens under whole episodes' loss masks, flat. Every tensor but `lengths` is [token]."""
 
     sequence: Tensor
     lengths: Tensor  # [sequence]
     advantages: Tensor
-    rollout: Tensor  # log-probabilities, as the rest
+    rollout: Tensor  # log-probabilities, as the next two
     old: Tensor | None = None  # None where the weights have not changed since the rollout
     reference: Tensor | None = None
+    weight_versions: Tensor | None = None  # of the weights behind `rollout`; on the host
 
     def sequence_sum(self, values: Tensor) -> Tensor:
-        """Each token gets its sequence's sum."""
-        return values.new_zeros(len(self.lengths)).index_add(0, self.sequence, values)[
-            self.sequence
-        ]
+        """Give each token its sequence's sum."""
+        sums = values.new_zeros(len(self.lengths)).index_add(0, self.sequence, values)
+        return sums[self.sequence]
 
     def sequence_mean(self, values: Tensor) -> Tensor:
         return self.sequence_sum(values) / self.lengths[self.sequence]
@@ -33,14 +33,15 @@ class LossTokens:
 def policy_loss(
     logp: Tensor, uncut: Tensor, tokens: LossTokens, cfg: LossConfig, totals: Totals
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """These tokens' part of the step's loss, and of its metrics: both add up over microbatches and ranks.
+    """These tokens' part of the step's loss and metrics, which add up over microbatches and ranks.
 
-    `uncut` is `logp` without top-k and top-p. The KL uses it, as the reference may cut a sampled token.
+    `uncut` is `logp` without top-k and top-p. The KL uses it, as the reference may cut a sampled
+    token.
     """
     old = logp.detach() if tokens.old is None else tokens.old
-    log_ratio = (
-        tokens.sequence_mean(logp - old) if cfg["sequence_level_importance_ratios"] else logp - old
-    )
+    log_ratio = logp - old
+    if cfg["sequence_level_importance_ratios"]:
+        log_ratio = tokens.sequence_mean(log_ratio)
     ratio = log_ratio.exp()
     clipped = ratio.clamp(1 - cfg["ratio_clip_min"], 1 + cfg["ratio_clip_max"])
     losses = _surrogate(logp, ratio, clipped, tokens.advantages, cfg)
@@ -80,14 +81,11 @@ def _surrogate(
 
 
 def _importance_weights(drift: Tensor, tokens: LossTokens, cfg: LossConfig) -> Tensor:
-    weights = (
-        tokens.sequence_sum(drift) if cfg["sequence_level_importance_ratios"] else drift
-    ).exp()
-    weights = weights.nan_to_num(0.0, 0.0, 0.0)
-    kind, high = (
-        cfg["truncated_importance_sampling_type"],
-        cfg["truncated_importance_sampling_ratio"],
-    )
+    """The correction for sampling by other log-probabilities than the trainer's old ones."""
+    log_weights = tokens.sequence_sum(drift) if cfg["sequence_level_importance_ratios"] else drift
+    weights = log_weights.exp().nan_to_num(0.0, 0.0, 0.0)
+    kind = cfg["truncated_importance_sampling_type"]
+    high = cfg["truncated_importance_sampling_ratio"]
     if kind is None or high is None:
         return weights
     low = cfg["truncated_importance_sampling_ratio_min"] or 0.0
@@ -100,13 +98,19 @@ def _importance_weights(drift: Tensor, tokens: LossTokens, cfg: LossConfig) -> T
 def _kl(logp: Tensor, reference: Tensor, rollout: Tensor, cfg: LossConfig) -> tuple[Tensor, Tensor]:
     """Each token's KL term for the loss, and its unweighted estimate for the metrics.
 
-    The tokens were sampled from the policy, so the KL also depends on the weights through how likely each token is.
-    The weight carries that part of the gradient. Without it, k1's expected gradient is zero.
+    The tokens were sampled from the policy, so the KL also depends on the weights through how
+    likely each token is. The weight carries that part of the gradient. Without it, k1's expected
+    gradient is zero.
     """
     log_ratio = reference - logp
     d = _within(log_ratio, cfg["kl_input_clamp_value"])
     kind = cfg["reference_policy_kl_type"]
-    estimate = -d if kind == "k1" else d.square() / 2 if kind == "k2" else d.expm1() - d
+    if kind == "k1":
+        estimate = -d
+    elif kind == "k2":
+        estimate = d.square() / 2
+    else:
+        estimate = d.expm1() - d
 
     log_weight = logp - (rollout if cfg["use_on_policy_kl_approximation"] else logp.detach())
     log_weight = torch.where(d == log_ratio, log_weight, log_weight.detach())

@@ -1,10 +1,12 @@
-"""From a group's raw rewards to its advantages."""
+"""From a rollout's raw rewards to its advantages."""
+
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nemo_rl_moe.config.schema.algorithm import GRPOConfig, ScalingConfig
-from nemo_rl_moe.types import Group
+from nemo_rl_moe.types import Group, Rollout, TrainGroup
 
 Floats = NDArray[np.float64]
 
@@ -12,27 +14,40 @@ Floats = NDArray[np.float64]
 _ROUNDING = 1e-7
 
 
+@dataclass(frozen=True)
+class TrainBatch:
+    groups: list[TrainGroup]
+    mean_shaped_reward: float
+
+
+def with_advantages(rollout: Rollout, cfg: GRPOConfig, longest_completion: int) -> TrainBatch:
+    rewards = [shaped(group, cfg, longest_completion) for group in rollout.groups]
+    groups = [
+        TrainGroup(group.prompt.tokens, group.episodes, advantages(own, cfg).tolist())
+        for group, own in zip(rollout.groups, rewards, strict=True)
+    ]
+    return TrainBatch(groups, float(np.mean(rewards)))
+
+
 def scaled(rewards: Floats, cfg: ScalingConfig) -> Floats:
     if not cfg["enabled"]:
         return rewards
-    return np.interp(
-        rewards, (cfg["source_min"], cfg["source_max"]), (cfg["target_min"], cfg["target_max"])
-    )
+    source, target = (cfg["source_min"], cfg["source_max"]), (cfg["target_min"], cfg["target_max"])
+    return np.interp(rewards, source, target)
 
 
 def shaped(group: Group, cfg: GRPOConfig, longest_completion: int) -> Floats:
     """The rewards that advantages are taken from: scaled, then penalised for length."""
-    rewards, shaping = scaled(group.rewards, cfg["reward_scaling"]), cfg["reward_shaping"]
+    rewards = scaled(group.rewards, cfg["reward_scaling"])
+    shaping = cfg["reward_shaping"]
     if not shaping["enabled"]:
         return rewards
-    if (factor := shaping["stop_properly_penalty_coef"]) is not None:
-        return np.where(
-            [completion.truncated for completion in group.completions], rewards * factor, rewards
-        )
-    lengths, buffer = (
-        np.array([len(c.tokens) for c in group.completions]),
-        shaping["overlong_buffer_length"],
-    )
+    factor = shaping["stop_properly_penalty_coef"]
+    if factor is not None:
+        truncated = [episode.truncated for episode in group.episodes]
+        return np.where(truncated, rewards * factor, rewards)
+    lengths = np.array([len(episode.tokens) for episode in group.episodes])
+    buffer = shaping["overlong_buffer_length"]
     excess = lengths - ((shaping["max_response_length"] or longest_completion) - buffer)
     return rewards - np.maximum(excess, 0) / buffer * shaping["overlong_buffer_penalty"]
 
@@ -42,17 +57,19 @@ def _vary(rewards: Floats) -> NDArray[np.bool_]:
 
 
 def is_informative(group: Group, cfg: GRPOConfig) -> bool:
-    """Dynamic sampling's test. It comes before the length penalty, which would make almost any group vary."""
+    """Whether dynamic sampling keeps a group.
+
+    It looks before the length penalty, which would make almost any group vary.
+    """
     return bool(_vary(scaled(group.rewards, cfg["reward_scaling"])))
 
 
 def advantages(rewards: Floats, cfg: GRPOConfig) -> Floats:
+    """Of one group: each reward less its baseline, normalised and clipped."""
     count, estimator = len(rewards), cfg["adv_estimator"]
     if not _vary(rewards):
         return np.zeros(count)
-    peers = np.broadcast_to(
-        rewards, (count, count)
-    )  # row i: the rewards that completion i is compared with
+    peers = np.broadcast_to(rewards, (count, count))  # row i: what episode i is compared with
     if estimator.get("use_leave_one_out_baseline", cfg["use_leave_one_out_baseline"]):
         peers = peers[~np.eye(count, dtype=bool)].reshape(count, count - 1)
     result = rewards - peers.mean(axis=1)

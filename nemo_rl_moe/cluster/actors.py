@@ -11,21 +11,25 @@ from typing import Any
 
 import psutil
 
-from nemo_rl_moe.cluster.calls import HEALTH, Deadlines, gather
+from nemo_rl_moe.cluster.calls import HEALTH, POLLING, Deadlines, PendingCall
 from nemo_rl_moe.cluster.gpus import device_index, why_no_cuda
 from nemo_rl_moe.cluster.guard import embedded_ray, guarded_ray
-from nemo_rl_moe.cluster.host import Host, cores, name_of
+from nemo_rl_moe.cluster.host import Host, build, close, cores, name_of
+from nemo_rl_moe.cluster.workers import Poll
 from nemo_rl_moe.errors import InputError, RunError, WorkerError
 from nemo_rl_moe.policy.worker import RankInfo, Rendezvous, gpu_memory, rank_environment
 from nemo_rl_moe.spec.policy_spec import PolicySpec
-from nemo_rl_moe.types import Listener
 
 _STARTING = Deadlines(silence=600)
 
 
 @dataclass(frozen=True, order=True)
 class Place:
-    """Ranks are numbered in this order, which keeps a tensor-parallel group on neighbouring GPUs of one node."""
+    """Where a rank's process runs.
+
+    Ranks are numbered in this order, which keeps a tensor-parallel group on neighbouring GPUs of
+    one node.
+    """
 
     node: str
     gpu: int
@@ -47,18 +51,18 @@ def _place(_worker: None) -> Place:
 
 
 def _open_gpu(_worker: None, spec: PolicySpec, rank_info: RankInfo) -> int | str:
-    """Its bytes, or why it cannot be used."""
+    """Open the rank's GPU. Returns its bytes, or why it cannot be used."""
     os.environ.update(rank_environment(spec.settings, spec.layout.tp))  # before torch loads
     return why_no_cuda() or gpu_memory(spec, rank_info)
 
 
 class Cluster(ABC):
-    """Its processes outlast a run, so that several runs pay for importing torch once."""
+    """A Launcher on Ray. Its processes outlast a run, so that several runs import torch once."""
 
     def __init__(self, ray: Any, nodes: int, per_node: int, device: str, patience: float) -> None:
         self.ray, self.nodes, self.per_node, self.patience = ray, nodes, per_node, patience
         self.resources = {"CPU": 1, "GPU": 1} if device == "cuda" else {"CPU": 1}
-        self.actor = ray.remote(concurrency_groups={HEALTH: 1})(Host)
+        self.actor = ray.remote(concurrency_groups={HEALTH: 1, POLLING: 1})(Host)
         self.group: Any = None
         self.hosts: list[Any] = []
         self.places: list[Place] = []
@@ -81,9 +85,10 @@ class Cluster(ABC):
             memory = [place.memory // count for place, count in zip(places, sharing, strict=True)]
         if heed_memory:
             heed_memory(min(memory))
-        # Importing torch holds the interpreter for long stretches, so the recipe's limit on silence starts afterwards.
+        # Importing torch holds the interpreter for long stretches, so the recipe's limit on silence
+        # starts afterwards.
         self.deadlines = Deadlines(_STARTING.silence, cfg["phase_timeout_seconds"])
-        self.call("build", [(spec, rank_info) for rank_info in rank_infos])
+        self.call(build, [(spec, rank_info) for rank_info in rank_infos])
         self.deadlines = Deadlines(cfg["rank_timeout_seconds"], cfg["phase_timeout_seconds"])
         return self
 
@@ -95,7 +100,7 @@ class Cluster(ABC):
 
     def _clear(self, ranks: int) -> None:
         self.deadlines = _STARTING
-        self.call("close", [()] * self.ranks)
+        self.call(close, [()] * self.ranks)
         self.occupy(ranks)
 
     def _open_gpus(self, spec: PolicySpec, rank_infos: Sequence[RankInfo]) -> list[int]:
@@ -118,7 +123,10 @@ class Cluster(ABC):
         """A fresh place for the current ranks to find each other."""
 
     def occupy(self, ranks: int) -> None:
-        """Have `ranks` processes, in the order of their places. Ray's order of bundles is neither nodes' nor GPUs'."""
+        """Have `ranks` processes, in the order of their places.
+
+        Ray's order of bundles is neither nodes' nor GPUs'.
+        """
         if len(self.hosts) < ranks:
             self.group = self.group or self.reserve()
             self.hosts += [
@@ -133,14 +141,15 @@ class Cluster(ABC):
         self.ranks = ranks
 
     def reserve(self) -> Any:
-        """One bundle a node. Ray would wait for ever for one that cannot fit."""
+        """Reserve one bundle a node, under a deadline: Ray would wait for ever for room."""
         group = self.ray.util.placement_group(
             [dict.fromkeys(self.resources, self.per_node)] * self.nodes, "SPREAD"
         )
         if not group.wait(self.patience):
             self.ray.util.remove_placement_group(group)
             raise RunError(
-                f"No room for the ranks after {self.patience:g} s (cluster.placement_timeout_seconds). {self.room()}"
+                f"No room for the ranks after {self.patience:g} s "
+                f"(cluster.placement_timeout_seconds). {self.room()}"
             )
         return group
 
@@ -152,8 +161,9 @@ class Cluster(ABC):
 
         live = sum(node["Alive"] for node in self.ray.nodes())
         return (
-            f"Needed: {self.nodes} nodes with {listed(self.resources, self.per_node)} each. The cluster's {live} nodes "
-            f"have {listed(self.ray.cluster_resources())} in total, and {listed(self.ray.available_resources())} free."
+            f"Needed: {self.nodes} nodes with {listed(self.resources, self.per_node)} each. The "
+            f"cluster's {live} nodes have {listed(self.ray.cluster_resources())} in total, and "
+            f"{listed(self.ray.available_resources())} free."
         )
 
     def _host(self, bundle: int) -> Any:
@@ -166,22 +176,26 @@ class Cluster(ABC):
 
     def call(
         self,
-        method: str | Callable[..., Any],
+        function: Callable[..., Any],
         arguments: Sequence[tuple[Any, ...]],
-        listen: Listener | None = None,
+        poll: Poll | None = None,
     ) -> list[Any]:
         hosts = self.hosts[: self.ranks]
         references = [
-            host.call.remote(method, *own) for host, own in zip(hosts, arguments, strict=True)
+            host.call.remote(function, *own) for host, own in zip(hosts, arguments, strict=True)
         ]
+        pending = PendingCall(self.ray, hosts, references, name_of(function))
         try:
-            return gather(self.ray, hosts, references, name_of(method), self.deadlines, listen)
+            return pending.wait(self.deadlines, poll)
         except (WorkerError, KeyboardInterrupt):
             self.vacate()
             raise
 
     def vacate(self) -> None:
-        """End every rank's process. Removing the group also ends one that is too stuck to be asked."""
+        """End every rank's process.
+
+        Removing the group also ends one that is too stuck to be asked.
+        """
         for host in self.hosts:
             self.ray.kill(host)
         if self.group is not None:
@@ -193,9 +207,8 @@ class _Embedded(Cluster):
     folder: Path
 
     def rendezvous(self) -> Rendezvous:
-        return (
-            self.folder / uuid.uuid4().hex
-        )  # a file, as a TCP store would listen on every interface
+        """A file, as a TCP store would listen on every interface."""
+        return self.folder / uuid.uuid4().hex
 
 
 @contextlib.contextmanager

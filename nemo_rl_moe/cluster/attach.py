@@ -1,4 +1,7 @@
-"""Run on a Ray cluster that the user started. Its network and authentication settings are left as they are."""
+"""Run on a Ray cluster that the user started.
+
+Its network and authentication settings are left as they are.
+"""
 
 import contextlib
 import logging
@@ -41,7 +44,8 @@ def attach(
     except Exception as error:  # Ray raises many kinds
         raise InputError(
             f"The Ray cluster at {address} refused this driver: {first_line(error)}\n"
-            "  Check that RAY_AUTH_MODE and RAY_AUTH_TOKEN are the cluster's, and that the Ray versions match."
+            "  Check that RAY_AUTH_MODE and RAY_AUTH_TOKEN are the cluster's, and that the Ray "
+            "versions match."
         ) from None
     cluster = _Attached(
         ray, cfg["num_nodes"], cfg["gpus_per_node"], cfg["device"], cfg["placement_timeout_seconds"]
@@ -56,7 +60,7 @@ def attach(
 
 
 def _check_reachable(address: str) -> None:
-    """Ray would try for minutes."""
+    """Refuse an address where nothing listens, which Ray would retry for minutes."""
     if address == "auto":
         return
     host, _, port = address.rpartition(":")
@@ -77,13 +81,12 @@ class _Attached(Cluster):
     def reserve(self) -> Any:
         free = self.ray.available_resources()
         if any(free.get(name, 0) < self.nodes * self.per_node for name in self.resources):
-            logger.info(
-                f"Waiting up to {self.patience:g} s for room. {self.room()}"
-            )  # an autoscaler may add nodes
+            # An autoscaler may add nodes.
+            logger.info(f"Waiting up to {self.patience:g} s for room. {self.room()}")
         return super().reserve()
 
     def occupy(self, ranks: int) -> None:
-        """Also makes sure, before any weights are loaded, that every node can do its part."""
+        """Have `ranks` processes, and refuse a node that cannot do its part before weights load."""
         super().occupy(ranks)
         forwarded = {
             name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)
@@ -98,7 +101,7 @@ class _Attached(Cluster):
 
 
 def _versions() -> dict[str, str]:
-    """A build's tag, such as +cpu, may differ: the driver needs no GPU."""
+    """The packages' versions, less a build's tag such as +cpu: the driver needs no GPU."""
     found = dict.fromkeys(_PACKAGES, "not installed")
     for name in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -122,17 +125,19 @@ def _check_node(
     ]
     if weights and not (weights / "config.json").is_file():
         faults.append(
-            f"the model's folder {weights} is not there. Put it, or HF_HOME, on a shared file system."
+            f"the model's folder {weights} is not there. Put it, or HF_HOME, on a shared file "
+            "system."
         )
     if mark and not (mark.exists() and os.access(mark.parent, os.W_OK)):
         faults.append(
-            f"{mark.parent} is not the driver's checkpoint folder, or is read-only. It must be shared."
+            f"{mark.parent} is not the driver's checkpoint folder, or is read-only. It must be "
+            "shared."
         )
     return faults
 
 
 def _listen(_worker: None, address: str | None) -> Rendezvous | None:
-    """Left to itself, torch's store would listen on every interface."""
+    """Open the store's socket on this node's address; torch would listen on every interface."""
     if address is None:
         return None
     listener = socket.create_server(

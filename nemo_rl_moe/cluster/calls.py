@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from nemo_rl_moe.cluster.host import Failure
+from nemo_rl_moe.cluster.workers import Poll
 from nemo_rl_moe.errors import WorkerError
-from nemo_rl_moe.types import Listener
 
-HEALTH = "health"  # the actors' second thread, which answers while the first one works
-_POLL_SECONDS = 0.5
+# An actor has a thread for each of these, which answers while the main one works.
+HEALTH, POLLING = "health", "polling"
+_WAIT_SECONDS = 0.5
 _ROOT_CAUSE_SECONDS = 15.0
 
 
@@ -22,87 +23,104 @@ class Deadlines:
     phase: float | None = None  # for the call to end on every rank
 
 
-def gather(
-    ray: Any,
-    hosts: Sequence[Any],
-    references: Sequence[Any],
-    phase: str,
-    deadlines: Deadlines,
-    listen: Listener | None,
-) -> list[Any]:
-    """Results by rank. Raises at the first failure, since the other ranks would wait in a collective."""
-    pending, results = (
-        {reference: rank for rank, reference in enumerate(references)},
-        dict[int, Any](),
-    )
-    pings: dict[int, tuple[Any, float]] = {}
-    started = time.monotonic()
+class PendingCall:
+    """One call that has been sent to every rank."""
 
-    def collect(count: int, timeout: float) -> bool:
-        ready = ray.wait(list(pending), num_returns=count, timeout=timeout)[0] if pending else []
-        for reference in ready:
-            rank = pending.pop(reference)
-            try:
-                results[rank] = ray.get(reference)
-            except ray.exceptions.RayError as error:
-                results[rank] = error
-        return bool(ready)
+    def __init__(
+        self, ray: Any, hosts: Sequence[Any], references: Sequence[Any], phase: str
+    ) -> None:
+        self.ray = ray
+        self.hosts = hosts
+        self.phase = phase
+        self.pending = {reference: rank for rank, reference in enumerate(references)}
+        self.results: dict[int, Any] = {}
+        self.pings: dict[int, tuple[Any, float]] = {}  # unanswered, by rank, with the time sent
+        self.polls: dict[int, Any] = {}  # likewise
 
-    while pending:
-        if not collect(1, _POLL_SECONDS):
-            for rank, (ping, _) in list(pings.items()):
-                if ray.wait([ping], timeout=0)[0]:
-                    del pings[rank]
-                    with contextlib.suppress(
-                        ray.exceptions.RayError
-                    ):  # the call itself will report a death
-                        if listen and (poll_finished := ray.get(ping)):
-                            listen(rank, poll_finished)
-            _check_silence(
-                {rank: hosts[rank] for rank in pending.values()}, pings, phase, deadlines.silence
-            )
+    def wait(self, deadlines: Deadlines, poll: Poll | None) -> list[Any]:
+        """The results by rank.
+
+        It raises at the first failure, as peers would wait in a collective.
+        """
+        started = time.monotonic()
+        while self.pending:
+            if self._collect(1, _WAIT_SECONDS):
+                self._raise_any_failure()
+                continue
+            if poll:
+                self._poll(poll)
+            self._check_health(deadlines.silence)
             if deadlines.phase and time.monotonic() - started > deadlines.phase:
                 raise WorkerError(
-                    f"Ranks {sorted(pending.values())} did not finish {phase} in {deadlines.phase:g} s "
-                    "(cluster.phase_timeout_seconds), though their processes answer."
+                    f"Ranks {sorted(self.pending.values())} did not finish {self.phase} in "
+                    f"{deadlines.phase:g} s (cluster.phase_timeout_seconds), though their "
+                    "processes answer."
                 )
-        elif any(isinstance(result, Failure | BaseException) for result in results.values()):
-            # A dead rank's peers lose their connection, and may say so before Ray reports the death.
-            only_echoes = all(
-                _is_echo(r) for r in results.values() if isinstance(r, Failure | BaseException)
-            )
-            collect(len(pending), _ROOT_CAUSE_SECONDS if only_echoes else 2 * _POLL_SECONDS)
-            raise _root_cause(results, phase)
-    return [results[rank] for rank in range(len(results))]
+        return [self.results[rank] for rank in range(len(self.results))]
+
+    def _collect(self, count: int, timeout: float) -> bool:
+        """Wait for `count` results, and say whether any came."""
+        if not self.pending:
+            return False
+        ready, _ = self.ray.wait(list(self.pending), num_returns=count, timeout=timeout)
+        for reference in ready:
+            rank = self.pending.pop(reference)
+            try:
+                self.results[rank] = self.ray.get(reference)
+            except self.ray.exceptions.RayError as error:
+                self.results[rank] = error
+        return bool(ready)
+
+    def _is_ready(self, reference: Any) -> bool:
+        return bool(self.ray.wait([reference], timeout=0)[0])
+
+    def _poll(self, poll: Poll) -> None:
+        for rank, reference in list(self.polls.items()):
+            if self._is_ready(reference):
+                del self.polls[rank]
+                # The long call itself will report a death or a fault.
+                with contextlib.suppress(self.ray.exceptions.RayError):
+                    if not isinstance(answer := self.ray.get(reference), Failure):
+                        poll.on_answer(rank, answer)
+        for rank in set(self.pending.values()) - self.polls.keys():
+            on_its_thread = self.hosts[rank].call.options(concurrency_group=POLLING)
+            self.polls[rank] = on_its_thread.remote(poll.function)
+
+    def _check_health(self, limit: float) -> None:
+        for rank in self.pending.values():
+            if rank not in self.pings or self._is_ready(self.pings[rank][0]):
+                ping = self.hosts[rank].ping.options(concurrency_group=HEALTH).remote()
+                self.pings[rank] = ping, time.monotonic()
+            elif time.monotonic() - self.pings[rank][1] > limit:
+                raise WorkerError(
+                    f"Rank {rank} stopped answering during {self.phase}: its process was silent "
+                    f"for {limit:g} s (cluster.rank_timeout_seconds)."
+                )
+
+    def _raise_any_failure(self) -> None:
+        failures = [r for r in self.results.values() if isinstance(r, Failure | BaseException)]
+        if not failures:
+            return
+        # A dead rank's peers lose their connection, and may say so before Ray reports the death.
+        patience = _ROOT_CAUSE_SECONDS if all(map(_is_echo, failures)) else 2 * _WAIT_SECONDS
+        self._collect(len(self.pending), patience)
+        raise _root_cause(self.results, self.phase)
 
 
 def _is_echo(result: Any) -> bool:
     """Whether a rank only failed because a peer went away."""
-    return isinstance(result, Failure) and bool(
-        re.search(r"Connection (closed|reset)|ncclRemoteError", result.summary)
-    )
-
-
-def _check_silence(
-    hosts: dict[int, Any], pings: dict[int, tuple[Any, float]], phase: str, limit: float
-) -> None:
-    for rank, host in hosts.items():
-        if rank not in pings:
-            pings[rank] = host.ping.options(concurrency_group=HEALTH).remote(), time.monotonic()
-        elif time.monotonic() - pings[rank][1] > limit:
-            raise WorkerError(
-                f"Rank {rank} stopped answering during {phase}: its process was silent for {limit:g} s "
-                "(cluster.rank_timeout_seconds)."
-            )
+    lost_a_peer = r"Connection (closed|reset)|ncclRemoteError"
+    return isinstance(result, Failure) and bool(re.search(lost_a_peer, result.summary))
 
 
 def _root_cause(results: dict[int, Any], phase: str) -> WorkerError:
     for rank, result in results.items():
         if isinstance(result, BaseException):
             return WorkerError(
-                f"Rank {rank} died during {phase} ({type(result).__name__}): it was killed, its node was lost, or "
-                "memory ran out. For memory, lower policy.sequence_packing.train_mb_tokens or the KV cache's "
-                "buffer_size_gb, or use activation_checkpointing, logprob_chunk_size or LoRA.",
+                f"Rank {rank} died during {phase} ({type(result).__name__}): it was killed, its "
+                "node was lost, or memory ran out. For memory, lower "
+                "policy.sequence_packing.train_mb_tokens or the KV cache's buffer_size_gb, or use "
+                "activation_checkpointing, logprob_chunk_size or LoRA.",
                 str(result),
             )
     failures = [(rank, result) for rank, result in results.items() if isinstance(result, Failure)]

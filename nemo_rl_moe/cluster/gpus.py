@@ -7,7 +7,10 @@ from nemo_rl_moe.errors import first_line
 
 
 def device_index(gpu_id: str) -> int:
-    """CUDA's number for the GPU that Ray assigned. Ray hides the node's others, unless it has been told not to."""
+    """CUDA's number for the GPU that Ray assigned.
+
+    Ray hides the node's others, unless it has been told not to.
+    """
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return visible.split(",").index(gpu_id) if visible else int(gpu_id)
 
@@ -18,13 +21,13 @@ def why_no_cuda() -> str | None:
 
     if not torch.backends.cuda.is_built():
         return f"torch {torch.__version__} was built without CUDA. Install a CUDA build of torch"
-    with warnings.catch_warnings(
-        record=True, action="always"
-    ) as said:  # how torch tells of too old a driver
+    # torch tells of too old a driver by a warning.
+    with warnings.catch_warnings(record=True, action="always") as said:
         if torch.cuda.is_available():
             return None
     if said:
-        return f"CUDA cannot start ({first_line(Warning(said[0].message))}). Match the NVIDIA driver to torch's CUDA"
+        reason = first_line(Warning(said[0].message))
+        return f"CUDA cannot start ({reason}). Match the NVIDIA driver to torch's CUDA"
     return "CUDA finds no GPU or no NVIDIA driver. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
 
 

@@ -1,7 +1,7 @@
 """Start Ray inside this process so that it listens on loopback only and contacts nothing.
 
-A plain `ray.init()` listens on every interface, and starts an API server that requests cloud metadata addresses even
-with usage statistics and the dashboard off.
+A plain `ray.init()` listens on every interface, and starts an API server that requests cloud
+metadata addresses even with usage statistics and the dashboard off.
 """
 
 import contextlib
@@ -33,7 +33,8 @@ _OBJECT_STORE_BYTES = 256 << 20  # Ray would take 30% of memory; larger batches 
 def _environment() -> dict[str, str]:
     """One token for the life of the process, as Ray keeps the first that it reads."""
     return {
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, the loopback switch on Linux too
+        # Despite its name, this is the loopback switch on Linux too.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
         "RAY_AUTH_MODE": "token",
@@ -50,7 +51,8 @@ def guarded_ray() -> Any:
 
     if getattr(ray_constants, "ENABLE_RAY_CLUSTER", True):
         raise RunError(
-            "Ray was imported before the loopback guard could act. Do not import ray before training."
+            "Ray was imported before the loopback guard could act. Do not import ray before "
+            "training."
         )
     if not hasattr(services, "start_api_server"):
         raise RunError(
@@ -87,7 +89,8 @@ def embedded_ray(cpus: int, gpus: int) -> Iterator[Path]:
     ray = guarded_ray()
     if ray.is_initialized():
         raise RunError(
-            "Ray is already running in this process, and may not be on loopback. Shut it down first."
+            "Ray is already running in this process, and may not be on loopback. Shut it down "
+            "first."
         )
     others = set(psutil.Process().children())
     with private_folder() as folder:

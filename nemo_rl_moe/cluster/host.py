@@ -10,7 +10,6 @@ from typing import Any
 from nemo_rl_moe.errors import WorkerError
 from nemo_rl_moe.policy.worker import RankInfo, Worker
 from nemo_rl_moe.spec.policy_spec import PolicySpec
-from nemo_rl_moe.types import Finished
 
 
 @dataclass(frozen=True)
@@ -28,37 +27,48 @@ class Failure:
         return WorkerError(f"Rank {rank} failed during {phase}: {self.summary}", self.trace)
 
 
-def name_of(method: str | Callable[..., Any]) -> str:
-    return method if isinstance(method, str) else method.__name__.lstrip("_")
+def name_of(function: Callable[..., Any]) -> str:
+    """What messages call the phase in which `function` runs."""
+    return function.__name__.lstrip("_")
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def build(_earlier: Worker | None, spec: PolicySpec, rank_info: RankInfo) -> Worker:
+    """Called on a Host, this gives it its Worker."""
+    return Worker(spec, rank_info)
+
+
+def close(worker: Worker | None) -> None:
+    """Called on a Host, this frees its Worker."""
+    if worker is not None:
+        worker.close()
 
 
 class Host:
     worker: Worker | None = None
 
-    def call(self, method: str | Callable[..., Any], *arguments: Any) -> Any:
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """As `run`, with a Failure in place of an exception."""
         try:
-            return self.run(method, *arguments)
+            return self.run(function, *arguments)
         except Exception as error:
             return Failure.of(error)
 
-    def run(self, method: str | Callable[..., Any], *arguments: Any) -> Any:
-        if callable(method):
-            return method(self.worker, *arguments)
-        return getattr(self if method in ("build", "close") else self.worker, method)(*arguments)
-
-    def ping(self) -> list[Finished]:
-        """On the second thread. Returning at all shows that the process lives."""
-        return worker.poll_finished() if (worker := self.worker) else []
-
-    def build(self, spec: PolicySpec, rank_info: RankInfo) -> None:
-        self.worker = Worker(spec, rank_info)
-
-    def close(self) -> None:
-        if self.worker is not None:
-            self.worker.close()
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call `function` with the Worker, or None where there is none, and `arguments`."""
+        result = function(self.worker, *arguments)
+        if function is build:
+            self.worker = result
+            return None
+        if function is close and self.worker is not None:
             self.worker = None
             gc.collect()
+        return result
+
+    def ping(self) -> None:
+        """Show that the process lives. It runs on a thread of its own."""

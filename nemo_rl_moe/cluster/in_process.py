@@ -1,4 +1,4 @@
-"""`cluster.in_process`: the one rank runs in the driver's own process and thread, and Ray is never imported."""
+"""`cluster.in_process`: the one rank runs in the driver's own thread, and Ray is never imported."""
 
 import contextlib
 import gc
@@ -12,33 +12,33 @@ from typing import Any
 import psutil
 
 from nemo_rl_moe.cluster.guard import LOOPBACK
-from nemo_rl_moe.cluster.host import Failure, Host, cores, name_of
+from nemo_rl_moe.cluster.host import Failure, Host, build, close, cores, name_of
+from nemo_rl_moe.cluster.workers import Poll
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.policy.worker import RankInfo, gpu_memory, rank_environment
 from nemo_rl_moe.spec.policy_spec import PolicySpec
-from nemo_rl_moe.types import Listener
 
 
 class InProcess:
-    device: str | None = (
-        None  # the first that this process used. Megatron keeps streams and kernels of it for good.
-    )
+    """A Launcher, and its one rank."""
+
+    # The first that this process used. Megatron keeps streams and kernels of it for good.
+    device: str | None = None
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.host = folder, Host()
+        self.folder = folder
+        self.host = Host()
 
     def start(
         self, spec: PolicySpec, heed_memory: Callable[[int], None] | None = None
     ) -> "InProcess":
-        self.host.close()
-        on_cpu, rank_info = (
-            spec.settings["cluster"]["device"] == "cpu",
-            RankInfo(0, self.folder / uuid.uuid4().hex, cores()),
-        )
+        self.host.run(close)
+        rank_info = RankInfo(0, self.folder / uuid.uuid4().hex, cores())
         if heed_memory:
+            on_cpu = spec.settings["cluster"]["device"] == "cpu"
             heed_memory(psutil.virtual_memory().total if on_cpu else gpu_memory(spec, rank_info))
-        self.call("build", [(spec, rank_info)])
+        self.call(build, [(spec, rank_info)])
         return self
 
     def call_bare(
@@ -48,44 +48,44 @@ class InProcess:
 
     def call(
         self,
-        method: str | Callable[..., Any],
+        function: Callable[..., Any],
         arguments: Sequence[tuple[Any, ...]],
-        listen: Listener | None = None,
+        poll: Poll | None = None,
     ) -> list[Any]:
-        """The error's cause is the rank's own exception, for a debugger."""
+        """Run it at once, with no polling. An error's cause is the rank's own, for a debugger."""
         (own,) = arguments
         try:
-            return [self.host.run(method, *own)]
+            return [self.host.run(function, *own)]
         except Exception as error:
-            raise Failure.of(error).as_error(0, name_of(method)) from error
+            raise Failure.of(error).as_error(0, name_of(function)) from error
 
 
 @contextlib.contextmanager
 def open_in_process(device: str) -> Iterator[InProcess]:
-    """On leaving, the model is freed, and torch is as the caller had it."""
+    """Host one rank here. On leaving, the model is freed, and torch is as the caller had it."""
     import torch
 
     if InProcess.device not in (None, device):
         raise InputError(
-            f"cluster.in_process cannot run on {device} here, as this process has already run on {InProcess.device}. "
-            "Start another process, or set cluster.in_process=false."
+            f"cluster.in_process cannot run on {device} here, as this process has already run on "
+            f"{InProcess.device}. Start another process, or set cluster.in_process=false."
         )
     InProcess.device = device
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as undo:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         undo.callback(gc.unfreeze)
         if device == "cpu":
-            from nemo_rl_moe.cpu import adapter as cpu
+            from nemo_rl_moe.cpu import adapter
 
-            undo.callback(cpu.uninstall)
+            undo.callback(adapter.uninstall)
         cluster = InProcess(Path(folder))
-        undo.callback(cluster.host.close)
+        undo.callback(cluster.host.run, close)
         yield cluster
 
 
 @contextlib.contextmanager
 def driver_environment(settings: Recipe) -> Iterator[None]:
-    """Where the rank is to run in this process, its variables are set now, as the driver will import torch."""
+    """Set an in-process rank's variables now, before the driver imports torch."""
     variables: Mapping[str, str] = (
         rank_environment(settings) | LOOPBACK if settings["cluster"]["in_process"] else {}
     )

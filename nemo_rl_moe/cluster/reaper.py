@@ -1,7 +1,10 @@
-"""Clean up after an embedded Ray whose driver was killed: `python -m nemo_rl_moe.cluster.reaper FOLDER PID...`.
+"""Clean up after an embedded Ray whose driver was killed.
 
-Ray's daemons die with the driver, but its agents would linger for a minute, and its folder for good. This process
-follows the daemons' descendants until its standard input, which the driver holds, is closed.
+    python -m nemo_rl_moe.cluster.reaper FOLDER PID...
+
+Ray's daemons die with the driver, but its agents would linger for a minute, and its folder for
+good. This process follows the daemons' descendants until its standard input, which the driver
+holds, is closed.
 """
 
 import contextlib

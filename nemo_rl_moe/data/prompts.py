@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.data.sources import Examples, UnusableRow
 from nemo_rl_moe.data.tokenizer import ChatTokenizer
 from nemo_rl_moe.errors import RecipeError
-from nemo_rl_moe.types import Prompt
+from nemo_rl_moe.types import DataPosition, Prompt
 
 Rows = NDArray[np.int64]
 
@@ -25,16 +25,11 @@ class Selection(NamedTuple):
     label: str = ""  # of a validation source
 
 
-@dataclass
-class Position:
-    epoch: int = 0
-    index: int = 0
-    too_long: int = 0  # prompts skipped so far
-    empty: int = 0  # likewise, rows of a hub data set that lack a prompt or an answer
-
-
 class PromptStream:
-    """Prompts in a seeded order, encoded as they are drawn. One that is too long is skipped and counted, never cut."""
+    """Prompts in a seeded order, encoded as they are drawn.
+
+    One that is too long is skipped and counted, never cut.
+    """
 
     def __init__(
         self,
@@ -44,15 +39,13 @@ class PromptStream:
         epochs: int,
         seed: int | None,
     ) -> None:
-        self.parts, self.tokenizer, self.longest, self.epochs, self.seed = (
-            parts,
-            tokenizer,
-            longest,
-            epochs,
-            seed,
-        )
+        self.parts = parts
+        self.tokenizer = tokenizer
+        self.longest = longest
+        self.epochs = epochs
+        self.seed = seed
         self.ends = np.cumsum([0, *(len(part.rows) for part in parts)])
-        self.position = Position()
+        self.position = DataPosition()
         self._order: tuple[int, NDArray[np.int64]] | None = None
 
     def __len__(self) -> int:
@@ -65,28 +58,32 @@ class PromptStream:
         counts = {f"over {self.longest} tokens": at.too_long, "with an empty column": at.empty}
         return " and ".join(f"{count} {why}" for why, count in counts.items() if count)
 
-    def has(self, count: int, at: Position) -> bool:
+    def has(self, count: int, at: DataPosition) -> bool:
         """Whether so many rows are left, some of which may yet prove too long."""
         return (self.epochs - at.epoch) * len(self) - at.index >= count
 
     def draw(self, count: int) -> list[Prompt]:
-        """Fewer than `count` only where the last epoch has ended."""
+        """The next prompts: fewer than `count` only where the last epoch has ended."""
         prompts: list[Prompt] = []
-        at = self.position
-        if at.index >= len(self) > 0:  # resumed with fewer rows
-            at.epoch, at.index = at.epoch + 1, 0
-        while len(prompts) < count and at.epoch < self.epochs and len(self):
+        epoch, index, too_long, empty = astuple(self.position)
+        if index >= len(self) > 0:  # resumed with fewer rows
+            epoch, index = epoch + 1, 0
+        while len(prompts) < count and epoch < self.epochs and len(self):
             try:
-                if len((prompt := self[self._epoch_order()[at.index]]).tokens) <= self.longest:
+                prompt = self[self._order_of(epoch)[index]]
+            except UnusableRow:
+                empty += 1
+            else:
+                if len(prompt.tokens) <= self.longest:
                     prompts.append(prompt)
                 else:
-                    at.too_long += 1
-            except UnusableRow:
-                at.empty += 1
-            wraps, at.index = divmod(at.index + 1, len(self))
-            at.epoch += wraps
-            if at.too_long + at.empty == len(self) and (at.epoch, at.index) == (1, 0):
-                at.epoch = self.epochs  # none fits, so further epochs would find none either
+                    too_long += 1
+            index += 1
+            if index == len(self):
+                # Where none fitted in the first epoch, further ones would find none either.
+                none_fits = epoch == 0 and too_long + empty == len(self)
+                epoch, index = self.epochs if none_fits else epoch + 1, 0
+        self.position = DataPosition(epoch, index, too_long, empty)
         return prompts
 
     def draw_evenly(self, count: int) -> list[Prompt]:
@@ -103,19 +100,19 @@ class PromptStream:
                 turns.rotate(-1)
             else:
                 turns.popleft()
-        self.position.too_long = sum(stream.position.too_long for stream in streams)
-        self.position.empty = sum(stream.position.empty for stream in streams)
+        self.position = DataPosition(
+            too_long=sum(stream.position.too_long for stream in streams),
+            empty=sum(stream.position.empty for stream in streams),
+        )
         return [prompt for prompts in drawn for prompt in prompts]
 
-    def _epoch_order(self) -> NDArray[np.int64]:
-        epoch = self.position.epoch
+    def _order_of(self, epoch: int) -> Rows:
         if self._order is None or self._order[0] != epoch:
-            shuffled = (
-                None
-                if self.seed is None
-                else np.random.default_rng([self.seed, epoch]).permutation(len(self))
-            )
-            self._order = epoch, np.arange(len(self)) if shuffled is None else shuffled
+            if self.seed is None:
+                order = np.arange(len(self))
+            else:
+                order = np.random.default_rng([self.seed, epoch]).permutation(len(self))
+            self._order = epoch, order
         return self._order[1]
 
     def __getitem__(self, index: int) -> Prompt:
@@ -137,7 +134,7 @@ class PromptStream:
 
 @dataclass(frozen=True)
 class Data:
-    """A recipe's sources, opened, and each training source's rows that are held out for validation."""
+    """A recipe's sources, opened, and the rows that each training source holds out."""
 
     recipe: LoadedRecipe
     train: list[Examples]
@@ -152,7 +149,10 @@ class Data:
         for examples in train + validation:
             repeat, key = examples.source.config.get("repeat") or 1, examples.source.key("repeat")
             if repeat > 1 and repeat * len(examples) > MAX_REPEATED_ROWS:
-                message = f"{key} = {repeat:,} x {len(examples):,} rows is past the limit of {MAX_REPEATED_ROWS:,}."
+                message = (
+                    f"{key} = {repeat:,} x {len(examples):,} rows is past the limit of "
+                    f"{MAX_REPEATED_ROWS:,}."
+                )
                 raise RecipeError(
                     [recipe.finding("error", key, f"{message} Raise grpo.max_num_epochs instead.")]
                 )
@@ -168,19 +168,16 @@ class Data:
         return any(examples.source.config.get("split_validation_size") for examples in self.train)
 
     def held_out_keys(self) -> list[str]:
-        """In the order of validation."""
+        """The keys of the held-out prompts, in the order of validation."""
         parts = zip(self.train, self.held_out, strict=True)
-        return list(
-            dict.fromkeys(
-                key
-                for examples, rows in parts
-                for row in rows
-                if (key := examples.prompt_key(int(row)))
-            )
-        )
+        keys = (examples.prompt_key(int(row)) for examples, rows in parts for row in rows)
+        return list(dict.fromkeys(filter(None, keys)))
 
     def holding_out(self, keys: Sequence[str]) -> "Data":
-        """With every row held out whose prompt is one of `keys`. A source that has none keeps its own draw."""
+        """With every row held out whose prompt is one of `keys`.
+
+        A source that has none keeps its own draw.
+        """
         order, held_out = {key: at for at, key in enumerate(keys)}, []
         for examples, drawn in zip(self.train, self.held_out, strict=True):
             own = [examples.prompt_key(row) for row in range(len(examples))]
@@ -224,9 +221,9 @@ def _drawn(examples: Examples, seed: int) -> Rows:
     config, count = examples.source.config, len(examples)
     if not (share := config.get("split_validation_size")):
         return np.arange(0)
-    order = np.random.default_rng(
-        seed if config.get("seed") is None else config["seed"]
-    ).permutation(count)
+    if config.get("seed") is not None:
+        seed = config["seed"]
+    order = np.random.default_rng(seed).permutation(count)
     return order[: min(max(round(share * count), 1), count - 1)]
 
 

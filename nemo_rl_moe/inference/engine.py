@@ -23,7 +23,7 @@ from nemo_rl_moe.types import Episode, Finished, Request, Routes, Sampling
 
 
 class Generation:
-    """One call's worth of requests. Every rank of a replica gets the same ones, and makes the same decisions.
+    """One call's requests. Every rank of a replica gets them all, and makes the same decisions.
 
     Nothing that it holds may point back at it: a cycle would keep the KV cache alive into training.
     """
@@ -33,9 +33,12 @@ class Generation:
         network: Network,
         requests: list[Request],
         sampling: Sampling,
-        tell: Callable[[Finished], None] | None,
+        on_finished: Callable[[Finished], None] | None,
     ) -> None:
-        self.network, self.spec, self.sampling, self.tell = network, network.spec, sampling, tell
+        self.network = network
+        self.spec = network.spec
+        self.sampling = sampling
+        self.on_finished = on_finished
         self.policy = self.spec.settings["policy"]
         self.pp_group = parallel_state.get_pipeline_model_parallel_group()
         self.stages = dist.get_process_group_ranks(self.pp_group)
@@ -68,36 +71,36 @@ class Generation:
         )
 
     def _sequences(self, number: int, request: Request) -> list[Sequence]:
-        prefix, replay = Prefix(number, request.prompt), self.policy["router_replay"]["enabled"]
-        return [
-            Sequence(
-                prefix,
-                index,
-                _uniforms((*request.stream, index), self._room(request)),
-                # Routes are large, so without replay one sample a group feeds the disagreement metric.
-                route_rows=[]
-                if self.spec.fields.num_moe_experts and (replay or index == 0)
-                else None,
-            )
-            for index in request.samples
-        ]
+        prefix, room = Prefix(number, request.prompt), self._room(request)
+        has_routes = self.spec.fields.num_moe_experts > 0
+        replay = self.policy["router_replay"]["enabled"]
+        sequences = []
+        for index in request.samples:
+            sequence = Sequence(prefix, index, _uniforms((*request.stream, index), room))
+            # Routes are large, so without replay one sample a group feeds the disagreement metric.
+            if has_routes and (replay or index == 0):
+                sequence.route_rows = []
+            sequences.append(sequence)
+        return sequences
 
     @torch.no_grad()
-    def run(self) -> list[list[Episode]]:
+    def run(self, weight_version: int = 0) -> list[list[Episode]]:
         while True:
             chunks, running = self.scheduler.schedule(), self.scheduler.running
             length = self._agree(sum(len(chunk.rows) for chunk in chunks) or len(running))
             if length is None:
                 break
             self.cache.hold(self.scheduler.blocks.most_held)
-            if (
-                chunks or not running
-            ):  # a replica that is done runs padding while its experts serve the others
+            # A replica that is done runs padding while its experts serve the others.
+            if chunks or not running:
                 self._prefill(chunks, length)
             else:
                 self._decode(running, length)
         routes = self.record.finish()
-        return [[_completion(sequence, routes) for sequence in group] for group in self.groups]
+        return [
+            [_episode(sequence, routes, weight_version) for sequence in group]
+            for group in self.groups
+        ]
 
     def _agree(self, tokens: int) -> int | None:
         """The padded length of the next forward pass, or None where nobody needs one."""
@@ -116,9 +119,7 @@ class Generation:
         groups, last_rows = [], []
         for chunk, end in zip(chunks, accumulate(len(chunk.rows) for chunk in chunks), strict=True):
             group = self.groups[chunk.prefix.number]
-            if group[
-                0
-            ].tokens:  # computed again after a pre-emption, so its tokens and routes are known
+            if group[0].tokens:  # recomputed after a pre-emption: its tokens and routes are known
                 continue
             groups.append(group)
             last_rows.append(end - 1)
@@ -170,9 +171,8 @@ class Generation:
                 for row in groups
             ]
             logits = network.logits(network.all_tokens(hidden)[rows], self.sampling.temperature)
-            logits = tensor_parallel.gather_from_tensor_model_parallel_region(logits)[
-                :, : self.spec.model.vocab_size
-            ]
+            logits = tensor_parallel.gather_from_tensor_model_parallel_region(logits)
+            logits = logits[:, : self.spec.model.vocab_size]
             drawn[0], drawn[1] = sample(logits, drawn.new_tensor(uniforms), self.sampling)
         if len(self.stages) > 1:
             dist.broadcast(drawn, self.stages[-1], self.pp_group)
@@ -182,19 +182,22 @@ class Generation:
             )
         for row, tokens, logprobs in zip(groups, *drawn.tolist(), strict=True):
             for sequence, token, logprob in zip(row, tokens, logprobs, strict=False):
-                sequence.tokens.append(int(token))
-                sequence.logprobs.append(logprob)
-                sequence.stopped = sequence.tokens[-1] in self.spec.stop_tokens or self._says_stop(
-                    sequence.tokens
-                )
-                if self.tell and sequence.finished:
-                    self.tell((sequence.prefix.number, sequence.sample, np.array(sequence.tokens)))
+                self._append(sequence, int(token), logprob)
 
-    def _says_stop(self, tokens: list[int]) -> bool:
+    def _append(self, sequence: Sequence, token: int, logprob: float) -> None:
+        sequence.tokens.append(token)
+        sequence.logprobs.append(logprob)
+        sequence.stopped = token in self.spec.stop_tokens or self._has_stop_string(sequence.tokens)
+        if self.on_finished and sequence.finished:
+            tokens = np.array(sequence.tokens)
+            self.on_finished(Finished(sequence.prefix.number, sequence.sample, tokens))
+
+    def _has_stop_string(self, tokens: list[int]) -> bool:
         strings = self.policy["generation"]["stop_strings"]
         if not strings:
             return False
-        # A token holds at least a byte, so a string that ends in the newest one lies within this many.
+        # A token holds at least a byte, so a string that ends in the newest one lies within this
+        # many.
         tail = tokens[-max(len(string.encode()) for string in strings) - 1 :]
         text = self.spec.tokenizer.decode(tail, skip_special_tokens=False)
         return any(string in text for string in strings)
@@ -202,20 +205,18 @@ class Generation:
 
 def _uniforms(seed: tuple[int, ...], count: int) -> NDArray[np.float64]:
     # NumPy reads an array as it does the same numbers in a tuple, in a fraction of the time.
-    return np.random.default_rng(np.array(seed, np.uint32) if max(seed) < 2**32 else seed).random(
-        count
-    )
+    entropy = np.array(seed, np.uint32) if max(seed) < 2**32 else seed
+    return np.random.default_rng(entropy).random(count)
 
 
-def _completion(sequence: Sequence, routes: Routes | None) -> Episode:
-    own = (
-        None
-        if routes is None or sequence.route_rows is None
-        else routes[[*sequence.prefix.route_rows, *sequence.route_rows]]
-    )
-    return Episode(
+def _episode(sequence: Sequence, routes: Routes | None, weight_version: int) -> Episode:
+    own_routes = None
+    if routes is not None and sequence.route_rows is not None:
+        own_routes = routes[[*sequence.prefix.route_rows, *sequence.route_rows]]
+    return Episode.sampled(
         np.array(sequence.tokens, np.int32),
         np.array(sequence.logprobs, np.float32),
-        not sequence.stopped,
-        own,
+        truncated=not sequence.stopped,
+        routes=own_routes,
+        weight_version=weight_version,
     )

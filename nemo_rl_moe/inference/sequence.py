@@ -1,4 +1,7 @@
-"""What the engine keeps of each prompt and each completion. Nothing here points back, so nothing forms a cycle."""
+"""What the engine keeps of each prompt and each completion.
+
+Nothing here points back, so nothing forms a cycle.
+"""
 
 from dataclasses import dataclass, field
 

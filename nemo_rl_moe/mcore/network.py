@@ -155,6 +155,9 @@ class Network:
             logits[:, max(real, 0) :] = torch.finfo(logits.dtype).min
         return logits
 
+    def kernels(self) -> str:
+        return "kernels"
+
     def generating(self) -> contextlib.AbstractContextManager[None]:
         """The engine runs its forward passes inside this."""
         from nemo_rl_moe.inference.tuned import tuned_steps

@@ -27,7 +27,7 @@ class Estimate:
 
     @classmethod
     def of(cls, scores: NDArray[np.float64]) -> "Estimate":
-        """Wilson's interval, which is on the safe side for any scores within [0, 1]; the normal one for others."""
+        """Wilson's interval, which is safe for any scores in [0, 1]; the normal one for others."""
         count, mean = len(scores), float(scores.mean())
         if scores.min() < 0 or scores.max() > 1:
             margin = _Z * float(scores.std()) / math.sqrt(max(count - 1, 1))
@@ -40,7 +40,10 @@ class Estimate:
 
 
 def best_of(rewards: NDArray[np.float64], k: int) -> NDArray[np.float64]:
-    """Each prompt's best reward among k of its n samples, averaged over every choice of k. For 0 or 1, pass@k."""
+    """Each prompt's best reward among k of its samples, averaged over every choice of them.
+
+    For rewards of 0 or 1, that is pass@k.
+    """
     count = rewards.shape[1]
     chances = [math.comb(below, k - 1) / math.comb(count, k) for below in range(count)]
     return (np.sort(rewards, axis=1) @ np.array(chances)).clip(
@@ -49,7 +52,7 @@ def best_of(rewards: NDArray[np.float64], k: int) -> NDArray[np.float64]:
 
 
 def mean_parts(groups: Sequence[Group]) -> dict[str, float]:
-    """Each reward's unweighted mean over the completions that it scored, where there are several rewards."""
+    """Each reward's unweighted mean over what it scored, where there are several rewards."""
     values = defaultdict(list)
     for parts in (parts for group in groups for parts in group.parts):
         for name, value in parts.items():
@@ -70,9 +73,11 @@ def by_source(groups: Sequence[Group]) -> dict[str, NDArray[np.float64]]:
 
 
 def mean_length(groups: Sequence[Group]) -> float:
-    return float(
-        np.mean([len(completion.tokens) for group in groups for completion in group.completions])
-    )
+    return float(np.mean([len(episode.tokens) for group in groups for episode in group.episodes]))
+
+
+def truncation_rate(groups: Sequence[Group]) -> float:
+    return float(np.mean([episode.truncated for group in groups for episode in group.episodes]))
 
 
 def samples_of(groups: Sequence[Group], count: int) -> list[dict[str, Any]]:

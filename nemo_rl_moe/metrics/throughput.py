@@ -1,4 +1,4 @@
-"""What clusters are compared by: tokens a second per GPU, the share of peak FLOPs, and peak memory by phase."""
+"""What clusters are compared by: tokens a second per GPU, share of peak FLOPs, peak memory."""
 
 from collections.abc import Mapping, Sequence
 
@@ -35,9 +35,9 @@ class Throughput:
         tokens = sum(
             len(group.prompt.tokens) + len(each.tokens)
             for group in trained
-            for each in group.completions
+            for each in group.episodes
         )
-        sampled = sum(len(each.tokens) for group in generated for each in group.completions)
+        sampled = sum(len(each.tokens) for group in generated for each in group.episodes)
         metrics = {
             "tokens_per_sec_per_gpu": tokens / seconds["total_step_time"] / self.ranks,
             "generation_tokens_per_sec_per_gpu": sampled / seconds["generation"] / self.ranks,

@@ -1,4 +1,4 @@
-"""Log-probabilities of the sampled tokens: only where there is loss, split over the vocabulary, a chunk at a time."""
+"""Log-probabilities of the tokens that have loss: split over the vocabulary, a chunk at a time."""
 
 import torch
 import torch.nn.functional as F
@@ -16,12 +16,14 @@ from nemo_rl_moe.types import Sampling
 def token_logprobs(
     network: Network, hidden: Tensor, batch: PackedBatch, sampling: Sampling
 ) -> Tensor:
-    """[2, sampled token]: under the sampler's distribution, and without its top-k and top-p.
+    """[2, token with loss]: under the sampler's distribution, and without its top-k and top-p.
 
-    Every CP rank gets all of them, so it can take whole sequences' losses; its gradient covers its own tokens.
+    Every CP rank gets all of them, so it can take whole sequences' losses; its gradient covers its
+    own tokens.
     """
     count = len(batch.targets)
-    # A rank with nothing to predict runs one row, or its peers would wait for it in the backward pass.
+    # A rank with nothing to predict runs one row, or its peers would wait for it in the backward
+    # pass.
     rows, targets = (F.pad(x, (0, int(count == 0))) for x in (batch.predictors, batch.targets))
     hidden = select_rows(network.all_tokens(hidden), rows)
     size = network.spec.settings["policy"]["logprob_chunk_size"]
@@ -49,7 +51,8 @@ def _chunk(network: Network, hidden: Tensor, targets: Tensor, sampling: Sampling
         tensor_parallel.gather_from_tensor_model_parallel_region(logits.detach()), sampling
     )
     ids = torch.arange(logits.shape[1], device=logits.device) + network.tp_rank * logits.shape[1]
-    # After an update a sampled token may lie outside the cut. It stays in, or its ratio would be 0 for good.
+    # After an update a sampled token may lie outside the cut. It stays in, or its ratio would be 0
+    # for good.
     cut = logits.masked_fill(
         (logits < floor) & (ids != targets[:, None]), torch.finfo(logits.dtype).min
     )

@@ -15,11 +15,16 @@ _CFG, _ENGINE = "policy.megatron_cfg", "policy.generation.mcore_generation_confi
 _SMALLER_PASSES = "Lower policy.sequence_packing.train_mb_tokens, or set policy.logprob_chunk_size"
 _SMALLER_STATE = f"{_CFG}.optimizer.optimizer_cpu_offload=true or {_CFG}.peft.enabled=true"
 _REMEDIES = {  # by phase, under `plan`'s names
-    "loading": f"Raise {_CFG}.expert_model_parallel_size or pipeline_model_parallel_size, or set {_SMALLER_STATE}",
+    "loading": (
+        f"Raise {_CFG}.expert_model_parallel_size or pipeline_model_parallel_size, "
+        f"or set {_SMALLER_STATE}"
+    ),
     "generation": f"Lower {_ENGINE}.buffer_size_gb or {_ENGINE}.max_tokens",
     "log-probabilities": _SMALLER_PASSES,
     "training": f"{_SMALLER_PASSES} or {_CFG}.activation_checkpointing=true",
-    "update": f"Add ranks with {_CFG}.optimizer.use_distributed_optimizer=true, or set {_SMALLER_STATE}",
+    "update": (
+        f"Add ranks with {_CFG}.optimizer.use_distributed_optimizer=true, or set {_SMALLER_STATE}"
+    ),
     "saving": "Set checkpointing.save_optimizer=false",
 }
 # Of torch's two allocators, CUDA, NCCL and cuBLAS.

@@ -1,4 +1,4 @@
-"""A microbatch as one rank's tensors: a flat list of tokens in which a group's completions branch off its prompt."""
+"""A microbatch as one rank's tensors: a flat list of tokens, with each prompt once."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 from megatron.core import parallel_state, tensor_parallel
+from numpy.typing import NDArray
 from torch import Tensor
 
 from nemo_rl_moe.algorithms.loss import LossTokens
 from nemo_rl_moe.mcore.network import Network
 from nemo_rl_moe.mcore.router import Routing
 from nemo_rl_moe.mcore.spans import Span, SpanAttention
-from nemo_rl_moe.types import Microbatch
+from nemo_rl_moe.types import Episode, Microbatch
 
 
 class _Rows:
@@ -24,17 +25,17 @@ class _Rows:
         self.weights, self.recorded = np.zeros(size, np.float32), np.zeros(size, np.float32)
         self.routes: Any = None
         self.spans: list[Span] = []
-        self.predictors: list[int] = []  # for each sampled token, the row whose logits give it
+        self.predictors: list[int] = []  # for each episode's token, the row whose logits give it
         at = count = 0
         for group in microbatch.groups:
             prompt = range(at, at + len(group.prompt))
             self._place(prompt, group.prompt, 0, (), count + 1)
             at = prompt.stop
-            for completion in group.completions:
+            for episode in group.episodes:
                 count += 1
-                rows = range(at, at + len(completion.tokens) - 1)
-                self._place(rows, completion.tokens[:-1], len(prompt), (prompt,), count)
-                self._count(prompt, rows, completion.routes)
+                rows = range(at, at + len(episode.tokens) - 1)
+                self._place(rows, episode.tokens[:-1], len(prompt), (prompt,), count)
+                self._count(prompt, rows, episode.routes)
                 self.predictors += [prompt[-1], *rows]
                 at = rows.stop
         self._place(range(at, size), 0, 0, (), 0)
@@ -59,7 +60,7 @@ class _Rows:
 
 
 def _context_chunks(length: int, ranks: int, rank: int) -> list[range]:
-    """An early and a late chunk, as later tokens attend to more."""
+    """A CP rank's rows: an early and a late chunk, as later tokens attend to more."""
     if ranks == 1:
         return [range(length)]
     size = length // (2 * ranks)
@@ -78,50 +79,60 @@ def _local_spans(spans: list[Span], chunks: list[range]) -> Iterator[Span]:
                 )
 
 
+def _joined(arrays: list[Any], dtype: type) -> NDArray[Any]:
+    """One after another. A microbatch that is all padding has none."""
+    return np.concatenate([np.empty(0, dtype), *arrays])
+
+
 class PackedBatch:
     def __init__(self, microbatch: Microbatch, network: Network) -> None:
-        self.network, rows = network, _Rows(microbatch)
+        self.network = network
         self.cp_group = parallel_state.get_context_parallel_group()
-        chunks = [
-            _context_chunks(microbatch.length, self.cp_group.size(), r)
-            for r in range(self.cp_group.size())
-        ]
-        held = [
-            np.concatenate([np.arange(chunk.start, chunk.stop) for chunk in each])
-            for each in chunks
-        ]
-        gathered_at, own = np.argsort(np.concatenate(held)), held[self.cp_group.rank()]
-        self.tokens, self.positions = (
-            self._tensor(rows.tokens[own]),
-            self._tensor(rows.positions[own]),
-        )
-        spans = list(_local_spans(rows.spans, chunks[self.cp_group.rank()]))
-        self.attention = SpanAttention(spans, network.device, gathered_at)
-        self._rows, self._routed = rows, network.own_tokens(torch.from_numpy(own)).numpy()
+        cp_size, cp_rank = self.cp_group.size(), self.cp_group.rank()
+        self._rows = rows = _Rows(microbatch)
 
-        completions = [
-            completion for group in microbatch.groups for completion in group.completions
+        chunks = [_context_chunks(microbatch.length, cp_size, rank) for rank in range(cp_size)]
+        rows_by_rank = [
+            np.concatenate([np.arange(c.start, c.stop) for c in each]) for each in chunks
         ]
-        lengths = np.array([len(completion.tokens) for completion in completions], np.int64)
+        own = rows_by_rank[cp_rank]
+        # Where CP's all-gather puts each row.
+        gathered_at = np.argsort(np.concatenate(rows_by_rank))
+        self.tokens = self._tensor(rows.tokens[own])
+        self.positions = self._tensor(rows.positions[own])
+        spans = list(_local_spans(rows.spans, chunks[cp_rank]))
+        self.attention = SpanAttention(spans, network.device, gathered_at)
+        self._routed = network.own_tokens(torch.from_numpy(own)).numpy()
+
+        episodes = [episode for group in microbatch.groups for episode in group.episodes]
+        mask = _joined([episode.loss_mask for episode in episodes], np.bool_)
+        self.loss_tokens = self._loss_tokens(microbatch, episodes, mask)
+
+        # The tokens with loss that this CP rank predicts: their places among all, rows and ids.
+        targets = _joined([episode.tokens for episode in episodes], np.int64)[mask]
+        predictors = np.array(rows.predictors, np.int64)[mask]
+        holder, row = np.divmod(gathered_at[predictors], len(own))
+        here = np.flatnonzero(holder == cp_rank)
+        self.predicted = self._tensor(here)
+        self.predictors = self._tensor(row[here])
+        self.targets = self._tensor(targets[here])
+
+    def _loss_tokens(
+        self, microbatch: Microbatch, episodes: list[Episode], mask: NDArray[np.bool_]
+    ) -> LossTokens:
+        lengths = np.array([len(episode.tokens) for episode in episodes], np.int64)
+        sequence = np.repeat(np.arange(len(episodes)), lengths)[mask]
         advantages = np.array(
             [a for group in microbatch.groups for a in group.advantages], np.float32
         )
-        self.loss_tokens = LossTokens(
-            sequence=self._tensor(np.repeat(np.arange(len(lengths)), lengths)),
-            lengths=self._tensor(lengths),
-            advantages=self._tensor(np.repeat(advantages, lengths)),
-            rollout=self._tensor(
-                np.concatenate([np.empty(0, np.float32), *(c.logprobs for c in completions)])
-            ),
-        )
-        targets = np.concatenate(
-            [np.empty(0, np.int64), *(completion.tokens for completion in completions)]
-        )
-        holder, row = np.divmod(gathered_at[np.array(rows.predictors, np.int64)], len(own))
-        here = np.flatnonzero(holder == self.cp_group.rank())
-        # The sampled tokens that this CP rank predicts: their places among all, their rows, and their ids.
-        self.predicted, self.predictors, self.targets = map(
-            self._tensor, (here, row[here], targets[here])
+        logprobs = _joined([episode.logprobs for episode in episodes], np.float32)
+        versions = _joined([episode.weight_versions for episode in episodes], np.int32)
+        return LossTokens(
+            sequence=self._tensor(sequence),
+            lengths=self._tensor(np.bincount(sequence, minlength=len(episodes))),
+            advantages=self._tensor(advantages[sequence]),
+            rollout=self._tensor(logprobs[mask]),
+            weight_versions=torch.from_numpy(versions[mask]),
         )
 
     def _tensor(self, array: Any) -> Tensor:

@@ -8,12 +8,16 @@ from torch import Tensor
 
 from nemo_rl_moe.mcore.network import Network
 
-# Torch rounds each pinned allocation up to a power of two, so a large weight is kept in pieces of one.
+# Torch rounds each pinned allocation up to a power of two, so a large weight is kept in pieces of
+# one.
 _PIECE_BYTES = 16 << 20
 
 
 class Reference:
-    """Keeps, on the host, only what training changes. With LoRA it switches the adapters off, and copies no weight."""
+    """Keeps, on the host, only what training changes.
+
+    With LoRA it switches the adapters off, and copies no weight.
+    """
 
     def __init__(self, network: Network) -> None:
         self.network = network
@@ -23,7 +27,8 @@ class Reference:
         biases = [
             router.expert_bias for router in network.routers if router.expert_bias is not None
         ]
-        # Where the policy's values wait meanwhile. No gradient is needed before the next `zero_grad`.
+        # Where the policy's values wait meanwhile. No gradient is needed before the next
+        # `zero_grad`.
         self.stashes = [(weight.detach(), vars(weight)["main_grad"]) for weight in weights]
         self.stashes += [(bias, torch.empty_like(bias)) for bias in biases]
         self.pieces = [
@@ -35,7 +40,10 @@ class Reference:
 
     @contextlib.contextmanager
     def in_place_of_policy(self) -> Iterator[None]:
-        """Overwrites the gradient buffers. The host never waits, and the policy's weights never leave the device."""
+        """Overwrites the gradient buffers.
+
+        The host never waits, and the policy's weights never leave the device.
+        """
         for live, stash in self.stashes:
             stash.copy_(live)
         for piece, kept in zip(self.pieces, self.kept, strict=True):

@@ -1,7 +1,7 @@
 """One rank's training: old and reference log-probabilities, then each optimizer step."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,124 +21,130 @@ from nemo_rl_moe.policy.packed_batch import PackedBatch
 from nemo_rl_moe.policy.reference import Reference
 from nemo_rl_moe.types import StepReport, StepShare, Totals, sampling_of
 
-# Runs on the last stage, with a microbatch and its hidden states. What it returns is differentiated, if anything is.
+# Runs on the last stage, with a microbatch and its hidden states. What it returns is
+# differentiated, if anything is.
 Finish = Callable[[PackedBatch, Tensor], Tensor | None]
 Update = Callable[[], tuple[float, bool]]  # as `Optimization.step`
 
 
+@dataclass(frozen=True)
+class _PackedStep:
+    """A StepShare as tensors."""
+
+    trained: list[PackedBatch]
+    observed: list[PackedBatch]
+    totals: Totals
+
+    @classmethod
+    def of(cls, step: StepShare, network: Network) -> "_PackedStep":
+        trained = [PackedBatch(microbatch, network) for microbatch in step.trained]
+        observed = [PackedBatch(microbatch, network) for microbatch in step.observed]
+        return cls(trained, observed, step.totals)
+
+
 class Trainer:
     def __init__(self, network: Network, optimization: Optimization, memory: MemoryMeter) -> None:
+        self.network = network
+        self.optimization = optimization
         self.memory = memory
-        self.network, self.optimization, self.spec = network, optimization, network.spec
+        self.spec = network.spec
         settings = self.spec.settings
         self.sampling = sampling_of(settings["policy"]["generation"])
         self.replay = settings["policy"]["router_replay"]["enabled"]
-        self.reference = (
-            Reference(network) if settings["loss_fn"]["reference_policy_kl_penalty"] else None
-        )
-        experts = network.config.num_moe_experts
-        self.scaling = (
-            LoadScaling(network.sharded_params, experts)
-            if experts and network.config.moe_gradient_scale
-            else None
-        )
+        self.reference: Reference | None = None
+        if settings["loss_fn"]["reference_policy_kl_penalty"]:
+            self.reference = Reference(network)
+        self.scaling: LoadScaling | None = None
+        if network.config.num_moe_experts and network.config.moe_gradient_scale:
+            self.scaling = LoadScaling(network.sharded_params, network.config.num_moe_experts)
 
     def train(
         self, steps: Sequence[StepShare], keep_gradients: bool, update: Update | None = None
     ) -> list[StepReport]:
-        """`update` takes the place of the optimizer's step, for a caller that must act around it."""
-        update = update or self.optimization.step
+        """Take one rollout's optimizer steps.
+
+        `update` takes the place of the optimizer's own step, for a caller that must act around it.
+        """
         with self.memory.phase("log-probabilities"):
-            trained = [
-                [PackedBatch(microbatch, self.network) for microbatch in step.trained]
-                for step in steps
-            ]
-            observed = [
-                [PackedBatch(microbatch, self.network) for microbatch in step.observed]
-                for step in steps
-            ]
+            packed = [_PackedStep.of(step, self.network) for step in steps]
             # The first optimizer step runs on the rollout's weights, so it is its own old policy.
-            later = [batch for batches in (*trained[1:], *observed[1:]) for batch in batches]
-            self._run(later, self._store("old", 0), replay=self.replay)
+            later = [batch for step in packed[1:] for batch in step.trained]
+            later += [batch for step in packed[1:] for batch in step.observed]
+            self._run(later, self._keep_old_logprobs, replay=self.replay)
             if self.reference:
                 with self.reference.in_place_of_policy():
-                    self._run(
-                        [batch for batches in trained for batch in batches],
-                        self._store("reference", 1),
-                    )
-        parts = zip(trained, observed, steps, strict=True)
-        reports = [
-            self._step(first, second, step.totals, keep_gradients, update)
-            for first, second, step in parts
-        ]
+                    trained = [batch for step in packed for batch in step.trained]
+                    self._run(trained, self._keep_reference_logprobs)
+        update = update or self.optimization.step
+        reports = [self._step(step, keep_gradients, update) for step in packed]
         self.optimization.end_rollout()
         return reports
 
-    def _store(self, field: str, which: int) -> Finish:
-        def finish(batch: PackedBatch, hidden: Tensor) -> None:
-            logprobs: Any = {
-                field: token_logprobs(self.network, hidden, batch, self.sampling)[which]
-            }
-            batch.loss_tokens = replace(batch.loss_tokens, **logprobs)
+    def _keep_old_logprobs(self, batch: PackedBatch, hidden: Tensor) -> None:
+        logp, _ = token_logprobs(self.network, hidden, batch, self.sampling)
+        batch.loss_tokens = replace(batch.loss_tokens, old=logp)
 
-        return finish
+    def _keep_reference_logprobs(self, batch: PackedBatch, hidden: Tensor) -> None:
+        _, uncut = token_logprobs(self.network, hidden, batch, self.sampling)
+        batch.loss_tokens = replace(batch.loss_tokens, reference=uncut)
 
-    def _step(
-        self,
-        trained: list[PackedBatch],
-        observed: list[PackedBatch],
-        totals: Totals,
-        keep: bool,
-        update: Update,
-    ) -> StepReport:
-        sums: dict[str, Any] = {}
-
-        def finish(batch: PackedBatch, hidden: Tensor) -> Tensor:
-            logp, uncut = token_logprobs(self.network, hidden, batch, self.sampling)
-            loss, metrics = policy_loss(
-                logp, uncut, batch.loss_tokens, self.spec.settings["loss_fn"], totals
-            )
-            sums.update({name: sums.get(name, 0) + value for name, value in metrics.items()})
-            return loss
-
-        tally, by_sequence = (
-            Tally.empty(self.network.config, self.network.device),
-            self.spec.balancing == "sequence",
-        )
+    def _step(self, step: _PackedStep, keep_gradients: bool, update: Update) -> StepReport:
+        tally = Tally.empty(self.network.config, self.network.device)
         with self.memory.phase("training"):
-            load = self._step_load(trained) if self.spec.balancing == "step" else None
-            self.optimization.zero_grad()
-            routing: dict[str, Any] = {"replay": self.replay, "tally": tally}
-            self._run(observed, finish, **routing)
-            self._run(
-                trained,
-                finish,
-                True,
-                **routing,
-                totals=totals,
-                step_load=load,
-                by_sequence=by_sequence,
-            )
+            sums = self._forward_backward(step, tally)
         with self.memory.phase("update"):
             if self.scaling:
                 self.scaling.apply(tally.load)
-            gradients, lr = self.optimization.gradients() if keep else [], self.optimization.lr
+            gradients = self.optimization.gradients() if keep_gradients else []
+            lr = self.optimization.lr
             norm, skipped = update()
         if self.spec.settings["policy"]["megatron_cfg"]["empty_unused_memory_level"] >= 2:
             torch.cuda.empty_cache()
+
         if self.network.tp_rank or parallel_state.get_context_parallel_rank():
             sums.clear()  # they repeat the first rank's
         sums["routes_compared"], sums["routes_differing"], auxiliary = tally.sums
         if self.spec.balancing or self.spec.fields.moe_z_loss_coeff:
             sums["aux_loss"] = auxiliary
-        expert_load = tally.load.cpu().numpy() if self.network.routers else None
-        values = {name: float(value) for name, value in sums.items()}
         return StepReport(
-            values, expert_load, norm, lr, skipped, gradients, self.memory.take_peaks()
+            expert_load=tally.load.cpu().numpy() if self.network.routers else None,
+            sums={name: float(value) for name, value in sums.items()},
+            grad_norm=norm,
+            lr=lr,
+            skipped=skipped,
+            gradients=gradients,
+            peak_bytes=self.memory.take_peaks(),
         )
 
+    def _forward_backward(self, step: _PackedStep, tally: Tally) -> dict[str, Any]:
+        """Accumulate the step's gradients. Returns the sums of the loss's metrics."""
+        sums: dict[str, Any] = {}
+        loss_cfg = self.spec.settings["loss_fn"]
+
+        def loss_of(batch: PackedBatch, hidden: Tensor) -> Tensor:
+            logp, uncut = token_logprobs(self.network, hidden, batch, self.sampling)
+            loss, metrics = policy_loss(logp, uncut, batch.loss_tokens, loss_cfg, step.totals)
+            for name, value in metrics.items():
+                sums[name] = sums.get(name, 0) + value
+            return loss
+
+        load = self._step_load(step.trained) if self.spec.balancing == "step" else None
+        self.optimization.zero_grad()
+        self._run(step.observed, loss_of, replay=self.replay, tally=tally)
+        self._run(
+            step.trained,
+            loss_of,
+            backward=True,
+            replay=self.replay,
+            tally=tally,
+            totals=step.totals,
+            step_load=load,
+            by_sequence=self.spec.balancing == "sequence",
+        )
+        return sums
+
     def _step_load(self, batches: list[PackedBatch]) -> Tensor:
-        """The whole step's load on each expert, which its auxiliary loss needs before the first backward pass."""
+        """Count the whole step's load on each expert, which its auxiliary loss needs first."""
         tally = Tally.empty(self.network.config, self.network.device)
         self._run(batches, lambda *_: None, replay=self.replay, tally=tally)
         for router in self.network.routers:
@@ -159,15 +165,12 @@ class Trainer:
 
             def loss_func(hidden: Tensor) -> tuple[Tensor, Tensor, None]:
                 loss = finish(batch, hidden)
-                return (
-                    hidden if loss is None else loss,
-                    torch.zeros((), dtype=torch.int, device=hidden.device),
-                    None,
-                )
+                no_token_count = torch.zeros((), dtype=torch.int, device=hidden.device)
+                return hidden if loss is None else loss, no_token_count, None
 
-            return self.network.forward(
-                batch.tokens, batch.positions, batch.attend, batch.routing(**routing)
-            ), loss_func
+            routed = batch.routing(**routing)
+            hidden = self.network.forward(batch.tokens, batch.positions, batch.attend, routed)
+            return hidden, loss_func
 
         if batches:
             with torch.set_grad_enabled(backward):

@@ -40,6 +40,7 @@ class RankInfo:
 class WorkerInfo:
     experts: str | None  # the class, on a stage that has experts
     products: str  # what multiplies grouped experts
+    kernels: str  # what computes on this rank
     parameters: int
     trainable: int
     gpu: str | None  # its name
@@ -49,28 +50,29 @@ class WorkerInfo:
 class SavedShard:
     checksum: str
     blocks: Blocks
-    schedule_steps: int
-    updates: int
+    optimizer_steps: int
+    updates: int  # those of them that were not skipped
 
 
 def rank_environment(settings: Recipe, tp: int = 1) -> dict[str, str]:
     """The recipe's variables, and ours where neither it nor the process has a value."""
-    cfg, defaults = settings["policy"]["megatron_cfg"], {}
+    defaults = {}
     if settings["cluster"]["device"] == "cpu":
         defaults["TORCHDYNAMO_DISABLE"] = "1"  # Megatron's fused helpers would need a compiler
-        defaults["THP_MEM_ALLOC_ENABLE"] = (
-            "1"  # huge pages, which spare a new tensor most page faults
-        )
+        defaults["THP_MEM_ALLOC_ENABLE"] = "1"  # huge pages spare a new tensor most page faults
     elif tp > 1:
-        defaults[_CONNECTIONS] = (
-            "1"  # so that TP's collectives start before the products that should hide them
-        )
+        # So that TP's collectives start before the products that should hide them.
+        defaults[_CONNECTIONS] = "1"
+    stated = settings["policy"]["megatron_cfg"]["env_vars"] or {}
     unset = {name: value for name, value in defaults.items() if name not in os.environ}
-    return unset | {name: str(value) for name, value in (cfg["env_vars"] or {}).items()}
+    return unset | {name: str(value) for name, value in stated.items()}
 
 
 def prepare_process(spec: PolicySpec, rank_info: RankInfo) -> "torch.device":
-    """Whatever must happen before torch and Megatron are imported, which is why this module imports them late."""
+    """Do what must precede the import of torch and Megatron, and give this rank's device.
+
+    That is why this module imports them late.
+    """
     os.environ.update(rank_environment(spec.settings, spec.layout.tp))
     on_cpu = spec.settings["cluster"]["device"] == "cpu"
     # Megatron warns, on every rank, about each optional package that we do without.
@@ -78,9 +80,8 @@ def prepare_process(spec: PolicySpec, rank_info: RankInfo) -> "torch.device":
     if not on_cpu:
         warnings.filterwarnings("default", f".*{_CONNECTIONS}")
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.")
-    warnings.filterwarnings(
-        "ignore", ".*falls back to the global process groups"
-    )  # they last until megatron-core 0.23
+    # The global groups last until megatron-core 0.23.
+    warnings.filterwarnings("ignore", ".*falls back to the global process groups")
     for name in ("megatron", "torchao", "torch.utils.cpp_extension"):
         logging.getLogger(name).setLevel(logging.ERROR)
     logging.getLogger("torch.utils._pytree").addFilter(
@@ -93,9 +94,9 @@ def prepare_process(spec: PolicySpec, rank_info: RankInfo) -> "torch.device":
     if not on_cpu:
         torch.cuda.set_device(rank_info.gpu)
         return torch.device("cuda", rank_info.gpu)
-    from nemo_rl_moe.cpu import adapter as cpu
+    from nemo_rl_moe.cpu import adapter
 
-    cpu.install()
+    adapter.install()
     return torch.device("cpu")
 
 
@@ -117,7 +118,7 @@ class Worker:
         from nemo_rl_moe.policy.trainer import Trainer
 
         if not gc.get_freeze_count():
-            gc.freeze()  # the libraries' objects stay for good, so no collection need walk them again
+            gc.freeze()  # the libraries' objects stay for good, so collections can skip them
         self.memory = MemoryMeter(self.device)
         store = groups.open_store(rank_info.rendezvous, rank_info.rank, spec.layout.ranks)
         with contextlib.ExitStack() as on_failure, self.memory.phase("loading"):
@@ -142,23 +143,31 @@ class Worker:
         sizes = [(parameter.numel(), parameter.requires_grad) for parameter in gpt.parameters()]
         trainable = sum(size for size, trained in sizes if trained)
         gpu = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else None
-        return WorkerInfo(experts, products, sum(size for size, _ in sizes), trainable, gpu)
+        total = sum(size for size, _ in sizes)
+        return WorkerInfo(experts, products, self.network.kernels(), total, trainable, gpu)
 
-    def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Episode]] | None:
-        """Every rank of a replica ends with the same completions, so only its first returns them."""
+    def generate(
+        self, requests: list[Request], sampling: Sampling, weight_version: int = 0
+    ) -> list[list[Episode]] | None:
+        """Sample each request's episodes.
+
+        A replica's ranks all get them, and its leader returns them.
+        """
         from nemo_rl_moe.inference.engine import Generation
 
         is_leader = self.network.gpt.pre_process and self.network.tp_rank == 0
+        on_finished = self.finished.put if is_leader else None
         with self.memory.phase("generation"), self.network.generating():
-            completions = Generation(
-                self.network, requests, sampling, self.finished.put if is_leader else None
-            ).run()
+            episodes = Generation(self.network, requests, sampling, on_finished).run(weight_version)
         self.poll_finished()  # the result has them all, and the next call must not inherit any
         self._release_memory()
-        return completions if is_leader else None
+        return episodes if is_leader else None
 
     def poll_finished(self) -> list[Finished]:
-        """Completions that have ended since the last time. Another thread may ask while `generate` runs."""
+        """Completions that have ended since the last time.
+
+        Another thread may ask while `generate` runs.
+        """
         items: list[Finished] = []
         with contextlib.suppress(queue.Empty):
             while True:
@@ -179,7 +188,10 @@ class Worker:
         return SavedShard(*digests(path), built.steps, built.updates)
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """The KL reference has been taken by now, so it stays the base weights."""
+        """Load a checkpoint.
+
+        The KL reference has been taken by now, so it stays the base weights.
+        """
         from nemo_rl_moe.mcore import state
 
         with self.memory.phase("loading"):
@@ -193,7 +205,8 @@ class Worker:
 
         self.optimization.close()
         groups.leave()
-        # megatron-core 0.21 keeps its import errors for good, and through their frames the Worker that imported it.
+        # megatron-core 0.21 keeps its import errors for good, and through their frames the Worker
+        # that imported it.
         del self.network, self.optimization, self.trainer
 
     def _release_memory(self) -> None:

@@ -6,37 +6,35 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from nemo_rl_moe.cluster.workers import Launcher
 from nemo_rl_moe.config.loading import LoadedRecipe
-from nemo_rl_moe.rollout.collector import Draw
 from nemo_rl_moe.trainer.launch import launch
-from nemo_rl_moe.trainer.loop import Metrics
-from nemo_rl_moe.trainer.policy import Trained
-from nemo_rl_moe.types import Launcher, Shard
+from nemo_rl_moe.trainer.policy import TrainResult
+from nemo_rl_moe.types import Metrics, Rollout, Shard
 
 TOLERANCE = 1e-4
-# For single tensors after an update, where runs are not in lockstep.
-# Adam turns rounding in a gradient near 0 into a whole step of that weight, so later gradients are taken at slightly
+# For single tensors after an update, where runs are not in lockstep. Adam turns rounding in a
+# gradient near 0 into a whole step of that weight, so later gradients are taken at slightly
 # different weights, even between two orders of summation on one rank.
 DRIFT_TOLERANCE = 1e-3
-# A tensor is measured against its own gradient's norm, or this share of the whole gradient's where that is more:
-# some gradients, such as a key bias's, are nothing but rounding.
+# A tensor is measured against its own gradient's norm, or this share of the whole gradient's where
+# that is more: some gradients, such as a key bias's, are nothing but rounding.
 _SMALLEST_SCALE = 1e-2
 
 
 @dataclass
 class Trace:
     metrics: list[Metrics] = field(default_factory=list)
-    samples: list[tuple[list[list[int]], list[float]]] = field(
-        default_factory=list
-    )  # tokens and rewards, by group
+    # Tokens and rewards, by group.
+    samples: list[tuple[list[list[int]], list[float]]] = field(default_factory=list)
     gradients: list[list[Shard]] = field(default_factory=list)  # by optimizer step
 
-    def observe(self, metrics: Metrics, draw: Draw, trained: Trained) -> None:
+    def observe(self, metrics: Metrics, rollout: Rollout, result: TrainResult) -> None:
         self.metrics.append(metrics)
-        self.samples += [
-            ([c.tokens.tolist() for c in g.completions], g.rewards.tolist()) for g in draw.generated
-        ]
-        self.gradients += trained.gradients
+        for group in rollout.generated:
+            tokens = [episode.tokens.tolist() for episode in group.episodes]
+            self.samples.append((tokens, group.rewards.tolist()))
+        self.gradients += result.gradients
 
 
 @dataclass(frozen=True)
@@ -55,9 +53,9 @@ class Difference:
 
     def __str__(self) -> str:
         return (
-            f"tokens and rewards {'equal' if self.same_samples else 'DIFFER'}, loss {self.loss:.1e}, "
-            f"gradient norm {self.grad_norm:.1e}, worst tensor {self.gradient:.1e} ({self.tensor}), "
-            f"{self.later_gradient:.1e} in later steps"
+            f"tokens and rewards {'equal' if self.same_samples else 'DIFFER'}, loss "
+            f"{self.loss:.1e}, gradient norm {self.grad_norm:.1e}, worst tensor "
+            f"{self.gradient:.1e} ({self.tensor}), {self.later_gradient:.1e} in later steps"
         )
 
 
@@ -89,20 +87,23 @@ def difference(reference: Trace, other: Trace) -> Difference:
         ]
         return float(np.max(gaps))
 
-    first, *later = (
-        _worst_tensor(*step) for step in zip(reference.gradients, other.gradients, strict=False)
-    )
-    same_samples, drift = (
-        reference.samples == other.samples,
-        max((error for error, _ in later), default=0.0),
-    )
+    steps = zip(reference.gradients, other.gradients, strict=False)
+    (gradient, tensor), *later = (_worst_tensor(*step) for step in steps)
     return Difference(
-        same_samples, largest("train/loss"), largest("train/grad_norm"), *first, drift
+        same_samples=reference.samples == other.samples,
+        loss=largest("train/loss"),
+        grad_norm=largest("train/grad_norm"),
+        gradient=gradient,
+        tensor=tensor,
+        later_gradient=max((error for error, _ in later), default=0.0),
     )
 
 
 def _worst_tensor(reference: list[Shard], other: list[Shard]) -> tuple[float, str]:
-    """Every rank's copy is compared, so replicas that drift apart show too."""
+    """The largest relative error of a gradient, and its name.
+
+    Every rank's copy is compared, so replicas that drift apart show too.
+    """
     expected, found = assemble(reference), assemble(other)
     for name in expected.keys() | found.keys():
         if (

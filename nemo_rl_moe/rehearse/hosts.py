@@ -1,4 +1,4 @@
-"""Where a rehearsal runs: on this machine's cores or GPUs, or on the GPUs of the recipe's cluster."""
+"""Where a rehearsal runs: on this machine's cores or GPUs, or on the recipe's cluster."""
 
 import contextlib
 import logging
@@ -11,12 +11,12 @@ from nemo_rl_moe.cluster.actors import open_cluster
 from nemo_rl_moe.cluster.attach import attach
 from nemo_rl_moe.cluster.gpus import why_no_cuda
 from nemo_rl_moe.cluster.in_process import driver_environment, open_in_process
+from nemo_rl_moe.cluster.workers import Launcher
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.rehearse.lockstep import Recording, record
 from nemo_rl_moe.rehearse.shrink import MOST_RANKS
 from nemo_rl_moe.spec.plan import Plan
-from nemo_rl_moe.types import Launcher
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,8 @@ def most_ranks(plan: Plan, device: str) -> int:
     if reason := why_no_cuda():
         raise InputError(
             f"--device cuda needs a GPU, and this machine has none to use: {reason}.\n"
-            "  Or name a Ray cluster with cluster.address, or leave out --device to rehearse on the CPU."
+            "  Or name a Ray cluster with cluster.address, or leave out --device to rehearse on "
+            "the CPU."
         )
     import torch
 
@@ -43,13 +44,12 @@ def open_hosts(plan: Plan, device: str, ranks: int) -> Iterator[Launcher]:
     elif device == "cuda" and plan.cluster_address:
         # On two nodes at least, where the recipe has them, so that NCCL crosses the network.
         per_node = min(cfg["gpus_per_node"], math.ceil(ranks / min(cfg["num_nodes"], 2)))
-        cfg["device"], cfg["gpus_per_node"], cfg["num_nodes"] = (
-            "cuda",
-            per_node,
-            math.ceil(ranks / per_node),
-        )
+        cfg["device"] = "cuda"
+        cfg["gpus_per_node"] = per_node
+        cfg["num_nodes"] = math.ceil(ranks / per_node)
         logger.info(
-            f"Using {cfg['num_nodes']} x {per_node} GPUs of the Ray cluster at {plan.cluster_address}."
+            f"Using {cfg['num_nodes']} x {per_node} GPUs of the Ray cluster at "
+            f"{plan.cluster_address}."
         )
         hosts = attach(plan.cluster_address, cfg, None, None)
     else:
@@ -59,7 +59,7 @@ def open_hosts(plan: Plan, device: str, ranks: int) -> Iterator[Launcher]:
 
 
 def record_on_one_cpu_rank(recipe: LoadedRecipe) -> Recording:
-    """In a process of its own, as one process cannot hold Megatron on both devices."""
+    """Record in a process of its own, as one process cannot hold Megatron on both devices."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         alone = ["cluster.device=cpu", "cluster.in_process=true", "cluster.address=null"]
         return process.submit(_record_in_process, recipe.with_overrides(alone)).result()

@@ -1,8 +1,9 @@
-"""Hold a run to a reference's gradients and weights, so that each optimizer step is compared from the same start.
+"""Hold a run to a reference's gradients and weights, so that each step starts from the same.
 
-Left to itself, Adam turns rounding in a gradient near zero into a whole step of that weight, and two correct runs drift
-apart. Here a run computes its own gradients, and they are recorded. Its optimizer then steps on the reference's
-gradients, the resulting weights are recorded, and the reference's take their place.
+Left to itself, Adam turns rounding in a gradient near zero into a whole step of that weight, and
+two correct runs drift apart. Here a run computes its own gradients, and they are recorded. Its
+optimizer then steps on the reference's gradients, the resulting weights are recorded, and the
+reference's take their place.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -13,11 +14,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nemo_rl_moe.cluster.workers import Launcher, Poll, Ranks, WorkerGroup
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.policy.worker import Worker
 from nemo_rl_moe.rehearse.compare import TOLERANCE, Difference, Trace, assemble, difference, trace
 from nemo_rl_moe.spec.policy_spec import PolicySpec
-from nemo_rl_moe.types import Launcher, Listener, Ranks, Shard, StepReport, StepShare
+from nemo_rl_moe.types import Shard, StepReport, StepShare
 
 Tensors = dict[str, NDArray[np.float32]]  # whole, by Hugging Face name
 
@@ -42,6 +44,7 @@ class Target:
 class Recording:
     trace: Trace
     updates: list[Update]
+    kernels: str  # what computed on rank 0
 
     @property
     def targets(self) -> list[Target]:
@@ -80,7 +83,7 @@ def record(
 ) -> Recording:
     """Run `recipe` freely, or in lockstep with `reference`."""
     lockstep = _Lockstep(cluster, reference.targets if reference else [])
-    return Recording(trace(recipe, lockstep), lockstep.updates)
+    return Recording(trace(recipe, lockstep), lockstep.updates, lockstep.kernels)
 
 
 def compare(reference: Recording, other: Recording) -> Comparison:
@@ -105,14 +108,18 @@ class _Lockstep:
     """A launcher, and its ranks, that differ from the real ones only in how they train."""
 
     ranks: Ranks
+    kernels: str
 
     def __init__(self, cluster: Launcher, targets: Iterable[Target]) -> None:
-        self.cluster, self.targets, self.updates = cluster, iter(targets), list[Update]()
+        self.cluster = cluster
+        self.targets = iter(targets)
+        self.updates: list[Update] = []
 
     def start(
         self, spec: PolicySpec, heed_memory: Callable[[int], None] | None = None
     ) -> "_Lockstep":
         self.ranks = self.cluster.start(spec, heed_memory)
+        self.kernels = WorkerGroup(self.ranks, spec).describe()[0].kernels
         return self
 
     def call_bare(
@@ -122,56 +129,42 @@ class _Lockstep:
 
     def call(
         self,
-        method: str | Callable[..., Any],
+        function: Callable[..., Any],
         arguments: Sequence[tuple[Any, ...]],
-        listen: Listener | None = None,
+        poll: Poll | None = None,
     ) -> list[Any]:
-        if method != "train":
-            return self.ranks.call(method, arguments, listen)
-        targets = list(islice(self.targets, len(arguments[0][0])))
-        reports, updates = zip(
-            *self.ranks.call(train, [(steps, targets) for steps, _ in arguments]), strict=True
-        )
-        for step in zip(*updates, strict=True):
-            self.updates.append(
-                Update(
-                    [s for own in step for s in own.before], [s for own in step for s in own.after]
-                )
-            )
-        return list(reports)
+        if function is not Worker.train:
+            return self.ranks.call(function, arguments, poll)
+        steps_by_rank = [steps for steps, _keep_gradients in arguments]
+        targets = list(islice(self.targets, len(steps_by_rank[0])))
+        answers = self.ranks.call(train, [(steps, targets) for steps in steps_by_rank])
+        for of_each_rank in zip(*(updates for _, updates in answers), strict=True):
+            before = [shard for update in of_each_rank for shard in update.before]
+            after = [shard for update in of_each_rank for shard in update.after]
+            self.updates.append(Update(before, after))
+        return [reports for reports, _ in answers]
 
 
 def train(
     worker: Worker, steps: Sequence[StepShare], targets: list[Target]
 ) -> tuple[list[StepReport], list[Update]]:
-    """Runs on a rank, in float32, where the optimizer has no second copy of the weights."""
+    """Train a rank in lockstep. It must be in float32, where there are no master weights."""
     import torch
 
-    sharded_params, remaining, updates = (
-        worker.network.sharded_params,
-        iter(targets),
-        list[Update](),
-    )
+    slices = [(p.tensor, part) for p in worker.network.sharded_params for part in p.slices]
+    remaining = iter(targets)
+    updates: list[Update] = []
 
     def weights() -> list[Shard]:
         return [
-            Shard(
-                shard_slice.name,
-                shard_slice.source,
-                param.tensor.detach()[shard_slice.local].cpu().numpy().copy(),
-            )
-            for param in sharded_params
-            for shard_slice in param.slices
+            Shard(part.name, part.source, tensor.detach()[part.local].cpu().numpy().copy())
+            for tensor, part in slices
         ]
 
-    def overwrite(tensors: Tensors, local: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        for param in sharded_params:
-            for shard_slice in (
-                shard_slice for shard_slice in param.slices if shard_slice.name in tensors
-            ):
-                local(param.tensor)[shard_slice.local].copy_(
-                    torch.tensor(tensors[shard_slice.name][shard_slice.source])
-                )
+    def overwrite(whole: Tensors, local: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        for tensor, part in slices:
+            if part.name in whole:
+                local(tensor)[part.local].copy_(torch.tensor(whole[part.name][part.source]))
 
     def update() -> tuple[float, bool]:
         before, target = weights(), next(remaining, None)

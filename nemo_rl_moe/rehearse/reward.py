@@ -5,5 +5,5 @@ from typing import Any
 
 
 def checksum(prompt: str, completion: str, _row: Any) -> float:
-    """A number in [0, 1) that differs between any two completions, so that every group has a gradient."""
+    """A number in [0, 1) that differs between completions, so that every group has a gradient."""
     return zlib.crc32((prompt + completion).encode()) / 2**32

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from nemo_rl_moe.checks.check import require_runnable
 from nemo_rl_moe.checks.explain import differences, effective_values
 from nemo_rl_moe.cluster.in_process import driver_environment
+from nemo_rl_moe.cluster.workers import Launcher
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.errors import RecipeError, RunError
@@ -25,16 +26,12 @@ from nemo_rl_moe.rehearse.shrink import (
 from nemo_rl_moe.spec.effective import CFG
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.spec.plan import MODEL_KEY, Plan
-from nemo_rl_moe.trainer.loop import Metrics
-from nemo_rl_moe.types import Launcher
+from nemo_rl_moe.types import Metrics
 
 logger = logging.getLogger(__name__)
 
-_CANNOT_VOUCH = (
-    "Cannot vouch for: {}memory use and speed; the real weights, tokenizer, data and reward; "
-    "faults that only appear at sizes above 2."
-)
-# Generation and training use different attention kernels. Rounding parts them by a few percent, a wrong kernel by more.
+# Generation and training use different attention kernels. Rounding parts them by a few percent, a
+# wrong kernel by more.
 _MOST_PROB_ERROR = 1.2
 _SEEDS_FOR_A_GRADIENT = 6
 
@@ -55,103 +52,112 @@ def rehearse(recipe: LoadedRecipe, device: str = "cpu", verbose: bool = False) -
 
 class Rehearsal:
     def __init__(self, plan: Plan, device: str, cluster: Launcher) -> None:
-        self.plan, self.device, self.cluster = plan, device, cluster
+        self.plan = plan
+        self.device = device
+        self.cluster = cluster
+        self.kernels: dict[str, None] = {}  # what has computed in the compared runs, in order
         self.seeds = itertools.count(plan.get("grpo.seed"))
         self.references: list[tuple[int, Recording]] = []  # each with its seed
 
     def run(self, layouts: list[Layout], verbose: bool) -> bool:
+        """Compare each layout with one CPU rank, log the verdict, and say whether all agreed."""
         plan, on_gpus = self.plan, self.device == "cuda"
         shown = " and ".join(map(str, layouts))
         logger.info(
             f"Rehearsing {plan.recipe.name}, which has {plan.layout}, as {shown} on {self.device}."
         )
-        for line in _kept_and_shrunk(plan, Plan.of(self._tiny(layouts[0]))) if verbose else ():
-            logger.info(line)
+        if verbose:
+            logger.info("\n".join(_kept_and_shrunk(plan, Plan.of(self._tiny(layouts[0])))))
         logger.info(
-            f"Largest differences from one CPU rank over {STEPS} steps in float32 (limit {TOLERANCE:g}):"
+            f"Largest differences from one CPU rank over {STEPS} steps in float32 "
+            f"(limit {TOLERANCE:g}):"
         )
-        # One GPU alone tells a kernel's fault from a collective's.
-        verdicts = list(
-            map(self._agrees, dict.fromkeys([*layouts, Layout(1)]) if on_gpus else layouts)
-        )
-        agrees = self._runs_in_low_precision(layouts[0]) and all(verdicts)
-        if left_out := pairs_of_kinds(plan.layout) - pairs_of_kinds(*layouts):
-            logger.info(
-                f"Left out, for want of GPUs: {', '.join(sorted(' with '.join(sorted(pair)) for pair in left_out))}."
-            )
+        compared = list(layouts)
+        if on_gpus and Layout(1) not in layouts:
+            compared.append(Layout(1))  # one GPU alone tells a kernel's fault from a collective's
+        verdicts = [self._agrees(layout) for layout in compared]
+        verdicts.append(self._runs_in_low_precision(layouts[0]))
+        self._log_what_it_cannot_show(layouts)
+        if all(verdicts):
+            logger.info("The rehearsal passed.")
+        else:
+            cause = "the device or the layout" if on_gpus else "the layout"
+            logger.info(f"The rehearsal FAILED: {cause} changes the numbers.")
+        return all(verdicts)
+
+    def _log_what_it_cannot_show(self, layouts: list[Layout]) -> None:
+        if left_out := pairs_of_kinds(self.plan.layout) - pairs_of_kinds(*layouts):
+            pairs = sorted(" with ".join(sorted(pair)) for pair in left_out)
+            logger.info(f"Left out, for want of GPUs: {', '.join(pairs)}.")
+        cuda = "" if self.device == "cuda" else "CUDA kernels and NCCL, which --device cuda tries; "
         logger.info(
-            _CANNOT_VOUCH.format(
-                "" if on_gpus else "CUDA kernels and NCCL, which --device cuda tries; "
-            )
+            f"Computed with {' and '.join(self.kernels)}. Cannot vouch for: {cuda}memory use and "
+            "speed; the real weights, tokenizer, data and reward; faults that only appear at sizes "
+            "above 2."
         )
-        cause = "the device or the layout" if on_gpus else "the layout"
-        logger.info(
-            "The rehearsal passed."
-            if agrees
-            else f"The rehearsal FAILED: {cause} changes the numbers."
-        )
-        return agrees
 
     def _tiny(self, layout: Layout, *more: str) -> LoadedRecipe:
         overrides = [*as_overrides(shrunk(self.plan)), *layout_overrides(self.plan, layout)]
         return self.plan.recipe.with_overrides([*overrides, f"cluster.device={self.device}", *more])
 
-    def _reference(self, index: int) -> tuple[int, Recording]:
-        """One CPU rank's run, with the next seed under which every optimizer step has a gradient."""
-        if index == len(self.references):
-            for seed in itertools.islice(self.seeds, _SEEDS_FOR_A_GRADIENT):
-                recipe = self._tiny(Layout(1), f"grpo.seed={seed}")
-                found = (
-                    record_on_one_cpu_rank(recipe)
-                    if self.device == "cuda"
-                    else record(recipe, self.cluster)
-                )
-                if not found.has_a_zero_gradient:
-                    self.references.append((seed, found))
-                    break
+    def _next_reference(self) -> tuple[int, Recording]:
+        """One CPU rank's run, under the next seed that gives every optimizer step a gradient."""
+        for seed in itertools.islice(self.seeds, _SEEDS_FOR_A_GRADIENT):
+            recipe = self._tiny(Layout(1), f"grpo.seed={seed}")
+            if self.device == "cuda":
+                recording = record_on_one_cpu_rank(recipe)
             else:
-                raise RunError(
-                    "Gradients are zero, which would prove nothing. Do a group's completions differ?"
-                )
-        return self.references[index]
-
-    def _compare(self, layout: Layout, index: int) -> Comparison:
-        seed, reference = self._reference(index)
-        return compare(
-            reference, record(self._tiny(layout, f"grpo.seed={seed}"), self.cluster, reference)
+                recording = record(recipe, self.cluster)
+            if not recording.has_a_zero_gradient:
+                return seed, recording
+        raise RunError(
+            "Gradients are zero, which would prove nothing. Do a group's completions differ?"
         )
 
+    def _compare(self, layout: Layout, index: int) -> Comparison:
+        """Run `layout` against the reference of that number."""
+        if index == len(self.references):
+            self.references.append(self._next_reference())
+        seed, reference = self.references[index]
+        recording = record(self._tiny(layout, f"grpo.seed={seed}"), self.cluster, reference)
+        self.kernels[recording.kernels] = None
+        return compare(reference, recording)
+
     def _agrees(self, layout: Layout) -> bool:
-        """Now and then rounding settles a tie between two tokens or experts otherwise. A fault does not need a tie."""
+        """Whether it agrees under the first seed, or else under both of the next two.
+
+        Now and then rounding settles a tie between two tokens or experts otherwise. A fault does
+        not need a tie.
+        """
         found = self._compare(layout, 0)
-        if not found.agrees and all(
-            (other := self._compare(layout, index)).agrees for index in (1, 2)
-        ):
-            first, *others = (seed for seed, _ in self.references[:3])
-            logger.info(f"  ok: {layout}, with seeds {others[0]} and {others[1]}: {other}")
-            logger.info(
-                f"      Seed {first} alone differed, as a tie in sampling or routing makes it: {found}"
-            )
-            return True
+        if not found.agrees and self._compare(layout, 1).agrees:
+            last = self._compare(layout, 2)
+            if last.agrees:
+                first, second, third = (seed for seed, _ in self.references)
+                logger.info(f"  ok: {layout}, with seeds {second} and {third}: {last}")
+                logger.info(
+                    f"      Seed {first} alone differed, as a tie in sampling or routing makes it: "
+                    f"{found}"
+                )
+                return True
         logger.info(f"  {'ok' if found.agrees else 'MISMATCH'}: {layout}: {found}")
         return found.agrees
 
     def _runs_in_low_precision(self, layout: Layout) -> bool:
-        """Rounding changes the samples, so there is no other run to compare with."""
+        """Try the recipe's own precision. Rounding changes the samples, so it has no reference."""
         overrides = {"bfloat16": "policy.precision=bfloat16"} if self.plan.fields.bf16 else {}
         if self.plan.fields.moe_expert_precision:
-            overrides["MXFP8" if self.device == "cuda" else "emulated MXFP8"] = (
-                f"{CFG}.moe_expert_precision=mxfp8"
-            )
+            name = "MXFP8" if self.device == "cuda" else "emulated MXFP8"
+            overrides[name] = f"{CFG}.moe_expert_precision=mxfp8"
         if not overrides:
             return True
-        last = trace(
-            self._tiny(layout, *overrides.values(), "grpo.max_num_steps=2"), self.cluster
-        ).metrics[-1]
+        recipe = self._tiny(layout, *overrides.values(), "grpo.max_num_steps=2")
+        last = trace(recipe, self.cluster).metrics[-1]
         verdict = _verdict_alone(last)
         logger.info(
-            f"  {verdict}: {layout} in {' and '.join(overrides)}: gradient norm {last['train/grad_norm']:.3g}, "
-            f"token_mult_prob_error {last['train/token_mult_prob_error']:.3f} (limit {_MOST_PROB_ERROR:g})"
+            f"  {verdict}: {layout} in {' and '.join(overrides)}: gradient norm "
+            f"{last['train/grad_norm']:.3g}, token_mult_prob_error "
+            f"{last['train/token_mult_prob_error']:.3f} (limit {_MOST_PROB_ERROR:g})"
         )
         return verdict == "ok"
 

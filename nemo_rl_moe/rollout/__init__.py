@@ -1,1 +1,1 @@
-"""The driver's side of generation, and the CPU's shorter way through a layer."""
+"""Rollouts on the driver: the engine interface, scoring, and each step's groups."""

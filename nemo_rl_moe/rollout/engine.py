@@ -1,36 +1,50 @@
-"""The driver's side of generation."""
+"""What the loop asks of a generation engine, and the built-in engine's side on the driver."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from nemo_rl_moe.spec.layout import Layout
-from nemo_rl_moe.types import Episode, Finished, Ranks, Request, Sampling, Tokens
+from nemo_rl_moe.cluster.workers import WorkerGroup
+from nemo_rl_moe.types import Episode, Finished, Request, Sampling, Tokens
 
-Early = Callable[[list[Finished]], None]
+OnFinished = Callable[[list[Finished]], None]
 
 
-class Rollout(Protocol):
-    """What the loop asks of a generation engine."""
+class WeightSource(Protocol):
+    """The policy, as an engine sees it."""
 
+    workers: WorkerGroup
+    version: int  # the training steps that its weights have taken
+
+
+class Engine(Protocol):
     def generate(
         self,
         prompts: Sequence[Tokens],
         streams: Sequence[tuple[int, ...]],
         count: int,
         sampling: Sampling,
-        early: Early | None = None,
+        on_finished: OnFinished | None = None,
     ) -> list[list[Episode]]:
-        """`count` completions of each prompt. Sample `s` of prompt `p` depends only on `(*streams[p], s)`.
+        """Sample `count` episodes of each prompt.
 
-        `early` may be told of completions that have ended, while others go on.
+        Sample `s` of prompt `p` draws from the random stream `(*streams[p], s)` alone.
+        `on_finished` may be told of completions that have ended while others go on.
         """
 
+    def update_weights(self, policy: WeightSource) -> None:
+        """Sample from the policy's current weights from now on."""
 
-class MegatronRollout:
-    """Generates on the policy's own ranks and weights."""
 
-    def __init__(self, ranks: Ranks, layout: Layout) -> None:
-        self.ranks, self.layout = ranks, layout
+class BuiltInEngine:
+    """Generates on the policy's own ranks and weights; `inference/` is its side on a rank."""
+
+    def __init__(self, workers: WorkerGroup) -> None:
+        self.workers = workers
+        self.weight_version = 0
+
+    def update_weights(self, policy: WeightSource) -> None:
+        """Only note their version, as the weights are shared."""
+        self.weight_version = policy.version
 
     def generate(
         self,
@@ -38,35 +52,27 @@ class MegatronRollout:
         streams: Sequence[tuple[int, ...]],
         count: int,
         sampling: Sampling,
-        early: Early | None = None,
+        on_finished: OnFinished | None = None,
     ) -> list[list[Episode]]:
-        layout = self.layout
+        replicas = self.workers.spec.layout.replicas
         # A group stays on one replica, and shares its prompt, unless replicas would stand idle.
-        parts = min(max(layout.replicas // len(prompts), 1), count)
+        parts = min(max(replicas // len(prompts), 1), count)
         requests = [
             Request(prompt, stream, range(count * part // parts, count * (part + 1) // parts))
             for prompt, stream in zip(prompts, streams, strict=True)
             for part in range(parts)
         ]
-        shares = [
-            requests[layout.replica_of(rank) :: layout.replicas] for rank in range(layout.ranks)
-        ]
 
-        def listen(rank: int, poll_finished: list[Finished]) -> None:
-            if early:
-                early(
-                    [
-                        ((at * layout.replicas + layout.replica_of(rank)) // parts, s, tokens)
-                        for at, s, tokens in poll_finished
-                    ]
-                )
+        def prompt_of(replica: int, request: int) -> int:
+            return (request * replicas + replica) // parts
 
-        answers = self.ranks.call("generate", [(share, sampling) for share in shares], listen)
-        done: list[list[Episode]] = [[] for _ in requests]
-        for rank, answer in enumerate(answers):
-            if answer is not None:
-                done[layout.replica_of(rank) :: layout.replicas] = answer
-        return [
-            [c for part in done[first : first + parts] for c in part]
-            for first in range(0, len(done), parts)
-        ]
+        def renumber(replica: int, finished: list[Finished]) -> None:
+            if on_finished:
+                on_finished([f._replace(request=prompt_of(replica, f.request)) for f in finished])
+
+        dealt = [requests[replica::replicas] for replica in range(replicas)]
+        answers = self.workers.generate(dealt, sampling, self.weight_version, renumber)
+        groups: list[list[Episode]] = [[] for _ in prompts]
+        for number in range(len(requests)):
+            groups[number // parts] += answers[number % replicas][number // replicas]
+        return groups

@@ -1,154 +1,151 @@
 """When a run saves, what it prunes, and which checkpoint it resumes from."""
 
+import contextlib
 import dataclasses
 import logging
 import os
-import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from nemo_rl_moe.checkpoint.checksums import BLOCKS, digest, write_blocks
 from nemo_rl_moe.checkpoint.manifest import RECIPE, TOKENIZER, Checkpoint, Manifest
 from nemo_rl_moe.checkpoint.store import CheckpointStore
-from nemo_rl_moe.data.prompts import Position
-from nemo_rl_moe.errors import RunError
+from nemo_rl_moe.cluster.workers import Launcher, WorkerGroup
+from nemo_rl_moe.errors import InputError, RunError, WorkerError
 from nemo_rl_moe.metrics.log import recipe_text
 from nemo_rl_moe.models.source import generation_config
 from nemo_rl_moe.spec.plan import MODEL_KEY
+from nemo_rl_moe.trainer import resume
 from nemo_rl_moe.trainer.prepare import Prepared
-from nemo_rl_moe.trainer.resume import (
-    HeldOut,
-    adapter_shape,
-    base_sha256,
-    continued,
-    on_ranks,
-    require_same_model,
-    task_changes,
-)
-from nemo_rl_moe.types import Launcher, Ranks
+from nemo_rl_moe.trainer.stopping import Progress
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Progress:
-    """Where a run stands after a whole step."""
-
-    step: int = 0
-    position: Position = field(default_factory=Position)
-    metrics: dict[str, Any] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, checkpoint: Checkpoint | None) -> "Progress":
-        if checkpoint is None:
-            return cls()
-        return cls(
-            checkpoint.manifest.step,
-            Position(**checkpoint.manifest.position),
-            checkpoint.manifest.metrics,
-        )
 
 
 class CheckpointManager:
     """With checkpointing off it finds nothing and saves nothing."""
 
     def __init__(self, run: Prepared) -> None:
-        self.run, self.started = run, time.monotonic()
+        self.run = run
         self.cfg = run.plan.settings["checkpointing"]
-        folder = self.cfg["checkpoint_dir"] or Path(run.plan.get("logger.log_dir")) / "checkpoints"
-        self.store = (
-            CheckpointStore(Path(os.path.expanduser(folder)).absolute())
-            if self.cfg["enabled"]
-            else None
-        )
+        self.store: CheckpointStore | None = None
+        if self.cfg["enabled"]:
+            default = Path(run.plan.settings["logger"]["log_dir"]) / "checkpoints"
+            folder = os.path.expanduser(self.cfg["checkpoint_dir"] or default)
+            self.store = CheckpointStore(Path(folder).absolute())
         self.saved_step: int | None = None
+        self.unsaved: Progress | None = None  # the last whole step, until a save is tried
         self.base_sha256: str | None = None
-        self.held_out = HeldOut([], False)
+        self.held_out = resume.HeldOut([], by_prompt=False)
         self.generation_config = generation_config(run.spec.weights)
 
     def find(self, launcher: Callable[[], Launcher]) -> Checkpoint | None:
-        """The checkpoint to resume from. Refuses another model's, and makes `run` the continuation of its own."""
+        """The checkpoint to resume from, whose continuation `run` then is.
+
+        Raises InputError for another model's.
+        """
+        self.unsaved = None
         if self.store is None:
             return None
-        checkpoint = self.store.latest(on_ranks(launcher, self.run.spec.layout.ranks))
-        self.base_sha256 = self.base_sha256 or base_sha256(self.run, launcher)
+        checkpoint = self.store.latest(resume.on_ranks(launcher, self.run.spec.layout.ranks))
+        self.base_sha256 = self.base_sha256 or resume.base_sha256(self.run, launcher)
         self.saved_step = checkpoint.manifest.step if checkpoint else None
         if checkpoint:
             advice = "Restore those settings, or name another checkpointing.checkpoint_dir."
-            require_same_model(checkpoint, self.run, self.base_sha256, advice)
-            self.run = continued(self.run, checkpoint)
-        keys = dict.fromkeys([*HeldOut.of(checkpoint).keys, *self.run.data.held_out_keys()])
-        self.held_out = HeldOut(list(keys), self.run.data.by_prompt)
+            resume.require_same_model(checkpoint, self.run, self.base_sha256, advice)
+            self.run = resume.continued(self.run, checkpoint)
+        keys = [*resume.HeldOut.of(checkpoint).keys, *self.run.data.held_out_keys()]
+        self.held_out = resume.HeldOut(list(dict.fromkeys(keys)), self.run.data.by_prompt)
         return checkpoint
 
-    def is_due(self, step: int) -> bool:
-        return step % self.cfg["save_period"] == 0
+    def reach(self, progress: Progress) -> None:
+        """Note that the workers' weights are now those after `progress`."""
+        self.unsaved = progress
 
-    def is_out_of_time(self, next_step_seconds: float) -> bool:
-        if not (self.store and (limit := self.cfg["checkpoint_must_save_by"])):
-            return False
-        days, hours, minutes, seconds = map(int, limit.split(":"))
-        return (
-            time.monotonic() - self.started + next_step_seconds
-            >= ((days * 24 + hours) * 60 + minutes) * 60 + seconds
-        )
+    def save_if_due(self, workers: WorkerGroup) -> None:
+        if self.unsaved and self.unsaved.step % self.cfg["save_period"] == 0:
+            self._save(workers)
 
-    def save(self, ranks: Ranks, progress: Progress) -> None:
-        if self.store is None or progress.step == self.saved_step:
+    @contextlib.contextmanager
+    def saving_at_the_end(self, workers: WorkerGroup) -> Iterator[None]:
+        """Save the last whole step when the block ends, also by an error that the ranks survive."""
+        try:
+            yield
+        except WorkerError:
+            raise
+        except (RunError, InputError):
+            self._save(workers)
+            raise
+        self._save(workers)
+
+    def _save(self, workers: WorkerGroup) -> None:
+        progress, self.unsaved = self.unsaved, None
+        if self.store is None or progress is None:
             return
         try:
             with self.store.writing(progress.step) as folder:
-                self._manifest(ranks, progress, folder).write(folder)
+                files, steps, updates = self._write_files(workers, folder)
+                self._manifest(progress, files, steps, updates).write(folder)
             self.saved_step = progress.step
-            if keep := self.cfg["keep_top_k"]:
-                split, _, name = (self.cfg["metric_name"] or "").partition(":")
-                metric = f"{'validation' if split == 'val' else split}/{name}"
-                if name and name not in (key.partition("/")[2] for key in progress.metrics):
-                    logger.warning(
-                        f"step {progress.step} has no {metric}, so keep_top_k ranks it last."
-                    )
-                self.store.prune(keep, metric, self.cfg["higher_is_better"], self._is_this_tasks)
+            self._prune(self.store, progress)
         except OSError as error:
             raise RunError(
-                f"The checkpoint of step {progress.step} cannot be written in {self.store.folder}: {error}. "
-                "Earlier ones are whole; make room and run the same command again."
+                f"The checkpoint of step {progress.step} cannot be written in {self.store.folder}: "
+                f"{error}. Earlier ones are whole; make room and run the same command again."
             ) from None
         logger.info(f"Saved {self.store.folder / f'step_{progress.step}'}.")
 
-    def _is_this_tasks(self, checkpoint: Checkpoint) -> bool:
-        return not task_changes(checkpoint, self.run)
+    def _prune(self, store: CheckpointStore, progress: Progress) -> None:
+        keep = self.cfg["keep_top_k"]
+        if not keep:
+            return
+        split, _, name = (self.cfg["metric_name"] or "").partition(":")
+        metric = f"{'validation' if split == 'val' else split}/{name}"
+        if name and name not in (key.partition("/")[2] for key in progress.metrics):
+            logger.warning(f"step {progress.step} has no {metric}, so keep_top_k ranks it last.")
+        store.prune(keep, metric, self.cfg["higher_is_better"], self._is_of_this_task)
 
-    def _manifest(self, ranks: Ranks, progress: Progress, folder: Path) -> Manifest:
-        plan, spec = self.run.plan, self.run.spec
-        assert plan.source is not None
-        (folder / RECIPE).write_text(recipe_text(plan.recipe.shown), encoding="utf-8")
+    def _is_of_this_task(self, checkpoint: Checkpoint) -> bool:
+        return not resume.task_changes(checkpoint, self.run)
+
+    def _write_files(self, workers: WorkerGroup, folder: Path) -> tuple[dict[str, str], int, int]:
+        """Write all but the manifest. Returns the checksums, optimizer steps and updates."""
+        (folder / RECIPE).write_text(recipe_text(self.run.plan.recipe.shown), encoding="utf-8")
         self.run.tokenizer.save(folder / TOKENIZER)
         if self.held_out.keys:
             self.held_out.write(folder)
-        small = [*(path for path in sorted(folder.rglob("*")) if path.is_file()), folder / BLOCKS]
-        names = [f"rank_{rank}.safetensors" for rank in range(spec.layout.ranks)]
-        saved = ranks.call("save", [(folder / name, self.cfg["save_optimizer"]) for name in names])
-        write_blocks(folder, {name: each.blocks for name, each in zip(names, saved, strict=True)})
-        files = {str(path.relative_to(folder)): digest(path) for path in small}
+        of_the_driver = [path for path in sorted(folder.rglob("*")) if path.is_file()]
+
+        names = [f"rank_{rank}.safetensors" for rank in range(workers.spec.layout.ranks)]
+        saved = workers.save([folder / name for name in names], self.cfg["save_optimizer"])
+        shards = dict(zip(names, saved, strict=True))
+        write_blocks(folder, {name: shard.blocks for name, shard in shards.items()})
+
+        files = {str(p.relative_to(folder)): digest(p) for p in (*of_the_driver, folder / BLOCKS)}
+        files |= {name: shard.checksum for name, shard in shards.items()}
+        return files, saved[0].optimizer_steps, saved[0].updates
+
+    def _manifest(
+        self, progress: Progress, files: dict[str, str], optimizer_steps: int, updates: int
+    ) -> Manifest:
+        plan, spec = self.run.plan, self.run.spec
+        assert plan.source is not None
+        may_name_the_folder = spec.weights and MODEL_KEY not in plan.recipe.secrets
         return Manifest(
             step=progress.step,
             position=dataclasses.asdict(progress.position),
             metrics=progress.metrics,
-            schedule_steps=saved[0].schedule_steps,
-            updates=saved[0].updates,
+            schedule_steps=optimizer_steps,
+            updates=updates,
             optimizer=spec.fields.optimizer.optimizer if self.cfg["save_optimizer"] else None,
             model_name=plan.recipe.shown["policy"]["model_name"],
-            model_folder=str(spec.weights)
-            if spec.weights and MODEL_KEY not in plan.recipe.secrets
-            else None,
+            model_folder=str(spec.weights) if may_name_the_folder else None,
             model_config=dict(plan.source.config),
             base=self.run.base,
             backend=dict(spec.fields.values),
-            peft=adapter_shape(self.run),
+            peft=resume.adapter_shape(self.run),
             stop_tokens=sorted(spec.stop_tokens),
-            files=files | {name: each.checksum for name, each in zip(names, saved, strict=True)},
+            files=files,
             schedule_tick=spec.schedule.tick,
             base_sha256=self.base_sha256,
             generation_config=self.generation_config,

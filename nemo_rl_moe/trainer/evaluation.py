@@ -8,6 +8,7 @@ import numpy as np
 
 from nemo_rl_moe.checkpoint.store import open_checkpoint
 from nemo_rl_moe.cluster.in_process import driver_environment
+from nemo_rl_moe.cluster.workers import Launcher, WorkerGroup
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.errors import RecipeError
 from nemo_rl_moe.metrics.summary import (
@@ -17,14 +18,16 @@ from nemo_rl_moe.metrics.summary import (
     log_samples,
     mean_length,
     mean_parts,
+    truncation_rate,
 )
 from nemo_rl_moe.rewards.scorer import Scorer
-from nemo_rl_moe.rollout.collector import Sampler
-from nemo_rl_moe.rollout.engine import MegatronRollout
+from nemo_rl_moe.rollout.collector import Collector
+from nemo_rl_moe.rollout.engine import BuiltInEngine
 from nemo_rl_moe.trainer.launch import on_demand
+from nemo_rl_moe.trainer.policy import Policy
 from nemo_rl_moe.trainer.prepare import prepare
 from nemo_rl_moe.trainer.resume import base_sha256, on_ranks, require_same_model, with_same_held_out
-from nemo_rl_moe.types import Launcher
+from nemo_rl_moe.types import Group
 
 
 @dataclass(frozen=True)
@@ -38,64 +41,60 @@ class Evaluation:
     mean_length: float
     truncation_rate: float
     reward_failures: int
-    sources: dict[str, Estimate] = field(
-        default_factory=dict
-    )  # each one's accuracy, where there are several
+    sources: dict[str, Estimate] = field(default_factory=dict)  # accuracy, where there are several
 
 
 def evaluate(
     recipe: LoadedRecipe, folder: Path | None, cluster: Launcher | None = None
 ) -> Evaluation:
-    """With a validation's random streams, so it gives what training logged for that step. It writes nothing."""
+    """Score the checkpoint in `folder`, or else the base model, and write nothing.
+
+    It uses a validation's random streams, so it gives what training logged for that step.
+    """
     with contextlib.ExitStack() as stack:
         stack.enter_context(driver_environment(recipe.settings))
         run = prepare(recipe, training=False)
         if not run.validation:
-            advice = "Set data.validation, or data.train.split_validation_size; and grpo.max_val_samples above 0."
-            message = f"There are no validation prompts. {advice}"
+            message = (
+                "There are no validation prompts. Set data.validation, or "
+                "data.train.split_validation_size; and grpo.max_val_samples above 0."
+            )
             raise RecipeError([recipe.finding("error", "data.validation", message)])
         launcher = on_demand(cluster, stack, run, None)
-        checkpoint = (
-            open_checkpoint(folder, on_ranks(launcher, run.spec.layout.ranks)) if folder else None
-        )
-        if checkpoint:
-            sha256 = checkpoint.manifest.base_sha256 and base_sha256(run, launcher)
-            require_same_model(
-                checkpoint,
-                run,
-                sha256,
-                "Give the recipe and the overrides that it was trained with.",
-            )
+        checkpoint = None
+        if folder:
+            checkpoint = open_checkpoint(folder, on_ranks(launcher, run.spec.layout.ranks))
+            sha256 = base_sha256(run, launcher) if checkpoint.manifest.base_sha256 else None
+            advice = "Give the recipe and the overrides that it was trained with."
+            require_same_model(checkpoint, run, sha256, advice)
             run = with_same_held_out(run, checkpoint)
         step = checkpoint.manifest.step if checkpoint else 0
+
         scorer = stack.enter_context(contextlib.closing(Scorer(recipe)))
-        ranks = launcher().start(run.spec)
+        workers = WorkerGroup(launcher().start(run.spec), run.spec)
         if checkpoint:
-            ranks.call("restore", [(checkpoint,)] * run.spec.layout.ranks)
-        sampler = Sampler(
-            run.plan.settings, MegatronRollout(ranks, run.spec.layout), run.decoder(), scorer
-        )
-        groups = sampler.validate(run.validation, step)
-    log_samples(groups[: run.plan.get("logger.num_val_samples_to_print")])
+            workers.restore(checkpoint)
+        engine = BuiltInEngine(workers)
+        engine.update_weights(Policy(workers, version=step))
+        collector = Collector(run.plan.settings, engine, run.decoder(), scorer)
+        groups = collector.validation_groups(run.validation, step)
+    log_samples(groups[: run.plan.settings["logger"]["num_val_samples_to_print"]])
+    return _summary(groups, step, scorer.failures.total())
+
+
+def _summary(groups: list[Group], step: int, reward_failures: int) -> Evaluation:
     rewards = np.array([group.rewards for group in groups])
     count = rewards.shape[1]
+    ks = [k for k in range(1, count + 1) if k.bit_count() == 1 or k == count]
     return Evaluation(
         step=step,
         prompts=len(groups),
         samples_per_prompt=count,
         accuracy=Estimate.of(rewards.mean(axis=1)),
-        pass_at={
-            k: Estimate.of(best_of(rewards, k))
-            for k in range(1, count + 1)
-            if k.bit_count() == 1 or k == count
-        },
+        pass_at={k: Estimate.of(best_of(rewards, k)) for k in ks},
         rewards={name.removeprefix("reward/"): value for name, value in mean_parts(groups).items()},
         mean_length=mean_length(groups),
-        truncation_rate=float(
-            np.mean([c.truncated for group in groups for c in group.completions])
-        ),
-        reward_failures=scorer.failures.total(),
-        sources={
-            source: Estimate.of(own.mean(axis=1)) for source, own in by_source(groups).items()
-        },
+        truncation_rate=truncation_rate(groups),
+        reward_failures=reward_failures,
+        sources={name: Estimate.of(own.mean(axis=1)) for name, own in by_source(groups).items()},
     )

@@ -1,13 +1,13 @@
-"""What a run says about its memory: the estimate before it builds, and the measured peak beside it."""
+"""What a run says about its memory: the estimate before it builds, and then the measured peak."""
 
 import logging
 
+from nemo_rl_moe.cluster.workers import WorkerGroup
 from nemo_rl_moe.planner.answer import largest_term
 from nemo_rl_moe.planner.case import Case
 from nemo_rl_moe.planner.hardware import GIB
 from nemo_rl_moe.planner.memory import CUDA_RUNTIME, estimate
 from nemo_rl_moe.trainer.prepare import Prepared
-from nemo_rl_moe.types import Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -22,18 +22,22 @@ class Headroom:
         if self.peak > available:
             largest = largest_term(self.stages)
             logger.warning(
-                f"a rank may need {self.peak / GIB:.1f} GiB, and has {available / GIB:.1f}. The largest term "
-                f"is {largest['term']}, {largest['bytes'] / GIB:.1f} GiB, which shrinks with {largest['remedy']}. "
-                "`nemo-rl-moe plan` proposes layouts that fit."
+                f"a rank may need {self.peak / GIB:.1f} GiB, and has {available / GIB:.1f}. The "
+                f"largest term is {largest['term']}, {largest['bytes'] / GIB:.1f} GiB, which "
+                f"shrinks with {largest['remedy']}. `nemo-rl-moe plan` proposes layouts that fit."
             )
 
-    def measured(self, ranks: Ranks) -> float:
+    def measured(self, workers: WorkerGroup) -> float:
         """In GiB, on the fullest rank."""
-        return max(ranks.call("peak_bytes", [()] * self.case.layout.ranks)) / GIB
+        return max(workers.peak_bytes()) / GIB
 
-    def compare(self, ranks: Ranks) -> None:
-        """CUDA's allocator counts tensors only, so there the estimate leaves out the runtime."""
+    def compare(self, workers: WorkerGroup) -> None:
+        """Log the measured peak beside the estimate.
+
+        CUDA's allocator counts tensors only, so there the estimate leaves out the runtime.
+        """
         estimated = (self.peak - (0 if self.case.on_cpu else CUDA_RUNTIME)) / GIB
         logger.info(
-            f"Memory of the fullest rank: {self.measured(ranks):.2f} GiB at the peak so far, {estimated:.2f} estimated."
+            f"Memory of the fullest rank: {self.measured(workers):.2f} GiB at the peak so far, "
+            f"{estimated:.2f} estimated."
         )

@@ -6,14 +6,16 @@ import logging
 import os
 import statistics
 import threading
+import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from nemo_rl_moe.checkpoint.manifest import Checkpoint
 from nemo_rl_moe.cluster.actors import open_cluster
 from nemo_rl_moe.cluster.attach import attach
 from nemo_rl_moe.cluster.in_process import driver_environment, open_in_process
+from nemo_rl_moe.cluster.workers import Launcher, WorkerGroup
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.errors import RunError, WorkerError
@@ -23,15 +25,19 @@ from nemo_rl_moe.metrics.throughput import Throughput
 from nemo_rl_moe.metrics.trackers import Trackers
 from nemo_rl_moe.policy.worker import WorkerInfo
 from nemo_rl_moe.rewards.scorer import Scorer
-from nemo_rl_moe.rollout.collector import Sampler
-from nemo_rl_moe.rollout.engine import MegatronRollout
-from nemo_rl_moe.trainer.checkpoint_manager import CheckpointManager, Progress
+from nemo_rl_moe.rollout.collector import Collector
+from nemo_rl_moe.rollout.engine import BuiltInEngine
+from nemo_rl_moe.rollout.synchronous import SynchronousRollouts
+from nemo_rl_moe.trainer.checkpoint_manager import CheckpointManager
 from nemo_rl_moe.trainer.headroom import Headroom
-from nemo_rl_moe.trainer.loop import Loop, Metrics, Observer, why_finished
-from nemo_rl_moe.trainer.policy import PolicyClient
+from nemo_rl_moe.trainer.loop import Loop
+from nemo_rl_moe.trainer.policy import Policy
 from nemo_rl_moe.trainer.prepare import Prepared, prepare
 from nemo_rl_moe.trainer.process import sole_use, stop_requests
-from nemo_rl_moe.types import Launcher
+from nemo_rl_moe.trainer.recorder import Observer, Recorder
+from nemo_rl_moe.trainer.stopping import Progress, Stopping, out_of_data, why_finished
+from nemo_rl_moe.trainer.validation import Validator
+from nemo_rl_moe.types import Metrics
 
 logger = logging.getLogger(__name__)
 
@@ -42,75 +48,91 @@ def launch(
     observer: Observer | None = None,
     quiet: bool = False,
 ) -> list[Metrics]:
-    """Check, then train or resume, on `cluster` or on the recipe's. Returns the metrics of the steps that it ran."""
+    """Check, then train or resume, on `cluster` or on the recipe's.
+
+    Returns the metrics of the steps that it ran.
+    """
+    settings = recipe.settings
     with contextlib.ExitStack() as stack:
-        stack.enter_context(driver_environment(recipe.settings))
-        display = ProgressBar(
-            stack.enter_context(terminal(quiet)), as_lines=recipe.settings["cluster"]["in_process"]
-        )  # it would garble a debugger
-        run = prepare(recipe)
-        settings, checkpoints = recipe.settings, CheckpointManager(run)
+        stack.enter_context(driver_environment(settings))
+        console = stack.enter_context(terminal(quiet))
+        checkpoints = CheckpointManager(prepare(recipe))
+        launched = time.monotonic()
+
         log = RunLog(Path(os.path.expanduser(settings["logger"]["log_dir"])))
+        folder = checkpoints.store.folder if checkpoints.store else None
         stack.enter_context(sole_use(log.folder, "logger.log_dir"))
-        if checkpoints.store is None:
+        if folder is None:
             logger.info("checkpointing.enabled is false, so the trained weights will not be kept.")
-        elif checkpoints.store.folder.resolve() != log.folder.resolve():
-            stack.enter_context(sole_use(checkpoints.store.folder, "checkpointing.checkpoint_dir"))
-        launcher = on_demand(
-            cluster, stack, run, checkpoints.store.folder if checkpoints.store else None
-        )
+        elif folder.resolve() != log.folder.resolve():
+            stack.enter_context(sole_use(folder, "checkpointing.checkpoint_dir"))
+
+        launcher = on_demand(cluster, stack, checkpoints.run, folder)
         checkpoint = checkpoints.find(launcher)
-        if checkpoint and (
-            reason := why_finished(
-                settings["grpo"], checkpoints.run.prompts, Progress.of(checkpoint)
-            )
-        ):
+        progress = Progress.of(checkpoint)
+        if checkpoint and (reason := why_finished(checkpoints.run, progress)):
             logger.info(f"Nothing to do: {reason}")
             return []
-        scorer = stack.enter_context(contextlib.closing(Scorer(recipe)))
-        trackers = Trackers(recipe, log.folder, Progress.of(checkpoint).step, stack)
-        cluster = launcher()
-        stop = stack.enter_context(stop_requests())
-        return _Session(
-            cluster, checkpoints, scorer, log, trackers, display, stop, observer
-        ).with_restarts(checkpoint)
+
+        job = _Job(
+            checkpoints=checkpoints,
+            log=log,
+            scorer=stack.enter_context(contextlib.closing(Scorer(recipe))),
+            trackers=Trackers(recipe, log.folder, progress.step, stack),
+            cluster=launcher(),
+            stop=stack.enter_context(stop_requests()),  # after Ray has set its own handlers
+            # A bar would garble a debugger.
+            bar=ProgressBar(console, as_lines=settings["cluster"]["in_process"]),
+            observer=observer,
+            launched=launched,
+        )
+        return job.run_with_restarts(checkpoint)
 
 
 def on_demand(
     given: Launcher | None, stack: contextlib.ExitStack, run: Prepared, checkpoints: Path | None
 ) -> Callable[[], Launcher]:
-    """Opens the recipe's cluster at the first call, so that whatever is refused before that costs no start."""
+    """Open the recipe's cluster at the first call, so that an earlier refusal costs no start."""
     return functools.cache(lambda: given or stack.enter_context(cluster_for(run, checkpoints)))
 
 
 def cluster_for(
     run: Prepared, checkpoints: Path | None
 ) -> contextlib.AbstractContextManager[Launcher]:
-    cfg, layout = run.plan.settings["cluster"], run.spec.layout
+    cfg, address = run.plan.settings["cluster"], run.plan.cluster_address
+    starting = f"Starting {run.spec.layout} on {cfg['device']}"
     if cfg["in_process"]:
-        logger.info(f"Starting {layout} on {cfg['device']}, in this process.")
+        logger.info(f"{starting}, in this process.")
         return open_in_process(cfg["device"])
-    if (address := run.plan.cluster_address) is None:
-        logger.info(f"Starting {layout} on {cfg['device']}, in an embedded Ray on loopback.")
-        return open_cluster(layout.ranks, cfg["device"])
-    logger.info(f"Starting {layout} on {cfg['device']}, on the Ray cluster at {address}.")
+    if address is None:
+        logger.info(f"{starting}, in an embedded Ray on loopback.")
+        return open_cluster(run.spec.layout.ranks, cfg["device"])
+    logger.info(f"{starting}, on the Ray cluster at {address}.")
     return attach(address, cfg, run.spec.weights, checkpoints)
 
 
 @dataclass
-class _Session:
-    cluster: Launcher
-    checkpoints: CheckpointManager
-    scorer: Scorer
-    log: RunLog
-    trackers: Trackers
-    display: ProgressBar
-    stop: threading.Event
-    observer: Observer | None
+class _Job:
+    """What outlasts a restart of the workers."""
 
-    def with_restarts(self, checkpoint: Checkpoint | None) -> list[Metrics]:
-        allowed, restarts = self.checkpoints.run.plan.get("cluster.max_restarts"), 0
-        redact = self.checkpoints.run.plan.recipe.redact
+    checkpoints: CheckpointManager
+    log: RunLog
+    scorer: Scorer
+    trackers: Trackers
+    cluster: Launcher
+    stop: threading.Event
+    bar: ProgressBar
+    observer: Observer | None
+    launched: float
+
+    @property
+    def run(self) -> Prepared:
+        return self.checkpoints.run
+
+    def run_with_restarts(self, checkpoint: Checkpoint | None) -> list[Metrics]:
+        allowed = self.run.plan.settings["cluster"]["max_restarts"]
+        redact = self.run.plan.recipe.redact
+        restarts = 0
         while True:
             try:
                 return self._attempt(checkpoint)
@@ -124,77 +146,84 @@ class _Session:
             except KeyboardInterrupt:
                 raise RunError(f"Aborted.{self._how_to_resume()}") from None
             finally:
-                self.display.stop()
+                self.bar.stop()
             checkpoint = self.checkpoints.find(lambda: self.cluster)
 
     def _how_to_resume(self) -> str:
         step = self.checkpoints.saved_step
-        return (
-            "" if step is None else f"\n  Run the same command again to resume after step {step}."
-        )
+        if step is None:
+            return ""
+        return f"\n  Run the same command again to resume after step {step}."
 
     def _attempt(self, checkpoint: Checkpoint | None) -> list[Metrics]:
-        run, progress = self.checkpoints.run, Progress.of(checkpoint)
+        run, progress = self.run, Progress.of(checkpoint)
         headroom = Headroom(run)
-        ranks, everyone = (
-            self.cluster.start(run.spec, headroom.warn_if_short),
-            run.spec.layout.ranks,
-        )
-        built = ranks.call("describe", [()] * everyone)
+        workers = WorkerGroup(self.cluster.start(run.spec, headroom.warn_if_short), run.spec)
+        built = workers.describe()
         _describe(run, built)
         if checkpoint:
-            ranks.call("restore", [(checkpoint,)] * everyone)
+            workers.restore(checkpoint)
         if moved_to := self.log.begin(run.plan.recipe.shown, progress.metrics):
             logger.info(f"Earlier metrics are now in {moved_to}.")
-        run.prompts.position = replace(progress.position)
-        sampler = Sampler(
-            run.plan.settings, MegatronRollout(ranks, run.spec.layout), run.decoder(), self.scorer
-        )
-        policy = PolicyClient(ranks, run.spec)
-        self.display.start(run.steps, progress.step)
-        loop = Loop(
-            run.prompts,
-            run.validation,
-            sampler,
-            policy,
-            self.checkpoints,
+
+        engine = BuiltInEngine(workers)
+        collector = Collector(run.plan.settings, engine, run.decoder(), self.scorer)
+        recorder = Recorder(
             self.log,
             self.trackers,
-            self.display,
-            self.stop,
+            self.bar,
             Throughput(headroom.case, built[0].gpu),
-            self.observer,
+            samples_to_save=run.plan.settings["logger"]["num_samples_to_save"],
+            after_first_step=lambda: headroom.compare(workers),
+            observer=self.observer,
         )
-        history = loop.run(progress, after_first_step=lambda: headroom.compare(ranks))
-        self.display.stop()
+        loop = Loop(
+            rollouts=SynchronousRollouts(collector, run.prompts, progress.step, progress.position),
+            policy=Policy(workers, progress.step, keep_gradients=self.observer is not None),
+            engine=engine,
+            validator=Validator(run, collector, recorder),
+            recorder=recorder,
+            checkpoints=self.checkpoints,
+            stopping=Stopping(run, self.stop, self.launched),
+        )
+        self.bar.start(run.steps, progress.step)
+        progress = loop.run(progress)
+        self.bar.stop()
+        self._sum_up(progress, recorder.history, lambda: headroom.measured(workers))
+        return recorder.history
+
+    def _sum_up(self, last: Progress, history: list[Metrics], peak: Callable[[], float]) -> None:
+        run, reason = self.run, why_finished(self.run, last)
+        if not reason and not self.stop.is_set():  # the data ran out inside a step
+            reason = out_of_data(run, last.step)
+        if reason and last.step < run.plan.settings["grpo"]["max_num_steps"]:
+            logger.info(f"Ending: {reason}")
         if run.prompts.skipped:
             logger.warning(f"prompts were skipped: {run.prompts.skipped}.")
         if self.stop.is_set():
             logger.info(f"Stopped early.{self._how_to_resume()}")
         elif history:
-            peak, rewards = headroom.measured(ranks), [m["train/reward"] for m in history]
+            first, final = history[0]["train/reward"], history[-1]["train/reward"]
             speed = statistics.median(m["timing/train/tokens_per_sec_per_gpu"] for m in history)
             logger.info(
-                f"Done: {len(history)} steps, reward {rewards[0]:.3f} -> {rewards[-1]:.3f}, "
-                f"{speed:,.0f} tokens a second and a peak of {peak:.2f} GiB a rank. Metrics: {self.log.path}"
+                f"Done: {len(history)} steps, reward {first:.3f} -> {final:.3f}, {speed:,.0f} "
+                f"tokens a second and a peak of {peak():.2f} GiB a rank. Metrics: {self.log.path}"
             )
-        return history
 
 
 def _describe(run: Prepared, built: list[WorkerInfo]) -> None:
-    name = run.plan.recipe.shown["policy"]["model_name"]
+    name, first = run.plan.recipe.shown["policy"]["model_name"], built[0]
     logger.info(
-        f"Model: {name}; rank 0 holds {built[0].parameters:,} parameters and trains {built[0].trainable:,}."
+        f"Model: {name}; rank 0 holds {first.parameters:,} parameters and trains "
+        f"{first.trainable:,}."
     )
-    if experts := next((each.experts for each in built if each.experts), None):
-        setting = run.plan.backend["moe_grouped_gemm"]
-        why = (
-            f"the default of {setting.source}"
-            if setting.origin == "model"
-            else f"stated: {setting.source}"
-        )
-        logger.info(
-            f"Experts: {experts}, because moe_grouped_gemm is {show(setting.value)} ({why})."
-        )
-        if setting.value:
-            logger.info(f"Their products: {built[0].products}.")
+    experts = next((each.experts for each in built if each.experts), None)
+    if experts is None:
+        return
+    setting = run.plan.backend["moe_grouped_gemm"]
+    why = f"stated: {setting.source}"
+    if setting.origin == "model":
+        why = f"the default of {setting.source}"
+    logger.info(f"Experts: {experts}, because moe_grouped_gemm is {show(setting.value)} ({why}).")
+    if setting.value:
+        logger.info(f"Their products: {first.products}.")

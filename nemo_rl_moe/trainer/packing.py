@@ -1,4 +1,4 @@
-"""Share an optimizer step's sequences among data-parallel ranks, and pack them into microbatches."""
+"""Share an optimizer step's episodes among data-parallel ranks, and pack their microbatches."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,15 +10,12 @@ from nemo_rl_moe.types import Microbatch, StepShare, Totals, TrainGroup
 
 def share_step(groups: Sequence[TrainGroup], spec: PolicySpec) -> list[StepShare]:
     """One share for each data-parallel rank."""
-    lengths = [
-        (len(group.prompt), len(completion.tokens))
-        for group in groups
-        for completion in group.completions
-    ]
+    episodes = [episode for group in groups for episode in group.episodes]
+    prompt_tokens = sum(len(group.prompt) * len(group.episodes) for group in groups)
     totals = Totals(
-        sequences=max(len(lengths), 1),
-        loss_tokens=max(sum(completion for _, completion in lengths), 1),
-        tokens=max(sum(prompt + completion - 1 for prompt, completion in lengths), 1),
+        sequences=max(len(episodes), 1),
+        loss_tokens=max(sum(episode.num_loss_tokens for episode in episodes), 1),
+        tokens=max(prompt_tokens + sum(len(episode.tokens) - 1 for episode in episodes), 1),
     )
     trained, observed = list(groups), []
     if not (
@@ -40,26 +37,28 @@ def share_step(groups: Sequence[TrainGroup], spec: PolicySpec) -> list[StepShare
 
 def part_of(group: TrainGroup, start: int, stop: int) -> TrainGroup:
     return replace(
-        group, completions=group.completions[start:stop], advantages=group.advantages[start:stop]
+        group, episodes=group.episodes[start:stop], advantages=group.advantages[start:stop]
     )
 
 
 def chosen_of(group: TrainGroup, kept: Sequence[bool]) -> TrainGroup:
     return TrainGroup(
         group.prompt,
-        list(compress(group.completions, kept)),
+        list(compress(group.episodes, kept)),
         list(compress(group.advantages, kept)),
     )
 
 
 def _split_off_zeros(group: TrainGroup) -> list[TrainGroup]:
-    """Where sparing their backward pass saves more tokens than a second copy of the prompt costs."""
-    zeros, others = (
-        chosen_of(group, [bool(a) == want for a in group.advantages]) for want in (False, True)
-    )
-    return (
-        [others, zeros] if others.completions and zeros.length > 2 * len(group.prompt) else [group]
-    )
+    """Set apart the episodes whose advantage is 0, where that pays.
+
+    Sparing their backward pass must save more tokens than a second copy of the prompt costs.
+    """
+    zeros = chosen_of(group, [advantage == 0 for advantage in group.advantages])
+    others = chosen_of(group, [advantage != 0 for advantage in group.advantages])
+    if others.episodes and zeros.length > 2 * len(group.prompt):
+        return [others, zeros]
+    return [group]
 
 
 class _Budget:
@@ -67,29 +66,26 @@ class _Budget:
 
     def __init__(self, spec: PolicySpec) -> None:
         policy = spec.settings["policy"]
-        self.by_tokens, self.limit = (
-            policy["sequence_packing"]["enabled"],
-            policy["train_micro_batch_size"],
-        )
+        self.by_tokens = policy["sequence_packing"]["enabled"]
+        self.limit = policy["train_micro_batch_size"]
         if self.by_tokens:
-            self.limit = (
-                policy["sequence_packing"]["train_mb_tokens"]
-                or self.limit * policy["max_total_sequence_length"]
-            )
+            unpacked = self.limit * policy["max_total_sequence_length"]
+            self.limit = policy["sequence_packing"]["train_mb_tokens"] or unpacked
 
     def cost(self, group: TrainGroup) -> int:
-        return group.length if self.by_tokens else len(group.completions)
+        return group.length if self.by_tokens else len(group.episodes)
 
     def cut(self, group: TrainGroup) -> Iterator[TrainGroup]:
-        """Into runs of completions that fit. Each run repeats the prompt."""
-        start, used = 0, len(group.prompt) * self.by_tokens
-        for index, completion in enumerate(group.completions):
-            cost = len(completion.tokens) - 1 if self.by_tokens else 1
+        """Cut a group into runs of episodes that fit. Each run repeats the prompt."""
+        prompt_cost = len(group.prompt) if self.by_tokens else 0
+        start, used = 0, prompt_cost
+        for index, episode in enumerate(group.episodes):
+            cost = len(episode.tokens) - 1 if self.by_tokens else 1
             if used + cost > self.limit and index > start:
                 yield part_of(group, start, index)
-                start, used = index, len(group.prompt) * self.by_tokens
+                start, used = index, prompt_cost
             used += cost
-        yield part_of(group, start, len(group.completions))
+        yield part_of(group, start, len(group.episodes))
 
     def first_fit(self, groups: Sequence[TrainGroup]) -> list[list[TrainGroup]]:
         bins: list[list[TrainGroup]] = []
@@ -113,9 +109,7 @@ def _microbatches(
     if spec.settings["policy"]["share_prompts"] and spec.balancing != "sequence":
         units = [unit for group in groups for unit in budget.cut(group)]
     else:
-        units = [
-            part_of(group, i, i + 1) for group in groups for i in range(len(group.completions))
-        ]
+        units = [part_of(group, i, i + 1) for group in groups for i in range(len(group.episodes))]
     packed = [budget.first_fit(share) for share in _balance(units, ranks)]
     # Ranks exchange tokens and gradients in step, so one that has less runs padding.
     count = max(at_least, *map(len, packed))
@@ -134,19 +128,19 @@ def _microbatches(
 
 
 def _balance(units: list[TrainGroup], ranks: int) -> list[list[TrainGroup]]:
-    """Longest first, each to the rank with the fewest tokens. A unit is halved only where a rank would stand idle."""
+    """Deal units longest first, each to the rank with the fewest tokens.
+
+    A unit is halved only where a rank would stand idle.
+    """
     units = sorted(units, key=lambda unit: -unit.length)
-    while (
-        len(units) < ranks
-        and (wide := next((i for i, u in enumerate(units) if len(u.completions) > 1), None))
-        is not None
-    ):
-        unit = units.pop(wide)
-        half = len(unit.completions) // 2
-        units = sorted(
-            [*units, part_of(unit, 0, half), part_of(unit, half, 2 * half + 1)],
-            key=lambda u: -u.length,
-        )
+    while len(units) < ranks:
+        divisible = [index for index, unit in enumerate(units) if len(unit.episodes) > 1]
+        if not divisible:
+            break
+        unit = units.pop(divisible[0])
+        count = len(unit.episodes)
+        units += [part_of(unit, 0, count // 2), part_of(unit, count // 2, count)]
+        units.sort(key=lambda unit: -unit.length)
     shares: list[list[TrainGroup]] = [[] for _ in range(ranks)]
     tokens = [0] * ranks
     for unit in units:

@@ -11,7 +11,7 @@ from nemo_rl_moe.config.limits import MAX_LOCAL_RANKS
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.data.completions import CompletionDecoder
 from nemo_rl_moe.data.inputs import Inputs, inputs_of
-from nemo_rl_moe.data.prompts import Data, Position, PromptStream
+from nemo_rl_moe.data.prompts import Data, PromptStream
 from nemo_rl_moe.data.tokenizer import ChatTokenizer
 from nemo_rl_moe.errors import InputError, RecipeError
 from nemo_rl_moe.models.source import RANDOM, fetch_folder
@@ -19,7 +19,7 @@ from nemo_rl_moe.models.stored import StoredWeights, fingerprint
 from nemo_rl_moe.models.tensors import HEAD, tensor_shapes
 from nemo_rl_moe.spec.plan import MODEL_KEY, Plan
 from nemo_rl_moe.spec.policy_spec import PolicySpec, Schedule
-from nemo_rl_moe.types import Prompt
+from nemo_rl_moe.types import DataPosition, Prompt
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,8 @@ class Prepared:
     prompts: PromptStream
     validation: list[Prompt]
     prompt_tokens: int | None  # the longest in the first step
-    inputs: Inputs  # taken at the start, as files may be edited later; empty where no checkpoint needs them
+    # Taken at the start, as files may be edited later. Empty where no checkpoint needs them.
+    inputs: Inputs
 
     @property
     def steps(self) -> int:
@@ -55,21 +56,19 @@ class Prepared:
         return CompletionDecoder(self.tokenizer, self.plan.settings, self.spec.stop_tokens)
 
     def with_tick(self, tick: str) -> "Prepared":
-        return replace(
-            self, spec=replace(self.spec, schedule=_schedule(self.plan, len(self.prompts), tick))
-        )
+        schedule = _schedule(self.plan, len(self.prompts), tick)
+        return replace(self, spec=replace(self.spec, schedule=schedule))
 
     def with_data(self, data: Data) -> "Prepared":
         """With other rows held out."""
         prompts, held_out = data.streams(self.tokenizer)
         validation = _validation_prompts(self.plan, held_out) if self.validation else []
-        return replace(self, data=data, prompts=prompts, validation=validation).with_tick(
-            self.spec.schedule.tick
-        )
+        changed = replace(self, data=data, prompts=prompts, validation=validation)
+        return changed.with_tick(self.spec.schedule.tick)
 
 
 def prepare(recipe: LoadedRecipe, training: bool = True) -> Prepared:
-    """The cheap checks come first, and the download of the weights last."""
+    """Check and load what a run needs: the cheap checks first, and the weights' download last."""
     plan = Plan.of(recipe)
     findings = require_runnable(plan)
     _check_devices(plan)
@@ -85,7 +84,10 @@ def prepare(recipe: LoadedRecipe, training: bool = True) -> Prepared:
 
     tokenizer, grpo = ChatTokenizer(recipe, folder), plan.settings["grpo"]
     if len(tokenizer.hf) > plan.model.vocab_size:
-        message = f"has {plan.model.vocab_size} tokens, and the tokenizer {len(tokenizer.hf)}. Set policy.tokenizer.name."
+        message = (
+            f"has {plan.model.vocab_size} tokens, and the tokenizer {len(tokenizer.hf)}. Set "
+            "policy.tokenizer.name."
+        )
         raise RecipeError([plan.at(MODEL_KEY, message)])
     data = Data.open(recipe)
     prompts, held_out = data.streams(tokenizer)
@@ -108,10 +110,8 @@ def _validation_prompts(plan: Plan, held_out: PromptStream) -> list[Prompt]:
 
 
 def _check_weights(plan: Plan, folder: Path) -> None:
-    stored, key = (
-        StoredWeights(folder, plan.model),
-        "policy.hf_config_overrides.tie_word_embeddings",
-    )
+    key = "policy.hf_config_overrides.tie_word_embeddings"
+    stored = StoredWeights(folder, plan.model)
     stored.verify(tensor_shapes(plan.model, plan.fields))
     if plan.model.tied_embeddings and HEAD in stored.tensors and not plan.stated(key):
         from nemo_rl_moe.checkpoint.base import BaseWeights
@@ -129,17 +129,21 @@ def _check_devices(plan: Plan) -> None:
         return
     if plan.get("cluster.device") == "cpu":
         if plan.layout.ranks > MAX_LOCAL_RANKS:
-            message = f"would start {plan.layout.ranks:,} processes here, past the limit of {MAX_LOCAL_RANKS}."
+            message = (
+                f"would start {plan.layout.ranks:,} processes here, past the limit of "
+                f"{MAX_LOCAL_RANKS}."
+            )
             raise RecipeError(
                 [plan.at("cluster.device", f"{message} Try it with `nemo-rl-moe rehearse`.")]
             )
         return
     if shortage := gpu_shortage(plan.layout.ranks):
         nodes, each = plan.get("cluster.num_nodes"), plan.get("cluster.gpus_per_node")
+        gpus = "1 GPU" if nodes * each == 1 else f"{nodes * each} GPUs"
         message = (
-            f"needs {nodes * each} GPU{'s' * (nodes * each > 1)} ({nodes} x {each}), and {shortage}.\n"
-            "  Or name a Ray cluster with cluster.address, try the recipe here with `nemo-rl-moe rehearse`, "
-            "or use cluster.device=cpu for a small model."
+            f"needs {gpus} ({nodes} x {each}), and {shortage}.\n"
+            "  Or name a Ray cluster with cluster.address, try the recipe here with `nemo-rl-moe "
+            "rehearse`, or use cluster.device=cpu for a small model."
         )
         raise RecipeError([plan.at("cluster.device", message)])
 
@@ -153,29 +157,28 @@ def model_folder(plan: Plan, weights: bool) -> Path | None:
 
 
 def _check_first_step(plan: Plan, prompts: PromptStream) -> int:
-    """Returns its longest prompt's length."""
+    """Refuse data that cannot fill one step. Returns the length of that step's longest prompt."""
     wanted = plan.get("grpo.num_prompts_per_step")
-    first, skipped, prompts.position = prompts.draw(wanted), prompts.skipped, Position()
+    first = prompts.draw(wanted)
+    skipped = prompts.skipped
+    prompts.position = DataPosition()
     if len(first) < wanted:
-        raise RecipeError(
-            [
-                plan.at(
-                    "grpo.num_prompts_per_step",
-                    f"cannot be filled: the data has {len(prompts)} rows for {prompts.epochs} epochs, and "
-                    f"skipped draws were {skipped or 'none'}.\n  Lower it, or raise grpo.max_num_epochs, "
-                    "policy.max_total_sequence_length or data.max_input_seq_length.",
-                )
-            ]
+        message = (
+            f"cannot be filled: the data has {len(prompts)} rows for {prompts.epochs} epochs, and "
+            f"skipped draws were {skipped or 'none'}.\n"
+            "  Lower it, or raise grpo.max_num_epochs, policy.max_total_sequence_length or "
+            "data.max_input_seq_length."
         )
+        raise RecipeError([plan.at("grpo.num_prompts_per_step", message)])
     if skipped:
         logger.warning(f"the first step skips prompts: {skipped}. `nemo-rl-moe data` lists them.")
-    unknown = prompts.tokenizer.hf.unk_token_id
-    if plan.get(MODEL_KEY).startswith(RANDOM) and (
-        odd := next((p for p in first if unknown in p.tokens), None)
-    ):
-        logger.warning(
-            f"{odd.place} has characters that the tokenizer lacks. Name a real model in {MODEL_KEY}."
-        )
+    if plan.get(MODEL_KEY).startswith(RANDOM):
+        unknown = prompts.tokenizer.hf.unk_token_id
+        if odd := next((prompt for prompt in first if unknown in prompt.tokens), None):
+            logger.warning(
+                f"{odd.place} has characters that the tokenizer lacks. Name a real model in "
+                f"{MODEL_KEY}."
+            )
     return max(len(prompt.tokens) for prompt in first)
 
 
@@ -198,8 +201,6 @@ def _spec(plan: Plan, tokenizer: ChatTokenizer, folder: Path | None, prompts: in
     if not generation["ignore_eos"]:
         stop_tokens |= tokenizer.end_tokens(plan.source.config, folder)
     spec = PolicySpec.of(plan, folder, _schedule(plan, prompts, plan.get(TICK_KEY)), stop_tokens)
-    return (
-        replace(spec, tokenizer=tokenizer.hf.backend_tokenizer)
-        if generation["stop_strings"]
-        else spec
-    )
+    if generation["stop_strings"]:
+        spec = replace(spec, tokenizer=tokenizer.hf.backend_tokenizer)
+    return spec

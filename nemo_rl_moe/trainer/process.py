@@ -1,4 +1,4 @@
-"""What a run asks of the operating system: sole use of its folders, and notice before it is stopped."""
+"""What a run asks of the operating system: sole use of its folders, and notice of a stop."""
 
 import contextlib
 import fcntl
@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def sole_use(folder: Path, key: str) -> Iterator[None]:
-    """The lock ends with the process, however that ends, so it is never stale."""
+    """Lock a folder. The lock ends with the process, however that ends, so it is never stale."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / ".lock").open("a")
@@ -38,7 +38,10 @@ def sole_use(folder: Path, key: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[threading.Event]:
-    """The first SIGINT or SIGTERM sets the event, and the second raises. Enter it after Ray has set its own handler."""
+    """The first SIGINT or SIGTERM sets the event, and the second raises.
+
+    Enter it after Ray has set its own handler.
+    """
     asked = threading.Event()
 
     def on_signal(number: int, _frame: Any) -> None:
@@ -46,7 +49,8 @@ def stop_requests() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         asked.set()
         logger.info(
-            f"{signal.Signals(number).name}: stopping at the end of this step. Send it again to abort."
+            f"{signal.Signals(number).name}: stopping at the end of this step. Send it again to "
+            "abort."
         )
 
     on_main_thread = threading.current_thread() is threading.main_thread()

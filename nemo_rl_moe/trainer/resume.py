@@ -15,6 +15,8 @@ from nemo_rl_moe.checkpoint.checksums import (
     shares,
 )
 from nemo_rl_moe.checkpoint.manifest import HELD_OUT, Checkpoint, Manifest, Verify
+from nemo_rl_moe.cluster.workers import Launcher
+from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.config.keys import leaves
 from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.data.inputs import changed_inputs
@@ -23,7 +25,6 @@ from nemo_rl_moe.models.as_trained import differences
 from nemo_rl_moe.models.source import describe
 from nemo_rl_moe.models.stored import weight_files
 from nemo_rl_moe.trainer.prepare import TICK_KEY, Prepared
-from nemo_rl_moe.types import Launcher
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,10 @@ _TASK_KEYS = (
 
 
 def on_ranks(launcher: Callable[[], Launcher], ranks: int) -> Verify:
-    """Each rank's process hashes its share of a checkpoint. They are only started where there is one."""
+    """Verify a checkpoint on the ranks, each of which hashes a share.
+
+    They are only started where there is a checkpoint.
+    """
 
     def verify(blocks: list[Block]) -> str | None:
         found = launcher().call_bare(
@@ -54,7 +58,10 @@ def _verify_checkpoint(_worker: None, blocks: list[Block]) -> str | None:
 
 
 def base_sha256(run: Prepared, launcher: Callable[[], Launcher]) -> str | None:
-    """Of every byte of the base weights, of which each rank's process hashes a share. None for random ones."""
+    """The checksum of every byte of the base weights, or None for random ones.
+
+    Each rank's process hashes a share.
+    """
 
     def hash_all(blocks: list[Block]) -> list[str]:
         arguments = [(share,) for share in shares(blocks, run.spec.layout.ranks)]
@@ -77,7 +84,7 @@ def adapter_shape(run: Prepared) -> dict[str, Any] | None:
 def require_same_model(
     checkpoint: Checkpoint, run: Prepared, sha256: str | None, advice: str
 ) -> None:
-    """`sha256` is that of the run's base weights."""
+    """Refuse another model's checkpoint. `sha256` is that of the run's base weights."""
     if reasons := list(_model_differences(checkpoint.manifest, run, sha256)):
         raise InputError(
             f"{checkpoint.folder} belongs to another model ({checkpoint.manifest.model_name}): "
@@ -88,7 +95,8 @@ def require_same_model(
 def _model_differences(manifest: Manifest, run: Prepared, sha256: str | None) -> Iterator[str]:
     changed = differences(describe(manifest.model_config).model, run.spec.model)
     if "family" not in changed:
-        changed["num_layers"] = manifest.backend["num_layers"], run.spec.fields.num_layers
+        layers_then = BackendFields.of(manifest.backend).num_layers
+        changed["num_layers"] = layers_then, run.spec.fields.num_layers
         changed["peft"] = manifest.peft, adapter_shape(run)
     yield from (
         f"{name} was {show(then)} and is {show(now)}"
@@ -96,13 +104,15 @@ def _model_differences(manifest: Manifest, run: Prepared, sha256: str | None) ->
         if then != now
     )
     if manifest.base != run.base or manifest.base_sha256 not in (None, sha256):
-        yield "its base weights are other ones" + (
-            "" if run.spec.weights else " (grpo.seed draws them)"
-        )
+        hint = "" if run.spec.weights else " (grpo.seed draws them)"
+        yield f"its base weights are other ones{hint}"
 
 
 def task_changes(checkpoint: Checkpoint, run: Prepared) -> dict[str, str]:
-    """How the data and the rewards differ from the checkpoint's. One of version 1 can only go by its recipe."""
+    """How the data and the rewards differ from the checkpoint's.
+
+    One of version 1 can only go by its recipe.
+    """
     if checkpoint.manifest.inputs is not None:
         return changed_inputs(checkpoint.manifest.inputs, run.inputs)
     return {
@@ -121,7 +131,7 @@ def _recipe_changes(checkpoint: Checkpoint, run: Prepared) -> dict[str, tuple[An
 
 @dataclass(frozen=True)
 class HeldOut:
-    """The prompts that training sources have ever held out for validation, as `Examples.prompt_key` gives them."""
+    """The prompts ever held out of training sources, as `Examples.prompt_key` gives them."""
 
     keys: list[str]
     by_prompt: bool  # whether the run chose its rows by these, rather than by the seed
@@ -139,31 +149,38 @@ class HeldOut:
 
 
 def with_same_held_out(run: Prepared, checkpoint: Checkpoint) -> Prepared:
-    """Where the data has changed, the seed would draw other rows, and the model would be validated on trained ones."""
+    """The run with the checkpoint's validation prompts still held out.
+
+    Where the data has changed, the seed would draw other rows, and the model would be validated on
+    trained ones.
+    """
     held_out = HeldOut.of(checkpoint)
-    roles = (
-        [role for role in task_changes(checkpoint, run) if role.startswith("train.")]
-        if held_out.keys
-        else []
+    if not held_out.keys:
+        return run
+    changed = any(
+        role.startswith("train.") and role.endswith((".rows", ".columns", ".split"))
+        for role in task_changes(checkpoint, run)
     )
-    changed = any(role.endswith((".rows", ".columns", ".split")) for role in roles)
     if not (changed or held_out.by_prompt):
         return run
     if not run.data.holds_rows_out:
         if changed:
             logger.warning(
-                "no source has a split_validation_size now, so rows that were held out are training rows."
+                "no source has a split_validation_size now, so rows that were held out are "
+                "training rows."
             )
         return run
     run = run.with_data(run.data.holding_out(held_out.keys))
     if not len(run.prompts):
         raise InputError(
             f"Every training row has a prompt that {checkpoint.folder} held out for validation. "
-            "Set split_validation_size=0 to train on them, or name another checkpointing.checkpoint_dir."
+            "Set split_validation_size=0 to train on them, or name another "
+            "checkpointing.checkpoint_dir."
         )
     if changed:
         logger.info(
-            f"The {sum(map(len, run.data.held_out))} rows whose prompts were held out stay so, whatever the split says."
+            f"The {sum(map(len, run.data.held_out))} rows whose prompts were held out stay so, "
+            "whatever the split says."
         )
     return run
 
@@ -177,9 +194,11 @@ def continued(run: Prepared, checkpoint: Checkpoint) -> Prepared:
         logger.info("\n".join(["The recipe has changed since:", *lines]))
     if changes := task_changes(checkpoint, run):
         logger.warning(
-            f"step {manifest.step} was saved under other data or rewards: {'; '.join(changes.values())}.\n"
-            "  This run goes on from its weights and its place in the epoch, and never prunes what was saved under "
-            "those. For another task, name another checkpointing.checkpoint_dir."
+            f"step {manifest.step} was saved under other data or rewards: "
+            f"{'; '.join(changes.values())}.\n"
+            "  This run goes on from its weights and its place in the epoch, and never prunes "
+            "what was saved under those. For another task, name another "
+            "checkpointing.checkpoint_dir."
         )
     if manifest.optimizer != (optimizer := run.spec.fields.optimizer.optimizer):
         logger.warning(f"the checkpoint has no {optimizer} state, so the optimizer starts afresh.")
@@ -187,6 +206,7 @@ def continued(run: Prepared, checkpoint: Checkpoint) -> Prepared:
         run = run.with_tick(manifest.schedule_tick)
         if manifest.schedule_tick != plan.get(TICK_KEY) and plan.rollout_size > plan.batch_size:
             logger.info(
-                f"The schedule goes on counting optimizer steps, as it began. {TICK_KEY}=rollout would change that."
+                f"The schedule goes on counting optimizer steps, as it began. {TICK_KEY}=rollout "
+                "would change that."
             )
     return with_same_held_out(run, checkpoint)

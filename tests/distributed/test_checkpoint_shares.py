@@ -62,7 +62,7 @@ def test_four_ranks_resume_on_a_quarter_each_and_the_driver_on_next_to_nothing(
     rig.cluster.call_bare(start_counting, [()] * 4)
     start_counting(None)
     try:
-        with mock.patch("nemo_rl_moe.trainer.loop.Loop.run", return_value=[]):
+        with mock.patch("nemo_rl_moe.trainer.loop.Loop.run", side_effect=lambda progress: progress):
             saved_by_one.train("grpo.max_num_steps=2", layout=layout)
     finally:
         by_driver, by_rank = stop_counting(None), rig.cluster.call_bare(stop_counting, [()] * 4)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from nemo_rl_moe.spec.layout import Layout
-from nemo_rl_moe.types import Request, Sampling
+from nemo_rl_moe.types import Sampling
 from tests.support import probes
-from tests.support.rig import ONE, cfg
+from tests.support.rig import ONE
 from tests.support.tiny_models import hf_logprobs
 
 PROMPTS = [[1, 2, 3, 4, 5, 6, 7], [8], [9, 9, 1], [4, 2]]
@@ -36,7 +36,7 @@ def test_the_trainer_uses_the_samplers_cut_and_temperature(rig, temperature, top
     policy.each(probes.fix_logits, [*np.log([0.5, 0.3, 0.2]).tolist(), *[-99.0] * 10])
     (group,) = policy.rollout([[5]], 8, Sampling(temperature, None, top_p))
     tokens, logprobs = (
-        np.concatenate([getattr(c, name) for c in group.completions])
+        np.concatenate([getattr(c, name) for c in group.episodes])
         for name in ("tokens", "logprobs")
     )
     assert set(tokens) == ({0, 1} if top_p < 1 else {0, 1, 2})
@@ -52,13 +52,13 @@ def test_a_stop_token_and_the_models_end_token_both_end_a_completion_and_are_tra
         "grpo.overlong_filtering=true",
     )
     (group,) = policy.rollout([[5]], 24)
-    ended = [completion for completion in group.completions if not completion.truncated]
+    ended = [completion for completion in group.episodes if not completion.truncated]
     assert {completion.tokens[-1] for completion in ended} == {3, 11}
     assert all(
         completion.truncated == (not {3, 11} & set(completion.tokens))
-        for completion in group.completions
+        for completion in group.episodes
     )
-    assert all(not {3, 11} & set(completion.tokens[:-1]) for completion in group.completions)
+    assert all(not {3, 11} & set(completion.tokens[:-1]) for completion in group.episodes)
     assert len(ended) < 24
     # The metric averages over the tokens that have loss: those of the ended completions, stop token included.
     entropy = -np.concatenate([completion.logprobs for completion in ended]).mean()
@@ -132,26 +132,3 @@ def test_a_sample_depends_on_its_stream_and_not_on_its_batch(rig):
     together = tokens_of(policy.generate(PROMPTS, 4))
     assert tokens_of(policy.generate(PROMPTS[:1], 2)) == [together[0][:2]]
     assert tokens_of(policy.generate(PROMPTS, 4, stream=1)) != together
-
-
-@pytest.mark.parametrize("name", ["qwen3_moe", "granitemoe", "deepseek_v3", "qwen2"])
-def test_the_cpu_kernels_generate_what_torchs_operations_do(rig, tiny, name):
-    lora = cfg(
-        peft__enabled=True,
-        peft__target_modules=["linear_proj", "self_attention.linear_q*"],
-        peft__lora_B_init_method="xavier",
-        peft__alpha=8,
-    )
-    policy = rig.policy(tiny.override(name), *lora, f"{GENERATION}.max_new_tokens=15")
-    requests = [
-        Request(np.array(prompt, np.int32), (index,), range(4))
-        for index, prompt in enumerate(PROMPTS)
-    ]
-    tuned, plain = (
-        policy.each(way, requests, Sampling())[0] for way in ("generate", probes.untuned_generation)
-    )
-    assert tokens_of(tuned) == tokens_of(plain)
-    found, expected = (
-        np.concatenate([c.logprobs for group in each for c in group]) for each in (tuned, plain)
-    )
-    np.testing.assert_allclose(found, expected, atol=2e-5)

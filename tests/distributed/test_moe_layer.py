@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from nemo_rl_moe.checks.explain import explain
 from nemo_rl_moe.config.loading import read_recipe
+from nemo_rl_moe.policy.worker import Worker
 from nemo_rl_moe.rehearse.compare import difference
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.spec.plan import Plan
@@ -262,7 +263,7 @@ def test_mxfp8_is_near_float32_with_every_dispatcher_and_labelled_as_emulated(ri
         )
         assert 0.005 < error / size < 0.3, kind
     if rig.device == "cpu":
-        assert policy.each("describe")[0].products == "MXFP8, emulated"
+        assert policy.each(Worker.describe)[0].products == "MXFP8, emulated"
     assert (
         "is emulated"
         in findings("quickstart", *cfg(moe_expert_precision="mxfp8"), level="warning")[0].message

@@ -30,7 +30,7 @@ def test_disagreement_is_measured_and_replay_removes_it(rig, replay):
     (group,) = policy.rollout(PROMPTS[1:], 1)
     policy.each(probes.watch_routing)
     metrics, gradients = policy.train([group])
-    routes = group.completions[0].routes
+    routes = group.episodes[0].routes
     differs = [
         ~np.take_along_axis(used, routes[:, layer].astype(int), 1).all(1)
         for layer, used in policy.each(probes.routed)[0]

@@ -10,7 +10,7 @@ import torch
 
 from nemo_rl_moe.errors import RunError
 from nemo_rl_moe.spec.layout import Layout
-from nemo_rl_moe.trainer.policy import PolicyClient
+from nemo_rl_moe.trainer.policy import Policy
 from nemo_rl_moe.types import Sampling
 from tests.support import probes
 from tests.support.rig import ONE, branches, cfg
@@ -87,10 +87,7 @@ def test_steps_follow_torchs_adamw_with_clipping_the_kl_and_old_logprobs(rig, ti
 
     def logprobs(network, group):
         return torch.cat(
-            [
-                hf_logprobs(network, group.prompt.tolist(), c.tokens.tolist())
-                for c in group.completions
-            ]
+            [hf_logprobs(network, group.prompt.tolist(), c.tokens.tolist()) for c in group.episodes]
         )
 
     for _ in range(2):
@@ -98,7 +95,7 @@ def test_steps_follow_torchs_adamw_with_clipping_the_kl_and_old_logprobs(rig, ti
         for group, old in [(group, logprobs(model, group).detach()) for group in groups]:
             logp = logprobs(model, group)
             advantage = torch.tensor(
-                np.repeat(group.advantages, [len(c.tokens) for c in group.completions])
+                np.repeat(group.advantages, [len(c.tokens) for c in group.episodes])
             )
             ratio, gap = (logp - old).exp(), logprobs(base, group).detach() - logp
             optimizer.zero_grad()
@@ -240,12 +237,7 @@ def test_a_non_finite_gradient_on_one_rank_skips_the_step_on_all(rig):
     policy = rig.policy(layout=Layout(2, ep=2))
     before = policy.each(probes.weights)
     policy.each(probes.poison_gradient, 1)
-    assert (
-        PolicyClient(policy.ranks, policy.spec)
-        .train(policy.rollout(PROMPTS, 4))
-        .metrics["skipped_steps"]
-        == 1
-    )
+    assert Policy(policy.workers).train(policy.rollout(PROMPTS, 4)).metrics["skipped_steps"] == 1
     np.testing.assert_equal(policy.each(probes.weights), before)
 
 

@@ -59,7 +59,7 @@ def test_logprobs_and_greedy_tokens(rig, name, tolerance):
         expected = torch.cat(
             [
                 hf_logprobs(model, prompt, completion.tokens.tolist())
-                for completion in group.completions
+                for completion in group.episodes
             ]
         )
         assert (

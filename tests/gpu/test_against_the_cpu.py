@@ -5,6 +5,7 @@ import pytest
 
 from nemo_rl_moe.checkpoint.manifest import Checkpoint
 from nemo_rl_moe.models.families import families
+from nemo_rl_moe.policy.worker import Worker
 from nemo_rl_moe.rehearse.compare import difference
 from nemo_rl_moe.spec.layout import Layout
 from tests.distributed.test_layouts import LORA, REPLAY
@@ -88,9 +89,9 @@ def test_bfloat16_state_comes_back_bit_for_bit(rig, cuda, tmp_path, layout):
         Checkpoint.verified(folder),
         rig.policy(BF16, layout=layout),
     )
-    policy.each("restore", checkpoint)
+    policy.each(Worker.restore, checkpoint)
     np.testing.assert_equal(policy.each(weights), trained)
-    policy.ranks.call("save", [(path, True) for path in checkpoint.tensor_files])
+    policy.ranks.call(Worker.save, [(path, True) for path in checkpoint.tensor_files])
     assert_close(stored_tensors(folder), saved, atol=0)
 
 

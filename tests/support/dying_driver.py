@@ -1,14 +1,16 @@
-"""`python -m tests.support.dying_driver STAGE STEP ARGUMENTS...` is the command line, killed at one stage of one save."""
+"""The command line, killed at one stage of one save.
+
+python -m tests.support.dying_driver STAGE STEP ARGUMENTS...
+"""
 
 import os
-import shutil
 import signal
 import sys
-from pathlib import Path
 
 from nemo_rl_moe.checkpoint import manifest, store
 from nemo_rl_moe.cli import main
 from nemo_rl_moe.cluster.actors import Cluster
+from nemo_rl_moe.policy.worker import Worker
 
 
 def die_before(owner, name, when):
@@ -22,22 +24,19 @@ def die_before(owner, name, when):
     setattr(owner, name, hooked)
 
 
-def while_ranks_write(cluster, method, arguments, *_):
-    if method != "save" or arguments[0][0].parent.name != draft:
+def while_ranks_write(cluster, function, arguments, *_):
+    if function is not Worker.save or arguments[0][0].parent.name != draft:
         return False
-    cluster.hosts[0].call.remote(method, *arguments[0])
+    cluster.hosts[0].call.remote(function, *arguments[0])
     while not list(arguments[0][0].parent.glob("*.safetensors")):
         pass
     return True
 
 
-def while_deleting(path):
-    if (
-        Path(path).name != f"step_{int(step) - 1}.unfinished"
-        or not Path(path).with_name(f"step_{step}").exists()
-    ):
+def while_deleting(doomed):
+    if doomed.parent.name != f"step_{int(step) - 1}":
         return False
-    (Path(path) / "manifest.json").unlink()
+    next(doomed.parent.glob("*.safetensors")).unlink()
     return True
 
 
@@ -48,7 +47,7 @@ if __name__ == "__main__":
         "shards": (Cluster, "call", while_ranks_write),
         "manifest": (manifest.Manifest, "write", lambda _, folder: folder.name == draft),
         "rename": (store, "flush", lambda path: path.name == draft),
-        "prune": (shutil, "rmtree", while_deleting),
+        "prune": (store, "_delete_listed_files", while_deleting),
     }
     die_before(*hooks[stage])
     main()

@@ -17,8 +17,14 @@ def logprobs(worker, microbatch):
     from nemo_rl_moe.policy.packed_batch import PackedBatch
 
     batch = PackedBatch(microbatch, worker.network)
-    worker.trainer._run([batch], worker.trainer._store("old", 0))
+    worker.trainer._run([batch], worker.trainer._keep_old_logprobs)
     return None if batch.loss_tokens.old is None else batch.loss_tokens.old.cpu().numpy()
+
+
+def loss_versions(worker, microbatch):
+    from nemo_rl_moe.policy.packed_batch import PackedBatch
+
+    return PackedBatch(microbatch, worker.network).loss_tokens.weight_versions.tolist()
 
 
 def built_values(worker):
@@ -261,14 +267,6 @@ def hold_generation_until(worker, path):
             time.sleep(0.02)
 
     worker.network.gpt.register_forward_pre_hook(hold)
-
-
-def untuned_generation(worker, requests, sampling):
-    """By torch's own operations throughout."""
-    from unittest import mock
-
-    with mock.patch("nemo_rl_moe.cpu.kernels.serves", return_value=False):
-        return worker.generate(requests, sampling)
 
 
 def watch_preemptions(worker):

@@ -4,7 +4,7 @@ import multiprocessing
 import uuid
 from multiprocessing.connection import wait
 
-from nemo_rl_moe.cluster.host import Failure, Host, name_of
+from nemo_rl_moe.cluster.host import Failure, Host, build, close, name_of
 from nemo_rl_moe.errors import WorkerError
 from nemo_rl_moe.policy.worker import RankInfo
 
@@ -24,7 +24,7 @@ class Processes:
     def start(self, spec, _heed_memory=None):
         store = self.folder / uuid.uuid4().hex
         self.call_bare(
-            "build",
+            build,
             [
                 (spec, RankInfo(rank, store, threads=1, gpu=rank))
                 for rank in range(spec.layout.ranks)
@@ -33,7 +33,7 @@ class Processes:
         return self
 
     def call_bare(self, method, arguments):
-        self.call("close", [()] * self.ranks)
+        self.call(close, [()] * self.ranks)
         self.ranks = len(arguments)
         while len(self.hosts) < self.ranks:
             ours, theirs = multiprocessing.Pipe()
@@ -45,7 +45,7 @@ class Processes:
             self.hosts.append((process, ours))
         return self.call(method, arguments)
 
-    def call(self, method, arguments, _listen=None):
+    def call(self, method, arguments, _poll=None):
         connections, results = [connection for _, connection in self.hosts[: self.ranks]], {}
         try:
             for connection, own in zip(connections, arguments, strict=True):

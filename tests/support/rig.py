@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 
 from nemo_rl_moe.checks.check import check
+from nemo_rl_moe.cluster.workers import WorkerGroup
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.rehearse.compare import assemble, trace
-from nemo_rl_moe.rollout.engine import MegatronRollout
+from nemo_rl_moe.rollout.engine import BuiltInEngine
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.spec.plan import Plan
 from nemo_rl_moe.trainer.packing import share_step
-from nemo_rl_moe.trainer.policy import PolicyClient
+from nemo_rl_moe.trainer.policy import Policy as DriverPolicy
 from nemo_rl_moe.trainer.prepare import prepare
 from nemo_rl_moe.types import Episode, Sampling, TrainGroup
 from tests.support import probes
@@ -55,7 +56,8 @@ def findings(name, *overrides, level=None):
 
 def branches(prompt, completions, advantages=None, truncated=False):
     made = [
-        Episode(np.array(c, np.int32), np.zeros(len(c), np.float32), truncated) for c in completions
+        Episode.sampled(np.array(c, np.int32), np.zeros(len(c), np.float32), truncated)
+        for c in completions
     ]
     return TrainGroup(np.array(prompt, np.int32), made, advantages or [1.0] * len(made))
 
@@ -71,9 +73,7 @@ class Policy:
     def generate(self, prompts, count=1, sampling=None, stream=0):
         prompts = [np.array(prompt, np.int32) for prompt in prompts]
         streams = [(stream, index) for index in range(len(prompts))]
-        return MegatronRollout(self.ranks, self.spec.layout).generate(
-            prompts, streams, count, sampling or Sampling()
-        )
+        return BuiltInEngine(self.workers).generate(prompts, streams, count, sampling or Sampling())
 
     def rollout(self, prompts, count, sampling=None):
         """Generated groups with fixed advantages of both signs."""
@@ -84,13 +84,17 @@ class Policy:
             for p, group in zip(prompts, groups, strict=True)
         ]
 
+    @property
+    def workers(self):
+        return WorkerGroup(self.ranks, self.spec)
+
     def train(self, groups):
         """The metrics, and the first optimizer step's whole gradients by name."""
-        trained = PolicyClient(self.ranks, self.spec).train(groups, keep_gradients=True)
+        trained = DriverPolicy(self.workers, keep_gradients=True).train(groups)
         return trained.metrics, assemble(trained.gradients[0])
 
     def logprobs(self, group):
-        """The trainer's log-probability of each completion token, in order. The group must fit one microbatch."""
+        """The trainer's log-probability of each episode's tokens, if they fit one microbatch."""
         assert self.spec.layout.dp == 1
         (microbatch,) = share_step([group], self.spec)[0].trained
         return self.each(probes.logprobs, microbatch)[-1]

@@ -11,6 +11,7 @@ import psutil
 
 from nemo_rl_moe.checkpoint.boxes import BoxReader
 from nemo_rl_moe.checkpoint.manifest import Checkpoint
+from nemo_rl_moe.cluster.host import name_of
 from nemo_rl_moe.trainer.launch import launch
 from tests.support.rig import ONE, cfg
 
@@ -75,11 +76,12 @@ class Interfering:
     def call_bare(self, *arguments):
         return self.cluster.call_bare(*arguments)
 
-    def call(self, method, *arguments):
-        self.count -= method == self.method
-        if method == self.method and self.count == 0:
-            self.action(self.cluster)
-        return self.cluster.call(method, *arguments)
+    def call(self, function, *arguments):
+        if name_of(function) == self.method:
+            self.count -= 1
+            if self.count == 0:
+                self.action(self.cluster)
+        return self.cluster.call(function, *arguments)
 
 
 class Driver:

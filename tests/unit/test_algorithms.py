@@ -21,7 +21,7 @@ def grpo(**stated):
 
 def group(rewards, lengths=None, limit=None):
     completions = [
-        Episode(np.zeros(n), np.zeros(n), n == limit) for n in lengths or [1] * len(rewards)
+        Episode.sampled(np.zeros(n), np.zeros(n), n == limit) for n in lengths or [1] * len(rewards)
     ]
     return Group(None, completions, [], np.array(rewards, float))
 

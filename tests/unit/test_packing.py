@@ -38,10 +38,10 @@ def test_every_sequence_is_packed_once(shapes, layout, overrides):
     shares = share_step(groups, spec)
     microbatches = [microbatch for share in shares for microbatch in share.trained]
     packed = [
-        id(c) for microbatch in microbatches for unit in microbatch.groups for c in unit.completions
+        id(c) for microbatch in microbatches for unit in microbatch.groups for c in unit.episodes
     ]
     assert sorted(packed) == sorted(
-        id(completion) for group in groups for completion in group.completions
+        id(completion) for group in groups for completion in group.episodes
     )
     assert len(shares) == layout.dp
     assert len({len(share.trained) for share in shares}) == 1
@@ -53,7 +53,7 @@ def test_every_sequence_is_packed_once(shapes, layout, overrides):
         if spec.settings["policy"]["sequence_packing"]["enabled"]:
             assert tokens <= 25
         else:
-            assert sum(len(unit.completions) for unit in microbatch.groups) <= 4
+            assert sum(len(unit.episodes) for unit in microbatch.groups) <= 4
     if spec.needs_equal_lengths:
         assert (
             len({tuple(microbatch.length for microbatch in share.trained) for share in shares}) == 1

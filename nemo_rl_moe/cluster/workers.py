@@ -1,0 +1,116 @@
+"""The driver's typed handle on a run's workers, and what it needs of the place where they live."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+
+from nemo_rl_moe.checkpoint.manifest import Checkpoint
+from nemo_rl_moe.policy.worker import SavedShard, Worker, WorkerInfo
+from nemo_rl_moe.spec.policy_spec import PolicySpec
+from nemo_rl_moe.types import Episode, Finished, Request, Sampling, StepReport, StepShare
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Poll:
+    """A second call, made now and then on a thread of its own while a long one runs.
+
+    Some answers may never arrive, so the long call's result must not depend on them.
+    """
+
+    function: Callable[[Worker], Any]
+    on_answer: Callable[[int, Any], None]  # gets the rank, and what the function returned
+
+
+class Ranks(Protocol):
+    """The processes of one run: Ray's actors, or the driver itself."""
+
+    def call(
+        self,
+        function: Callable[..., T],
+        arguments: Sequence[tuple[Any, ...]],
+        poll: Poll | None = None,
+    ) -> list[T]:
+        """Run `function(worker, *arguments[rank])` on every rank, and give the results by rank."""
+
+
+class Launcher(Protocol):
+    """A place where ranks can be started."""
+
+    def start(self, spec: PolicySpec, heed_memory: Callable[[int], None] | None = None) -> Ranks:
+        """Build a policy in place of any earlier one.
+
+        Before that, `heed_memory` is told the bytes that the smallest rank has.
+        """
+
+    def call_bare(
+        self, function: Callable[..., T], arguments: Sequence[tuple[Any, ...]]
+    ) -> list[T]:
+        """As `Ranks.call`, on one process for each tuple. Any earlier policy may be gone."""
+
+
+class WorkerGroup:
+    """Each method is the `Worker` method of its name, run on every rank."""
+
+    def __init__(self, ranks: Ranks, spec: PolicySpec) -> None:
+        self.ranks = ranks
+        self.spec = spec
+
+    def _on_every_rank(
+        self, function: Callable[Concatenate[Worker, P], T], *arguments: P.args, **_: P.kwargs
+    ) -> list[T]:
+        return self.ranks.call(function, [arguments] * self.spec.layout.ranks)
+
+    def describe(self) -> list[WorkerInfo]:
+        return self._on_every_rank(Worker.describe)
+
+    def generate(
+        self,
+        requests: Sequence[list[Request]],
+        sampling: Sampling,
+        weight_version: int,
+        on_finished: Callable[[int, list[Finished]], None] | None = None,
+    ) -> list[list[list[Episode]]]:
+        """Give each replica its list of `requests`. The result is by replica, request and sample.
+
+        Meanwhile `on_finished` may be told of a replica's completions that have ended.
+        """
+        layout = self.spec.layout
+        replicas = [layout.replica_of(rank) for rank in range(layout.ranks)]
+
+        def on_answer(rank: int, finished: list[Finished]) -> None:
+            if on_finished and finished:
+                on_finished(replicas[rank], finished)
+
+        arguments = [(requests[replica], sampling, weight_version) for replica in replicas]
+        poll = Poll(Worker.poll_finished, on_answer) if on_finished else None
+        answers = self.ranks.call(Worker.generate, arguments, poll)
+        of_leaders = {
+            replica: answer
+            for replica, answer in zip(replicas, answers, strict=True)
+            if answer is not None
+        }
+        return [of_leaders[replica] for replica in range(layout.replicas)]
+
+    def train(
+        self, steps: Sequence[Sequence[StepShare]], keep_gradients: bool
+    ) -> list[tuple[StepReport, ...]]:
+        """`steps` is by optimizer step and data-parallel rank; the result by step and rank."""
+        layout = self.spec.layout
+        arguments = [
+            ([shares[layout.dp_of(rank)] for shares in steps], keep_gradients)
+            for rank in range(layout.ranks)
+        ]
+        return list(zip(*self.ranks.call(Worker.train, arguments), strict=True))
+
+    def save(self, paths: Sequence[Path], with_optimizer: bool) -> list[SavedShard]:
+        return self.ranks.call(Worker.save, [(path, with_optimizer) for path in paths])
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self._on_every_rank(Worker.restore, checkpoint)
+
+    def peak_bytes(self) -> list[int]:
+        return self._on_every_rank(Worker.peak_bytes)

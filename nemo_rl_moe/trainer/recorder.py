@@ -1,0 +1,114 @@
+"""A step's metrics, and where they go: the log folder, the trackers and the terminal."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from nemo_rl_moe.algorithms.rewards import TrainBatch
+from nemo_rl_moe.metrics.log import SAMPLES, RunLog
+from nemo_rl_moe.metrics.summary import mean_length, mean_parts, samples_of, truncation_rate
+from nemo_rl_moe.metrics.terminal import ProgressBar
+from nemo_rl_moe.metrics.throughput import Throughput, memory_metrics
+from nemo_rl_moe.metrics.trackers import Trackers
+from nemo_rl_moe.trainer.policy import TrainResult
+from nemo_rl_moe.types import Group, Metrics, Rollout
+
+logger = logging.getLogger(__name__)
+
+Observer = Callable[[Metrics, Rollout, TrainResult], None]
+_FLAT_STEPS = 5
+
+
+@dataclass
+class Recorder:
+    log: RunLog
+    trackers: Trackers
+    bar: ProgressBar
+    throughput: Throughput
+    samples_to_save: int
+    after_first_step: Callable[[], None]
+    observer: Observer | None = None  # gets every step's samples and gradients
+
+    history: list[Metrics] = field(default_factory=list)
+    with_next_step: Metrics = field(default_factory=dict)
+    # Of the step under way, until it is written.
+    samples: list[dict[str, Any]] = field(default_factory=list)
+    expert_load: dict[int, list[int]] = field(default_factory=dict)
+    flat_steps: int = 0
+
+    def measure(self, rollout: Rollout, batch: TrainBatch, result: TrainResult) -> Metrics:
+        """The metrics of a step that has just been trained."""
+        seconds = {
+            **rollout.seconds,
+            "policy_training": result.seconds,
+            "total_step_time": time.perf_counter() - rollout.started,
+        }
+        # What measures the machine goes under timing/, so that every other metric is repeatable.
+        timing = {
+            **seconds,
+            **self.throughput.metrics(rollout.groups, rollout.generated, result.work, seconds),
+            **memory_metrics(result.peak_bytes),
+        }
+        train = _train_metrics(rollout, batch, result)
+        metrics = {
+            "step": rollout.step,
+            **self.with_next_step,
+            **{f"train/{name}": value for name, value in train.items()},
+            **{f"timing/train/{name}": value for name, value in timing.items()},
+        }
+        self.with_next_step = {}
+        self.expert_load = result.expert_load
+        self.keep_samples(rollout.generated, rollout.step, "train")
+        self._warn_of_flat_rewards(batch, train["reward"])
+        if self.observer:
+            self.observer(metrics, rollout, result)
+        return metrics
+
+    def keep_samples(self, groups: Sequence[Group], step: int, split: str) -> None:
+        for sample in samples_of(groups, self.samples_to_save):
+            self.samples.append({"step": step, "split": split, **sample})
+
+    def write(self, metrics: Metrics) -> None:
+        self.log.write(metrics, self.samples, self.expert_load)
+        self.samples.clear()
+        self.history.append(metrics)
+        self.trackers.write(metrics)
+        self.bar.step(metrics)
+        if len(self.history) == 1:
+            self.after_first_step()
+
+    def amend(self, metrics: Metrics, added: Metrics) -> None:
+        """Write the last step's metrics again, now that they hold `added`."""
+        self.log.write(metrics, self.samples, self.expert_load, again=True)
+        self.trackers.write({"step": metrics["step"], **added})
+
+    def _warn_of_flat_rewards(self, batch: TrainBatch, mean: float) -> None:
+        varied = any(any(group.advantages) for group in batch.groups)
+        self.flat_steps = 0 if varied else self.flat_steps + 1
+        if self.flat_steps == _FLAT_STEPS:
+            logger.warning(
+                f"rewards have not varied within any group for {_FLAT_STEPS} steps (the mean is "
+                f"{mean:.3g}), so nothing is learned. The task is solved or too hard, completions "
+                f"are cut off, or the reward is wrong: see {self.log.folder / SAMPLES}."
+            )
+
+
+def _train_metrics(rollout: Rollout, batch: TrainBatch, result: TrainResult) -> Metrics:
+    generated = rollout.generated
+    return {
+        "reward": float(np.mean([group.rewards for group in generated])),
+        **mean_parts(generated),
+        "shaped_reward": batch.mean_shaped_reward,
+        **result.metrics,
+        "mean_gen_tokens_per_sample": mean_length(generated),
+        "truncation_rate": truncation_rate(generated),
+        "groups_generated": len(generated),
+        "groups_dropped": rollout.dropped,
+        "reward_timeouts": rollout.reward_failures.get("timeout", 0),
+        "reward_errors": rollout.reward_failures.get("error", 0),
+        "prompts_too_long": rollout.position.too_long,
+    }

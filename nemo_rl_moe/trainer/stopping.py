@@ -1,0 +1,85 @@
+"""Where a run stands, and when it ends."""
+
+import logging
+import math
+import threading
+import time
+from dataclasses import dataclass, field
+
+from nemo_rl_moe.checkpoint.manifest import Checkpoint
+from nemo_rl_moe.trainer.prepare import Prepared
+from nemo_rl_moe.types import DataPosition, Metrics
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where a run stands after a whole step. A validation adds to that step's `metrics`."""
+
+    step: int = 0
+    position: DataPosition = field(default_factory=DataPosition)
+    metrics: Metrics = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint | None) -> "Progress":
+        if checkpoint is None:
+            return cls()
+        manifest = checkpoint.manifest
+        return cls(manifest.step, DataPosition(**manifest.position), manifest.metrics)
+
+
+def why_finished(run: Prepared, progress: Progress) -> str | None:
+    """A clause on why the run has no further step, or None where it has."""
+    grpo = run.plan.settings["grpo"]
+    metric, threshold = grpo["stop_at_validation_metric"], grpo["stop_at_validation_threshold"]
+    value = progress.metrics.get(f"validation/{metric}", -math.inf)
+    if threshold is not None and value >= threshold:
+        return (
+            f"validation {metric} is {value:.3f}, which reaches grpo.stop_at_validation_threshold."
+        )
+    if progress.step >= grpo["max_num_steps"]:
+        return f"step {progress.step} is the last. Raise grpo.max_num_steps to train longer."
+    if not run.prompts.has(grpo["num_prompts_per_step"], progress.position):
+        return out_of_data(run, progress.step)
+    return None
+
+
+def out_of_data(run: Prepared, step: int) -> str:
+    return (
+        f"the data ran out after step {step}: {len(run.prompts)} prompts x {run.prompts.epochs} "
+        "epochs. Raise grpo.max_num_epochs to train longer."
+    )
+
+
+class Stopping:
+    """Ends a run that has finished, has been asked to stop, or would pass its time limit."""
+
+    def __init__(self, run: Prepared, requested: threading.Event, launched: float) -> None:
+        """`launched` is when the time limit began, by `time.monotonic`."""
+        self.run = run
+        self.requested = requested
+        self.deadline = launched + _time_limit(run)
+        self.step_began: float | None = None
+        self.longest_step = 0.0
+
+    def is_due(self, progress: Progress) -> bool:
+        """Ask before the first step and after each."""
+        now = time.monotonic()
+        if self.step_began is not None:
+            self.longest_step = max(self.longest_step, now - self.step_began)
+            if now + self.longest_step >= self.deadline:
+                logger.info("Another step would pass checkpointing.checkpoint_must_save_by.")
+                self.requested.set()
+        self.step_began = now
+        return self.requested.is_set() or why_finished(self.run, progress) is not None
+
+
+def _time_limit(run: Prepared) -> float:
+    """In seconds."""
+    checkpointing = run.plan.settings["checkpointing"]
+    limit = checkpointing["checkpoint_must_save_by"]
+    if not (checkpointing["enabled"] and limit):
+        return math.inf
+    days, hours, minutes, seconds = map(int, limit.split(":"))
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds

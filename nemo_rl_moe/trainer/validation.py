@@ -1,0 +1,68 @@
+"""When a run validates, and what it logs of that."""
+
+import logging
+
+import numpy as np
+
+from nemo_rl_moe.metrics.summary import by_source, log_samples, mean_length, mean_parts
+from nemo_rl_moe.rollout.collector import Collector
+from nemo_rl_moe.trainer.prepare import Prepared
+from nemo_rl_moe.trainer.recorder import Recorder
+from nemo_rl_moe.trainer.stopping import Progress
+from nemo_rl_moe.types import Metrics
+
+logger = logging.getLogger(__name__)
+
+
+class Validator:
+    def __init__(self, run: Prepared, collector: Collector, recorder: Recorder) -> None:
+        self.run = run
+        self.grpo = run.plan.settings["grpo"]
+        self.collector = collector
+        self.recorder = recorder
+
+    def before_training(self, progress: Progress) -> None:
+        """Validate a new run's first weights. The result is logged with step 1."""
+        if self.grpo["val_at_start"] and progress.step == 0:
+            self.recorder.with_next_step = self._validate(0, "validation_at_start")
+
+    def if_due(self, progress: Progress) -> None:
+        """Add a validation to the step's metrics, by the period or as the step is the last."""
+        grpo, step = self.grpo, progress.step
+        period = grpo["val_period"]
+        is_periodic = period > 0 and step % period == 0 and step >= grpo["val_start_at"]
+        has_more_data = self.run.prompts.has(grpo["num_prompts_per_step"], progress.position)
+        is_last = step == grpo["max_num_steps"] or not has_more_data
+        if is_periodic or (grpo["val_at_end"] and is_last):
+            progress.metrics.update(self._validate(step, "validation"))
+
+    def where_the_data_ended(self, last: Progress) -> None:
+        """Validate a step that only turned out to be the last when the next could not be filled."""
+        if self.grpo["val_at_end"] and last.step and "validation/accuracy" not in last.metrics:
+            found = self._validate(last.step, "validation")
+            last.metrics.update(found)
+            self.recorder.amend(last.metrics, found)
+
+    def _validate(self, step: int, prefix: str) -> Metrics:
+        if not self.run.validation:
+            return {}
+        groups = self.collector.validation_groups(self.run.validation, step)
+        rewards = np.array([group.rewards for group in groups])
+        sources = {source: float(own.mean()) for source, own in by_source(groups).items()}
+
+        logger.info(
+            f"validation after step {step}: accuracy {rewards.mean():.3f} on {len(groups)} prompts"
+        )
+        if sources:
+            logger.info("  " + ", ".join(f"{name} {value:.3f}" for name, value in sources.items()))
+        log_samples(groups[: self.run.plan.settings["logger"]["num_val_samples_to_print"]])
+        self.recorder.keep_samples(groups, step, "validation")
+
+        values = {
+            "accuracy": float(rewards.mean()),
+            "pass_k": float(rewards.max(axis=1).mean()),
+            "avg_length": mean_length(groups),
+            **mean_parts(groups),
+            **{f"accuracy/{name}": value for name, value in sources.items()},
+        }
+        return {f"{prefix}/{name}": value for name, value in values.items()}
