@@ -1,10 +1,8 @@
 """`python -m tests.dying_driver STAGE STEP ARGUMENTS...` is the command line, killed at one stage of one save."""
 
 import os
-import shutil
 import signal
 import sys
-from pathlib import Path
 
 from nemo_rl_moe.checkpoint import manifest, store
 from nemo_rl_moe.cli import main
@@ -31,10 +29,10 @@ def while_ranks_write(cluster, method, arguments, *_):
     return True
 
 
-def while_deleting(path):
-    if Path(path).name != f"step_{int(step) - 1}.unfinished" or not Path(path).with_name(f"step_{step}").exists():
+def while_deleting(doomed):
+    if doomed.parent.name != f"step_{int(step) - 1}":
         return False
-    (Path(path) / "manifest.json").unlink()
+    next(doomed.parent.glob("*.safetensors")).unlink()
     return True
 
 
@@ -45,7 +43,7 @@ if __name__ == "__main__":
         "shards": (Cluster, "call", while_ranks_write),
         "manifest": (manifest.Manifest, "write", lambda _, folder: folder.name == draft),
         "rename": (store, "flush", lambda path: path.name == draft),
-        "prune": (shutil, "rmtree", while_deleting),
+        "prune": (store, "_delete_listed_files", while_deleting),
     }
     die_before(*hooks[stage])
     main()

@@ -24,7 +24,8 @@ def test_sigkill_at_each_stage_of_a_save_loses_no_checkpoint(rig, tmp_path, kill
         driver = Driver(tmp_path, [stage, str(step), *run.arguments()], "tests.dying_driver")
         assert driver.watch() == -signal.SIGKILL, driver.said
         assert driver.left_behind(patience=10) == []
-        assert [name for name in run.saved() if "unfinished" not in name] == [f"step_{whole}"]
+        with_manifest = [path.parent.name for path in tmp_path.glob("run/*/step_*/manifest.json")]
+        assert [name for name in with_manifest if "unfinished" not in name] == [f"step_{whole}"]
         assert run.tensors(whole)
     unbroken = Run(rig, tmp_path / "unbroken", *more).train()
     assert run.train().metrics() == unbroken.metrics()
