@@ -80,4 +80,4 @@ def test_a_resumed_run_goes_on_counting_versions(rig, tmp_path, monkeypatch):
     run = Run(rig, tmp_path)
     run.train("grpo.max_num_steps=2")
     run.train()
-    assert given == [0, 1, 2, 2, 3]
+    assert given == [0, 1, 2, 2, 3, 4]
