@@ -39,7 +39,7 @@ def export(
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder. Name a new one.")
     manifest, trained = checkpoint.manifest, TrainedWeights(checkpoint, dtype)
-    config, unstated = config_as_trained(describe(manifest.model_config).config, manifest.backend)
+    config, unstated = config_as_trained(describe(manifest.model_config).config, manifest.fields)
     faults = [
         f"a {trained.model.family} config.json cannot state {name} = {manifest.backend[name]}"
         for name in unstated
@@ -175,8 +175,8 @@ def _beyond_an_adapter(
         if name not in ("fp8_block", "init_std")
     ]
     if (
-        published.fields.get("moe_router_enable_expert_bias")
-        and not manifest.backend["moe_router_enable_expert_bias"]
+        published.own_fields.moe_router_enable_expert_bias
+        and not manifest.fields.moe_router_enable_expert_bias
     ):
         changed.append("moe_router_enable_expert_bias")
     return (
@@ -192,10 +192,8 @@ def _write_adapter(trained: TrainedWeights, folder: Path) -> None:
         raise InputError("--adapter needs a LoRA checkpoint, and this one holds whole weights.")
     modules = [name.removesuffix(".weight") for name in trained.shapes]
     modules = [module for module in modules if trained.reader.has(f"{module}.lora_B.weight")]
-    moved_bias = (
-        manifest.backend["moe_router_enable_expert_bias"]
-        and manifest.backend["moe_router_bias_update_rate"]
-    )
+    fields = trained.fields
+    moved_bias = fields.moe_router_enable_expert_bias and fields.moe_router_bias_update_rate
     if moved_bias or any(".experts." in module for module in modules):
         raise InputError(
             "A PEFT adapter cannot hold adapters on routed experts, or a router's bias. Export it merged."

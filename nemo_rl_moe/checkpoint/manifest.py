@@ -18,6 +18,7 @@ from nemo_rl_moe.checkpoint.checksums import (
     located,
     read_blocks,
 )
+from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.config.keys import leaves
 from nemo_rl_moe.config.secrets import masked
 from nemo_rl_moe.errors import InputError
@@ -56,6 +57,11 @@ class Manifest:
     inputs: dict[str, dict[str, str]] | None = (
         None  # the data, rewards and tokenizer: each one's `name` and `sha256`
     )
+
+    @property
+    def fields(self) -> BackendFields:
+        """`backend` as attributes."""
+        return BackendFields.of(self.backend)
 
     def write(self, folder: Path) -> None:
         content = json.loads(json.dumps(dataclasses.asdict(self)))  # as a reader will see it

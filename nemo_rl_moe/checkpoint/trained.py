@@ -13,13 +13,12 @@ from nemo_rl_moe.checkpoint.base import BaseWeights
 from nemo_rl_moe.checkpoint.boxes import BoxReader
 from nemo_rl_moe.checkpoint.checksums import digest_of_files
 from nemo_rl_moe.checkpoint.manifest import Checkpoint, Manifest
-from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.errors import InputError
+from nemo_rl_moe.models.layers import ROUTER_BIAS
 from nemo_rl_moe.models.source import RANDOM, describe, fetch_folder
 from nemo_rl_moe.models.stored import fingerprint, weight_files
 from nemo_rl_moe.models.tensors import lora_a_name, shape_of, tensor_shapes
 
-_ROUTER_BIAS = "e_score_correction_bias"
 NAME_THE_BASE = "Name the folder of the model that training started from with --base."
 
 
@@ -37,11 +36,11 @@ class TrainedWeights:
     def __init__(self, checkpoint: Checkpoint, dtype: str | None) -> None:
         """`dtype` is that of the weights that it gives; None is the training precision."""
         self.manifest, self.reader = checkpoint.manifest, BoxReader(checkpoint.tensor_files)
-        self.model, backend = describe(self.manifest.model_config).model, self.manifest.backend
-        self.fields = BackendFields.of(backend)
+        self.model = describe(self.manifest.model_config).model
+        self.fields = self.manifest.fields
         self.shapes = tensor_shapes(self.model, self.fields)
         self.peft = self.manifest.peft or {"dim": 1, "alpha": 1}
-        self.training_dtype = getattr(torch, backend["params_dtype"])
+        self.training_dtype = getattr(torch, self.fields.params_dtype)
         self.dtype = getattr(torch, dtype) if dtype else self.training_dtype
         # Squared norms over the tensors merged so far: of the adapters' change, and of what rounding did to it.
         self.change = self.rounding = 0.0
@@ -81,9 +80,8 @@ class TrainedWeights:
                     for expert in range(self.fields.num_moe_experts)
                 ]
                 yield published(f"{first[1]}.{'_'.join(halves)}_proj"), torch.stack(experts)
-        if self.model.fields.get(
-            "moe_router_enable_expert_bias"
-        ):  # the family has one, even where training had none
+        if self.model.own_fields.moe_router_enable_expert_bias:
+            # The family's files have one, even where training had none.
             shapes = tensor_shapes(
                 self.model, self.fields.changed({"moe_router_enable_expert_bias": True})
             )
@@ -103,7 +101,7 @@ class TrainedWeights:
             with base:  # as training had it
                 weight = base.read(name).to(self.training_dtype).to(torch.float32, copy=True)
         if not (factors := self.factors(name)):
-            return weight if name.endswith(_ROUTER_BIAS) else weight.to(self.dtype)
+            return weight if name.endswith(ROUTER_BIAS) else weight.to(self.dtype)
         change = factors[1] @ factors[0] * (self.peft["alpha"] / self.peft["dim"])
         merged = (weight + change).to(self.dtype)
         self.change += float(change.norm()) ** 2

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from nemo_rl_moe.errors import Finding
-from nemo_rl_moe.models.modules import is_moe_layer
+from nemo_rl_moe.models.layers import DenseMLP, MixtureOfExperts
 from nemo_rl_moe.spec.effective import CFG
 from nemo_rl_moe.spec.layout import ENDS, FIELDS, divisors, even_split
 from nemo_rl_moe.spec.plan import Plan
@@ -131,19 +131,17 @@ def heads_and_widths(plan: Plan) -> Iterator[Finding]:
         yield from _divides(
             plan, "tp", (heads + 2 * kv_heads) * fields.kv_channels, "query, key and value channels"
         )
-    sparse = [is_moe_layer(fields, layer) for layer in range(plan.described_layers)]
-    if not all(sparse):
-        yield from _divides(plan, "tp", fields.ffn_hidden_size, "hidden units a dense layer")
-    if any(sparse) and (shared := fields.moe_shared_expert_intermediate_size):
-        yield from _divides(plan, "tp", shared, "hidden units a shared expert")
+    mlps = dict.fromkeys(layer.mlp for layer in plan.layers)
+    for width in (mlp.width for mlp in mlps if isinstance(mlp, DenseMLP)):
+        yield from _divides(plan, "tp", width, "hidden units a dense layer")
+    for width in (mlp.shared_width for mlp in mlps if isinstance(mlp, MixtureOfExperts)):
+        yield from _divides(plan, "tp", width, "hidden units a shared expert")
 
 
 def pipeline_split(plan: Plan) -> Iterator[Finding]:
     layers, stages = plan.fields.num_layers, plan.layout.pp
-    if layers > plan.described_layers:
-        yield plan.at_field(
-            "num_layers", f"is more than the model's {plan.described_layers} layers."
-        )
+    if layers > len(plan.layers):
+        yield plan.at_field("num_layers", f"is more than the model's {len(plan.layers)} layers.")
     if plan.stages is not None:
         return
     ends = {name: plan.fields.values[name] for name in ENDS if plan.fields.values[name] is not None}

@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 
 from nemo_rl_moe.errors import Finding
 from nemo_rl_moe.models.as_trained import config_as_trained
-from nemo_rl_moe.models.modules import is_adapted, matches, projections
+from nemo_rl_moe.models.modules import adapted_linears, is_adapted, matches, projection_names
 from nemo_rl_moe.spec.capacity import cache_bytes_per_token
 from nemo_rl_moe.spec.effective import CFG
 from nemo_rl_moe.spec.plan import Plan
@@ -54,17 +54,7 @@ def expert_switches(plan: Plan) -> Iterator[Finding]:
             dispatcher, "is not built, so alltoall runs. The numbers are the same.", "warning"
         )
     peft = plan.settings["policy"]["megatron_cfg"]["peft"]
-    adapted = (
-        name
-        for layer in range(plan.described_layers)
-        for name in projections(fields, layer)
-        if is_adapted(name, peft)
-    )
-    if (
-        fields.moe_gradient_scale
-        and peft["enabled"]
-        and not any(".experts." in name for name in adapted)
-    ):
+    if fields.moe_gradient_scale and peft["enabled"] and not _adapts_experts(plan):
         yield plan.at_field(
             "moe_gradient_scale", "has no effect: LoRA leaves the experts frozen.", "warning"
         )
@@ -85,6 +75,15 @@ def expert_switches(plan: Plan) -> Iterator[Finding]:
         yield plan.at_field(
             "moe_expert_precision", f"is emulated {where}: its numerics, but no speed.", "warning"
         )
+
+
+def _adapts_experts(plan: Plan) -> bool:
+    peft = plan.settings["policy"]["megatron_cfg"]["peft"]
+    return any(
+        linear.experts
+        for index, layer in enumerate(plan.layers)
+        for linear in adapted_linears(index, layer, peft)
+    )
 
 
 def recomputation(plan: Plan) -> Iterator[Finding]:
@@ -113,13 +112,9 @@ def recomputation(plan: Plan) -> Iterator[Finding]:
 
 def lora_targets(plan: Plan) -> Iterator[Finding]:
     peft = plan.settings["policy"]["megatron_cfg"]["peft"]
-    if (
-        not peft["enabled"]
-        or plan.stages is None
-        or plan.fields.num_layers > plan.model.fields["num_layers"]
-    ):
+    if not peft["enabled"] or plan.stages is None or plan.fields.num_layers > len(plan.layers):
         return
-    by_layer = [list(projections(plan.fields, layer)) for layer in range(plan.fields.num_layers)]
+    by_layer = [projection_names(index, layer) for index, layer in enumerate(plan.layers)]
     names = [name for layer in by_layer for name in layer]
     known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
     findings = [
@@ -176,9 +171,9 @@ def cache_budget(plan: Plan) -> Iterator[Finding]:
 
 def exportability(plan: Plan) -> Iterator[Finding]:
     assert plan.source is not None
-    if plan.fields.num_layers > plan.described_layers:
+    if plan.fields.num_layers > len(plan.layers):
         return  # another rule refuses that
-    for name in config_as_trained(plan.source.config, plan.fields.values)[1]:
+    for name in config_as_trained(plan.source.config, plan.fields)[1]:
         if plan.backend[name].key:
             why = f"cannot be stated in a {plan.model.family} config.json, so `export` will need --inexact."
             yield plan.at_field(name, why, "warning")

@@ -1,7 +1,8 @@
 """Build Megatron's GPTModel for one rank."""
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, assert_never
 
 import torch
 from megatron.core import parallel_state
@@ -23,68 +24,58 @@ from megatron.core.transformer.transformer_layer import (
 )
 from torch import Tensor
 
+from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.mcore import compat
 from nemo_rl_moe.mcore.latent import LatentAttention
 from nemo_rl_moe.mcore.modules import Modules, modules_for
+from nemo_rl_moe.models.layers import (
+    DenseMLP,
+    FeedForward,
+    GroupedQueryAttention,
+    LayerSpec,
+    Mixer,
+    MixtureOfExperts,
+    MultiLatentAttention,
+)
 from nemo_rl_moe.models.model import Model
-from nemo_rl_moe.models.modules import is_moe_layer
 from nemo_rl_moe.moe.experts import RaggedExperts
 
 
 class HeadlessGPT(GPTModel):
-    """Stops before the output layer, which the caller applies only to the tokens that need logits."""
+    """Stops before the output layer, which the caller applies only where it needs logits."""
+
+    described_layers: dict[int, LayerSpec]  # this rank's, by their index in the whole model
 
     def _postprocess(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
         return hidden_states
 
 
-def moe_spec(config: Any) -> Any:
-    modules = modules_for(config)
-    experts = (
-        compat.mlp_spec(RaggedExperts)
-        if config.moe_grouped_gemm
-        else compat.mlp_spec(SequentialMLP, _mlp(modules))
-    )
-    shared = compat.mlp_spec(SharedExpertMLP, _mlp(modules))
-    return compat.mlp_spec(
-        modules.moe_layer,
-        MoESubmodules(experts=experts, shared_experts=shared, router=modules.router),
-    )
-
-
 def build_gpt(config: Any, model: Model, max_length: int) -> Any:
+    """This rank's layers of `model`, with their weights not yet filled."""
     modules = modules_for(config)
     compat.mend()
-    first, tp = get_transformer_layer_offset(config), config.tensor_model_parallel_size
-    layers = range(first, first + get_num_layers_to_build(config))
-    specs = [_layer_spec(config, model, is_moe_layer(config, layer)) for layer in layers]
-    return HeadlessGPT(
+    fields = BackendFields.of(vars(config))
+    first = get_transformer_layer_offset(config)
+    indices = range(first, first + get_num_layers_to_build(config))
+    layers = {index: model.layer(fields, index) for index in indices}
+    specs = [_layer_spec(layer, model, modules, config) for layer in layers.values()]
+    tp = config.tensor_model_parallel_size
+    gpt = HeadlessGPT(
         config,
         TransformerBlockSubmodules(layer_specs=specs, layer_norm=modules.norm),
-        vocab_size=-(-model.vocab_size // tp) * tp,
+        vocab_size=math.ceil(model.vocab_size / tp) * tp,
         max_sequence_length=max_length,
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
         share_embeddings_and_output_weights=model.tied_embeddings,
-        position_embedding_type="none",  # the attention core turns queries and keys by the plan's positions
+        # The attention core rotates queries and keys, by the positions in its AttentionPlan.
+        position_embedding_type="none",
     )
+    gpt.described_layers = layers
+    return gpt
 
 
-def _layer_spec(config: Any, model: Model, sparse: bool) -> Any:
-    modules = modules_for(config)
-    head_norm = modules.norm if config.qk_layernorm else None
-    attention = ModuleSpec(
-        module=modules.self_attention,
-        params={"attn_mask_type": AttnMaskType.causal},
-        submodules=SelfAttentionSubmodules(
-            linear_qkv=modules.column_linear,
-            core_attention=modules.core_attention,
-            linear_proj=modules.row_linear,
-            q_layernorm=head_norm,
-            k_layernorm=head_norm,
-        ),
-    )
-
+def _layer_spec(layer: LayerSpec, model: Model, modules: Modules, config: Any) -> Any:
     def residual_adder(*_: Any) -> Callable[..., Tensor]:
         return lambda output, residual, _dropout: torch.add(
             residual, output[0], alpha=model.residual_scale
@@ -92,13 +83,56 @@ def _layer_spec(config: Any, model: Model, sparse: bool) -> Any:
 
     submodules = TransformerLayerSubmodules(
         input_layernorm=modules.norm,
-        self_attention=LatentAttention if config.multi_latent_attention else attention,
+        self_attention=_mixer_spec(layer.mixer, modules),
         self_attn_bda=residual_adder,
         pre_mlp_layernorm=modules.norm,
-        mlp=moe_spec(config) if sparse else compat.mlp_spec(MLP, _mlp(modules)),
+        mlp=_mlp_spec(layer.mlp, modules, config),
         mlp_bda=residual_adder,
     )
     return ModuleSpec(module=modules.layer, submodules=submodules)
+
+
+def _mixer_spec(mixer: Mixer, modules: Modules) -> Any:
+    match mixer:
+        case GroupedQueryAttention():
+            head_norm = modules.norm if mixer.qk_norm else None
+            return ModuleSpec(
+                module=modules.self_attention,
+                params={"attn_mask_type": AttnMaskType.causal},
+                submodules=SelfAttentionSubmodules(
+                    linear_qkv=modules.column_linear,
+                    core_attention=modules.core_attention,
+                    linear_proj=modules.row_linear,
+                    q_layernorm=head_norm,
+                    k_layernorm=head_norm,
+                ),
+            )
+        case MultiLatentAttention():
+            return LatentAttention
+        case _:
+            assert_never(mixer)
+
+
+def _mlp_spec(mlp: FeedForward, modules: Modules, config: Any) -> Any:
+    match mlp:
+        case DenseMLP():
+            return compat.mlp_spec(MLP, _mlp(modules))
+        case MixtureOfExperts():
+            return _moe_spec(modules, config)
+        case _:
+            assert_never(mlp)
+
+
+def _moe_spec(modules: Modules, config: Any) -> Any:
+    if config.moe_grouped_gemm:
+        experts = compat.mlp_spec(RaggedExperts)
+    else:
+        experts = compat.mlp_spec(SequentialMLP, _mlp(modules))
+    shared = compat.mlp_spec(SharedExpertMLP, _mlp(modules))
+    return compat.mlp_spec(
+        modules.moe_layer,
+        MoESubmodules(experts=experts, shared_experts=shared, router=modules.router),
+    )
 
 
 def _mlp(modules: Modules) -> Any:

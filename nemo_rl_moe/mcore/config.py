@@ -41,14 +41,10 @@ class LatentPolicyTransformerConfig(PolicyTransformerConfig, MLATransformerConfi
 
 
 def transformer_config(spec: PolicySpec, device: torch.device) -> Any:
-    family = spec.model.fields
-    kind: Any = (
-        LatentPolicyTransformerConfig
-        if family.get("multi_latent_attention")
-        else PolicyTransformerConfig
-    )
+    latent = spec.model.own_fields.multi_latent_attention
+    kind: Any = LatentPolicyTransformerConfig if latent else PolicyTransformerConfig
     config = kind(
-        **family,
+        **spec.model.fields,
         activation_func=F.silu,
         transformer_impl="local",
         perform_initialization=False,  # weights are read or drawn by name

@@ -47,7 +47,7 @@ def built_values(built: Optimization) -> Iterator[tuple[str, Any]]:
     )
     for layer in built.network.moe_layers:
         yield "moe_grouped_gemm", isinstance(layer.experts, RaggedExperts)
-        yield "moe_token_dispatcher_type", _DISPATCHERS.get(type(layer.token_dispatcher))
+        yield "moe_token_dispatcher_type", _dispatcher_name(layer.token_dispatcher)
         yield (
             "moe_offload_ep_all_gather",
             isinstance(layer.token_dispatcher, SideChannelAllGatherDispatcher),
@@ -71,6 +71,12 @@ def verify(built: Optimization) -> None:
             f"{name} is {value}, not {planned[name]}" for name, value in wrong.items()
         )
         raise RuntimeError(f"The built model differs from what `explain` shows: {listed}.")
+
+
+def _dispatcher_name(dispatcher: Any) -> str | None:
+    """By the nearest of its classes that has a name."""
+    known = (kind for kind in type(dispatcher).__mro__ if kind in _DISPATCHERS)
+    return next((_DISPATCHERS[kind] for kind in known), None)
 
 
 def _plain(value: Any) -> Any:

@@ -2,12 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.errors import InputError, UnsupportedModel
+from nemo_rl_moe.models.layers import LayerSpec, standard_layer
 
 _REQUIRED: Any = object()
-MAX_LAYERS, MAX_EXPERTS, MAX_EXPERTS_IN_ALL, MAX_SIZE = 1024, 8192, 1 << 19, 1 << 24
+MAX_LAYERS = 1024
+MAX_EXPERTS = 8192
+MAX_EXPERTS_IN_ALL = 1 << 19
+MAX_SIZE = 1 << 24
 
 # RL must not add a term to the objective, or move a router's bias, unless the recipe asks.
 MOE_DEFAULTS = {
@@ -42,9 +48,27 @@ class Model:
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     fp8_block: tuple[int, int] | None = None
-    stored_names: tuple[
-        tuple[str, str], ...
-    ] = ()  # (our part of a tensor's name, what a file may have instead)
+    # Pairs of our part of a tensor's name, and what a file may have instead.
+    stored_names: tuple[tuple[str, str], ...] = ()
+    # Describes one layer, from the run's effective fields and the layer's index. It is pickled
+    # with the model, so it cannot be a lambda.
+    layer: Callable[[BackendFields, int], LayerSpec] = standard_layer
+
+    @cached_property
+    def own_fields(self) -> BackendFields:
+        """`fields` as attributes, before any recipe. One that the family omits is None or 0."""
+        return BackendFields.of({"moe_layer_freq": 1, **self.fields})
+
+    def layers(self, fields: BackendFields) -> list[LayerSpec]:
+        """The layers of a run with these effective fields.
+
+        A recipe may ask for more layers than the model has. One rule refuses that, and the others
+        must survive it, so the list stops at the model's own depth.
+        """
+        depth = min(fields.num_layers, self.own_fields.num_layers)
+        specs = [self.layer(fields, index) for index in range(depth)]
+        shared = {spec: spec for spec in specs}  # so that equal layers list their weights once
+        return [shared[spec] for spec in specs]
 
 
 class HfConfig:
@@ -87,28 +111,49 @@ class HfConfig:
         count = self.size(name, most=MAX_EXPERTS)
         if count * self.layers > MAX_EXPERTS_IN_ALL:
             raise InputError(
-                f"its {self.layers} layers x {count} experts pass the limit of {MAX_EXPERTS_IN_ALL:,}"
+                f"its {self.layers} layers x {count} experts pass the limit of "
+                f"{MAX_EXPERTS_IN_ALL:,}"
             )
         return count
 
     def require(self, name: str, built: Any) -> None:
+        """Refuse any value but the one that is built, which an absent key stands for."""
         null_is_off = built is True and name in self.values
         if (value := self.get(name, None if null_is_off else built)) != built:
             raise UnsupportedModel(f"its {name} is {value!r}, and only {built!r} is built")
 
 
+Config = Mapping[str, Any]  # a config.json
+
+
+def _unchanged(config: Config, fields: BackendFields) -> Config:
+    return config
+
+
+def _no_changes(config: Config, fields: BackendFields) -> Config:
+    return {}
+
+
 @dataclass(frozen=True)
 class Family:
+    """Everything that is particular to one `model_type`."""
+
     describe: Callable[[HfConfig], Model]
-    tiny: Mapping[str, Any] = field(default_factory=dict)  # its own sizes, beside TINY
-    defaults: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # Transformers' values for keys that a file leaves out
+    tiny: Config = field(default_factory=dict)  # its own sizes for `random:FAMILY`, beside TINY
+    # Transformers' values for keys that a file leaves out.
+    defaults: Config = field(default_factory=dict)
     aliases: Mapping[str, str] = field(default_factory=dict)  # another spelling of a key: ours
+    # For `export`: the config with the family's own keys set from the fields that trained.
+    as_trained: Callable[[Config, BackendFields], Config] = _unchanged
+    # For `rehearse`: what to change in the tiny sizes so that they keep a real model's structure.
+    tiny_like: Callable[[Config, BackendFields], Config] = _no_changes
 
 
 def decoder(hf: HfConfig, fields: Mapping[str, Any], **more: Any) -> Model:
-    """A pre-norm decoder with RMSNorm, rotary positions and SwiGLU; `fields` adds the family's own."""
+    """A pre-norm decoder with RMSNorm, rotary positions and SwiGLU.
+
+    `fields` adds the family's own values for TransformerConfig, and `more` goes to `Model`.
+    """
     hf.require("hidden_act", "silu")
     hf.require("attention_bias", False)
     hf.require("mlp_bias", False)
@@ -117,9 +162,9 @@ def decoder(hf: HfConfig, fields: Mapping[str, Any], **more: Any) -> Model:
     for name in ("per_layer_config", "transformers_weights"):
         if hf.get(name):
             raise UnsupportedModel(f"its config.json has {name}, which is not read")
-    if (kinds := hf.get("layer_types")) and not (
-        isinstance(kinds, list) and set(map(str, kinds)) == {"full_attention"}
-    ):
+    kinds = hf.get("layer_types")
+    all_full = isinstance(kinds, list) and set(map(str, kinds)) == {"full_attention"}
+    if kinds and not all_full:
         raise UnsupportedModel("its layer_types are not all full_attention, and only that is built")
     hidden, heads = hf.size("hidden_size"), hf.size("num_attention_heads")
     kv_heads = hf.size("num_key_value_heads", heads)

@@ -1,37 +1,26 @@
-"""The projections in a model's layers, by Megatron's names, and which of them LoRA adapts."""
+"""The names that LoRA's patterns see, and which projections they choose."""
 
-from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
-from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.config.schema.megatron import PeftConfig
+from nemo_rl_moe.models.layers import LayerSpec
+from nemo_rl_moe.models.weights import Linear
 
 
-def is_moe_layer(fields: BackendFields, layer: int) -> bool:
-    pattern = fields.moe_layer_freq
-    return bool(
-        fields.num_moe_experts
-        and (pattern[layer] if isinstance(pattern, list) else layer % pattern == 0)
-    )
+def projection_name(index: int, linear: Linear) -> str:
+    """Megatron's name. `index` counts over the whole model, so it is the same in every layout."""
+    return f"decoder.layers.{index}.{linear.name}"
 
 
-def projections(fields: BackendFields, layer: int) -> Iterator[str]:
-    """`layer` counts from 0 over the whole model, so a name means the same in every layout."""
-    if fields.multi_latent_attention:
-        query = ["q_down_proj", "q_up_proj"] if fields.q_lora_rank else ["q_proj"]
-        attention = [*query, "kv_down_proj", "kv_up_proj", "proj"]
-    else:
-        attention = ["qkv", "proj"]
-    mlps = ["mlp"]
-    if is_moe_layer(fields, layer):
-        mlps = [
-            "mlp.experts",
-            *(["mlp.shared_experts"] if fields.moe_shared_expert_intermediate_size else []),
-        ]
-    yield from (f"decoder.layers.{layer}.self_attention.linear_{name}" for name in attention)
-    yield from (
-        f"decoder.layers.{layer}.{mlp}.linear_{name}" for mlp in mlps for name in ("fc1", "fc2")
-    )
+def projection_names(index: int, layer: LayerSpec) -> list[str]:
+    return [projection_name(index, linear) for linear in layer.linears]
+
+
+def adapted_linears(index: int, layer: LayerSpec, peft: PeftConfig) -> list[Linear]:
+    """Those of a layer that get an adapter: none where LoRA is off."""
+    if not peft["enabled"]:
+        return []
+    return [each for each in layer.linears if is_adapted(projection_name(index, each), peft)]
 
 
 def matches(projection: str, pattern: str) -> bool:

@@ -55,7 +55,7 @@ class StoredWeights:
             stored = self._find(_fused(name))
             first_row = shape[0] * (kind == "up")
             expected = (
-                self.model.fields["num_moe_experts"],
+                self.model.own_fields.num_moe_experts,
                 shape[0] * (1 if kind == "down" else 2),
                 shape[1],
             )

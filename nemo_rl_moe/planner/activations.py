@@ -1,18 +1,25 @@
-"""The bytes that autograd saves for one microbatch, module by module, and what a pass needs besides."""
+"""The bytes that autograd saves for one microbatch, by module, and what a pass needs besides."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
+from nemo_rl_moe.models.layers import DenseMLP, GroupedQueryAttention, MultiLatentAttention
 from nemo_rl_moe.planner.case import Case, LayerKind
 from nemo_rl_moe.planner.parameters import layer_counts, vocabulary_rows
-from nemo_rl_moe.spec.capacity import head_widths
 
-_INDEX = 8
+_INDEX = 8  # bytes
+_READ_THE_LAYERS_INPUT = [
+    f"self_attention.linear_{name}" for name in ("qkv", "q_proj", "q_down_proj", "kv_down_proj")
+]
 
 
 @dataclass(frozen=True)
 class Pass:
-    """`tokens` go through attention. Under sequence parallelism a rank has a part of them everywhere else."""
+    """One forward and backward pass.
+
+    `tokens` go through attention. Under sequence parallelism a rank has a part of them elsewhere.
+    """
 
     case: Case
     tokens: float
@@ -34,101 +41,97 @@ class Pass:
         """That reach this rank's experts."""
         fields, layout = self.case.fields, self.case.layout
         rows = self.own * fields.moe_router_topk * layout.etp * min(self.case.imbalance, layout.ep)
-        return (
-            rows
-            + bool(fields.moe_expert_precision)
-            * (32 if self.case.on_cpu else 128)
-            * self._local_experts
-        )
+        if fields.moe_expert_precision:  # each expert's rows are padded
+            rows += (32 if self.case.on_cpu else 128) * self._local_experts
+        return rows
 
     @property
     def _local_experts(self) -> int:
         return self.case.fields.num_moe_experts // self.case.layout.ep
 
     def norm(self, values: float) -> float:
-        """CUDA's fused norm keeps its input. The CPU's keeps that in float32, and its result if the weight trains."""
-        return values * ((4 if self.case.lora_rank else 8) if self.case.on_cpu else self.case.width)
+        """What a norm over so many values saves.
+
+        CUDA's fused norm keeps its input. The CPU's keeps that in float32, and its result if the
+        weight trains.
+        """
+        if not self.case.on_cpu:
+            return values * self.case.width
+        return values * (4 if self.case.lora_rank else 8)
 
     def _keeps_input(self, kind: LayerKind, *names: str) -> bool:
         """A frozen projection has no use for its input, unless it has an adapter."""
         return not self.case.lora_rank or not kind.adapted.isdisjoint(names)
 
     def layer(self, kind: LayerKind, recomputed: frozenset[str] = frozenset()) -> float:
-        """`recomputed` are the modules of selective recomputation."""
-        fields = self.case.fields
-        firsts = [
-            f"self_attention.linear_{name}"
-            for name in ("qkv", "q_proj", "q_down_proj", "kv_down_proj")
-        ]
-        if "layernorm" in recomputed:
-            inputs = 2 * self.hidden
-        else:
-            mlp_input = (
-                kind.sparse or "mlp" in recomputed or self._keeps_input(kind, "mlp.linear_fc1")
-            )
-            inputs = 2 * self.norm(self.own * fields.hidden_size)
-            inputs += self.hidden * (self._keeps_input(kind, *firsts) + mlp_input)
-        adapters = (
-            sum(self.rows if ".experts." in name else self.tokens for name in kind.adapted)
-            * self.case.lora_rank
+        """What one layer saves. `recomputed` are the modules of selective recomputation."""
+        mlp = kind.spec.mlp
+        adapter_rows = sum(
+            self.rows if ".experts." in name else self.tokens for name in kind.adapted
         )
-        saved = inputs + self._attention(kind, recomputed) + adapters * self.case.width
-        if not kind.sparse:
-            return saved + ("mlp" not in recomputed) * self._mlp(
-                kind, "mlp", fields.ffn_hidden_size
-            )
+        saved = (
+            self._inputs(kind, recomputed)
+            + self._attention(kind, recomputed)
+            + adapter_rows * self.case.lora_rank * self.case.width
+        )
+        if isinstance(mlp, DenseMLP):
+            return saved if "mlp" in recomputed else saved + self._mlp(kind, "mlp", mlp.width)
         if "moe" in recomputed:
             return saved
-        shared = ("shared_experts" not in recomputed) * (
-            fields.moe_shared_expert_intermediate_size or 0
-        )
-        return (
-            saved
-            + self._mlp(kind, "mlp.shared_experts", shared)
-            + self._routing()
-            + self._experts(kind, recomputed)
-        )
+        if "shared_experts" not in recomputed:
+            saved += self._mlp(kind, "mlp.shared_experts", mlp.shared_width)
+        return saved + self._routing() + self._experts(kind, recomputed)
+
+    def _inputs(self, kind: LayerKind, recomputed: frozenset[str]) -> float:
+        """The layer's two norms, and their outputs where the mixer and the MLP keep them."""
+        if "layernorm" in recomputed:
+            return 2 * self.hidden
+        kept = [
+            self._keeps_input(kind, *_READ_THE_LAYERS_INPUT),
+            kind.spec.is_moe or "mlp" in recomputed or self._keeps_input(kind, "mlp.linear_fc1"),
+        ]
+        return 2 * self.norm(self.own * kind.spec.hidden) + self.hidden * kept.count(True)
 
     def _attention(self, kind: LayerKind, recomputed: frozenset[str]) -> float:
-        fields, tp, size = self.case.fields, self.case.layout.tp, self.case.width
-        heads, kv_heads = fields.num_attention_heads // tp, max(fields.num_query_groups // tp, 1)
-        key, value = head_widths(fields)
-        # Only flash attention, of CUDA's kernels, takes grouped heads.
-        grouped = self.case.on_cpu or (fields.bf16 and key == value)
-        core = (
-            (self.tokens * heads + self.keys * (kv_heads if grouped else heads))
-            * (key + value)
-            * size
-        )
-        core += self.tokens * heads * 4
-        if (
-            self.case.on_cpu
-        ):  # a completion's mask is spelled out; with unequal widths, so is every head's softmax
-            masked, scored = self.case.microbatch.score_counts
-            core += masked * size if key == value else scored * heads * 4
+        mixer, tp, size = kind.spec.mixer, self.case.layout.tp, self.case.width
+        heads = mixer.heads // tp
+        kv_heads = max(mixer.kv_heads // tp, 1)
+        key, value = mixer.head_widths
         if "core_attn" in recomputed:
             core = self.tokens * (heads * key + kv_heads * (key + value)) * size
-        saved = (
-            self._keeps_input(kind, "self_attention.linear_proj")
-            * self.tokens
-            * heads
-            * value
-            * size
-        )
-        if fields.qk_layernorm:  # the keys are a view, which keeps the projection's whole output
-            saved += (
-                self.norm(self.tokens * (heads + kv_heads) * key)
-                + self.tokens * (heads + kv_heads) * key * size
-            )
-        if fields.multi_latent_attention:
-            latents = self.own * ((fields.q_lora_rank or 0) + fields.kv_lora_rank)
+        else:
+            core = self._core_attention(heads, kv_heads, key, value)
+        saved = 0.0
+        if self._keeps_input(kind, "self_attention.linear_proj"):
+            saved += self.tokens * heads * value * size
+        if isinstance(mixer, GroupedQueryAttention) and mixer.qk_norm:
+            # The keys are a view, which keeps the projection's whole output.
+            normed = self.tokens * (heads + kv_heads) * key
+            saved += self.norm(normed) + normed * size
+        if isinstance(mixer, MultiLatentAttention):
+            latents = self.own * (mixer.q_rank + mixer.kv_rank)
             saved += self.norm(latents) + latents * size
-            core *= "mla_up_proj" not in recomputed
+            if "mla_up_proj" in recomputed:
+                return saved
         return saved + core
+
+    def _core_attention(self, heads: int, kv_heads: int, key: int, value: int) -> float:
+        """For this rank's heads, with `key` and `value` as their widths."""
+        size = self.case.width
+        # Only flash attention, of CUDA's kernels, takes grouped heads.
+        grouped = self.case.on_cpu or (self.case.fields.bf16 and key == value)
+        key_heads = kv_heads if grouped else heads
+        core = (self.tokens * heads + self.keys * key_heads) * (key + value) * size
+        core += self.tokens * heads * 4
+        if self.case.on_cpu:
+            # A completion's mask is spelled out; with unequal widths, so is every head's softmax.
+            masked, scored = self.case.microbatch.score_counts
+            core += masked * size if key == value else scored * heads * 4
+        return core
 
     def _mlp(self, kind: LayerKind, name: str, width: int) -> float:
         """Gate and up, both factors of their product, and the second projection's input."""
-        copies = 4 + self._keeps_input(kind, f"{name}.linear_fc2")
+        copies = 5 if self._keeps_input(kind, f"{name}.linear_fc2") else 4
         return copies * self.tokens * width / self.case.layout.tp * self.case.width
 
     def _routing(self) -> float:
@@ -141,11 +144,13 @@ class Pass:
     def _experts(self, kind: LayerKind, recomputed: frozenset[str]) -> float:
         fields, size = self.case.fields, self.case.width
         width = fields.moe_ffn_hidden_size / self.case.layout.etp
-        first, second = (self._keeps_input(kind, f"mlp.experts.linear_fc{n}") for n in (1, 2))
-        # Ours keep gate and up. Megatron's also keep both factors, and their product before its weighting.
-        copies = (2 if fields.moe_grouped_gemm else 5) + (second and "moe_act" not in recomputed)
+        # Ours keep gate and up. Megatron's also keep both factors, and their unweighted product.
+        copies = 2 if fields.moe_grouped_gemm else 5
+        if self._keeps_input(kind, "mlp.experts.linear_fc2") and "moe_act" not in recomputed:
+            copies += 1
+        inputs = fields.hidden_size if self._keeps_input(kind, "mlp.experts.linear_fc1") else 0
         weights = self.gathered_weights(kind) * (2 / 3 if "moe_act" in recomputed else 1)
-        return self.rows * (first * fields.hidden_size + copies * width) * size + weights
+        return self.rows * (inputs + copies * width) * size + weights
 
     def gathered_weights(self, kind: LayerKind) -> float:
         if not self.case.fields.moe_shard_expert_weights:
@@ -153,68 +158,55 @@ class Pass:
         return layer_counts(self.case, kind).expert * self.case.layout.edp * self.case.width
 
     def working(self, kind: LayerKind) -> float:
-        """What one layer has alive at once beyond what it saves, in either direction: its widest few tensors."""
+        """One layer's widest few tensors, alive at once in either direction and not saved."""
         fields, layout, size = self.case.fields, self.case.layout, self.case.width
-        attention = (
-            (self.tokens + self.keys)
-            * fields.num_attention_heads
-            / layout.tp
-            * sum(head_widths(fields))
-        )
-        mlp = 4 * self.tokens * fields.ffn_hidden_size / layout.tp
-        if kind.sparse:
+        mixer = kind.spec.mixer
+        attention = (self.tokens + self.keys) * mixer.heads / layout.tp * sum(mixer.head_widths)
+        if isinstance(kind.spec.mlp, DenseMLP):
+            mlp = 4 * self.tokens * kind.spec.mlp.width / layout.tp
+        else:
             moved = 3 if layout.ep * layout.etp > 1 else 2
-            mlp = self.rows * (
-                moved * fields.hidden_size + 3 * fields.moe_ffn_hidden_size / layout.etp
-            )
+            inner = 3 * kind.spec.mlp.expert_width / layout.etp
+            mlp = self.rows * (moved * fields.hidden_size + inner)
             if fields.moe_token_dispatcher_type == "allgather":
                 mlp += 2 * self.own * layout.ep * layout.etp * fields.hidden_size
         return 4 * self.hidden + max(2 * attention, mlp) * size + 2 * self.gathered_weights(kind)
 
 
 def saved_by_layers(case: Case, stage: int) -> tuple[float, float]:
-    """For one microbatch: what stays until its backward pass, and the most that a recomputation brings back at once."""
+    """What a microbatch keeps for its backward pass, and the most that is recomputed at once."""
     fields, kinds = case.fields, case.stage_kinds(stage)
-    one, count = (
-        Pass(case, case.microbatch.tokens, case.microbatch.keys),
-        fields.recompute_num_layers,
-    )
+    one = Pass(case, case.microbatch.tokens, case.microbatch.keys)
     whole = {kind: one.layer(kind) for kind in kinds}
     if fields.recompute_granularity == "selective":
         kept = {kind: one.layer(kind, frozenset(fields.recompute_modules)) for kind in kinds}
-        return sum(kept[kind] * times for kind, times in kinds.items()), max(
-            whole[k] - kept[k] for k in kinds
-        )
+        recomputed = max(whole[kind] - kept[kind] for kind in kinds)
+        return sum(kept[kind] * times for kind, times in kinds.items()), recomputed
     if fields.recompute_granularity != "full":
         return sum(whole[kind] * times for kind, times in kinds.items()), 0
+    count, largest = fields.recompute_num_layers, max(whole.values())
     if fields.recompute_method == "uniform":
-        return -(-case.stages[stage] // count) * one.hidden, count * max(whole.values())
+        return math.ceil(case.stages[stage] / count) * one.hidden, count * largest
     layers = case.stage_layers(stage)
-    return len(layers[:count]) * one.hidden + sum(whole[kind] for kind in layers[count:]), max(
-        whole.values()
-    )
+    return len(layers[:count]) * one.hidden + sum(whole[kind] for kind in layers[count:]), largest
 
 
 def logits_at_peak(case: Case) -> float:
     """Of a chunk, in either direction: what it saves, and a float32 copy for the temperature."""
     batch, chunk = case.microbatch, case.settings["policy"]["logprob_chunk_size"]
-    sorted_for_cut = _cuts(case) * case.model.vocab_size * 24
+    sorted_for_cut = case.model.vocab_size * 24 if _cuts(case) else 0
     rows = min(chunk or batch.loss_tokens, batch.loss_tokens)
     return rows * (_saved_by_logits(case) + vocabulary_rows(case) * 4 + sorted_for_cut)
 
 
 def saved_by_head(case: Case) -> tuple[float, float]:
-    """On the last stage: what the final norm and the log-probabilities keep, and what the logits need for a moment."""
-    batch, chunk, hidden = (
-        case.microbatch,
-        case.settings["policy"]["logprob_chunk_size"],
-        case.fields.hidden_size,
-    )
+    """What the final norm and the log-probabilities keep, and what the logits need briefly."""
+    batch, hidden = case.microbatch, case.fields.hidden_size
+    chunk = case.settings["policy"]["logprob_chunk_size"]
     one = Pass(case, batch.tokens, batch.keys)
-    inputs = (
-        one.norm(one.own * hidden)
-        + bool(chunk or not case.lora_rank) * batch.loss_tokens * hidden * case.width
-    )
+    inputs = one.norm(one.own * hidden)
+    if chunk or not case.lora_rank:
+        inputs += batch.loss_tokens * hidden * case.width
     logits = 0 if chunk else batch.loss_tokens * _saved_by_logits(case)
     return inputs + logits, logits_at_peak(case) - logits
 

@@ -74,7 +74,7 @@ def answer(plan: Plan, device: Device, host_memory: int | None, **assumed: Any) 
     peak, room = max(stage.peak for stage in stages), all(map(search.holds, stages))
     fewest = search.fewest_nodes(proposals[0] if proposals else None)
     base = model_counts(
-        replace(case, layers=[LayerKind(kind.sparse, frozenset()) for kind in case.layers])
+        replace(case, layers=[LayerKind(kind.spec, frozenset()) for kind in case.layers])
     )
     return {
         "parameters": base.held,

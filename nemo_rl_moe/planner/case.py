@@ -8,8 +8,9 @@ from functools import cached_property
 
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.config.schema.run import Recipe
+from nemo_rl_moe.models.layers import LayerSpec
 from nemo_rl_moe.models.model import Model
-from nemo_rl_moe.models.modules import is_adapted, is_moe_layer, projections
+from nemo_rl_moe.models.modules import adapted_linears
 from nemo_rl_moe.spec.capacity import Capacity, Demand, cache_bytes_per_token
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.spec.plan import Plan
@@ -18,10 +19,22 @@ from nemo_rl_moe.spec.switches import in_force
 IMBALANCE = 1.25
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LayerKind:
-    sparse: bool
+    """A layer with its adapters. Equal layers share one object, which is quick to count by."""
+
+    spec: LayerSpec
     adapted: frozenset[str]  # projections that have LoRA, such as mlp.experts.linear_fc1
+
+
+def _layer_kinds(plan: Plan) -> list[LayerKind]:
+    peft = plan.settings["policy"]["megatron_cfg"]["peft"]
+    keys = [
+        (layer, frozenset(linear.name for linear in adapted_linears(index, layer, peft)))
+        for index, layer in enumerate(plan.layers)
+    ]
+    kinds = {key: LayerKind(*key) for key in keys}
+    return [kinds[key] for key in keys]
 
 
 @dataclass(frozen=True)
@@ -69,24 +82,10 @@ class Case:
         imbalance: float = IMBALANCE,
     ) -> "Case":
         """Unless told otherwise, every sequence is as long as the recipe allows."""
-        total, peft = (
-            plan.get("policy.max_total_sequence_length"),
-            plan.settings["policy"]["megatron_cfg"]["peft"],
-        )
+        total = plan.get("policy.max_total_sequence_length")
         assumed = plan.get("data.max_input_seq_length") or total
         assumed = min(assumed, max(total - plan.longest_completion, total // 8))
         prompt = max(min(prompt or assumed, total - 1), 1)
-        kinds = [
-            LayerKind(
-                is_moe_layer(plan.fields, layer),
-                frozenset(
-                    name.split(".", 3)[3]
-                    for name in projections(plan.fields, layer)
-                    if peft["enabled"] and is_adapted(name, peft)
-                ),
-            )
-            for layer in range(plan.described_layers)
-        ]
         completion = max(min(completion or total, plan.longest_completion, total - prompt), 1)
         fields = in_force(plan.fields, plan.layout)
         return cls(
@@ -95,7 +94,7 @@ class Case:
             fields,
             plan.layout,
             plan.stages or [],
-            kinds,
+            _layer_kinds(plan),
             prompt,
             completion,
             imbalance,

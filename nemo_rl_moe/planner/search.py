@@ -66,7 +66,8 @@ class Search:
             fields.moe_shared_expert_intermediate_size or 0,
             self.per_node,
         ]
-        widths += [fields.ffn_hidden_size] * any(not kind.sparse for kind in self.case.layers)
+        if not all(kind.spec.is_moe for kind in self.case.layers):
+            widths.append(fields.ffn_hidden_size)
         tps = [tp for tp in divisors(math.gcd(*widths)) if kv_heads % tp == 0 or tp % kv_heads == 0]
         for pp in divisors(ranks, len(self.case.layers)):
             stage = ranks // pp

@@ -1,4 +1,4 @@
-"""Overrides that make a recipe tiny and keep its switches, and the layouts that cover its kinds of parallelism."""
+"""Overrides that make a recipe tiny but keep its switches, and layouts to rehearse it in."""
 
 import itertools
 import json
@@ -61,16 +61,10 @@ def _is_uneven(plan: Plan) -> bool:
 def _model(plan: Plan) -> dict[str, Any]:
     assert plan.source is not None
     real, fields = plan.source.config, plan.fields
-    config = {**real, **TINY, **families()[plan.model.family].tiny}
-    # Sizes shrink; what a size switches off stays off.
-    switches = ("q_lora_rank", "n_shared_experts", "first_k_dense_replace", "norm_topk_prob")
-    config |= {name: real.get(name) for name in switches if name in config and not real.get(name)}
-    if "n_group" in config and not fields.moe_router_group_topk:
-        config |= {"n_group": 1, "topk_group": 1}
-    if not fields.multi_latent_attention and plan.layout.tp > fields.num_query_groups:
+    family = families()[plan.model.family]
+    config = {**real, **TINY, **family.tiny, **family.tiny_like(real, fields)}
+    if plan.layout.tp > fields.num_query_groups:
         config["num_key_value_heads"] = 1
-    if plan.model.family == "qwen3_moe" and isinstance(fields.moe_layer_freq, list):
-        config |= {"decoder_sparse_step": 1, "mlp_only_layers": [0]}
     config |= {
         "num_hidden_layers": 3 if _is_uneven(plan) else 2,
         "head_dim": 16,

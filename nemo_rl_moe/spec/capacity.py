@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nemo_rl_moe.config.backend import BackendFields
+from nemo_rl_moe.models.layers import standard_mixer
 
 _BLOCK_SIZES = (64, 32, 16)  # larger blocks are faster to attend over, and leave more slots unused
 
@@ -67,6 +68,4 @@ def cache_bytes_per_token(fields: BackendFields, layers: int) -> int:
 
 def head_widths(fields: BackendFields) -> tuple[int, int]:
     """Of a query or key, and of a value."""
-    if fields.multi_latent_attention:
-        return fields.qk_head_dim + fields.qk_pos_emb_head_dim, fields.v_head_dim
-    return fields.kv_channels, fields.kv_channels
+    return standard_mixer(fields).head_widths

@@ -12,6 +12,7 @@ from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.errors import Finding, InputError, Level, UnsupportedModel
+from nemo_rl_moe.models.layers import LayerSpec
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.source import HubUnavailable, ModelSource, find_model
 from nemo_rl_moe.spec.effective import CFG, Setting, effective_backend, values_of
@@ -74,10 +75,10 @@ class Plan:
             self.fields.num_layers, self.layout.pp, *(self.fields.values[name] for name in ENDS)
         )
 
-    @property
-    def described_layers(self) -> int:
-        """model_overrides may ask for more than the model has, which one rule refuses and the others must survive."""
-        return min(self.fields.num_layers, self.model.fields["num_layers"])
+    @cached_property
+    def layers(self) -> list[LayerSpec]:
+        """Fewer than `fields.num_layers` where the recipe asks for more than the model has."""
+        return self.model.layers(self.fields)
 
     @property
     def longest_completion(self) -> int:

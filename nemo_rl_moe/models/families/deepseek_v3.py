@@ -1,8 +1,12 @@
-"""DeepSeek-V3 and Moonlight: latent attention, leading dense layers, shared experts and a sigmoid router."""
+"""DeepSeek-V3 and Moonlight.
+
+They have latent attention, leading dense layers, shared experts and a sigmoid router.
+"""
 
 import math
 
-from nemo_rl_moe.models.model import MOE_DEFAULTS, Family, HfConfig, Model, decoder
+from nemo_rl_moe.config.backend import BackendFields
+from nemo_rl_moe.models.model import MOE_DEFAULTS, Config, Family, HfConfig, Model, decoder
 
 
 def describe(hf: HfConfig) -> Model:
@@ -10,12 +14,16 @@ def describe(hf: HfConfig) -> Model:
     hf.require("norm_topk_prob", True)
     hf.require("rope_interleave", True)
     hf.require("moe_layer_freq", 1)
-    dense, width = hf.size("first_k_dense_replace", 3, least=0), hf.size("moe_intermediate_size")
-    plain, rotary = hf.size("qk_nope_head_dim"), hf.size("qk_rope_head_dim")
-    rope, sharpening = hf.get("rope_parameters"), 1.0
+    dense = hf.size("first_k_dense_replace", 3, least=0)
+    width = hf.size("moe_intermediate_size")
+    plain = hf.size("qk_nope_head_dim")
+    rotary = hf.size("qk_rope_head_dim")
+    rope = hf.get("rope_parameters")
+    sharpening = 1.0
     if rope["rope_type"] != "default" and rope["factor"] > 1:
         sharpening += 0.1 * rope.get("mscale_all_dim", 0) * math.log(rope["factor"])
-    groups, chosen_groups = hf.size("n_group", 8), hf.size("topk_group", 4)
+    groups = hf.size("n_group", 8)
+    chosen_groups = hf.size("topk_group", 4)
     fields = {
         "multi_latent_attention": True,
         "num_query_groups": hf.size("num_attention_heads"),
@@ -42,6 +50,27 @@ def describe(hf: HfConfig) -> Model:
     return decoder(hf, MOE_DEFAULTS | fields)
 
 
+def as_trained(config: Config, fields: BackendFields) -> Config:
+    # These follow from other keys, or count layers that an export does not have.
+    outdated = ("head_dim", "qk_head_dim", "num_mtp_layers")
+    return {name: value for name, value in config.items() if name not in outdated} | {
+        "norm_topk_prob": True,
+        "routed_scaling_factor": fields.moe_router_topk_scaling_factor or 1.0,
+        "n_group": fields.moe_router_num_groups or 1,
+        "topk_group": fields.moe_router_group_topk or 1,
+        "num_nextn_predict_layers": 0,
+    }
+
+
+def tiny_like(config: Config, fields: BackendFields) -> Config:
+    """What the real model switches off with a size of 0 or null stays off."""
+    switches = ("q_lora_rank", "n_shared_experts", "first_k_dense_replace")
+    changes = {name: config.get(name) for name in switches if not config.get(name)}
+    if not fields.moe_router_group_topk:
+        changes |= {"n_group": 1, "topk_group": 1}
+    return changes
+
+
 FAMILY = Family(
     describe,
     {
@@ -61,4 +90,6 @@ FAMILY = Family(
     },
     defaults={"n_shared_experts": 1, "q_lora_rank": 1536, "max_position_embeddings": 4096},
     aliases={"num_local_experts": "n_routed_experts"},
+    as_trained=as_trained,
+    tiny_like=tiny_like,
 )

@@ -1,6 +1,7 @@
 """Granite-MoE, which scales its embeddings, attention, residuals and logits by constants."""
 
-from nemo_rl_moe.models.model import MOE_DEFAULTS, Family, HfConfig, Model, decoder
+from nemo_rl_moe.config.backend import BackendFields
+from nemo_rl_moe.models.model import MOE_DEFAULTS, Config, Family, HfConfig, Model, decoder
 
 
 def describe(hf: HfConfig) -> Model:
@@ -26,6 +27,12 @@ def describe(hf: HfConfig) -> Model:
     )
 
 
+def as_trained(config: Config, fields: BackendFields) -> Config:
+    return {**config, "attention_multiplier": fields.softmax_scale}
+
+
 FAMILY = Family(
-    describe, {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 64}
+    describe,
+    {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 64},
+    as_trained=as_trained,
 )

@@ -1,0 +1,102 @@
+"""The weights inside a layer: their names in Megatron and in Hugging Face, shapes and splits.
+
+Names are relative to the layer. Shapes are those of the whole tensor, before any parallelism.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+Shape = tuple[int, ...]
+Split = Literal["out", "in"] | None
+
+
+@dataclass(frozen=True)
+class Replicated:
+    """A tensor that every rank of a pipeline stage has whole."""
+
+    name: str  # the attribute in Megatron's layer, such as `input_layernorm.weight`
+    hf_name: str
+    shape: Shape
+    role: Literal["parameter", "router", "buffer"] = "parameter"  # a recipe can freeze routers
+
+
+def norm(name: str, hf_name: str, width: int) -> Replicated:
+    """The weight of a norm, from the names of its module."""
+    return Replicated(f"{name}.weight", f"{hf_name}.weight", (width,))
+
+
+class RowRange(NamedTuple):
+    """Some rows of a Hugging Face module's weight."""
+
+    module: str
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Linear:
+    """One of Megatron's linear layers, which stacks the rows of one or more of Hugging Face's."""
+
+    name: str  # the module in Megatron's layer, such as `self_attention.linear_qkv`
+    parts: tuple[tuple[str, int], ...]  # each Hugging Face module, and its rows
+    columns: int
+    split: Split  # the side that TP divides, or ETP for routed experts
+    bias: bool = False
+    # The parts are cut into this many groups and interleaved. None makes one group a rank.
+    groups: int | None = None
+    # For routed experts, how many there are. `{expert}` in a part's name stands for the index.
+    experts: int = 0
+
+    @cached_property
+    def rows(self) -> int:
+        return sum(rows for _, rows in self.parts)
+
+    def hf_shapes(self) -> Iterator[tuple[str, Shape]]:
+        """Its Hugging Face tensors, for every expert."""
+        for expert in range(self.experts or 1):
+            for template, rows in self.parts:
+                module = template.format(expert=expert)
+                yield f"{module}.weight", (rows, self.columns)
+                if self.bias:
+                    yield f"{module}.bias", (rows,)
+
+    def local_shape(self, ranks: int) -> tuple[int, int]:
+        """The rows and columns on each of `ranks` ranks, for one expert."""
+        if self.split == "out":
+            return self.rows // ranks, self.columns
+        if self.split == "in":
+            return self.rows, self.columns // ranks
+        return self.rows, self.columns
+
+    def local_columns(self, rank: int, ranks: int) -> slice:
+        if self.split != "in":
+            return slice(None)
+        width = self.columns // ranks
+        return slice(rank * width, (rank + 1) * width)
+
+    def local_rows(self, rank: int, ranks: int) -> list[RowRange]:
+        """Where one rank's rows come from, in the order that it stacks them.
+
+        Megatron cuts the interleaved stack evenly, even inside a group, as it does when TP is
+        above the number of KV heads.
+        """
+        if self.split != "out":
+            return [RowRange(module, 0, rows) for module, rows in self.parts]
+        groups = self.groups or ranks
+        height = self.rows // ranks
+        ranges = []
+        offset = 0  # of the current part of the current group, in the whole stack
+        for group in range(groups):
+            for module, rows in self.parts:
+                size = rows // groups
+                start = max(rank * height - offset, 0)
+                stop = min((rank + 1) * height - offset, size)
+                if start < stop:
+                    ranges.append(RowRange(module, group * size + start, group * size + stop))
+                offset += size
+        return ranges
+
+
+Weight = Linear | Replicated
