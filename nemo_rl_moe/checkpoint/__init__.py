@@ -1,1 +1,1 @@
-"""Tensors on disk, by Hugging Face name: base weights, checkpoints and exports. None of it needs Megatron."""
+"""Base weights, checkpoints and exports on disk, by Hugging Face name, without Megatron."""

@@ -1,4 +1,4 @@
-"""The weights that training starts from: read from files, or drawn by name, so that the layout does not matter."""
+"""The weights that training starts from: read from files, or drawn by name in any layout."""
 
 import hashlib
 from contextlib import ExitStack
@@ -17,14 +17,15 @@ from nemo_rl_moe.models.tensors import EMBEDDING, HEAD, Shape, tensor_shapes
 
 def seeded_normal(seed: int, name: str, shape: Shape, deviation: float) -> Tensor:
     digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
-    return (
-        torch.randn(shape, generator=torch.Generator().manual_seed(int.from_bytes(digest[:7])))
-        * deviation
-    )
+    generator = torch.Generator().manual_seed(int.from_bytes(digest[:7]))
+    return torch.randn(shape, generator=generator) * deviation
 
 
 class BaseWeights(ExitStack):
-    """Files stay open, and their pages mapped, until `close`; it can be read from again afterwards."""
+    """Reads any part of a base tensor.
+
+    Files stay open, and their pages mapped, until `close`. It can be read from again afterwards.
+    """
 
     def __init__(self, model: Model, fields: BackendFields, folder: Path | None, seed: int) -> None:
         super().__init__()
@@ -35,12 +36,9 @@ class BaseWeights(ExitStack):
     def read(self, name: str, source: tuple[slice, ...] = ()) -> Tensor:
         shape = self.shapes[name]
         if self.stored is None:
-            drawn = (
-                torch.ones(shape)
-                if name.endswith("norm.weight")
-                else seeded_normal(self.seed, name, shape, self.model.init_std)
-            )
-            return drawn[source]
+            if name.endswith("norm.weight"):
+                return torch.ones(shape)[source]
+            return seeded_normal(self.seed, name, shape, self.model.init_std)[source]
         at = self.stored.locate(name, shape)
         ranges = [
             range(size)[part]
@@ -56,12 +54,8 @@ class BaseWeights(ExitStack):
             torch.arange(r.start, r.stop) // n
             for r, n in zip(ranges, self.model.fp8_block, strict=True)
         )
-        return (
-            values.float()
-            * self._slice(at.scales, at.expert, (slice(None), slice(None)))[rows][
-                :, columns
-            ].float()
-        )
+        scales = self._slice(at.scales, at.expert, (slice(None), slice(None)))
+        return values.float() * scales[rows][:, columns].float()
 
     def has_a_head_of_its_own(self) -> bool:
         """Whether the files hold an output layer that differs from the embedding."""

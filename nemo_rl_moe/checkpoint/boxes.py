@@ -1,7 +1,7 @@
 """Tensors stored as rectangles, so that any layout can read what any other wrote.
 
-A key is `KIND/NAME@ROW,COLUMN`: the kind (`weight`, or a part of the optimizer's state), the Hugging Face name, and
-the rectangle's first element. A vector is stored as one column.
+A key is `KIND/NAME@ROW,COLUMN`: the kind (`weight`, or a part of the optimizer's state), the
+Hugging Face name, and the rectangle's first element. A vector is stored as one column.
 """
 
 from collections import defaultdict
@@ -23,7 +23,10 @@ WEIGHT = "weight"
 def rectangles(
     kind: str, name: str, source: tuple[slice, ...], width: int, first: int, run: Tensor
 ) -> dict[str, Tensor]:
-    """`run` holds consecutive elements, from number `first` on, of the part `source` that is `width` wide."""
+    """Cut consecutive elements of a tensor's part into rectangles, by key.
+
+    `run` holds the elements, from number `first` on, of the part `source` that is `width` wide.
+    """
     top, left = (*(part.start or 0 for part in source), 0)[:2]
 
     def cut() -> Iterator[tuple[int, Tensor]]:
@@ -51,10 +54,8 @@ class BoxReader:
             with safe_open(file, "pt") as opened:
                 for key in opened.keys():  # noqa: SIM118 (not a dict)
                     tensor, _, corner = key.rpartition("@")
-                    (top, left), (rows, columns) = (
-                        map(int, corner.split(",")),
-                        opened.get_slice(key).get_shape(),
-                    )
+                    top, left = map(int, corner.split(","))
+                    rows, columns = opened.get_slice(key).get_shape()
                     self.boxes[tensor].append((file, key, top, top + rows, left, left + columns))
 
     def has(self, name: str, kind: str = WEIGHT) -> bool:
@@ -63,7 +64,10 @@ class BoxReader:
     def read(
         self, name: str, shape: Shape, source: tuple[slice, ...] = (), kind: str = WEIGHT
     ) -> Tensor:
-        """The part `source` of a tensor of `shape`, in float32. Only the rectangles that it touches are read."""
+        """The part `source` of a tensor of `shape`, in float32.
+
+        Only the rectangles that it touches are read.
+        """
         rows, columns = (
             range(n)[part]
             for n, part in zip((*shape, 1)[:2], (*source, *[slice(None)] * 2), strict=False)
@@ -72,12 +76,8 @@ class BoxReader:
         with ExitStack() as stack:
             opened: dict[Path, Any] = {}
             for file, key, top, bottom, left, right in self.boxes.get(f"{kind}/{name}", ()):
-                r0, r1, c0, c1 = (
-                    max(top, rows.start),
-                    min(bottom, rows.stop),
-                    max(left, columns.start),
-                    min(right, columns.stop),
-                )
+                r0, r1 = max(top, rows.start), min(bottom, rows.stop)
+                c0, c1 = max(left, columns.start), min(right, columns.stop)
                 if r0 < r1 and c0 < c1:
                     if file not in opened:
                         opened[file] = stack.enter_context(safe_open(file, "pt"))
@@ -88,6 +88,7 @@ class BoxReader:
                     filled += part.numel()
         if filled != result.numel():
             raise InputError(
-                f"The checkpoint holds {filled} of the {result.numel()} values wanted of {kind}/{name}."
+                f"The checkpoint holds {filled} of the {result.numel()} values wanted "
+                f"of {kind}/{name}."
             )
         return result if len(shape) == 2 else result[:, 0]

@@ -1,4 +1,4 @@
-"""Checksums of whole files and of their blocks, so that any number of processes can share a verification evenly."""
+"""Checksums of files and of their blocks, so that many processes can share a verification."""
 
 import hashlib
 import json
@@ -61,7 +61,10 @@ def located(path: Path, blocks: Blocks) -> Iterator[Block]:
 
 
 def shares(blocks: Sequence[Block], count: int) -> list[list[Block]]:
-    """Consecutive runs of about equal bytes. In the layout that wrote them, a rank gets roughly its own file."""
+    """Divide the blocks into consecutive runs of about equal bytes.
+
+    In the layout that wrote them, a rank gets roughly its own file.
+    """
     total, result = sum(block.size for block in blocks) + 1, [list[Block]() for _ in range(count)]
     for block, end in zip(blocks, accumulate(block.size for block in blocks), strict=True):
         result[(end - block.size // 2) * count // total].append(block)
@@ -76,7 +79,10 @@ def hash_blocks(blocks: Sequence[Block]) -> list[str]:
 def digest_of_files(
     paths: Sequence[Path], hash_all: Callable[[list[Block]], list[str]] = hash_blocks
 ) -> str:
-    """One checksum over every byte of large files. `hash_all` may share out the work, and must keep the order."""
+    """One checksum over every byte of large files.
+
+    `hash_all` may share out the work, and must keep the order.
+    """
     blocks = [
         Block(path, start, min(_WEIGHTS_BLOCK, size - start), "")
         for path, size in ((path, path.stat().st_size) for path in paths)

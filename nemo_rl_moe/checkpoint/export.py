@@ -34,7 +34,10 @@ def export(
     dtype: str | None = None,
     inexact: bool = False,
 ) -> None:
-    """`source` is a `step_N` folder, or the folder that holds them. `out` appears whole or not at all."""
+    """Write a checkpoint as a Hugging Face model, or as a PEFT adapter.
+
+    `source` is a `step_N` folder, or the folder that holds them. `out` appears whole or not at all.
+    """
     checkpoint = open_checkpoint(source)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder. Name a new one.")
@@ -44,7 +47,9 @@ def export(
         f"a {trained.model.family} config.json cannot state {name} = {manifest.backend[name]}"
         for name in unstated
     ]
-    if faults := faults + (_beyond_an_adapter(checkpoint, config, base) if adapter else []):
+    if adapter:
+        faults += _beyond_an_adapter(checkpoint, config, base)
+    if faults:
         message = f"The export would not be the model that trained: {'; '.join(faults)}."
         if not inexact:
             raise InputError(f"{message} Add --inexact to write it all the same.")
@@ -67,20 +72,21 @@ def export(
 
 
 def _copy_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:
-    """Contents only, so that the modes follow this process's umask."""
+    """Copy contents only, so that the modes follow this process's umask."""
     folder.mkdir()
-    for path in (
-        Path(name) for name in checkpoint.manifest.files if name.startswith(f"{TOKENIZER}/")
-    ):
-        (copy := folder / path.relative_to(TOKENIZER)).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(checkpoint.folder / path, copy)
+    for name in checkpoint.manifest.files:
+        if name.startswith(f"{TOKENIZER}/"):
+            copy = folder / Path(name).relative_to(TOKENIZER)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(checkpoint.folder / name, copy)
 
 
 def _report_rounding(trained: TrainedWeights) -> None:
     name = str(trained.dtype).removeprefix("torch.")
     if trained.share_lost > _NOTICEABLE_LOSS and name != "float32":
         logger.warning(
-            f"rounding to {name} lost {trained.share_lost:.0%} of the change that the adapters made. "
+            f"rounding to {name} lost {trained.share_lost:.0%} of the change "
+            "that the adapters made. "
             "To keep it, export with --dtype float32, or with --adapter."
         )
     elif trained.dtype.itemsize < trained.training_dtype.itemsize:
@@ -103,7 +109,9 @@ def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, limit: in
         if held and size + tensor.nbytes > limit:
             write()
             size = 0
-        held[name], size, total = tensor.contiguous(), size + tensor.nbytes, total + tensor.nbytes
+        held[name] = tensor.contiguous()
+        size += tensor.nbytes
+        total += tensor.nbytes
     write()
     files = [f"model-{n + 1:05}-of-{len(shards):05}.safetensors" for n in range(len(shards))]
     for number, file in enumerate(files if len(files) > 1 else ["model.safetensors"]):
@@ -122,7 +130,9 @@ def _write_configs(
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     own = generation.get("eos_token_id")
-    listed = own if isinstance(own, list) else [] if own is None else [own]
+    if own is None:
+        own = []
+    listed = own if isinstance(own, list) else [own]
     stop_tokens = list(dict.fromkeys([*listed, *trained.manifest.stop_tokens]))
     # Where a generation_config.json exists, Transformers no longer takes these from config.json.
     special = {name: config.get(name) for name in ("bos_token_id", "pad_token_id")}
@@ -141,14 +151,15 @@ def _write_configs(
 
 
 def _base_generation_config(manifest: Manifest, given: Path | None) -> dict[str, Any]:
-    """A checkpoint of version 1 does not hold it."""
+    """The base model's sampling defaults, which a checkpoint of version 1 does not hold."""
     if manifest.generation_config is not None:
         return manifest.generation_config
     try:
         return generation_config(base_folder(manifest, given, weights=False))
     except InputError as error:
         logger.warning(
-            f"the export lacks the sampling defaults of {manifest.model_name}: {error}. {NAME_THE_BASE}"
+            f"the export lacks the sampling defaults of {manifest.model_name}: "
+            f"{error}. {NAME_THE_BASE}"
         )
         return {}
 
@@ -156,7 +167,10 @@ def _base_generation_config(manifest: Manifest, given: Path | None) -> dict[str,
 def _beyond_an_adapter(
     checkpoint: Checkpoint, config: dict[str, Any], given: Path | None
 ) -> list[str]:
-    """An adapter is loaded onto the base model as it was published, without the recipe's overrides."""
+    """What the recipe changed that an adapter cannot carry.
+
+    An adapter is loaded onto the base model as it was published, without the recipe's overrides.
+    """
     manifest, published = checkpoint.manifest, None
     if not any(key.startswith("policy.hf_config_overrides.") for key in checkpoint.recipe):
         published = describe(manifest.model_config).model
@@ -167,7 +181,8 @@ def _beyond_an_adapter(
             ).model
     if published is None:
         return [
-            "the recipe overrode config.json, and the base model is not at hand to compare (see --base)"
+            "the recipe overrode config.json, and "
+            "the base model is not at hand to compare (see --base)"
         ]
     changed = [
         name
@@ -179,11 +194,9 @@ def _beyond_an_adapter(
         and not manifest.fields.moe_router_enable_expert_bias
     ):
         changed.append("moe_router_enable_expert_bias")
-    return (
-        [f"an adapter cannot carry the recipe's {', '.join(changed)}, as a merged export does"]
-        if changed
-        else []
-    )
+    if not changed:
+        return []
+    return [f"an adapter cannot carry the recipe's {', '.join(changed)}, as a merged export does"]
 
 
 def _write_adapter(trained: TrainedWeights, folder: Path) -> None:
@@ -196,7 +209,8 @@ def _write_adapter(trained: TrainedWeights, folder: Path) -> None:
     moved_bias = fields.moe_router_enable_expert_bias and fields.moe_router_bias_update_rate
     if moved_bias or any(".experts." in module for module in modules):
         raise InputError(
-            "A PEFT adapter cannot hold adapters on routed experts, or a router's bias. Export it merged."
+            "A PEFT adapter cannot hold adapters on routed experts, or a router's bias. "
+            "Export it merged."
         )
     tensors = {
         f"base_model.model.{module}.lora_{side}.weight": factor.to(trained.dtype)

@@ -1,4 +1,7 @@
-"""A checkpoint's table of contents. Everything in a checkpoint is JSON, YAML or safetensors: nothing is unpickled."""
+"""A checkpoint's table of contents.
+
+Everything in a checkpoint is JSON, YAML or safetensors: nothing is unpickled.
+"""
 
 import dataclasses
 import hashlib
@@ -43,9 +46,8 @@ class Manifest:
     model_name: str
     model_folder: str | None
     model_config: dict[str, Any]  # config.json, with the recipe's overrides
-    base: (
-        str  # samples of the weights that training started from, hashed; or the seed of random ones
-    )
+    # Samples of the weights that training started from, hashed; or the seed of random ones.
+    base: str
     backend: dict[str, Any]
     peft: dict[str, Any] | None
     stop_tokens: list[int]
@@ -54,9 +56,8 @@ class Manifest:
     schedule_tick: str = "optimizer_step"
     base_sha256: str | None = None  # of every byte of the base weights
     generation_config: dict[str, Any] | None = None  # the base model's
-    inputs: dict[str, dict[str, str]] | None = (
-        None  # the data, rewards and tokenizer: each one's `name` and `sha256`
-    )
+    # The data, rewards and tokenizer: each one's `name` and `sha256`.
+    inputs: dict[str, dict[str, str]] | None = None
 
     @property
     def fields(self) -> BackendFields:
@@ -78,7 +79,8 @@ class Manifest:
             document = json.loads((folder / MANIFEST).read_bytes())
             if (version := document["format_version"]) > FORMAT_VERSION:
                 raise InputError(
-                    f"{folder} has format version {version}, from a newer nemo-rl-moe. Upgrade to open it."
+                    f"{folder} has format version {version}, from a newer nemo-rl-moe. "
+                    "Upgrade to open it."
                 )
             if document["sha256"] != _digest(document["checkpoint"]):
                 raise Damaged(f"{folder / MANIFEST} does not match its checksum")
@@ -99,7 +101,10 @@ class Checkpoint:
 
     @classmethod
     def verified(cls, folder: Path, verify: Verify = first_damage) -> "Checkpoint":
-        """Raises Damaged, naming the first file that differs from its checksum. `verify` may hash them elsewhere."""
+        """Open a checkpoint, or raise Damaged for the first file that differs from its checksum.
+
+        `verify` may hash the files elsewhere.
+        """
         checkpoint, by_file = cls(folder, Manifest.read(folder)), {}
         if BLOCKS in checkpoint.manifest.files:
             _refuse(first_damage(list(checkpoint._blocks(BLOCKS))))
@@ -140,7 +145,7 @@ def saved_recipe(folder: Path) -> dict[str, Any]:
 
 
 def _as_version_1_read(config: dict[str, Any]) -> dict[str, Any]:
-    """Spell out where the release that trained the model read its config.json otherwise than Transformers does."""
+    """Spell out where version 1 read a config.json otherwise than Transformers does."""
     result = {"num_key_value_heads": None, "max_position_embeddings": 2048} | config
     result.pop("original_max_position_embeddings", None)
     if config["model_type"] == "deepseek_v3":

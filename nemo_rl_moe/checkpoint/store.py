@@ -1,4 +1,4 @@
-"""A run's folder of checkpoints. `step_N` appears by one rename, after every byte in it is on disk."""
+"""A run's folder of checkpoints. `step_N` appears by one rename, once all of it is on disk."""
 
 import contextlib
 import itertools
@@ -46,7 +46,8 @@ class CheckpointStore:
                 )
         if steps:
             raise InputError(
-                f"Every checkpoint in {self.folder} is damaged. Restore one, or name another folder."
+                f"Every checkpoint in {self.folder} is damaged. "
+                "Restore one, or name another folder."
             )
         return None
 
@@ -62,15 +63,11 @@ class CheckpointStore:
             yield draft
             for path in (*draft.rglob("*"), draft):
                 flush(path)
-            if final.exists():  # a damaged one that this run has caught up with, or what a user left in a pruned one
+            if final.exists():
+                # A damaged one that this run has caught up with, or a user's files in a pruned one.
                 why = "earlier" if _was_pruned(final) else "damaged"
-                final.rename(
-                    next(
-                        p
-                        for n in itertools.count(1)
-                        if not (p := final.with_suffix(f".{why}-{n}")).exists()
-                    )
-                )
+                names = (final.with_suffix(f".{why}-{n}") for n in itertools.count(1))
+                final.rename(next(name for name in names if not name.exists()))
             draft.rename(final)
             self.damaged.discard(final)
             flush(self.folder)
@@ -86,18 +83,17 @@ class CheckpointStore:
         """
         ranks: dict[Path, tuple[float, int]] = {}
         for step, path in self.steps().items():
-            with contextlib.suppress(
-                InputError, OSError
-            ):  # what cannot be read is not ours to delete
+            # What cannot be read is not ours to delete.
+            with contextlib.suppress(InputError, OSError):
                 if path not in self.damaged and not path.is_symlink():
                     checkpoint = Checkpoint(path, Manifest.read(path))
                     value: Any = checkpoint.manifest.metrics.get(metric)
                     known = isinstance(value, int | float) and not math.isnan(value)
+                    score = -math.inf
+                    if known:
+                        score = value if higher_is_better else -value
                     if is_ours(checkpoint):
-                        ranks[path] = (
-                            (value if higher_is_better else -value) if known else -math.inf,
-                            step,
-                        )
+                        ranks[path] = (score, step)
         for path in sorted(ranks, key=ranks.__getitem__, reverse=True)[keep:]:
             if path != list(ranks)[-1]:
                 (path / MANIFEST).rename(path / _DOOMED)
@@ -132,7 +128,7 @@ def _was_pruned(folder: Path) -> bool:
 def save_tensors(
     tensors: dict[str, Any], path: Path, metadata: dict[str, str] | None = None
 ) -> None:
-    """safetensors makes its files private. This one gets the mode that the umask gives any other."""
+    """Write a safetensors file with the umask's mode, where the library would make it private."""
     from safetensors.torch import save_file
 
     path.touch()

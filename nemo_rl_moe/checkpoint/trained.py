@@ -42,7 +42,8 @@ class TrainedWeights:
         self.peft = self.manifest.peft or {"dim": 1, "alpha": 1}
         self.training_dtype = getattr(torch, self.fields.params_dtype)
         self.dtype = getattr(torch, dtype) if dtype else self.training_dtype
-        # Squared norms over the tensors merged so far: of the adapters' change, and of what rounding did to it.
+        # Squared norms over the tensors merged so far: of the adapters' change, and of what
+        # rounding did to it.
         self.change = self.rounding = 0.0
 
     @property
@@ -56,8 +57,9 @@ class TrainedWeights:
         return self._read(lora_a_name(module)), self._read(f"{module}.lora_B.weight")
 
     def as_published(self, folder: Path | None) -> Iterator[tuple[str, Tensor]]:
-        """Under the names, and with the experts stacked or not, as the family's own files have them."""
-        base, renames = self._base(folder) if self.manifest.peft else None, self.model.stored_names
+        """Every tensor as the family's own files have it: by name, with experts stacked or not."""
+        base = self._base(folder) if self.manifest.peft else None
+        renames = self.model.stored_names
         stacked = any(ours.endswith("gate_up_proj") for ours, _ in renames)
 
         def published(name: str) -> str:
@@ -125,6 +127,7 @@ class TrainedWeights:
             manifest.base_sha256 and digest_of_files(weight_files(folder)) != manifest.base_sha256
         ):
             raise InputError(
-                f"{folder} does not hold the weights that these adapters were trained on. {NAME_THE_BASE}"
+                f"{folder} does not hold the weights that these adapters were trained on. "
+                f"{NAME_THE_BASE}"
             )
         return BaseWeights(self.model, self.fields, folder, 0)

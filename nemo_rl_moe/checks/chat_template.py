@@ -13,7 +13,10 @@ _KEY = "policy.tokenizer.chat_template"
 
 
 def chat_template_text(plan: Plan) -> str:
-    """Empty where there is none, or where it cannot be read here. Loading the tokenizer reports any fault."""
+    """The template, or nothing where there is none or it cannot be read here.
+
+    Loading the tokenizer reports any fault.
+    """
     stated = plan.get(_KEY) or ""
     if stated.lower() != "default":
         return _text(plan.recipe.find_file(_KEY)) if stated.endswith(".jinja") else stated
@@ -32,7 +35,8 @@ def _file(name: str, file: str) -> Path | None:
     if not is_hub_name(name):
         return path if os.path.isfile(path := Path(os.path.expanduser(name)) / file) else None
     if has_built_in_shape(name):
-        return None  # such a model is checked without the network; `train` looks again once it has the files
+        # Such a model is checked without the network; `train` looks again once it has the files.
+        return None
     try:
         return hub_file(name, file)
     except InputError:

@@ -12,7 +12,8 @@ from nemo_rl_moe.spec.effective import CFG
 from nemo_rl_moe.spec.plan import Plan
 
 _REPORTED_WITH_THE_DATA = ("data.dataset_name", "data.prompt_file", "data.system_prompt_file")
-# With another value of one of these, the engine would sample from another model than the one that trains.
+# With another value of one of these, the engine would sample from another model than the one
+# that trains.
 DEFINE_THE_MODEL = (
     "moe_router_num_groups",
     "moe_router_group_topk",
@@ -209,7 +210,7 @@ def _walk(
 
 
 def _restated(plan: Plan, path: str, name: str, value: Any, mark: Restated) -> Finding:
-    """A warning where the engine is asked for something else than the policy has, and a refusal where that matters."""
+    """Warn where the engine's values differ from the policy's; refuse where that matters."""
     original = keys_of(MegatronConfig)[name].mark
     if isinstance(original, Unsupported) and _is_on(value, original.off):
         return _unsupported(plan, path, value, original)

@@ -124,7 +124,10 @@ def _validation_sources(plan: Plan, every: list[Source]) -> Iterator[Finding]:
     labels = validation_labels(plan.recipe)
     for source in every:
         if (label := labels.get(source.path, source.label)) != source.label:
-            message = f"{source.path} is called {label} in the metrics, as {source.label} is taken. Give it a `name`."
+            message = (
+                f"{source.path} is called {label} in the metrics, as {source.label} is taken. "
+                "Give it a `name`."
+            )
             yield plan.recipe.finding("warning", source.path, message)
     if 0 < (plan.get("grpo.max_val_samples") or 0) < len(labels):
         yield plan.at(
@@ -135,11 +138,9 @@ def _validation_sources(plan: Plan, every: list[Source]) -> Iterator[Finding]:
 
 
 def reasoning(plan: Plan) -> Iterator[Finding]:
-    """A model that thinks aloud may box a guess on the way, which must not be paid."""
-    key, every = (
-        "env.math.reasoning_delimiter",
-        sources(plan.recipe, "train") + sources(plan.recipe, "validation"),
-    )
+    """Check the delimiter: a model may box a guess in its reasoning, which must not be paid."""
+    key = "env.math.reasoning_delimiter"
+    every = sources(plan.recipe, "train") + sources(plan.recipe, "validation")
     built_in = any(reward.function in BUILT_IN for source in every for reward in rewards_of(source))
     options = plan.get("policy.tokenizer.chat_template_kwargs") or {}
     thinks = options.get("enable_thinking", options.get("thinking")) is not False
@@ -158,8 +159,10 @@ def reasoning(plan: Plan) -> Iterator[Finding]:
             None,
         ):
             message = (
-                f"The chat template has {tag}, so the reward may pay for a guess inside the reasoning.\n"
-                f"  Set {key}='{tag}' to judge only what follows it, or {key}=null to judge everything."
+                f"The chat template has {tag}, so the reward may pay "
+                "for a guess inside the reasoning.\n"
+                f"  Set {key}='{tag}' to judge only what follows it, "
+                f"or {key}=null to judge everything."
             )
             yield plan.recipe.finding("warning", key, message)
 
@@ -174,7 +177,10 @@ def _rewards(plan: Plan, source: Source) -> Iterator[Finding]:
         if not reward.function:
             yield plan.recipe.finding("error", reward.key, f"{reward.key} is required.")
         elif not reward.is_own and reward.function not in BUILT_IN:
-            advice = f"The rewards are {', '.join(BUILT_IN)}, and your own FILE.py:function or package.module:function."
+            advice = (
+                f"The rewards are {', '.join(BUILT_IN)}, "
+                "and your own FILE.py:function or package.module:function."
+            )
             yield plan.at(
                 reward.key,
                 f"is not built.{did_you_mean(reward.function, BUILT_IN)} {advice}",
@@ -197,7 +203,10 @@ def trackers(plan: Plan) -> Iterator[Finding]:
         if not plan.get(f"logger.{name}_enabled"):
             continue
         if importlib.util.find_spec(name) is None:
-            advice = f"needs this package's [{name}] extra where it trains, and that is not installed here."
+            advice = (
+                f"needs this package's [{name}] extra where it trains, "
+                "and that is not installed here."
+            )
             yield plan.at(f"logger.{name}_enabled", advice, "warning")
         for option in (
             option for option in plan.get(f"logger.{name}") or {} if option not in known

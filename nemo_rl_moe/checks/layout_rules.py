@@ -13,9 +13,13 @@ from nemo_rl_moe.spec.plan import Plan
 _WORDS = {"tp": "tensor", "cp": "context", "pp": "pipeline", "ep": "expert", "etp": "expert-tensor"}
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}s" if count > 1 else f"{count} {noun}"
+
+
 def rank_grids(plan: Plan) -> Iterator[Finding]:
     layout, cluster = plan.layout, plan.settings["cluster"]
-    nodes = f"{cluster['num_nodes']} node{'s' * (cluster['num_nodes'] > 1)} x {cluster['gpus_per_node']}"
+    nodes = f"{_counted(cluster['num_nodes'], 'node')} x {cluster['gpus_per_node']}"
     for grid in (("tp", "cp", "pp"), ("pp", "ep", "etp")):
         sizes = {name: getattr(layout, name) for name in grid}
         product = math.prod(sizes.values())
@@ -34,7 +38,8 @@ def rank_grids(plan: Plan) -> Iterator[Finding]:
         arithmetic = " x ".join(f"{_WORDS[name]} {size}" for name, size in sizes.items())
         yield plan.at_field(
             FIELDS[used[0]],
-            f"does not fit.\n  {arithmetic} = {product} ranks, and the cluster has {layout.ranks} ({nodes}).\n"
+            f"does not fit.\n  {arithmetic} = {product} ranks, "
+            f"and the cluster has {layout.ranks} ({nodes}).\n"
             f"  Use {', or '.join([*fixes, f'a multiple of {product} ranks'])}.",
         )
 
@@ -59,7 +64,8 @@ def one_process(plan: Plan) -> Iterator[Finding]:
         ]
         yield plan.at(
             key,
-            f"runs one rank, and the recipe has {layout}.\n  Turn it off, or add {' '.join(changes)}",
+            f"runs one rank, and the recipe has {layout}.\n"
+            f"  Turn it off, or add {' '.join(changes)}",
         )
     if cluster["address"] not in (None, "local"):
         yield plan.at(
@@ -68,12 +74,12 @@ def one_process(plan: Plan) -> Iterator[Finding]:
 
 
 def _largest_that_works(plan: Plan, short: str, others: int) -> int | None:
-    """A smaller size that fits its grid beside `others` ranks, and that the model's dimensions allow."""
+    """A smaller size that fits its grid beside `others` ranks, and that the model allows."""
     ranks, field = plan.layout.ranks, FIELDS[short]
     rules = {"tp": heads_and_widths, "pp": pipeline_split, "ep": experts, "etp": experts}
-    for size in reversed(
-        divisors(ranks // others, getattr(plan.layout, short) - 1) if ranks % others == 0 else []
-    ):
+    if ranks % others:
+        return None
+    for size in reversed(divisors(ranks // others, getattr(plan.layout, short) - 1)):
         tried = replace(
             plan, backend=plan.backend | {field: replace(plan.backend[field], value=size)}
         )
@@ -91,8 +97,9 @@ def sequence_parallelism(plan: Plan) -> Iterator[Finding]:
     if not on and tp > 1 and (plan.fields.num_moe_experts or plan.layout.ep > 1):
         yield plan.at_field(
             "sequence_parallel",
-            f"cannot train experts at tensor_model_parallel_size = {tp}: every TP rank would dispatch the same "
-            f"tokens.\n  Set {CFG}.sequence_parallel=true.",
+            f"cannot train experts at tensor_model_parallel_size = {tp}: every TP rank "
+            "would dispatch the same tokens.\n"
+            f"  Set {CFG}.sequence_parallel=true.",
         )
 
 
@@ -101,7 +108,8 @@ def _divides(plan: Plan, short: str, total: int, what: str) -> Iterator[Finding]
     if total % size:
         yield plan.at_field(
             FIELDS[short],
-            f"does not divide the model's {total} {what} ({total} = {size} x {total // size} + {total % size}).\n"
+            f"does not divide the model's {total} {what} "
+            f"({total} = {size} x {total // size} + {total % size}).\n"
             f"  Use {FIELDS[short]}={divisors(total, size)[-1]}, or another divisor of {total}.",
         )
 
@@ -152,14 +160,15 @@ def pipeline_split(plan: Plan) -> Iterator[Finding]:
         return
     rest, middle = layers - sum(ends.values()), stages - len(ends)
     taken = "".join(f" - {size}" for size in ends.values())
+    arithmetic = f"{layers}{taken} = " if ends else ""
     first, last = even_split(layers, stages)
     blamed = next(
         (name for name in (FIELDS["pp"], *ends) if plan.backend[name].origin == "override"), None
     )
     yield plan.at_field(
         blamed or next(iter(ends), FIELDS["pp"]),
-        f"does not split the model's {layers} layers over {stages} pipeline stage{'s' * (stages > 1)}.\n"
-        f"  {f'{layers}{taken} = ' if ends else ''}{rest} layers are left for {max(middle, 0)} equal stages.\n"
+        f"does not split the model's {layers} layers over {_counted(stages, 'pipeline stage')}.\n"
+        f"  {arithmetic}{rest} layers are left for {max(middle, 0)} equal stages.\n"
         f"  Use {ENDS[0]}={first or 'null'} and {ENDS[1]}={last or 'null'}.",
     )
 

@@ -27,16 +27,20 @@ def router(plan: Plan) -> Iterator[Finding]:
     if chosen and (not groups or experts % groups or chosen > groups or experts // groups < 2):
         yield plan.at_field(
             "moe_router_group_topk",
-            f"needs the {experts} experts in at least {chosen} equal groups of two or more, and there are {groups}.",
+            f"needs the {experts} experts in at least {chosen} equal groups "
+            f"of two or more, and there are {groups}.",
         )
-    elif topk > (reach := experts // groups * chosen if chosen else experts):
-        yield plan.at_field(
-            "moe_router_topk", f"is more than the {reach} experts that a token can choose from."
-        )
+    else:
+        reach = experts // groups * chosen if chosen else experts
+        if topk > reach:
+            yield plan.at_field(
+                "moe_router_topk", f"is more than the {reach} experts that a token can choose from."
+            )
     if topk == 1 and (sigmoid or not fields.moe_router_pre_softmax):
         yield plan.at_field(
             "moe_router_topk",
-            "is not built with normalised weights, which are then always 1. For a softmax router, set "
+            "is not built with normalised weights, which are then always 1. "
+            "For a softmax router, set "
             f"{CFG}.model_overrides.moe_router_pre_softmax=true.",
         )
 
@@ -133,7 +137,8 @@ def lora_targets(plan: Plan) -> Iterator[Finding]:
         ):
             yield plan.at(
                 f"{CFG}.peft.target_modules",
-                f"leaves the pipeline stage of layers {start} to {stop - 1} nothing to train. Add a module there.",
+                f"leaves the pipeline stage of layers {start} to {stop - 1} "
+                "nothing to train. Add a module there.",
             )
             return
 
@@ -141,12 +146,14 @@ def lora_targets(plan: Plan) -> Iterator[Finding]:
 def lengths(plan: Plan) -> Iterator[Finding]:
     model, length = plan.model, plan.settings["policy"]["max_total_sequence_length"]
     scaled = model.rope.get("original_max_position_embeddings", 0) * model.rope.get("factor", 1)
-    if length > (
-        limit := max(model.max_positions, int(scaled) if model.rope["rope_type"] == "yarn" else 0)
-    ):
+    limit = model.max_positions
+    if model.rope["rope_type"] == "yarn":
+        limit = max(limit, int(scaled))
+    if length > limit:
         yield plan.at(
             "policy.max_total_sequence_length",
-            f"is past the model's {limit} positions.\n  Use {limit}, or extend them with policy.hf_config_overrides "
+            f"is past the model's {limit} positions.\n"
+            f"  Use {limit}, or extend them with policy.hf_config_overrides "
             "(rope_scaling, max_position_embeddings).",
         )
     for token in plan.get("policy.generation.stop_token_ids") or []:
@@ -164,7 +171,8 @@ def cache_budget(plan: Plan) -> Iterator[Finding]:
     if (needed := per_token * (length + plan.longest_completion) / 2**30) > plan.get(key):
         yield plan.at(
             key,
-            f"may not hold one prompt and one completion.\n  ({length} + {plan.longest_completion}) tokens x "
+            "may not hold one prompt and one completion.\n"
+            f"  ({length} + {plan.longest_completion}) tokens x "
             f"{per_token} bytes = {needed:.3g} GiB. Raise it, or shorten the sequences.",
         )
 
@@ -175,5 +183,8 @@ def exportability(plan: Plan) -> Iterator[Finding]:
         return  # another rule refuses that
     for name in config_as_trained(plan.source.config, plan.fields)[1]:
         if plan.backend[name].key:
-            why = f"cannot be stated in a {plan.model.family} config.json, so `export` will need --inexact."
+            why = (
+                f"cannot be stated in a {plan.model.family} config.json, "
+                "so `export` will need --inexact."
+            )
             yield plan.at_field(name, why, "warning")

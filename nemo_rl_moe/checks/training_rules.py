@@ -10,7 +10,10 @@ from nemo_rl_moe.spec.plan import Plan
 
 def batch_sizes(plan: Plan) -> Iterator[Finding]:
     grpo, rollout, batch = plan.settings["grpo"], plan.rollout_size, plan.batch_size
-    product = f"{grpo['num_prompts_per_step']} prompts x {grpo['num_generations_per_prompt']} generations = {rollout}"
+    product = (
+        f"{grpo['num_prompts_per_step']} prompts x "
+        f"{grpo['num_generations_per_prompt']} generations = {rollout}"
+    )
     if rollout % batch:
         yield plan.at(
             "policy.train_global_batch_size",
@@ -19,7 +22,8 @@ def batch_sizes(plan: Plan) -> Iterator[Finding]:
     elif plan.get("loss_fn.force_on_policy_ratio") and batch != rollout:
         yield plan.at(
             "loss_fn.force_on_policy_ratio",
-            f"needs one optimizer step a rollout.\n  {product}, and policy.train_global_batch_size = {batch}. "
+            "needs one optimizer step a rollout.\n"
+            f"  {product}, and policy.train_global_batch_size = {batch}. "
             f"Set that to {rollout}, or this to false.",
         )
     if grpo["num_generations_per_prompt"] == 1:
@@ -52,7 +56,8 @@ def lengths(plan: Plan) -> Iterator[Finding]:
     if packing["enabled"] and (packing["train_mb_tokens"] or total) < total:
         yield plan.at(
             "policy.sequence_packing.train_mb_tokens",
-            f"cannot hold a sequence of policy.max_total_sequence_length = {total}. Use {total} or more.",
+            f"cannot hold a sequence of policy.max_total_sequence_length = {total}. "
+            f"Use {total} or more.",
         )
     limit = shaping["max_response_length"] or plan.longest_completion
     if (
@@ -62,7 +67,8 @@ def lengths(plan: Plan) -> Iterator[Finding]:
     ):
         yield plan.at(
             "grpo.reward_shaping.overlong_buffer_length",
-            f"is more than the longest response, {limit}, so every completion is penalised. Use {limit} or less.",
+            f"is more than the longest response, {limit}, "
+            f"so every completion is penalised. Use {limit} or less.",
         )
 
 
@@ -101,11 +107,9 @@ def loss(plan: Plan) -> Iterator[Finding]:
         ("use_cispo", "ratio_clip_c"),
         ("disable_ppo_ratio", "sequence_level_importance_ratios"),
         ("disable_ppo_ratio", "ratio_clip_c"),
-        *(
-            [("truncated_importance_sampling_type", "sequence_level_importance_ratios")]
-            * (kind == "seq-mask-tis")
-        ),
     ]
+    if kind == "seq-mask-tis":
+        conflicts.append(("truncated_importance_sampling_type", "sequence_level_importance_ratios"))
     for one, other in conflicts:
         if cfg.get(one) and cfg.get(other):
             yield plan.at(
@@ -156,7 +160,8 @@ def optimizer(plan: Plan) -> Iterator[Finding]:
     if end < start or (end != start and schedule["weight_decay_incr_style"] == "constant"):
         yield plan.at(
             f"{CFG}.scheduler.end_weight_decay",
-            f"must equal the starting weight decay, {start}, or be above it with a weight_decay_incr_style that rises.",
+            f"must equal the starting weight decay, {start}, "
+            "or be above it with a weight_decay_incr_style that rises.",
         )
     if fields.optimizer.optimizer == "sgd" and fields.optimizer.use_distributed_optimizer:
         yield plan.at_field(

@@ -13,17 +13,19 @@ _TAKES_BUILDERS = hasattr(MLP, "as_mlp_submodule")
 
 
 def mend() -> None:
-    """Two places where 0.16 reaches for Transformer Engine though it is absent."""
+    """Patch two places where 0.16 reaches for Transformer Engine though it is absent."""
     if not hasattr(moe_utils, "te_general_gemm"):
         moe_utils.te_general_gemm = None
-    if (
-        not _TAKES_BUILDERS
-    ):  # recomputing a norm takes its default of fp8=False to mean that FP8 is on
+    if not _TAKES_BUILDERS:
+        # Recomputing a norm takes its default of fp8=False to mean that FP8 is on.
         tensor_parallel.CheckpointWithoutOutput.__init__.__defaults__ = (None,)
 
 
 def set_expert_norm_group(collection: Any, group: Any) -> None:
-    """The ranks over which an unsharded optimizer sums the experts' gradient norm. 0.21 reads the second name."""
+    """Set the ranks over which an unsharded optimizer sums the experts' gradient norm.
+
+    0.21 reads the second name.
+    """
     collection.tp_ep_pp = collection.tp_ep_pp_with_egtp_remat = group
 
 

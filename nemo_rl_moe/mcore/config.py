@@ -1,4 +1,4 @@
-"""Megatron's TransformerConfig for one rank: its own defaults, the family's values, and what the recipe states."""
+"""One rank's TransformerConfig: Megatron's defaults, the family's values, then the recipe's."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -18,7 +18,10 @@ from nemo_rl_moe.spec.switches import replacements
 
 @dataclass
 class PolicyTransformerConfig(TransformerConfig):
-    """Adds the fields of our MoE modules, and derives nothing until `finalize`, when the recipe has been applied."""
+    """Adds the fields of our MoE modules.
+
+    It derives nothing until `finalize`, when the recipe has been applied.
+    """
 
     moe_gradient_scale: bool = False
     moe_shard_expert_weights: bool = False
@@ -49,7 +52,8 @@ def transformer_config(spec: PolicySpec, device: torch.device) -> Any:
         transformer_impl="local",
         perform_initialization=False,  # weights are read or drawn by name
         use_cpu_initialization=device.type == "cpu",
-        calculate_per_token_loss=True,  # stops DDP and the schedule from scaling: our loss divides by global totals
+        # Stops DDP and the schedule from scaling: our loss divides by global totals.
+        calculate_per_token_loss=True,
     )
     apply_to_model(config, spec.stated)
     vars(config).update(spec.model_overrides)
@@ -62,17 +66,21 @@ def transformer_config(spec: PolicySpec, device: torch.device) -> Any:
         config.params_dtype = getattr(torch, config.params_dtype)
     config.pipeline_dtype = config.params_dtype
     if config.moe_token_dispatcher_type == "alltoall_2d":
-        # Megatron's layer knows only its own dispatchers, so it is built with one, which `fit_dispatchers` replaces.
+        # Megatron's layer knows only its own dispatchers, so it is built with one, which
+        # `fit_dispatchers` replaces.
         config.moe_token_dispatcher_type, config.moe_alltoall_2d = "alltoall", True
     config.finalize()
-    # Set afterwards, since Megatron refuses it with the allgather dispatcher. That only needs equal lengths across
-    # ranks, which packing and generation provide.
+    # Set afterwards, since Megatron refuses it with the allgather dispatcher. That only needs equal
+    # lengths across ranks, which packing and generation provide.
     config.variable_seq_lengths = True
     return config
 
 
 def switch_off_what_cannot_run(config: Any, layout: Layout) -> None:
-    """Undo the stated values that our modules or this layout cannot act on. `check` and `train` report each one."""
+    """Undo the stated values that our modules or this layout cannot act on.
+
+    `check` and `train` report each one.
+    """
     defaults = {field.name: field.default for field in dataclasses.fields(config)}
     for name in SWITCHED_OFF:
         if name in defaults:

@@ -27,14 +27,13 @@ _DISPATCHERS = {
 
 
 def built_values(built: Optimization) -> Iterator[tuple[str, Any]]:
-    """Each field as the live configurations have it, and again wherever a group, class or tensor shows it."""
+    """Each field from the live configurations, and again from any group, class or tensor."""
     gpt = built.network.gpt
     owners = {"": gpt.config, "optimizer": built.optimizer.config, "ddp": built.ddp.ddp_config}
     for name, planned in built.network.spec.fields.values.items():
         owner, _, field = name.rpartition(".")
-        if name != "ddp.bucket_size" or (
-            planned and owners["ddp"].overlap_grad_reduce
-        ):  # else DDP picks its own
+        ddp_chooses = not (planned and owners["ddp"].overlap_grad_reduce)
+        if name != "ddp.bucket_size" or not ddp_chooses:
             yield name, _plain(getattr(owners[owner], field))
     yield "tensor_model_parallel_size", parallel_state.get_tensor_model_parallel_world_size()
     yield "pipeline_model_parallel_size", parallel_state.get_pipeline_model_parallel_world_size()

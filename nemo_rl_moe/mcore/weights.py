@@ -16,7 +16,7 @@ from nemo_rl_moe.spec.policy_spec import PolicySpec
 def load_weights(sharded_params: Iterable[ShardedParam], spec: PolicySpec) -> None:
     base = BaseWeights(spec.model, spec.fields, spec.weights, spec.settings["grpo"]["seed"])
     for param in sharded_params:
-        param.tensor.zero_()  # the vocabulary's padding belongs to no piece
+        param.tensor.zero_()  # the vocabulary's padding belongs to no slice
         with base:  # closed after each tensor, or the mapped pages would pile up
             for shard_slice in param.slices:
                 if shard_slice.name in base.shapes:

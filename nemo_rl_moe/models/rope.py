@@ -1,7 +1,8 @@
 """Rotary positions in a `config.json`.
 
-Transformers 4 wrote `rope_theta` and `rope_scaling`, and Transformers 5 writes `rope_parameters`. A file is read as
-Transformers 5 reads it. An override wins in either spelling, whichever one the file has.
+Transformers 4 wrote `rope_theta` and `rope_scaling`, and Transformers 5 writes `rope_parameters`.
+A file is read as Transformers 5 reads it. An override wins in either spelling, whichever one the
+file has.
 """
 
 from collections.abc import Mapping
@@ -29,7 +30,7 @@ _OPTIONAL = {
 def rope_config(
     file: Mapping[str, Any], overrides: Mapping[str, Any], max_positions: int
 ) -> dict[str, Any]:
-    """The rotary keys of a config.json in both spellings, which agree, so that any reader builds the same model."""
+    """A config.json's rotary keys in both spellings, so that any reader builds the same model."""
     rope = _checked(_overridden(_of_file(file), file, overrides), max_positions)
     scaling = {name: value for name, value in rope.items() if name != "rope_theta"} | {
         "type": rope["rope_type"]
@@ -44,7 +45,8 @@ def rope_config(
 def unread_rope_overrides(overrides: Mapping[str, Any], rope: Mapping[str, Any]) -> list[str]:
     read = {*rope, "type", _PARTIAL}
     stated = [(f"{key}.{name}", name) for key in _MAPPINGS for name in _mapping(overrides, key)]
-    stated += [(_ORIGINAL, _ORIGINAL)] * (_ORIGINAL in overrides)
+    if _ORIGINAL in overrides:
+        stated.append((_ORIGINAL, _ORIGINAL))
     return [path for path, name in stated if name not in read]
 
 
@@ -76,7 +78,11 @@ def _of_file(file: Mapping[str, Any]) -> dict[str, Any]:
 def _overridden(
     rope: dict[str, Any], file: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """A mapping that names a type replaces the file's scaling, any other changes only its keys, and null ends it."""
+    """Apply the overrides to the file's rotary keys.
+
+    A mapping that names a type replaces the file's scaling, any other changes only its keys, and
+    null ends it.
+    """
     stated = _mapping(overrides, "rope_parameters") | _mapping(overrides, "rope_scaling")
     withdrawn = not stated and any(key in overrides for key in _MAPPINGS)
     if withdrawn or stated.keys() & {"rope_type", "type"}:
@@ -87,7 +93,7 @@ def _overridden(
 
 
 def _checked(rope: dict[str, Any], max_positions: int) -> dict[str, Any]:
-    """Only what its type reads."""
+    """Validate the rotary keys, and keep only those that the type reads."""
     kind = rope.get("rope_type") or rope.get("type") or "default"
     if not isinstance(kind, str) or kind not in _REQUIRED:
         raise UnsupportedModel(
@@ -96,10 +102,8 @@ def _checked(rope: dict[str, Any], max_positions: int) -> dict[str, Any]:
     if rope.get(_PARTIAL, 1) != 1:
         raise UnsupportedModel(f"it has a {_PARTIAL}, which is not built")
     values = {_ORIGINAL: max_positions} | rope
-    required, optional = (
-        ("rope_theta", *_REQUIRED[kind]),
-        [name for name in _OPTIONAL[kind] if name in values],
-    )
+    required = ("rope_theta", *_REQUIRED[kind])
+    optional = [name for name in _OPTIONAL[kind] if name in values]
     wrong = [name for name in (*required, *optional) if type(values.get(name)) not in (int, float)]
     if wrong := wrong or [name for name in required if values[name] <= 0]:
         raise InputError(f"its {kind} rotary scaling needs a number above 0 for {', '.join(wrong)}")

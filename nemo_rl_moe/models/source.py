@@ -29,9 +29,8 @@ class HubUnavailable(InputError):
 @dataclass(frozen=True)
 class ModelSource:
     model: Model
-    config: Mapping[
-        str, Any
-    ]  # config.json with the overrides, spelled so that every reader builds `model` from it
+    # config.json with the overrides, spelled so that every reader builds `model` from it.
+    config: Mapping[str, Any]
     unread_overrides: tuple[str, ...]
 
 
@@ -40,7 +39,11 @@ def is_hub_name(name: str) -> bool:
 
 
 def find_model(name: str, overrides: Mapping[str, Any] | None = None) -> ModelSource:
-    """Raises InputError with a clause, such as `its config.json lacks hidden_size`, for the caller to place."""
+    """Describe a model by its name or folder.
+
+    Raises InputError with a clause, such as `its config.json lacks hidden_size`, for the caller
+    to place.
+    """
     return describe(_read_config(name), overrides)
 
 
@@ -53,7 +56,8 @@ def describe(file: Mapping[str, Any], overrides: Mapping[str, Any] | None = None
             ", ".join(map(str, named)) if named and isinstance(named, list) else "unnamed"
         )
         raise UnsupportedModel(
-            f"its model_type is {kind} (architecture {architecture}), and only {', '.join(families())} are built"
+            f"its model_type is {kind} (architecture {architecture}), "
+            f"and only {', '.join(families())} are built"
         )
     family = families()[kind]
     config = {**family.defaults, **_respelled(file, family), **_respelled(overrides, family)}
@@ -83,12 +87,10 @@ def _respelled(config: Mapping[str, Any], family: Family) -> dict[str, Any]:
 
 def generation_config(folder: Path | None) -> dict[str, Any]:
     """A model's own defaults for sampling, where it has any."""
+    if folder is None or not (folder / "generation_config.json").is_file():
+        return {}
     try:
-        return (
-            read_json_object(path)
-            if folder and (path := folder / "generation_config.json").is_file()
-            else {}
-        )
+        return read_json_object(folder / "generation_config.json")
     except InputError as error:
         raise InputError(f"{error}. Fetch the model again.") from None
 
@@ -118,11 +120,8 @@ def _read_config(name: str) -> dict[str, Any]:
     if name.startswith(RANDOM):
         kind = name.removeprefix(RANDOM)
         if kind not in families():
-            raise InputError(
-                f"the families are {', '.join(families())}.{did_you_mean(kind, families())}".rstrip(
-                    "."
-                )
-            )
+            message = f"the families are {', '.join(families())}.{did_you_mean(kind, families())}"
+            raise InputError(message.rstrip("."))
         return {"model_type": kind, **TINY, **families()[kind].tiny}
     if os.path.isdir(folder := Path(os.path.expanduser(name))):
         path = folder / "config.json"
@@ -142,7 +141,10 @@ def _shape_file(name: str) -> Path:
 
 
 def hub_file(name: str, file: str) -> Path:
-    """A small file of a hub model, from the cache or within a deadline. Raises HubUnavailable with a clause."""
+    """A small file of a hub model, from the cache or within a deadline.
+
+    Raises HubUnavailable with a clause.
+    """
     import huggingface_hub
 
     outcome: list[Any] = []
@@ -178,7 +180,9 @@ def fetch_folder(name: str, weights: bool) -> Path:
         raise InputError("it is not a folder")
     import huggingface_hub
 
-    patterns = ["*.json", "*.txt", "*.jinja", "tokenizer.model", *["model*.safetensors"] * weights]
+    patterns = ["*.json", "*.txt", "*.jinja", "tokenizer.model"]
+    if weights:
+        patterns.append("model*.safetensors")
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # the client raises many kinds
@@ -187,11 +191,8 @@ def fetch_folder(name: str, weights: bool) -> Path:
 
 def hub_failure(error: BaseException) -> str:
     """Why the hub's client failed, as a clause."""
-    status = getattr(
-        getattr(error, "response", None) or getattr(error.__cause__, "response", None),
-        "status_code",
-        0,
-    )
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    status = getattr(response, "status_code", 0)
     if status in (401, 403, 404):
         return f"the hub answered {status}: the name is wrong, or it needs HF_TOKEN"
     return f"the hub is out of reach ({type(error).__name__})"

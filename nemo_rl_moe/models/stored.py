@@ -39,8 +39,8 @@ class StoredWeights:
         self.folder, self.model = folder, model
         if (folder / "adapter_config.json").exists():
             raise InputError(
-                f"{folder} holds a PEFT adapter (adapter_config.json), which Transformers would apply and we would "
-                "not. Merge it into the weights, or move it out of the folder."
+                f"{folder} holds a PEFT adapter (adapter_config.json), which Transformers would "
+                "apply and we would not. Merge it into the weights, or move it out of the folder."
             )
         self.tensors: dict[str, Stored] = {}
         self.doubles: dict[str, Stored] = {}
@@ -48,12 +48,13 @@ class StoredWeights:
             (self.doubles if stored.name in self.tensors else self.tensors)[stored.name] = stored
 
     def locate(self, name: str, shape: Shape) -> Location:
-        """Raises InputError where the tensor is missing, has another shape, or cannot be decoded."""
-        stored, expert, first_row, expected = self._find(name), None, 0, shape
+        """Raises InputError where the tensor is missing, misshapen, or cannot be decoded."""
+        stored = self._find(name)
+        expert, first_row, expected = None, 0, shape
         if stored is None and (match := _EXPERT.fullmatch(name)):
             expert, kind = int(match[2]), match[3]
             stored = self._find(_fused(name))
-            first_row = shape[0] * (kind == "up")
+            first_row = shape[0] if kind == "up" else 0
             expected = (
                 self.model.own_fields.num_moe_experts,
                 shape[0] * (1 if kind == "down" else 2),
@@ -67,22 +68,24 @@ class StoredWeights:
                 else ""
             )
             raise InputError(
-                f"The weights in {self.folder} lack the tensor {name}{also}. Fetch or export them again."
+                f"The weights in {self.folder} lack the tensor {name}{also}. "
+                "Fetch or export them again."
             )
         if double := self.doubles.get(stored.name):
             raise InputError(
-                f"{stored.name} is in both {stored.file} and {double.file.name}. Remove the stale file."
+                f"{stored.name} is in both {stored.file} and {double.file.name}. "
+                "Remove the stale file."
             )
         if stored.shape != expected:
             raise InputError(
-                f"{stored.file}: {stored.name} has the shape {list(stored.shape)}, and config.json with "
-                f"policy.hf_config_overrides gives {list(expected)}."
+                f"{stored.file}: {stored.name} has the shape {list(stored.shape)}, and "
+                f"config.json with policy.hf_config_overrides gives {list(expected)}."
             )
         scales = self.tensors.get(f"{stored.name}_scale_inv") if self.model.fp8_block else None
         if stored.dtype not in _PLAIN and not (stored.dtype == "F8_E4M3" and scales):
             raise InputError(
-                f"{stored.file}: {stored.name} is {stored.dtype}. Only floating-point tensors are read, and FP8 "
-                f"ones with {stored.name}_scale_inv and a block size in config.json."
+                f"{stored.file}: {stored.name} is {stored.dtype}. Only floating-point tensors are "
+                f"read, and FP8 ones with {stored.name}_scale_inv and a block size in config.json."
             )
         if scales and self.model.fp8_block:
             *experts, rows, columns = stored.shape
@@ -93,8 +96,8 @@ class StoredWeights:
             )
             if scales.shape != blocks or scales.dtype not in _PLAIN:
                 raise InputError(
-                    f"{scales.file}: {scales.name} is {scales.dtype} {list(scales.shape)}, and the weight_block_size "
-                    f"in config.json needs floating-point {list(blocks)}."
+                    f"{scales.file}: {scales.name} is {scales.dtype} {list(scales.shape)}, and "
+                    f"the weight_block_size in config.json needs floating-point {list(blocks)}."
                 )
         return Location(stored, expert, first_row, scales)
 
@@ -117,7 +120,7 @@ class StoredWeights:
 
 
 def fingerprint(folder: Path | None, seed: int) -> str:
-    """Tells most base weights apart at once, from samples of their files; random ones by their seed."""
+    """Tell most base weights apart at once, by samples of their files or by a random one's seed."""
     if folder is None:
         return f"{RANDOM}{seed}"
     digest = hashlib.sha256()
@@ -143,7 +146,8 @@ def weight_files(folder: Path) -> list[Path]:
         if files := sorted(folder.glob("model*.safetensors")):
             return files
         raise InputError(
-            f"{folder} holds no model.safetensors. Save the model with Transformers' save_pretrained."
+            f"{folder} holds no model.safetensors. "
+            "Save the model with Transformers' save_pretrained."
         )
     try:
         return [
@@ -156,7 +160,8 @@ def weight_files(folder: Path) -> list[Path]:
 def _header(file: Path) -> list[Stored]:
     try:
         with safe_open(file, "numpy") as opened:
-            slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118 (not a dict)
+            names = opened.keys()
+            slices = {name: opened.get_slice(name) for name in names}
             return [
                 Stored(file, name, tuple(s.get_shape()), s.get_dtype())
                 for name, s in slices.items()

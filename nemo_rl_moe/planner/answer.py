@@ -1,4 +1,4 @@
-"""Everything that `plan` says of a recipe, as one document."""
+"""Everything that `plan` reports on a recipe, as one document."""
 
 from dataclasses import asdict, replace
 from typing import Any
@@ -17,13 +17,24 @@ from nemo_rl_moe.spec.plan import Plan
 _PROPOSALS = 4
 _LORA = f"LoRA ({CFG}.peft.enabled=true)"
 _REMEDIES = {
-    "weights": f"more ranks for PP, EP or TP, {CFG}.moe_shard_expert_weights, or policy.precision=bfloat16",
+    "weights": (
+        f"more ranks for PP, EP or TP, {CFG}.moe_shard_expert_weights, or policy.precision=bfloat16"
+    ),
     "gradients": f"more ranks for PP, EP or TP, or {_LORA}",
-    "optimizer": f"more ranks with use_distributed_optimizer, {CFG}.optimizer.optimizer_cpu_offload=true, or {_LORA}",
-    "activations": f"{CFG}.activation_checkpointing=true, a lower policy.sequence_packing.train_mb_tokens, or CP",
+    "optimizer": (
+        "more ranks with use_distributed_optimizer, "
+        f"{CFG}.optimizer.optimizer_cpu_offload=true, or {_LORA}"
+    ),
+    "activations": (
+        f"{CFG}.activation_checkpointing=true, "
+        "a lower policy.sequence_packing.train_mb_tokens, or CP"
+    ),
     "logits": "policy.logprob_chunk_size, or a lower policy.sequence_packing.train_mb_tokens",
     "KV cache": "a lower policy.generation.mcore_generation_config.buffer_size_gb",
-    "workspace": "a lower policy.sequence_packing.train_mb_tokens or mcore_generation_config.max_tokens, or more ranks",
+    "workspace": (
+        "a lower policy.sequence_packing.train_mb_tokens or "
+        "mcore_generation_config.max_tokens, or more ranks"
+    ),
     "reference": f"loss_fn.reference_policy_kl_penalty=0, or {_LORA}",
     "checkpoint": "checkpointing.save_optimizer=false, or more nodes",
     RUNTIME: "nothing: every rank needs it",
@@ -64,7 +75,8 @@ def answer(plan: Plan, device: Device, host_memory: int | None, **assumed: Any) 
     illegal += [finding for finding in model_rules.cache_budget(plan) if finding in blocking]
     if other := [f for f in blocking if f not in illegal or f.key.endswith(".num_layers")]:
         raise RecipeError(other)
-    search = Search(plan, case := Case.of(plan, **assumed), device, host_memory)
+    case = Case.of(plan, **assumed)
+    search = Search(plan, case, device, host_memory)
     proposals = search.best(_PROPOSALS)
     if illegal:
         case = search.variant(

@@ -1,4 +1,4 @@
-"""What an estimate is made from: a recipe in one layout, and the lengths that its sequences are taken to have."""
+"""What an estimate is made from: a recipe in one layout, with assumed sequence lengths."""
 
 import math
 from collections import Counter
@@ -45,9 +45,8 @@ class Microbatch:
     tokens: float
     keys: float  # that attention gathers: a shared prompt's once for each completion
     loss_tokens: float
-    score_counts: tuple[
-        float, float
-    ]  # pairs of a query and a key: in the completions, and with the prompts
+    # Pairs of a query and a key: in the completions, and with the prompts.
+    score_counts: tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -136,12 +135,9 @@ class Case:
 
     @cached_property
     def microbatch(self) -> Microbatch:
-        policy, prompt, own, cp = (
-            self.settings["policy"],
-            self.prompt,
-            self.completion - 1,
-            self.layout.cp,
-        )
+        policy = self.settings["policy"]
+        prompt, cp = self.prompt, self.layout.cp
+        own = self.completion - 1  # the last token is never an input
         sequences, packing = math.ceil(self.batch / self.layout.dp), policy["sequence_packing"]
         limit = (
             packing["train_mb_tokens"]
@@ -165,8 +161,9 @@ class Case:
         all_units = sequences / together
         units = min(all_units, limit / unit if packing["enabled"] else most / together)
         mine, pairs = units / cp, together * own * (prompt + own)
-        # However context parallelism cuts a sequence, each of a rank's two chunks gathers the keys before it.
-        earlier_keys = (cp > 1) * min(prompt + own, unit * units * (1 - 0.5 / cp))
+        # However context parallelism cuts a sequence, each of a rank's two chunks gathers the keys
+        # before it.
+        earlier_keys = min(prompt + own, unit * units * (1 - 0.5 / cp)) if cp > 1 else 0
         return Microbatch(
             count=math.ceil(all_units / units),
             tokens=mine * unit,
@@ -198,7 +195,7 @@ class Case:
         capacity = Capacity.within(budget, [demand])
 
         def fitting(own_tokens: int) -> tuple[int, int]:
-            """The sequences that run at once while each has so many tokens, and the blocks that they hold."""
+            """How many sequences run at once with so many tokens each, and the blocks they hold."""
             each = capacity.needed(demand._replace(prompts=1, own_tokens=own_tokens)) / group
             count = max(min(sequences, engine["max_tokens"], int(capacity.blocks / each)), 1)
             return count, min(

@@ -1,6 +1,7 @@
 """The seconds of a step, roughly. It ranks layouts, and has not been held to a GPU."""
 
 import math
+from typing import NamedTuple
 
 from nemo_rl_moe.planner.case import Case
 from nemo_rl_moe.planner.hardware import Device
@@ -10,102 +11,126 @@ from nemo_rl_moe.spec.capacity import cache_bytes_per_token, head_widths
 
 _EFFICIENCY = 0.4  # of the peak FLOPs, in large products
 _LAYER_SECONDS = 5e-4  # to launch one layer's kernels
-_WAIT_SECONDS = {
-    True: 3e-5,
-    False: 1e-4,
-}  # for one small collective, inside a node and between nodes
+# For one small collective, by whether it stays inside a node.
+_WAIT_SECONDS = {True: 3e-5, False: 1e-4}
+
+
+class _Exchange(NamedTuple):
+    size: float  # in bytes
+    group: int  # the ranks that take part
+    span: int  # the consecutive ranks that they lie among
 
 
 def step_seconds(case: Case, whole: Counts, device: Device) -> dict[str, float]:
-    fields, layout, batch, layers = case.fields, case.layout, case.microbatch, len(case.layers)
-    per_node, experts = case.settings["cluster"]["gpus_per_node"], layout.ep * layout.etp
-    topk = fields.moe_router_topk if whole.expert else 0
-    kl = bool(case.settings["loss_fn"]["reference_policy_kl_penalty"])
-    other_passes = kl + (fields.recompute_granularity == "full") + (case.batch < case.rollout)
-
-    # One microbatch's forward pass through the largest stage, on one rank.
-    share, context = max(case.stages) / layers, (case.prompt + case.completion) / 2
-    busiest = min(case.imbalance, layout.ep)
-    active = whole.dense + whole.expert * topk / (fields.num_moe_experts or 1) * busiest
-    flops = (
-        2 * active + 2 * layers * fields.num_attention_heads * sum(head_widths(fields)) * context
-    )
-    forward = share * max(
-        batch.tokens * flops / layout.tp / device.flops / _EFFICIENCY, layers * _LAYER_SECONDS
-    )
-    hidden, expert_bytes = (
-        batch.tokens * fields.hidden_size * case.width,
-        whole.expert * case.width / experts,
-    )
-    gathered = expert_bytes * share * fields.moe_shard_expert_weights
-    tokens_sent = (
-        experts if fields.moe_token_dispatcher_type == "allgather" else topk * layout.etp * busiest
-    )
-    exchanges = [  # bytes, the group's size, and the ranks that it spans
-        (4 * hidden * max(case.stages), layout.tp, layout.tp),
-        (
-            batch.tokens * layout.cp * cache_bytes_per_token(fields, max(case.stages)),
-            layout.cp,
-            layout.tp * layout.cp,
-        ),
-        (2 * hidden / layout.tp * tokens_sent * max(case.stages), experts, experts),
-        (hidden / layout.tp, layout.pp, layout.ranks),
-        (gathered, layout.edp, layout.ranks // layout.pp),
-    ]
+    """One step's seconds by cause. `whole` counts the whole model."""
+    layout, batch = case.layout, case.microbatch
+    other_passes = [
+        bool(case.settings["loss_fn"]["reference_policy_kl_penalty"]),
+        case.fields.recompute_granularity == "full",
+        case.batch < case.rollout,  # for the old log-probabilities
+    ].count(True)
     updates = case.rollout // case.batch
-    summed = 2 * share * gradient_width(case) * updates
-    gradients = [
-        (summed * whole.trained_dense / layout.tp, layout.replicas, layout.ranks // layout.pp),
-        (
-            summed * whole.trained_expert / experts * (not gathered),
-            layout.edp,
-            layout.ranks // layout.pp,
-        ),
-    ]
-
-    def traffic(parts: list[tuple[float, int, int]], inside: bool) -> float:
-        rate = device.inside_node if inside else device.between_nodes
-        return (
-            sum(
-                size * (1 - 1 / group)
-                for size, group, span in parts
-                if (span <= per_node) == inside
-            )
-            / rate
-        )
-
     microbatches = batch.count * updates
-    compute = microbatches * forward * ((2 if case.lora_rank else 3) + other_passes)
-    inside, between = (
-        microbatches * (2 + other_passes) * traffic(exchanges, near) for near in (True, False)
-    )
+    passes = (2 if case.lora_rank else 3) + other_passes
+    compute = microbatches * _forward_seconds(case, whole, device) * passes
 
-    # Decoding visits the stages one after another, reading their weights and caches.
-    cache, waits = (
-        case.cache,
-        sum(
-            calls * _WAIT_SECONDS[group <= per_node]
-            for calls, group in ((4, layout.tp), (4, experts))
-            if group > 1
-        ),
+    exchanges = [*_activation_exchanges(case, whole), _weight_gather(case, whole)]
+    inside, between = (
+        microbatches * (2 + other_passes) * seconds for seconds in _traffic(case, device, exchanges)
     )
-    touched = min(
-        cache.sequences_at_last
-        * topk
-        * max(layout.ep / layout.tp, 1)
-        / (fields.num_moe_experts or 1),
-        1,
-    )
-    read = whole.dense * case.width / layout.tp + expert_bytes * touched
-    read += cache.held / 2 * cache_bytes_per_token(fields, layers)
-    token = read / device.bandwidth + layers * (_LAYER_SECONDS + waits)
-    token += (traffic(exchanges[-1:], True) + traffic(exchanges[-1:], False)) / share
+    reduced_inside, reduced_between = _traffic(case, device, _reductions(case, whole, updates))
     return {
-        "generation": math.ceil(case.replica_sequences / cache.sequences_at_last)
-        * case.completion
-        * token,
+        "generation": _generation_seconds(case, whole, device),
         "compute": compute,
         "bubble": (compute + inside + between) * (layout.pp - 1) / batch.count,
-        "traffic inside nodes": inside + traffic(gradients, True),
-        "traffic between nodes": between + traffic(gradients, False),
+        "traffic inside nodes": inside + reduced_inside,
+        "traffic between nodes": between + reduced_between,
     }
+
+
+def _stage_share(case: Case) -> float:
+    """The largest stage's share of the layers."""
+    return max(case.stages) / len(case.layers)
+
+
+def _topk(case: Case, whole: Counts) -> int:
+    return case.fields.moe_router_topk if whole.expert else 0
+
+
+def _expert_bytes(case: Case, whole: Counts) -> float:
+    """One rank's expert weights, through all stages and before any sharding."""
+    return whole.expert * case.width / (case.layout.ep * case.layout.etp)
+
+
+def _forward_seconds(case: Case, whole: Counts, device: Device) -> float:
+    """One microbatch's forward pass through the largest stage, on one rank."""
+    fields, layout, layers = case.fields, case.layout, len(case.layers)
+    context = (case.prompt + case.completion) / 2
+    busiest = min(case.imbalance, layout.ep)
+    chosen = whole.expert * _topk(case, whole) / (fields.num_moe_experts or 1) * busiest
+    attention = 2 * layers * fields.num_attention_heads * sum(head_widths(fields)) * context
+    flops = 2 * (whole.dense + chosen) + attention
+    seconds = case.microbatch.tokens * flops / layout.tp / device.flops / _EFFICIENCY
+    return _stage_share(case) * max(seconds, layers * _LAYER_SECONDS)
+
+
+def _activation_exchanges(case: Case, whole: Counts) -> list[_Exchange]:
+    """What one pass of a microbatch sends for TP, CP, the experts and PP."""
+    fields, layout, tokens = case.fields, case.layout, case.microbatch.tokens
+    layers = max(case.stages)
+    experts = layout.ep * layout.etp
+    hidden = tokens * fields.hidden_size * case.width
+    keys = tokens * layout.cp * cache_bytes_per_token(fields, layers)
+    copies: float = experts
+    if fields.moe_token_dispatcher_type != "allgather":
+        copies = _topk(case, whole) * layout.etp * min(case.imbalance, layout.ep)
+    return [
+        _Exchange(4 * hidden * layers, layout.tp, layout.tp),
+        _Exchange(keys, layout.cp, layout.tp * layout.cp),
+        _Exchange(2 * hidden / layout.tp * copies * layers, experts, experts),
+        _Exchange(hidden / layout.tp, layout.pp, layout.ranks),
+    ]
+
+
+def _weight_gather(case: Case, whole: Counts) -> _Exchange:
+    size = 0.0
+    if case.fields.moe_shard_expert_weights:
+        size = _expert_bytes(case, whole) * _stage_share(case)
+    return _Exchange(size, case.layout.edp, case.layout.ranks // case.layout.pp)
+
+
+def _reductions(case: Case, whole: Counts, updates: int) -> list[_Exchange]:
+    """Of a step's gradients. Sharded experts reduce theirs with each pass instead."""
+    layout = case.layout
+    stage = layout.ranks // layout.pp
+    each = 2 * _stage_share(case) * gradient_width(case) * updates
+    reductions = [_Exchange(each * whole.trained_dense / layout.tp, layout.replicas, stage)]
+    if not case.fields.moe_shard_expert_weights:
+        size = each * whole.trained_expert / (layout.ep * layout.etp)
+        reductions.append(_Exchange(size, layout.edp, stage))
+    return reductions
+
+
+def _traffic(case: Case, device: Device, exchanges: list[_Exchange]) -> tuple[float, float]:
+    """The seconds that they take inside nodes, and between nodes."""
+    per_node = case.settings["cluster"]["gpus_per_node"]
+    inside = sum(size * (1 - 1 / group) for size, group, span in exchanges if span <= per_node)
+    between = sum(size * (1 - 1 / group) for size, group, span in exchanges if span > per_node)
+    return inside / device.inside_node, between / device.between_nodes
+
+
+def _generation_seconds(case: Case, whole: Counts, device: Device) -> float:
+    """Decoding visits the stages one after another, reading their weights and caches."""
+    fields, layout, cache = case.fields, case.layout, case.cache
+    layers = len(case.layers)
+    per_node = case.settings["cluster"]["gpus_per_node"]
+    groups = (layout.tp, layout.ep * layout.etp)
+    waits = sum(4 * _WAIT_SECONDS[group <= per_node] for group in groups if group > 1)
+    choices = cache.sequences_at_last * _topk(case, whole) * max(layout.ep / layout.tp, 1)
+    touched = min(choices / (fields.num_moe_experts or 1), 1)
+    read = whole.dense * case.width / layout.tp + _expert_bytes(case, whole) * touched
+    read += cache.held / 2 * cache_bytes_per_token(fields, layers)
+    token = read / device.bandwidth + layers * (_LAYER_SECONDS + waits)
+    token += sum(_traffic(case, device, [_weight_gather(case, whole)])) / _stage_share(case)
+    rounds = math.ceil(case.replica_sequences / cache.sequences_at_last)
+    return rounds * case.completion * token

@@ -1,4 +1,4 @@
-"""The devices that `plan` knows. Memory is what CUDA reports; the rates are the makers' round figures."""
+"""The devices that `plan` knows: memory as CUDA reports it, and the makers' round rates."""
 
 import math
 import re
@@ -29,7 +29,10 @@ GPUS = {
 
 
 def identify(name: str) -> Device | None:
-    """By the name that CUDA reports. The PCIe and NVL forms of Hopper GPUs are slower, and are not known."""
+    """Find a GPU by the name that CUDA reports.
+
+    The PCIe and NVL forms of Hopper GPUs are slower, and are not known.
+    """
     words = re.split(r"[ -]", name.lower())
     if {"h100", "h200"} & {*words} and {"pcie", "nvl"} & {*words}:
         return None
@@ -53,5 +56,6 @@ def find_device(text: str) -> Device:
     if size := size_in_bytes(text):
         return replace(GPUS["h100"], name=f"{size / GIB:g} GiB", memory=size)
     raise InputError(
-        f"--gpu {text} is not known.{did_you_mean(text, GPUS)} Use {', '.join(GPUS)}, or a size in GiB."
+        f"--gpu {text} is not known.{did_you_mean(text, GPUS)} "
+        f"Use {', '.join(GPUS)}, or a size in GiB."
     )

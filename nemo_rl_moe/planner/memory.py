@@ -12,13 +12,12 @@ from nemo_rl_moe.spec.capacity import cache_bytes_per_token, head_widths
 Terms = dict[str, int]
 
 RUNTIME = "runtime"
-CUDA_RUNTIME = (
-    4 * GIB
-)  # an allowance, not a measurement: the context, NCCL's buffers and the allocator's waste
-_CPU_PROCESS, _CUDA_PROCESS = int(0.7 * GIB), 4 * GIB
-_SAMPLING_BYTES = (
-    24  # for each logit: itself, its log-probability and probability, and a float64 running sum
-)
+# An allowance, not a measurement: the context, NCCL's buffers and the allocator's waste.
+CUDA_RUNTIME = 4 * GIB
+_CPU_PROCESS = int(0.7 * GIB)
+_CUDA_PROCESS = 4 * GIB
+# For each logit: itself, its log-probability and probability, and a float64 running sum.
+_SAMPLING_BYTES = 24
 
 
 @dataclass(frozen=True)
@@ -57,42 +56,47 @@ def gradient_width(case: Case) -> int:
 
 def resting(case: Case, counts: Counts) -> tuple[dict[str, float], dict[str, float]]:
     """What is there in every phase, on the device and on the host."""
-    fields, optimizer, mine = (
-        case.fields,
-        case.settings["policy"]["megatron_cfg"]["optimizer"],
-        owned(case, counts),
-    )
-    moments = mine * (
-        8 if fields.optimizer.optimizer == "adam" else 4 * bool(fields.optimizer.sgd_momentum)
-    )
-    away = moments * optimizer["optimizer_offload_fraction"] * optimizer["optimizer_cpu_offload"]
+    fields = case.fields
+    optimizer = case.settings["policy"]["megatron_cfg"]["optimizer"]
+    mine = owned(case, counts)
+    if fields.optimizer.optimizer == "adam":
+        moments = mine * 8
+    else:
+        moments = mine * 4 if fields.optimizer.sgd_momentum else 0
+    master_weights = mine * 4 if fields.bf16 else 0
+    offloaded = 0.0
+    if optimizer["optimizer_cpu_offload"]:
+        offloaded = moments * optimizer["optimizer_offload_fraction"]
     has_reference = case.settings["loss_fn"]["reference_policy_kl_penalty"] and not case.lora_rank
     device = {
         "weights": counts.held * case.width,
         "gradients": counts.trained * gradient_width(case),
-        "optimizer": mine * 4 * fields.bf16 + moments - away,
+        "optimizer": master_weights + moments - offloaded,
         RUNTIME: _CPU_PROCESS if case.on_cpu else CUDA_RUNTIME,
     }
-    host = {"reference": bool(has_reference) * counts.trained * case.width, "optimizer": away}
+    host = {
+        "reference": counts.trained * case.width if has_reference else 0,
+        "optimizer": offloaded,
+    }
     return device, host | {RUNTIME: 0 if case.on_cpu else _CUDA_PROCESS}
 
 
 def _generation(case: Case, stage: int) -> dict[str, float]:
-    """Beside the cache, the largest of a prefill, a layer's paged attention, and sampling. They come in turn."""
-    cache, most = (
-        case.cache,
-        case.settings["policy"]["generation"]["mcore_generation_config"]["max_tokens"],
-    )
+    """The cache, and the largest of a prefill, paged attention and sampling, which come in turn."""
+    cache = case.cache
+    most = case.settings["policy"]["generation"]["mcore_generation_config"]["max_tokens"]
     sequences, heads = cache.sequences_at_first, case.fields.num_attention_heads / case.layout.tp
     tokens = max(
         min(math.ceil(sequences / case.group) * case.prompt, max(most, case.prompt)), sequences
     )
     prefill = max(map(Pass(case, tokens, tokens).working, case.stage_kinds(stage)))
-    # Each pair of a block and its reader has float32 scores and an output. A layer's values are gathered.
+    # Each pair of a block and its reader has float32 scores and an output. A layer's values are
+    # gathered.
     pairs = (cache.held + sequences * case.prompt) / cache.block_size
     of_pair = heads * (cache.block_size * (4 + case.width) + 8 * head_widths(case.fields)[1])
     attention = pairs * of_pair + cache.held * cache_bytes_per_token(case.fields, 1) / 2
-    logits = (stage == len(case.stages) - 1) * sequences * case.model.vocab_size * _SAMPLING_BYTES
+    samples = stage == len(case.stages) - 1
+    logits = sequences * case.model.vocab_size * _SAMPLING_BYTES if samples else 0
     return {
         "KV cache": cache.tokens * cache_bytes_per_token(case.fields, case.stages[stage]),
         "workspace": max(prefill - logits, attention - logits, 0),
@@ -101,9 +105,10 @@ def _generation(case: Case, stage: int) -> dict[str, float]:
 
 
 def _largest_tensor(case: Case, stage: int) -> float:
-    """Among those that train, near enough: the first of a layer's two expert projections, or an embedding table."""
+    """Roughly the largest tensor that trains: a layer's first expert projection, or a table."""
     layers = (layer_counts(case, kind) for kind in case.stage_kinds(stage))
-    table = (stage in (0, len(case.stages) - 1) and not case.lora_rank) * vocabulary_rows(case)
+    trains_a_table = stage in (0, len(case.stages) - 1) and not case.lora_rank
+    table = vocabulary_rows(case) if trains_a_table else 0
     return max(
         table * case.fields.hidden_size,
         *(2 / 3 * (each.trained_expert or each.trained) for each in layers),
@@ -112,30 +117,29 @@ def _largest_tensor(case: Case, stage: int) -> float:
 
 def estimate_stage(case: Case, stage: int) -> Stage:
     counts, batch, settings = stage_counts(case, stage), case.microbatch, case.settings
-    (device, host), mine, largest = (
-        resting(case, counts),
-        owned(case, counts),
-        _largest_tensor(case, stage),
-    )
+    device, host = resting(case, counts)
+    mine = owned(case, counts)
+    largest = _largest_tensor(case, stage)
     kept, recomputed = saved_by_layers(case, stage)
-    head, passing, logits = (
-        (*saved_by_head(case), logits_at_peak(case)) if stage == len(case.stages) - 1 else (0, 0, 0)
-    )
+    head = passing = logits = 0.0
+    if stage == len(case.stages) - 1:
+        head, passing = saved_by_head(case)
+        logits = logits_at_peak(case)
     working = max(map(Pass(case, batch.tokens, batch.keys).working, case.stage_kinds(stage)))
     in_flight = min(len(case.stages) - stage, batch.count)
+    float32_gradients = mine * 4 if gradient_width(case) == 2 else 0
+    fetched_moments = min(largest, mine) * 8 if host["optimizer"] else 0
     phases = {
         "generation": _generation(case, stage),
         "log-probabilities": {"workspace": max(working - logits, 0), "logits": logits},
-        # A weight's gradient is formed whole before it is added to the buffer. The logits are gone by then.
+        # A weight's gradient is formed whole before it is added to the buffer. The logits are gone
+        # by then.
         "training": {
             "activations": kept * in_flight,
             "logits": head + passing,
             "workspace": max(recomputed + working - passing, 0) + largest * case.width,
         },
-        "update": {
-            "workspace": mine * 4 * (gradient_width(case) == 2)
-            + bool(host["optimizer"]) * min(largest, mine) * 8
-        },
+        "update": {"workspace": float32_gradients + fetched_moments},
         "saving": {},
     }
     on_host: dict[str, dict[str, float]] = {phase: dict(host) for phase in phases}
@@ -164,7 +168,11 @@ def estimate(case: Case) -> list[Stage]:
 
 
 def telling_stages(case: Case) -> list[int]:
-    """Among inner stages with the same layers the first has the most microbatches in flight, so it stands for all."""
+    """The stages that can be the fullest.
+
+    Among inner stages with the same layers the first has the most microbatches in flight, so it
+    stands for all.
+    """
     last, seen = len(case.stages) - 1, {}
     for stage in range(last - 1, 0, -1):
         seen[tuple(case.stage_layers(stage))] = stage

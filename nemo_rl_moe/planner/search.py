@@ -40,7 +40,10 @@ def obstacles(plan: Plan) -> list[Finding]:
 
 
 class Search:
-    """It varies the five parallel sizes. A `lean` variant also recomputes whole layers and chunks the logits."""
+    """Varies the five parallel sizes.
+
+    A `lean` variant also recomputes whole layers and chunks the logits.
+    """
 
     def __init__(self, plan: Plan, case: Case, device: Device, host_memory: int | None) -> None:
         self.plan, self.case, self.device, self.host_memory = plan, case, device, host_memory
@@ -115,18 +118,19 @@ class Search:
             values = {"cluster.num_nodes": layout.ranks // self.per_node} | values
         if lean and self.recomputes:
             values[f"{CFG}.activation_checkpointing"] = True
-            values |= (
-                {f"{CFG}.recompute_granularity": "full"}
-                if self.plan.stated(f"{CFG}.recompute_granularity")
-                else {}
-            )
-        values |= {"policy.logprob_chunk_size": _CHUNK} if lean and self.chunks else {}
+            if self.plan.stated(f"{CFG}.recompute_granularity"):
+                values[f"{CFG}.recompute_granularity"] = "full"
+        if lean and self.chunks:
+            values["policy.logprob_chunk_size"] = _CHUNK
         return [f"{key}={show(value)}" for key, value in values.items()]
 
     def at_rest(self, layout: Layout) -> float:
-        """A quick lower bound on a layout's peak: an even share of the weights and what trains them."""
-        whole, dense, expert = self.whole, layout.tp * layout.pp, layout.ep * layout.etp * layout.pp
-        expert *= layout.edp if self.plan.fields.moe_shard_expert_weights else 1
+        """A quick lower bound on the peak: an even share of the weights and what trains them."""
+        whole = self.whole
+        dense = layout.tp * layout.pp
+        expert = layout.ep * layout.etp * layout.pp
+        if self.plan.fields.moe_shard_expert_weights:
+            expert *= layout.edp
         share = Counts(
             *(count // parts for count, parts in zip(whole, (dense, expert) * 2, strict=True))
         )

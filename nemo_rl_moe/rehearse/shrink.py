@@ -23,10 +23,15 @@ _ENDS = [f"{CFG}.{name}" for name in ENDS]
 
 
 def as_overrides(values: Mapping[str, Any]) -> list[str]:
-    """A mapping is withdrawn first, so that it replaces the recipe's rather than merging into it."""
+    """Spell values as overrides.
+
+    A mapping is withdrawn first, so that it replaces the recipe's rather than merging into it.
+    """
     lines = []
     for key, value in values.items():
-        lines += [f"{key}=null"] * isinstance(value, dict) + [f"{key}={json.dumps(value)}"]
+        if isinstance(value, dict):
+            lines.append(f"{key}=null")
+        lines.append(f"{key}={json.dumps(value)}")
     return lines
 
 
@@ -152,7 +157,10 @@ def _schedule(plan: Plan) -> dict[str, Any]:
 
 
 def covering_layouts(plan: Plan, most: int = MOST_RANKS) -> list[Layout]:
-    """Each size cut to 2. Where that is too many ranks, a few layouts that hold every pair of kinds that can fit."""
+    """The recipe's layout with each size cut to 2.
+
+    Where that is too many ranks, a few layouts that hold every pair of kinds that can fit.
+    """
     real = plan.layout
     sizes = {name: min(getattr(real, name), 2) for name in ("dp", *FIELDS)}
     sizes["edp"] = min(real.edp, 2) if plan.fields.num_moe_experts else 1
@@ -178,12 +186,12 @@ def covering_layouts(plan: Plan, most: int = MOST_RANKS) -> list[Layout]:
     )
     fitting = [layout for dropped in subsets if (layout := without(*dropped)).ranks <= most]
     layouts: list[Layout] = []
-    while gains := {
-        layout: gain
-        for layout in fitting
-        if (gain := pairs_of_kinds(layout) - pairs_of_kinds(*layouts))
-    }:
-        layouts.append(max(gains, key=lambda layout: len(gains[layout])))
+    while True:
+        covered = pairs_of_kinds(*layouts)
+        gains = {layout: len(pairs_of_kinds(layout) - covered) for layout in fitting}
+        if not any(gains.values()):
+            break
+        layouts.append(max(gains, key=gains.__getitem__))
     return layouts or [Layout(1)]
 
 

@@ -26,7 +26,10 @@ class Capacity:
 
     @classmethod
     def within(cls, tokens: int, demands: Sequence[Demand]) -> "Capacity":
-        """The blocks that `tokens` pay for, or fewer where no more can be used. Any one sequence always fits."""
+        """The blocks that `tokens` pay for, or fewer where no more can be used.
+
+        Any one sequence always fits.
+        """
         sequences = sum(demand.prompts * demand.sequences_each for demand in demands)
         size = next(
             (size for size in _BLOCK_SIZES if 8 * size * sequences <= tokens), _BLOCK_SIZES[-1]
@@ -53,7 +56,7 @@ class Capacity:
         return max(self.needed(demand._replace(prompts=1, sequences_each=1)) for demand in demands)
 
     def allocated(self, held: int) -> int:
-        """The blocks in memory once so many have been held. That doubles at each step, and ends at `blocks`."""
+        """The blocks in memory once so many have been held, which doubles up to `blocks`."""
         size = self.blocks
         while size > 1 and -(-size // 2) >= held:
             size = -(-size // 2)

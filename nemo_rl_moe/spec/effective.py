@@ -1,7 +1,7 @@
-"""Each backend field's effective value: Megatron's default, the family's, then what the recipe states.
+"""Each backend field's effective value: Megatron's default, the family's, then the recipe's.
 
-The ranks' own steps run here on a copy of Megatron's defaults, so that no torch is needed. Each rank holds the real
-configuration to the result.
+The ranks' own steps run here on a copy of Megatron's defaults, so that no torch is needed. Each
+rank holds the real configuration to the result.
 """
 
 from collections.abc import Iterator
@@ -60,7 +60,11 @@ class Setting:
 def effective_backend(
     recipe: LoadedRecipe, model: Model | None
 ) -> tuple[dict[str, Setting], list[Finding]]:
-    """Fields of TransformerConfig by their names, and those of the optimizer and DDP after `optimizer.` and `ddp.`."""
+    """Every backend field's setting, and the findings on `model_overrides`.
+
+    TransformerConfig's go by their names, and the optimizer's and DDP's after `optimizer.` and
+    `ddp.`.
+    """
     tables = {
         "": defaults.TRANSFORMER | defaults.EXTENSIONS,
         "optimizer.": defaults.OPTIMIZER,
@@ -80,14 +84,9 @@ def effective_backend(
 
     def put_stated(name: str, value: Any, key: str) -> None:
         *earlier, last = recipe.statements[key]
-        for said, said_value in [*((s, s.value) for s in earlier), (last, value)]:
-            put(
-                name,
-                said_value,
-                "override" if said.source == COMMAND_LINE else "recipe",
-                said.source,
-                key,
-            )
+        for statement, stated in [*((each, each.value) for each in earlier), (last, value)]:
+            origin: Origin = "override" if statement.source == COMMAND_LINE else "recipe"
+            put(name, stated, origin, statement.source, key)
 
     family = model.fields if model else {}
     for name, value in family.items():
@@ -101,7 +100,8 @@ def effective_backend(
         "ddp.": ddp_arguments(policy),
     }
     for prefix, values in applied.items():
-        # The objects are what counts, so a step that wrote more than was stated shows in `explain` and the snapshot.
+        # The objects are what counts, so a step that wrote more than was stated shows in `explain`
+        # and the snapshot.
         for field, value in values.items():
             name = prefix + field
             if name in SWITCHED_OFF:

@@ -93,7 +93,10 @@ def stage_sizes(layers: int, stages: int, first: int | None, last: int | None) -
 
 
 def even_split(layers: int, stages: int) -> tuple[int | None, int | None]:
-    """The first and last stage's sizes that leave the largest stage smallest. The last also holds the logits."""
+    """The first and last stage's sizes that leave the largest stage smallest.
+
+    The last also holds the logits.
+    """
     if layers % stages == 0:
         return None, None
     options = []

@@ -1,4 +1,7 @@
-"""Megatron-Core's defaults for every field that a recipe or a family sets. A test holds them to both versions."""
+"""Megatron-Core's defaults for every field that a recipe or a family sets.
+
+A test holds them to both versions.
+"""
 
 from importlib import metadata
 from typing import Any

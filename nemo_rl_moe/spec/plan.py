@@ -1,4 +1,4 @@
-"""A recipe together with its model and its effective backend values: what the rules and `explain` look at."""
+"""A recipe with its model and effective backend values: what the rules and `explain` look at."""
 
 import os
 from collections.abc import Iterator
@@ -128,16 +128,16 @@ def _find_model(
 ) -> tuple[ModelSource | None, list[Finding]]:
     name, overrides = lookup(recipe.values, MODEL_KEY), lookup(recipe.values, _OVERRIDES_KEY)
     if name is None:
-        said = any(finding.key in (MODEL_KEY, "policy") for finding in recipe.findings)
-        return None, [] if said else [
-            recipe.finding("error", MODEL_KEY, f"{MODEL_KEY} is required.")
-        ]
+        if any(finding.key in (MODEL_KEY, "policy") for finding in recipe.findings):
+            return None, []  # already reported
+        return None, [recipe.finding("error", MODEL_KEY, f"{MODEL_KEY} is required.")]
     try:
         source = find_model(folder or name, overrides)
     except HubUnavailable as error:
         message = (
-            f"The shape of {name} is unknown: {error}.\n  Skipped the rules on experts, heads and all else that needs "
-            "it. To check those, name a folder that holds the model's config.json."
+            f"The shape of {name} is unknown: {error}.\n"
+            "  Skipped the rules on experts, heads and all else that needs it. "
+            "To check those, name a folder that holds the model's config.json."
         )
         return None, [recipe.finding("warning", MODEL_KEY, message)]
     except InputError as error:
@@ -152,7 +152,8 @@ def _find_model(
     if private := [
         key for key in source.unread_overrides if recipe.holds_a_secret(f"{_OVERRIDES_KEY}.{key}")
     ]:
-        # The config goes into checkpoints and exports, so a secret that the model does not need stays out of it.
+        # The config goes into checkpoints and exports, so a secret that the model does not need
+        # stays out of it.
         source = find_model(
             folder or name, {key: value for key, value in overrides.items() if key not in private}
         )

@@ -25,9 +25,8 @@ class Schedule:
 @dataclass(frozen=True)
 class PolicySpec:
     settings: Recipe
-    stated: (
-        PolicyConfig  # without our defaults: what the ranks write onto Megatron's configurations
-    )
+    # Without our defaults: what the ranks write onto Megatron's configurations.
+    stated: PolicyConfig
     model_overrides: Mapping[str, Any]
     fields: BackendFields  # what that should come to, with the switches that cannot act turned off
     model: Model

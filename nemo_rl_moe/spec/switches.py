@@ -23,7 +23,10 @@ _REPLACED = {
 def reasons_off(fields: BackendFields, layout: Layout) -> dict[str, str]:
     """Each switch that is set and cannot act, and why."""
     dispatcher, dense = fields.moe_token_dispatcher_type, not fields.num_moe_experts
-    grid = f"pipeline {layout.pp} x expert {layout.ep} x expert-tensor {layout.etp} takes all {layout.ranks} ranks"
+    grid = (
+        f"pipeline {layout.pp} x expert {layout.ep} x expert-tensor {layout.etp} "
+        f"takes all {layout.ranks} ranks"
+    )
     unsharded = [
         (dense, "the model has no experts"),
         (

@@ -28,7 +28,7 @@ SCALINGS = [
 
 
 def spell_rope(draw, config):
-    """As Transformers 4 or 5 writes it, or as a user leaves it who adds the old keys to a new file."""
+    """As Transformers 4 or 5 writes it, or with the old keys added to a new file by hand."""
     rope = dict(config.pop("rope_parameters"))
     style = draw.choice(["new", "old", "older", "scaling added", "theta added", "length outside"])
     if style in ("old", "older"):

@@ -127,7 +127,8 @@ def test_refusals(arguments, message):
 
 def test_it_needs_no_heavy_library():
     script = (
-        f"import sys; from nemo_rl_moe.cli import app; app(['plan', '{QWEN_30B}'], standalone_mode=False); "
+        "import sys; from nemo_rl_moe.cli import app; "
+        f"app(['plan', '{QWEN_30B}'], standalone_mode=False); "
         "sys.exit(len({'torch', 'ray', 'megatron', 'transformers'} & sys.modules.keys()))"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0

@@ -1,4 +1,4 @@
-"""What `check` says, and that it says all of it at once."""
+"""What `check` finds, and that it reports all of it at once."""
 
 import math
 import re

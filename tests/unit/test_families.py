@@ -1,0 +1,112 @@
+"""A new family is one module: nothing else has to know of it."""
+
+import json
+import sys
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from nemo_rl_moe.config.loading import read_recipe
+from nemo_rl_moe.models import families
+from nemo_rl_moe.models.as_trained import config_as_trained
+from nemo_rl_moe.models.tensors import tensor_shapes
+from nemo_rl_moe.models.weights import Linear
+from nemo_rl_moe.rehearse.shrink import as_overrides, shrunk
+from nemo_rl_moe.spec.layout import Layout
+from nemo_rl_moe.spec.plan import Plan
+from tests.support.commands import document
+from tests.support.rig import cfg, findings, laid_out
+
+RECIPE = "quickstart"
+
+# The worked example in docs/architecture.md.
+MISTRAL = '''
+"""Mistral, without a sliding window."""
+
+from nemo_rl_moe.models.model import Family, HfConfig, Model, decoder
+
+
+def describe(hf: HfConfig) -> Model:
+    hf.require("sliding_window", None)
+    return decoder(hf, {})
+
+
+FAMILY = Family(
+    describe,
+    tiny={"sliding_window": None},
+    defaults={"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072},
+)
+'''
+# No two sizes are equal, so that a transposed or misplaced shape shows.
+SIZES = {
+    "vocab_size": 50,
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 10,
+}
+
+
+@pytest.fixture
+def mistral(tmp_path, monkeypatch):
+    """Adds the family's module to the package. Gives the overrides that name such a model."""
+    (tmp_path / "mistral.py").write_text(MISTRAL)
+    monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path)])
+    families.families.cache_clear()
+    AutoConfig.for_model("mistral", sliding_window=None, **SIZES).save_pretrained(tmp_path / "m")
+    yield [f"policy.model_name={tmp_path / 'm'}", *laid_out(Layout(1))]
+    families.families.cache_clear()
+    sys.modules.pop(f"{families.__name__}.mistral", None)
+
+
+def in_transformers(config):
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
+
+
+@pytest.mark.parametrize("layers", [3, 2], ids=["whole", "cut by the recipe"])
+def test_check_plan_and_shapes_agree_with_transformers(mistral, layers):
+    overrides = [*mistral, *cfg(model_overrides__num_layers=layers)]
+    theirs = in_transformers({"model_type": "mistral", **SIZES, "num_hidden_layers": layers})
+    shapes = {name: tuple(tensor.shape) for name, tensor in theirs.state_dict().items()}
+    plan = Plan.of(read_recipe(RECIPE, overrides))
+
+    assert not findings(RECIPE, *overrides)
+    assert tensor_shapes(plan.model, plan.fields) == shapes
+    assert document("plan", RECIPE, *overrides)["parameters"] == theirs.num_parameters()
+    exported, unstated = config_as_trained(plan.source.config, plan.fields)
+    assert not unstated
+    assert in_transformers(exported).num_parameters() == theirs.num_parameters()
+
+
+def test_its_lora_targets_are_counted_and_a_misfit_is_refused(mistral):
+    lora = cfg(peft__enabled=True, peft__dim=2, peft__target_modules=["linear_qkv"])
+    rows = (4 + 2 + 2) * 10
+    assert document("plan", RECIPE, *mistral, *lora)["trained_parameters"] == 3 * 2 * (rows + 48)
+    refused = findings(RECIPE, *mistral, *laid_out(Layout(3, tp=3)))
+    assert any("80 hidden units a dense layer" in finding.message for finding in refused)
+
+
+def test_it_shrinks_for_a_rehearsal(mistral):
+    plan = Plan.of(read_recipe(RECIPE, mistral))
+    overrides = [*mistral, *as_overrides(shrunk(plan))]
+    tiny = Plan.of(read_recipe(RECIPE, overrides))
+    assert (tiny.model.family, len(tiny.layers)) == ("mistral", 2)
+    assert not findings(RECIPE, *overrides)
+
+
+def test_a_window_that_the_file_leaves_to_transformers_is_refused(mistral, tmp_path):
+    (tmp_path / "m" / "config.json").write_text(json.dumps({"model_type": "mistral", **SIZES}))
+    (refusal,) = findings(RECIPE, *mistral)
+    assert "its sliding_window is 4096" in refusal.message
+
+
+def test_a_stack_is_interleaved_by_group_and_may_be_cut_inside_one():
+    qkv = Linear("qkv", (("q", 8), ("k", 2), ("v", 2)), columns=5, split="out", groups=1)
+    assert qkv.local_rows(0, 2) == [("q", 0, 6)]
+    assert qkv.local_rows(1, 2) == [("q", 6, 8), ("k", 0, 2), ("v", 0, 2)]
+    fc1 = Linear("fc1", (("gate", 6), ("up", 6)), columns=5, split="out")
+    assert fc1.local_rows(1, 2) == [("gate", 3, 6), ("up", 3, 6)]
