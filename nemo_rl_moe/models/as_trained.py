@@ -66,7 +66,8 @@ def differences(then: Model, now: Model) -> dict[str, tuple[Any, Any]]:
 
 def _numerics(model: Model, fields: BackendFields) -> dict[str, Any]:
     """The fields that change the logits, with one spelling for each behaviour."""
-    routes = any(layer.is_moe for layer in model.layers(fields))
+    depth = min(fields.num_layers, model.own_fields.num_layers)
+    routes = any(model.layer(fields, index).is_moe for index in range(depth))
     defaults = _NUMERICS | _ROUTER if routes else _NUMERICS
     values = {name: fields.values.get(name, default) for name, default in defaults.items()}
     key_width, _ = standard_mixer(fields).head_widths

@@ -104,6 +104,13 @@ def test_a_window_that_the_file_leaves_to_transformers_is_refused(mistral, tmp_p
     assert "its sliding_window is 4096" in refusal.message
 
 
+def test_a_router_that_deepseeks_config_cannot_state_is_a_warning():
+    router = {"moe_router_score_function": "softmax", "moe_router_pre_softmax": True}
+    overrides = cfg(model_overrides=router, moe_router_enable_expert_bias=False)
+    warnings = findings(RECIPE, "policy.model_name=random:deepseek_v3", *overrides, level="warning")
+    assert sum("--inexact" in warning.message for warning in warnings) == len(router)
+
+
 def test_a_stack_is_interleaved_by_group_and_may_be_cut_inside_one():
     qkv = Linear("qkv", (("q", 8), ("k", 2), ("v", 2)), columns=5, split="out", groups=1)
     assert qkv.local_rows(0, 2) == [("q", 0, 6)]
