@@ -27,14 +27,13 @@ _DISPATCHERS = {
 
 
 def built_values(built: Optimization) -> Iterator[tuple[str, Any]]:
-    """Each field as the live configurations have it, and again wherever a group, class or tensor shows it."""
+    """Each field from the live configurations, and again from any group, class or tensor."""
     gpt = built.network.gpt
     owners = {"": gpt.config, "optimizer": built.optimizer.config, "ddp": built.ddp.ddp_config}
     for name, planned in built.network.spec.fields.values.items():
         owner, _, field = name.rpartition(".")
-        if name != "ddp.bucket_size" or (
-            planned and owners["ddp"].overlap_grad_reduce
-        ):  # else DDP picks its own
+        ddp_chooses = not (planned and owners["ddp"].overlap_grad_reduce)
+        if name != "ddp.bucket_size" or not ddp_chooses:
             yield name, _plain(getattr(owners[owner], field))
     yield "tensor_model_parallel_size", parallel_state.get_tensor_model_parallel_world_size()
     yield "pipeline_model_parallel_size", parallel_state.get_pipeline_model_parallel_world_size()
@@ -47,7 +46,7 @@ def built_values(built: Optimization) -> Iterator[tuple[str, Any]]:
     )
     for layer in built.network.moe_layers:
         yield "moe_grouped_gemm", isinstance(layer.experts, RaggedExperts)
-        yield "moe_token_dispatcher_type", _DISPATCHERS.get(type(layer.token_dispatcher))
+        yield "moe_token_dispatcher_type", _dispatcher_name(layer.token_dispatcher)
         yield (
             "moe_offload_ep_all_gather",
             isinstance(layer.token_dispatcher, SideChannelAllGatherDispatcher),
@@ -71,6 +70,12 @@ def verify(built: Optimization) -> None:
             f"{name} is {value}, not {planned[name]}" for name, value in wrong.items()
         )
         raise RuntimeError(f"The built model differs from what `explain` shows: {listed}.")
+
+
+def _dispatcher_name(dispatcher: Any) -> str | None:
+    """By the nearest of its classes that has a name."""
+    known = (kind for kind in type(dispatcher).__mro__ if kind in _DISPATCHERS)
+    return next((_DISPATCHERS[kind] for kind in known), None)
 
 
 def _plain(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What an estimate is made from: a recipe in one layout, and the lengths that its sequences are taken to have."""
+"""What an estimate is made from: a recipe in one layout, with assumed sequence lengths."""
 
 import math
 from collections import Counter
@@ -8,8 +8,9 @@ from functools import cached_property
 
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.config.schema.run import Recipe
+from nemo_rl_moe.models.layers import LayerSpec
 from nemo_rl_moe.models.model import Model
-from nemo_rl_moe.models.modules import is_adapted, is_moe_layer, projections
+from nemo_rl_moe.models.modules import adapted_linears
 from nemo_rl_moe.spec.capacity import Capacity, Demand, cache_bytes_per_token
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.spec.plan import Plan
@@ -18,10 +19,22 @@ from nemo_rl_moe.spec.switches import in_force
 IMBALANCE = 1.25
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LayerKind:
-    sparse: bool
+    """A layer with its adapters. Equal layers share one object, which is quick to count by."""
+
+    spec: LayerSpec
     adapted: frozenset[str]  # projections that have LoRA, such as mlp.experts.linear_fc1
+
+
+def _layer_kinds(plan: Plan) -> list[LayerKind]:
+    peft = plan.settings["policy"]["megatron_cfg"]["peft"]
+    keys = [
+        (layer, frozenset(linear.name for linear in adapted_linears(index, layer, peft)))
+        for index, layer in enumerate(plan.layers)
+    ]
+    kinds = {key: LayerKind(*key) for key in keys}
+    return [kinds[key] for key in keys]
 
 
 @dataclass(frozen=True)
@@ -32,9 +45,8 @@ class Microbatch:
     tokens: float
     keys: float  # that attention gathers: a shared prompt's once for each completion
     loss_tokens: float
-    score_counts: tuple[
-        float, float
-    ]  # pairs of a query and a key: in the completions, and with the prompts
+    # Pairs of a query and a key: in the completions, and with the prompts.
+    score_counts: tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -69,24 +81,10 @@ class Case:
         imbalance: float = IMBALANCE,
     ) -> "Case":
         """Unless told otherwise, every sequence is as long as the recipe allows."""
-        total, peft = (
-            plan.get("policy.max_total_sequence_length"),
-            plan.settings["policy"]["megatron_cfg"]["peft"],
-        )
+        total = plan.get("policy.max_total_sequence_length")
         assumed = plan.get("data.max_input_seq_length") or total
         assumed = min(assumed, max(total - plan.longest_completion, total // 8))
         prompt = max(min(prompt or assumed, total - 1), 1)
-        kinds = [
-            LayerKind(
-                is_moe_layer(plan.fields, layer),
-                frozenset(
-                    name.split(".", 3)[3]
-                    for name in projections(plan.fields, layer)
-                    if peft["enabled"] and is_adapted(name, peft)
-                ),
-            )
-            for layer in range(plan.described_layers)
-        ]
         completion = max(min(completion or total, plan.longest_completion, total - prompt), 1)
         fields = in_force(plan.fields, plan.layout)
         return cls(
@@ -95,7 +93,7 @@ class Case:
             fields,
             plan.layout,
             plan.stages or [],
-            kinds,
+            _layer_kinds(plan),
             prompt,
             completion,
             imbalance,
@@ -137,12 +135,9 @@ class Case:
 
     @cached_property
     def microbatch(self) -> Microbatch:
-        policy, prompt, own, cp = (
-            self.settings["policy"],
-            self.prompt,
-            self.completion - 1,
-            self.layout.cp,
-        )
+        policy = self.settings["policy"]
+        prompt, cp = self.prompt, self.layout.cp
+        own = self.completion - 1  # the last token is never an input
         sequences, packing = math.ceil(self.batch / self.layout.dp), policy["sequence_packing"]
         limit = (
             packing["train_mb_tokens"]
@@ -166,8 +161,9 @@ class Case:
         all_units = sequences / together
         units = min(all_units, limit / unit if packing["enabled"] else most / together)
         mine, pairs = units / cp, together * own * (prompt + own)
-        # However context parallelism cuts a sequence, each of a rank's two chunks gathers the keys before it.
-        earlier_keys = (cp > 1) * min(prompt + own, unit * units * (1 - 0.5 / cp))
+        # However context parallelism cuts a sequence, each of a rank's two chunks gathers the keys
+        # before it.
+        earlier_keys = min(prompt + own, unit * units * (1 - 0.5 / cp)) if cp > 1 else 0
         return Microbatch(
             count=math.ceil(all_units / units),
             tokens=mine * unit,
@@ -199,7 +195,7 @@ class Case:
         capacity = Capacity.within(budget, [demand])
 
         def fitting(own_tokens: int) -> tuple[int, int]:
-            """The sequences that run at once while each has so many tokens, and the blocks that they hold."""
+            """How many sequences run at once with so many tokens each, and the blocks they hold."""
             each = capacity.needed(demand._replace(prompts=1, own_tokens=own_tokens)) / group
             count = max(min(sequences, engine["max_tokens"], int(capacity.blocks / each)), 1)
             return count, min(

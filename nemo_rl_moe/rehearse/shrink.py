@@ -1,4 +1,4 @@
-"""Overrides that make a recipe tiny and keep its switches, and the layouts that cover its kinds of parallelism."""
+"""Overrides that make a recipe tiny but keep its switches, and layouts to rehearse it in."""
 
 import itertools
 import json
@@ -23,10 +23,15 @@ _ENDS = [f"{CFG}.{name}" for name in ENDS]
 
 
 def as_overrides(values: Mapping[str, Any]) -> list[str]:
-    """A mapping is withdrawn first, so that it replaces the recipe's rather than merging into it."""
+    """Spell values as overrides.
+
+    A mapping is withdrawn first, so that it replaces the recipe's rather than merging into it.
+    """
     lines = []
     for key, value in values.items():
-        lines += [f"{key}=null"] * isinstance(value, dict) + [f"{key}={json.dumps(value)}"]
+        if isinstance(value, dict):
+            lines.append(f"{key}=null")
+        lines.append(f"{key}={json.dumps(value)}")
     return lines
 
 
@@ -61,16 +66,10 @@ def _is_uneven(plan: Plan) -> bool:
 def _model(plan: Plan) -> dict[str, Any]:
     assert plan.source is not None
     real, fields = plan.source.config, plan.fields
-    config = {**real, **TINY, **families()[plan.model.family].tiny}
-    # Sizes shrink; what a size switches off stays off.
-    switches = ("q_lora_rank", "n_shared_experts", "first_k_dense_replace", "norm_topk_prob")
-    config |= {name: real.get(name) for name in switches if name in config and not real.get(name)}
-    if "n_group" in config and not fields.moe_router_group_topk:
-        config |= {"n_group": 1, "topk_group": 1}
-    if not fields.multi_latent_attention and plan.layout.tp > fields.num_query_groups:
+    family = families()[plan.model.family]
+    config = {**real, **TINY, **family.tiny, **family.tiny_like(real, fields)}
+    if plan.layout.tp > fields.num_query_groups:
         config["num_key_value_heads"] = 1
-    if plan.model.family == "qwen3_moe" and isinstance(fields.moe_layer_freq, list):
-        config |= {"decoder_sparse_step": 1, "mlp_only_layers": [0]}
     config |= {
         "num_hidden_layers": 3 if _is_uneven(plan) else 2,
         "head_dim": 16,
@@ -158,7 +157,10 @@ def _schedule(plan: Plan) -> dict[str, Any]:
 
 
 def covering_layouts(plan: Plan, most: int = MOST_RANKS) -> list[Layout]:
-    """Each size cut to 2. Where that is too many ranks, a few layouts that hold every pair of kinds that can fit."""
+    """The recipe's layout with each size cut to 2.
+
+    Where that is too many ranks, a few layouts that hold every pair of kinds that can fit.
+    """
     real = plan.layout
     sizes = {name: min(getattr(real, name), 2) for name in ("dp", *FIELDS)}
     sizes["edp"] = min(real.edp, 2) if plan.fields.num_moe_experts else 1
@@ -184,12 +186,12 @@ def covering_layouts(plan: Plan, most: int = MOST_RANKS) -> list[Layout]:
     )
     fitting = [layout for dropped in subsets if (layout := without(*dropped)).ranks <= most]
     layouts: list[Layout] = []
-    while gains := {
-        layout: gain
-        for layout in fitting
-        if (gain := pairs_of_kinds(layout) - pairs_of_kinds(*layouts))
-    }:
-        layouts.append(max(gains, key=lambda layout: len(gains[layout])))
+    while True:
+        covered = pairs_of_kinds(*layouts)
+        gains = {layout: len(pairs_of_kinds(layout) - covered) for layout in fitting}
+        if not any(gains.values()):
+            break
+        layouts.append(max(gains, key=gains.__getitem__))
     return layouts or [Layout(1)]
 
 

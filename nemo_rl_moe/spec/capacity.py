@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nemo_rl_moe.config.backend import BackendFields
+from nemo_rl_moe.models.layers import standard_mixer
 
 _BLOCK_SIZES = (64, 32, 16)  # larger blocks are faster to attend over, and leave more slots unused
 
@@ -25,7 +26,10 @@ class Capacity:
 
     @classmethod
     def within(cls, tokens: int, demands: Sequence[Demand]) -> "Capacity":
-        """The blocks that `tokens` pay for, or fewer where no more can be used. Any one sequence always fits."""
+        """The blocks that `tokens` pay for, or fewer where no more can be used.
+
+        Any one sequence always fits.
+        """
         sequences = sum(demand.prompts * demand.sequences_each for demand in demands)
         size = next(
             (size for size in _BLOCK_SIZES if 8 * size * sequences <= tokens), _BLOCK_SIZES[-1]
@@ -52,7 +56,7 @@ class Capacity:
         return max(self.needed(demand._replace(prompts=1, sequences_each=1)) for demand in demands)
 
     def allocated(self, held: int) -> int:
-        """The blocks in memory once so many have been held. That doubles at each step, and ends at `blocks`."""
+        """The blocks in memory once so many have been held, which doubles up to `blocks`."""
         size = self.blocks
         while size > 1 and -(-size // 2) >= held:
             size = -(-size // 2)
@@ -67,6 +71,4 @@ def cache_bytes_per_token(fields: BackendFields, layers: int) -> int:
 
 def head_widths(fields: BackendFields) -> tuple[int, int]:
     """Of a query or key, and of a value."""
-    if fields.multi_latent_attention:
-        return fields.qk_head_dim + fields.qk_pos_emb_head_dim, fields.v_head_dim
-    return fields.kv_channels, fields.kv_channels
+    return standard_mixer(fields).head_widths

@@ -1,4 +1,4 @@
-"""A recipe together with its model and its effective backend values: what the rules and `explain` look at."""
+"""A recipe with its model and effective backend values: what the rules and `explain` look at."""
 
 import os
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.errors import Finding, InputError, Level, UnsupportedModel
+from nemo_rl_moe.models.layers import LayerSpec
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.source import HubUnavailable, ModelSource, find_model
 from nemo_rl_moe.spec.effective import CFG, Setting, effective_backend, values_of
@@ -74,10 +75,10 @@ class Plan:
             self.fields.num_layers, self.layout.pp, *(self.fields.values[name] for name in ENDS)
         )
 
-    @property
-    def described_layers(self) -> int:
-        """model_overrides may ask for more than the model has, which one rule refuses and the others must survive."""
-        return min(self.fields.num_layers, self.model.fields["num_layers"])
+    @cached_property
+    def layers(self) -> list[LayerSpec]:
+        """Fewer than `fields.num_layers` where the recipe asks for more than the model has."""
+        return self.model.layers(self.fields)
 
     @property
     def longest_completion(self) -> int:
@@ -127,16 +128,16 @@ def _find_model(
 ) -> tuple[ModelSource | None, list[Finding]]:
     name, overrides = lookup(recipe.values, MODEL_KEY), lookup(recipe.values, _OVERRIDES_KEY)
     if name is None:
-        said = any(finding.key in (MODEL_KEY, "policy") for finding in recipe.findings)
-        return None, [] if said else [
-            recipe.finding("error", MODEL_KEY, f"{MODEL_KEY} is required.")
-        ]
+        if any(finding.key in (MODEL_KEY, "policy") for finding in recipe.findings):
+            return None, []  # already reported
+        return None, [recipe.finding("error", MODEL_KEY, f"{MODEL_KEY} is required.")]
     try:
         source = find_model(folder or name, overrides)
     except HubUnavailable as error:
         message = (
-            f"The shape of {name} is unknown: {error}.\n  Skipped the rules on experts, heads and all else that needs "
-            "it. To check those, name a folder that holds the model's config.json."
+            f"The shape of {name} is unknown: {error}.\n"
+            "  Skipped the rules on experts, heads and all else that needs it. "
+            "To check those, name a folder that holds the model's config.json."
         )
         return None, [recipe.finding("warning", MODEL_KEY, message)]
     except InputError as error:
@@ -151,7 +152,8 @@ def _find_model(
     if private := [
         key for key in source.unread_overrides if recipe.holds_a_secret(f"{_OVERRIDES_KEY}.{key}")
     ]:
-        # The config goes into checkpoints and exports, so a secret that the model does not need stays out of it.
+        # The config goes into checkpoints and exports, so a secret that the model does not need
+        # stays out of it.
         source = find_model(
             folder or name, {key: value for key, value in overrides.items() if key not in private}
         )
