@@ -1,4 +1,7 @@
-"""Draw one metric of a run as an SVG file for the docs: `python tools/plot_curve.py LOG_DIR KEY OUT`."""
+"""Draw one metric of a run as an SVG file for the docs.
+
+python tools/plot_curve.py LOG_DIR KEY OUT
+"""
 
 import sys
 from pathlib import Path
@@ -10,6 +13,5 @@ if __name__ == "__main__":
     if len(sys.argv) != 4:
         sys.exit(__doc__)
     _, folder, key, out = sys.argv
-    Path(out).write_text(
-        charts.lines([read_run(Path(folder), print).series(key)], key), encoding="utf-8"
-    )
+    series = read_run(Path(folder)).series(key)
+    Path(out).write_text(charts.lines([series], key), encoding="utf-8")

@@ -11,16 +11,8 @@ from matplotlib.ticker import MaxNLocator
 
 from nemo_rl_moe.report.runs import Series
 
-COLOURS = (
-    "#0072b2",
-    "#d55e00",
-    "#009e73",
-    "#cc79a7",
-    "#e69f00",
-    "#56b4e9",
-    "#000000",
-    "#999999",
-)  # Okabe and Ito's
+# Okabe and Ito's palette.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
 _SMOOTH_FROM, _MOST_POINTS = 60, 600
 
 
@@ -45,7 +37,10 @@ def _svg(axes: Any) -> str:
 
 
 def lines(by_run: Sequence[Series], label: str = "") -> str:
-    """A long series is drawn faintly, under its mean over a fortieth of the run."""
+    """Plot a curve for each run.
+
+    A long series is drawn faintly, under its mean over a fortieth of the run.
+    """
     axes = _axes()
     for index, (steps, values) in enumerate(by_run):
         stride, window = len(steps) // _MOST_POINTS + 1, len(steps) // 40 + 1

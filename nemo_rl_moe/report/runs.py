@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import yaml
@@ -29,17 +30,24 @@ class Run:
     recipe: dict[str, Any]  # by dotted key
 
     def series(self, key: str) -> Series:
-        """A validation before the first step is logged with step 1, and belongs at 0."""
-        points = [(0, self.steps[0].get(key.replace("validation/", "validation_at_start/")))] * (
-            "validation/" in key
-        )
-        points += [(step["step"], step.get(key)) for step in self.steps]
+        """A metric's finite values and their steps.
+
+        A validation before the first step is logged with step 1, and belongs at 0.
+        """
+        points = [(step["step"], step.get(key)) for step in self.steps]
+        if "validation/" in key:
+            at_start = self.steps[0].get(key.replace("validation/", "validation_at_start/"))
+            points.insert(0, (0, at_start))
         kept = [
             (step, value)
             for step, value in points
             if isinstance(value, int | float) and math.isfinite(value)
         ]
         return [step for step, _ in kept], [value for _, value in kept]
+
+    def mean(self, key: str) -> float:
+        """A metric's mean over the steps, or 0 where it was never logged."""
+        return fmean(self.series(key)[1] or [0])
 
     def keys(self, prefix: str) -> list[str]:
         return list(
@@ -51,9 +59,8 @@ def read_run(folder: Path) -> Run:
     folder = folder.parent if folder.name == METRICS else folder
     if not (folder / METRICS).is_file():
         below = ", ".join(str(path.parent) for path in sorted(folder.glob(f"*/{METRICS}")))
-        raise InputError(
-            f"{folder} has no {METRICS}. Name a run's logger.log_dir{f', such as {below}' if below else ''}."
-        )
+        hint = f", such as {below}" if below else ""
+        raise InputError(f"{folder} has no {METRICS}. Name a run's logger.log_dir{hint}.")
     try:
         steps, samples, loads = (list(_objects(folder / name)) for name in (METRICS, SAMPLES, LOAD))
     except OSError as error:
@@ -67,15 +74,15 @@ def read_run(folder: Path) -> Run:
     per_layer = {
         key.rpartition("_")[2]: value for key, value in steps[-1].items() if "/expert_load/" in key
     }
-    return Run(
-        str(folder), steps, samples, loads[0].get("layers", {}) if loads else per_layer, recipe
-    )
+    load = loads[0].get("layers", {}) if loads else per_layer
+    return Run(str(folder), steps, samples, load, recipe)
 
 
 def _objects(path: Path) -> Iterator[dict[str, Any]]:
     for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
         try:
             found = json.loads(line)
+            # Adding 0 raises TypeError unless both are numbers.
             version, _ = found.get("format_version", 1) + 0, found["step"] + 0
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             if line.strip():
