@@ -12,15 +12,13 @@ def exact_match(completion: str, answer: str) -> float:
 
 def position_match(completion: str, answer: str) -> float:
     """The share of the answer's characters that the completion has in the same place."""
-    return sum(a == b for a, b in zip(completion.strip(), answer, strict=False)) / max(
-        len(answer), 1
-    )
+    matches = sum(a == b for a, b in zip(completion.strip(), answer, strict=False))
+    return matches / max(len(answer), 1)
 
 
 def last_number(completion: str, answer: str) -> float:
-    """Whether the completion's last number is the answer's, however many zeros or thousands commas either has."""
-    given, wanted = (_NUMBER.findall(text)[-1:] for text in (completion, answer))
-    return float(
-        bool(given and wanted)
-        and Decimal(given[0].replace(",", "")) == Decimal(wanted[0].replace(",", ""))
-    )
+    """Whether the completion's last number is the answer's, whatever their zeros and commas."""
+    given, wanted = _NUMBER.findall(completion), _NUMBER.findall(answer)
+    if not (given and wanted):
+        return 0.0
+    return float(Decimal(given[-1].replace(",", "")) == Decimal(wanted[-1].replace(",", "")))

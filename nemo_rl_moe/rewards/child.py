@@ -1,8 +1,8 @@
 """A scoring process: `python -m nemo_rl_moe.rewards.child SOCKET PARENT_PID SOURCE TARGET`.
 
 TARGET is `package.module:function` or `FILE.py:function`, and SOURCE is an open copy of FILE.py.
-The process answers a list of argument tuples with a list
-that holds a number, or an error's text, for each. Its first message is None, or why it cannot start.
+The first message of the process is None, or why it cannot start. It then answers each list of
+argument tuples with a list that holds a number, or an error's text, for each.
 """
 
 import contextlib
@@ -46,28 +46,25 @@ def _load(target: str, source: int) -> Callable[..., Any]:
     return function
 
 
-def _account(error: BaseException) -> str:
-    """With the innermost line that is not the import machinery's or ours."""
+def _describe(error: BaseException) -> str:
+    """The error, with its innermost line that is neither the import machinery's nor ours."""
     frames = [
         f
         for f in traceback.extract_tb(error.__traceback__)
         if f.filename != __file__ and f.filename[0] != "<"
     ]
-    return f"{type(error).__name__}: {error}" + (
-        f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else ""
-    )
+    place = f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{place}"
 
 
 def _answer(function: Callable[..., Any], arguments: tuple[Any, ...]) -> float | str:
     try:
         value = function(*arguments)
-        return (
-            float(value)
-            if hasattr(value, "__float__")
-            else f"it returned {value!r:.80}, which is not a number"
-        )
+        if not hasattr(value, "__float__"):
+            return f"it returned {value!r:.80}, which is not a number"
+        return float(value)
     except Exception as error:
-        return _account(error)
+        return _describe(error)
 
 
 def serve(connection: Connection, target: str, source: int) -> None:
@@ -76,7 +73,7 @@ def serve(connection: Connection, target: str, source: int) -> None:
     try:
         function = _load(target, source)
     except Exception as error:
-        connection.send(_account(error))
+        connection.send(_describe(error))
         return
     connection.send(None)
     with contextlib.suppress(EOFError):

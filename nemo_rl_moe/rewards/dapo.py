@@ -1,7 +1,8 @@
-"""DAPO's maths reward, as NeMo RL scores it: the last `Answer:` line, compared as text once both are normalised.
+"""DAPO's maths reward, as NeMo RL scores it.
 
-The normal form is Minerva's (Lewkowycz et al., 2022). Its steps depend on their order, and keep their quirks: a recipe
-must score here what it scores there.
+The last `Answer:` line is compared with the answer as text, once both are normalised. The normal
+form is Minerva's (Lewkowycz et al., 2022). Its steps depend on their order, and keep their quirks:
+a recipe must score here what it scores there.
 """
 
 import re
@@ -9,8 +10,8 @@ import re
 _JUDGED_CHARACTERS = 300
 _ARTICLES = ("an ", "a ")
 _UNITS = (
-    "square ways integers dollars mph inches hours km units \\ldots sue points feet minutes digits cents degrees cm gm "
-    "pounds meters meals edges students childrentickets multiples"
+    "square ways integers dollars mph inches hours km units \\ldots sue points feet minutes digits "
+    "cents degrees cm gm pounds meters meals edges students childrentickets multiples"
 )
 _EMPTY_TEXTS = tuple(f"\\text{{{rest}" for rest in ("s}", ".}", "\ns}", "}^2", "}^3", "\n}", "}"))
 _MARKS = (r"\mathrm{th}", r"^\circ", r"^{\circ}", r"\;", r",\!", "{,}", '"', r"\dots")

@@ -1,12 +1,13 @@
 """Score in processes that can be killed, since a reward may hang on what a model writes."""
 
+import math
 import os
 import subprocess
 import sys
 import tempfile
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Pipe, wait
 from pathlib import Path
@@ -17,7 +18,7 @@ from nemo_rl_moe.errors import InputError, RunError
 _START_SECONDS, _END_SECONDS = 120, 10
 _LONGEST_WAIT = 3600.0  # the system takes no arbitrarily long one
 _MESSAGE_SECONDS = 0.01  # quick calls travel together, in about this much work
-# A function that fails so often in a row is broken, and waiting for the rest would only waste the cluster.
+# A function that fails this often in a row is broken, and waiting would only waste the cluster.
 _FAILURES_IN_A_ROW, _FAILURES_FROM_THE_START = 64, 8
 
 
@@ -28,7 +29,9 @@ class Verdict:
     detail: str = ""
 
 
-class _Scorer:
+class _ScoringProcess:
+    """One process that runs `child`, and the tasks that it has been sent."""
+
     def __init__(self, target: str, source: int) -> None:
         self.connection, theirs = Pipe()
         arguments = [str(theirs.fileno()), str(os.getpid()), str(source), target]
@@ -38,7 +41,8 @@ class _Scorer:
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
             stdin=subprocess.DEVNULL,
             stdout=2,  # what a reward prints must not mix with a command's JSON
-            start_new_session=True,  # a signal to the driver's group must leave the supervisor time to clean up
+            # A signal to the driver's group must leave the supervisor time to clean up.
+            start_new_session=True,
         )
         theirs.close()
         self.ready = False
@@ -46,7 +50,7 @@ class _Scorer:
         self.since = time.monotonic()
 
     def end(self) -> None:
-        """With every process that the reward has started."""
+        """End the process, and every process that the reward has started."""
         self.process.terminate()
         try:
             self.process.wait(_END_SECONDS)
@@ -57,11 +61,14 @@ class _Scorer:
 
 
 class ScoringPool:
-    """Runs `target`, as `child` takes it. A process that passes the deadline or dies is replaced."""
+    """Runs `target`, a function named as `child` takes it, in `size` processes.
+
+    A process that passes the deadline or dies is replaced.
+    """
 
     def __init__(self, target: str, size: int, timeout: float) -> None:
         self.target, self.timeout = target, timeout
-        # A replacement must run the code that the run began with, whatever has become of the file.
+        # A replacement must run the code that the run began with, even if the file has changed.
         self.source = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the pool does)
         if (file := target.rpartition(":")[0]).endswith(".py"):
             try:
@@ -71,81 +78,107 @@ class ScoringPool:
                 raise InputError(
                     f"The reward's file {file} cannot be read: {error.strerror}."
                 ) from None
-        self.scorers = [_Scorer(target, self.source.fileno()) for _ in range(size)]
-        self.together, self.in_a_row, self.has_worked, self.aborted = 1, 0, False, False
+        self.scorers = [_ScoringProcess(target, self.source.fileno()) for _ in range(size)]
+        self.together = 1  # how many calls go in one message
+        self.failures_in_a_row = 0
+        self.has_worked = False
+        self.aborted = False
 
     def await_start(self) -> None:
-        """Raises RunError where the function cannot be loaded."""
+        """Wait until every process has loaded the function. Raises RunError if one cannot."""
         while starting := [scorer for scorer in self.scorers if not scorer.ready]:
-            self._hear(starting[0], starting[0].connection.poll(_START_SECONDS))
+            self._receive(starting[0], starting[0].connection.poll(_START_SECONDS))
 
     def map(self, tasks: Sequence[tuple[Any, ...]]) -> list[Verdict]:
-        waiting, suspects, verdicts = deque(range(len(tasks))), deque[int](), dict[int, Verdict]()
+        """Call the function on each tuple of arguments."""
+        waiting = deque(range(len(tasks)))
+        suspects: deque[int] = deque()  # tasks of a message whose process hung or died
+        verdicts: dict[int, Verdict] = {}
         while len(verdicts) < len(tasks):
-            size = min(self.together, -(-len(waiting) // len(self.scorers)))
+            size = min(self.together, math.ceil(len(waiting) / len(self.scorers)))
             for scorer in self.scorers:
-                queue, count = (suspects, 1) if suspects else (waiting, min(size, len(waiting)))
-                if scorer.ready and not scorer.tasks and count:
-                    self._assign(scorer, [queue.popleft() for _ in range(count)], tasks)
-            busy = [scorer for scorer in self.scorers if scorer.tasks or not scorer.ready]
-            patience = max(min(map(self._deadline, busy)) - time.monotonic(), 0)
-            answered = wait([scorer.connection for scorer in busy], min(patience, _LONGEST_WAIT))
-            for scorer in busy:
-                if scorer.connection in answered or time.monotonic() >= self._deadline(scorer):
-                    held, heard = scorer.tasks, self._hear(scorer, scorer.connection in answered)
-                    if len(heard) == len(held):
-                        verdicts |= zip(held, map(self._counted, heard), strict=True)
-                    else:
-                        suspects += held  # one of them stopped the process; alone, each gets its own verdict
+                if not scorer.ready or scorer.tasks:
+                    continue
+                if suspects:  # sent alone, each gets its own verdict
+                    self._assign(scorer, [suspects.popleft()], tasks)
+                elif waiting:
+                    chosen = [waiting.popleft() for _ in range(min(size, len(waiting)))]
+                    self._assign(scorer, chosen, tasks)
+            for sent, received in self._collect():
+                if len(received) == len(sent):
+                    verdicts |= zip(sent, map(self._counted, received), strict=True)
+                else:
+                    suspects += sent
         return [verdicts[task] for task in range(len(tasks))]
 
-    def _deadline(self, scorer: _Scorer) -> float:
-        return scorer.since + (self.timeout if scorer.ready else _START_SECONDS)
+    def _collect(self) -> Iterator[tuple[list[int], list[Verdict]]]:
+        """Wait for an answer or a deadline. Yield the tasks and verdicts of each that came."""
+        busy = [scorer for scorer in self.scorers if scorer.tasks or not scorer.ready]
+        seconds = max(min(map(self._deadline, busy)) - time.monotonic(), 0)
+        answered = wait([scorer.connection for scorer in busy], min(seconds, _LONGEST_WAIT))
+        for scorer in busy:
+            if scorer.connection in answered or time.monotonic() >= self._deadline(scorer):
+                sent = scorer.tasks
+                yield sent, self._receive(scorer, scorer.connection in answered)
 
-    def _assign(self, scorer: _Scorer, chosen: list[int], tasks: Sequence[tuple[Any, ...]]) -> None:
+    def _allowed_seconds(self, scorer: _ScoringProcess) -> float:
+        return self.timeout if scorer.ready else _START_SECONDS
+
+    def _deadline(self, scorer: _ScoringProcess) -> float:
+        return scorer.since + self._allowed_seconds(scorer)
+
+    def _assign(
+        self, scorer: _ScoringProcess, chosen: list[int], tasks: Sequence[tuple[Any, ...]]
+    ) -> None:
         scorer.tasks, scorer.since = chosen, time.monotonic()
         try:
             scorer.connection.send([tasks[task] for task in chosen])
         except OSError:
-            scorer.process.terminate()  # it died while idle, which `_hear` will find
+            scorer.process.terminate()  # it died while idle, which `_receive` will find
 
-    def _hear(self, scorer: _Scorer, answered: bool) -> list[Verdict]:
-        """A verdict for each of its tasks, or a single one on the process."""
-        verdict = Verdict(
-            0.0, "timeout", f"no answer in {self.timeout if scorer.ready else _START_SECONDS:g} s"
-        )
+    def _receive(self, scorer: _ScoringProcess, answered: bool) -> list[Verdict]:
+        """Return a verdict for each task of `scorer`, or a single one if it had to be replaced."""
+        if not answered:
+            detail = f"no answer in {self._allowed_seconds(scorer):g} s"
+            return self._replace(scorer, Verdict(0.0, "timeout", detail))
         try:
-            answers = scorer.connection.recv() if answered else verdict.detail
-            if not isinstance(answers, str):
-                if answers:
-                    self.together = max(
-                        int(_MESSAGE_SECONDS * len(answers) / (time.monotonic() - scorer.since)), 1
-                    )
-                scorer.ready, scorer.tasks = True, []
-                return [
-                    Verdict(0.0, "error", a) if isinstance(a, str) else Verdict(a)
-                    for a in answers or []
-                ]
-            verdict = Verdict(0.0, "timeout", answers)
+            answers = scorer.connection.recv()
         except (EOFError, OSError):
-            verdict = Verdict(0.0, "error", "the scoring process died")
+            return self._replace(scorer, Verdict(0.0, "error", "the scoring process died"))
+        if isinstance(answers, str):  # why it cannot start
+            return self._replace(scorer, Verdict(0.0, "error", answers))
+        scorer.ready, scorer.tasks = True, []
+        if answers is None:  # it has started
+            return []
+        calls_a_second = len(answers) / (time.monotonic() - scorer.since)
+        self.together = max(int(_MESSAGE_SECONDS * calls_a_second), 1)
+        return [Verdict(0.0, "error", a) if isinstance(a, str) else Verdict(a) for a in answers]
+
+    def _replace(self, scorer: _ScoringProcess, verdict: Verdict) -> list[Verdict]:
+        """End a process that failed with `verdict`, and start another unless it never loaded."""
         scorer.end()
         if self.aborted or not scorer.ready:
             raise RunError(f"The reward {self.target} could not be started: {verdict.detail}")
-        self.scorers[self.scorers.index(scorer)] = _Scorer(self.target, self.source.fileno())
+        replacement = _ScoringProcess(self.target, self.source.fileno())
+        self.scorers[self.scorers.index(scorer)] = replacement
         return [verdict]
 
     def _counted(self, verdict: Verdict) -> Verdict:
-        self.in_a_row = self.in_a_row + 1 if verdict.failure else 0
-        self.has_worked |= not verdict.failure
-        if self.in_a_row >= (_FAILURES_IN_A_ROW if self.has_worked else _FAILURES_FROM_THE_START):
+        """Pass a verdict on. Raises RunError after too many failures in a row."""
+        if verdict.failure:
+            self.failures_in_a_row += 1
+        else:
+            self.failures_in_a_row, self.has_worked = 0, True
+        limit = _FAILURES_IN_A_ROW if self.has_worked else _FAILURES_FROM_THE_START
+        if self.failures_in_a_row >= limit:
             raise RunError(
-                f"The reward {self.target} failed {self.in_a_row} times in a row, last with: {verdict.detail}"
+                f"The reward {self.target} failed {self.failures_in_a_row} times in a row, "
+                f"last with: {verdict.detail}"
             )
         return verdict
 
     def abort(self) -> None:
-        """Makes a `map` on another thread raise."""
+        """Make a `map` on another thread raise."""
         self.aborted = True
         for scorer in self.scorers:
             scorer.process.terminate()

@@ -25,7 +25,7 @@ _VERIFIERS = {
     "hf_math_verify": "nemo_rl_moe.rewards.verifiers:hf_math_verify",
     "dapo_math_verify": "nemo_rl_moe.rewards.dapo:dapo_math_verify",
 }
-_FEWEST_TO_CONDEMN = 4  # a smaller batch may fail whole by chance
+_MIN_FAILED_BATCH = 4  # a smaller batch may fail whole by chance
 
 
 class Scorer:
@@ -54,7 +54,7 @@ class Scorer:
                 raise RecipeError([recipe.finding("error", reward.key, str(error))]) from None
 
     def begin(self, samples: Sequence[Sample]) -> Future[list[Verdicts]]:
-        """Returns at once, so that generation can go on."""
+        """Start scoring and return at once, so that generation can go on."""
         return self.thread.submit(self._judge, samples)
 
     def _judge(self, samples: Sequence[Sample]) -> list[Verdicts]:
@@ -80,21 +80,24 @@ class Scorer:
             return prompt.question, text, prompt.row
         if not self.delimiter:
             return text, prompt.answer
-        return (
-            (text.rpartition(self.delimiter)[2], prompt.answer) if self.delimiter in text else None
-        )
+        if self.delimiter not in text:
+            return None
+        return text.rpartition(self.delimiter)[2], prompt.answer
 
     def accept(self, samples: Sequence[Sample], verdicts: Sequence[Verdicts]) -> list[float]:
-        """A whole batch's weighted sums. Raises RunError rather than let a broken reward's zeros be trained on."""
+        """Sum each completion's weighted rewards, for a whole batch.
+
+        Raises RunError rather than let a broken reward's zeros be trained on.
+        """
         for reward, indices in _by_reward(verdicts).items():
             for index in indices:
                 self._check(reward, verdicts[index][reward], *samples[index])
-            if len(indices) >= _FEWEST_TO_CONDEMN and all(
-                verdicts[index][reward].failure for index in indices
-            ):
+            all_failed = all(verdicts[index][reward].failure for index in indices)
+            if all_failed and len(indices) >= _MIN_FAILED_BATCH:
+                last = indices[-1]
                 raise RunError(
-                    f"The reward {reward.function} failed on all {len(indices)} completions of a batch, last for "
-                    f"{samples[indices[-1]][0].place}: {verdicts[indices[-1]][reward].detail}"
+                    f"The reward {reward.function} failed on all {len(indices)} completions of a "
+                    f"batch, last for {samples[last][0].place}: {verdicts[last][reward].detail}"
                 )
         return [
             sum(reward.weight * verdict.reward for reward, verdict in each.items())
@@ -104,7 +107,8 @@ class Scorer:
     def _check(self, reward: Reward, verdict: Verdict, prompt: Prompt, text: str) -> None:
         if not math.isfinite(verdict.reward):
             raise RunError(
-                f"The reward {reward.function} is {verdict.reward} for {prompt.place}, on {text[:200]!r}."
+                f"The reward {reward.function} is {verdict.reward} for {prompt.place}, "
+                f"on {text[:200]!r}."
             )
         if verdict.failure:
             self.failures[verdict.failure] += 1

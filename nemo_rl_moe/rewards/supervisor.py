@@ -12,14 +12,13 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def fork_under_supervision(parent: int, *theirs: int) -> None:
-    """Returns in a new process, which alone keeps the descriptors `theirs`.
+    """Fork, and return only in the new process, which alone keeps the descriptors `theirs`.
 
-    This one stays behind and runs none of the user's code, so it can always act. When the new process ends, or `parent`
-    does, or SIGTERM comes, it kills every descendant and exits.
+    This process stays behind and runs none of the user's code, so it can always act. When the new
+    process ends, or `parent` does, or SIGTERM comes, it kills every descendant and exits.
     """
-    _prctl(
-        _PR_SET_CHILD_SUBREAPER, 1
-    )  # orphans become its children, even those in a session of their own
+    # Orphans become our children, even those in a session of their own.
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
     awaited = {signal.SIGTERM, signal.SIGCHLD}
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
@@ -43,7 +42,7 @@ def fork_under_supervision(parent: int, *theirs: int) -> None:
 
 
 def _reap() -> list[int]:
-    """The children that have ended."""
+    """Collect the children that have ended, and return their ids."""
     ended = []
     with contextlib.suppress(ChildProcessError):
         while child := os.waitpid(-1, os.WNOHANG)[0]:

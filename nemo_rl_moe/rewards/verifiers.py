@@ -1,4 +1,7 @@
-"""The math-verify reward. It can hang on what a model writes, so only scoring processes import this."""
+"""The math-verify reward.
+
+It can hang on what a model writes, so only scoring processes import this module.
+"""
 
 import logging
 import re
@@ -14,7 +17,10 @@ _within_absolute_rounding = grader.sympy_numeric_eq
 
 
 def hf_math_verify(completion: str, answer: str) -> float:
-    """Whether the completion's final answer, boxed or else its last expression, equals `answer` mathematically."""
+    """Whether the completion's final answer equals `answer` mathematically.
+
+    The final answer is the boxed one, or else the last expression.
+    """
     answer = answer.rpartition("####")[2].strip()  # GSM8K's worked solutions end so
     # Its own timeouts look like wrong answers, so the pool's deadline takes their place.
     gold = parse(
@@ -25,21 +31,19 @@ def hf_math_verify(completion: str, answer: str) -> float:
 
 
 def _numerically_equal(a: Any, b: Any, *options: Any, **more: Any) -> bool:
-    """math-verify's verdict, less the pairs that it takes for equal only because their difference is small."""
+    """math-verify's verdict, less the pairs that it accepts only because their gap is small."""
     if not _within_absolute_rounding(a, b, *options, **more):
         return False
     if not (isinstance(a, sympy.Expr) and isinstance(b, sympy.Expr)) or a.is_Matrix or a == b:
         return True
-    if a.has(sympy.UnevaluatedExpr) != b.has(sympy.UnevaluatedExpr) and not (
-        a.has(sympy.Float) or b.has(sympy.Float)
-    ):
+    exact = not (a.has(sympy.Float) or b.has(sympy.Float))
+    if exact and a.has(sympy.UnevaluatedExpr) != b.has(sympy.UnevaluatedExpr):
         return True  # its rule that 10% is 10, which compares whole numbers exactly
     # Any point will do for the variables: the library has found the two close everywhere.
     point = {
         name: sympy.Rational(at + 10, 7)
         for at, name in enumerate(sorted(a.free_symbols | b.free_symbols, key=str))
     }
-    exact = not (a.has(sympy.Float) or b.has(sympy.Float))
     a, b = (each.doit().subs(point) for each in (a, b))
     if exact:
         return (a - b).is_zero is not False
@@ -47,5 +51,6 @@ def _numerically_equal(a: Any, b: Any, *options: Any, **more: Any) -> bool:
     return not (gap.is_Number and size.is_Number) or bool(gap <= _DECIMALS_AGREE * size)
 
 
-# Every comparison of numbers goes through this name, also inside tuples, sets, intervals, matrices and equations.
+# Every comparison of numbers goes through this name, also inside tuples, sets, intervals, matrices
+# and equations.
 grader.sympy_numeric_eq = _numerically_equal
