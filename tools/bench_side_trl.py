@@ -30,7 +30,8 @@ class Clock(TrainerCallback):
             layer.register_forward_pre_hook(self._count_experts)
 
     def _before_pass(self, _model: Any, _args: Any, inputs: dict[str, Any]) -> None:
-        self.decoding, self.pass_started = inputs["input_ids"].shape[1] == 1, time.perf_counter()
+        self.decoding = inputs["input_ids"].shape[1] == 1
+        self.pass_started = time.perf_counter()
 
     def _count_experts(self, _layer: Any, inputs: Any) -> None:
         if self.decoding:
@@ -46,7 +47,8 @@ class Clock(TrainerCallback):
         run = getattr(trainer, method)
 
         def timed(*arguments: Any) -> Any:
-            started, result = time.perf_counter(), run(*arguments)
+            started = time.perf_counter()
+            result = run(*arguments)
             self.steps[-1][name] += time.perf_counter() - started
             return result
 

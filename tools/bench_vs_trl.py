@@ -1,6 +1,7 @@
-"""Time whole GRPO steps here and in TRL, in turn, on the same model, prompts, sampling, LoRA, precision and cores.
+"""Time whole GRPO steps here and in TRL, in turn.
 
-Each side runs in a process of its own. Needs the [trl] extra; docs/performance.md has the method and the results.
+Both use the same model, prompts, sampling, LoRA, precision and cores. Each side runs in a process
+of its own. Needs the [trl] extra; docs/performance.md has the method and the results.
 """
 
 import argparse
@@ -57,18 +58,17 @@ def noise(*_: Any) -> float:
 
 def gsm8k_questions(file: Path | None, count: int) -> list[str]:
     folder = os.environ.get("NEMO_RL_MOE_TEST_DATA") or TOOLS.parents[1] / "shared" / "data"
-    if file or (file := Path(folder, "gsm8k", "train.jsonl")).is_file():
-        return [
-            json.loads(line)["question"]
-            for line in file.read_text(encoding="utf-8").splitlines()[:count]
-        ]
+    default = Path(folder, "gsm8k", "train.jsonl")
+    if file or default.is_file():
+        lines = (file or default).read_text(encoding="utf-8").splitlines()
+        return [json.loads(line)["question"] for line in lines[:count]]
     import datasets
 
     return list(datasets.load_dataset("openai/gsm8k", "main", split=f"train[:{count}]")["question"])
 
 
 def model_and_prompts(args: argparse.Namespace, count: int, folder: Path) -> tuple[Path, list[str]]:
-    """The prompts are whole texts, so that neither side applies a template."""
+    """The model's folder, and the prompts as whole texts, so that no side applies a template."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -88,7 +88,8 @@ def model_and_prompts(args: argparse.Namespace, count: int, folder: Path) -> tup
         questions = [f"What is {draw(10, 100)} + {draw(10, 100)}?" for _ in range(count)]
     else:
         questions = gsm8k_questions(args.gsm8k, count)
-    tokenizer = AutoTokenizer.from_pretrained(model := fetch_folder(GRANITE, weights=True))
+    model = fetch_folder(GRANITE, weights=True)
+    tokenizer = AutoTokenizer.from_pretrained(model)
     chats = [[{"role": "user", "content": question}] for question in questions]
     return model, tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
 
@@ -106,7 +107,10 @@ def read_bandwidth() -> float:
 
 
 def run_side(side: str, folder: Path) -> tuple[list[dict[str, float]], int]:
-    """Its steps, and the most resident memory of all its processes together, which counts shared pages in each."""
+    """Run one side, and return its steps and its peak memory.
+
+    That is the resident memory of all its processes together, which counts shared pages in each.
+    """
     command = [sys.executable, str(TOOLS / f"bench_side_{side}.py"), str(folder)]
     with (folder / f"{side}.log").open("w+") as log:
         process, peak = psutil.Popen(command, stdout=log, stderr=log), 0
@@ -133,7 +137,8 @@ def summary(steps: list[dict[str, float]], peak: int, bandwidth: float) -> dict[
 
 def show(result: dict[str, Any]) -> None:
     print(
-        f"{result['workload']}: means of {result['settings']['steps']} steps on {result['cores']} cores, in float32"
+        f"{result['workload']}: means of {result['settings']['steps']} steps "
+        f"on {result['cores']} cores, in float32"
     )
     print(f"{'':28}{'ours':>10}{'TRL':>10}")
     for name in result["ours"]:
@@ -143,7 +148,8 @@ def show(result: dict[str, Any]) -> None:
             + "".join(f"{result[side][name] / unit:10.4g}" for side in ("ours", "trl"))
         )
     print(
-        f"Memory reads at {result['bandwidth'] / 1e9:.1f} GB/s. Tokens a second: {result['speed_up']:.2f}x TRL's."
+        f"Memory reads at {result['bandwidth'] / 1e9:.1f} GB/s. "
+        f"Tokens a second: {result['speed_up']:.2f}x TRL's."
     )
 
 
@@ -178,9 +184,8 @@ def main() -> None:
             "the counts must be positive, and --trl-microbatch must divide a step's sequences"
         )
     with tempfile.TemporaryDirectory() as scratch:
-        model, prompts = model_and_prompts(
-            args, load.prompts * (load.warm_up + load.steps), folder := Path(scratch)
-        )
+        folder = Path(scratch)
+        model, prompts = model_and_prompts(args, load.prompts * (load.warm_up + load.steps), folder)
         (folder / "job.json").write_text(
             json.dumps(asdict(load) | {"model": str(model), "texts": prompts})
         )

@@ -1,4 +1,7 @@
-"""Write the files that are derived from the schema and the shipped recipes. A test fails where they are stale."""
+"""Write the files that are derived from the schema and the shipped recipes.
+
+A test fails where they are stale.
+"""
 
 import json
 import re
@@ -15,18 +18,20 @@ from nemo_rl_moe.spec.plan import Plan
 
 ROOT = Path(__file__).resolve().parent.parent
 
-_KEYS_HEADER = """# Recipe keys
-
-Generated from `nemo_rl_moe/config/schema/` by `make generated`. Any other key is refused.
-A default of *backend* means that an absent key keeps the model family's value, or else Megatron-Core's;
-`explain` shows which. `data.validation` and `data.default` take the keys of `data.train`.
-`policy.generation.mcore_generation_config` may [restate](nemo-rl.md#the-generation-engine) any key of
-`policy.megatron_cfg`.
-"""
+_KEYS_HEADER = (
+    "# Recipe keys\n\n"
+    "Generated from `nemo_rl_moe/config/schema/` by `make generated`. Any other key is refused.\n"
+    "A default of *backend* means that an absent key keeps the model family's value, "
+    "or else Megatron-Core's;\n"
+    "`explain` shows which. `data.validation` and `data.default` take the keys of `data.train`.\n"
+    "`policy.generation.mcore_generation_config` may "
+    "[restate](nemo-rl.md#the-generation-engine) any key of\n"
+    "`policy.megatron_cfg`.\n"
+)
 
 
 def backend_snapshot() -> str:
-    """One line for each recipe and field, so that a diff names every recipe that a change reaches."""
+    """One line for each recipe and field, so that a diff names every recipe a change reaches."""
     plans = {name: Plan.of(read_recipe(name)) for name in shipped_recipes()}
     return "".join(
         f"{name} {field} {show(value)}\n"
@@ -45,6 +50,12 @@ def _meaning(key: Key, mark: Honoured) -> str:
     return mark.doc + listed("Values", key.choices) + replaced + listed("Refused", mark.refuses)
 
 
+def _default(mark: Honoured) -> str:
+    if isinstance(mark, Backend):
+        return "*backend*"
+    return "" if mark.default is UNSET else f"`{show(mark.default)}`"
+
+
 def key_reference() -> str:
     keys = {
         path: key for path, key in all_keys() if not re.match(r"data\.(validation|default)\.", path)
@@ -56,19 +67,9 @@ def key_reference() -> str:
     for path, key, mark in sorted(honoured, key=lambda item: item[0].split(".")[:-1]):
         parent, _, name = path.rpartition(".")
         if parent != section:
-            lines += [
-                f"\n### `{(section := parent)}`\n",
-                "| Key | Default | Meaning |",
-                "|---|---|---|",
-            ]
-        default = (
-            "*backend*"
-            if isinstance(mark, Backend)
-            else ""
-            if mark.default is UNSET
-            else f"`{show(mark.default)}`"
-        )
-        lines.append(f"| `{name}` | {default} | {_meaning(key, mark)} |")
+            section = parent
+            lines += [f"\n### `{section}`\n", "| Key | Default | Meaning |", "|---|---|---|"]
+        lines.append(f"| `{name}` | {_default(mark)} | {_meaning(key, mark)} |")
     for kind, title, column in (
         (NoEffect, "No effect here", "Why"),
         (Unsupported, "Refused when switched on", "What to do"),
@@ -89,7 +90,7 @@ def _summary(mark: Mark) -> str:
 
 
 def json_schema() -> str:
-    """Pydantic's schema, widened to what a file may hold before it is resolved: null, `???` and `${...}`."""
+    """Pydantic's schema, widened to what an unresolved file may hold: null, `???` and `${...}`."""
     schema = recipe_adapter().json_schema()
     definitions = schema["$defs"]
 

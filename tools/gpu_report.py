@@ -1,6 +1,7 @@
-"""Try the CUDA path on this machine's GPU, without Ray or a download, and write what happened to one Markdown file.
+"""Try the CUDA path on this machine's GPU, and write what happened to one Markdown file.
 
-Exit status 1 means that a part failed, and 2 that there is no GPU. This file needs the standard library alone.
+It uses neither Ray nor a download. Exit status 1 means that a part failed, and 2 that there is no
+GPU. This file needs the standard library alone.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-# Each part's title, and the most of the whole time that it may take. The last gets whatever is left.
+# Each part's title, and the largest share of the time that it may take. The last gets what is left.
 PARTS = {
     "machine": ("The machine", 0.15),
     "quickstart": ("The quickstart, in process, in bfloat16", 0.2),
@@ -40,9 +41,9 @@ class Outcome:
 
     @property
     def verdict(self) -> str:
-        return {0: "passed", None: "OUT OF TIME"}.get(
-            self.status, f"FAILED with exit status {self.status}"
-        )
+        if self.status is None:
+            return "OUT OF TIME"
+        return f"FAILED with exit status {self.status}" if self.status else "passed"
 
     def section(self) -> str:
         tail = textwrap.indent("\n".join(self.log.splitlines()[-_LOG_LINES:]), "    ")
@@ -51,7 +52,10 @@ class Outcome:
 
 
 def unpack_wheels(wheels: Path, into: Path) -> None:
-    """All or none, as their versions go together: none where this Python has every one of those packages."""
+    """Unpack all the wheels, or none where this Python has every one of those packages.
+
+    They are never taken in part, as their versions go together.
+    """
     files = sorted(wheels.glob("*.whl"))
     if not all(any(metadata.distributions(name=file.name.partition("-")[0])) for file in files):
         for file in files:
@@ -60,7 +64,7 @@ def unpack_wheels(wheels: Path, into: Path) -> None:
 
 
 def run_part(name: str, seconds: float, shrunk: bool, scratch: Path) -> Outcome:
-    """In a process of its own, so that a crash or a hang costs the other parts nothing."""
+    """Run a part in its own process, so that a crash or a hang costs the other parts nothing."""
     folder, started = scratch / name, time.monotonic()
     folder.mkdir()
     markdown, log = folder / "part.md", folder / "log"
@@ -68,14 +72,9 @@ def run_part(name: str, seconds: float, shrunk: bool, scratch: Path) -> Outcome:
     path = os.pathsep.join(
         filter(None, [str(ROOT), str(scratch / "packages"), os.environ.get("PYTHONPATH")])
     )
-    command = [
-        sys.executable,
-        "-u",
-        ROOT / "tools" / "gpu_report_parts.py",
-        name,
-        markdown,
-        *["--shrunk"] * shrunk,
-    ]
+    command = [sys.executable, "-u", ROOT / "tools" / "gpu_report_parts.py", name, markdown]
+    if shrunk:
+        command.append("--shrunk")
     with log.open("wb") as output:
         environment = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}
         process = subprocess.Popen(
@@ -90,7 +89,7 @@ def run_part(name: str, seconds: float, shrunk: bool, scratch: Path) -> Outcome:
     try:
         status = process.wait(max(seconds - _GRACE_SECONDS, 0))
     except subprocess.TimeoutExpired:
-        process.send_signal(signal.SIGINT)  # it then says how far it came
+        process.send_signal(signal.SIGINT)  # it then reports how far it came
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(min(_GRACE_SECONDS, seconds))
     finally:
@@ -131,11 +130,9 @@ def main() -> int:
         unpack_wheels(args.wheels, Path(scratch) / "packages")
         for name in (name for name in PARTS if name == "machine" or name in args.only):
             left = seconds - (time.monotonic() - started) - 2  # to write the file and clean up
-            outcomes.append(
-                last := run_part(
-                    name, min(PARTS[name][1] * seconds, left), args.shrunk, Path(scratch)
-                )
-            )
+            allowed = min(PARTS[name][1] * seconds, left)
+            last = run_part(name, allowed, args.shrunk, Path(scratch))
+            outcomes.append(last)
             args.out.write_text(report(outcomes, args.shrunk), encoding="utf-8")
             if name == "machine" and last.status == NO_GPU:
                 print(f"error: {last.log.splitlines()[-1]}", file=sys.stderr)

@@ -1,6 +1,7 @@
-"""The parts of `gpu_report.py`. Each yields lines of Markdown as it goes, and raises where it finds a fault.
+"""The parts of `gpu_report.py`.
 
-Each does its own imports, so that a missing package fails only the parts that need it.
+Each yields lines of Markdown as it goes, and raises where it finds a fault. Each does its own
+imports, so that a missing package fails only the parts that need it.
 """
 
 import argparse
@@ -27,8 +28,11 @@ IN_PROCESS = ["cluster.in_process=true", "cluster.device=cuda", "cluster.gpus_pe
 IN_PROCESS += ["policy.megatron_cfg.expert_model_parallel_size=1"]
 # Experts, top-k, an expert's width, and the share of tokens that choose one expert.
 LAYER_SHAPES = ((8, 2, 2048, 0.0), (8, 2, 2048, 0.6), (64, 8, 256, 0.0), (64, 8, 256, 0.6))
-LAYER_TARGET, PLAN_TOLERANCE, TIMING = 1.9, 0.15, "timing/train/"
-Lines, Metrics = Iterator[str], dict[str, Any]
+LAYER_TARGET = 1.9
+PLAN_TOLERANCE = 0.15
+TIMING = "timing/train/"
+Lines = Iterator[str]
+Metrics = dict[str, Any]
 
 
 def row(*cells: object) -> str:
@@ -45,10 +49,10 @@ def require(holds: bool, otherwise: str) -> None:
 
 
 def output_of(*command: str) -> str:
-    done = shutil.which(command[0]) and subprocess.run(
-        command, capture_output=True, text=True, cwd=ROOT
-    )
-    return " ".join(done.stdout.split()) if done and done.returncode == 0 else "unknown"
+    if not shutil.which(command[0]):
+        return "unknown"
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    return " ".join(done.stdout.split()) if done.returncode == 0 else "unknown"
 
 
 def machine(_folder: Path, _shrunk: bool) -> Lines:
@@ -89,9 +93,8 @@ def train(overrides: list[str]) -> tuple[Any, list[Metrics]]:
 
 def speed(steps: list[Metrics]) -> Lines:
     yield header("Median after the first step", "Value")
-    for name in (
-        name for name in steps[-1] if name.startswith(TIMING) and "peak_memory" not in name
-    ):
+    timings = [name for name in steps[-1] if name.startswith(TIMING) and "peak_memory" not in name]
+    for name in timings:
         yield row(f"`{name}`", f"{statistics.median(each[name] for each in steps[1:]):,.4g}")
     error = statistics.median(each["train/token_mult_prob_error"] for each in steps)
     yield row("`train/token_mult_prob_error`", f"{error:.4f}")
@@ -102,24 +105,19 @@ def speed(steps: list[Metrics]) -> Lines:
 
 
 def quickstart(folder: Path, shrunk: bool) -> Lines:
-    _, steps = train(
-        [
-            "policy.precision=bfloat16",
-            f"logger.log_dir={folder}",
-            *["grpo.max_num_steps=3"] * shrunk,
-        ]
-    )
-    first, last = (
-        steps[0]["train/reward"],
-        statistics.mean(each["train/reward"] for each in steps[-10:]),
-    )
+    overrides = ["policy.precision=bfloat16", f"logger.log_dir={folder}"]
+    if shrunk:
+        overrides.append("grpo.max_num_steps=3")
+    _, steps = train(overrides)
+    first = steps[0]["train/reward"]
+    last = statistics.mean(each["train/reward"] for each in steps[-10:])
     yield f"In {len(steps)} steps the reward went from {first:.2f} to {last:.2f}.\n"
     yield from speed(steps)
     require(shrunk or last > 0.8, "It did not learn: the reward should end above 0.8.")
 
 
 def memory_rows(title: str, recipe: Any, metrics: Metrics, runtime: int) -> tuple[list[str], float]:
-    """And the largest error."""
+    """The table's rows of planned and measured memory, and the largest relative error."""
     from tests.support.shapes import planned_and_measured
 
     rows, errors = [], []
@@ -153,7 +151,10 @@ def wide(folder: Path, shrunk: bool) -> Lines:
         "grpo.max_num_steps=3",
         f"policy.megatron_cfg.peft.enabled={lora}",
     ]
-    yield f"{prompts} prompts of {prompt_tokens} tokens, 8 completions of {new_tokens}, bfloat16, a KL term.\n"
+    yield (
+        f"{prompts} prompts of {prompt_tokens} tokens, 8 completions of {new_tokens}, "
+        "bfloat16, a KL term.\n"
+    )
     recipe, steps = train(overrides)
     yield MEMORY_HEADER
     yield from memory_rows("LoRA" if lora else "Whole", recipe, steps[-1], runtime=0)[0]
@@ -190,7 +191,8 @@ def layer(_folder: Path, shrunk: bool) -> Lines:
         title, share = f"{experts}, {top_k}, {shape['hidden_dim']}", found["busiest_expert_share"]
         yield row(title, f"{share:.0%}", *cells, f"{ratio:.2f}x")
         results.append(found)
-        uneven += [ratio] * bool(skew)
+        if skew:
+            uneven.append(ratio)
     if not (shrunk or simulated_cuda.is_active()):
         verdict = "met" if all(ratio >= LAYER_TARGET for ratio in uneven) else "MISSED"
         yield f"\nThe target of {LAYER_TARGET}x under uneven routing is {verdict}."
@@ -221,20 +223,14 @@ def memory(folder: Path, shrunk: bool) -> Lines:
 
 
 def tests(folder: Path, shrunk: bool) -> Lines:
-    some = [
-        "-k",
-        "test_kernels or test_nothing_of_the_cpus_path or (three_steps_in_float32 and qwen3_moe)",
-    ] * shrunk
-    options = [
-        "-q",
-        "-rfE",
-        "--tb=short",
-        "--disable-warnings",
-        "-p",
-        "no:cacheprovider",
-        f"--basetemp={folder}/tmp",
-    ]
-    command = [sys.executable, "-m", "pytest", "tests/gpu", *options, *some]
+    command = [sys.executable, "-m", "pytest", "tests/gpu", "-q", "-rfE", "--tb=short"]
+    command += ["--disable-warnings", "-p", "no:cacheprovider", f"--basetemp={folder}/tmp"]
+    if shrunk:
+        few = (
+            "test_kernels or test_nothing_of_the_cpus_path "
+            "or (three_steps_in_float32 and qwen3_moe)"
+        )
+        command += ["-k", few]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
     ) as pytest:

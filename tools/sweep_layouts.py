@@ -54,10 +54,10 @@ def legal_layouts(most_ranks: int, overrides: Sequence[str]) -> Iterator[Layout]
         divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
         for tp, cp, pp, ep, etp in itertools.product(divisors, repeat=5):
             layout = Layout(ranks, tp, cp, pp, ep, etp)
-            on_the_grids = ranks % (tp * cp * pp) == 0 and ranks % (ep * etp * pp) == 0
-            if on_the_grids and not any(
-                f.blocks for f in check(Plan.of(recipe_for(layout, max(pp, 2), overrides)))
-            ):
+            if ranks % (tp * cp * pp) or ranks % (ep * etp * pp):
+                continue
+            findings = check(Plan.of(recipe_for(layout, max(pp, 2), overrides)))
+            if not any(finding.blocks for finding in findings):
                 yield layout
 
 
@@ -92,7 +92,8 @@ def main() -> int:
         for n in ("loss", "grad_norm", "gradient", "later_gradient")
     )
     print(
-        f"megatron-core {version('megatron-core')}: {agreeing} of {count} layouts agree with one rank; largest: {worst}"
+        f"megatron-core {version('megatron-core')}: {agreeing} of {count} layouts agree with "
+        f"one rank; largest: {worst}"
     )
     return 0 if agreeing == count > 0 else 1
 

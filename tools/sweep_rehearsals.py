@@ -1,4 +1,4 @@
-"""Rehearse every shipped recipe, and every MoE recipe under the given folders that can run, with three seeds.
+"""Rehearse, with three seeds, every shipped recipe and every runnable MoE recipe in the folders.
 
 python tools/sweep_rehearsals.py [FOLDER...]
 """
@@ -24,9 +24,8 @@ def runnable(folders: list[str]) -> Iterator[Plan]:
     yield from (Plan.of(read_recipe(name)) for name in shipped_recipes())
     for path in sorted(path for folder in folders for path in Path(folder).rglob("*.yaml")):
         overrides = ["policy.generation.backend=megatron"]
-        if (
-            "deepseek-v3" in path.name or "dsv3" in path.name
-        ):  # they name a converted copy, by a variable
+        # These name a converted copy, by a variable.
+        if "deepseek-v3" in path.name or "dsv3" in path.name:
             overrides.append("policy.model_name=deepseek-ai/DeepSeek-V3")
         recipe = read_recipe(path, overrides)
         if (
@@ -53,10 +52,9 @@ def main() -> None:
                     covering_layouts(seeded), verbose=False
                 )
                 sys.stdout.flush()
-    print(
-        f"{passed} of {len(plans) * len(SEEDS)} rehearsals passed: {len(plans)} recipes x {len(SEEDS)} seeds."
-    )
-    sys.exit(passed < len(plans) * len(SEEDS))
+    total = len(plans) * len(SEEDS)
+    print(f"{passed} of {total} rehearsals passed: {len(plans)} recipes x {len(SEEDS)} seeds.")
+    sys.exit(passed < total)
 
 
 if __name__ == "__main__":
