@@ -11,7 +11,7 @@ Level = Literal["error", "unsupported", "warning", "note"]
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing to say about a recipe. `source` is `file:line`, `command line`, or empty."""
+    """One message about a recipe. `source` is `file:line`, `command line`, or empty."""
 
     level: Level
     key: str
@@ -74,7 +74,7 @@ class OutOfMemory(RuntimeError):
 
 
 def inert(text: str) -> str:
-    """Model and user text must not steer a terminal, so control and direction characters are spelled out."""
+    """Spell out control and direction characters, so that a text cannot steer a terminal."""
     return re.sub(
         r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]",
         lambda m: ascii(m[0])[1:-1],
@@ -83,12 +83,12 @@ def inert(text: str) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """Of another library's error, whose further lines are seldom for users."""
+    """The first line of another library's error. Its further lines are seldom for users."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0]
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence, with a leading space, that names the nearest known word; empty where none is near."""
+    """A sentence, with a leading space, that names the nearest known word, or "" if none is."""
     by_lowercase = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word.lower(), by_lowercase, n=1, cutoff=0.7)
     return f" Did you mean {by_lowercase[close[0]]}?" if close else ""

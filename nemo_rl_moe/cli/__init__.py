@@ -1,4 +1,4 @@
-"""The command line. One module a command, each importing the heavy libraries only when it runs."""
+"""The command line. One module a command, which imports the heavy libraries only when it runs."""
 
 import io
 import sys
@@ -50,11 +50,14 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """GRPO and DAPO for Mixture-of-Experts models. Exit status: 0 done, 1 the run failed, 2 the input was refused."""
+    """GRPO and DAPO for Mixture-of-Experts models. Exit status: 0 done, 1 the run failed, 2 the
+    input was refused.
+    """
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # Line by line, for a log file; and a locale that cannot show a model's text must not end the run.
+        # Write line by line, for a log file. A locale that cannot show a model's text must not
+        # end the run.
         sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
     app(prog_name="nemo-rl-moe")

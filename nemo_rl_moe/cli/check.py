@@ -33,16 +33,14 @@ def check(
         listed = [finding for finding in findings if notes or finding.level != "note"]
         for finding in listed:
             print(inert(f"{finding.level}: {finding}"))
-        if folded := len(findings) - len(listed):
-            print(
-                f"note: {folded} stated key{'s have' if folded > 1 else ' has'} no effect here; --notes lists them."
-            )
+        if unlisted := len(findings) - len(listed):
+            keys_have = "keys have" if unlisted > 1 else "key has"
+            print(f"note: {unlisted} stated {keys_have} no effect here; --notes lists them.")
         if blocking:
             print(f"{recipe} cannot run: {blocking} to fix.")
         elif unchecked:
-            print(
-                f"{recipe} is only partly checked. These need the model's shape: {'; '.join(unchecked)}."
-            )
+            rules_left = "; ".join(unchecked)
+            print(f"{recipe} is only partly checked. These need the model's shape: {rules_left}.")
         else:
             print(f"{recipe} can run on {plan.layout}.")
     raise typer.Exit(2 if blocking else 0)

@@ -55,14 +55,15 @@ def reporting(as_json: bool = False) -> Iterator[None]:
 
 
 def readable_plan(name: str, overrides: Sequence[str] | None = None) -> Plan:
-    """The plan of a recipe whose keys are all valid, whether or not it could run or has every value yet."""
+    """The plan of a recipe whose keys are all valid, even if it cannot run or lacks a value."""
     recipe = read_recipe(name, overrides or ())
     if invalid := [f for f in recipe.findings if f.blocks and f.key not in recipe.unsupplied]:
         raise RecipeError(invalid)
     plan = Plan.of(recipe)
     if plan.source is None:
         print(
-            f"warning: {name}: the model is unknown, so its family's values are missing. See `check`.",
+            f"warning: {name}: the model is unknown, so its family's values are missing. "
+            "See `check`.",
             file=sys.stderr,
         )
     return plan

@@ -27,7 +27,7 @@ def data(
     count: Count = 5,
     every: EveryRow = False,
 ) -> None:
-    """Preview the prompts as the model will see them, their lengths, and the rows that would be dropped."""
+    """Preview the prompts as the model will see them, their lengths, and the rows to be dropped."""
     from nemo_rl_moe.data.preview import preview
     from nemo_rl_moe.data.tokenizer import ChatTokenizer
     from nemo_rl_moe.metrics.terminal import collected_warnings
@@ -51,25 +51,19 @@ def data(
         print_json(found | {"warnings": warnings})
         return
     for sample in found["samples"]:
-        print(
-            inert(
-                f"--- {sample['place']}, {sample['tokens']} tokens\n"
-                f"{sample['prompt']}\n--- answer: {sample['answer']}\n"
-            )
-        )
+        heading = f"--- {sample['place']}, {sample['tokens']} tokens"
+        print(inert(f"{heading}\n{sample['prompt']}\n--- answer: {sample['answer']}\n"))
     print(f"{found['rows']:,} rows read. A prompt may have {found['longest_allowed']:,} tokens.")
     for split in ("train", "validation"):
-        print(inert(f"{split}: {_account(found[split])}"))
+        print(inert(f"{split}: {_summary(found[split])}"))
 
 
-def _account(survey: dict[str, Any]) -> str:
+def _summary(survey: dict[str, Any]) -> str:
     if not survey["rows"]:
         return "no rows"
     lengths = ", ".join(f"{name} {count:,}" for name, count in survey["tokens"].items())
-    among = (
-        ""
-        if survey["measured"] == survey["rows"]
-        else f" among {survey['measured']:,} measured (--all for every row)"
-    )
+    among = ""
+    if survey["measured"] != survey["rows"]:
+        among = f" among {survey['measured']:,} measured (--all for every row)"
     drops = f"{survey['too_long']:,} too long and {survey['empty']:,} empty are dropped{among}"
     return "\n  ".join([f"{survey['rows']:,} rows; tokens: {lengths}; {drops}", *survey["dropped"]])

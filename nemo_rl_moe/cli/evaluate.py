@@ -31,10 +31,9 @@ def evaluate(
     from nemo_rl_moe.metrics.terminal import terminal
     from nemo_rl_moe.trainer.evaluation import evaluate as run
 
-    stated = [
-        *(overrides or ()),
-        *([f"grpo.val_num_generations_per_prompt={samples}"] if samples else ()),
-    ]
+    stated = list(overrides or ())
+    if samples:
+        stated.append(f"grpo.val_num_generations_per_prompt={samples}")
     with reporting(as_json), terminal(stderr=as_json):
         found = run(read_recipe(recipe, stated), checkpoint)
     if as_json:
@@ -42,19 +41,20 @@ def evaluate(
         return
     model = f"Step {found.step}" if checkpoint else "The base model"
     print(
-        f"{model} on {found.prompts} prompts x {found.samples_per_prompt} samples, with 95% intervals:"
+        f"{model} on {found.prompts} prompts x {found.samples_per_prompt} samples, "
+        "with 95% intervals:"
     )
-    for name, each in {
-        "accuracy": found.accuracy,
-        **{f"pass@{k}": each for k, each in found.pass_at.items()},
-    }.items():
+    estimates = {"accuracy": found.accuracy}
+    estimates |= {f"pass@{k}": each for k, each in found.pass_at.items()}
+    for name, each in estimates.items():
         print(f"  {name:10}{each.value:.3f}  [{each.low:.3f}, {each.high:.3f}]")
     for name, each in found.sources.items():
         print(inert(f"  accuracy on {name}: {each.value:.3f}  [{each.low:.3f}, {each.high:.3f}]"))
     for name, value in found.rewards.items():
         print(f"  reward {name}: {value:.3f}")
     print(
-        f"Completions have {found.mean_length:.1f} tokens on average, and {found.truncation_rate:.0%} were cut off."
+        f"Completions have {found.mean_length:.1f} tokens on average, "
+        f"and {found.truncation_rate:.0%} were cut off."
     )
     if found.reward_failures:
         print(f"warning: a reward failed {found.reward_failures} times, which scored 0.")

@@ -1,3 +1,5 @@
+from typing import Any
+
 import yaml
 
 from nemo_rl_moe.checks import explain as explanation
@@ -12,6 +14,10 @@ from nemo_rl_moe.cli.common import (
 from nemo_rl_moe.config.validation import show
 
 
+def _line(prefix: str, entry: dict[str, Any]) -> str:
+    return f"{prefix + show(entry['value']):58} {entry['origin']:9} {entry['source']}"
+
+
 def explain(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Show the resolved recipe, and each backend value with its origin and what it overrode."""
     with reporting(as_json):
@@ -23,8 +29,6 @@ def explain(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = F
     print(yaml.safe_dump(document["recipe"], sort_keys=False, allow_unicode=True))
     print("# Backend values")
     for name, entry in document["backend"].items():
-        print(f"{f'{name} = ' + show(entry['value']):58} {entry['origin']:9} {entry['source']}")
+        print(_line(f"{name} = ", entry))
         for earlier in entry["overrode"]:
-            print(
-                f"{'    overrode ' + show(earlier['value']):58} {earlier['origin']:9} {earlier['source']}"
-            )
+            print(_line("    overrode ", earlier))

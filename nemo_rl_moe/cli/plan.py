@@ -39,10 +39,12 @@ def plan(
 ) -> None:
     """Estimate a recipe's memory, and propose layouts that fit. Exits 0 whether it fits or not."""
     with reporting(as_json):
-        device, host = find_device(gpu), None if host_memory is None else size_in_bytes(host_memory)
+        device = find_device(gpu)
+        host = None if host_memory is None else size_in_bytes(host_memory)
         if host_memory is not None and host is None:
             raise InputError(
-                f"--host-memory {host_memory} is not a size. Give a node's RAM in GiB, such as 1024."
+                f"--host-memory {host_memory} is not a size. "
+                "Give a node's RAM in GiB, such as 1024."
             )
         loaded = read_recipe(recipe, overrides or ())
         if invalid := [finding for finding in loaded.findings if finding.blocks]:
@@ -52,13 +54,8 @@ def plan(
     if as_json:
         print_json(found)
     else:
-        print(
-            inert(
-                "\n".join(
-                    [*_opening(found), "", *_stages(found), "", *_terms(found), "", *_advice(found)]
-                )
-            )
-        )
+        sections = (_opening(found), _stages(found), _terms(found), _advice(found))
+        print(inert("\n\n".join("\n".join(lines) for lines in sections)))
 
 
 def _opening(found: dict[str, Any]) -> Iterator[str]:
@@ -69,10 +66,14 @@ def _opening(found: dict[str, Any]) -> Iterator[str]:
             *found["cannot_start"],
             "",
         )
-    yield f"{found['parameters']:,} parameters, {found['trained_parameters']:,} trained, on {found['layout']}."
     yield (
-        f"Each has {gpu['bytes'] / GIB:.1f} GiB ({gpu['name']}). Assumed: {assumed['prompt_tokens']} prompt and "
-        f"{assumed['completion_tokens']} completion tokens, and an imbalance of {assumed['imbalance']:g}."
+        f"{found['parameters']:,} parameters, {found['trained_parameters']:,} trained, "
+        f"on {found['layout']}."
+    )
+    yield (
+        f"Each has {gpu['bytes'] / GIB:.1f} GiB ({gpu['name']}). "
+        f"Assumed: {assumed['prompt_tokens']} prompt and {assumed['completion_tokens']} "
+        f"completion tokens, and an imbalance of {assumed['imbalance']:g}."
     )
     if not found["stages"][0]["host"]:
         yield "cluster.device is cpu, so a rank's figures are those of its whole process."
@@ -97,10 +98,8 @@ def _terms(found: dict[str, Any]) -> Iterator[str]:
     for place in ("device", "host") if stage["host"] else ("device",):
         yield f"{f'stage {index}, {place}':18}" + "".join(f"  {phase}" for phase in phases)
         for name in dict.fromkeys(name for terms in stage[place].values() for name in terms):
-            cells = (
-                f"{size / GIB:.1f}" if (size := stage[place][phase].get(name)) else "-"
-                for phase in phases
-            )
+            sizes = [stage[place][phase].get(name) for phase in phases]
+            cells = [f"{size / GIB:.1f}" if size else "-" for size in sizes]
             yield f"  {name:16}" + "".join(
                 cell.rjust(len(phase) + 2) for cell, phase in zip(cells, phases, strict=True)
             )
@@ -108,21 +107,22 @@ def _terms(found: dict[str, Any]) -> Iterator[str]:
 
 def _advice(found: dict[str, Any]) -> Iterator[str]:
     host, largest, fewest = found["host_memory"], found["largest_term"], found["fewest_nodes"]
-    verdict = (
-        "It fits"
-        if found["fits"]
-        else "It cannot start"
-        if found["cannot_start"]
-        else "It does not fit"
-    )
+    if found["fits"]:
+        verdict = "It fits"
+    elif found["cannot_start"]:
+        verdict = "It cannot start"
+    else:
+        verdict = "It does not fit"
+    of_host = f" of {host / GIB:.0f}" if host else ""
     yield (
-        f"{verdict}: {found['peak_bytes'] / GIB:.1f} of {found['gpu']['bytes'] / GIB:.1f} GiB a rank, and "
-        f"{found['host_bytes'] / GIB:.0f}{f' of {host / GIB:.0f}' if host else ''} GiB of a node's RAM."
+        f"{verdict}: {found['peak_bytes'] / GIB:.1f} of {found['gpu']['bytes'] / GIB:.1f} GiB "
+        f"a rank, and {found['host_bytes'] / GIB:.0f}{of_host} GiB of a node's RAM."
     )
     if not found["fits"]:
         yield (
-            f"The largest term is {largest['term']}, {largest['bytes'] / GIB:.1f} GiB on the {largest['where']} "
-            f"(stage {largest['stage']}, {largest['phase']}). It shrinks with {largest['remedy']}."
+            f"The largest term is {largest['term']}, {largest['bytes'] / GIB:.1f} GiB on the "
+            f"{largest['where']} (stage {largest['stage']}, {largest['phase']}). "
+            f"It shrinks with {largest['remedy']}."
         )
     yield "\nLayouts that fit this cluster, with their modelled step time against this one's:"
     for each in found["alternatives"]:
@@ -134,5 +134,6 @@ def _advice(found: dict[str, Any]) -> Iterator[str]:
     if fewest is None:
         yield f"\nNo cluster of up to {MOST_NODES} such nodes fits it."
     else:
-        yield f"\nThe fewest nodes: {fewest['nodes']}, as {fewest['layout']}: {fewest['peak_bytes'] / GIB:.1f} GiB"
+        peak = fewest["peak_bytes"] / GIB
+        yield f"\nThe fewest nodes: {fewest['nodes']}, as {fewest['layout']}: {peak:.1f} GiB"
         yield f"    {' '.join(fewest['overrides'])}"

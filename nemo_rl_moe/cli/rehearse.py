@@ -22,7 +22,7 @@ def rehearse(
         bool, typer.Option("--verbose", "-v", help="List the keys that are kept and shrunk.")
     ] = False,
 ) -> None:
-    """Train a shrunken copy of a recipe, in its kinds of parallelism, and compare it with one CPU rank."""
+    """Train a shrunken copy of a recipe in its kinds of parallelism; compare with one CPU rank."""
     from nemo_rl_moe.metrics.terminal import terminal
     from nemo_rl_moe.rehearse.run import rehearse as run
 

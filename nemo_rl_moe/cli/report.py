@@ -6,15 +6,13 @@ import typer
 from nemo_rl_moe.cli.common import reporting
 from nemo_rl_moe.errors import inert
 
+Folders = Annotated[
+    list[Path], typer.Argument(metavar="LOG_DIR...", help="Each run's logger.log_dir.")
+]
+Out = Annotated[Path, typer.Option("--out", "-o", help="The page to write.")]
 
-def report(
-    folders: Annotated[
-        list[Path], typer.Argument(metavar="LOG_DIR...", help="Each run's logger.log_dir.")
-    ],
-    out: Annotated[Path, typer.Option("--out", "-o", help="The page to write.")] = Path(
-        "report.html"
-    ),
-) -> None:
+
+def report(folders: Folders, out: Out = Path("report.html")) -> None:
     """Write one self-contained HTML page that compares runs."""
     from nemo_rl_moe.metrics.terminal import terminal
     from nemo_rl_moe.report.page import write_page

@@ -26,8 +26,9 @@ class Write(NamedTuple):
 def _apply_moe_config(model_cfg: Any, config: PolicyConfig) -> None:
     """Set each MoE key that `config["megatron_cfg"]` states on `model_cfg`, and touch nothing else.
 
-    A null is passed on where Megatron's field takes None, and is otherwise the same as an absent key.
-    Raises RecipeError, before writing anything, where `model_cfg` lacks a stated field that it must have.
+    A null is passed on where Megatron's field takes None, and is otherwise the same as an absent
+    key. Raises RecipeError, before writing anything, where `model_cfg` lacks a stated field that it
+    must have.
     """
     _write(model_cfg, _moe_writes(config))
 
@@ -41,22 +42,22 @@ def _write(target: Any, writes: Iterable[Write]) -> None:
                 "", f"{key} is stated, and {type(target).__name__} has no field {field}.", key
             )
     for write in writes:
+        if write not in lacking:
+            setattr(target, write.field, write.value)
+            continue
         # A target with slots, or a validated one, takes no new attribute.
-        with (
-            contextlib.suppress(AttributeError, ValueError)
-            if write in lacking
-            else contextlib.nullcontext()
-        ):
+        with contextlib.suppress(AttributeError, ValueError):
             setattr(target, write.field, write.value)
 
 
 def _same_name(
     stated: Mapping[str, Any] | None, section: type, step: str, prefix: str
 ) -> Iterator[Write]:
+    """The writes of `step` for the stated keys that have their Megatron field's name."""
+    if not stated:
+        return
     for name, key in keys_of(section).items():
-        if not (
-            isinstance(key.mark, Backend) and key.mark.step == step and stated and name in stated
-        ):
+        if name not in stated or not isinstance(key.mark, Backend) or key.mark.step != step:
             continue
         if stated[name] is not None or key.mark.takes_none:
             yield Write(name, stated[name], f"{prefix}.{name}", key.mark.target_may_lack)
@@ -109,13 +110,8 @@ def _optimizer_writes(config: PolicyConfig) -> Iterator[Write]:
 
 
 def _ddp_writes(config: PolicyConfig) -> Iterator[Write]:
-    name = "distributed_data_parallel_config"
-    return _same_name(
-        _megatron(config).get("distributed_data_parallel_config"),
-        DDPConfig,
-        "ddp",
-        f"{_CFG}.{name}",
-    )
+    stated = _megatron(config).get("distributed_data_parallel_config")
+    return _same_name(stated, DDPConfig, "ddp", f"{_CFG}.distributed_data_parallel_config")
 
 
 _OTHER_MODEL_STEPS = (_parallel_writes, _precision_writes, _recompute_writes)
@@ -129,12 +125,12 @@ def apply_to_model(model_cfg: Any, config: PolicyConfig) -> None:
 
 
 def optimizer_arguments(config: PolicyConfig) -> dict[str, Any]:
-    """What is stated of Megatron's OptimizerConfig."""
+    """The stated fields of Megatron's OptimizerConfig."""
     return {write.field: write.value for write in _optimizer_writes(config)}
 
 
 def ddp_arguments(config: PolicyConfig) -> dict[str, Any]:
-    """What is stated of Megatron's DistributedDataParallelConfig."""
+    """The stated fields of Megatron's DistributedDataParallelConfig."""
     return {write.field: write.value for write in _ddp_writes(config)}
 
 

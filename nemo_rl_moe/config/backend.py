@@ -9,7 +9,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class OptimizerFields:
-    """Of Megatron's OptimizerConfig."""
+    """The fields of Megatron's OptimizerConfig."""
 
     optimizer: str
     lr: float | None
@@ -25,7 +25,7 @@ class OptimizerFields:
 
 @dataclass(frozen=True)
 class DDPFields:
-    """Of Megatron's DistributedDataParallelConfig."""
+    """The fields of Megatron's DistributedDataParallelConfig."""
 
     grad_reduce_in_fp32: bool
     overlap_grad_reduce: bool
@@ -34,7 +34,7 @@ class DDPFields:
 
 @dataclass(frozen=True)
 class BackendFields:
-    """Of Megatron's TransformerConfig, with those that our MoE modules add.
+    """The fields of Megatron's TransformerConfig, with those that our MoE modules add.
 
     A size that the model does not have, which is None in Megatron, is 0 here. `values` has each
     field exactly as Megatron does, with `optimizer.` and `ddp.` before theirs.
@@ -118,15 +118,16 @@ class BackendFields:
 
 
 def _read(kind: type, values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    return {
-        name: values.get(prefix + name) or 0 if is_size else values.get(prefix + name)
-        for name, is_size in _attributes(kind)
-    }
+    fields = {}
+    for name, is_size in _attributes(kind):
+        value = values.get(prefix + name)
+        fields[name] = (value or 0) if is_size else value
+    return fields
 
 
 @cache
 def _attributes(kind: Any) -> list[tuple[str, bool]]:
-    """Each one that comes straight from a field, and whether it is a size."""
+    """Each attribute that comes straight from a field, and whether it is a size."""
     nested = ("values", "optimizer", "ddp") if kind is BackendFields else ()
     return [
         (each.name, each.type is int)

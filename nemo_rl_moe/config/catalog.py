@@ -15,7 +15,7 @@ def shipped_recipes() -> dict[str, Path]:
 
 
 def find_recipe(name: str, folder: Path) -> Path | None:
-    """A path from `folder`, or else a shipped recipe's name."""
+    """Find `name` as a path from `folder`, or else as a shipped recipe."""
     path = folder / os.path.expanduser(name)
     shipped = SHIPPED / f"{name.removesuffix('.yaml')}.yaml"
     if os.path.exists(path) and not os.path.isdir(path):
@@ -24,13 +24,17 @@ def find_recipe(name: str, folder: Path) -> Path | None:
 
 
 def display_name(path: Path) -> str:
-    """Relative where the file is below the working folder."""
+    """A path for messages: relative where the file is below the working folder."""
     path = Path(os.path.abspath(path))
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def find_named_file(name: str, stated_in: Path | None) -> Path | None:
-    """Look from the working folder, then from the stating recipe's folder upward, then among the shipped files."""
+    """Find a file that a recipe names.
+
+    It is sought from the working folder, then from the folder of the recipe `stated_in` upward,
+    then among the shipped files.
+    """
     paths = (folder / os.path.expanduser(name) for folder in _folders(stated_in))
     return next((path for path in paths if os.path.exists(path)), None)
 
@@ -40,7 +44,7 @@ def is_glob(name: str) -> bool:
 
 
 def find_matches(pattern: str, stated_in: Path | None) -> list[Path]:
-    """The files that a glob matches, in order: from the working folder, or else from the stating recipe's."""
+    """A glob's files, in order: from the working folder, or else from the stating recipe's."""
     for folder in _folders(stated_in)[:2]:
         names = glob.glob(os.path.expanduser(pattern), root_dir=folder, recursive=True)
         if files := sorted(path for name in names if (path := folder / name).is_file()):

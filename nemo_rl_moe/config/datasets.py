@@ -60,7 +60,7 @@ class Source:
 
     @property
     def label(self) -> str:
-        """What the metrics call it."""
+        """The source's name in the metrics."""
         if name := self.config.get("name"):
             return name
         if not (stated := self.config.get("data_path")):
@@ -72,15 +72,15 @@ class Source:
         return Path(*parts).name or self.name
 
     def local_paths(self) -> list[Path]:
-        """The file or folder that `data_path` names, or the files that it matches. None for a hub data set."""
+        """The file or folder that `data_path` names, or its matches. Empty for a hub data set."""
         if not (stated := self.config.get("data_path")):
             return []
         if path := self.recipe.find_file(self.key("data_path")):
             return [path]
+        if not is_glob(stated):
+            return []
         statement = self.recipe.statement(self.key("data_path"))
-        return (
-            find_matches(stated, statement.file if statement else None) if is_glob(stated) else []
-        )
+        return find_matches(stated, statement.file if statement else None)
 
     def key(self, name: str) -> str:
         """The dotted key that holds this source's `name`."""
@@ -96,7 +96,10 @@ def sources(recipe: LoadedRecipe, role: Literal["train", "validation"]) -> list[
 
 
 def validation_labels(recipe: LoadedRecipe) -> dict[str, str]:
-    """A label of its own for each source of validation prompts, by the source's path. A repeated one gets a number."""
+    """A unique label for each source of validation prompts, by the source's path.
+
+    A repeated label gets a number.
+    """
     held_out = [
         source for source in sources(recipe, "train") if source.config.get("split_validation_size")
     ]

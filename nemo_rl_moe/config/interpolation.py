@@ -1,4 +1,4 @@
-"""Resolve `${...}` with OmegaConf, after making sure that it ends, stays small, and hides secrets."""
+"""Resolve `${...}` with OmegaConf, having made sure that it ends, stays small and hides secrets."""
 
 import operator
 import re
@@ -75,9 +75,8 @@ class Resolved:
     values: dict[str, Any] = field(default_factory=dict)
     shown: dict[str, Any] = field(default_factory=dict)  # as written, wherever a value is a secret
     secrets: dict[str, Any] = field(default_factory=dict)  # those values, by dotted key
-    missing: dict[str, str] = field(
-        default_factory=dict
-    )  # `???` and unset variables: left as written
+    # `???` and unset variables, which are left as written.
+    missing: dict[str, str] = field(default_factory=dict)
     broken: dict[str, str] = field(default_factory=dict)
 
 
@@ -128,9 +127,8 @@ class _Resolver:
             cost = self.cost(path, ())
             self.total.add(cost, 0)
             value = node[name]
-            value = (
-                OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
-            )
+            if OmegaConf.is_config(value):
+                value = OmegaConf.to_container(value, resolve=True)
         except _Unresolvable as error:
             self.result.broken[path] = f"{path} cannot be resolved: {error}"
         except OmegaConfBaseException as error:
@@ -185,18 +183,19 @@ class _Resolver:
                 continue
             elif name != "oc.env" and name not in _ARITHMETIC:
                 raise _Unresolvable(
-                    f"the resolver {name} is unknown. There are {', '.join(_ARITHMETIC)} and oc.env."
+                    f"the resolver {name} is unknown. "
+                    f"There are {', '.join(_ARITHMETIC)} and oc.env."
                 )
 
     def target(self, path: str, name: str) -> str:
         dots = len(name) - len(name.lstrip("."))
         parts = path.split(".")[:-dots] if dots else []
         for part in re.findall(r"[^.\[\]]+", name):
-            holder = lookup(self.raw, ".".join(parts)) if parts else self.raw
-            if isinstance(holder, str) and "${" in holder:
+            parent = lookup(self.raw, ".".join(parts)) if parts else self.raw
+            if isinstance(parent, str) and "${" in parent:
                 break  # reached through another interpolation, whose cost covers this one
-            if lookup(holder, part, _ABSENT) is _ABSENT:
-                hint = did_you_mean(part, holder) if isinstance(holder, dict) else ""
+            if lookup(parent, part, _ABSENT) is _ABSENT:
+                hint = did_you_mean(part, parent) if isinstance(parent, dict) else ""
                 raise _Unresolvable(f"it refers to {name}, which the recipe does not state.{hint}")
             parts.append(part)
         return ".".join(parts)

@@ -33,9 +33,9 @@ class Key:
     @property
     def choices(self) -> list[Any]:
         """The values that run, of a key that takes one of a few."""
-        excluded = (
-            (*self.mark.refuses, *self.mark.replaces) if isinstance(self.mark, Honoured) else ()
-        )
+        excluded = []
+        if isinstance(self.mark, Honoured):
+            excluded = [*self.mark.refuses, *self.mark.replaces]
         return [choice for choice in _literals(self.annotation) if choice not in excluded]
 
 
@@ -87,7 +87,8 @@ def all_keys(keys: Mapping[str, Key] | None = None, prefix: str = "") -> Iterato
 def with_defaults(recipe: Recipe) -> Recipe:
     """The settings that a run uses: the recipe, plus the defaults of the keys that are ours.
 
-    Backend keys have no default here, so they stay absent. A null withdraws a key that does not take one.
+    Backend keys have no default here, so they stay absent. A null withdraws a key that does not
+    take one.
     """
     return cast(Recipe, _filled(recipe, keys_of()))
 

@@ -1,4 +1,7 @@
-"""Limits on a recipe's numbers and on nested values. They lie far above any real run, and stop absurd ones early."""
+"""Limits on a recipe's numbers and on nested values.
+
+They lie far above any real run, and stop absurd ones early.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -45,10 +48,8 @@ def past_limits(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     ]
     for keys, limit, unit in products:
         if (total := math.prod(lookup(settings, key) for key in keys)) > limit:
-            yield (
-                keys[0],
-                f"{' x '.join(keys)} = {total:,.0f} is past the limit of {limit:,} {unit}. Lower one.",
-            )
+            product = f"{' x '.join(keys)} = {total:,.0f}"
+            yield keys[0], f"{product} is past the limit of {limit:,} {unit}. Lower one."
 
 
 def _repeats(settings: Mapping[str, Any]) -> dict[str, int]:
@@ -60,17 +61,13 @@ def _repeats(settings: Mapping[str, Any]) -> dict[str, int]:
 
 
 def is_too_deep(value: Any) -> bool:
-    """Level by level, so that it needs no stack."""
+    """Whether `value` nests past MAX_DEPTH. It goes level by level, so that it needs no stack."""
     level = [value]
     for _ in range(MAX_DEPTH):
         children = (each.values() if isinstance(each, dict) else each for each in level)
-        if not (
-            level := [
-                child
-                for each in children
-                for child in each
-                if isinstance(child, dict | list | tuple)
-            ]
-        ):
+        level = [
+            child for each in children for child in each if isinstance(child, dict | list | tuple)
+        ]
+        if not level:
             return False
     return True

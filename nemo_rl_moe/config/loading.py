@@ -36,12 +36,11 @@ class LoadedRecipe:
         return read_recipe(self.name, (*self.overrides, *overrides))
 
     def statement(self, key: str) -> Statement | None:
-        """What holds for `key`. An item of a list is placed at the list, where it has no line of its own."""
-        if said := self.statements.get(key):
-            return said[-1]
-        if inside := [
-            said[-1] for name, said in self.statements.items() if name.startswith(f"{key}.")
-        ]:
+        """The statement that decides `key`. A list item with no line of its own gets the list's."""
+        if history := self.statements.get(key):
+            return history[-1]
+        inside = [each[-1] for name, each in self.statements.items() if name.startswith(f"{key}.")]
+        if inside:
             return inside[-1]  # a section that only the command line made
         parent = key.rpartition(".")[0]
         return self.statement(parent) if any(part.isdigit() for part in key.split(".")) else None
@@ -54,7 +53,10 @@ class LoadedRecipe:
         return Finding(level, key, self.redact(message), self.source(key))
 
     def holds_a_secret(self, key: str) -> bool:
-        """Whether its value, a part of it, or a section around it comes from the environment or is a credential."""
+        """Whether the key's value, a part of it, or a section around it is a secret.
+
+        A secret is a credential, or a value from the environment.
+        """
         return any(
             f"{key}.".startswith(f"{secret}.") or secret.startswith(f"{key}.")
             for secret in self.secrets
@@ -64,9 +66,9 @@ class LoadedRecipe:
         """Put the reference back wherever `text` quotes a secret."""
         for key, value in self.secrets.items():
             if isinstance(value, str) and len(value) > 3:
-                text = text.replace(value[:80], str(lookup(self.shown, key))).replace(
-                    value[80:] or "\0", ""
-                )
+                # A message may quote only the first 80 characters of a value.
+                text = text.replace(value[:80], str(lookup(self.shown, key)))
+                text = text.replace(value[80:] or "\0", "")
         return text
 
     def find_file(self, key: str) -> Path | None:
@@ -75,7 +77,7 @@ class LoadedRecipe:
 
 
 def read_recipe(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> LoadedRecipe:
-    """Load as much as can be loaded. Only an unreadable file raises; other faults become `findings`."""
+    """Load as much as possible. Only an unreadable file raises; other faults become `findings`."""
     merged = merge_recipe(name, overrides)
     resolved = resolve(merged.tree)
     problems = resolved.missing | resolved.broken
@@ -100,9 +102,10 @@ def read_recipe(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
 
 
 def load_recipe(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
-    """A shipped recipe or a file, with its parents and `KEY=VALUE` overrides, as nested dicts of the stated keys.
+    """Load a shipped recipe or a file, as nested dicts of the stated keys.
 
-    Raises RecipeError for an unknown key, a wrong type or a missing value. Whether it can run is `check`'s question.
+    Its parents and the `KEY=VALUE` overrides are merged in. Raises RecipeError for an unknown key,
+    a wrong type or a missing value. Whether it can run is `check`'s question.
     """
     recipe = read_recipe(name, overrides)
     if errors := [finding for finding in recipe.findings if finding.blocks]:

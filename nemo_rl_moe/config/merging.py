@@ -1,4 +1,4 @@
-"""Merge a recipe's parents, the recipe and the command line, and remember who said what."""
+"""Merge a recipe's parents, the recipe and the command line, and record each value's source."""
 
 import os
 import re
@@ -32,19 +32,17 @@ class Statement:
 @dataclass
 class Merged:
     tree: DictConfig = field(default_factory=OmegaConf.create)
-    statements: dict[str, list[Statement]] = field(
-        default_factory=dict
-    )  # by dotted key; the last one holds
-    replacing: set[str] = field(
-        default_factory=set
-    )  # sections marked `_override_` and not yet merged over anything
+    # By dotted key. The last one wins.
+    statements: dict[str, list[Statement]] = field(default_factory=dict)
+    # The sections that are marked `_override_` and not yet merged over anything.
+    replacing: set[str] = field(default_factory=set)
     warnings: list[Finding] = field(default_factory=list)
 
     def absorb(self, later: "Merged", source: str) -> None:
         for section in later.replacing:
             self.tree.pop(section, None)
             self.statements = {
-                key: said for key, said in self.statements.items() if key.split(".")[0] != section
+                key: each for key, each in self.statements.items() if key.split(".")[0] != section
             }
         try:
             self.tree.merge_with(later.tree)
@@ -53,15 +51,15 @@ class Merged:
             source = later.statements[key][-1].source if key in later.statements else source
             raise RecipeError.at(
                 source,
-                f"{key or 'A section'} is a list in one place and a mapping in another, so they cannot be merged. "
-                f"Put `{_REPLACE}: true` in its top-level section to replace the inherited one.",
+                f"{key or 'A section'} is a list in one place and a mapping in another, so they "
+                f"cannot be merged. Put `{_REPLACE}: true` in its top-level section to replace "
+                "the inherited one.",
                 key,
             ) from None
-        for key, said in later.statements.items():
+        for key, statements in later.statements.items():
             earlier = self.statements.setdefault(key, [])
-            earlier += [
-                s for s in said if s.value != "???" or not earlier
-            ]  # `???` never replaces a value
+            # `???` never replaces a value.
+            earlier += [each for each in statements if each.value != "???" or not earlier]
         self.warnings += [warning for warning in later.warnings if warning not in self.warnings]
 
 
@@ -110,7 +108,10 @@ def _with_parents(path: Path, children: tuple[Path, ...], opened: list[Path]) ->
             hint = did_you_mean(
                 parent, [*shipped_recipes(), *(p.name for p in path.parent.glob("*.yaml"))]
             )
-            message = f"The parent {parent} is not found from this file's folder, nor among the shipped recipes.{hint}"
+            message = (
+                f"The parent {parent} is not found from this file's folder, "
+                f"nor among the shipped recipes.{hint}"
+            )
             raise RecipeError.at(source, message, "defaults")
         if found.resolve() in lineage:
             cycle = " -> ".join(p.name for p in (*lineage, found))
@@ -130,7 +131,10 @@ def _layer(values: dict[str, Any], sources: dict[str, str], file: Path | None) -
         if switched_on and section and "." not in section:
             layer.replacing.add(section)
         elif switched_on:
-            message = f"{key} does nothing, as in NeMo RL: it only works in a top-level section. This one is merged."
+            message = (
+                f"{key} does nothing, as in NeMo RL: it only works in a top-level section. "
+                "This one is merged."
+            )
             layer.warnings.append(Finding("warning", key, message, sources[key]))
     layer.statements = {
         key: [Statement(lookup(values, key), source, file)] for key, source in sources.items()
@@ -139,7 +143,10 @@ def _layer(values: dict[str, Any], sources: dict[str, str], file: Path | None) -
         layer.tree = OmegaConf.create(values)
     except (OmegaConfBaseException, RecursionError) as error:
         key = re.sub(r"\[(\d+)\]", r".\1", str(getattr(error, "full_key", None) or ""))
-        message = f"{key or 'A value'} holds a malformed or too deeply nested `${{...}}`. Write `\\${{` for plain text."
+        message = (
+            f"{key or 'A value'} holds a malformed or too deeply nested `${{...}}`. "
+            "Write `\\${` for plain text."
+        )
         raise RecipeError.at(
             sources.get(key, display_name(file) if file else COMMAND_LINE), message, key
         ) from None
@@ -150,14 +157,18 @@ def _apply_override(merged: Merged, override: str) -> None:
     key, equals, text = override.partition("=")
     key = key.strip().lstrip("+")
     if not equals or not re.fullmatch(r"[\w-]+(\.[\w-]+){0,19}", key):
-        message = f"The override `{key}` is not KEY=VALUE. Write it like grpo.max_num_steps=10, without spaces."
+        message = (
+            f"The override `{key}` is not KEY=VALUE. "
+            "Write it like grpo.max_num_steps=10, without spaces."
+        )
         raise RecipeError.at(COMMAND_LINE, message, key)
     if key == "defaults":
         raise RecipeError.at(COMMAND_LINE, "defaults can only be stated in a recipe file.", key)
     value = _override_value(key, text.strip())
     parts = key.split(".")
     # `data.train.0.split=x` changes one item: restate the whole list, since lists replace.
-    if (at := next((i for i, part in enumerate(parts) if part.isdigit()), None)) is not None:
+    at = next((i for i, part in enumerate(parts) if part.isdigit()), None)
+    if at is not None:
         items = lookup(OmegaConf.to_container(merged.tree), ".".join(parts[:at]))
         if isinstance(items, list) and int(parts[at]) < len(items):
             changed = OmegaConf.create(items)
@@ -175,7 +186,7 @@ def _nested(parts: list[str], value: Any) -> dict[str, Any]:
 
 
 def _override_value(key: str, text: str) -> Any:
-    """A number, switch, null, quoted text, list or mapping is read as YAML; anything else is the text itself."""
+    """Read a number, switch, null, quoted text, list or mapping as YAML, and the rest as text."""
     if not text:
         raise RecipeError.at(
             COMMAND_LINE, f"{key}= has no value. To withdraw the key, write {key}=null.", key

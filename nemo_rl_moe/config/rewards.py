@@ -17,7 +17,7 @@ _OWN_WORKERS, _OWN_TIMEOUT_SECONDS = 2, 10.0
 class Reward:
     name: str  # in the metrics
     function: str  # a built-in's name, `FILE.py:function` or `package.module:function`
-    key: str  # of the recipe, where `function` is stated
+    key: str  # the recipe key that states `function`
     weight: float = 1.0
     workers: int = _OWN_WORKERS
     timeout: float = _OWN_TIMEOUT_SECONDS
@@ -33,8 +33,9 @@ class Reward:
 
 
 def rewards_of(source: Source) -> tuple[Reward, ...]:
-    """`rewards` wins over `env_name`."""
+    """The rewards of a source. Its `rewards` key wins over `env_name`."""
     recipe, found = source.recipe, []
+    verifier = recipe.settings["env"]["math"]
     listed = [
         (f"{source.key('rewards')}.{i}.function", entry)
         for i, entry in enumerate(source.config.get("rewards") or [])
@@ -42,13 +43,15 @@ def rewards_of(source: Source) -> tuple[Reward, ...]:
     for key, entry in listed or [(source.key("env_name"), {})]:
         function = lookup(recipe.values, key) or ("" if listed else MATH)
         module, _, name = function.rpartition(":")
-        verifier, statement, weight = (
-            recipe.settings["env"]["math"],
-            recipe.statement(key),
-            entry.get("weight"),
-        )
-        limits = (verifier["num_workers"], verifier["timeout_seconds"])
-        workers, timeout = limits if function == MATH else (_OWN_WORKERS, _OWN_TIMEOUT_SECONDS)
+        if function == MATH:
+            workers, timeout = verifier["num_workers"], verifier["timeout_seconds"]
+        else:
+            workers, timeout = _OWN_WORKERS, _OWN_TIMEOUT_SECONDS
+        file = None
+        if module.endswith(".py"):
+            statement = recipe.statement(key)
+            file = find_named_file(module, statement.file if statement else None)
+        weight = entry.get("weight")
         found.append(
             Reward(
                 name=entry.get("name") or name,
@@ -57,9 +60,7 @@ def rewards_of(source: Source) -> tuple[Reward, ...]:
                 weight=1.0 if weight is None else weight,
                 workers=entry.get("num_workers") or workers,
                 timeout=entry.get("timeout_seconds") or timeout,
-                file=find_named_file(module, statement.file if statement else None)
-                if module.endswith(".py")
-                else None,
+                file=file,
             )
         )
     return tuple(found)

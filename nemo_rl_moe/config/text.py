@@ -23,7 +23,10 @@ def wide_or_marked_encoding(head: bytes) -> str | None:
 
 
 def decode(raw: bytes) -> str:
-    """UTF-8, UTF-16, UTF-32 or else Windows-1252, with newlines made uniform. Raises UnicodeDecodeError."""
+    """Decode UTF-8, UTF-16, UTF-32 or else Windows-1252, and make the newlines uniform.
+
+    Raises UnicodeDecodeError.
+    """
     if encoding := wide_or_marked_encoding(raw):
         text = raw.decode(encoding)
     else:

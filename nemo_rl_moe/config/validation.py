@@ -59,27 +59,25 @@ def _suggestion(name: str, siblings: Mapping[str, Key]) -> str:
     paths = [path for path, _ in all_keys()]
     if elsewhere := [path for path in paths if path.rpartition(".")[2] == name]:
         return f" Did you mean {' or '.join(elsewhere[:3])}?"
-    return (
-        did_you_mean(name, siblings)
-        or did_you_mean(name, [path.rpartition(".")[2] for path in paths]).replace(
-            "?", ", in another section?"
-        )
-        or " docs/keys.md lists every key."
-    )
+    if hint := did_you_mean(name, siblings):
+        return hint
+    if hint := did_you_mean(name, [path.rpartition(".")[2] for path in paths]):
+        return hint.replace("?", ", in another section?")
+    return " docs/keys.md lists every key."
 
 
 def _type_problems(error: ValidationError, values: dict[str, Any]) -> dict[str, str]:
     problems: dict[str, str] = {}
     for detail in error.errors():
         path: list[str] = []
-        for part in map(str, detail["loc"]):  # the names of a union's branches are not keys
+        for part in map(str, detail["loc"]):  # the names of a union's members are not keys
             if lookup(values, ".".join([*path, part]), ...) is not ...:
                 path.append(part)
         key, value = ".".join(path), lookup(values, ".".join(path))
         wanted = expectation(detail, key_at(key))
         shown = "" if isinstance(value, dict | list) else f" = {show(value)[:80]}"
         problems.setdefault(key, f"{key}{shown} is refused: {wanted}.")
-    # A union reports each branch; the deepest complaint is the useful one.
+    # A union reports each of its members; the deepest complaint is the useful one.
     return {
         key: text
         for key, text in problems.items()
@@ -114,19 +112,20 @@ def _without(value: Any, dropped: Collection[str], prefix: str) -> Any:
         return [_without(item, dropped, f"{prefix}{i}.") for i, item in enumerate(value)]
     if not isinstance(value, dict):
         return value
-    return {
-        name: _without(item, dropped, f"{prefix}{name}.")
-        for name, item in value.items()
-        if prefix + name not in dropped
-        and not (
-            isinstance(item, list)
-            and any(f"{prefix}{name}.{i}" in dropped for i in range(len(item)))
+    kept = {}
+    for name, item in value.items():
+        key = prefix + name
+        # A list goes whole with any item that is dropped.
+        loses_an_item = isinstance(item, list) and any(
+            f"{key}.{i}" in dropped for i in range(len(item))
         )
-    }
+        if key not in dropped and not loses_an_item:
+            kept[name] = _without(item, dropped, f"{key}.")
+    return kept
 
 
 def _without_nulls(value: Any) -> Any:
-    """Any key may be null, which at the least withdraws an inherited value."""
+    """Remove the nulls. Any key may be null, which at the least withdraws an inherited value."""
     if isinstance(value, list):
         return [_without_nulls(item) for item in value]
     if isinstance(value, dict):

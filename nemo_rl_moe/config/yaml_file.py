@@ -20,7 +20,7 @@ _SCALAR_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("null", "bool", "int", 
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """As OmegaConf reads YAML: `1e-6` is a number and a date is text."""
+    """Reads YAML as OmegaConf does: `1e-6` is a number and a date is text."""
 
 
 _Loader.yaml_implicit_resolvers = {
@@ -40,13 +40,12 @@ _Loader.add_implicit_resolver(
 class Document:
     name: str
     value: Any = None
-    lines: dict[str, int] = field(
-        default_factory=dict
-    )  # by dotted key; a list's items are numbered
+    # By dotted key, in which a list's items are numbered.
+    lines: dict[str, int] = field(default_factory=dict)
 
 
 def read_yaml(path: Path, name: str) -> Document:
-    """`name` is how messages call the file."""
+    """Read the file at `path`, which messages call `name`."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -80,12 +79,13 @@ def parse_yaml(text: str, name: str) -> Document:
 
 
 def _check_depth(text: str, name: str) -> None:
-    """Events are read without recursion, so this guards the composer's stack."""
+    """Refuse deep nesting from the parser's events, before the composer recurses into it."""
     depth = 0
     for event in yaml.parse(text, _Loader):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(
-            event, yaml.CollectionEndEvent
-        )
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
         if depth > MAX_DEPTH:
             raise RecipeError.at(_place(name, event), _TOO_DEEP)
 
@@ -112,9 +112,8 @@ def _syntax_error(error: yaml.YAMLError, text: str, name: str) -> RecipeError:
             "This line has a non-breaking or other unusual space; retype it.",
         )
     problem = " ".join(filter(None, (getattr(error, "context", ""), getattr(error, "problem", ""))))
-    if (
-        "nesting depth" in problem
-    ):  # the scanner reads ahead, and may meet its own limit before we meet ours
+    # The scanner reads ahead, and may meet its own limit before we meet ours.
+    if "nesting depth" in problem:
         return RecipeError.at(f"{name}:{mark.line + 1}", _TOO_DEEP)
     return RecipeError.at(
         f"{name}:{mark.line + 1}", f"This is not valid YAML: {problem}. Check indents and quotes."
@@ -135,7 +134,8 @@ class _Builder:
         if self.count > MAX_VALUES or depth > MAX_DEPTH:
             raise self.refuse(
                 node,
-                f"With its aliases, the file passes the limit of {MAX_VALUES} values or {MAX_DEPTH} levels.",
+                f"With its aliases, the file passes the limit of {MAX_VALUES} values "
+                f"or {MAX_DEPTH} levels.",
             )
         if isinstance(node, yaml.MappingNode):
             return self.mapping(node, path, depth)
@@ -161,9 +161,8 @@ class _Builder:
         result: dict[str, Any] = {}
         for key, value in node.value:
             if key.tag == _MERGE_TAG:
-                for parent in reversed(
-                    value.value if isinstance(value, yaml.SequenceNode) else [value]
-                ):
+                parents = value.value if isinstance(value, yaml.SequenceNode) else [value]
+                for parent in reversed(parents):
                     if not isinstance(parent, yaml.MappingNode):
                         raise self.refuse(key, "`<<` merges mappings only.", path)
                     result |= self.build(parent, path, depth + 1)
@@ -173,7 +172,8 @@ class _Builder:
                 raise self.refuse(key, "A key must be a plain name.", path)
             if key.value in first_lines:
                 full = f"{path}.{key.value}".lstrip(".")
-                message = f"{full} is a duplicate key: line {first_lines[key.value]} has it too. Keep one."
+                first = first_lines[key.value]
+                message = f"{full} is a duplicate key: line {first} has it too. Keep one."
                 raise self.refuse(key, message, full)
             if key.tag != _MERGE_TAG:
                 first_lines[key.value] = key.start_mark.line + 1

@@ -18,9 +18,10 @@ def arrow_rows(path: Path, name: str, head: bytes) -> Iterator[Numbered]:
     number = 0
     try:
         for batch in _batches(path, head):
-            for at in range(len(batch)) if batch.nbytes > MAX_ROW else ():
-                if batch.slice(at, 1).nbytes > MAX_ROW:
-                    raise InputError(f"{name}, row {number + at + 1}: {TOO_LARGE}")
+            if batch.nbytes > MAX_ROW:
+                for at in range(len(batch)):
+                    if batch.slice(at, 1).nbytes > MAX_ROW:
+                        raise InputError(f"{name}, row {number + at + 1}: {TOO_LARGE}")
             for row in as_rows(batch):
                 number += 1
                 if any(value is not None and value != "" for value in row.values()):
@@ -50,13 +51,18 @@ def _batches(path: Path, head: bytes) -> Iterator[Any]:
 
 
 def as_rows(table: Any) -> list[Row]:
-    """A float32 goes by way of its shortest text, so that 0.1 does not become 0.10000000149."""
+    """Convert an Arrow table to rows.
+
+    A float32 goes by way of its shortest text, so that 0.1 does not become 0.10000000149.
+    """
     schema = table.schema
     as_text, as_double = (
         pyarrow.schema([field.with_type(_narrow_floats_as(field.type, kind)) for field in schema])
         for kind in (pyarrow.string(), pyarrow.float64())
     )
-    rows = (table if as_text.equals(as_double) else table.cast(as_text).cast(as_double)).to_pylist()
+    if not as_text.equals(as_double):
+        table = table.cast(as_text).cast(as_double)
+    rows = table.to_pylist()
     for name in (field.name for field in schema if pyarrow.types.is_float16(field.type)):
         for row in rows:  # pyarrow does not write these shortest
             row[name] = row[name] and float(str(np.float16(row[name])))
@@ -72,10 +78,10 @@ def _narrow_floats_as(kind: Any, replacement: Any) -> Any:
         return replacement
     if types.is_struct(kind):
         return pyarrow.struct(map(inside, kind))
-    if types.is_list(kind) or types.is_large_list(kind):
-        return (pyarrow.list_ if types.is_list(kind) else pyarrow.large_list)(
-            inside(kind.value_field)
-        )
+    if types.is_list(kind):
+        return pyarrow.list_(inside(kind.value_field))
+    if types.is_large_list(kind):
+        return pyarrow.large_list(inside(kind.value_field))
     if types.is_fixed_size_list(kind):
         return pyarrow.list_(inside(kind.value_field), kind.list_size)
     if types.is_dictionary(kind) and types.is_float32(kind.value_type):

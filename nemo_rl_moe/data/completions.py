@@ -27,7 +27,7 @@ class CompletionDecoder:
             for at, token in added.items()
             if token.special and token.content not in delimiter
         }
-        # These are no part of any format. Once one of the others has been reported, it is emptied.
+        # UNK, PAD, BOS and EOS are no part of any format. The set is emptied at the first warning.
         self.worth_a_warning = self.removed.keys() - {
             hf.unk_token_id,
             hf.pad_token_id,
@@ -45,8 +45,9 @@ class CompletionDecoder:
             return before_the_stop
         if lost := self.worth_a_warning.intersection(before_the_stop):
             self.worth_a_warning = set()
+            names = ", ".join(self.removed[token] for token in sorted(lost))
             logger.warning(
-                f"the model sampled {', '.join(self.removed[token] for token in sorted(lost))}, and rewards "
-                f"do not see special tokens. If one looks for them, set {_KEY}=true."
+                f"the model sampled {names}, and rewards do not see special tokens. "
+                f"If one looks for them, set {_KEY}=true."
             )
         return [token for token in tokens if token not in self.removed]

@@ -9,7 +9,10 @@ def _digit_reversal() -> list[Row]:
 
 
 def _arithmetic() -> list[Row]:
-    """Each pair of numbers occurs once, in one order, so that a held-out sum is not a trained one turned round."""
+    """Sums of two-digit numbers.
+
+    Each pair occurs once, in one order, so that a held-out sum is not a trained one turned round.
+    """
     pairs = [(a, b) for a in range(10, 100) for b in range(10, a + 1)]
     return [{"input": f"What is {a} + {b}?", "output": str(a + b)} for a, b in pairs]
 

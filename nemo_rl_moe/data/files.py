@@ -1,4 +1,4 @@
-"""The rows of a user's files, whatever their format, read once and kept on disk for random access."""
+"""The rows of a user's files, in any format, read once and kept on disk for random access."""
 
 import codecs
 import gzip
@@ -38,7 +38,10 @@ codecs.register_error(_STRAY_BYTES, _as_cp1252)
 
 
 class FileRows:
-    """A private copy in blocks, so memory holds one offset a block, and an edit to a file cannot reach a run."""
+    """A private copy of the rows, in blocks on disk.
+
+    Memory holds one offset a block, and an edit to a file cannot reach a run.
+    """
 
     def __init__(
         self,
@@ -46,8 +49,13 @@ class FileRows:
         columns: Sequence[str],
         check: Callable[[Row, str], object],
     ) -> None:
-        """`columns` identify a table's header. `check` gets every row and its place, and may raise."""
-        self.paths, self.count, self.offsets = paths, 0, array("q")
+        """Read every file.
+
+        `columns` identify a table's header. `check` gets every row and its place, and may raise.
+        """
+        self.paths = paths
+        self.count = 0
+        self.offsets = array("q")
         self.latest: tuple[int, list[tuple[Row, str]]] = (-1, [])  # the block that was read last
         self.name = display_name(paths[0])  # of the file that is being read
         try:
@@ -95,7 +103,7 @@ class FileRows:
 
 
 def _read(path: Path, name: str, columns: Sequence[str]) -> Iterator[Numbered]:
-    """What a file holds decides its format, not its name."""
+    """Read a file's rows. Its content decides its format, and its name does not."""
     with _unzipped(path) as file:
         head = file.read(1 << 16)
     if head.startswith(_PARQUET_AND_ARROW):
@@ -112,15 +120,14 @@ def _read(path: Path, name: str, columns: Sequence[str]) -> Iterator[Numbered]:
         )
     if encoding.startswith("utf-8") and (stray := _first_line_not_utf8(path)):
         logger.warning(
-            f"{name}:{stray} is not UTF-8, so it is read as Windows-1252. Check it with `nemo-rl-moe data`."
+            f"{name}:{stray} is not UTF-8, so it is read as Windows-1252. "
+            "Check it with `nemo-rl-moe data`."
         )
     errors = _STRAY_BYTES if encoding.startswith("utf-8") else "strict"
     text = TextFile(name, lambda: io.TextIOWrapper(_unzipped(path), encoding, errors))
-    return (
-        json_rows(text, columns)
-        if looks_like_json(head.decode(encoding, "ignore"))
-        else table_rows(text, columns)
-    )
+    if looks_like_json(head.decode(encoding, "ignore")):
+        return json_rows(text, columns)
+    return table_rows(text, columns)
 
 
 def _unzipped(path: Path) -> Any:

@@ -1,4 +1,7 @@
-"""Which files of a folder hold a source's rows. The `datasets` library knows how splits and subsets are laid out."""
+"""Find the files of a folder that hold a source's rows.
+
+The `datasets` library knows how splits and subsets are laid out.
+"""
 
 import logging
 import tempfile
@@ -12,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 def files_in(folder: Path, source: Source) -> list[Path]:
-    """Raises InputError with a clause."""
+    """The files of the source's split. Raises InputError with a clause that follows the key."""
     dataset, stated = DATASETS[source.name], source.config.get("split")
     try:
         splits = _splits(folder, source.config.get("subset") or dataset.subset)
@@ -35,19 +38,18 @@ def files_in(folder: Path, source: Source) -> list[Path]:
         for parent in {file.parent for file in files}
         for path in parent.glob(f"*{files[0].suffix}")
     )
-    if left_out := [
-        path
-        for path in beside
-        if path not in known and not path.name.startswith(("cache-", ".", "_"))
-    ]:
+    ignored = ("cache-", ".", "_")
+    left_out = [path for path in beside if path not in known and not path.name.startswith(ignored)]
+    if left_out:
         logger.warning(
-            f"{display_name(left_out[0])} is in no split of its folder, and is not read. A glob reads every file."
+            f"{display_name(left_out[0])} is in no split of its folder, and is not read. "
+            "A glob reads every file."
         )
     return files
 
 
 def _splits(folder: Path, subset: str | None) -> dict[str, list[Path]]:
-    """What `save_to_disk` wrote of one data set has a single split, without a name."""
+    """The files of each split. One data set from `save_to_disk` has a single, unnamed split."""
     import datasets
 
     if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():

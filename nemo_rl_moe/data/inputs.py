@@ -15,13 +15,12 @@ from nemo_rl_moe.data.prompts import Data
 from nemo_rl_moe.data.sources import Examples
 from nemo_rl_moe.data.tokenizer import ChatTokenizer
 
-Inputs = dict[
-    str, dict[str, str]
-]  # by role, such as train.0.rows: a `name` for messages, and a `sha256`
+# By role, such as train.0.rows: a `name` for messages, and a `sha256`.
+Inputs = dict[str, dict[str, str]]
 
 
 def inputs_of(data: Data, tokenizer: ChatTokenizer) -> Inputs:
-    """They go by content, so a file that has only moved is the same input."""
+    """Checksum each input by its content, so that a file that has only moved is the same input."""
     inputs = {
         "tokenizer": {"name": "the tokenizer or its chat template", "sha256": tokenizer.digest()}
     }
@@ -34,7 +33,7 @@ def inputs_of(data: Data, tokenizer: ChatTokenizer) -> Inputs:
 
 
 def changed_inputs(then: Inputs, now: Inputs) -> dict[str, str]:
-    """A few words on each one that differs, by its role."""
+    """A few words on each input that differs, by its role."""
     changes = {}
     for role in then | now:
         old, new = then.get(role), now.get(role)
@@ -76,7 +75,7 @@ def _parts(recipe: LoadedRecipe, examples: Examples) -> Iterator[tuple[str, str,
 
 
 def _of_reward(recipe: LoadedRecipe, reward: Reward) -> list[Any]:
-    """Of the user's own, its file counts, but not what that imports."""
+    """What identifies a reward. For the user's own, that is its file, but not what it imports."""
     if reward.is_own:
         file = reward.file or _file_of_module(reward.module)
         code = (
@@ -91,7 +90,7 @@ def _of_reward(recipe: LoadedRecipe, reward: Reward) -> list[Any]:
 
 
 def _file_of_module(module: str) -> Path | None:
-    """Without importing it, or the packages around it."""
+    """Find a module's file without importing it, or the packages around it."""
     folders, origin = sys.path, None
     for name in module.split("."):
         if (spec := PathFinder.find_spec(name, folders)) is None:

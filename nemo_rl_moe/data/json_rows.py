@@ -1,4 +1,8 @@
-"""Rows from JSON: one object after another or an array of them, read as a stream; or a table as pandas writes one."""
+"""Rows from JSON.
+
+Objects one after another, or an array of them, are read as a stream. A table as pandas writes one
+is read whole.
+"""
 
 import json
 import re
@@ -24,34 +28,41 @@ def looks_like_json(head: str) -> bool:
 
 def json_rows(file: TextFile, columns: Sequence[str]) -> Iterator[Numbered]:
     objects = _objects(file)
-    for line, first, size in objects:
-        inner = (
-            None
-            if holds(first, columns[0]) and not _is_by_column(first)
-            else _rows_inside(first, columns)
-        )
-        if inner is None or (second := next(objects, None)):
-            if size > MAX_ROW:
-                raise InputError(f"{file.name}:{line}: {TOO_LARGE}")
-            rest = chain([second] if inner is not None and second else [], objects)
-            return chain([(line, first)], (each[:2] for each in rest))
-        return ((f"row {number}", row) for number, row in enumerate(inner, 1))
-    return iter(())
+    opening = next(objects, None)
+    if opening is None:
+        return iter(())
+    line, first, size = opening
+    leading = [(line, first)]
+    is_a_row = holds(first, columns[0]) and not _is_by_column(first)
+    inner = None if is_a_row else _rows_inside(first, columns)
+    if inner is not None:
+        second = next(objects, None)
+        if second is None:  # the file's only object holds the rows
+            return ((f"row {number}", row) for number, row in enumerate(inner, 1))
+        leading.append(second[:2])
+    if size > MAX_ROW:
+        raise InputError(f"{file.name}:{line}: {TOO_LARGE}")
+    return chain(leading, (each[:2] for each in objects))
 
 
 def _objects(file: TextFile) -> Iterator[tuple[int, Row, int]]:
-    """Each with its line and its length. The first may be longer than a row, as it may hold them all."""
-    text, at, line, counted, in_array, ended, limit = "", 0, 1, 0, False, False, _MAX_DOCUMENT
+    """Yield each object with its line and its length.
+
+    The first may be longer than a row, as it may hold them all.
+    """
+    text, at = "", 0  # the buffer, and where its unread part begins
+    line, counted = 1, 0  # the line at `counted`, an index into the buffer
+    in_array = ended = False
+    limit = _MAX_DOCUMENT
     with file.open() as stream:
         while True:
             start = _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
-            line, counted, mark = (
-                line + text.count("\n", counted, start),
-                start,
-                text[start : start + 1],
-            )
+            line += text.count("\n", counted, start)
+            counted = start
+            mark = text[start : start + 1]
             if mark == ("]" if in_array else "["):
-                in_array, at, limit = not in_array, start + 1, MAX_ROW
+                in_array = not in_array
+                at, limit = start + 1, MAX_ROW
                 continue
             try:
                 value, end = _DECODER.raw_decode(text, start)
@@ -79,32 +90,42 @@ def _objects(file: TextFile) -> Iterator[tuple[int, Row, int]]:
                 continue
             pending = len(text) - at
             more = stream.read(max(_CHUNK, min(pending, limit - pending)))
-            text, at, counted, ended = text[at:] + more, 0, counted - at, not more
+            text, ended = text[at:] + more, not more
+            counted -= at
+            at = 0
             if pending > limit or (pending > _CHUNK and sum(map(text.count, ",[{")) > _MAX_VALUES):
                 raise InputError(f"{file.name}:{line}: {_past(limit)}")
 
 
 def _past(limit: int) -> str:
     return (
-        f"this object is past the limit of {limit >> 20} MiB or {_MAX_VALUES:,} commas and brackets. "
-        "Shorten it, or write the rows that it holds as JSON Lines."
+        f"this object is past the limit of {limit >> 20} MiB or {_MAX_VALUES:,} commas and "
+        "brackets. Shorten it, or write the rows that it holds as JSON Lines."
     )
 
 
 def _fault(error: Exception, text: str, start: int, line: int) -> str:
     if start == len(text):
-        return "the array is not closed, so the file may be cut short. End it with ], or fetch it again."
+        return (
+            "the array is not closed, so the file may be cut short. "
+            "End it with ], or fetch it again."
+        )
     if isinstance(error, RecursionError):
         return f"this row {TOO_DEEP}. Write that value as a text."
     if not isinstance(error, json.JSONDecodeError):
-        return f"this row has a number past the limit of {sys.get_int_max_str_digits()} digits. Write it as a text."
-    where = f"line {line + text.count(chr(10), start, error.pos)}, near {text[error.pos : error.pos + 20]!r}"
-    advice = 'Texts and names take "double quotes", a backslash is doubled, and a number such as 007 is a text.'
+        digits = sys.get_int_max_str_digits()
+        return f"this row has a number past the limit of {digits} digits. Write it as a text."
+    line += text.count("\n", start, error.pos)
+    where = f"line {line}, near {text[error.pos : error.pos + 20]!r}"
+    advice = (
+        'Texts and names take "double quotes", a backslash is doubled, '
+        "and a number such as 007 is a text."
+    )
     return f"this row is not JSON ({error.msg.removesuffix(' at')}: {where}). {advice}"
 
 
 def _is_by_column(document: Row) -> bool:
-    """Every value is a list, or an object keyed by row numbers, and all are as long."""
+    """Whether every value is a list or an object keyed by row numbers, and all are as long."""
     values = list(document.values())
     numbered = all(
         isinstance(v, list) or (isinstance(v, dict) and all(map(str.isdigit, v))) for v in values
@@ -116,23 +137,17 @@ def _is_by_column(document: Row) -> bool:
 
 
 def _rows_inside(document: Row, columns: Sequence[str]) -> list[Row] | None:
-    """Where a file's only object is not a row, but holds them."""
+    """The rows inside a file's only object, or None where it holds none."""
     if holds(document, columns[0]):
         lists = {
             name: v if isinstance(v, list) else list(v.values()) for name, v in document.items()
         }
         return [dict(zip(lists, cells, strict=True)) for cells in zip(*lists.values(), strict=True)]
-    if isinstance(names := document.get("columns"), list) and isinstance(
-        document.get("data"), list
-    ):
-        tidy = all(
-            isinstance(cells, list) and len(cells) == len(names) for cells in document["data"]
-        )
-        return (
-            [dict(zip(map(str, names), cells, strict=True)) for cells in document["data"]]
-            if tidy
-            else None
-        )
+    names, data = document.get("columns"), document.get("data")
+    if isinstance(names, list) and isinstance(data, list):
+        if not all(isinstance(cells, list) and len(cells) == len(names) for cells in data):
+            return None
+        return [dict(zip(map(str, names), cells, strict=True)) for cells in data]
     candidates: list[Any] = [list(document.values()), *document.values()]
     tables = [
         rows

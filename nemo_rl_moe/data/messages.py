@@ -17,7 +17,7 @@ _SHAREGPT_ROLES = {
 
 
 def as_messages(value: Any) -> list[Message]:
-    """Raises InputError with a clause."""
+    """Normalise a chat. Raises InputError with a clause that follows the column's name."""
     if not (isinstance(value, list) and value and all(isinstance(each, dict) for each in value)):
         raise InputError("must be a text, or a list of messages with a role and a content")
     return list(map(_message, value))

@@ -1,4 +1,4 @@
-"""What `data` shows: how many rows there are, how long their prompts are, and the first of them."""
+"""What `data` shows: the number of rows, the lengths of their prompts, and the first of them."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ _LISTED_DROPS = 10
 def preview(
     recipe: LoadedRecipe, tokenizer: ChatTokenizer, samples: int, every_row: bool
 ) -> dict[str, Any]:
-    """Samples come in the order of the sources, which training shuffles."""
+    """Survey a recipe's data. Samples come in the order of the sources, which training shuffles."""
     train, validation = open_prompts(recipe, tokenizer)
     parts = [part._replace(rows=np.arange(len(part.examples))) for part in train.parts]
     whole = PromptStream(parts, tokenizer, train.longest, 1, None)
@@ -38,7 +38,7 @@ def preview(
 
 
 def _survey(prompts: PromptStream, every_row: bool) -> dict[str, Any]:
-    """Of a long source, rows at even steps stand for the rest."""
+    """Measure the prompts' lengths. In a long source, rows at even steps stand for the rest."""
     count = len(prompts) if every_row else min(len(prompts), MEASURED_ROWS)
     lengths, dropped = [], []
     for index in np.linspace(0, len(prompts) - 1, count).round().astype(int):
@@ -50,13 +50,11 @@ def _survey(prompts: PromptStream, every_row: bool) -> dict[str, Any]:
         lengths.append(len(prompt.tokens))
         if lengths[-1] > prompts.longest:
             dropped.append(f"{prompt.place}: {lengths[-1]} tokens")
-    marks = {"least": 0, "median": 50, "p95": 95, "most": 100}
+    percentiles = {"least": 0, "median": 50, "p95": 95, "most": 100} if lengths else {}
     return {
         "rows": len(prompts),
         "measured": count,
-        "tokens": {name: round(np.percentile(lengths, share)) for name, share in marks.items()}
-        if lengths
-        else {},
+        "tokens": {name: round(np.percentile(lengths, at)) for name, at in percentiles.items()},
         "too_long": sum(length > prompts.longest for length in lengths),
         "empty": count - len(lengths),
         "dropped": dropped[:_LISTED_DROPS],

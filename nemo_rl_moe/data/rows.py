@@ -12,13 +12,12 @@ MAX_ROW = 64 << 20  # characters, or bytes in a binary format
 TOO_LARGE = f"this row is past the limit of {MAX_ROW >> 20} MiB. Shorten or remove it."
 
 Row = dict[str, Any]
-Numbered = tuple[
-    int | str, Row
-]  # with its line, or with words that place it where a line would not
+# A row with its line, or with words that place it where a line would not.
+Numbered = tuple[int | str, Row]
 
 
 class Typed(str):
-    """A JSON number with a fraction or an exponent, as it was typed: an answer of 2.50 is not 2.5."""
+    """A JSON number with a fraction or an exponent, as typed: an answer of 2.50 is not 2.5."""
 
     __slots__ = ()
 
@@ -37,22 +36,20 @@ class TextFile:
 
 
 def folded(column: str) -> str:
-    """Letter case, outer spaces, and a space or dash for an underscore make no other column."""
+    """Normalise a column's name: its case, its outer spaces, and a space or dash for `_`."""
     return re.sub(r"[\s_-]+", "_", column.strip("\ufeff").strip().casefold())
 
 
 def steps_of(key: str) -> list[str]:
-    """`a.b` reaches into an object, and `a[0]` or `a.0` into a list."""
+    """Split a key into steps: `a.b` reaches into an object, and `a[0]` or `a.0` into a list."""
     return re.findall(r"[^.\[\]]+", key)
 
 
 def matching(columns: Iterable[str], name: str) -> list[str]:
     columns = list(columns)
-    return (
-        [name]
-        if name in columns
-        else [column for column in columns if folded(column) == folded(name)]
-    )
+    if name in columns:
+        return [name]
+    return [column for column in columns if folded(column) == folded(name)]
 
 
 def holds(columns: Iterable[str], key: str) -> bool:
@@ -61,7 +58,7 @@ def holds(columns: Iterable[str], key: str) -> bool:
 
 
 def with_numbers(value: Any) -> Any:
-    """For a user's function, which expects JSON's numbers to be numbers."""
+    """Turn each `Typed` into a float, as a user's function expects JSON's numbers to be numbers."""
     if isinstance(value, dict):
         return {name: with_numbers(item) for name, item in value.items()}
     if isinstance(value, list):

@@ -10,7 +10,6 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
-from itertools import dropwhile
 from typing import Any
 
 from nemo_rl_moe.checkpoint.checksums import digest
@@ -29,6 +28,7 @@ from nemo_rl_moe.models.source import hub_failure
 logger = logging.getLogger(__name__)
 
 MAX_PROMPT = 8 << 20  # characters: about two million tokens
+_CHAT_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value|tool_calls)["']""")
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,15 @@ class NoColumn(InputError):
 
 
 class UnusableRow(InputError):
-    """In the user's file it refuses the run. In a hub data set, which they cannot mend, it is skipped and counted."""
+    """A row that cannot be trained on.
+
+    In the user's file it refuses the run. In a hub data set, which they cannot mend, it is skipped
+    and counted.
+    """
 
 
 @dataclass(frozen=True)
-class _Named:
+class _NamedRows:
     rows: Any  # a list, or a data set that gives Arrow tables
     name: str
 
@@ -66,11 +70,26 @@ class _Named:
         return row, f"{self.name}, row {index + 1}"
 
 
+def _parsed_chat(text: str) -> Any:
+    """Parse the messages in a table's cell, as JSON or as pandas writes them, or keep the text."""
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            parsed = parse(text)
+            if isinstance(parsed, list) and not is_too_deep(parsed):
+                return parsed
+    return text
+
+
 class Examples:
-    """A file's rows are all checked at once, so that a bad one cannot end a run later."""
+    """A source's examples by index.
+
+    A file's rows are all checked at once, so that a bad one cannot end a run later.
+    """
 
     def __init__(self, source: Source) -> None:
-        self.source, self.dataset, self.rewards = source, DATASETS[source.name], rewards_of(source)
+        self.source = source
+        self.dataset = DATASETS[source.name]
+        self.rewards = rewards_of(source)
         self.input_key = source.config.get("input_key") or self.dataset.input_key
         self.output_key = source.config.get("output_key") or self.dataset.output_key
         self.needs_answer = not all(reward.is_own for reward in self.rewards)
@@ -83,24 +102,18 @@ class Examples:
         if not len(self.rows):
             raise self._refuse("data_path", "has no rows.")
         with contextlib.suppress(UnusableRow):
-            self[0]  # a hub data set's columns
+            self[0]  # checks a hub data set's columns
 
     def _refuse(self, name: str, text: str) -> RecipeError:
         key = self.source.key(name)
-        return RecipeError(
-            [
-                self.source.recipe.finding(
-                    "error", key, f"{key} = {self.source.config.get(name)} {text}"
-                )
-            ]
-        )
+        message = f"{key} = {self.source.config.get(name)} {text}"
+        return RecipeError([self.source.recipe.finding("error", key, message)])
 
     def _text(self, name: str) -> str | None:
-        path = (
-            self.source.recipe.find_file(self.source.key(name))
-            if self.source.config.get(name)
-            else None
-        )
+        """The text of the file that the source's key `name` names, if it names one."""
+        if not self.source.config.get(name):
+            return None
+        path = self.source.recipe.find_file(self.source.key(name))
         try:
             if path and path.stat().st_size > MAX_PROMPT:
                 raise self._refuse(name, f"is past the limit of {MAX_PROMPT >> 20} MiB.")
@@ -108,10 +121,10 @@ class Examples:
         except (OSError, UnicodeError) as error:
             raise self._refuse(name, f"cannot be read as text ({error}).") from None
 
-    def _rows(self) -> FileRows | _Named:
+    def _rows(self) -> FileRows | _NamedRows:
         config = self.source.config
         if self.source.name in DRILLS:
-            return _Named(DRILLS[self.source.name](), self.source.name)
+            return _NamedRows(DRILLS[self.source.name](), self.source.name)
         if paths := self.source.local_paths():
             try:
                 paths = files_in(paths[0], self.source) if paths[0].is_dir() else paths
@@ -121,15 +134,11 @@ class Examples:
         import datasets
 
         name = config.get("data_path") or self.dataset.hub_name
-        subset, split = (
-            config.get("subset") or self.dataset.subset,
-            config.get("split") or self.dataset.split,
-        )
+        subset = config.get("subset") or self.dataset.subset
+        split = config.get("split") or self.dataset.split
         try:
-            return _Named(
-                datasets.load_dataset(name, subset, split=split).with_format("arrow"),
-                f"{name} ({split})",
-            )
+            rows = datasets.load_dataset(name, subset, split=split).with_format("arrow")
+            return _NamedRows(rows, f"{name} ({split})")
         except Exception as error:  # the library raises many kinds
             reason = (
                 first_line(error)
@@ -168,7 +177,7 @@ class Examples:
         return Example(messages, question, answer.strip(), shown, self.rewards, place)
 
     def prompt_key(self, index: int) -> str:
-        """Tells a row's prompt from others, wherever the row moves. Empty for a row that is never used."""
+        """A hash of a row's prompt, the same wherever the row moves. Empty for an unusable row."""
         try:
             prompt, _ = self._parts(*self.rows[index])
         except UnusableRow:
@@ -177,29 +186,38 @@ class Examples:
         return hashlib.blake2b(json.dumps(texts).encode(), digest_size=8).hexdigest()
 
     def rows_digest(self) -> str:
-        """Of the files' bytes. A hub data set goes by its length and by the files that were fetched for it."""
+        """A checksum of the files' bytes.
+
+        A hub data set goes by its length and by the files that were fetched for it.
+        """
         if isinstance(self.rows, FileRows):
             parts = list(map(digest, self.rows.paths))
         else:
-            fetched = (
-                getattr(getattr(self.rows.rows, "info", None), "download_checksums", None) or ()
-            )
+            info = getattr(self.rows.rows, "info", None)
+            fetched = getattr(info, "download_checksums", None) or ()
             parts = [self.rows.name, str(len(self.rows)), *sorted(fetched)]
         return hashlib.sha256("\n".join(parts).encode()).hexdigest()
 
     def _parts(self, row: Row, place: str) -> tuple[str | list[Message], str]:
-        """The prompt and the answer. It runs on every row of a file, so the usual row takes a short way."""
-        prompt, last_turn = row.get(self.spellings.get(self.input_key, self.input_key)), ""
+        """A row's prompt and answer.
+
+        It runs on every row of a file, so a row of two plain texts takes a fast path.
+        """
+        last_turn = ""
+        prompt = row.get(self.spellings.get(self.input_key, self.input_key))
         answer = row.get(self.spellings.get(self.output_key, self.output_key))
         if type(prompt) is not str or not prompt.strip() or prompt[0] == "[":
             prompt = self._prompt(self._column(row, self.input_key, "input_key", place), place)
         if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
             prompt, last_turn = self._without_answer(prompt, place)
-        if (
-            len(prompt) if isinstance(prompt, str) else sum(len(each["content"]) for each in prompt)
-        ) > MAX_PROMPT:
+        if isinstance(prompt, str):
+            length = len(prompt)
+        else:
+            length = sum(len(message["content"]) for message in prompt)
+        if length > MAX_PROMPT:
             raise UnusableRow(
-                f"{place}: this prompt is past the limit of {MAX_PROMPT:,} characters. Remove the row."
+                f"{place}: this prompt is past the limit of {MAX_PROMPT:,} characters. "
+                "Remove the row."
             )
         if type(answer) is not str or not answer.strip():
             try:
@@ -207,33 +225,32 @@ class Examples:
                     self._column(row, self.output_key, "output_key", place), place
                 )
             except InputError as error:
-                if self.needs_answer and not (
-                    last_turn.strip() and isinstance(error, NoColumn | UnusableRow)
-                ):
+                chat_answers = last_turn.strip() and isinstance(error, NoColumn | UnusableRow)
+                if self.needs_answer and not chat_answers:
                     raise
                 answer = last_turn
         return prompt, answer
 
     def _without_answer(self, chat: list[Message], place: str) -> tuple[list[Message], str]:
-        """Of a chat that ends with the assistant: the prompt, and the turn that left it."""
-        stated, key = (
-            self.source.config.get("last_assistant_turn"),
-            f"{self.source.path}.last_assistant_turn",
-        )
+        """Split a chat that ends with the assistant into the prompt and the turn that left it."""
+        stated = self.source.config.get("last_assistant_turn")
         if stated == "prefill" and chat[-1]["content"].strip():
             return chat, ""
         if stated is None and not self.warned_of_answers:
             self.warned_of_answers = True
             logger.warning(
-                f"{place}: this chat ends with the assistant's turn. That leaves the prompt, and is the answer where "
-                f"the row has no {self.output_key}. Set {key}=answer to confirm, or prefill to continue the turn."
+                f"{place}: this chat ends with the assistant's turn. That leaves the prompt, and "
+                f"is the answer where the row has no {self.output_key}. "
+                f"Set {self.source.path}.last_assistant_turn=answer to confirm, "
+                "or prefill to continue the turn."
             )
-        prompt = list(dropwhile(lambda message: message["role"] == "assistant", reversed(chat)))[
-            ::-1
-        ]
+        prompt = list(chat)
+        while prompt and prompt[-1]["role"] == "assistant":
+            prompt.pop()
         if not prompt:
             raise UnusableRow(
-                f"{place}: this chat has only the assistant's turns. Add the prompt, or remove the row."
+                f"{place}: this chat has only the assistant's turns. "
+                "Add the prompt, or remove the row."
             )
         return prompt, chat[-1]["content"]
 
@@ -252,11 +269,13 @@ class Examples:
                 continue
             columns = list(value) if isinstance(value, Mapping) else []
             if len(found := matching(columns, step)) != 1:
-                raise (InputError if found else NoColumn)(
-                    f"{place}: this row has {'several columns called' if found else 'no column'} {key}; it has "
+                problem = "several columns called" if found else "no column"
+                message = (
+                    f"{place}: this row has {problem} {key}; it has "
                     f"{', '.join(columns)[:200] or 'none'}.{did_you_mean(step, columns)} "
                     f"Set {self.source.key(setting)}, or mend the row."
                 )
+                raise InputError(message) if found else NoColumn(message)
             value = value[found[0]]
         if (
             value is None
@@ -269,11 +288,11 @@ class Examples:
     def _answer(self, value: Any, place: str) -> str:
         if isinstance(value, dict | list | bytes):
             raise InputError(
-                f"{place}: {self.output_key} must be a text or a number, not a {type(value).__name__}."
+                f"{place}: {self.output_key} must be a text or a number, "
+                f"not a {type(value).__name__}."
             )
-        if isinstance(
-            value, float
-        ):  # from a binary format, where 72 in a column of fractions became 72.0
+        # A float comes from a binary format, where 72 in a column of fractions became 72.0.
+        if isinstance(value, float):
             return f"{Decimal(f'{value:.15g}'):f}" if value % 1 else f"{value:.0f}"
         if isinstance(value, Decimal):
             return f"{value:f}"
@@ -281,26 +300,15 @@ class Examples:
 
     def _prompt(self, value: Any, place: str) -> str | list[Message]:
         written = value
-        if isinstance(value, str) and re.match(
-            r"""\[\s*\{\s*["'](role|content|from|value|tool_calls)["']""", value
-        ):
-            for parse in (
-                json.loads,
-                ast.literal_eval,
-            ):  # messages in a table's cell, as JSON or as pandas writes them
-                with contextlib.suppress(
-                    ValueError, SyntaxError, TypeError, RecursionError, MemoryError
-                ):
-                    if isinstance(parsed := parse(value), list) and not is_too_deep(parsed):
-                        value = parsed
-                        break
+        if isinstance(value, str) and _CHAT_AS_TEXT.match(value):
+            value = _parsed_chat(value)
         if isinstance(value, str | int | float):
             return self._answer(value, place)
         try:
             return as_messages(value)
         except InputError as error:
-            if isinstance(written, str) and not all(
-                isinstance(each, dict) and "role" in each for each in value
-            ):
-                return written  # JSON that is no chat
+            if isinstance(written, str):
+                has_roles = all(isinstance(each, dict) and "role" in each for each in value)
+                if not has_roles:
+                    return written  # JSON that is no chat
             raise InputError(f"{place}: {self.input_key} {error}.") from None

@@ -16,26 +16,28 @@ _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"
 _MOST_LINES_ABOVE_THE_HEADER = 100
 _LONGEST_HEADER = 1 << 20
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 
 
 def table_rows(file: TextFile, columns: Sequence[str]) -> Iterator[Numbered]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
     skipped, delimiter, header = _header(file, columns)
-    width, named, commas = (
-        len(header),
-        [(at, name) for at, name in enumerate(header) if name],
-        delimiter == ";",
-    )
+    width = len(header)
+    named = [(at, name) for at, name in enumerate(header) if name]
     plain = delimiter in ("\t", _NO_DELIMITER) and _has_no_quoting(file, skipped, delimiter, width)
-    reader, line, watches_quotes = _reader(file, skipped, delimiter, plain), skipped + 1, not plain
+    reader = _reader(file, skipped, delimiter, plain)
+    watches_quotes, watches_commas = not plain, delimiter == ";"
+    line = skipped + 1  # where the next record starts
     try:
         for raw in reader:
-            cells, here, line = list(map(str.strip, raw)), line, skipped + reader.line_num + 1
+            cells = list(map(str.strip, raw))
+            here, line = line, skipped + reader.line_num + 1
             if watches_quotes and (line > here + 1 or len(raw) < width):
                 if merges := _merges_rows(raw, delimiter, width):
                     logger.warning(
-                        f"{file.name}:{here}: the quotation mark here joins what follows, up to line {line - 1}, into "
-                        'one cell. If it is part of the text, put its cell inside "..." and double it.'
+                        f"{file.name}:{here}: the quotation mark here joins what follows, up to "
+                        f"line {line - 1}, into one cell. If it is part of the text, put its cell "
+                        'inside "..." and double it.'
                     )
                 # A cell with a line break that cannot be rows shows that the file's writer quotes.
                 watches_quotes = not merges and (line == here + 1 or delimiter == "\t")
@@ -49,11 +51,11 @@ def table_rows(file: TextFile, columns: Sequence[str]) -> Iterator[Numbered]:
                 name: cells[at] if cells[at][:2] != '="' else _unguarded(cells[at])
                 for at, name in named
             }
-            if commas and (odd := next((c for c in cells if re.fullmatch(r"-?\d+,\d+", c)), None)):
-                commas = False
+            if watches_commas and (odd := next(filter(_DECIMAL_COMMA.fullmatch, cells), None)):
+                watches_commas = False
                 logger.warning(
-                    f"{file.name}:{here}: {odd} is kept as typed. If its comma is a decimal mark, save the file "
-                    "with points: the rewards read a comma as a separator."
+                    f"{file.name}:{here}: {odd} is kept as typed. If its comma is a decimal mark, "
+                    "save the file with points: the rewards read a comma as a separator."
                 )
             yield here, row
     except csv.Error as error:
@@ -62,8 +64,8 @@ def table_rows(file: TextFile, columns: Sequence[str]) -> Iterator[Numbered]:
                 f"{file.name}:{line}: {TOO_LARGE} A quotation mark may be unpaired."
             ) from None
         raise InputError(
-            f"{file.name}:{line}: this row's quotation marks do not pair up ({error}). Put a cell that holds "
-            'one inside "...", and double each one within it.'
+            f"{file.name}:{line}: this row's quotation marks do not pair up ({error}). "
+            'Put a cell that holds one inside "...", and double each one within it.'
         ) from None
 
 
@@ -78,19 +80,19 @@ def _reader(file: TextFile, skipped: int, delimiter: str, plain: bool = False) -
 def _merges_rows(cells: list[str], delimiter: str, width: int) -> bool:
     """Whether each line of a record would be a whole row if its quotation marks were text."""
     lines = [line for line in delimiter.join(cells).split("\n") if line.strip()]
-    return (len(lines) > 1 or 0 < len(cells) < width) and {
-        line.count(delimiter) for line in lines
-    } == {width - 1}
+    is_joined = len(lines) > 1 or 0 < len(cells) < width
+    return is_joined and {line.count(delimiter) for line in lines} == {width - 1}
 
 
 def _has_no_quoting(file: TextFile, skipped: int, delimiter: str, width: int) -> bool:
-    """In a TSV file that no spreadsheet wrote, quotation marks are text. They then fail to pair up, or merge rows."""
-    reader, line, first_merge, has_quoted_lines = (
-        _reader(file, skipped, delimiter),
-        skipped + 1,
-        None,
-        False,
-    )
+    """Whether the file's quotation marks are text, as in a TSV file that no spreadsheet wrote.
+
+    Read as quoting, they then fail to pair up, or merge rows.
+    """
+    reader = _reader(file, skipped, delimiter)
+    line = skipped + 1
+    first_merge = None
+    has_quoted_lines = False
     try:
         for cells in reader:
             here, line = line, skipped + reader.line_num + 1
@@ -103,25 +105,25 @@ def _has_no_quoting(file: TextFile, skipped: int, delimiter: str, width: int) ->
     if first_merge is None or has_quoted_lines or width == 1:
         return False
     logger.warning(
-        f"{file.name}:{first_merge}: quotation marks are read as text, as the one here would merge whole rows."
+        f"{file.name}:{first_merge}: quotation marks are read as text, "
+        "as the one here would merge whole rows."
     )
     return True
 
 
+def _split(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return [cell.strip() for cell in cells]
+
+
 def _header(file: TextFile, columns: Sequence[str]) -> tuple[int, str, list[str]]:
-    """The line and delimiter that give the most of `columns`, or else the most cells: a title has neither."""
-    lines = [
-        line[:_LONGEST_HEADER] for line in islice(file.lines(), _MOST_LINES_ABOVE_THE_HEADER)
-    ] or [""]
+    """Find the header's line number, delimiter and cells.
+
+    It is the line that gives the most of `columns`, or else several cells: a title has neither.
+    """
+    lines = list(islice(file.lines(), _MOST_LINES_ABOVE_THE_HEADER)) or [""]
     options = [
-        (
-            number,
-            delimiter,
-            [
-                cell.strip()
-                for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            ],
-        )
+        (number, delimiter, _split(line[:_LONGEST_HEADER], delimiter))
         for number, line in enumerate(lines, 1)
         for delimiter in _DELIMITERS
     ]
@@ -133,7 +135,8 @@ def _header(file: TextFile, columns: Sequence[str]) -> tuple[int, str, list[str]
     if not fit(best)[0] and any(header):
         raise InputError(
             f"{file.name}:{number}: no header names the column {columns[0]}; this line has "
-            f"{', '.join(filter(None, header))[:200]}. Add a header, or set input_key and output_key."
+            f"{', '.join(filter(None, header))[:200]}. "
+            "Add a header, or set input_key and output_key."
         )
     for column in columns:
         if list(map(folded, header)).count(folded(column)) > 1 and header.count(column) != 1:
@@ -151,5 +154,5 @@ def _fitted(cells: list[str], width: int, place: str, delimiter: str) -> list[st
 
 
 def _unguarded(cell: str) -> str:
-    """People write ="007" to keep a spreadsheet from dropping the zeros."""
+    """Unwrap ="007", which people write to keep a spreadsheet from dropping the zeros."""
     return cell[2:-1] if re.fullmatch(r'="[^"]*"', cell) else cell

@@ -48,17 +48,16 @@ class ChatTokenizer:
         if not stated.endswith(".jinja"):
             return stated
         if (path := recipe.find_file(_TEMPLATE_KEY)) is None:
-            raise RecipeError(
-                [
-                    recipe.finding(
-                        "error", _TEMPLATE_KEY, f"{_TEMPLATE_KEY} = {stated} is not a file."
-                    )
-                ]
-            )
+            message = f"{_TEMPLATE_KEY} = {stated} is not a file."
+            raise RecipeError([recipe.finding("error", _TEMPLATE_KEY, message)])
         return decode(path.read_bytes())
 
     def encode(self, example: Example) -> tuple[str, Tokens]:
-        """A template writes its own special tokens. Plain text gets the tokenizer's, unless it opens with BOS."""
+        """Return an example's text and its tokens.
+
+        A template writes its own special tokens. Plain text gets the tokenizer's, unless it opens
+        with BOS.
+        """
         prefilled = example.messages[-1]["role"] == "assistant"
         try:
             if self.template is None:
@@ -72,9 +71,8 @@ class ChatTokenizer:
                     continue_final_message=prefilled,
                     **self.options,
                 )
-            plain = self.template is None and not (
-                self.hf.bos_token and text.startswith(self.hf.bos_token)
-            )
+            has_bos = self.hf.bos_token and text.startswith(self.hf.bos_token)
+            plain = self.template is None and not has_bos
             tokens = self.hf.encode(text, add_special_tokens=plain, verbose=False)
         except Exception as error:  # a template can raise anything
             raise InputError(
@@ -85,25 +83,24 @@ class ChatTokenizer:
         return text, np.array(tokens, np.int32)
 
     def digest(self) -> str:
-        """Of what turns a row into tokens."""
+        """A checksum of everything that turns a row into tokens."""
         parts = [sorted(self.hf.get_vocab().items()), self.template, self.options]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def save(self, folder: Path) -> None:
-        """With the chat template that training used."""
+        """Save the tokenizer with the chat template that training used."""
         named = self.hf.chat_template  # a tokenizer may have others, such as one for tools
-        self.hf.chat_template = (
-            named | {"default": self.template}
-            if isinstance(named, dict) and self.template
-            else self.template
-        )
+        if isinstance(named, dict) and self.template:
+            self.hf.chat_template = named | {"default": self.template}
+        else:
+            self.hf.chat_template = self.template
         try:
             self.hf.save_pretrained(folder)
         except Exception as error:  # the library reports a full disk as a bare Exception
             raise OSError(str(error)) from None
 
     def end_tokens(self, config: Mapping[str, Any], folder: Path | None) -> frozenset[int]:
-        """Chat models often name a second one in generation_config.json."""
+        """The EOS tokens. Chat models often name a second one in generation_config.json."""
         named = [
             self.hf.eos_token_id,
             config.get("eos_token_id"),
@@ -125,12 +122,14 @@ def _load(recipe: LoadedRecipe, name: str, key: str) -> Any:
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
-        # Given only a config.json, Transformers returns a tokenizer that knows nothing but its special tokens.
-        if len(tokenizer) <= len(tokenizer.all_special_ids) or not hasattr(
-            tokenizer, "backend_tokenizer"
-        ):
+        # Given only a config.json, Transformers returns a tokenizer with only its special tokens.
+        is_empty = len(tokenizer) <= len(tokenizer.all_special_ids)
+        if is_empty or not hasattr(tokenizer, "backend_tokenizer"):
             raise ValueError("it has no tokenizer.json")
     except Exception as error:  # the library raises many kinds
-        message = f"No tokenizer can be loaded from {name}: {first_line(error)}\n  Name one with policy.tokenizer.name."
+        message = (
+            f"No tokenizer can be loaded from {name}: {first_line(error)}\n"
+            "  Name one with policy.tokenizer.name."
+        )
         raise RecipeError([recipe.finding("error", key, message)]) from None
     return tokenizer

@@ -1,4 +1,4 @@
-"""A run's folder: the metrics and sample completions of each step, the latest load on the experts, and the recipe."""
+"""A run's log folder: each step's metrics and samples, the latest expert load, and the recipe."""
 
 import contextlib
 import itertools
@@ -30,14 +30,16 @@ class RunLog:
         self.folder, self.path = folder, folder / METRICS
 
     def begin(self, recipe: Mapping[str, Any], last: Mapping[str, Any]) -> Path | None:
-        """Make the file end at the step whose metrics are `last`; empty, for a new run.
+        """Make the file end at the step whose metrics are `last`, which is empty for a new run.
 
-        Where that would drop a line or a user's own recipe.yaml, the earlier files are first copied into
-        `earlier-N/`, which is returned.
+        Where that would drop a line or a user's own recipe.yaml, the earlier files are first copied
+        into `earlier-N/`, which is returned.
         """
         try:
             lines, step = self._lines(METRICS), last.get("step", 0)
-            kept = [line for line in lines if _step_of(line) < step] + [_line(last)] * bool(last)
+            kept = [line for line in lines if _step_of(line) < step]
+            if last:
+                kept.append(_line(last))
             samples = self._lines(SAMPLES)
             kept_samples = [line for line in samples if last and _step_of(line) <= step]
             is_the_users = any(
@@ -55,20 +57,17 @@ class RunLog:
         return copies
 
     def _lines(self, name: str) -> list[bytes]:
-        return (
-            path.read_bytes().splitlines(keepends=True)
-            if (path := self.folder / name).exists()
-            else []
-        )
+        path = self.folder / name
+        return path.read_bytes().splitlines(keepends=True) if path.exists() else []
 
     def _replace(self, name: str, lines: Sequence[bytes]) -> None:
-        (draft := self.folder / f"{name}.new").write_bytes(b"".join(lines))
-        os.replace(draft, self.folder / name)
+        temporary = self.folder / f"{name}.new"
+        temporary.write_bytes(b"".join(lines))
+        os.replace(temporary, self.folder / name)
 
     def _copy_aside(self) -> Path:
-        copies = next(
-            path for n in itertools.count(1) if not (path := self.folder / f"earlier-{n}").exists()
-        )
+        candidates = (self.folder / f"earlier-{n}" for n in itertools.count(1))
+        copies = next(path for path in candidates if not path.exists())
         copies.mkdir()
         for name in (METRICS, SAMPLES, LOAD, RECIPE):
             if (self.folder / name).exists():
@@ -82,7 +81,10 @@ class RunLog:
         load: Mapping[int, list[int]],
         again: bool = False,
     ) -> None:
-        """`load` has the step's tokens on each expert, by layer. `again` replaces the last step's metrics."""
+        """Append a step's metrics and samples. With `again`, the metrics replace the last step's.
+
+        `load` has the step's tokens on each expert, by layer.
+        """
         try:
             if again:
                 self._replace(METRICS, [*self._lines(METRICS)[:-1], _line(metrics)])
@@ -104,7 +106,7 @@ class RunLog:
 
 
 def _line(metrics: Mapping[str, Any]) -> bytes:
-    """JSON has no NaN or infinity, so those are written as null."""
+    """Encode one line of JSON, with null for NaN and infinity, which JSON lacks."""
     finite = {
         k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()
     }
@@ -112,7 +114,7 @@ def _line(metrics: Mapping[str, Any]) -> bytes:
 
 
 def _step_of(line: bytes) -> float:
-    """A line that a crash cut short belongs to no step."""
+    """The step of a line, or infinity for a line that a crash cut short."""
     try:
         return float(json.loads(line)["step"]) if line.endswith(b"\n") else math.inf
     except (ValueError, KeyError, TypeError):

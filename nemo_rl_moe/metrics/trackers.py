@@ -44,20 +44,23 @@ def _wandb(
 
     if done and (folder / _RUN_ID).exists():
         options = {"id": (folder / _RUN_ID).read_text(), **options}
-    # Left on, it would upload the command line and the terminal's text, which `recipe` has cleared of secrets.
+    # Left on, it would upload the command line and the terminal's text, with the secrets that
+    # `recipe` has been cleared of.
     private = wandb.Settings(console="off", x_disable_meta=True)
     with wandb.init(
         dir=folder, config=dict(recipe), resume="allow", settings=private, **options
     ) as run:
         (folder / _RUN_ID).write_text(run.id)
-        run.define_metric(
-            "*", step_metric="step"
-        )  # its own counter cannot go back to a checkpoint's step
+        # Its own counter cannot go back to a checkpoint's step.
+        run.define_metric("*", step_metric="step")
         yield lambda step, numbers: run.log({**numbers, "step": step})
 
 
 class Trackers:
-    """One that cannot start refuses the run. One that fails later is dropped, and the run goes on."""
+    """The trackers that a recipe enables.
+
+    One that cannot start refuses the run. One that fails later is dropped, and the run goes on.
+    """
 
     def __init__(
         self, recipe: LoadedRecipe, folder: Path, done: int, stack: contextlib.ExitStack
@@ -76,13 +79,14 @@ class Trackers:
                         start(options, folder, recipe.shown, done)
                     )
                 except Exception as error:  # the libraries raise many kinds
-                    fix = (
-                        f"Install this package's [{name}] extra"
-                        if isinstance(error, ImportError)
-                        else "Mend that"
-                    )
+                    fix = "Mend that"
+                    if isinstance(error, ImportError):
+                        fix = f"Install this package's [{name}] extra"
                     key = f"logger.{name}_enabled"
-                    message = f"{key} is true, and {name} cannot start: {error}\n  {fix}, or set {key}=false."
+                    message = (
+                        f"{key} is true, and {name} cannot start: {error}\n"
+                        f"  {fix}, or set {key}=false."
+                    )
                     raise RecipeError([recipe.finding("error", key, message)]) from None
 
     def write(self, metrics: Mapping[str, Any]) -> None:

@@ -72,9 +72,11 @@ def test_eval_gives_what_training_logged_for_the_base_model_and_a_checkpoint(tra
     assert last["accuracy"]["value"] == pytest.approx(steps[3]["validation/accuracy"])
     assert last["pass_at"]["3"]["value"] == pytest.approx(steps[3]["validation/pass_k"])
     assert (last["step"], last["prompts"], list(last["pass_at"])) == (4, 20, ["1", "2", "3"])
-    said = run("eval", *arguments, "-k", "5", "--checkpoint", trained.checkpoints / "step_2").stdout
-    assert "Step 2 on 20 prompts x 5 samples" in said
-    assert "pass@5" in said
+    output = run(
+        "eval", *arguments, "-k", "5", "--checkpoint", trained.checkpoints / "step_2"
+    ).stdout
+    assert "Step 2 on 20 prompts x 5 samples" in output
+    assert "pass@5" in output
     assert sorted(trained.folder.rglob("*")) == before
 
 
@@ -166,12 +168,14 @@ def test_a_tracker_that_cannot_start_refuses_the_run_and_an_unknown_option_is_re
 class Page(html.parser.HTMLParser):
     def __init__(self, path):
         super().__init__()
-        self.tags, self.links, self.text = [], [], ""
+        self.tags, self.links, self.policies, self.text = [], [], [], ""
         self.feed(path.read_text())
 
     def handle_starttag(self, tag, attrs):
         self.tags.append(tag)
         self.links += [value for name, value in attrs if name in ("src", "href", "xlink:href")]
+        if ("http-equiv", "Content-Security-Policy") in attrs:
+            self.policies.append(dict(attrs)["content"])
 
     def handle_data(self, data):
         self.text += data
@@ -197,19 +201,18 @@ def test_the_report_compares_runs_is_self_contained_and_keeps_text_as_text(train
         in run("report", trained.folder, other, "-o", tmp_path / "r.html").stderr
     )
     page = Page(tmp_path / "r.html")
-    assert (
-        page.tags.count("svg") == 6 + 1 + 1 + 2
-    )  # the curves, a reward's own, the phases, and two heat maps
+    # The curves, a reward's own, the phases, and two heat maps.
+    assert page.tags.count("svg") == 6 + 1 + 1 + 2
     assert not {"script", "img", "b", "link"} & set(page.tags)
+    assert page.policies == ["default-src 'none'; style-src 'unsafe-inline'; img-src data:"]
     assert all(link.startswith(("#", "data:")) for link in page.links)
     assert page.text.count("<script>alert(1)</script>") == 5
     assert not {"\x1b", "\u202e"} & set(page.text)
 
 
 def test_the_report_refuses_what_is_not_a_run_and_replaces_only_a_report(trained, tmp_path, write):
-    assert f"such as {trained.folder}" in run(
-        "report", trained.folder.parent, status=2
-    ).stderr.replace(", /", " such as /")
+    refusal = run("report", trained.folder.parent, status=2).stderr
+    assert f"such as {trained.folder}" in refusal.replace(", /", " such as /")
     assert (
         "is not a report"
         in run("report", trained.folder, "-o", write("mine.html", "mine"), status=2).stderr

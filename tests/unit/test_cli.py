@@ -46,7 +46,8 @@ def test_notes_are_folded_unless_asked_for():
 def test_explain_gives_each_origin_and_what_it_overrode(write):
     path = write(
         "a.yaml",
-        "defaults: grpo-qwen3-30ba3b-4n8g\npolicy:\n  megatron_cfg:\n    expert_model_parallel_size: 3",
+        "defaults: grpo-qwen3-30ba3b-4n8g\n"
+        "policy:\n  megatron_cfg:\n    expert_model_parallel_size: 3",
     )
     found = document("explain", path, f"{CFG}.moe_grouped_gemm=false")
     backend = found["backend"]
@@ -114,7 +115,8 @@ def test_no_command_shows_a_value_from_the_environment(write, monkeypatch):
     lines = [
         "defaults: quickstart",
         "policy: {megatron_cfg: {env_vars: {TOKEN: '${oc.env:NRM_SECRET}'}}}",
-        "logger: {log_dir: 'logs/${policy.megatron_cfg.env_vars.TOKEN}', wandb: '${policy.megatron_cfg.env_vars}'}",
+        "logger: {log_dir: 'logs/${policy.megatron_cfg.env_vars.TOKEN}', "
+        "wandb: '${policy.megatron_cfg.env_vars}'}",
     ]
     path = write("a.yaml", "\n".join(lines))
     outputs = [

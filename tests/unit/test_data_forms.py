@@ -53,8 +53,8 @@ def test_every_form_gives_the_rows_of_the_plain_file(forms):
         "saved",
         "saved-splits",
     ):
-        said = []
-        assert (pairs(forms / form, warn=said.append), said) == (PLAIN, []), form
+        warnings = []
+        assert (pairs(forms / form, warn=warnings.append), warnings) == (PLAIN, []), form
         run("check", "quickstart", "data.train=null", f"data.train.data_path={forms / form}")
     assert pairs(forms / "saved/*.arrow") == PLAIN
     assert examples(forms / "shards")[3].place.endswith("part-1.parquet, row 2")
@@ -65,8 +65,10 @@ def test_a_folders_splits_are_never_mixed_or_guessed(forms, folder):
     assert pairs(forms / folder, "data.train.split=test") == PLAIN[:1]
     with pytest.raises(InputError, match=r"has the splits .*Set data\.train\.split"):
         pairs(forms / folder, "data.train.split=validation")
-    said = run("data", "quickstart", f"data.validation.data_path={forms / folder}", status=2).output
-    assert "Set data.validation.split" in said
+    output = run(
+        "data", "quickstart", f"data.validation.data_path={forms / folder}", status=2
+    ).output
+    assert "Set data.validation.split" in output
 
 
 def test_what_a_folder_or_a_glob_does_not_give_is_said(forms, write):
@@ -78,9 +80,9 @@ def test_what_a_folder_or_a_glob_does_not_give_is_said(forms, write):
     with pytest.raises(InputError, match="cannot be read as a data set"):
         pairs(forms / "empty")
     write("repository/data/extra.parquet", parquet(ROWS))
-    said = []
-    assert pairs(forms / "repository", warn=said.append) == PLAIN
-    assert "extra.parquet is in no split" in said[0]
+    warnings = []
+    assert pairs(forms / "repository", warn=warnings.append) == PLAIN
+    assert "extra.parquet is in no split" in warnings[0]
 
 
 @pytest.mark.parametrize("kind", [pyarrow.float16(), pyarrow.float32(), pyarrow.float64()], ids=str)
@@ -123,21 +125,29 @@ CELL = st.builds("".join, st.tuples(*(st.sampled_from(each) for each in (["", '"
 def test_quotation_marks_in_an_unquoted_tsv_file_never_merge_rows_in_silence(
     tmp_path_factory, rows
 ):
-    path, said = tmp_path_factory.getbasetemp() / "rows.tsv", []
+    path, warnings = tmp_path_factory.getbasetemp() / "rows.tsv", []
     path.write_text("".join("\t".join(row) + "\n" for row in [("input", "output"), *rows]))
-    assert pairs(path, warn=said.append) == rows
+    assert pairs(path, warn=warnings.append) == rows
 
 
 def test_a_merge_names_its_line_and_real_quoting_still_works(write):
-    said = []
+    warnings = []
     assert (
-        len(pairs(write("a.tsv", 'input\toutput\n0\t0\n"a\t1\nb\t2\nc"\t3\n'), warn=said.append))
+        len(
+            pairs(write("a.tsv", 'input\toutput\n0\t0\n"a\t1\nb\t2\nc"\t3\n'), warn=warnings.append)
+        )
         == 4
     )
-    assert len(pairs(write("a.csv", 'input,output\n0,0\n"a,1\nb,2\nc",3\n'), warn=said.append)) == 2
-    assert [line.partition(": ")[0][-7:] for line in said] == ["a.tsv:3", "a.csv:3"]
+    assert (
+        len(pairs(write("a.csv", 'input,output\n0,0\n"a,1\nb,2\nc",3\n'), warn=warnings.append))
+        == 2
+    )
+    assert [line.partition(": ")[0][-7:] for line in warnings] == ["a.tsv:3", "a.csv:3"]
     code = [("def f():\n\treturn 1\n\nf()", "1")]
-    assert (pairs(write("b.tsv", table(code, delimiter="\t")), warn=said.append), len(said)) == (
+    assert (
+        pairs(write("b.tsv", table(code, delimiter="\t")), warn=warnings.append),
+        len(warnings),
+    ) == (
         code,
         2,
     )

@@ -1,4 +1,4 @@
-"""A file as people really save it reads the same as a clean one, or is refused with its row and the cause."""
+"""A file as people save it reads the same as a clean one, or is refused with its row and cause."""
 
 import csv
 import gzip

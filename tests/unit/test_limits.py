@@ -35,7 +35,7 @@ def test_a_row_of_200_mb_is_refused_within_3_gb(write):
 
 
 @pytest.mark.parametrize(
-    ("content", "said"),
+    ("content", "message"),
     [
         (
             lambda: "input,output\n1,2\n" + "1" * 70_000_000 + ",2\n",
@@ -64,8 +64,8 @@ def test_a_row_of_200_mb_is_refused_within_3_gb(write):
     ],
     ids=["csv", "json array", "parquet", "prompt", "700 levels", "9000 levels"],
 )
-def test_a_row_past_a_limit_is_named(write, content, said):
-    assert said in run(*data(write("rows", content())), status=2).output
+def test_a_row_past_a_limit_is_named(write, content, message):
+    assert message in run(*data(write("rows", content())), status=2).output
 
 
 @pytest.mark.parametrize(

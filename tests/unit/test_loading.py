@@ -12,7 +12,8 @@ from nemo_rl_moe.config.loading import read_recipe
 def test_later_parents_win_and_lists_replace(write):
     write(
         "a.yaml",
-        "grpo: {seed: 1, max_num_steps: 1, val_period: 1}\npolicy: {generation: {stop_token_ids: [1, 2]}}",
+        "grpo: {seed: 1, max_num_steps: 1, val_period: 1}\n"
+        "policy: {generation: {stop_token_ids: [1, 2]}}",
     )
     write("sub/b.yaml", "defaults: c.yaml\npolicy: {generation: {stop_token_ids: [3]}}")
     write("sub/c.yaml", "grpo: {seed: 2, max_num_steps: 2}")
@@ -115,9 +116,8 @@ PLAIN = (
         f"%YAML 1.1\n---\n{PLAIN}...\n".encode(),
         f"---\n{PLAIN}---\n".encode(),
         PLAIN.replace(": True", ":\tyes\t# on").replace("1e-6", '"1.0E-6"').encode(),
-        b'{"policy": {"megatron_cfg": {"<<": {"moe_grouped_gemm": true}, "optimizer": {"lr": 1e-06}}}}'.replace(
-            b'"<<"', b"<<"
-        ),
+        b'{"policy": {"megatron_cfg": {<<: {"moe_grouped_gemm": true}, '
+        b'"optimizer": {"lr": 1e-06}}}}',
     ],
 )
 def test_any_way_of_saving_reads_the_same(write, saved):

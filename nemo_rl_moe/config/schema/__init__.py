@@ -1,1 +1,1 @@
-"""Every recipe key, with its type and what becomes of it. Each field carries one mark from `marks`."""
+"""Every recipe key, with its type and one mark from `marks` that says what becomes of it."""

@@ -68,7 +68,8 @@ class SourceConfig(TypedDict, total=False):
     last_assistant_turn: Annotated[
         Literal["answer", "prefill"],
         Honoured(
-            "Where a chat ends with the assistant: that is the answer (also when absent), or is continued."
+            "Where a chat ends with the assistant: that is the answer (also when absent), "
+            "or is continued."
         ),
     ]
     prompt_file: Annotated[Text | None, Honoured("A text in which `{}` stands for the prompt.")]
@@ -76,8 +77,8 @@ class SourceConfig(TypedDict, total=False):
     env_name: Annotated[
         Text,
         Honoured(
-            "The reward: math (also when absent), exact_match, position_match, last_number, or your own "
-            "`FILE.py:function` or `package.module:function`."
+            "The reward: math (also when absent), exact_match, position_match, last_number, "
+            "or your own `FILE.py:function` or `package.module:function`."
         ),
     ]
     rewards: Annotated[

@@ -13,8 +13,8 @@ UNSET: Any = ...
 class Honoured:
     """The trainer acts on the key.
 
-    Of the values that NeMo RL takes and we do not, `refuses` maps each to advice, and `replaces` to a value that gives
-    the same numbers.
+    Of the values that NeMo RL takes and we do not, `refuses` maps each to advice, and `replaces` to
+    a value that gives the same numbers.
     """
 
     doc: str
@@ -25,7 +25,10 @@ class Honoured:
 
 @dataclass(frozen=True, eq=False)
 class Backend(Honoured):
-    """Written by the apply step `step` onto the Megatron field of the same name. It never has a default of ours."""
+    """Written by the apply step `step` onto the Megatron field of the same name.
+
+    It never has a default of ours.
+    """
 
     step: str = ""
     takes_none: bool = False
@@ -34,7 +37,10 @@ class Backend(Honoured):
 
 @dataclass(frozen=True, eq=False)
 class NoEffect:
-    """Accepted and reported. `loud` makes it a warning when switched on, since the user would miss something."""
+    """Accepted and reported.
+
+    `loud` makes the report a warning when the key is switched on, as the user would miss something.
+    """
 
     reason: str
     loud: bool = False
@@ -42,7 +48,10 @@ class NoEffect:
 
 @dataclass(frozen=True, eq=False)
 class SwitchedOff(NoEffect):
-    """An MoE field whose code cannot run here. `_apply_moe_config` writes it, and a later step resets it."""
+    """An MoE field whose code cannot run here.
+
+    `_apply_moe_config` writes it, and a later step resets it.
+    """
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +61,10 @@ class Restated(NoEffect):
 
 @dataclass(frozen=True, eq=False)
 class Unsupported:
-    """Refused when switched on. A section is switched by its `enabled` key, or else by any value in it."""
+    """Refused when switched on.
+
+    A section is switched by its `enabled` key, or else by any value in it.
+    """
 
     advice: str
     off: tuple[Any, ...] = ()
@@ -64,7 +76,7 @@ section = with_config(ConfigDict(extra="forbid", strict=True, allow_inf_nan=Fals
 
 
 def _number(value: Any) -> Any:
-    """Quoted numbers and environment variables arrive as text."""
+    """Read a text as a number, since quoted numbers and environment variables arrive as text."""
     if isinstance(value, str):
         for kind in (int, float):
             try:
@@ -75,21 +87,19 @@ def _number(value: Any) -> Any:
 
 
 def _whole(value: Any) -> Any:
-    """`1e3` and the result of `div` are floats."""
+    """Read a whole float as an integer, since `1e3` and the result of `div` are floats."""
     value = _number(value)
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _switch(value: Any) -> Any:
-    return (
-        {"true": True, "false": False}.get(value.lower(), value)
-        if isinstance(value, str)
-        else value
-    )
+    if not isinstance(value, str):
+        return value
+    return {"true": True, "false": False}.get(value.lower(), value)
 
 
 def _text(value: Any) -> Any:
-    """A folder or a column may be named `2026`."""
+    """Read an integer as a text, since a folder or a column may be named `2026`."""
     return str(value) if type(value) is int else value
 
 

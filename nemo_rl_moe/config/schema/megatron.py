@@ -249,7 +249,8 @@ class MegatronConfig(TypedDict, total=False):
     moe_router_load_balancing_type: Annotated[
         Literal["none", "aux_loss", "seq_aux_loss", "global_aux_loss", "sinkhorn"] | None,
         _moe(
-            "The auxiliary loss: over each sequence (seq_aux_loss) or over the optimizer step (the other two).",
+            "The auxiliary loss: over each sequence (seq_aux_loss) "
+            "or over the optimizer step (the other two).",
             refuses={
                 "sinkhorn": "It makes a token's experts depend on its batch; use none or aux_loss."
             },

@@ -47,7 +47,8 @@ class TokenizerConfig(TypedDict, total=False):
     chat_template: Annotated[
         str | None,
         Honoured(
-            "`default` is the tokenizer's; null passes the text through; else Jinja or a .jinja file.",
+            "`default` is the tokenizer's; null passes the text through; "
+            "else Jinja or a .jinja file.",
             "default",
         ),
     ]

@@ -85,7 +85,8 @@ class CheckpointConfig(TypedDict, total=False):
     checkpoint_must_save_by: Annotated[
         Annotated[str, Field(pattern=r"^[0-9]+:[0-9]+:[0-9]+:[0-9]+$")] | None,
         Honoured(
-            "DD:HH:MM:SS after the start. The run saves and stops where another step would pass it.",
+            "DD:HH:MM:SS after the start. "
+            "The run saves and stops where another step would pass it.",
             None,
         ),
     ]
@@ -117,7 +118,8 @@ class ClusterConfig(TypedDict, total=False):
     address: Annotated[
         Text | None,
         Honoured(
-            "A Ray cluster's HOST:PORT, `auto`, or `local` for an embedded one; null is RAY_ADDRESS.",
+            "A Ray cluster's HOST:PORT, `auto`, or `local` for an embedded one; "
+            "null is RAY_ADDRESS.",
             None,
         ),
     ]
