@@ -1,3 +1,4 @@
+import contextlib
 import os
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from nemo_rl_moe.cluster.actors import open_cluster
+from nemo_rl_moe.trainer import launch
 from tests.support.rig import Rig
 from tests.support.tiny_models import TinyModels
 
@@ -16,17 +18,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+# Beside the eight idle ranks that other tests leave, these long runs take twice as long.
+RUN_FIRST = ["test_benchmarks", "test_quickstart", "test_attach", "test_faults", "test_pretrained"]
+
+
 def pytest_collection_modifyitems(items):
-    """Long runs in lockstep go first: beside the eight idle ranks that later tests leave, they take twice as long."""
-    first = ["test_benchmarks", "test_quickstart", "test_attach", "test_faults", "test_pretrained"]
-    items.sort(
-        key=lambda item: first.index(item.path.stem) if item.path.stem in first else len(first)
-    )
+    places = {name: place for place, name in enumerate(RUN_FIRST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("slow") and not os.environ.get("NEMO_RL_MOE_TEST_SLOW"):
-        pytest.skip("NEMO_RL_MOE_TEST_SLOW is not set")
+    if item.path.is_relative_to(ROOT / "tests/unit") and "rig" in item.fixturenames:
+        pytest.fail("Unit tests start no Ray. Move this one to tests/distributed.")
 
 
 @pytest.fixture(scope="session")
@@ -34,6 +37,12 @@ def rig():
     """One guarded Ray with eight ranks, shared by every test that trains."""
     with open_cluster(8, "cpu") as cluster:
         yield Rig(cluster, "cpu", 8)
+
+
+@pytest.fixture
+def shared_cluster(rig, monkeypatch):
+    """Make commands and the Python API run on `rig`, where they would start a Ray of their own."""
+    monkeypatch.setattr(launch, "cluster_for", lambda *_: contextlib.nullcontext(rig.cluster))
 
 
 @pytest.fixture(scope="session")

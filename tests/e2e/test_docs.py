@@ -1,13 +1,14 @@
-"""Run what the README and the manual show. A run that needs a download or a cluster is checked in its place."""
+"""Run what the README and the manual show.
 
-import contextlib
+Where a run needs a download or a cluster, its recipe is checked instead.
+"""
+
 import re
 import shlex
 from pathlib import Path
 
 import pytest
 
-from nemo_rl_moe.trainer import launch
 from tests.support.commands import run
 
 ROOT = Path(__file__).parents[2]
@@ -19,16 +20,16 @@ def run_line(line):
     large = any(re.search(r"(grpo|dapo)-", argument) for argument in arguments[:1])
     if large and command in ("train", "rehearse", "eval"):
         return run("check", arguments[0], *(argument for argument in arguments if "=" in argument))
-    shortened = ["grpo.max_num_steps=2"] * (command == "train")
+    shortened = ["grpo.max_num_steps=2"] if command == "train" else []
     return run(command, *arguments, *shortened, status=2 if "cannot start" in line else 0)
 
 
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```" in page.read_text()], ids=lambda page: page.name
 )
-def test_the_examples_work_in_order_from_an_empty_folder(rig, tmp_path, monkeypatch, page):
+@pytest.mark.usefixtures("shared_cluster")
+def test_the_examples_work_in_order_from_an_empty_folder(tmp_path, monkeypatch, page):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(launch, "cluster_for", lambda *_: contextlib.nullcontext(rig.cluster))
     for language, block in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.S | re.M):
         if named := re.match(r"# ([\w-]+\.\w+)\n", block):
             Path(named[1]).write_text(block)
@@ -36,17 +37,17 @@ def test_the_examples_work_in_order_from_an_empty_folder(rig, tmp_path, monkeypa
                 run("check", named[1])
         elif language == "python":
             exec(block, {})
-        for line in block.replace("\\\n", "").splitlines() if language == "sh" else ():
-            if line.startswith("nemo-rl-moe "):
-                run_line(line)
+        if language == "sh":
+            for line in block.replace("\\\n", "").splitlines():
+                if line.startswith("nemo-rl-moe "):
+                    run_line(line)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        assert (path := page.parent / (target or page.name)).exists(), target
+        path = page.parent / (target or page.name)
+        assert path.exists(), target
         if anchor:
-            assert anchor in [
-                title.lower().replace(" ", "-")
-                for title in re.findall(r"^#+ (.*)", path.read_text(), re.M)
-            ]
+            titles = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert anchor in [title.lower().replace(" ", "-") for title in titles]
