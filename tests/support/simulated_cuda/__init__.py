@@ -1,7 +1,8 @@
-"""Simulated CUDA devices: tensors report `cuda:N` and hold real values, and what CUDA or NCCL would refuse raises.
+"""Simulated CUDA devices, for testing the CUDA path without a GPU.
 
-They show nothing of kernels, streams or speed. `python -m tests.support.simulated_cuda COMMAND...` runs a command
-in which every Python process that imports torch gets them. This module itself imports no torch.
+Tensors report `cuda:N` and hold real values, and what CUDA or NCCL would refuse raises. They show
+nothing of kernels, streams or speed. `python -m tests.support.simulated_cuda COMMAND...` runs a
+command in which every Python process that imports torch gets them. This module imports no torch.
 """
 
 import hashlib
@@ -23,7 +24,10 @@ def is_active():
 
 @contextmanager
 def allowing_atomic_sums():
-    """For a benchmark whose other forms have them. It excuses ours too. Any other violation raises at the end."""
+    """Allow low-precision atomic sums, which a benchmark's other contenders have.
+
+    It excuses ours too. Any other violation raises at the end.
+    """
     if not is_active():
         yield
         return
@@ -33,14 +37,13 @@ def allowing_atomic_sums():
 
     with device.recording() as events:
         yield
-    if others := [
-        each for each in events["violation"] if not each.startswith("low-precision atomic sum")
-    ]:
+    allowed = "low-precision atomic sum"
+    if others := [each for each in events["violation"] if not each.startswith(allowed)]:
         raise RuntimeError(f"simulated CUDA: {'; '.join(others)}")
 
 
 def environment(gpus):
-    """For a new process, and all of its descendants."""
+    """Return the environment that gives a new process and its descendants `gpus` devices."""
     path = [str(_HERE / "site"), str(_HERE.parents[2]), os.environ.get("PYTHONPATH")]
     return os.environ | {
         GPUS: str(gpus),
@@ -50,11 +53,11 @@ def environment(gpus):
 
 
 def _library():
-    """Compiled against the installed torch, once."""
+    """Return the path of `device.cpp`, compiled once against the installed torch."""
     source, torch = _HERE / "device.cpp", Path(importlib.util.find_spec("torch").origin).parent
-    digest = hashlib.sha256(
-        f"{source.read_text()} {torch} {metadata.version('torch')}".encode()
-    ).hexdigest()
+    header = _HERE / "device_memory.h"
+    inputs = f"{source.read_text()} {header.read_text()} {torch} {metadata.version('torch')}"
+    digest = hashlib.sha256(inputs.encode()).hexdigest()
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nemo-rl-moe"
     library = folder / f"simulated-cuda-{digest[:16]}.so"
     if not library.exists():
@@ -69,9 +72,7 @@ def _library():
                 f"-I{torch}/include",
             ]
             linked = [f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-lc10", "-ltorch_cpu"]
-            subprocess.run(
-                [*compiler, source, *linked, "-o", built := Path(scratch) / library.name],
-                check=True,
-            )
+            built = Path(scratch) / library.name
+            subprocess.run([*compiler, source, *linked, "-o", built], check=True)
             built.replace(library)
     return library

@@ -1,183 +1,58 @@
-// CUDA devices made of host memory. Each operation runs torch's CPU kernel on the same bytes, under CUDA's rules.
-// Load this before torch is imported, for the hooks, and call `install` afterwards.
-#include <ATen/EmptyTensor.h>
-#include <ATen/core/Tensor.h>
-#include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/detail/CUDAHooksInterface.h>
-#include <ATen/ops/_unique.h>
-#include <ATen/ops/arange.h>
-#include <c10/core/CPUAllocator.h>
-#include <c10/core/impl/DeviceGuardImplInterface.h>
-#include <torch/library.h>
-
-#include <map>
-#include <mutex>
-#include <set>
-
-using namespace at;
-using c10::IValue;
-using torch::jit::Stack;
+// CUDA devices made of host memory. Each operation runs torch's CPU kernel on the same bytes, under
+// CUDA's rules. Load this before torch is imported, for the hooks, and call `install` afterwards.
+#include "device_memory.h"
 
 namespace {
-
-constexpr int MOST_DEVICES = 8;
-int device_count = MOST_DEVICES;
-thread_local DeviceIndex current = 0;
-
-// Events
-
-void (*listener)(const char* kind, const char* what) = nullptr;
-
-void note(const char* kind, const std::string& what) {
-    if (listener) listener(kind, what.c_str());
-}
-
-void violation(const std::string& what) {
-    TORCH_CHECK(listener, "simulated CUDA: ", what);
-    note("violation", what);
-}
-
-// A non-blocking copy to the host only arrives once the host has waited, so reading it earlier gives garbage.
-std::mutex copies_lock;
-auto& copies_under_way = *new std::vector<std::pair<Tensor, Tensor>>;
-
-void deliver_copies() {
-    std::lock_guard held(copies_lock);
-    for (auto& [target, values] : copies_under_way) target.copy_(values);
-    copies_under_way.clear();
-}
-
-void wait_for_device(const std::string& why) {
-    note("sync", why);
-    deliver_copies();
-}
-
-// Memory
-
-struct Usage {
-    int64_t live = 0, peak = 0, capacity = INT64_MAX;
-};
-std::mutex memory_lock;
-Usage usage[MOST_DEVICES];
-
-struct Block {
-    Storage host;
-    int64_t charged;
-    DeviceIndex device;
-};
-
-// Host memory becomes the device's. Sizes are rounded as by torch's caching allocator.
-DataPtr charge(Storage host, DeviceIndex device) {
-    int64_t size = (host.nbytes() + 511) / 512 * 512;
-    std::lock_guard held(memory_lock);
-    Usage& used = usage[device];
-    TORCH_CHECK_WITH(OutOfMemoryError, size <= used.capacity - used.live, "CUDA out of memory. Tried to allocate ",
-                     size, " bytes. Of the simulated GPU's ", used.capacity, ", ", used.live, " are in use.");
-    used.peak = std::max(used.peak, used.live += size);
-    auto release = [](void* context) {
-        std::unique_ptr<Block> block(static_cast<Block*>(context));
-        std::lock_guard held(memory_lock);
-        usage[block->device].live -= block->charged;
-    };
-    return {host.mutable_data(), new Block{host, size, device}, release, Device(kCUDA, device)};
-}
-
-Storage uninitialised(size_t size) {
-    Storage host(Storage::use_byte_size_t(), size, c10::GetDefaultCPUAllocator());
-    if (size) memset(host.mutable_data(), 0xff, size);  // NaN in every floating-point type
-    return host;
-}
-
-struct DeviceAllocator : Allocator {
-    DataPtr allocate(size_t size) override { return charge(uninitialised(size), current); }
-    void copy_data(void* to, const void* from, size_t size) const override { memcpy(to, from, size); }
-} device_allocator;
-
-struct PinnedAllocator : DeviceAllocator {
-    static inline auto& blocks = *new std::map<const void*, Storage>;
-
-    DataPtr allocate(size_t size) override {
-        Storage host = uninitialised(std::max<size_t>(size, 1));
-        std::lock_guard held(memory_lock);
-        blocks[host.data()] = host;
-        auto release = [](void* start) {
-            std::lock_guard held(memory_lock);
-            blocks.erase(start);
-        };
-        return {host.mutable_data(), host.mutable_data(), release, Device(kCPU)};
-    }
-
-    static bool holds(const void* start) {
-        std::lock_guard held(memory_lock);
-        return blocks.count(start);
-    }
-} pinned_allocator;
-
-Tensor view_on(Storage storage, const Tensor& like) {
-    auto key = storage.device_type() == kCUDA ? DispatchKey::CUDA : DispatchKey::CPU;
-    Tensor view = at::detail::make_tensor<TensorImpl>(std::move(storage), DispatchKeySet(key), like.dtype());
-    view.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides(), like.storage_offset());
-    return view;
-}
-
-// The same bytes as a CPU tensor, which keeps them alive.
-Tensor on_host(const Tensor& tensor) {
-    if (!tensor.is_cuda()) return tensor;
-    const Storage& owner = tensor.storage();
-    DataPtr bytes(owner.mutable_data(), new Storage(owner), [](void* kept) { delete static_cast<Storage*>(kept); },
-                  Device(kCPU));
-    Storage alias(Storage::use_byte_size_t(), owner.nbytes(), std::move(bytes), c10::GetDefaultCPUAllocator(), true);
-    return view_on(alias, tensor);
-}
-
-// Takes over the memory of a CPU kernel's result.
-Tensor on_device(const Tensor& result, int64_t device) {
-    const Storage& host = result.storage();
-    return view_on(Storage(Storage::use_byte_size_t(), host.nbytes(), charge(host, device), &device_allocator, true),
-                   result);
-}
-
-void resize_storage(const Tensor& tensor, int64_t size) {
-    const Storage& storage = tensor.storage();
-    DataPtr bytes = charge(uninitialised(size), tensor.get_device());
-    if (size_t kept = std::min<size_t>(size, storage.nbytes())) memcpy(bytes.get(), storage.data(), kept);
-    storage.set_data_ptr_noswap(std::move(bytes));
-    storage.set_nbytes(size);
-}
 
 // Rules
 
 using Names = std::set<std::string_view>;
-const Names SYNCHRONOUS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "bincount", "_unique",
-                           "_unique2", "unique_dim", "unique_consecutive"};
+const Names SYNCHRONOUS = {"_local_scalar_dense",
+                           "nonzero",
+                           "masked_select",
+                           "equal",
+                           "bincount",
+                           "_unique",
+                           "_unique2",
+                           "unique_dim",
+                           "unique_consecutive"};
 const Names INDEXING = {"index", "_index_put_impl_"};
-// CUDA sums these in float32, as widening does, and many CPUs would take a hundred times as long in bfloat16.
+// CUDA sums these in float32, as widening does, and many CPUs would take a hundred times as long in
+// bfloat16.
 const Names PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"};
 // These touch no values, and their CPU kernels take any device's tensors.
-const Names METADATA = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex",
-                        "set_", "is_set_to", "resize_"};
+const Names METADATA = {"as_strided",      "view", "_reshape_alias", "unfold", "view_as_real",
+                        "view_as_complex", "set_", "is_set_to",      "resize_"};
 
-bool is_narrow(const Tensor& tensor) { return tensor.scalar_type() == kBFloat16 || tensor.scalar_type() == kHalf; }
+bool is_narrow(const Tensor& tensor) {
+    return tensor.scalar_type() == kBFloat16 || tensor.scalar_type() == kHalf;
+}
 
-bool repeats(const Tensor& values) { return std::get<0>(at::_unique(values)).numel() < values.numel(); }
+bool repeats(const Tensor& values) {
+    return std::get<0>(at::_unique(values)).numel() < values.numel();
+}
 
-// CUDA adds by index with atomics: in an order that changes from run to run, rounding after each term.
+// CUDA adds by index with atomics: in an order that changes from run to run, rounding after each
+// term.
 void check_atomics(const std::string& name, ArrayRef<IValue> args) {
     bool by_row = name.starts_with("index_add") || name.starts_with("index_reduce");
     bool scattered = name.starts_with("scatter");
     if (!(by_row || scattered) || !is_narrow(args[0].toTensor())) return;
-    if (scattered && !name.starts_with("scatter_add") && !(args.size() > 4 && args[4].isString())) return;
+    if (scattered && !name.starts_with("scatter_add") && !(args.size() > 4 && args[4].isString()))
+        return;
     Tensor targets = args[2].toTensor();
     if (scattered) {
         const Tensor& into = args[0].toTensor();
-        targets = at::arange(into.numel(), kLong).view(into.sizes()).gather(args[1].toInt(), targets);
+        targets =
+            at::arange(into.numel(), kLong).view(into.sizes()).gather(args[1].toInt(), targets);
     }
     if (repeats(targets)) violation("low-precision atomic sum in " + name);
 }
 
 template <class Visit>
 IValue each_tensor(const IValue& value, Visit&& visit) {
-    if (value.isTensor()) return value.toTensor().defined() ? IValue(visit(value.toTensor())) : value;
+    if (value.isTensor())
+        return value.toTensor().defined() ? IValue(visit(value.toTensor())) : value;
     if (!value.isTensorList() && !value.isOptionalTensorList()) return value;
     auto list = value.toList().copy();
     for (size_t at = 0; at < list.size(); at++) list.set(at, each_tensor(list.get(at), visit));
@@ -192,15 +67,18 @@ struct HostCall {
     std::vector<std::pair<Tensor, Tensor>> aliases;  // the device's tensor, and the host's
 
     void meet(Device other) {
-        if (device && *device != other) violation("mixed devices in " + name + ": " + device->str() + ", " + other.str());
+        if (device && *device != other)
+            violation("mixed devices in " + name + ": " + device->str() + ", " + other.str());
         device = other;
     }
 
     Tensor argument(const Tensor& tensor, bool is_written, bool is_index) {
         if (is_index && tensor.scalar_type() == kBool) wait_for_device(name + " by a mask");
         if (tensor.is_cpu()) {
-            if (is_index) wait_for_device(name + " by host indices");
-            else if (tensor.dim() || is_written) violation("mixed devices in " + name + ": cpu, cuda");
+            if (is_index)
+                wait_for_device(name + " by host indices");
+            else if (tensor.dim() || is_written)
+                violation("mixed devices in " + name + ": cpu, cuda");
             return tensor;
         }
         meet(tensor.device());
@@ -217,20 +95,24 @@ struct HostCall {
                 original.storage().set_nbytes(alias.storage().nbytes());
             }
             if (alias.sizes() != original.sizes())
-                original.unsafeGetTensorImpl()->set_sizes_and_strides(alias.sizes(), alias.strides());
+                original.unsafeGetTensorImpl()->set_sizes_and_strides(alias.sizes(),
+                                                                      alias.strides());
         }
     }
 
     Tensor result(const Tensor& tensor) {
         for (auto& [original, alias] : aliases) {
             if (alias.is_same(tensor)) return original;
-            if (alias.storage().is_alias_of(tensor.storage())) return view_on(original.storage(), tensor);
+            if (alias.storage().is_alias_of(tensor.storage()))
+                return view_on(original.storage(), tensor);
         }
         return on_device(tensor, device ? device->index() : current);
     }
 };
 
-std::string name_of(const OperatorHandle& op) { return op.schema().name().substr(strlen("aten::")); }
+std::string name_of(const OperatorHandle& op) {
+    return op.schema().name().substr(strlen("aten::"));
+}
 
 void run_on_host(const OperatorHandle& op, Stack* stack) {
     const auto& schema = op.schema();
@@ -244,38 +126,49 @@ void run_on_host(const OperatorHandle& op, Stack* stack) {
         bool is_index = INDEXING.count(call.name) && declared.name() == "indices";
         IValue& value = (*stack)[first + at];
         if (value.isDevice()) value = Device(kCPU);
-        value = each_tensor(value, [&](const Tensor& tensor) { return call.argument(tensor, is_written, is_index); });
-        if (widens && at == 0 && is_narrow(value.toTensor())) narrow = value.toTensor().scalar_type();
+        value = each_tensor(value, [&](const Tensor& tensor) {
+            return call.argument(tensor, is_written, is_index);
+        });
+        if (widens && at == 0 && is_narrow(value.toTensor()))
+            narrow = value.toTensor().scalar_type();
         if (narrow && value.isTensor()) {
-            TORCH_CHECK(value.toTensor().scalar_type() == *narrow, call.name, " was given two types");
+            TORCH_CHECK(value.toTensor().scalar_type() == *narrow, call.name,
+                        " was given two types");
             value = value.toTensor().to(kFloat);
         }
     }
     auto args = torch::jit::last(*stack, schema.arguments().size());
     check_atomics(call.name, args);
-    if (SYNCHRONOUS.count(call.name) || (call.name == "repeat_interleave" && args[1].isNone())) wait_for_device(call.name);
+    if (SYNCHRONOUS.count(call.name) || (call.name == "repeat_interleave" && args[1].isNone()))
+        wait_for_device(call.name);
     auto has_values = [](auto& pair) { return pair.first.numel() > 0; };
     op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
     call.settle();
     for (size_t at = first; at < stack->size(); at++)
-        (*stack)[at] = each_tensor((*stack)[at], [&](const Tensor& t) { return call.result(narrow ? t.to(*narrow) : t); });
-    if (call.name != "_local_scalar_dense" && std::any_of(call.aliases.begin(), call.aliases.end(), has_values))
+        (*stack)[at] = each_tensor(
+            (*stack)[at], [&](const Tensor& t) { return call.result(narrow ? t.to(*narrow) : t); });
+    if (call.name != "_local_scalar_dense" &&
+        std::any_of(call.aliases.begin(), call.aliases.end(), has_values))
         note("kernel", call.name);
 }
 
-void run_as_it_is(const OperatorHandle& op, Stack* stack) { op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack); }
+void run_as_it_is(const OperatorHandle& op, Stack* stack) {
+    op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
+}
 
-Tensor empty(IntArrayRef sizes, std::optional<ScalarType> type, std::optional<Layout>, std::optional<Device> device,
-             std::optional<bool>, std::optional<MemoryFormat> format) {
+Tensor empty(IntArrayRef sizes, std::optional<ScalarType> type, std::optional<Layout>,
+             std::optional<Device> device, std::optional<bool>,
+             std::optional<MemoryFormat> format) {
     c10::OptionalDeviceGuard guard(device);
     return at::detail::empty_generic(sizes, &device_allocator, DispatchKeySet(DispatchKey::CUDA),
                                      c10::dtype_or_default(type), format);
 }
 
-Tensor empty_strided(IntArrayRef sizes, IntArrayRef strides, std::optional<ScalarType> type, std::optional<Layout>,
-                     std::optional<Device> device, std::optional<bool>) {
+Tensor empty_strided(IntArrayRef sizes, IntArrayRef strides, std::optional<ScalarType> type,
+                     std::optional<Layout>, std::optional<Device> device, std::optional<bool>) {
     c10::OptionalDeviceGuard guard(device);
-    return at::detail::empty_strided_generic(sizes, strides, &device_allocator, DispatchKeySet(DispatchKey::CUDA),
+    return at::detail::empty_strided_generic(sizes, strides, &device_allocator,
+                                             DispatchKeySet(DispatchKey::CUDA),
                                              c10::dtype_or_default(type));
 }
 
@@ -299,11 +192,15 @@ Tensor& copy(Tensor& target, const Tensor& source, bool non_blocking) {
 
 struct Guard : c10::impl::NoOpDeviceGuardImpl<kCUDA> {
     Device getDevice() const override { return {kCUDA, current}; }
-    Device exchangeDevice(Device device) const override { return {kCUDA, std::exchange(current, device.index())}; }
+    Device exchangeDevice(Device device) const override {
+        return {kCUDA, std::exchange(current, device.index())};
+    }
     void setDevice(Device device) const override { current = device.index(); }
     void uncheckedSetDevice(Device device) const noexcept override { current = device.index(); }
     DeviceIndex deviceCount() const noexcept override { return device_count; }
-    Stream getStream(Device device) const noexcept override { return Stream(Stream::DEFAULT, device); }
+    Stream getStream(Device device) const noexcept override {
+        return Stream(Stream::DEFAULT, device);
+    }
     Stream getDefaultStream(Device device) const override { return getStream(device); }
     Stream exchangeStream(Stream stream) const noexcept override { return stream; }
     void record(void**, const Stream&, const DeviceIndex, const c10::EventFlag) const override {}
@@ -326,7 +223,9 @@ struct Hooks : CUDAHooksInterface {
 
 // Preferred, so that they also displace those of a CUDA build.
 const bool hooked = [] {
-    CUDAHooksRegistry()->Register("CUDAHooks", [](CUDAHooksArgs) { return std::make_unique<Hooks>(); }, c10::REGISTRY_PREFERRED);
+    CUDAHooksRegistry()->Register(
+        "CUDAHooks", [](CUDAHooksArgs) { return std::make_unique<Hooks>(); },
+        c10::REGISTRY_PREFERRED);
     return true;
 }();
 
@@ -344,29 +243,35 @@ void install(int devices) {
     c10::SetAllocator(kCUDA, &device_allocator, UINT8_MAX);
     Silence silence;  // torch warns when a kernel is replaced
     c10::WarningUtils::WarningHandlerGuard quiet(&silence);
-    auto& aten = *new torch::Library(torch::Library::IMPL, "aten", DispatchKey::CUDA, __FILE__, __LINE__);
+    auto& aten =
+        *new torch::Library(torch::Library::IMPL, "aten", DispatchKey::CUDA, __FILE__, __LINE__);
     for (const auto& name : c10::Dispatcher::singleton().getAllOpNames()) {
         auto op = c10::Dispatcher::singleton().findSchema(name);
         if (!op || !name.name.starts_with("aten::")) continue;
-        bool has_kernel = op->hasKernelForDispatchKey(DispatchKey::CPU) || op->hasKernelForDispatchKey(DispatchKey::CUDA);
+        bool has_kernel = op->hasKernelForDispatchKey(DispatchKey::CPU) ||
+                          op->hasKernelForDispatchKey(DispatchKey::CUDA);
         if (METADATA.count(name_of(*op)) && has_kernel)
-            aten.impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&run_as_it_is>());
+            aten.impl(c10::toString(name).c_str(),
+                      torch::CppFunction::makeFromBoxedFunction<&run_as_it_is>());
         else if (has_kernel || name.name.starts_with("aten::_foreach_"))
-            aten.impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
+            aten.impl(c10::toString(name).c_str(),
+                      torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
     }
     aten.impl("empty.memory_format", empty);
     aten.impl("empty_strided", empty_strided);
     aten.impl("copy_", copy);
     aten.impl("record_stream", [](Tensor&, Stream) {});
 
-    auto& own = *new torch::Library(torch::Library::DEF, "simulated", std::nullopt, __FILE__, __LINE__);
+    auto& own =
+        *new torch::Library(torch::Library::DEF, "simulated", std::nullopt, __FILE__, __LINE__);
     auto define = [&](const char* schema, auto function) {
         own.def(schema, torch::dispatch(DispatchKey::CompositeImplicitAutograd, function));
     };
     define("on_host(Tensor tensor) -> Tensor", on_host);
     define("on_device(Tensor result, int device) -> Tensor", on_device);
     define("resize_storage(Tensor tensor, int size) -> ()", resize_storage);
-    define("note(str kind, str what) -> ()", [](std::string kind, std::string what) { note(kind.c_str(), what); });
+    define("note(str kind, str what) -> ()",
+           [](std::string kind, std::string what) { note(kind.c_str(), what); });
     define("violation(str what) -> ()", [](std::string what) { violation(what); });
     define("wait_for_device(str why) -> ()", [](std::string why) { wait_for_device(why); });
 }

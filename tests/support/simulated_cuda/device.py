@@ -16,7 +16,7 @@ from tests.support.simulated_cuda import LIBRARY
 
 @dataclass
 class Model:
-    """A test may change it, to meet another GPU's rules."""
+    """The GPU's model. A test may change it, to meet another GPU's rules."""
 
     name: str = "Simulated H100"
     capability: tuple[int, int] = (9, 0)
@@ -27,7 +27,9 @@ class Usage(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_int64) for name in ("live", "peak", "capacity"))
 
 
-model, ops, library = Model(), torch.ops.simulated, ctypes.CDLL(os.environ[LIBRARY])
+model = Model()
+ops = torch.ops.simulated
+library = ctypes.CDLL(os.environ[LIBRARY])
 library.usage_of.restype = ctypes.POINTER(Usage)
 
 
@@ -37,7 +39,7 @@ def index_of(device=None):
 
 
 def usage(device=None):
-    """In bytes. Allocating past `capacity` raises, as running out of memory does."""
+    """Return a device's memory use in bytes. Allocating past `capacity` runs out of memory."""
     return library.usage_of(index_of(device)).contents
 
 
@@ -48,12 +50,16 @@ def on_host(tree):
 
 @contextlib.contextmanager
 def recording():
-    """Yields a Counter for each of `kernel`, `sync`, `collective` and `violation`. Violations no longer raise."""
+    """Yield a Counter for each of `kernel`, `sync`, `collective` and `violation`.
+
+    Violations do not raise meanwhile.
+    """
     events = defaultdict(Counter)
 
     @ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
     def listener(kind, what):
-        events[kind.decode()][what.decode() + ("" if kind == b"kernel" else f" ({_caller()})")] += 1
+        place = "" if kind == b"kernel" else f" ({_caller()})"
+        events[kind.decode()][what.decode() + place] += 1
 
     library.listen_with(listener)
     try:

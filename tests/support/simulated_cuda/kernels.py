@@ -1,4 +1,4 @@
-"""CUDA's fused kernels: what they accept, what they keep for the backward pass, and their values in float32."""
+"""CUDA's fused kernels: what they accept, what they save for backward, and values in float32."""
 
 import warnings
 from itertools import pairwise
@@ -221,7 +221,8 @@ def _grouped_mm(left, right, offs=None, *_):
     is_ragged_side_contiguous = left.stride(0) != 1 or right.stride(1) != 1
     if is_ragged_side_contiguous and any(rows.stop * left.element_size() % 16 for rows in groups):
         ops.violation(
-            "_grouped_mm needs 16-byte alignment of every group, as its ragged side is the contiguous one"
+            "_grouped_mm needs 16-byte alignment of every group, "
+            "as its ragged side is the contiguous one"
         )
     result = torch.empty(len(groups), len(left), right.shape[1], dtype=left.dtype)
     for rows, each in zip(groups, result, strict=True):

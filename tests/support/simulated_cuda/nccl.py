@@ -1,5 +1,9 @@
-"""NCCL's rules, over gloo. With `mirror_peers`, one process stands for a rank of a world of any size."""
+"""NCCL's rules, over gloo.
 
+With `mirror_peers`, one process stands for a rank of a world of any size.
+"""
+
+import math
 import os
 import sys
 import warnings
@@ -37,7 +41,7 @@ _world = SimpleNamespace(is_nccl=False, mirrored=False, connected=weakref.WeakSe
 
 
 def mirror_peers():
-    """Every peer then acts as this rank does. The shapes are right, and the values mean nothing."""
+    """Make every peer act as this rank does. Shapes are right, and values mean nothing."""
     _world.mirrored = True
 
 
@@ -47,8 +51,12 @@ def install():
     def init_process_group(backend=None, **options):
         _world.is_nccl = backend == "nccl"
         if _world.mirrored:
-            import torch.testing._internal.distributed.fake_pg  # noqa: F401 (registers the backend)
-        initialise("fake" if _world.mirrored else "gloo" if _world.is_nccl else backend, **options)
+            import torch.testing._internal.distributed.fake_pg  # noqa: F401 (registers it)
+
+            backend = "fake"
+        elif _world.is_nccl:
+            backend = "gloo"
+        initialise(backend, **options)
 
     dist.init_process_group = init_process_group
     c10d._get_object_coll_device = lambda group=None: (
@@ -96,19 +104,15 @@ def _check(name, tensors):
 
 
 def _connect(group):
-    """NCCL makes a communicator in its first collective, which therefore blocks until every rank has come."""
+    """Wait for every rank and check that each has its own GPU, as NCCL's first collective does."""
     visible, index = os.environ.get("CUDA_VISIBLE_DEVICES"), torch.cuda.current_device()
     # Several of Ray's nodes may share this machine.
-    node = (
-        sys.modules["ray"].get_runtime_context().get_node_id()
-        if "RAY_RAYLET_PID" in os.environ
-        else None
-    )
+    node = None
+    if "RAY_RAYLET_PID" in os.environ:
+        node = sys.modules["ray"].get_runtime_context().get_node_id()
     gpu = f"{node} {visible.split(',')[index] if visible else index}"
-    own, gpus = (
-        torch.tensor([zlib.crc32(gpu.encode())]),
-        torch.empty(group.size(), dtype=torch.long),
-    )
+    own = torch.tensor([zlib.crc32(gpu.encode())])
+    gpus = torch.empty(group.size(), dtype=torch.long)
     _exchange(group, list(gpus), [own] * group.size())
     if len(gpus.unique()) < len(gpus):
         ops.violation("two ranks on one GPU")
@@ -144,10 +148,8 @@ def _sum_unevenly(group, outputs, inputs, *_):
     torch.sum(parts, dim=0, out=outputs[0])
 
 
-_UNEVEN = {
-    "allgather_": _gather_unevenly,
-    "reduce_scatter_": _sum_unevenly,
-}  # which NCCL takes, and gloo does not
+# NCCL takes tensors of different sizes in these, and gloo does not.
+_UNEVEN = {"allgather_": _gather_unevenly, "reduce_scatter_": _sum_unevenly}
 
 
 def _nothing(*_):
@@ -159,9 +161,8 @@ def _repeat_into(_group, outputs, inputs, *_):
     for index, output in enumerate(outputs):
         values = inputs[index % len(inputs)].flatten()
         if len(values):
-            output.view(-1).copy_(
-                values.repeat(-(-output.numel() // len(values)))[: output.numel()]
-            )
+            repeats = math.ceil(output.numel() / len(values))
+            output.view(-1).copy_(values.repeat(repeats)[: output.numel()])
         else:
             output.zero_()
 

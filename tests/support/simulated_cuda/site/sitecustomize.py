@@ -1,4 +1,7 @@
-"""On PYTHONPATH, this installs the simulated devices in any process that imports torch, Ray's workers included."""
+"""Install the simulated devices in any process that imports torch, Ray's workers included.
+
+Python imports this module at its start, when this folder is on PYTHONPATH.
+"""
 
 import ctypes
 import importlib.machinery
