@@ -1,12 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test test-clusters test-simulated gpu-report offline-wheels lint generated
+.PHONY: install quickstart gpu-report offline-wheels lint generated
+.PHONY: test test-unit test-e2e test-slow test-simulated test-simulated-slow test-3.12
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(None if (3, 11) <= sys.version_info < (3, 13) else "Python 3.11 or 3.12 is needed: make PYTHON=python3.12 ...")'
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 13))' || \
+		{ echo "Python 3.11 or 3.12 is needed: make PYTHON=python3.12 ..." >&2; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt torch
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev,tensorboard,trl,wandb]'
@@ -16,32 +18,69 @@ install: .venv/installed
 quickstart: install
 	$(BIN)/nemo-rl-moe train quickstart
 
-# These start drivers and nodes of their own, and kill them.
-CLUSTER_TESTS := tests/e2e/test_attach.py tests/e2e/test_faults.py
-test: install .venv/megatron-0.16.1 .venv/megatron-0.21.0
-	$(BIN)/pytest $(addprefix --ignore=,$(CLUSTER_TESTS))
+# Test tiers; see CONTRIBUTING.md. Each test is in exactly one of test, test-e2e, test-slow,
+# test-simulated and test-simulated-slow.
+# These tests start processes of their own, kill them, or download models.
+COSTLY_E2E := $(patsubst %,tests/e2e/test_%.py,\
+	attach benchmarks faults in_process pretrained quickstart)
+CPU_TESTS := tests/unit tests/distributed tests/e2e
+MEGATRON_SOURCES := .venv/megatron-0.16.1 .venv/megatron-0.21.0
+SIMULATED := $(BIN)/python -m tests.support.simulated_cuda --gpus 4
+
+test-unit: install $(MEGATRON_SOURCES)
+	$(BIN)/pytest tests/unit
+
+test: install $(MEGATRON_SOURCES)
+	$(BIN)/pytest $(CPU_TESTS) $(addprefix --ignore=,$(COSTLY_E2E))
+
+test-e2e: install
+	$(BIN)/pytest $(COSTLY_E2E)
+
+test-slow: install
+	$(BIN)/pytest -m slow $(CPU_TESTS)
+
+# The CUDA path, on simulated devices. It needs a C++ compiler.
+test-simulated: install
+	$(SIMULATED) $(BIN)/pytest tests/gpu/simulated tests/gpu
+
+test-simulated-slow: install
+	$(SIMULATED) $(BIN)/pytest -m slow tests/gpu/simulated tests/gpu
 
 # The sources of both supported versions, to which a test holds our copy of their defaults.
 .venv/megatron-%: | install
 	$(BIN)/pip install --quiet --no-deps --no-compile --only-binary :all: --python-version 3.12 \
 		--ignore-requires-python --target $@ megatron-core==$*
 
-test-clusters: install
-	$(BIN)/pytest $(CLUSTER_TESTS)
+# The numerical core again, with megatron-core 0.21, which needs Python 3.12.
+PYTHON_3_12 ?= python3.12
+CORE_LAYOUTS := dp3-overlap dp-unsharded ep-sequential ep-etp tp-ep pp-tied cp-aux-loss latent-tp \
+	lora-tp-etp shards-pp-dense-stage
+NUMERICAL_CORE := tests/unit/test_megatron_agreement.py tests/e2e/test_recorded_metrics.py \
+	$(patsubst %,tests/distributed/test_%.py,megatron_layouts parity training) \
+	$(CORE_LAYOUTS:%='tests/distributed/test_layouts.py::test_layout_gives_one_ranks_numbers[%]') \
+	tests/distributed/test_resume.py::test_in_the_same_layout_it_is_equal_bit_for_bit \
+	tests/distributed/test_resume.py::test_in_another_layout_it_is_equal_within_rounding
 
-# The CUDA path, on simulated devices. It needs a C++ compiler.
-test-simulated: install
-	$(BIN)/python -m tests.support.simulated_cuda --gpus 4 $(BIN)/pytest tests/gpu/simulated tests/gpu
+test-3.12: .venv-3.12/installed
+	.venv-3.12/bin/pytest -m '' $(NUMERICAL_CORE)
+
+.venv-3.12/installed: pyproject.toml constraints.txt
+	test -x .venv-3.12/bin/pip || $(PYTHON_3_12) -m venv .venv-3.12
+	.venv-3.12/bin/pip install --quiet --no-compile -c constraints.txt -e . \
+		hypothesis peft pytest pytest-timeout
+	touch $@
 
 # It installs nothing: it runs with the PYTHON that you name, or else in .venv where there is one.
-REPORT_PYTHON := $(if $(and $(filter file,$(origin PYTHON)),$(wildcard .venv/installed)),$(BIN)/python,$(PYTHON))
+USE_VENV := $(and $(filter file,$(origin PYTHON)),$(wildcard .venv/installed))
+REPORT_PYTHON := $(if $(USE_VENV),$(BIN)/python,$(PYTHON))
 gpu-report:
 	$(REPORT_PYTHON) tools/gpu_report.py $(REPORT_OPTIONS)
 
 # What gpu-report needs on a machine that has Python 3.12, torch and Transformers, and no network.
 ARCH ?= x86_64
-DOWNLOAD = $(PYTHON) -m pip download --quiet --dest offline-wheels -c offline-wheels/constraints.txt \
-	--python-version 3.12 --only-binary :all: --platform manylinux_2_28_$(ARCH) --platform manylinux2014_$(ARCH)
+DOWNLOAD = $(PYTHON) -m pip download --quiet --dest offline-wheels \
+	-c offline-wheels/constraints.txt --python-version 3.12 --only-binary :all: \
+	--platform manylinux_2_28_$(ARCH) --platform manylinux2014_$(ARCH)
 offline-wheels:
 	rm -rf offline-wheels && mkdir offline-wheels
 	sed -e '/python_version </d' -e 's/;.*//' constraints.txt > offline-wheels/constraints.txt

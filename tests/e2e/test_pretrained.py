@@ -30,15 +30,10 @@ def test_logprobs_and_greedy_tokens(rig, name, tolerance):
         snapshot_download(name, allow_patterns=["*.json", "*.txt", "model*.safetensors"])
     except Exception as error:
         pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")
-    question = [
-        {
-            "role": "user",
-            "content": "A shelf holds 12 rows of 7 jars. How many jars is that? Explain.",
-        }
-    ]
-    prompt = AutoTokenizer.from_pretrained(name).apply_chat_template(
-        question, add_generation_prompt=True
-    )["input_ids"]
+    question = "A shelf holds 12 rows of 7 jars. How many jars is that? Explain."
+    chat = [{"role": "user", "content": question}]
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     sizes = [
         "policy.max_total_sequence_length=256",
         "policy.sequence_packing=null",
@@ -55,21 +50,12 @@ def test_logprobs_and_greedy_tokens(rig, name, tolerance):
     rig.policy()  # frees the weights
 
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    completions = [completion.tokens.tolist() for completion in group.completions]
     with torch.no_grad():
-        expected = torch.cat(
-            [
-                hf_logprobs(model, prompt, completion.tokens.tolist())
-                for completion in group.completions
-            ]
-        )
-        assert (
-            greedy
-            == model.generate(torch.tensor([prompt]), max_new_tokens=24, do_sample=False)[
-                0, len(prompt) :
-            ].tolist()
-        )
-    print(
-        f"{name}: largest difference {np.abs(found - expected.numpy()).max():.1e} over {len(found)} tokens"
-    )
+        expected = torch.cat([hf_logprobs(model, prompt, tokens) for tokens in completions])
+        generated = model.generate(torch.tensor([prompt]), max_new_tokens=24, do_sample=False)
+    assert greedy == generated[0, len(prompt) :].tolist()
+    largest = np.abs(found - expected.numpy()).max()
+    print(f"{name}: largest difference {largest:.1e} over {len(found)} tokens")
     np.testing.assert_allclose(found, expected, atol=tolerance, rtol=0)
     assert metrics["token_mult_prob_error"] < 1.001

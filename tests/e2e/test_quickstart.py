@@ -41,9 +41,9 @@ def test_the_quickstart_learns_on_loopback_and_leaves_no_process(tmp_path, monke
     driver = Driver(tmp_path, ["train", "quickstart", secret])
     assert driver.watch(each=note_sockets, period=1) == 0, driver.said
     assert (
-        "Experts: RaggedExperts, because moe_grouped_gemm is true (the default of the qwen3_moe family)"
-        in driver.said
-    )
+        "Experts: RaggedExperts, because moe_grouped_gemm is true "
+        "(the default of the qwen3_moe family)"
+    ) in driver.said
     assert len(driver.seen) > 4
     assert driver.left_behind() == []
     assert addresses

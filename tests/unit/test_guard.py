@@ -15,12 +15,9 @@ from nemo_rl_moe.errors import RunError
 @pytest.fixture
 def ray(monkeypatch):
     ray = guard.guarded_ray()
-    for name, replacement in {
-        "init": mock.Mock(),
-        "shutdown": mock.Mock(),
-        "is_initialized": lambda: False,
-    }.items():
-        monkeypatch.setattr(ray, name, replacement)
+    monkeypatch.setattr(ray, "init", mock.Mock())
+    monkeypatch.setattr(ray, "shutdown", mock.Mock())
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
     return ray
 
 
@@ -28,18 +25,17 @@ def test_ray_starts_on_loopback_without_its_api_server_in_a_private_short_folder
     ray, monkeypatch, tmp_path
 ):
     services, real = ray._private.services, ray._private.services.start_api_server
-    ray.init.side_effect = lambda **_: (
-        pytest.fail("it would start") if services.start_api_server is real else None
-    )
+
+    def init(**_):
+        assert services.start_api_server is not real, "the API server would start"
+
+    ray.init.side_effect = init
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / ("long" * 20)))
     with guard.embedded_ray(cpus=3, gpus=0) as folder:
         asked = ray.init.call_args.kwargs
         assert stat.S_IMODE(folder.stat().st_mode) == 0o700
-    assert (asked["address"], asked["_node_ip_address"], asked["include_dashboard"]) == (
-        "local",
-        "127.0.0.1",
-        False,
-    )
+    assert (asked["address"], asked["_node_ip_address"]) == ("local", "127.0.0.1")
+    assert asked["include_dashboard"] is False
     assert (asked["resources"], asked["num_cpus"], asked["num_gpus"]) == ({"TPU": 0}, 3, 0)
     assert Path(asked["_temp_dir"]).parent == folder
     assert len(asked["_temp_dir"]) <= 40

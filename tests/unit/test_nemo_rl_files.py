@@ -23,8 +23,9 @@ def configs(outside_data):
 
 
 def namesake(configs, name):
-    file = configs / "recipes/llm/performance" / f"{name}{'.v2' * name.startswith('dapo')}.yaml"
-    model = ["policy.model_name=deepseek-ai/DeepSeek-V3"] * ("deepseek" in name)
+    suffix = ".v2.yaml" if name.startswith("dapo") else ".yaml"
+    file = configs / "recipes/llm/performance" / f"{name}{suffix}"
+    model = ["policy.model_name=deepseek-ai/DeepSeek-V3"] if "deepseek" in name else []
     return str(file), ["policy.generation.backend=megatron", *model]
 
 
@@ -32,13 +33,9 @@ def namesake(configs, name):
 def by_omegaconf_alone(path):
     own = OmegaConf.load(path)
     parents = own.pop("defaults", [])
-    return OmegaConf.merge(
-        *(
-            by_omegaconf_alone(path.parent / p)
-            for p in ([parents] if isinstance(parents, str) else parents)
-        ),
-        own,
-    )
+    if isinstance(parents, str):
+        parents = [parents]
+    return OmegaConf.merge(*(by_omegaconf_alone(path.parent / name) for name in parents), own)
 
 
 @pytest.mark.slow
@@ -53,18 +50,16 @@ def test_every_file_resolves_as_in_omegaconf_and_can_be_checked(configs, monkeyp
         recipe = read_recipe(path)
         assert not any(finding.blocks for finding in recipe.findings), path
         assert recipe.values == OmegaConf.to_container(by_omegaconf_alone(path), resolve=True), path
-        assert all(
-            finding.source for finding in check(Plan.of(recipe)) if finding.level == "unsupported"
-        ), path
+        refusals = [each for each in check(Plan.of(recipe)) if each.level == "unsupported"]
+        assert all(finding.source for finding in refusals), path
 
 
 @pytest.mark.parametrize("name", ROOTS)
 def test_the_six_roots_pass_once_generation_is_ours(configs, name):
     file, overrides = namesake(configs, name)
     assert findings(file, *overrides) == []
-    assert [finding.key for finding in findings(file, *overrides[1:])] == [
-        "policy.generation.backend"
-    ]
+    (finding,) = findings(file, *overrides[1:])
+    assert finding.key == "policy.generation.backend"
 
 
 @pytest.mark.parametrize("name", [*ROOTS, *CHILDREN])
@@ -73,7 +68,8 @@ def test_our_recipes_have_their_namesakes_settings(configs, name):
     changed = differences(
         Plan.of(read_recipe(*namesake(configs, name))), Plan.of(read_recipe(name))
     )
-    # Spelled out there and equal to the default here, or naming their files, trackers and dispatcher.
+    # Spelled out there and equal to the default here, or naming their files, trackers and
+    # dispatcher.
     harmless = (
         "logger.",
         "checkpointing.checkpoint_dir",
@@ -92,23 +88,18 @@ def test_our_recipes_have_their_namesakes_settings(configs, name):
         "policy.megatron_cfg.recompute_granularity",
         "policy.megatron_cfg.scheduler.lr_decay_iters",
     )
-    changed = {
-        key: pair for key, pair in changed.items() if not key.startswith(harmless) and any(pair)
+    remaining = {
+        key
+        for key, (theirs, ours) in changed.items()
+        if (theirs or ours) and theirs != "flex"
+        if not key.startswith(harmless) and not key.endswith("_weight_decay")
     }
-    changed = {
-        key: pair
-        for key, pair in changed.items()
-        if not key.endswith("_weight_decay") and pair[0] != "flex"
+    dapo_data = {
+        "data.train.dataset_name",
+        "data.train.split_validation_size",
+        "data.validation.dataset_name",
     }
-    assert set(changed) == (
-        {
-            "data.train.dataset_name",
-            "data.train.split_validation_size",
-            "data.validation.dataset_name",
-        }
-        if name.startswith("dapo")
-        else set()
-    )
+    assert remaining == (dapo_data if name.startswith("dapo") else set())
 
 
 def test_a_key_where_nothing_reads_it_names_both_lines(configs):
@@ -129,7 +120,8 @@ def test_other_algorithms_are_unsupported(configs, name):
     assert name in [finding.key for finding in refused]
 
 
-# Where each of NeMo RL's config types stands in a recipe. The rest lie inside sections that take any key.
+# Where each of NeMo RL's config types stands in a recipe. The rest lie inside sections that take
+# any key.
 PLACES = {
     "policy": ["PolicyConfig"],
     "policy.sequence_packing": ["SequencePackingConfig"],
@@ -168,6 +160,7 @@ def test_every_key_of_its_config_types_is_classified(outside_data):
         f"{place}.{name}".lstrip(".")
         for place, kinds in PLACES.items()
         for kind, names in listed
-        for name in names.split() * (kind in kinds)
+        if kind in kinds
+        for name in names.split()
     ]
     assert [path for path in paths if key_at(path) is None] == []

@@ -58,7 +58,10 @@ def test_the_script_starts_a_node_each_with_one_secret_token_and_returns_the_run
             ("two", "--address=one:6379"),
         ]
     ]
-    train = "nemo-rl-moe train my.yaml grpo.seed=1 cluster.num_nodes=3 cluster.gpus_per_node=8 cluster.address=one:6379"
+    train = (
+        "nemo-rl-moe train my.yaml grpo.seed=1 "
+        "cluster.num_nodes=3 cluster.gpus_per_node=8 cluster.address=one:6379"
+    )
     assert re.fullmatch("token [0-9a-f]{64}", calls[train])
     assert {auth for call, auth in calls.items() if call.startswith("ray")} == {calls[train]}
     assert not any(calls[train][6:] in call for call in calls)
@@ -84,10 +87,8 @@ def test_a_refused_recipe_starts_no_ray(submit):
 def test_the_rayjob_has_tokens_on_and_room_for_a_recipe_that_passes():
     job = yaml.safe_load((ROOT / "tools/rayjob.yaml").read_text())["spec"]
     _, _, name, *overrides = job["entrypoint"].split()
-    (workers,), cluster = (
-        job["rayClusterSpec"]["workerGroupSpecs"],
-        load_recipe(name, overrides)["cluster"],
-    )
+    (workers,) = job["rayClusterSpec"]["workerGroupSpecs"]
+    cluster = load_recipe(name, overrides)["cluster"]
     gpus = workers["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
     assert findings(name, *overrides) == []
     assert (workers["replicas"], gpus) == (cluster["num_nodes"], cluster["gpus_per_node"])
