@@ -11,13 +11,17 @@ from torch import Tensor, nn
 
 from nemo_rl_moe.mcore.rope import Rotation, rotate
 
-# (layer, query, key, value, scale) -> output, each tensor [token, head, width]. Training and decoding bring their own.
+# (layer, query, key, value, scale) -> output, each tensor [token, head, width].
+# Training and decoding bring their own.
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 
 
 @dataclass(kw_only=True)
 class AttentionPlan(PackedSeqParams):
-    """Travels as `packed_seq_params`, which Megatron hands to every layer, also when it recomputes one."""
+    """The positions and the attention function of one forward pass.
+
+    It travels as `packed_seq_params`, which Megatron hands to every layer, also in recomputation.
+    """
 
     rotation: Rotation
     attend: Attend
@@ -40,19 +44,21 @@ class CoreAttention(nn.Module):
         **_: Any,
     ) -> Tensor:  # [token, 1, head, width] -> [token, 1, head * width]
         plan = packed_seq_params
-        half = query.shape[-1] // 2
-        query, key = (
-            rotate(x[:, 0, :, :half], x[:, 0, :, half:], plan.rotation) for x in (query, key)
-        )
-        return (
-            plan.attend(self.layer, query, key, value.squeeze(1), self.scale)
-            .flatten(1)
-            .unsqueeze(1)
-        )
+        query, key = self.rotated(query, plan), self.rotated(key, plan)
+        context = plan.attend(self.layer, query, key, value.squeeze(1), self.scale)
+        return context.reshape(context.shape[0], 1, -1)
+
+    def rotated(self, heads: Tensor, plan: AttentionPlan) -> Tensor:
+        """Apply RoPE. [token, 1, head, width] -> [token, head, width]."""
+        half = heads.shape[-1] // 2
+        return rotate(heads[:, 0, :, :half], heads[:, 0, :, half:], plan.rotation)
 
 
 def new_parameter(config: Any, *shape: int) -> nn.Parameter:
-    """A weight that every TP rank holds whole. Under sequence parallelism Megatron sums its gradient over them."""
+    """A weight that every TP rank holds whole.
+
+    Under sequence parallelism Megatron sums its gradient over them.
+    """
     device = "cpu" if config.use_cpu_initialization else torch.cuda.current_device()
     parameter = nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=device))
     vars(parameter)["sequence_parallel"] = config.sequence_parallel
@@ -60,7 +66,7 @@ def new_parameter(config: Any, *shape: int) -> nn.Parameter:
 
 
 class RMSNorm(nn.Module):
-    """Megatron's own norm refuses sequence parallelism without Transformer Engine."""
+    """Replaces Megatron's norm, which refuses sequence parallelism without Transformer Engine."""
 
     def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__()

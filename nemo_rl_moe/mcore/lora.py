@@ -1,7 +1,7 @@
 """LoRA on Megatron's parallel linear layers and on grouped experts.
 
-The factor on a layer's split side is split with it. The other is replicated, and each rank sees only a part of its
-gradient, so it is used through an operation that sums that gradient over the ranks.
+The factor on a layer's split side is split with it. The other is replicated, and each rank sees
+only a part of its gradient, so it is used through an operation that sums that over the ranks.
 """
 
 from collections.abc import Callable
@@ -17,9 +17,13 @@ from nemo_rl_moe.moe.grouped import grouped_product
 
 
 class Adapter(nn.Module):
-    """Becomes `layer.adapter`. `split` is the side of the layer that ranks divide: `out`, `in`, or None."""
+    """A layer's LoRA factors, which become `layer.adapter` and add to its output.
+
+    `split` is the side of the layer that ranks divide: `out`, `in`, or None.
+    """
 
     enabled = True
+    fused = False  # set by a layer while its own kernel adds the update
 
     def __init__(
         self, layer: Any, split: str | None, expert: bool, rank: int, alpha: float, config: Any
@@ -39,34 +43,34 @@ class Adapter(nn.Module):
             if expert
             else parallel_state.get_tensor_model_parallel_group()
         )
-        self.whole: Callable[[Tensor], Tensor] = lambda parameter: (
-            parameter
-        )  # sharded experts put their gather here
+        # Sharded experts put their gather here.
+        self.whole: Callable[[Tensor], Tensor] = lambda parameter: parameter
         layer.adapter = self
         layer.register_forward_hook(self._add_to)
 
     def _add_to(
         self, _layer: nn.Module, inputs: tuple[Tensor, ...], output: tuple[Tensor, Any]
     ) -> tuple[Tensor, Any]:
-        return (
-            (torch.add(output[0], self(*inputs), alpha=self.scale), output[1])
-            if self.enabled
-            else output
-        )
+        if self.fused or not self.enabled:
+            return output
+        return torch.add(output[0], self(*inputs), alpha=self.scale), output[1]
 
     def _summed(self, tensor: Tensor) -> Tensor:
         if self.group.size() == 1:
             return tensor
         return tensor_parallel.copy_to_tensor_model_parallel_region(tensor, self.group)
 
+    def _factor(self, parameter: Tensor, replicated_under: str) -> Tensor:
+        """A factor, with its gradient summed where each rank sees only a part of it."""
+        factor = self.whole(parameter)
+        if self.split is None:
+            # Ranks then differ only where sequence parallelism gives them different tokens.
+            return self._summed(factor) if self.sequence_parallel else factor
+        return self._summed(factor) if self.split == replicated_under else factor
+
     def forward(self, hidden: Tensor, ends: Tensor | None = None) -> Tensor:
-        # With no split side, ranks differ only where sequence parallelism gives them different tokens.
-        a, b = (
-            self._summed(factor)
-            if (self.split == side if self.split else self.sequence_parallel)
-            else factor
-            for factor, side in ((self.whole(self.lora_A), "out"), (self.whole(self.lora_B), "in"))
-        )
+        a = self._factor(self.lora_A, replicated_under="out")
+        b = self._factor(self.lora_B, replicated_under="in")
         if ends is not None:
             return grouped_product(grouped_product(hidden, a, ends), b, ends)
         if not self.communicates or self.group.size() == 1:

@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_layer import TransformerLayer
 
+from nemo_rl_moe.cpu import kernels
+from nemo_rl_moe.mcore import cpu_modules
 from nemo_rl_moe.mcore.attention import CoreAttention, RMSNorm
 from nemo_rl_moe.mcore.router import Router
 
@@ -24,8 +27,43 @@ class Modules:
     row_linear: Any = RowParallelLinear
     moe_layer: Any = MoELayer
     router: Any = Router
+    kernels: str = "torch's kernels"  # what they compute with, for messages
+
+
+_ON_CPU_KERNELS = Modules(
+    layer=cpu_modules.CpuTransformerLayer,
+    norm=cpu_modules.CpuRMSNorm,
+    self_attention=cpu_modules.CpuSelfAttention,
+    core_attention=cpu_modules.CpuCoreAttention,
+    column_linear=cpu_modules.CpuColumnParallelLinear,
+    row_linear=cpu_modules.CpuRowParallelLinear,
+    moe_layer=cpu_modules.CpuMoELayer,
+    router=cpu_modules.CpuRouter,
+    kernels="our CPU kernels",
+)
 
 
 def modules_for(config: Any) -> Modules:
     """The implementations for the device and the precision of a TransformerConfig."""
+    # The library comes last, since asking for it compiles and loads it.
+    if config.use_cpu_initialization and config.params_dtype == torch.float32 and kernels.exist():
+        return _ON_CPU_KERNELS
     return Modules()
+
+
+def rebuild_output_layer(gpt: Any) -> None:
+    """Give the output layer the chosen class and keep its weight. GPTModel takes no spec for it."""
+    built = gpt.output_layer
+    gpt.output_layer = modules_for(gpt.config).column_linear(
+        built.input_size,
+        built.output_size,
+        config=gpt.config,
+        init_method=gpt.config.init_method,
+        bias=False,
+        gather_output=built.gather_output,
+        skip_weight_param_allocation=True,
+        embedding_activation_buffer=built.embedding_activation_buffer,
+        grad_output_buffer=built.grad_output_buffer,
+        tp_group=built.tp_group,
+    )
+    gpt.output_layer.weight = built.weight

@@ -9,11 +9,14 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
-from nemo_rl_moe.mcore import cpu_tuning, shards
+from nemo_rl_moe.cpu.heap import reuse_heap
+from nemo_rl_moe.mcore import shards
 from nemo_rl_moe.mcore.attention import Attend, AttentionPlan
 from nemo_rl_moe.mcore.build import build_gpt
 from nemo_rl_moe.mcore.config import transformer_config
+from nemo_rl_moe.mcore.cpu_modules import FastGeneration
 from nemo_rl_moe.mcore.lora import Adapter
+from nemo_rl_moe.mcore.modules import modules_for, rebuild_output_layer
 from nemo_rl_moe.mcore.moe import fit_dispatchers, shard_experts
 from nemo_rl_moe.mcore.rope import Rope
 from nemo_rl_moe.mcore.router import Router, Routing, RoutingSlot
@@ -30,6 +33,8 @@ class Network:
         self.gpt = build_gpt(
             config, spec.model, spec.settings["policy"]["max_total_sequence_length"]
         ).to(device)
+        if self.gpt.post_process:
+            rebuild_output_layer(self.gpt)
         self.tp_rank = parallel_state.get_tensor_model_parallel_rank()
         self.layers = [layer.layer_number - 1 for layer in self.gpt.decoder.layers]
         rotary_width = (
@@ -53,17 +58,15 @@ class Network:
                 self.gpt, self.sharded_params, spec.layout, in_float32
             )
         if device.type == "cpu":
-            cpu_tuning.tune(self.gpt)
+            reuse_heap(self.gpt)
         self._mark_parameters()
         load_weights(self.sharded_params, spec)
         if self.gpt.pre_process:
             self.gpt.embedding.register_forward_hook(self._after_embedding)
         if self.gpt.post_process and config.sequence_parallel:
-            # `all_tokens` gathers the hidden states, so that rows can be chosen before the output layer.
-            self.gpt.output_layer.sequence_parallel, self.gpt.output_layer.allreduce_dgrad = (
-                False,
-                True,
-            )
+            # `all_tokens` gathers instead, so that rows can be chosen before the output layer.
+            self.gpt.output_layer.sequence_parallel = False
+            self.gpt.output_layer.allreduce_dgrad = True
 
     def _add_adapters(self) -> list[Adapter]:
         peft = self.spec.settings["policy"]["megatron_cfg"]["peft"]
@@ -84,13 +87,10 @@ class Network:
         ]
 
     def _mark_parameters(self) -> None:
-        """Tell DDP which group reduces each gradient, and the optimizer which copies to count in the norm."""
-        if lost := set(map(id, self.gpt.parameters())) - {
-            id(param.tensor) for param in self.sharded_params
-        }:
-            names = [
-                name for name, parameter in self.gpt.named_parameters() if id(parameter) in lost
-            ]
+        """Tell DDP which group reduces each gradient, and the optimizer what counts in the norm."""
+        known = {id(param.tensor) for param in self.sharded_params}
+        names = [name for name, tensor in self.gpt.named_parameters() if id(tensor) not in known]
+        if names:
             raise RuntimeError(
                 f"Megatron built parameters that have no Hugging Face name: {', '.join(names)}"
             )
@@ -98,7 +98,8 @@ class Network:
             marks = vars(param.tensor)
             marks["tensor_model_parallel"] = param.split or param.expert
             if param.expert:
-                # megatron-core 0.16 marks experts only when EP > 1, and so trains wrongly at TP > ETP with EP = 1.
+                # megatron-core 0.16 marks experts only when EP > 1, and so trains wrongly at
+                # TP > ETP with EP = 1.
                 marks["allreduce"] = False
                 marks["shared"] = (
                     not param.split and parallel_state.get_expert_tensor_parallel_rank() > 0
@@ -106,33 +107,35 @@ class Network:
 
     def _after_embedding(self, _module: Any, _inputs: Any, hidden: Tensor) -> Tensor:
         hidden = hidden * self.spec.model.embedding_scale
-        # Megatron's recomputation passes no gradient to a layer whose input needs none, as with frozen embeddings.
-        return (
+        if torch.is_grad_enabled() and self.config.recompute_granularity:
+            # Megatron's recomputation passes no gradient to a layer whose input needs none, as
+            # with frozen embeddings.
             hidden.requires_grad_()
-            if torch.is_grad_enabled() and self.config.recompute_granularity
-            else hidden
-        )
+        return hidden
 
     def forward(
         self, tokens: Tensor, positions: Tensor, attend: Attend, routing: Routing
     ) -> Tensor:
-        """This stage's output for a flat list of tokens: [token (this TP rank's, if sequence parallel), 1, hidden]."""
+        """This stage's output for a flat list of tokens, as [token, 1, hidden].
+
+        Under sequence parallelism it holds only this TP rank's tokens.
+        """
         self.slot.current = routing
         plan = AttentionPlan(
             rotation=self.rope.at(positions, self.config.params_dtype), attend=attend
         )
         hidden = self.gpt(tokens[None], None, None, packed_seq_params=plan)
         if hidden.requires_grad and self.config.recompute_granularity:
-            # Other microbatches may run before this one's backward pass, whose recomputation must route as now.
+            # Other microbatches may run before this one's backward pass, whose recomputation must
+            # route as now.
             again = dataclasses.replace(routing, tally=None)
             hidden.register_hook(lambda _: setattr(self.slot, "current", again))
         return hidden
 
     def own_tokens(self, per_token: Tensor) -> Tensor:
         """The part of a forward pass's tokens that this TP rank's routers see."""
-        return per_token.chunk(self.spec.token_multiple)[
-            self.tp_rank if self.config.sequence_parallel else 0
-        ]
+        part = self.tp_rank if self.config.sequence_parallel else 0
+        return per_token.chunk(self.spec.token_multiple)[part]
 
     def all_tokens(self, hidden: Tensor) -> Tensor:
         """The last stage's output as [token, hidden], the same on every TP rank."""
@@ -151,15 +154,26 @@ class Network:
         )
         logits = self.gpt.output_layer(hidden.unsqueeze(1), weight=weight)[0].squeeze(1).float()
         logits = logits * (self.spec.model.logit_scale / (temperature or 1.0))
-        if (real := self.spec.model.vocab_size - self.tp_rank * logits.shape[1]) < logits.shape[1]:
+        real = self.spec.model.vocab_size - self.tp_rank * logits.shape[1]
+        if real < logits.shape[1]:
             logits[:, max(real, 0) :] = torch.finfo(logits.dtype).min
         return logits
 
-    def generating(self) -> contextlib.AbstractContextManager[None]:
-        """The engine runs its forward passes inside this."""
-        from nemo_rl_moe.inference.tuned import tuned_steps
+    def kernels(self) -> str:
+        """A few words that name what computes on this rank."""
+        return modules_for(self.config).kernels
 
-        return tuned_steps(self)
+    @contextlib.contextmanager
+    def generating(self) -> Iterator[None]:
+        """Tell the modules that the engine is running, so that they need no backward pass."""
+        modules = [module for module in self.gpt.modules() if isinstance(module, FastGeneration)]
+        try:
+            for module in modules:
+                module.set_generating(True)
+            yield
+        finally:
+            for module in modules:
+                module.set_generating(False)
 
     @contextlib.contextmanager
     def without_adapters(self) -> Iterator[None]:

@@ -1,4 +1,7 @@
-"""CPU kernels in C, compiled on first use. Without a compiler there is no library, and callers use torch's own."""
+"""CPU kernels in C, compiled on first use.
+
+Without a compiler there is no library, and callers use torch's own kernels.
+"""
 
 import ctypes
 import functools
@@ -14,9 +17,8 @@ import torch
 from torch import Tensor
 
 SWITCH = "NEMO_RL_MOE_NATIVE"
-_SOURCES = [
-    Path(__file__).with_name(name) for name in ("generation.c", "products.c")
-]  # the first includes the second
+# The first includes the second.
+_SOURCES = [Path(__file__).with_name(name) for name in ("generation.c", "products.c")]
 # OpenMP's library is loaded by then, as torch's, so both use one pool of threads.
 _FLAGS = ("-O2", "-mavx2", "-mfma", "-ffp-contract=off", "-fopenmp", "-shared", "-fPIC")
 _ARGUMENTS = {  # so many pointers, then so many sizes
@@ -52,13 +54,12 @@ def library() -> ctypes.CDLL | str:
 
 def _compiled(scratch: Path) -> Path:
     compiler = shlex.split(os.environ.get("CC") or "cc")
-    digest = hashlib.sha256(
-        repr(([source.read_text() for source in _SOURCES], compiler, _FLAGS)).encode()
-    ).hexdigest()
-    folder = (
-        Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "nemo-rl-moe"
-    )
-    if (cached := folder / f"kernels-{digest[:16]}.so").exists():
+    texts = [source.read_text() for source in _SOURCES]
+    digest = hashlib.sha256(repr((texts, compiler, _FLAGS)).encode()).hexdigest()
+    cache_home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = Path(cache_home) / "nemo-rl-moe"
+    cached = folder / f"kernels-{digest[:16]}.so"
+    if cached.exists():
         return cached
     built = scratch / cached.name
     subprocess.run(
@@ -69,16 +70,21 @@ def _compiled(scratch: Path) -> Path:
     )
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        (draft := folder / scratch.name).write_bytes(built.read_bytes())
-        return draft.replace(cached)  # at once, as other ranks are doing the same
+        staged = folder / scratch.name
+        staged.write_bytes(built.read_bytes())
+        return staged.replace(cached)  # atomically, as other ranks are doing the same
     except OSError:
         return built
 
 
+def exist() -> bool:
+    return not isinstance(library(), str)
+
+
 def serves(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.dtype == torch.float32 and not isinstance(library(), str)
+    return tensor.is_cpu and tensor.dtype == torch.float32 and exist()
 
 
 def call(kernel: str, tensors: Sequence[Tensor], *sizes: int) -> None:
-    """The caller vouches for the types and the shapes, and that every tensor is contiguous."""
+    """Run a kernel. The caller vouches for types and shapes, and that tensors are contiguous."""
     getattr(library(), kernel)(*map(Tensor.data_ptr, tensors), *sizes)

@@ -1,0 +1,69 @@
+"""The kernels of `kernels/generation.c` as functions of tensors.
+
+They take float32 on the CPU, with contiguous weights, and have no backward pass.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from nemo_rl_moe.cpu import kernels
+
+
+@functools.cache
+def _scalar(value: float) -> Tensor:
+    """A float as the kernels take it, by pointer."""
+    return torch.tensor(value, dtype=torch.float32)
+
+
+def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+    shape = hidden.shape
+    result = hidden.new_empty(shape)
+    tensors = hidden.contiguous(), weight, _scalar(eps), result
+    kernels.call("rms_norm", tensors, hidden.numel() // shape[-1], shape[-1])
+    return result
+
+
+def linear(hidden: Tensor, weight: Tensor) -> Tensor:
+    """hidden [..., in], weight [out, in] -> [..., out]."""
+    width_out, width_in = weight.shape
+    result = hidden.new_empty(*hidden.shape[:-1], width_out)
+    tensors = hidden.contiguous(), weight, result
+    rows = hidden.numel() // width_in
+    kernels.call("linear", tensors, rows, width_out, width_in, torch.get_num_threads())
+    return result
+
+
+def adapted_linear(hidden: Tensor, weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+    """`linear`, plus `scale` times LoRA's update. a [rank, in], b [out, rank]."""
+    width_out, width_in = weight.shape
+    result = hidden.new_empty(*hidden.shape[:-1], width_out)
+    tensors = hidden.contiguous(), weight, a, b, _scalar(scale), result
+    sizes = hidden.numel() // width_in, width_out, width_in, a.shape[0]
+    kernels.call("adapted_linear", tensors, *sizes, torch.get_num_threads())
+    return result
+
+
+def rotate(heads: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
+    """Apply RoPE. heads [token, 1, head, width] -> [token, head, width]."""
+    tokens, _, count, width = heads.shape
+    result = heads.new_empty(tokens, count, width)
+    kernels.call("rotate", (heads.contiguous(), cosines, sines, result), tokens, count, width // 2)
+    return result
+
+
+def experts(hidden: Tensor, chosen: Tensor, probs: Tensor, fc1: Tensor, fc2: Tensor) -> Tensor:
+    """Pass each token through its chosen SwiGLU experts, and sum their weighted outputs.
+
+    chosen and probs [token, top-k], fc1 [expert, 2 * width, hidden], fc2 [expert, hidden, width].
+    """
+    count, hidden_size, width = fc2.shape
+    tokens, topk = chosen.shape
+    result = hidden.new_empty(hidden.shape)
+    scratch = hidden.new_empty(tokens * topk, hidden_size + 3 * width)
+    row_of = hidden.new_empty(tokens * topk, dtype=torch.int32)
+    tensors = hidden.contiguous(), chosen.contiguous(), probs, fc1, fc2, scratch, row_of, result
+    sizes = tokens, topk, count, hidden_size, width
+    kernels.call("experts", tensors, *sizes, torch.get_num_threads())
+    return result

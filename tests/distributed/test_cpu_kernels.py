@@ -1,0 +1,119 @@
+"""The modules that use our C kernels, held to the plain ones that they subclass."""
+
+from itertools import chain
+
+import numpy as np
+import pytest
+
+from nemo_rl_moe.cpu import kernels
+from nemo_rl_moe.spec.layout import Layout
+from nemo_rl_moe.types import Request, Sampling
+from tests.support import kernel_probes, probes
+from tests.support.rig import cfg
+
+PROMPTS = [[1, 2, 3, 4, 5, 6, 7], [8], [9, 9, 1], [4, 2]]
+REQUESTS = [
+    Request(np.array(prompt, np.int32), (index,), range(4)) for index, prompt in enumerate(PROMPTS)
+]
+LONGER = "policy.generation.max_new_tokens=15"
+ALLTOALL = cfg(moe_token_dispatcher_type="alltoall")
+
+EVERYWHERE = {"rms_norm", "linear", "attend"}
+# Latent attention rotates by torch's operations.
+KERNELS_OF = {
+    "qwen3_moe": EVERYWHERE | {"rotate", "experts"},
+    "qwen3_moe_dense_layer_raw_probs": EVERYWHERE | {"rotate", "experts"},
+    "granitemoe": EVERYWHERE | {"rotate", "experts"},
+    "deepseek_v3": EVERYWHERE | {"experts"},
+    "moonlight": EVERYWHERE | {"experts"},
+    "qwen2": EVERYWHERE | {"rotate"},
+    "qwen3": EVERYWHERE | {"rotate"},
+    "llama": EVERYWHERE | {"rotate"},
+}
+
+
+@pytest.fixture(autouse=True)
+def library():
+    if not kernels.exist():
+        pytest.skip(f"there are no CPU kernels: {kernels.library()}")
+
+
+def lora(*targets):
+    """Adapters that change the output from the start."""
+    return cfg(
+        peft__enabled=True,
+        peft__target_modules=targets,
+        peft__lora_B_init_method="xavier",
+        peft__alpha=8,
+    )
+
+
+ON_ATTENTION = lora("linear_proj", "self_attention.linear_q*")
+
+
+def compare_with_plain_modules(policy):
+    """Returns the kernels that ran."""
+    found, calls, name = policy.each(kernel_probes.generate, REQUESTS, Sampling())[0]
+    expected, plain_calls, plain_name = policy.each(
+        kernel_probes.generate_without_the_library, REQUESTS, Sampling()
+    )[0]
+    assert (name, plain_name) == ("our CPU kernels", "torch's kernels")
+    assert not plain_calls
+    for ours, plain in zip(chain(*found), chain(*expected), strict=True):
+        np.testing.assert_array_equal(ours.tokens, plain.tokens)
+        np.testing.assert_array_equal(ours.routes, plain.routes)
+        np.testing.assert_allclose(ours.logprobs, plain.logprobs, atol=2e-5)
+    return set(calls)
+
+
+@pytest.mark.parametrize("name", KERNELS_OF)
+def test_the_kernels_generate_what_the_plain_modules_do(rig, tiny, name):
+    dispatcher = ALLTOALL if "experts" in KERNELS_OF[name] else []
+    policy = rig.policy(tiny.override(name), LONGER, *dispatcher)
+    assert compare_with_plain_modules(policy) == KERNELS_OF[name]
+    assert policy.each(kernel_probes.plain_modules) == [[]]
+    assert policy.each(kernel_probes.replaced_methods) == [[]]
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "granitemoe", "deepseek_v3", "qwen2"])
+def test_so_they_do_with_adapters_on_attention(rig, tiny, name):
+    # Qwen2's linear_qkv has a bias, so with an adapter it takes Megatron's way to our product.
+    unfused = {"forward"} if name == "qwen2" else set()
+    dispatcher = ALLTOALL if "experts" in KERNELS_OF[name] else []
+    policy = rig.policy(tiny.override(name), LONGER, *dispatcher, *ON_ATTENTION)
+    assert compare_with_plain_modules(policy) == KERNELS_OF[name] | {"adapted_linear"} | unfused
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [[*ALLTOALL, *lora("linear_fc1", "linear_fc2")], cfg(moe_token_dispatcher_type="allgather")],
+    ids=["adapters on the experts", "another dispatcher"],
+)
+def test_experts_that_one_call_cannot_serve_take_the_grouped_product(rig, tiny, overrides):
+    policy = rig.policy(tiny.override("qwen3_moe"), LONGER, *overrides)
+    assert compare_with_plain_modules(policy) == EVERYWHERE | {"rotate", "forward"}
+
+
+def test_tensor_parallel_layers_keep_their_communication(rig, tiny):
+    policy = rig.policy(tiny.override("qwen3"), LONGER, *ON_ATTENTION, layout=Layout(2, tp=2))
+    assert compare_with_plain_modules(policy) == {"rms_norm", "rotate", "attend", "forward"}
+
+
+def test_training_after_generation_uses_only_the_kernels_that_have_a_backward_pass(rig, tiny):
+    policy = rig.policy(tiny.override("qwen3_moe"), *ALLTOALL, *ON_ATTENTION)
+    groups = policy.rollout(PROMPTS, 4)
+    policy.each(kernel_probes.start_counting)
+    try:
+        metrics, _ = policy.train(groups)
+    finally:
+        (calls,) = policy.each(kernel_probes.stop_counting)
+    assert set(calls) == {"forward", "input_gradient"}
+    assert metrics["token_mult_prob_error"] == pytest.approx(1, abs=1e-4)
+
+
+def test_the_fused_experts_follow_the_routers_own_gating(rig, tiny):
+    policy = rig.policy(tiny.override("qwen3_moe"), *ALLTOALL)
+    policy.each(probes.prefer_experts, [2, 5])
+    ((groups, calls, _),) = policy.each(kernel_probes.generate, REQUESTS, Sampling())
+    assert calls["experts"]
+    assert {expert for group in groups for expert in group[0].routes.flat} == {2, 5}
