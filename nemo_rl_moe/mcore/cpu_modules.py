@@ -7,6 +7,7 @@ tests/distributed/test_cpu_kernels.py holds every class to its parent.
 """
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
@@ -32,12 +33,23 @@ class FastGeneration(nn.Module):
     """A module with a fast path for generation, which `Network.generating` switches on and off."""
 
     fast = False
+    # What the fast path reads, looked up once, as an nn.Module is slow to find its own members.
+    parts: tuple[Any, ...] = ()
 
     def set_generating(self, generating: bool) -> None:
         self.fast = generating and self.has_fast_path()
+        self.parts = self.look_up_parts() if self.fast else ()
 
     def has_fast_path(self) -> bool:
         return True
+
+    def look_up_parts(self) -> tuple[Any, ...]:
+        return ()
+
+
+def _step(module: nn.Module) -> Callable[..., Any]:
+    """The cheapest way to call a module: its `forward`, unless it has hooks to run."""
+    return module if module._forward_hooks or module._forward_pre_hooks else module.forward
 
 
 def _no_tensor_parallelism(config: Any) -> bool:
@@ -45,10 +57,13 @@ def _no_tensor_parallelism(config: Any) -> bool:
 
 
 class CpuRMSNorm(FastGeneration, RMSNorm):
+    def look_up_parts(self) -> tuple[Any, ...]:
+        return self.weight, self.eps
+
     def forward(self, hidden: Tensor) -> Tensor:
         if not self.fast:
             return super().forward(hidden)
-        return ops.rms_norm(hidden, self.weight, self.eps)
+        return ops.rms_norm(hidden, *self.parts)
 
 
 class CpuCoreAttention(FastGeneration, CoreAttention):
@@ -64,7 +79,6 @@ class _CpuLinear(FastGeneration):
     config: Any
     weight: Tensor
     bias: Tensor | None
-    fused_adapter: tuple[Tensor, Tensor, float] | None = None  # LoRA's A, B and scale
 
     def has_fast_path(self) -> bool:
         """No kernel communicates, and none adds both a bias and an adapter."""
@@ -75,19 +89,22 @@ class _CpuLinear(FastGeneration):
         super().set_generating(generating)
         adapter = getattr(self, "adapter", None)
         if adapter is not None:
-            adapter.fused = self.fast and adapter.enabled
-            factors = adapter.lora_A, adapter.lora_B, adapter.scale
-            self.fused_adapter = factors if adapter.fused else None
+            adapter.fused = self.fast
 
-    def forward(self, input_: Tensor, **options: Any) -> tuple[Tensor, Tensor | None]:
+    def look_up_parts(self) -> tuple[Any, ...]:
+        adapter, lora = getattr(self, "adapter", None), None
+        if adapter is not None and adapter.enabled:
+            lora = adapter.lora_A, adapter.lora_B, adapter.scale
+        return self.weight, self.bias, lora
+
+    def forward(self, input_: Tensor, weight: Tensor | None = None) -> tuple[Tensor, Any]:
+        """`weight` is the embedding's, for an output layer that is tied to it."""
         if not self.fast:
-            return super().forward(input_, **options)
-        weight = options.get("weight")  # the embedding's, for an output layer that is tied to it
-        if weight is None:
-            weight = self.weight
-        if self.fused_adapter:
-            return ops.adapted_linear(input_, weight, *self.fused_adapter), None
-        result, bias = ops.linear(input_, weight), self.bias
+            return super().forward(input_) if weight is None else super().forward(input_, weight)
+        own, bias, lora = self.parts
+        if lora:
+            return ops.adapted_linear(input_, own, *lora), None
+        result = ops.linear(input_, own if weight is None else weight)
         return result if bias is None else result.add_(bias), None
 
     def _forward_impl(
@@ -113,10 +130,13 @@ class CpuRouter(FastGeneration, Router):
     def has_fast_path(self) -> bool:
         return self.config.moe_router_dtype != "fp64"
 
+    def look_up_parts(self) -> tuple[Any, ...]:
+        return (self.weight,)
+
     def gating(self, input: Tensor) -> Tensor:
         if not self.fast:
             return super().gating(input)
-        return ops.linear(input, self.weight)
+        return ops.linear(input, *self.parts)
 
     def choose(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts and their float32 weights, both [token, top-k]."""
@@ -143,14 +163,15 @@ class CpuMoELayer(FastGeneration, MoELayer):
             and len(list(self.experts.parameters())) == 2
         )
 
+    def look_up_parts(self) -> tuple[Any, ...]:
+        weights = self.experts.linear_fc1.weight, self.experts.linear_fc2.weight
+        return self.router, weights, self.shared_experts
+
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
         if not self.fast:
             return super().forward(hidden_states, *args, **kwargs)
-        layer: Any = self
-        chosen, probs = layer.router.choose(hidden_states)
-        experts, shared = layer.experts, layer.shared_experts
-        fc1, fc2 = experts.linear_fc1.weight, experts.linear_fc2.weight
-        result = ops.experts(hidden_states, chosen, probs, fc1, fc2)
+        router, weights, shared = self.parts
+        result = ops.experts(hidden_states, *router.choose(hidden_states), *weights)
         return result if shared is None else result + shared(hidden_states), None
 
 
@@ -160,20 +181,25 @@ class CpuSelfAttention(FastGeneration, SelfAttention):
     def has_fast_path(self) -> bool:
         return _no_tensor_parallelism(self.config)
 
+    def look_up_parts(self) -> tuple[Any, ...]:
+        norms = None
+        if self.config.qk_layernorm:
+            norms = _step(self.q_layernorm), _step(self.k_layernorm)
+        return _step(self.linear_qkv), norms, _step(self.core_attention), _step(self.linear_proj)
+
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
         if not self.fast:
             return super().forward(hidden_states, *args, **kwargs)
-        config, tokens = self.config, hidden_states.shape[0]
-        qkv, _ = self.linear_qkv(hidden_states)
+        linear_qkv, norms, core_attention, linear_proj = self.parts
+        tokens, width = hidden_states.shape[0], self.config.kv_channels
         # Each group holds its query heads, then its key head, then its value head.
-        groups = qkv.view(tokens, 1, config.num_query_groups, -1, config.kv_channels)
-        query = groups[:, :, :, :-2].reshape(tokens, 1, -1, config.kv_channels)
-        key, value = groups.select(3, -2), groups.select(3, -1)
-        if config.qk_layernorm:
-            query, key = self.q_layernorm(query), self.k_layernorm(key)
+        qkv = linear_qkv(hidden_states)[0].view(tokens, 1, self.config.num_query_groups, -1, width)
+        query = qkv[:, :, :, :-2].reshape(tokens, 1, -1, width)
+        key, value = qkv.select(3, -2), qkv.select(3, -1)
+        if norms:
+            query, key = norms[0](query), norms[1](key)
         plan = kwargs["packed_seq_params"]
-        context = self.core_attention(query, key, value, None, packed_seq_params=plan)
-        return self.linear_proj(context)
+        return linear_proj(core_attention(query, key, value, None, packed_seq_params=plan))
 
 
 class CpuTransformerLayer(FastGeneration, TransformerLayer):
@@ -182,12 +208,16 @@ class CpuTransformerLayer(FastGeneration, TransformerLayer):
     def has_fast_path(self) -> bool:
         return _no_tensor_parallelism(self.config)
 
+    def look_up_parts(self) -> tuple[Any, ...]:
+        modules = self.input_layernorm, self.self_attention, self.pre_mlp_layernorm, self.mlp
+        mode = self.training, self.config.bias_dropout_fusion
+        return *map(_step, modules), self.self_attn_bda(*mode), self.mlp_bda(*mode)
+
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
         if not self.fast:
             return super().forward(hidden_states, *args, **kwargs)
-        hidden, plan = hidden_states, kwargs["packed_seq_params"]
-        mode = self.training, self.config.bias_dropout_fusion
-        output = self.self_attention(self.input_layernorm(hidden), attention_mask=None, packed_seq_params=plan)
-        hidden = self.self_attn_bda(*mode)(output, hidden, self.hidden_dropout)
-        output = self.mlp(self.pre_mlp_layernorm(hidden))
-        return self.mlp_bda(*mode)(output, hidden, self.hidden_dropout), None
+        input_norm, attention, mlp_norm, mlp, add_attention, add_mlp = self.parts
+        plan, dropout = kwargs["packed_seq_params"], self.hidden_dropout
+        output = attention(input_norm(hidden_states), attention_mask=None, packed_seq_params=plan)
+        hidden = add_attention(output, hidden_states, dropout)
+        return add_mlp(mlp(mlp_norm(hidden)), hidden, dropout), None
