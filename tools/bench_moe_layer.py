@@ -31,7 +31,8 @@ PRESETS = {
 }
 STRESSES = {"60% on one expert": (1, 0.6), "ten times the tokens": (10, 0.0)}
 NAMES = ("ours", "megatron", "transformers", "padded")
-# The largest relative difference from ours. For MXFP8 it is the noise of three quantised products in a row.
+# The largest relative difference from ours. For MXFP8 it is the noise of three quantised products
+# in a row.
 TOLERANCES = {"fp32": 1e-5, "bf16": 3e-2, "mxfp8": 0.15}
 
 
@@ -106,7 +107,7 @@ def spec_of(args: argparse.Namespace, device: str) -> PolicySpec:
 
 
 def bytes_needed(args: argparse.Namespace, rows: int) -> int:
-    """Two copies of the weights, their gradients, and the activations of the hungriest with `rows` rows."""
+    """Two copies of the weights, their gradients, and the hungriest form's activations."""
     weights = 3 * args.local_num_experts * args.dim * args.hidden_dim
     activations = rows * (4 * args.dim + 7 * args.hidden_dim) + args.tokens * (
         8 * args.dim + 6 * args.local_num_experts
@@ -167,9 +168,12 @@ def enter(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
     free = (
         torch.cuda.mem_get_info()[0] if device.type == "cuda" else psutil.virtual_memory().available
     )
-    if (needed := bytes_needed(args, args.tokens * args.top_k * (10 if args.stress else 1))) > free:
+    rows = args.tokens * args.top_k * (10 if args.stress else 1)
+    needed = bytes_needed(args, rows)
+    if needed > free:
         raise InputError(
-            f"this shape needs about {needed / 2**30:.1f} GiB, and the {device.type} has {free / 2**30:.1f} GiB free. "
+            f"this shape needs about {needed / 2**30:.1f} GiB, "
+            f"and the {device.type} has {free / 2**30:.1f} GiB free. "
             "Lower --seq_len, --local_batch_size or --local_num_experts."
         )
     from moe_layer_contenders import Field
@@ -183,11 +187,10 @@ def enter(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
     contenders = {"ours": field.ours()}
     if "megatron" in args.only:
         contenders["megatron"] = field.megatron()
-    for kind in ("eager", "grouped_mm") if "transformers" in args.only else ():
-        if (
-            kind == "eager" or args.dim % 8 == args.hidden_dim % 8 == 0
-        ):  # the grouped kernel's alignment
-            contenders[f"transformers {kind}"] = field.transformers(kind)
+    if "transformers" in args.only:
+        contenders["transformers eager"] = field.transformers("eager")
+        if args.dim % 8 == args.hidden_dim % 8 == 0:  # the grouped kernel's alignment
+            contenders["transformers grouped_mm"] = field.transformers("grouped_mm")
     if (
         "padded" in args.only
         and bytes_needed(args, int(field.counts.max()) * args.local_num_experts) <= free
@@ -202,7 +205,8 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
 
     from nemo_rl_moe.moe.experts import name_of_products
 
-    on_gpu, (dense, dense_share) = field.device.type == "cuda", field.dense(args.dense_side)
+    on_gpu = field.device.type == "cuda"
+    dense, dense_share = field.dense(args.dense_side)
     runs = {
         name: partial(each.run, field.tokens, field.gradient) for name, each in contenders.items()
     }
@@ -252,21 +256,21 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def show(result: dict[str, Any]) -> None:
-    ms, shape = (
-        result["ms"],
-        ", ".join(f"{name} {value}" for name, value in result["shape"].items()),
-    )
+    ms = result["ms"]
+    shape = ", ".join(f"{name} {value}" for name, value in result["shape"].items())
     print(f"{shape}\n{result['device']}; {result['products']}")
     print(f"The busiest expert gets {result['busiest_expert_share']:.0%} of the tokens.\n")
     print(
-        f"{'':24}{'ms':>10}{'peak MiB':>10}{'our speed-up':>14}{'of the limit':>14}{'difference':>12}"
+        f"{'':24}{'ms':>10}{'peak MiB':>10}{'our speed-up':>14}"
+        f"{'of the limit':>14}{'difference':>12}"
     )
     for kind, name in result["forms"].items():
         if name is None:
             print(f"{kind:24}  not run: left out, or too large for the memory")
             continue
         print(
-            f"{name:24}{ms[kind]:10.1f}{result['peak_bytes'][kind] / 2**20:10.0f}{ms[kind] / ms['ours']:13.2f}x"
+            f"{name:24}{ms[kind]:10.1f}{result['peak_bytes'][kind] / 2**20:10.0f}"
+            f"{ms[kind] / ms['ours']:13.2f}x"
             f"{ms['limit'] / ms[kind]:14.0%}{result['differences'][name]:12.0e}"
         )
     print(f"{'limit (dense GEMM)':24}{ms['limit']:10.1f}")
@@ -278,12 +282,9 @@ def show(result: dict[str, Any]) -> None:
 def main() -> int:
     args = arguments()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces every start and stop
-    os.environ.setdefault(
-        "TORCH_CPP_LOG_LEVEL", "ERROR"
-    )  # and each block that is older than its start
-    os.environ.setdefault(
-        "THP_MEM_ALLOC_ENABLE", "1"
-    )  # as in a worker, and for every form; torch reads it on import
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # and each block older than its start
+    # As in a worker, and for every form. torch reads it on import.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         result = measure(args)
     except InputError as error:

@@ -1,4 +1,7 @@
-"""The five forms of one MoE layer that `bench_moe_layer.py` times. All have the same weights, router and tokens."""
+"""The five forms of one MoE layer that `bench_moe_layer.py` times.
+
+All have the same weights, router and tokens.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -23,7 +26,7 @@ class Contender:
     last_gradient: Callable[[], Tensor]  # of the experts' second projection, [expert, dim, hidden]
 
     def run(self, tokens: Tensor, gradient: Tensor, check: bool = False) -> list[Tensor]:
-        """To be checked: the output, the tokens' gradient and a weight's."""
+        """One pass. With `check`, returns the output, the tokens' gradient and a weight's."""
         tokens = tokens.detach().requires_grad_()
         output = self.forward(tokens)
         output.backward(gradient)
@@ -41,10 +44,8 @@ class Field:
     def __init__(self, spec: PolicySpec, device: torch.device, tokens: int, skew: float) -> None:
         self.spec, self.device = spec, device
         self.layer = self._layer(spec)
-        self.first, self.second = (
-            self.layer.experts.linear_fc1.weight,
-            self.layer.experts.linear_fc2.weight,
-        )
+        self.first = self.layer.experts.linear_fc1.weight
+        self.second = self.layer.experts.linear_fc2.weight
         torch.manual_seed(0)
         self.tokens, self.gradient = self.inputs(tokens, skew)
 
@@ -52,7 +53,8 @@ class Field:
         """Tokens, and a gradient for the output."""
         tokens, gradient = self.first.new_empty(2, count, 1, self.first.shape[2]).normal_()
         # Only expert 0 reads a token's first feature, which draws or repels it where there is skew.
-        tokens[:, 0, 0] = torch.where(torch.rand(count) < skew, 1.0, -1.0) * bool(skew)
+        drawn = torch.rand(count) < skew
+        tokens[:, 0, 0] = torch.where(drawn, 1.0, -1.0) if skew else 0.0
         return tokens, gradient
 
     def _layer(self, spec: PolicySpec) -> Any:
@@ -76,12 +78,9 @@ class Field:
         return self.routes(self.tokens)[1].flatten().bincount(minlength=len(self.first))
 
     def ours(self) -> Contender:
-        for weight in (
-            (self.first, self.second)
-            if self.device.type == "cpu" and not self.spec.fields.bf16
-            else ()
-        ):
-            weight.main_grad = torch.zeros_like(weight)  # as DDP gives it
+        if self.device.type == "cpu" and not self.spec.fields.bf16:
+            for weight in (self.first, self.second):
+                weight.main_grad = torch.zeros_like(weight)  # as DDP gives it
         return Contender(
             lambda x: self.layer(x)[0], list(self.layer.parameters()), lambda: self.second.grad
         )
@@ -147,7 +146,6 @@ class Field:
         is_slow = self.device.type == "cpu" and self.spec.fields.bf16
         side = side or (256 if is_slow else _DENSE_SIDE[self.device.type])
         left, right, result = self.first.new_empty(3, side, side).normal_()
-        weights = (
-            self.first[0].numel() + self.second[0].numel()
-        ) * self.layer.config.moe_router_topk
+        per_expert = self.first[0].numel() + self.second[0].numel()
+        weights = per_expert * self.layer.config.moe_router_topk
         return lambda: torch.mm(left, right, out=result), 3 * len(self.tokens) * weights / side**3

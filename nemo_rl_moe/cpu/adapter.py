@@ -1,4 +1,4 @@
-"""Let Megatron-Core, which assumes CUDA, run on the CPU with gloo. Installed inside CPU workers only."""
+"""Let Megatron-Core, which assumes CUDA, run on the CPU with gloo. Only CPU workers install it."""
 
 import contextlib
 import functools
@@ -29,8 +29,9 @@ class _Immediate:
 
 @functools.cache
 def install() -> None:
-    # Woken, gloo's socket thread preempts the thread whose lock it needs, then spins on that lock for a time slice.
-    # Batch scheduling has no such preemption, and made small collectives several times faster. Threads inherit it.
+    # Woken, gloo's socket thread preempts the thread whose lock it needs, then spins on that lock
+    # for a time slice. Batch scheduling has no such preemption, and makes small collectives several
+    # times faster. Threads inherit it.
     with contextlib.suppress(AttributeError, OSError):
         earlier = os.sched_getscheduler(0), os.sched_getparam(0)
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -78,7 +79,7 @@ def install() -> None:
 
 
 def uninstall() -> None:
-    """For a process that is the user's own, and goes on after the run."""
+    """Undo `install`, for a process that is the user's own and goes on after the run."""
     _undo.close()
     install.cache_clear()
 
@@ -100,7 +101,7 @@ _real_all_gather = dist.all_gather
 
 
 def _type_as_cuda(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The optimizer sorts parameters by names such as torch.cuda.FloatTensor."""
+    """Report CUDA's type names, such as torch.cuda.FloatTensor, by which the optimizer sorts."""
     result = _real_type(self, *args, **kwargs)
     return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
@@ -112,7 +113,7 @@ def _all_to_all(
     input_split_sizes: Any = None,
     **kwargs: Any,
 ) -> Any:
-    """Megatron turns split sizes into lists as it copies them off the GPU, so here they stay tensors."""
+    """Accept split sizes as tensors. Megatron makes lists of them only when they leave a GPU."""
     received, sent = (
         sizes.tolist() if isinstance(sizes, Tensor) else sizes
         for sizes in (output_split_sizes, input_split_sizes)
@@ -123,7 +124,7 @@ def _all_to_all(
 def _all_gather(
     outputs: list[Tensor], tensor: Tensor, group: Any = None, async_op: bool = False
 ) -> Any:
-    """ETP gathers a different number of rows from each rank, which NCCL can and gloo cannot."""
+    """Gather a different number of rows from each rank, as ETP does. NCCL can, and gloo cannot."""
     if all(output.shape == tensor.shape for output in outputs):
         return _real_all_gather(outputs, tensor, group=group, async_op=async_op)
     sizes = [len(output) for output in outputs]

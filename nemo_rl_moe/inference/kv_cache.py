@@ -1,6 +1,4 @@
-"""The paged KV cache. It grows with the blocks in use, and holds a prompt once for all of its sequences."""
-
-from itertools import accumulate
+"""The paged KV cache. It grows with the blocks in use, and holds each prompt only once."""
 
 import numpy as np
 import torch
@@ -19,40 +17,37 @@ from nemo_rl_moe.spec.capacity import Capacity
 class KVCache:
     def __init__(self, capacity: Capacity, device: torch.device) -> None:
         self.capacity, self.device, self.blocks = capacity, device, 0
-        # By layer: keys and values, each [head, block, token, width]. A slot is block * block size + token.
+        # By layer: keys and values, each [head, block, token, width].
+        # A slot is block * block size + token.
         self.layers: dict[int, list[Tensor]] = {}
 
     def hold(self, blocks: int) -> None:
-        """Have at least so many. Tensors are replaced one by one, so growing takes little more than the new size."""
+        """Grow to at least so many blocks.
+
+        Tensors are replaced one by one, so growing takes little more than the new size.
+        """
         if blocks <= self.blocks:
             return
         self.blocks = self.capacity.allocated(blocks)
         for stores in self.layers.values():
             for index in range(len(stores)):
-                stores[index] = F.pad(
-                    stores[index], (0, 0, 0, 0, 0, self.blocks - stores[index].shape[1])
-                )
+                missing = self.blocks - stores[index].shape[1]
+                stores[index] = F.pad(stores[index], (0, 0, 0, 0, 0, missing))
 
     def prefill(self, chunks: list[Chunk]) -> Attend:
-        """Stores the chunks, which lie end to end, and attends over what each one follows. Other rows are padding."""
+        """Attention that stores the chunks, and attends over each with what it follows.
+
+        The chunks lie end to end, and any further rows are padding.
+        """
         if not chunks:
-            return lambda _layer, query, _key, value, _scale: query.new_zeros(
-                *query.shape[:2], value.shape[2]
-            )
+            return _attend_to_nothing
         seen = [self._slots_seen_by(chunk) for chunk in chunks]
-        query_ends, key_ends = (
-            accumulate(len(chunk.rows) for chunk in chunks),
-            accumulate(map(len, seen)),
-        )
-        spans = [
-            Span(
-                range(query_end - len(chunk.rows), query_end),
-                (range(key_end - len(slots), key_end),),
-            )
-            for chunk, slots, query_end, key_end in zip(
-                chunks, seen, query_ends, key_ends, strict=True
-            )
-        ]
+        spans = []
+        queries = keys = range(0)
+        for chunk, slots in zip(chunks, seen, strict=True):
+            queries = range(queries.stop, queries.stop + len(chunk.rows))
+            keys = range(keys.stop, keys.stop + len(slots))
+            spans.append(Span(queries, (keys,)))
         attention = SpanAttention(spans, self.device, np.concatenate(seen))
         own = np.concatenate(
             [slots[-len(chunk.rows) :] for chunk, slots in zip(chunks, seen, strict=True)]
@@ -69,7 +64,10 @@ class KVCache:
         return attend
 
     def decode(self, sequences: list[Sequence]) -> Attend:
-        """Stores each sequence's newest token, and attends over its prompt and its own. Other rows are padding."""
+        """Attention that stores each sequence's newest token, and attends over all of its tokens.
+
+        Rows after the sequences' are padding.
+        """
         size = self.capacity.block_size
         if kernels.serves(next(iter(self.layers.values()))[0]):
             in_one_call = NativePagedAttention(sequences)
@@ -106,6 +104,12 @@ class KVCache:
         for store, new in zip(self.layers[layer], (key, value), strict=True):
             store.flatten(1, 2).index_copy_(1, slots, new[: len(slots)].transpose(0, 1))
         return self.layers[layer]
+
+
+def _attend_to_nothing(
+    _layer: int, query: Tensor, _key: Tensor, value: Tensor, _scale: float
+) -> Tensor:
+    return query.new_zeros(*query.shape[:2], value.shape[2])
 
 
 def _padded_like(output: Tensor, query: Tensor) -> Tensor:

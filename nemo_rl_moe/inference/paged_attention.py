@@ -1,4 +1,4 @@
-"""One new token of each running sequence attends over that sequence's blocks, and over its prompt's."""
+"""Attention for decoding: each sequence's newest token over its own blocks and its prompt's."""
 
 from collections import defaultdict
 from itertools import chain
@@ -21,9 +21,8 @@ class _Reads(NamedTuple):
 
     blocks: NDArray[np.int64]
     readers: NDArray[np.int64]  # [block, place]: a sequence's row, or _NOBODY
-    remaining: NDArray[
-        np.int64
-    ]  # [block]: tokens from its start to the end of its prompt or sequence
+    # [block]: tokens from its start to the end of its prompt or sequence.
+    remaining: NDArray[np.int64]
 
     @classmethod
     def of(
@@ -41,10 +40,12 @@ class _Reads(NamedTuple):
 
 
 class PagedAttention:
-    """By torch's operations, on any device. Time and memory follow the blocks in use, however uneven the lengths.
+    """Paged attention by torch's operations, on any device.
 
-    A pair is a block and one of its readers. Each pair is attended to on its own, and a sequence's pairs are then
-    summed in a fixed order. A prompt's block is read once for all of its readers. Scores are never rounded to bfloat16.
+    Time and memory follow the blocks in use, however uneven the lengths. A pair is a block and one
+    of its readers. Each pair is attended to on its own, and a sequence's pairs are then summed in a
+    fixed order. A prompt's block is read once for all of its readers. Scores are never rounded to
+    bfloat16.
     """
 
     def __init__(self, sequences: list[Sequence], block_size: int, device: torch.device) -> None:
@@ -70,16 +71,10 @@ class PagedAttention:
         starts = np.searchsorted(reader[by_reader], np.arange(len(sequences)))
 
         # In one copy, as the host waits for each.
-        arrays = [
-            reader.clip(min=0),
-            remaining,
-            by_reader,
-            starts,
-            *(each.blocks for each in reads),
-        ]
-        tensors = torch.as_tensor(np.concatenate(arrays), device=device).split(
-            [len(array) for array in arrays]
-        )
+        arrays = [reader.clip(min=0), remaining, by_reader, starts]
+        arrays += [each.blocks for each in reads]
+        joined = torch.as_tensor(np.concatenate(arrays), device=device)
+        tensors = joined.split([len(array) for array in arrays])
         self.reader, tokens_left, self.by_reader, self.starts, *self.blocks = tensors
         self.pairs = [each.readers.size for each in reads]
         is_unused = torch.arange(block_size, device=device) >= tokens_left[:, None, None]
@@ -87,22 +82,16 @@ class PagedAttention:
         self.bags: tuple[Tensor, Tensor] | None = None
 
     def __call__(self, keys: Tensor, values: Tensor, query: Tensor, scale: float) -> Tensor:
-        """keys and values [head, block, token, width]; query and the result [sequence, query head, width]."""
-        by_head = query.unflatten(1, (len(keys), -1)).transpose(
-            0, 1
-        )  # [head, sequence, repeat, width]
-        scores = torch.add(
-            self.mask,
-            self._times_blocks(by_head.index_select(1, self.reader), keys, True),
-            alpha=scale,
-        )
+        """keys, values [head, block, token, width]; query, result [sequence, query head, width]."""
+        # [head, sequence, repeat, width]
+        by_head = query.unflatten(1, (len(keys), -1)).transpose(0, 1)
+        scores = self._times_blocks(by_head.index_select(1, self.reader), keys, transposed=True)
+        scores = torch.add(self.mask, scores, alpha=scale)
         highest = self._by_sequence(scores.amax(dim=3), "max")
         weights = scores.sub_(highest.index_select(1, self.reader)[..., None]).exp_()
         totals = self._by_sequence(weights.sum(dim=3), "sum")
-        output = (
-            self._by_sequence(self._times_blocks(weights.to(query.dtype), values), "sum")
-            / totals[..., None]
-        )
+        weighted = self._times_blocks(weights.to(query.dtype), values)
+        output = self._by_sequence(weighted, "sum") / totals[..., None]
         return output.transpose(0, 1).flatten(1, 2).to(query.dtype)
 
     def _times_blocks(self, left: Tensor, store: Tensor, transposed: bool = False) -> Tensor:
@@ -127,9 +116,8 @@ class PagedAttention:
                 (self.starts + head * len(self.by_reader)).flatten(),
             )
         indices, offsets = self.bags
-        return F.embedding_bag(indices, of_pairs.view(heads * pairs, -1), offsets, mode=mode).view(
-            heads, -1, *rest
-        )
+        reduced = F.embedding_bag(indices, of_pairs.view(heads * pairs, -1), offsets, mode=mode)
+        return reduced.view(heads, -1, *rest)
 
 
 def _in_float32(left: Tensor, right: Tensor) -> Tensor:
@@ -139,7 +127,7 @@ def _in_float32(left: Tensor, right: Tensor) -> Tensor:
 
 
 class NativePagedAttention:
-    """By `native/generation.c`, which also stores the new keys and values."""
+    """Paged attention by `cpu/kernels/generation.c`, which also stores the new keys and values."""
 
     def __init__(self, sequences: list[Sequence]) -> None:
         blocks: list[int] = []
@@ -147,21 +135,18 @@ class NativePagedAttention:
         for sequence in sequences:
             readers += len(blocks), len(sequence.prefix.tokens), len(sequence.tokens)
             blocks += sequence.prefix.blocks + sequence.blocks
-        self.blocks, self.readers = (
-            torch.from_numpy(np.array(blocks)),
-            torch.from_numpy(np.array(readers)),
-        )
+        self.blocks = torch.from_numpy(np.array(blocks))
+        self.readers = torch.from_numpy(np.array(readers))
         self.count, self.longest = len(sequences), max(readers[1::3]) + max(readers[2::3])
 
     def __call__(
         self, stores: list[Tensor], query: Tensor, key: Tensor, value: Tensor, scale: float
     ) -> Tensor:
         keys, values = stores
-        (heads, stored, block_size, key_width), value_width = keys.shape, values.shape[3]
-        result, new = (
-            query.new_zeros(*query.shape[:2], value_width),
-            map(Tensor.contiguous, (query, key, value)),
-        )
+        heads, stored, block_size, key_width = keys.shape
+        value_width = values.shape[3]
+        result = query.new_zeros(*query.shape[:2], value_width)
+        new = query.contiguous(), key.contiguous(), value.contiguous()
         tensors = *new, keys, values, self.blocks, self.readers, query.new_full((), scale), result
         sizes = (
             self.count,

@@ -12,7 +12,11 @@ from nemo_rl_moe.types import Routes
 
 
 class RouteRecord:
-    """A rank sees only its layers and its tokens. It leaves the rest 0, and one sum at the end completes them."""
+    """The routes of one call of the engine.
+
+    A rank sees only its layers and its tokens. It leaves the rest 0, and one sum at the end
+    completes them.
+    """
 
     def __init__(self, network: Network) -> None:
         self.network, self.count = network, 0
@@ -20,7 +24,7 @@ class RouteRecord:
         self.parts: list[Tensor] = []
 
     def keep(self, chosen: dict[int, Tensor], length: int, rows: Sequence[int]) -> int:
-        """Keep `rows` of a forward pass of `length` tokens. Returns the first one's place in the record."""
+        """Keep `rows` of a pass over `length` tokens. Returns the first one's index here."""
         config, first = self.network.config, self.count
         if rows:
             routes = torch.zeros(
@@ -31,9 +35,8 @@ class RouteRecord:
                 device=self.network.device,
             )
             if chosen:
-                self.network.own_tokens(routes)[:, list(chosen)] = torch.stack(
-                    list(chosen.values()), 1
-                ).to(self.dtype)
+                by_layer = torch.stack(list(chosen.values()), 1).to(self.dtype)
+                self.network.own_tokens(routes)[:, list(chosen)] = by_layer
             self.parts.append(routes[list(rows)])
             self.count += len(rows)
         return first

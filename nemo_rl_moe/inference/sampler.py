@@ -1,4 +1,7 @@
-"""The sampler's distribution. The trainer uses the same cut, so that unchanged weights give a ratio of 1."""
+"""The sampler's distribution.
+
+The trainer uses the same cut, so that unchanged weights give a ratio of 1.
+"""
 
 import torch
 from torch import Tensor
@@ -7,7 +10,10 @@ from nemo_rl_moe.types import Sampling
 
 
 def lowest_kept(logits: Tensor, sampling: Sampling) -> Tensor:
-    """The smallest logit that top-k, then top-p, keeps. Ties are kept. [row, vocabulary] -> [row, 1]."""
+    """The smallest logit that top-k, then top-p, keeps. Ties are kept.
+
+    [row, vocabulary] -> [row, 1].
+    """
     best = logits.topk(min(sampling.top_k or logits.shape[1], logits.shape[1]), dim=1).values
     if sampling.top_p >= 1:
         return best[:, -1:]
@@ -17,7 +23,10 @@ def lowest_kept(logits: Tensor, sampling: Sampling) -> Tensor:
 
 
 def sample(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """A token and its log-probability for each uniform in [0, 1). logits [row, vocabulary], uniforms [row, draw]."""
+    """A token and its log-probability for each uniform in [0, 1).
+
+    logits [row, vocabulary], uniforms [row, draw].
+    """
     if sampling.truncates:
         logits = logits.masked_fill(logits < lowest_kept(logits, sampling), -torch.inf)
     logprobs = logits.log_softmax(dim=1)
@@ -25,7 +34,6 @@ def sample(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor
         tokens = logits.argmax(dim=1, keepdim=True).expand_as(uniforms)
     else:
         bounds = logprobs.exp().cumsum(dim=1, dtype=torch.float64)
-        tokens = torch.searchsorted(bounds, uniforms * bounds[:, -1:], right=True).clamp(
-            max=logits.shape[1] - 1
-        )
+        tokens = torch.searchsorted(bounds, uniforms * bounds[:, -1:], right=True)
+        tokens = tokens.clamp(max=logits.shape[1] - 1)
     return tokens, logprobs.gather(1, tokens)

@@ -1,7 +1,8 @@
 """Continuous batching over a fixed number of blocks.
 
-A sequence takes blocks as it grows. When none is left, the youngest sequence is pre-empted: it gives up its blocks,
-keeps its tokens, and is prefilled again once there is room. So the oldest always runs, and always finishes.
+A sequence takes blocks as it grows. When none is left, the youngest sequence is pre-empted: it
+gives up its blocks, keeps its tokens, and is prefilled again once there is room. So the oldest
+always runs, and always finishes.
 """
 
 from collections import deque
@@ -12,7 +13,7 @@ from nemo_rl_moe.spec.capacity import Capacity
 
 
 class BlockManager:
-    """Reuses freed blocks first, so that the cache need only be as large as the most that were ever held at once."""
+    """Hands out blocks, freed ones first, so that the cache need only hold the peak in use."""
 
     def __init__(self, count: int) -> None:
         self.available, self.most_held = count, 0
@@ -42,11 +43,12 @@ class Scheduler:
         self.prefixes: list[Prefix] = []  # that hold blocks
 
     def schedule(self) -> list[Chunk]:
-        """What to prefill now. Where that is nothing, every sequence in `running` decodes a token."""
+        """What to prefill now. Where that is nothing, every running sequence decodes a token."""
         self._retire()
         self._grow()
         self._admit()
-        chunks, keys = list[Chunk](), 0
+        chunks: list[Chunk] = []
+        keys = 0
         for chunk in self._uncached():
             keys += chunk.positions.stop
             if chunks and keys > self.max_tokens:
@@ -69,7 +71,7 @@ class Scheduler:
                 )
 
     def _missing(self, sequence: Sequence) -> int:
-        """Blocks that it lacks to decode. Its newest token, which a prefill may have yet to sample, needs a slot."""
+        """Blocks that it lacks to decode. Its newest token needs a slot, even before sampling."""
         return self.capacity.blocks_for(len(sequence.tokens) or 1) - len(sequence.blocks)
 
     def _retire(self) -> None:
@@ -104,7 +106,8 @@ class Scheduler:
         while len(self.running) < self.max_tokens and (sequence := self._next_waiting()):
             prefix = sequence.prefix
             shared = self.capacity.blocks_for(len(prefix.tokens)) - len(prefix.blocks)
-            # One that is prefilled again should not be pre-empted at once, so the others keep a block each to spare.
+            # One that is prefilled again should not be pre-empted at once, so the others keep a
+            # block each to spare.
             spare = len(self.running) if sequence.uncached else 0
             if shared + self._missing(sequence) + spare > self.blocks.available:
                 return
@@ -115,9 +118,8 @@ class Scheduler:
             self.running.append(self.waiting.popleft())
 
     def _next_waiting(self) -> Sequence | None:
-        while (
-            self.waiting and self.waiting[0].finished
-        ):  # with the first token, which its prompt's prefill gave it
+        # A waiting sequence can finish with its first token, which its prompt's prefill gave it.
+        while self.waiting and self.waiting[0].finished:
             self.waiting.popleft()
         return self.waiting[0] if self.waiting else None
 

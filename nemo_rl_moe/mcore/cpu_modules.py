@@ -29,9 +29,10 @@ logging.getLogger(TransformerLayer.__module__).addFilter(
 )
 
 
-class FastGeneration(nn.Module):
+class FastGeneration:
     """A module with a fast path for generation, which `Network.generating` switches on and off."""
 
+    config: Any
     fast = False
     # What the fast path reads, looked up once, as an nn.Module is slow to find its own members.
     parts: tuple[Any, ...] = ()
@@ -73,10 +74,9 @@ class CpuCoreAttention(FastGeneration, CoreAttention):
         return ops.rotate(heads, *plan.rotation)
 
 
-class _CpuLinear(FastGeneration):
+class _CpuLinear(FastGeneration, nn.Module):
     """What the column- and the row-parallel layer share."""
 
-    config: Any
     weight: Tensor
     bias: Tensor | None
 

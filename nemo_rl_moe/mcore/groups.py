@@ -10,15 +10,20 @@ from megatron.core import parallel_state, tensor_parallel
 
 from nemo_rl_moe.spec.layout import Layout
 
-# A rank may wait in a collective for as long as the slowest rank generates. The driver notices dead ranks.
+# A rank may wait in a collective for as long as the slowest rank generates. The driver notices
+# dead ranks.
 _TIMEOUT_MINUTES = 24 * 60
 _TIMEOUT = datetime.timedelta(minutes=_TIMEOUT_MINUTES)
 
 
 def open_store(rendezvous: Path | tuple[str, int, int], rank: int, ranks: int) -> dist.Store:
-    """NCCL connects through the store in a group's first collective, so it must wait as long as one may."""
+    """The store at which the ranks meet.
+
+    NCCL connects through it in a group's first collective, so it must wait as long as one may.
+    """
     if not isinstance(rendezvous, Path):
-        (host, port, listener), first = rendezvous, rank == 0
+        host, port, listener = rendezvous
+        first = rank == 0
         return dist.TCPStore(
             host, port, ranks, first, _TIMEOUT, master_listen_fd=listener if first else None
         )
@@ -37,10 +42,8 @@ def join(layout: Layout, rank: int, store: dist.Store, device: torch.device, see
     )
     arrange(layout, seed)
     replica = parallel_state.get_data_parallel_rank(with_context_parallel=True)
-    if (layout.replica_of(rank), layout.dp_of(rank)) != (
-        replica,
-        parallel_state.get_data_parallel_rank(),
-    ):
+    dp_rank = parallel_state.get_data_parallel_rank()
+    if layout.replica_of(rank) != replica or layout.dp_of(rank) != dp_rank:
         raise RuntimeError(
             "This version of megatron-core orders ranks in another way than the driver expects."
         )
@@ -56,7 +59,8 @@ def arrange(layout: Layout, seed: int) -> None:
         distributed_timeout_minutes=_TIMEOUT_MINUTES,
         create_gloo_process_groups=False,
     )
-    # Nothing draws from it, as there is no dropout; recomputation and the embedding save and restore it.
+    # Nothing draws from this generator, as there is no dropout, but recomputation and the embedding
+    # save and restore it.
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
 

@@ -1,4 +1,4 @@
-"""Fit Megatron's MoE layers with the dispatcher, sharding and gradient scaling that the recipe asks for."""
+"""Fit Megatron's MoE layers with the recipe's dispatcher, sharding and gradient scaling."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -26,13 +26,11 @@ from nemo_rl_moe.spec.layout import Layout
 
 
 def fit_dispatchers(layers: Sequence[Any], config: Any, kind: str, layout: Layout) -> None:
-    """Every rank must call it, also one whose stage has no MoE layer."""
+    """Give each layer its dispatcher. Every rank must call it, also one with no MoE layer."""
     config.moe_token_dispatcher_type = kind
-    side = (
-        Channel(groups.own(layout.expert_groups), True)
-        if config.moe_offload_ep_all_gather
-        else None
-    )
+    side = None
+    if config.moe_offload_ep_all_gather:
+        side = Channel(groups.own(layout.expert_groups), side=True)
     for layer in layers:
         ragged = isinstance(layer.experts, RaggedExperts)
         if side:
@@ -53,7 +51,10 @@ def fit_dispatchers(layers: Sequence[Any], config: Any, kind: str, layout: Layou
 def shard_experts(
     gpt: Any, sharded_params: Sequence[ShardedParam], layout: Layout, sum_in_float32: bool
 ) -> tuple[list[ShardedExperts], list[ShardedParam]]:
-    """Cut every expert tensor down to this rank's rows. Returns each layer's shards, and what the rank now holds."""
+    """Cut every expert tensor down to this rank's rows.
+
+    Returns each layer's shards, and the parameters as the rank now holds them.
+    """
     side = gpt.config.moe_offload_fsdp_all_gather
     group = (
         groups.own(layout.expert_copies)
@@ -68,21 +69,23 @@ def shard_experts(
     ]
     if side:
         prefetch(layers)
-    return [shards for _, shards in layers], [
-        replace(held, slices=list(_own_pieces(held, rows[held.tensor], group.rank())), sharded=True)
-        if held.expert
-        else held
-        for held in sharded_params
-    ]
+    params = []
+    for param in sharded_params:
+        if param.expert:
+            slices = list(_own_slices(param, rows[param.tensor], group.rank()))
+            params.append(replace(param, slices=slices, sharded=True))
+        else:
+            params.append(param)
+    return [shards for _, shards in layers], params
 
 
-def _own_pieces(param: ShardedParam, expert_rows: int, rank: int) -> Iterator[ShardSlice]:
+def _own_slices(param: ShardedParam, expert_rows: int, rank: int) -> Iterator[ShardSlice]:
     first, size = rank * len(param.tensor), len(param.tensor)
     for shard_slice in param.slices:
         local: Any = shard_slice.local
-        rows = range(local[0] * expert_rows, (local[0] + 1) * expert_rows)[
-            local[1] if local[1:] else slice(None)
-        ]
+        rows = range(local[0] * expert_rows, (local[0] + 1) * expert_rows)
+        if len(local) > 1:
+            rows = rows[local[1]]
         start, stop = max(rows.start, first), min(rows.stop, first + size)
         if start < stop:
             shift = (shard_slice.source[0].start or 0) - rows.start
@@ -91,12 +94,11 @@ def _own_pieces(param: ShardedParam, expert_rows: int, rank: int) -> Iterator[Sh
 
 
 class LoadScaling:
-    """`moe_gradient_scale`. The counts are the whole optimizer step's, so the result does not depend on the layout."""
+    """`moe_gradient_scale`, by the whole optimizer step's counts, which no layout changes."""
 
     def __init__(self, sharded_params: Sequence[ShardedParam], experts: int) -> None:
-        self.owners: list[
-            tuple[Tensor, Tensor]
-        ] = []  # a parameter, and layer * experts + expert along its rows
+        # A parameter, and layer * experts + expert along its rows.
+        self.owners: list[tuple[Tensor, Tensor]] = []
         for param in sharded_params:
             if param.expert and param.tensor.requires_grad:
                 owners = torch.zeros(len(param.tensor), dtype=torch.long)
@@ -106,8 +108,9 @@ class LoadScaling:
                 self.owners.append((param.tensor, owners.to(param.tensor.device)))
 
     def apply(self, own_load: Tensor) -> None:
-        """Once the gradients have been reduced. own_load [layer, expert]."""
-        dist.all_reduce(load := own_load.clone())
+        """Scale the gradients, once they have been reduced. own_load [layer, expert]."""
+        load = own_load.clone()
+        dist.all_reduce(load)
         scales = load_scales(load).flatten().float()
         for parameter, owners in self.owners:
             vars(parameter)["main_grad"].view(len(owners), -1).mul_(scales[owners, None])

@@ -1,4 +1,4 @@
-"""`optimizer_cpu_offload`: the moments rest on the host, and visit the device one parameter at a time."""
+"""`optimizer_cpu_offload`: moments rest on the host, and visit the device a parameter at a time."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ HOST = torch.device("cpu")
 
 
 def offload_moments(optimizer: Any, fraction: float) -> set[Tensor]:
-    """Replaces the step of a torch optimizer. Returns the parameters whose moments rest on the host."""
+    """Replace a torch optimizer's step. Returns the parameters whose moments rest on the host."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     away, left = set(), fraction * sum(map(Tensor.numel, parameters))
     for parameter in parameters:
@@ -23,7 +23,8 @@ def offload_moments(optimizer: Any, fraction: float) -> set[Tensor]:
             alone = group
             for parameter in group["params"]:
                 _move(optimizer.state[parameter], parameter.device)
-                optimizer.param_groups = [alone := {**group, "params": [parameter]}]
+                alone = {**group, "params": [parameter]}
+                optimizer.param_groups = [alone]
                 whole_step()
                 _move(optimizer.state[parameter], HOST if parameter in away else parameter.device)
             group.update(alone, params=group["params"])  # Apex's Adam counts its steps in the group
@@ -34,10 +35,6 @@ def offload_moments(optimizer: Any, fraction: float) -> set[Tensor]:
 
 
 def _move(state: dict[str, Tensor], device: torch.device) -> None:
-    state.update(
-        {
-            name: value.to(device)
-            for name, value in state.items()
-            if name != "step" and value is not None
-        }
-    )
+    for name, value in state.items():
+        if name != "step" and value is not None:
+            state[name] = value.to(device)

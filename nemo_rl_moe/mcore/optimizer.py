@@ -27,7 +27,11 @@ from nemo_rl_moe.types import Shard
 
 
 def _without_expert_copies(layout: Layout) -> Any:
-    """A shard's gradient arrives summed, so DDP must leave it alone; and the norm must count every rank's."""
+    """Process groups in which no expert has a copy, for sharded experts.
+
+    A shard's gradient arrives summed, so DDP must leave it alone; and the norm must count every
+    rank's.
+    """
     collection = ProcessGroupCollection.use_mpu_process_groups()
     collection.expt_dp = collection.intra_expt_dp = groups.own(
         [range(rank, rank + 1) for rank in range(layout.ranks)]
@@ -38,7 +42,7 @@ def _without_expert_copies(layout: Layout) -> Any:
 
 @dataclass(frozen=True)
 class Master:
-    """The float32 elements of a parameter that this rank's optimizer updates, from number `first` on."""
+    """The float32 elements of a parameter that this rank's optimizer updates, from `first` on."""
 
     first: int
     values: Tensor
@@ -69,10 +73,10 @@ class Optimization:
         self.offloaded = set[Tensor]()
         stated = network.spec.settings["policy"]["megatron_cfg"]["optimizer"]
         for inner in self._inner_optimizers():
-            for group in inner.param_groups if isinstance(inner, torch.optim.Adam) else ():
-                group["fused"] = (
-                    True  # on CUDA, torch's default takes a temporary as large as a whole moment
-                )
+            if isinstance(inner, torch.optim.Adam):
+                for group in inner.param_groups:
+                    # On CUDA, torch's default takes a temporary as large as a whole moment.
+                    group["fused"] = True
             if stated["optimizer_cpu_offload"]:
                 self.offloaded |= offload_moments(inner, stated["optimizer_offload_fraction"])
         # Given no token count, Megatron only sums the gradients.
@@ -96,34 +100,45 @@ class Optimization:
         self.optimizer.zero_grad()
 
     def step(self) -> tuple[float, bool]:
-        """The gradient's norm, and whether the step was skipped. The norm is global, so all ranks agree on that."""
+        """Update the weights. Returns the gradient's norm, and whether the step was skipped.
+
+        The norm is global, so all ranks agree on that.
+        """
         self.optimizer.prepare_grads()
         norm = float(self.optimizer.get_grad_norm())
         if math.isfinite(norm):
             # Megatron's own `step` would prepare the gradients and take their norm a second time.
-            for part in self.optimizer.chained_optimizers if self.config.clip_grad else ():
-                if part.optimizer and (parameters := part.get_parameters()):
-                    clip_grad_by_total_norm_fp32(parameters, self.config.clip_grad, norm)
+            if self.config.clip_grad:
+                self._clip(norm)
             self.optimizer.step_with_ready_grads()
             self.updates += 1
-        self.optimizer.zero_grad()  # or the float32 copies of bfloat16 gradients would last through generation
+        # Otherwise the float32 copies of bfloat16 gradients would last through generation.
+        self.optimizer.zero_grad()
         self.steps += 1
         if self.network.spec.schedule.tick == "optimizer_step":
             self.schedule.step(1)
         return norm, not math.isfinite(norm)
+
+    def _clip(self, norm: float) -> None:
+        for part in self.optimizer.chained_optimizers:
+            if part.optimizer and (parameters := part.get_parameters()):
+                clip_grad_by_total_norm_fp32(parameters, self.config.clip_grad, norm)
 
     def end_rollout(self) -> None:
         if self.network.spec.schedule.tick == "rollout":
             self.schedule.step(1)
 
     def gradients(self) -> list[Shard]:
-        """Between the backward pass and `step`. A sharded optimizer's ranks each hold only a range of the sum."""
+        """This rank's gradients, between the backward pass and `step`.
+
+        A sharded optimizer's ranks each hold only a range of the sum.
+        """
         return list(
             self._shards(lambda parameter: self._owned(parameter, vars(parameter)["main_grad"]))
         )
 
     def master_of(self, parameter: Tensor) -> Master | None:
-        """None where a sharded optimizer leaves all of this parameter to other ranks."""
+        """This rank's master weights, or None where a sharded optimizer gives it none of them."""
         for part in self.optimizer.chained_optimizers:
             if not self.config.use_distributed_optimizer:
                 values = getattr(parameter, "main_param", parameter)
@@ -137,11 +152,12 @@ class Optimization:
         return None
 
     def resume_at(self, rollouts: int, steps: int, updates: int) -> None:
-        """After the state has been filled in."""
+        """Set the schedule and the step counts, after the state has been filled in."""
         self.schedule.step(rollouts if self.network.spec.schedule.tick == "rollout" else steps)
         self.steps, self.updates = steps, updates
         for inner in self._inner_optimizers():
-            # torch's Adam counts steps by parameter; Apex's and Transformer Engine's, which Megatron prefers, by group.
+            # torch's Adam counts steps by parameter. Apex's and Transformer Engine's, which
+            # Megatron prefers, count by group.
             if isinstance(inner, torch.optim.Adam):
                 for state in filter(None, inner.state.values()):
                     state["step"] = torch.tensor(float(updates), device=self.network.device)
@@ -150,8 +166,11 @@ class Optimization:
                     group["step"] = updates
 
     def close(self) -> None:
-        """DDP's hooks close a cycle through autograd's nodes, which Python cannot collect. It would keep the weights,
-        and every process group's threads, alive."""
+        """Break the cycle that DDP's hooks close through autograd's nodes.
+
+        Python cannot collect it, so it would keep the weights and every process group's threads
+        alive.
+        """
         for parameter in self.network.gpt.parameters():
             vars(parameter).clear()
             parameter.data = parameter.new_empty(0)
@@ -169,14 +188,9 @@ class Optimization:
         for param in self.network.sharded_params:
             if param.tensor.requires_grad:
                 values = read(param.tensor).detach().float().cpu()
-                yield from (
-                    Shard(
-                        shard_slice.name,
-                        shard_slice.source,
-                        values[shard_slice.local].numpy().copy(),
-                    )
-                    for shard_slice in param.slices
-                )
+                for shard_slice in param.slices:
+                    own = values[shard_slice.local].numpy().copy()
+                    yield Shard(shard_slice.name, shard_slice.source, own)
 
 
 def _schedule(optimizer: Any, spec: PolicySpec) -> Any:
@@ -188,7 +202,8 @@ def _schedule(optimizer: Any, spec: PolicySpec) -> Any:
     )
     for group in optimizer.param_groups:
         group["min_lr"] = fields.optimizer.min_lr or 0.0
-    # Megatron asserts these bounds even where the value is unused; `check` refuses the cases in which it is used.
+    # Megatron asserts these bounds even where the value is unused; `check` refuses the cases in
+    # which it is used.
     return OptimizerParamScheduler(
         optimizer,
         init_lr=min(stated["lr_warmup_init"], lr),

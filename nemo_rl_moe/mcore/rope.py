@@ -13,9 +13,8 @@ Rotation = tuple[Tensor, Tensor]  # cosines and sines, [token, 1, width / 2]
 class Rope:
     def __init__(self, parameters: Mapping[str, Any], width: int, device: torch.device) -> None:
         kind, factor = parameters["rope_type"], parameters.get("factor", 1)
-        plain = 1.0 / parameters["rope_theta"] ** (
-            torch.arange(0, width, 2, dtype=torch.float32) / width
-        )
+        exponents = torch.arange(0, width, 2, dtype=torch.float32) / width
+        plain = 1.0 / parameters["rope_theta"] ** exponents
         # Every scaling slows some frequencies by `factor`; they differ in which.
         if kind == "yarn":
             slowed = _yarn_ramp(parameters, width)
@@ -23,8 +22,10 @@ class Rope:
             turns = plain * parameters["original_max_position_embeddings"] / (2 * math.pi)
             low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
             slowed = ((high - turns) / (high - low)).clamp(0, 1)
+        elif kind == "linear":
+            slowed = torch.ones_like(plain)
         else:
-            slowed = torch.full_like(plain, kind == "linear")
+            slowed = torch.zeros_like(plain)
         self.frequencies = torch.lerp(plain, plain / factor, slowed).to(device)
         self.gain = _yarn_gain(parameters) if kind == "yarn" else 1.0
 
@@ -44,10 +45,8 @@ def _yarn_ramp(parameters: Mapping[str, Any], width: int) -> Tensor:
         wavelength = parameters["original_max_position_embeddings"] / times
         return width / 2 * math.log(wavelength / (2 * math.pi), parameters["rope_theta"])
 
-    start, stop = (
-        pair_that_turns(parameters.get("beta_fast") or 32),
-        pair_that_turns(parameters.get("beta_slow") or 1),
-    )
+    start = pair_that_turns(parameters.get("beta_fast") or 32)
+    stop = pair_that_turns(parameters.get("beta_slow") or 1)
     if parameters.get("truncate", True):
         start, stop = math.floor(start), math.ceil(stop)
     start, stop = max(start, 0), min(stop, width - 1)

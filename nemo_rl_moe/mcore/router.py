@@ -1,4 +1,4 @@
-"""Megatron's router, with replay, load counts, and auxiliary losses that do not depend on the layout."""
+"""Megatron's router, with replay, load counts, and auxiliary losses that no layout changes."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -37,20 +37,16 @@ class Routing:
     chosen: dict[int, Tensor] | None = None  # filled by layer, where it is given: [token, top-k]
     rollout: Tensor | None = None  # [token, layer, top-k]
     replay: bool = False
-    weights: Tensor = field(
-        default_factory=Tensor
-    )  # [token]: sequences that it belongs to; 0 for padding
-    recorded: Tensor = field(
-        default_factory=Tensor
-    )  # [token]: of those, the ones whose routes `rollout` holds
+    # [token]: how many sequences it belongs to; 0 for padding.
+    weights: Tensor = field(default_factory=Tensor)
+    # [token]: of those sequences, how many have their routes in `rollout`.
+    recorded: Tensor = field(default_factory=Tensor)
     tally: Tally | None = None
     totals: Totals | None = None  # given in the pass that takes gradients
-    step_load: Tensor | None = (
-        None  # [layer, expert] of the whole step, for the auxiliary loss over it
-    )
-    sequences: Tensor | None = (
-        None  # [token] and their count, for the auxiliary loss over each sequence
-    )
+    # [layer, expert] of the whole step, for the auxiliary loss over it.
+    step_load: Tensor | None = None
+    # [token] and their count, for the auxiliary loss over each sequence.
+    sequences: Tensor | None = None
     sequence_count: int = 0
 
 
@@ -80,14 +76,11 @@ class Router(TopKRouter):
         if routing.tally is not None:
             load = routing.weights.double() @ routed.double()
             routing.tally.load[self.layer_number - 1] += load
-            if (
-                self.enable_expert_bias
-            ):  # Megatron moves the bias by these counts once the gradients are reduced
+            if self.enable_expert_bias:
+                # Megatron moves the bias by these counts once the gradients are reduced.
                 self.local_tokens_per_expert += load.to(self.local_tokens_per_expert.dtype)
-        if (
-            routing.totals is not None
-            and (loss := self._auxiliary_loss(logits, routed, routing)) is not None
-        ):
+        loss = None if routing.totals is None else self._auxiliary_loss(logits, routed, routing)
+        if loss is not None:
             probs = MoEAuxLossAutoScaler.apply(probs, loss)
             if routing.tally is not None:
                 routing.tally.sums[2] += loss.detach()
@@ -96,7 +89,10 @@ class Router(TopKRouter):
     def get_replay_topk(
         self, scores: Tensor, topk: int, *_: Any, **__: Any
     ) -> tuple[Tensor, Tensor]:
-        """Megatron's hook for choosing the experts. The weights still come from `scores`, so the router trains."""
+        """Choose the experts, when Megatron asks.
+
+        Under replay the weights still come from `scores`, so the router trains.
+        """
         routing, layer = self.slot.current, self.layer_number - 1
         chosen = self._within_best_groups(scores.detach()).topk(topk, dim=1).indices
         if routing.chosen is not None:
@@ -114,7 +110,10 @@ class Router(TopKRouter):
         return scores.gather(1, chosen), chosen
 
     def _within_best_groups(self, scores: Tensor) -> Tensor:
-        """DeepSeek rates a group by its two best experts; Megatron's own rule agrees only at some sizes."""
+        """Mask the experts outside each token's best groups.
+
+        DeepSeek rates a group by its two best experts; Megatron's rule agrees only at some sizes.
+        """
         if not self.config.moe_router_group_topk:
             return scores
         grouped = scores.unflatten(1, (self.config.moe_router_num_groups, -1))
@@ -124,8 +123,12 @@ class Router(TopKRouter):
         return grouped.masked_fill(barred[..., None], -torch.inf).flatten(1)
 
     def _auxiliary_loss(self, logits: Tensor, routed: Tensor, routing: Routing) -> Tensor | None:
-        """These tokens' part of the step's losses. Megatron's are taken per microbatch, and change with packing."""
-        config, totals, per_token = self.config, routing.totals, []
+        """These tokens' part of the step's auxiliary losses.
+
+        Megatron's own are taken per microbatch, and so change with packing.
+        """
+        config, totals = self.config, routing.totals
+        per_token = []
         assert totals is not None
         if config.moe_z_loss_coeff:
             per_token.append(
@@ -142,12 +145,14 @@ class Router(TopKRouter):
         return torch.stack(per_token).sum(dim=0) @ routing.weights if per_token else None
 
     def _price_of_experts(self, routed: Tensor, routing: Routing, totals: Totals) -> Tensor | None:
-        """The Switch loss is experts x sum(share of the load x mean score): linear in a token's scores."""
+        """What the load-balancing loss charges a token for its score of each expert.
+
+        The Switch loss is experts x sum(share of the load x mean score), so it is linear in those.
+        """
         experts, topk = self.config.num_moe_experts, self.config.moe_router_topk
         if routing.step_load is not None:
-            return (
-                routing.step_load[self.layer_number - 1] * experts / (topk * totals.tokens**2)
-            ).float()
+            step_load = routing.step_load[self.layer_number - 1]
+            return (step_load * experts / (topk * totals.tokens**2)).float()
         if routing.sequences is None:
             return None
         load = torch.zeros(routing.sequence_count + 1, experts, device=routed.device)

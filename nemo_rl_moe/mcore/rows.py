@@ -7,7 +7,10 @@ from torch import Tensor
 
 
 def select_rows(values: Tensor, rows: Tensor) -> Tensor:
-    """`index_select`, with the gradient summed in float32. Torch's own would round after each bfloat16 term."""
+    """`index_select`, with the gradient summed in float32.
+
+    Torch's own would round after each bfloat16 term.
+    """
     if values.dtype == torch.float32 or not values.requires_grad:
         return values.index_select(0, rows)
     return _SelectRows.apply(values, rows)

@@ -1,4 +1,4 @@
-"""Causal attention over a flat list of tokens, in which each span of queries names the keys that it sees."""
+"""Causal attention over a flat list of tokens, in which each span of queries names its keys."""
 
 import contextlib
 from collections import defaultdict
@@ -17,7 +17,7 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from nemo_rl_moe.mcore.rows import select_rows
 
-# On the CPU a call costs more than a small span's work, so those are padded and batched under a mask.
+# On the CPU a call costs more than a small span's work, so those are batched under a mask.
 _SMALL_SPAN_SCORES = 128 * 128
 _WIDTH_MULTIPLE = 8  # that CUDA's fused kernels need of a head
 
@@ -43,7 +43,10 @@ class _Block:
 
 
 class SpanAttention:
-    """`spans` cover every query row once. `key_rows` says where a key lies, if not in the row of its number."""
+    """Attention over `spans`, which cover every query row once.
+
+    `key_rows` says where a key lies, if not in the row of its number.
+    """
 
     def __init__(
         self,
@@ -56,9 +59,8 @@ class SpanAttention:
         buckets: dict[object, list[Span]] = defaultdict(list)
         for index, span in enumerate(spans):
             small = batch_small and len(span.queries) * span.key_count <= _SMALL_SPAN_SCORES
-            buckets[(len(span.queries) // 16, span.key_count // 32) if small else index].append(
-                span
-            )
+            similar = len(span.queries) // 16, span.key_count // 32
+            buckets[similar if small else index].append(span)
         self.blocks: list[_Block] = []
         query_rows: list[int] = []
         keys: list[int] = []
@@ -66,23 +68,21 @@ class SpanAttention:
         for bucket in buckets.values():
             block = _block(bucket, device)
             for span in bucket:
-                restore[span.queries.start : span.queries.stop] = range(
-                    len(query_rows), len(query_rows) + len(span.queries)
-                )
+                rows = range(len(query_rows), len(query_rows) + len(span.queries))
+                restore[span.queries.start : span.queries.stop] = rows
                 query_rows += chain(span.queries, [0] * (block.queries - len(span.queries)))
                 keys += chain(*span.keys, [0] * (block.keys - span.key_count))
             self.blocks.append(block)
-        self.query_rows, self.key_rows, self.restore = (
-            torch.as_tensor(np.asarray(rows), device=device)
-            for rows in (query_rows, keys if key_rows is None else key_rows[keys], restore)
-        )
+        stored_at = np.asarray(keys) if key_rows is None else key_rows[keys]
+        self.query_rows = torch.as_tensor(np.asarray(query_rows), device=device)
+        self.key_rows = torch.as_tensor(stored_at, device=device)
+        self.restore = torch.as_tensor(restore, device=device)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """[token, head, width] each; there may be fewer key heads than query heads."""
         key_sizes = [block.spans * block.keys for block in self.blocks]
-        queries = query.index_select(0, self.query_rows).split(
-            [block.spans * block.queries for block in self.blocks]
-        )
+        query_sizes = [block.spans * block.queries for block in self.blocks]
+        queries = query.index_select(0, self.query_rows).split(query_sizes)
         keys, values = (select_rows(x, self.key_rows).split(key_sizes) for x in (key, value))
         # Without the math kernel, CUDA raises rather than build a score matrix.
         fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
@@ -104,7 +104,7 @@ def _block(spans: Sequence[Span], device: torch.device) -> _Block:
 
 
 class _LowerRight(CausalBias):
-    """`causal_lower_right`, without the host tensor of [2, queries, keys] that it reserves and never reads."""
+    """`causal_lower_right`, without its unused host tensor of [2, queries, keys]."""
 
     def __new__(cls, *_: object) -> "_LowerRight":
         return super().__new__(cls)
@@ -128,11 +128,17 @@ def _attend(block: _Block, query: Tensor, key: Tensor, value: Tensor, scale: flo
     return output[..., :width].transpose(1, 2).flatten(0, 1)
 
 
+def _with_width_aligned(heads: Tensor) -> Tensor:
+    missing = -heads.shape[3] % _WIDTH_MULTIPLE
+    return F.pad(heads, (0, missing)) if missing else heads
+
+
 def _as_cuda_takes_them(*inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Flash attention takes grouped heads. The memory-efficient kernel, which float32 needs, does not."""
-    query, key, value = (
-        F.pad(x, (0, pad)) if (pad := -x.shape[3] % _WIDTH_MULTIPLE) else x for x in inputs
-    )
+    """Pad the heads, and repeat grouped ones unless flash attention will take them.
+
+    The memory-efficient kernel, which float32 needs, takes no grouped heads.
+    """
+    query, key, value = map(_with_width_aligned, inputs)
     repeats = query.shape[1] // key.shape[1]
     if repeats == 1 or can_use_flash_attention(
         SDPAParams(query, key, value, None, 0.0, False, True)

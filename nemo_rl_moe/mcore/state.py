@@ -29,25 +29,21 @@ class _Run:
 
 
 def _stored(built: Optimization) -> list[ShardedParam]:
-    """With LoRA, what training cannot change is left to the base weights."""
+    """The parameters in a checkpoint. With LoRA, frozen ones are left to the base weights."""
     network = built.network
     frozen = {id(p) for p in network.gpt.parameters() if network.adapters and not p.requires_grad}
     return [param for param in network.sharded_params if id(param.tensor) not in frozen]
 
 
 def _runs(built: Optimization, param: ShardedParam, with_optimizer: bool) -> Iterator[_Run]:
-    """What this rank must write of `holding`, such that every element is written once over all ranks."""
-    tensor, state = param.tensor, parallel_state
-    tensor_rank = (
-        state.get_expert_tensor_parallel_rank()
-        if param.expert
-        else state.get_tensor_model_parallel_rank()
-    )
-    replica = (
-        state.get_expert_data_parallel_rank()
-        if param.expert
-        else state.get_data_parallel_rank(with_context_parallel=True)
-    )
+    """What this rank must write of `param`, so that all ranks write every element once."""
+    tensor = param.tensor
+    if param.expert:
+        tensor_rank = parallel_state.get_expert_tensor_parallel_rank()
+        replica = parallel_state.get_expert_data_parallel_rank()
+    else:
+        tensor_rank = parallel_state.get_tensor_model_parallel_rank()
+        replica = parallel_state.get_data_parallel_rank(with_context_parallel=True)
     repeats = (tensor_rank > 0 and not param.split) or getattr(tensor, "shared", False)
     sharded = tensor.requires_grad and built.config.use_distributed_optimizer
     if repeats or (replica > 0 and not sharded and not param.sharded):
@@ -55,22 +51,21 @@ def _runs(built: Optimization, param: ShardedParam, with_optimizer: bool) -> Ite
     if not tensor.requires_grad:
         yield _Run(WEIGHT, 0, tensor)
     elif master := built.master_of(tensor):
-        yield _Run(
-            WEIGHT,
-            master.first,
-            master.values if with_optimizer else master.values.to(tensor.dtype),
-        )
-        for kind in _STATE[built.config.optimizer] if with_optimizer else ():
+        if not with_optimizer:
+            yield _Run(WEIGHT, master.first, master.values.to(tensor.dtype))
+            return
+        yield _Run(WEIGHT, master.first, master.values)
+        for kind in _STATE[built.config.optimizer]:
             yield _Run(kind, master.first, master.state.get(kind, torch.zeros_like(master.values)))
 
 
 @dataclass(frozen=True)
 class _Overlap:
-    """The elements that a piece and a run have in common."""
+    """The elements that a slice and a run have in common."""
 
     shard_slice: ShardSlice
-    width: int  # of the piece's rows
-    first: int  # in the piece
+    width: int  # of the slice's rows
+    first: int  # in the slice
     values: Tensor  # a view of the run's
 
 
@@ -78,10 +73,8 @@ def _overlaps(param: ShardedParam, run: _Run) -> Iterator[_Overlap]:
     for shard_slice in param.slices:
         part = param.tensor[shard_slice.local]  # whole rows, so its elements are consecutive
         offset = int(part.storage_offset() - param.tensor.storage_offset())
-        start, stop = (
-            max(offset, run.first),
-            min(offset + part.numel(), run.first + run.values.numel()),
-        )
+        start = max(offset, run.first)
+        stop = min(offset + part.numel(), run.first + run.values.numel())
         if start < stop:
             values = run.values.view(-1)[start - run.first : stop - run.first]
             yield _Overlap(shard_slice, part[0].numel(), start - offset, values)
@@ -107,47 +100,35 @@ def save(built: Optimization, path: Path, with_optimizer: bool) -> None:
 
 @torch.no_grad()
 def restore(built: Optimization, checkpoint: Checkpoint) -> None:
-    """A rank reads only the rows that its optimizer updates. Its peers then send it the rest of the weights."""
-    spec, manifest, reader = (
-        built.network.spec,
-        checkpoint.manifest,
-        BoxReader(checkpoint.tensor_files),
-    )
-    shapes, rank = (
-        tensor_shapes(spec.model, spec.fields),
-        spec.settings["policy"]["megatron_cfg"]["peft"]["dim"],
-    )
-    kinds = (
-        _STATE[manifest.optimizer]
-        if manifest.optimizer and manifest.optimizer == built.config.optimizer
-        else ()
-    )
+    """Read the rows that this rank's optimizer updates. Its peers send the other weights."""
+    spec, manifest = built.network.spec, checkpoint.manifest
+    reader = BoxReader(checkpoint.tensor_files)
+    shapes = tensor_shapes(spec.model, spec.fields)
+    lora_rank = spec.settings["policy"]["megatron_cfg"]["peft"]["dim"]
+    kinds: tuple[str, ...] = ()
+    if manifest.optimizer and manifest.optimizer == built.config.optimizer:
+        kinds = _STATE[manifest.optimizer]
 
     def fill(param: ShardedParam, run: _Run) -> None:
         for each in _overlaps(param, run):
-            name, (rows, *columns), count = (
-                each.shard_slice.name,
-                each.shard_slice.source,
-                len(each.values),
-            )
-            if run.kind == WEIGHT or reader.has(
-                name, run.kind
-            ):  # a router that was frozen has no state
-                top, skipped = (rows.start or 0) + each.first // each.width, each.first % each.width
-                touched = slice(top, top + math.ceil((skipped + count) / each.width))
-                values = reader.read(
-                    name, shape_of(name, shapes, rank), (touched, *columns), run.kind
-                )
-                each.values.copy_(values.view(-1)[skipped : skipped + count])
+            name, count = each.shard_slice.name, len(each.values)
+            if run.kind != WEIGHT and not reader.has(name, run.kind):
+                continue  # a router that was frozen has no state
+            rows, *columns = each.shard_slice.source
+            rows_before, skipped = divmod(each.first, each.width)
+            top = (rows.start or 0) + rows_before
+            touched = slice(top, top + math.ceil((skipped + count) / each.width))
+            shape = shape_of(name, shapes, lora_rank)
+            values = reader.read(name, shape, (touched, *columns), run.kind)
+            each.values.copy_(values.view(-1)[skipped : skipped + count])
 
     for param in _stored(built):
         if not param.tensor.requires_grad:
             fill(param, _Run(WEIGHT, 0, param.tensor))
         elif master := built.master_of(param.tensor):
             fill(param, _Run(WEIGHT, master.first, master.values))
-            param.tensor.view(-1)[master.first : master.first + master.values.numel()] = (
-                master.values.view(-1)
-            )
+            owned = slice(master.first, master.first + master.values.numel())
+            param.tensor.view(-1)[owned] = master.values.view(-1)
             for kind in kinds:
                 master.state[kind] = torch.zeros_like(
                     master.values, device=built.home_of_moments(master)

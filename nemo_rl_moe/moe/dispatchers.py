@@ -18,7 +18,7 @@ from nemo_rl_moe.moe.permutation import Permutation
 
 
 class LocalDispatcher(MoETokenDispatcher):
-    """`alltoall` where a rank holds every expert whole: nothing travels, so it only sorts the router's top-k."""
+    """`alltoall` where a rank holds every expert whole: it only sorts the router's top-k."""
 
     def __init__(self, layer: Any) -> None:
         super().__init__(layer.config, get_default_pg_collection())
@@ -39,12 +39,10 @@ class LocalDispatcher(MoETokenDispatcher):
         self.shape = hidden.shape
         self.permutation = Permutation(order // slots.shape[1], order.argsort().view_as(slots))
         # Not bincount, which waits for the device.
-        self.counts = flat.new_zeros(self.config.num_moe_experts * self.tp_size).scatter_(
-            0, flat, 1, reduce="add"
-        )
-        return self.permutation.permute(hidden.flatten(0, -2)), probs.flatten().index_select(
-            0, order
-        )
+        counts = flat.new_zeros(self.config.num_moe_experts * self.tp_size)
+        self.counts = counts.scatter_(0, flat, 1, reduce="add")
+        rows = self.permutation.permute(hidden.flatten(0, -2))
+        return rows, probs.flatten().index_select(0, order)
 
     def token_dispatch(self, rows: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
         return rows, probs
@@ -144,5 +142,5 @@ class SideChannelAllGatherDispatcher(AllGatherDispatcher):
 
 
 def _one_column(hidden: Tensor) -> Tensor:
-    """Enough for Megatron to work out the rows' order and counts, without moving the tokens themselves."""
+    """Enough for Megatron to work out the rows' order and counts, without moving the tokens."""
     return hidden.detach()[..., :1]

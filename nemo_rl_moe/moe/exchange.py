@@ -1,7 +1,8 @@
 """The 2-D all-to-all: rows leave packed by destination rank, and arrive packed by expert.
 
-It has the semantics of PyTorch's `all_to_all_vdev_2d` and `all_to_all_vdev_2d_offset`, on any backend. W ranks hold
-L experts each. Both directions are differentiable, and each is the other's backward.
+It has the semantics of PyTorch's `all_to_all_vdev_2d` and `all_to_all_vdev_2d_offset`, on any
+backend. W ranks hold L experts each. Both directions are differentiable, and each is the other's
+backward.
 """
 
 from dataclasses import dataclass
@@ -13,20 +14,22 @@ from torch import Tensor
 
 
 def aligned_lengths(counts: Tensor, align: int) -> Tensor:
-    """An empty expert takes `align` rows too."""
+    """Round each count up to a multiple of `align`. An empty expert takes `align` rows too."""
     return (counts + align - 1).div(align, rounding_mode="floor").clamp(min=1) * align
 
 
 def places_of(counts: Tensor, starts: Tensor, total: int) -> Tensor:
-    """Where each of `total` packed rows goes, when run i of `counts[i]` rows moves to `starts[i]`."""
+    """Where each of `total` packed rows goes, when run i of `counts[i]` moves to `starts[i]`."""
     shifts = starts - (counts.cumsum(0) - counts)
-    return torch.arange(total, device=counts.device) + shifts.repeat_interleave(
-        counts, output_size=total
-    )
+    shift_of_row = shifts.repeat_interleave(counts, output_size=total)
+    return torch.arange(total, device=counts.device) + shift_of_row
 
 
 def placed(rows: Tensor, places: Tensor, size: int) -> Tensor:
-    """The padding lies inside the experts' groups, so it is zero. index_copy would keep `rows` for its backward."""
+    """Put `rows` at `places` among `size` rows of zeros, as the experts multiply the padding too.
+
+    index_copy would keep `rows` for its backward.
+    """
     return rows.new_zeros(size, *rows.shape[1:]).index_put_((places,), rows)
 
 
@@ -52,7 +55,10 @@ class Table:
 def dispatch(
     rows: Tensor, in_splits: Tensor, group: dist.ProcessGroup, major_align: int = 1
 ) -> tuple[Tensor, Table]:
-    """`in_splits` [W * L] counts the rows for each destination * L + expert, in the order that they lie."""
+    """Send each row to its expert's rank.
+
+    `in_splits` [W * L] counts the rows for each destination * L + expert, in the rows' order.
+    """
     ranks, by_source = group.size(), all_to_all(group, in_splits)
     counts = by_source.view(ranks, -1).T  # [L, W]
     lengths = aligned_lengths(counts.sum(dim=1), major_align)
@@ -69,8 +75,10 @@ def dispatch(
 
 
 def combine(rows: Tensor, table: Table) -> tuple[Tensor, Tensor]:
-    """Rows go back where they came from, without the padding. Also gives their counts and offsets, [2, W * L]."""
-    returned, splits = rows.index_select(0, table.places), table.in_splits
-    return all_to_all(table.group, returned, table.sent, table.received), torch.stack(
-        [splits, splits.cumsum(0) - splits]
-    )
+    """Send rows back where they came from, without the padding.
+
+    Also returns their counts and offsets, [2, W * L].
+    """
+    unpadded, splits = rows.index_select(0, table.places), table.in_splits
+    returned = all_to_all(table.group, unpadded, table.sent, table.received)
+    return returned, torch.stack([splits, splits.cumsum(0) - splits])

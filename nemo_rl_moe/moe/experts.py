@@ -34,24 +34,22 @@ class GroupedLinear(nn.Module):
 
 
 class RaggedExperts(nn.Module):
-    """Stands where Megatron's SequentialMLP does. Under ETP each rank holds a slice of every local expert."""
+    """Replaces Megatron's SequentialMLP. Under ETP a rank holds a slice of each local expert."""
 
     def __init__(self, num_local_experts: int, config: Any, **_: Any) -> None:
         super().__init__()
         width = config.moe_ffn_hidden_size // config.expert_tensor_parallel_size
-        self.linear_fc1 = GroupedLinear(
-            num_local_experts, config.hidden_size, 2 * width, config
-        )  # gate, then up
+        # Its rows are the gate's, then the up projection's.
+        self.linear_fc1 = GroupedLinear(num_local_experts, config.hidden_size, 2 * width, config)
         self.linear_fc2 = GroupedLinear(num_local_experts, width, config.hidden_size, config)
         self.recompute = (
             config.recompute_granularity == "selective" and "moe_act" in config.recompute_modules
         )
+        # Each expert's rows are padded to a multiple of this, unless the dispatcher does that.
+        self.align = 1
         if config.moe_expert_precision:
             mxfp8.require_kernels(self.linear_fc1.weight.device)
-        # Each expert's rows are padded to a multiple of this, unless the dispatcher takes that over.
-        self.align = (
-            mxfp8.row_alignment(self.linear_fc1.weight.device) if config.moe_expert_precision else 1
-        )
+            self.align = mxfp8.row_alignment(self.linear_fc1.weight.device)
 
     def forward(
         self, rows: Tensor, tokens_per_expert: Tensor, probs: Tensor
@@ -59,13 +57,13 @@ class RaggedExperts(nn.Module):
         counts = tokens_per_expert.to(rows.device, non_blocking=True)
         if self.align == 1:
             return self._compute(rows, counts.cumsum(0, dtype=torch.int32), probs), None
-        # The size is a bound, since reading the true one would wait for the device. The last expert takes the rest.
-        size, lengths = (
-            (len(rows) // self.align + len(counts)) * self.align,
-            aligned_lengths(counts, self.align),
-        )
+        # The size is a bound, since reading the true one would wait for the device. The last expert
+        # takes the rest.
+        size = (len(rows) // self.align + len(counts)) * self.align
+        lengths = aligned_lengths(counts, self.align)
         ends = lengths.cumsum(0, dtype=torch.int32)
-        places, ends[-1] = places_of(counts, ends - lengths, len(rows)), size
+        places = places_of(counts, ends - lengths, len(rows))
+        ends[-1] = size
         rows, probs = placed(rows, places, size), placed(probs, places, size)
         return self._compute(rows, ends, probs).index_select(0, places), None
 
@@ -90,7 +88,7 @@ def _activation(gate_up: Tensor, weights: Tensor) -> Tensor:
 
 
 class _Activation(torch.autograd.Function):
-    """Keeps only its inputs, which is half of what autograd would."""
+    """The weighted SwiGLU. It keeps only its inputs, which is half of what autograd would."""
 
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor, weights: Tensor) -> Tensor:
@@ -113,12 +111,9 @@ def name_of_products(config: Any, device: torch.device) -> str:
         return f"MXFP8, {'native' if mxfp8.is_native(device) else 'emulated'}"
     if device.type != "cpu" or config.bf16:
         return "torch's grouped kernel"
-    lacking = kernels.library()
-    return (
-        f"torch's grouped kernel; ours are faster, but {lacking}"
-        if isinstance(lacking, str)
-        else "our CPU kernels"
-    )
+    if kernels.exist():
+        return "our CPU kernels"
+    return f"torch's grouped kernel; ours are faster, but {kernels.library()}"
 
 
 def load_scales(counts: Tensor) -> Tensor:

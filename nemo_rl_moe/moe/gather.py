@@ -10,7 +10,11 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Channel:
-    """A side channel has a communicator of its own, and so a CUDA stream of its own. Others finish a call at once."""
+    """The group that a gather runs on.
+
+    A side channel has a communicator of its own, and so a CUDA stream of its own. Other channels
+    finish a call at once.
+    """
 
     group: dist.ProcessGroup
     side: bool = False
@@ -18,7 +22,7 @@ class Channel:
 
 
 class _Transfer:
-    """One collective in flight. It must not be polled: gloo's reduce-scatter only happens in `wait`."""
+    """One collective in flight. Never poll it: gloo's reduce-scatter only happens in `wait`."""
 
     work: Any = None
     result: Tensor | None = None
@@ -43,8 +47,8 @@ class _Transfer:
 class Gather:
     """Starts to gather every rank's `part` along the first dimension.
 
-    The graph gets one node now and one at `result`. The backward pass starts the sum at the later node and awaits it
-    at the earlier one, so it overlaps the backward of whatever ran in between.
+    The graph gets one node now and one at `result`. The backward pass starts the sum at the later
+    node and awaits it at the earlier one, so it overlaps the backward of whatever ran in between.
     """
 
     def __init__(self, part: Tensor, channel: Channel) -> None:
@@ -55,9 +59,8 @@ class Gather:
         self.link = _Started.apply(part, self.transfer)
 
     def result(self) -> Tensor:
-        if (
-            not self.link.requires_grad
-        ):  # it may have been started inside a layer that records no graph
+        # It may have been started inside a layer that records no graph.
+        if not self.link.requires_grad:
             self.link = _Started.apply(self.part, self.transfer)
         return _Awaited.apply(self.link, self.transfer)
 

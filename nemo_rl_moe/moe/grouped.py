@@ -12,7 +12,10 @@ _ALIGNMENT_BYTES = 16
 
 
 def grouped_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    """Each expert's rows times its matrix. rows [M, in], weight [E, out, in], ends [E] int32 -> [M, out]."""
+    """Multiply each expert's rows by its matrix.
+
+    rows [M, in], weight [E, out, in], ends [E] int32 -> [M, out].
+    """
     if not kernels.serves(rows):
         return plain_product(rows, weight, ends)
     counts_fit = (
@@ -26,7 +29,10 @@ def grouped_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
 
 
 def dense_product(hidden: Tensor, weight: Tensor) -> Tensor:
-    """A dense layer as one expert, where `native.serves`. hidden [..., in], weight [out, in] -> [..., out]."""
+    """A dense layer as one expert, where `kernels.serves`.
+
+    hidden [..., in], weight [out, in] -> [..., out].
+    """
     rows = hidden.flatten(0, -2)
     ends = torch.full((1,), rows.shape[0], dtype=torch.int32)
     return _native_product(rows, weight[None], ends).unflatten(0, hidden.shape[:-1])
@@ -45,7 +51,7 @@ def plain_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         and rows.is_cuda
         and torch.cuda.get_device_capability(rows.device)[0] >= 10
     ):
-        # On Blackwell GPUs the kernel may leave garbage in the gradient of an expert that has no rows.
+        # On Blackwell the kernel may leave garbage in the gradient of an expert that has no rows.
         is_empty = ends.diff(prepend=ends.new_zeros(1))[:, None, None] == 0
         by_input.register_hook(lambda gradient: gradient.masked_fill_(is_empty, 0))
     return first_columns(torch._grouped_mm(rows, by_input, offs=ends), width_out)
@@ -54,14 +60,13 @@ def plain_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
 def with_widths_aligned(rows: Tensor, weight: Tensor, step: int) -> tuple[Tensor, Tensor]:
     _, width_out, width_in = weight.shape
     if width_in % step or width_out % step:
-        return F.pad(rows, (0, -width_in % step)), F.pad(
-            weight, (0, -width_in % step, 0, -width_out % step)
-        )
+        pad_in, pad_out = -width_in % step, -width_out % step
+        return F.pad(rows, (0, pad_in)), F.pad(weight, (0, pad_in, 0, pad_out))
     return rows.contiguous(), weight
 
 
 def first_columns(result: Tensor, width: int) -> Tensor:
-    """Of a grouped kernel's result. Those kernels refuse a broadcast gradient."""
+    """Drop a grouped kernel's padding, and hand it a contiguous gradient, as it requires."""
     if result.requires_grad:
         result.register_hook(Tensor.contiguous)
     return result if result.shape[1] == width else result[:, :width]
@@ -70,21 +75,16 @@ def first_columns(result: Tensor, width: int) -> Tensor:
 def _run(
     kernel: str, first: Tensor, second: Tensor, result: Tensor, ends: Tensor, weight: torch.Size
 ) -> Tensor:
-    kernels.call(
-        kernel,
-        (first.contiguous(), second.contiguous(), result, ends),
-        *weight,
-        torch.get_num_threads(),
-    )
+    tensors = first.contiguous(), second.contiguous(), result, ends
+    kernels.call(kernel, tensors, *weight, torch.get_num_threads())
     return result
 
 
 def _native_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     if torch.is_grad_enabled():
         return _NativeProduct.apply(rows, weight, ends)
-    return _run(
-        "forward", rows, weight, rows.new_empty(rows.shape[0], weight.shape[-2]), ends, weight.shape
-    )
+    result = rows.new_empty(rows.shape[0], weight.shape[-2])
+    return _run("forward", rows, weight, result, ends, weight.shape)
 
 
 class _NativeProduct(torch.autograd.Function):
@@ -102,7 +102,8 @@ class _NativeProduct(torch.autograd.Function):
             of_rows = gradient.new_empty(gradient.shape[0], weight.shape[-1])
             _run("input_gradient", gradient, weight, of_rows, ends, weight.shape)
         if ctx.needs_input_grad[1]:
-            # Straight into DDP's buffer where there is one. Told so, its hook drops what autograd hands it.
+            # Add straight into DDP's buffer where there is one. Told so, DDP's hook drops what
+            # autograd hands it.
             buffer = ctx.marks.get("main_grad")
             ctx.marks["grad_added_to_main_grad"] = buffer is not None
             of_weight = weight.new_zeros(weight.shape) if buffer is None else buffer.detach()

@@ -1,4 +1,7 @@
-"""The grouped product in MXFP8, by torchao: blocks of 32 e4m3 values along each sum share a power-of-two scale."""
+"""The grouped product in MXFP8, by torchao.
+
+Blocks of 32 e4m3 values along each sum share a power-of-two scale.
+"""
 
 from importlib import metadata
 
@@ -8,20 +11,17 @@ from torch import Tensor
 from nemo_rl_moe.moe.grouped import first_columns, with_widths_aligned
 
 _BLOCK, _NATIVE_ROWS = 32, 128
-NATIVE_PACKAGES = (
-    "nvidia-cutlass-dsl",
-    "cuda-python",
-    "apache-tvm-ffi",
-)  # that torchao's SM100 kernels import
+# What torchao's SM100 kernels import.
+NATIVE_PACKAGES = ("nvidia-cutlass-dsl", "cuda-python", "apache-tvm-ffi")
 
 
 def is_native(device: torch.device) -> bool:
-    """Elsewhere it is emulated, which shows the numerics and is slower than bfloat16."""
+    """Whether the device has MXFP8. Emulation shows the numerics, and is slower than bfloat16."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 10
 
 
 def require_kernels(device: torch.device) -> None:
-    """Before the weights load. torchao would only complain at the first product."""
+    """Refuse missing packages before the weights load, not at torchao's first product."""
     missing = [name for name in NATIVE_PACKAGES if not any(metadata.distributions(name=name))]
     if missing and is_native(device):
         raise ImportError(
@@ -30,7 +30,11 @@ def require_kernels(device: torch.device) -> None:
 
 
 def row_alignment(device: torch.device) -> int:
-    """The weight gradient sums over tokens, so a block must not hold two experts' rows. torchao does not check."""
+    """What each expert's row count must be a multiple of.
+
+    The weight gradient sums over tokens, so a block must not hold two experts' rows. torchao does
+    not check.
+    """
     return _NATIVE_ROWS if is_native(device) else _BLOCK
 
 

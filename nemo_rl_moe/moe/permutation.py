@@ -1,7 +1,8 @@
 """Copy tokens into rows sorted by expert, and sum each token's rows again.
 
-Both directions, and both gradients, read by index and sum in float32 in a fixed order. Adding by index is slow on
-CPUs. On GPUs it uses atomics, which round after each bfloat16 term, in an order that changes from run to run.
+Both directions, and both gradients, read by index and sum in float32 in a fixed order. Adding by
+index is slow on CPUs. On GPUs it uses atomics, which round after each bfloat16 term, in an order
+that changes from run to run.
 """
 
 from collections.abc import Callable
@@ -18,7 +19,8 @@ Move = Callable[[Tensor], Tensor]
 @dataclass(frozen=True)
 class Permutation:
     token_of_row: Tensor
-    rows_of_token: Tensor  # [token, top-k]; or flat, with `offsets`, where tokens differ in their number of rows
+    # [token, top-k]; or flat, with `offsets`, where tokens differ in their number of rows.
+    rows_of_token: Tensor
     offsets: Tensor | None = None
 
     @classmethod

@@ -11,7 +11,10 @@ from nemo_rl_moe.moe.gather import Channel, Gather
 
 
 class ShardedExperts:
-    """One layer's experts and their adapters. A tensor [expert, row, column] is cut into equal runs of its rows."""
+    """One layer's experts and their adapters.
+
+    A tensor [expert, row, column] is cut into equal runs of its rows.
+    """
 
     def __init__(self, experts: nn.Module, channel: Channel) -> None:
         self.channel = channel
@@ -31,29 +34,31 @@ class ShardedExperts:
                 vars(module)["whole"] = self.whole
 
     def start(self) -> None:
-        """Adapters are small, and may be switched off, so they are gathered on demand."""
+        """Start to gather the weights. Adapters, small and maybe switched off, go on demand."""
         self.started = {weight: Gather(weight, self.channel) for weight in self.weights}
 
     def whole(self, parameter: Tensor) -> Tensor:
         rows = (self.started.pop(parameter, None) or Gather(parameter, self.channel)).result()
         shape = self.shapes[parameter]
-        return (rows if len(rows) == shape[0] * shape[1] else rows[: shape[0] * shape[1]]).view(
-            shape
-        )
+        if len(rows) > shape[0] * shape[1]:  # the last ranks' shards are padded
+            rows = rows[: shape[0] * shape[1]]
+        return rows.view(shape)
 
 
 def prefetch(layers: Sequence[tuple[nn.Module, ShardedExperts]]) -> None:
-    """Each transformer layer starts the gathers of the next one's experts, and the first also its own."""
+    """Have each layer start to gather the next one's experts, and the first also its own."""
 
     def starter(ahead: Sequence[ShardedExperts]) -> Any:
         def start(*_: Any) -> None:
-            # A recomputation gathers on demand: what it started for a later layer would go unused, and then stale.
-            for experts in ahead if torch._C._current_graph_task_id() == -1 else ():
-                experts.start()
+            # A recomputation gathers on demand: what it started for a later layer would go unused,
+            # and then stale.
+            if torch._C._current_graph_task_id() == -1:
+                for experts in ahead:
+                    experts.start()
 
         return start
 
     for index, (layer, _) in enumerate(layers):
-        layer.register_forward_pre_hook(
-            starter([each for _, each in layers[index + bool(index) : index + 2]])
-        )
+        first = index + 1 if index else 0
+        ahead = [experts for _, experts in layers[first : index + 2]]
+        layer.register_forward_pre_hook(starter(ahead))

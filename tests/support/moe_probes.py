@@ -45,7 +45,7 @@ def gather_and_sum(worker, side):
 
 
 def resting_expert_bytes(worker):
-    """Of the weights, the gradients and Adam's moments, each from the memory that really lies behind it."""
+    """Sizes of the weights, the gradients and Adam's moments, by the memory really behind them."""
     weights = [param.tensor for param in worker.network.sharded_params if param.expert]
     moments = [worker.optimization.master_of(weight) for weight in weights]
     kinds = (
@@ -65,12 +65,13 @@ class _Watched:
 
     def wait(self):
         self.work.wait()
-        torch.cuda.current_stream().synchronize()  # NCCL's `wait` holds the stream, and not the host
+        # NCCL's `wait` holds the stream, and not the host.
+        torch.cuda.current_stream().synchronize()
         self.done()
 
 
 def watch_gathers(worker, late_rank=None):
-    """Log, in order, each of our collectives with the channel that it used, and each router and attention pass."""
+    """Log, in order, our collectives with their channels, and each router and attention pass."""
     from nemo_rl_moe.moe import gather
 
     worker.events, worker.times = [], []

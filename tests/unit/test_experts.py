@@ -1,4 +1,4 @@
-"""Ragged experts against a loop over the experts, on torch's grouped kernel, on ours, and in MXFP8."""
+"""Ragged experts against a loop over the experts: on torch's kernel, on ours, and in MXFP8."""
 
 import os
 import subprocess
@@ -113,8 +113,10 @@ def test_a_broadcast_gradient_is_taken(product):
 
 def test_without_a_compiler_torchs_kernel_takes_over(tmp_path):
     script = (
-        "import torch; from nemo_rl_moe.cpu import kernels; from nemo_rl_moe.moe import grouped; print(kernels.library()); "
-        "print(grouped.grouped_product(torch.ones(1, 4), torch.ones(1, 4, 4), torch.tensor([1]).int()).sum().item())"
+        "import torch; from nemo_rl_moe.cpu import kernels; from nemo_rl_moe.moe import grouped; "
+        "print(kernels.library()); "
+        "rows, weight, ends = torch.ones(1, 4), torch.ones(1, 4, 4), torch.tensor([1]).int(); "
+        "print(grouped.grouped_product(rows, weight, ends).sum().item())"
     )
     env = os.environ | {"CC": str(tmp_path / "no-compiler"), "XDG_CACHE_HOME": str(tmp_path)}
     why, total = subprocess.check_output(
@@ -145,7 +147,7 @@ def decibels(found, expected):
 
 
 def test_mxfp8_meets_the_signal_to_noise_floors_with_uneven_and_empty_groups():
-    """Experts' rows differ in size by 2^20, so a block that mixed two experts' would lose the smaller."""
+    """Experts' rows differ in size by 2^20, so a block that mixed two would lose the smaller."""
     torch.manual_seed(0)
     counts = [70, 0, 3, 33, 0]
     sizes = torch.tensor([1, 1, 2**-20, 1, 1]).repeat_interleave(torch.tensor(counts))[:, None]

@@ -74,7 +74,7 @@ def test_decoding_equals_dense_attention(dtype, kernels, groups, block_size):
 
 
 class Rehearsal:
-    """Drives a scheduler as the engine does. Each sequence stops at its length, of at most `room`."""
+    """Drive a scheduler as the engine does. Each sequence stops at its length, at most `room`."""
 
     def __init__(self, groups, room, budget, max_tokens):
         self.capacity = Capacity.within(
