@@ -13,6 +13,7 @@ from nemo_rl_moe.planner.answer import answer
 from nemo_rl_moe.planner.case import Case
 from nemo_rl_moe.planner.hardware import GIB, GPUS
 from nemo_rl_moe.planner.memory import estimate
+from nemo_rl_moe.policy.worker import Worker
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.spec.plan import Plan
 from nemo_rl_moe.trainer.launch import launch
@@ -231,7 +232,7 @@ def test_parameters_equal_the_built_models_and_resting_bytes_are_within_one_perc
     for _ in range(2):
         policy.train([branches([1, 2], [[3, 4], [5]], [1.0, -1.0])])
     errors, per_stage = [], layout.ranks // layout.pp
-    for rank, built in enumerate(policy.each("describe")):
+    for rank, built in enumerate(policy.each(Worker.describe)):
         assert (built.parameters, built.trainable) == (
             stages[rank // per_stage].parameters,
             stages[rank // per_stage].trained,

@@ -50,7 +50,7 @@ def test_logprobs_and_greedy_tokens(rig, name, tolerance):
     rig.policy()  # frees the weights
 
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    completions = [completion.tokens.tolist() for completion in group.completions]
+    completions = [completion.tokens.tolist() for completion in group.episodes]
     with torch.no_grad():
         expected = torch.cat([hf_logprobs(model, prompt, tokens) for tokens in completions])
         generated = model.generate(torch.tensor([prompt]), max_new_tokens=24, do_sample=False)

@@ -1,0 +1,223 @@
+"""Subclasses of a layer's modules that use our C kernels, for a CPU in float32.
+
+While the engine generates, each does its step in as few calls as it can: reading the weights
+leaves every cache cold, so a handful of torch calls costs more than its arithmetic. Those kernels
+have no backward pass, so at other times each `forward` is its parent's.
+tests/distributed/test_cpu_kernels.py holds every class to its parent.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.moe.moe_layer import MoELayer
+from megatron.core.transformer.transformer_layer import TransformerLayer
+from torch import Tensor, nn
+
+from nemo_rl_moe.cpu import ops
+from nemo_rl_moe.mcore.attention import AttentionPlan, CoreAttention, RMSNorm
+from nemo_rl_moe.mcore.router import Router
+from nemo_rl_moe.moe.dispatchers import LocalDispatcher
+from nemo_rl_moe.moe.grouped import dense_product
+
+# megatron-core 0.16 warns of any subclass of MoELayer, and then builds it on the default process
+# groups, which are the ones that we use.
+logging.getLogger(TransformerLayer.__module__).addFilter(
+    lambda record: not str(record.msg).startswith("Unknown MLP type")
+)
+
+
+class FastGeneration:
+    """A module with a fast path for generation, which `Network.generating` switches on and off."""
+
+    config: Any
+    fast = False
+    # What the fast path reads, looked up once, as an nn.Module is slow to find its own members.
+    parts: tuple[Any, ...] = ()
+
+    def set_generating(self, generating: bool) -> None:
+        self.fast = generating and self.has_fast_path()
+        self.parts = self.look_up_parts() if self.fast else ()
+
+    def has_fast_path(self) -> bool:
+        return True
+
+    def look_up_parts(self) -> tuple[Any, ...]:
+        return ()
+
+
+def _step(module: nn.Module) -> Callable[..., Any]:
+    """The cheapest way to call a module: its `forward`, unless it has hooks to run."""
+    return module if module._forward_hooks or module._forward_pre_hooks else module.forward
+
+
+def _no_tensor_parallelism(config: Any) -> bool:
+    return config.tensor_model_parallel_size == config.expert_tensor_parallel_size == 1
+
+
+class CpuRMSNorm(FastGeneration, RMSNorm):
+    def look_up_parts(self) -> tuple[Any, ...]:
+        return self.weight, self.eps
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        if not self.fast:
+            return super().forward(hidden)
+        return ops.rms_norm(hidden, *self.parts)
+
+
+class CpuCoreAttention(FastGeneration, CoreAttention):
+    def rotated(self, heads: Tensor, plan: AttentionPlan) -> Tensor:
+        if not self.fast:
+            return super().rotated(heads, plan)
+        return ops.rotate(heads, *plan.rotation)
+
+
+class _CpuLinear(FastGeneration, nn.Module):
+    """What the column- and the row-parallel layer share."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    def has_fast_path(self) -> bool:
+        """No kernel communicates, and none adds both a bias and an adapter."""
+        has_both = self.bias is not None and hasattr(self, "adapter")
+        return _no_tensor_parallelism(self.config) and not has_both
+
+    def set_generating(self, generating: bool) -> None:
+        super().set_generating(generating)
+        adapter = getattr(self, "adapter", None)
+        if adapter is not None:
+            adapter.fused = self.fast
+
+    def look_up_parts(self) -> tuple[Any, ...]:
+        adapter, lora = getattr(self, "adapter", None), None
+        if adapter is not None and adapter.enabled:
+            lora = adapter.lora_A, adapter.lora_B, adapter.scale
+        return self.weight, self.bias, lora
+
+    def forward(self, input_: Tensor, weight: Tensor | None = None) -> tuple[Tensor, Any]:
+        """`weight` is the embedding's, for an output layer that is tied to it."""
+        if not self.fast:
+            return super().forward(input_) if weight is None else super().forward(input_, weight)
+        own, bias, lora = self.parts
+        if lora:
+            return ops.adapted_linear(input_, own, *lora), None
+        result = ops.linear(input_, own if weight is None else weight)
+        return result if bias is None else result.add_(bias), None
+
+    def _forward_impl(
+        self, input: Tensor, weight: Tensor, bias: Tensor | None, **options: Any
+    ) -> Tensor:
+        """The product in Megatron's `forward`, also in training, unless it has to communicate."""
+        if options["allreduce_dgrad"] or options["sequence_parallel"]:
+            parent: Any = super()
+            return parent._forward_impl(input, weight, bias=bias, **options)
+        result = dense_product(input, weight)
+        return result if bias is None else result + bias
+
+
+class CpuColumnParallelLinear(_CpuLinear, ColumnParallelLinear):
+    pass
+
+
+class CpuRowParallelLinear(_CpuLinear, RowParallelLinear):
+    pass
+
+
+class CpuRouter(FastGeneration, Router):
+    def has_fast_path(self) -> bool:
+        return self.config.moe_router_dtype != "fp64"
+
+    def look_up_parts(self) -> tuple[Any, ...]:
+        return (self.weight,)
+
+    def gating(self, input: Tensor) -> Tensor:
+        if not self.fast:
+            return super().gating(input)
+        return ops.linear(input, *self.parts)
+
+    def choose(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's experts and their float32 weights, both [token, top-k]."""
+        config = self.config
+        softmax_of_topk = (
+            config.moe_router_score_function == "softmax"
+            and not config.moe_router_pre_softmax
+            and not config.moe_router_topk_scaling_factor
+        )
+        if self.fast and softmax_of_topk:
+            logits, chosen = self.get_replay_topk(self.gating(hidden[:, 0]), config.moe_router_topk)
+            return chosen, logits.softmax(1)
+        probs, _ = self(hidden)
+        return self.chosen, probs.float().gather(1, self.chosen)
+
+
+class CpuMoELayer(FastGeneration, MoELayer):
+    def has_fast_path(self) -> bool:
+        """The kernel needs every expert on this rank, whole, in float32 and without adapters."""
+        return (
+            type(self.token_dispatcher) is LocalDispatcher
+            and not self.config.moe_shard_expert_weights
+            and not self.config.moe_expert_precision
+            and len(list(self.experts.parameters())) == 2
+        )
+
+    def look_up_parts(self) -> tuple[Any, ...]:
+        weights = self.experts.linear_fc1.weight, self.experts.linear_fc2.weight
+        return self.router, weights, self.shared_experts
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
+        if not self.fast:
+            return super().forward(hidden_states, *args, **kwargs)
+        router, weights, shared = self.parts
+        result = ops.experts(hidden_states, *router.choose(hidden_states), *weights)
+        return result if shared is None else result + shared(hidden_states), None
+
+
+class CpuSelfAttention(FastGeneration, SelfAttention):
+    """Leaves out Megatron's checks for features that we never use, which slow decoding."""
+
+    def has_fast_path(self) -> bool:
+        return _no_tensor_parallelism(self.config)
+
+    def look_up_parts(self) -> tuple[Any, ...]:
+        norms = None
+        if self.config.qk_layernorm:
+            norms = _step(self.q_layernorm), _step(self.k_layernorm)
+        return _step(self.linear_qkv), norms, _step(self.core_attention), _step(self.linear_proj)
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
+        if not self.fast:
+            return super().forward(hidden_states, *args, **kwargs)
+        linear_qkv, norms, core_attention, linear_proj = self.parts
+        tokens, width = hidden_states.shape[0], self.config.kv_channels
+        # Each group holds its query heads, then its key head, then its value head.
+        qkv = linear_qkv(hidden_states)[0].view(tokens, 1, self.config.num_query_groups, -1, width)
+        query = qkv[:, :, :, :-2].reshape(tokens, 1, -1, width)
+        key, value = qkv.select(3, -2), qkv.select(3, -1)
+        if norms:
+            query, key = norms[0](query), norms[1](key)
+        plan = kwargs["packed_seq_params"]
+        return linear_proj(core_attention(query, key, value, None, packed_seq_params=plan))
+
+
+class CpuTransformerLayer(FastGeneration, TransformerLayer):
+    """Leaves out Megatron's checks for features that we never use, which slow decoding."""
+
+    def has_fast_path(self) -> bool:
+        return _no_tensor_parallelism(self.config)
+
+    def look_up_parts(self) -> tuple[Any, ...]:
+        modules = self.input_layernorm, self.self_attention, self.pre_mlp_layernorm, self.mlp
+        mode = self.training, self.config.bias_dropout_fusion
+        return *map(_step, modules), self.self_attn_bda(*mode), self.mlp_bda(*mode)
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
+        if not self.fast:
+            return super().forward(hidden_states, *args, **kwargs)
+        input_norm, attention, mlp_norm, mlp, add_attention, add_mlp = self.parts
+        plan, dropout = kwargs["packed_seq_params"], self.hidden_dropout
+        output = attention(input_norm(hidden_states), attention_mask=None, packed_seq_params=plan)
+        hidden = add_attention(output, hidden_states, dropout)
+        return add_mlp(mlp(mlp_norm(hidden)), hidden, dropout), None
