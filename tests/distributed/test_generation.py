@@ -60,7 +60,8 @@ def test_a_stop_token_and_the_models_end_token_both_end_a_completion_and_are_tra
     )
     assert all(not {3, 11} & set(completion.tokens[:-1]) for completion in group.episodes)
     assert len(ended) < 24
-    # The metric averages over the tokens that have loss: those of the ended completions, stop token included.
+    # The metric averages over the tokens that have loss: those of the ended completions, stop token
+    # included.
     entropy = -np.concatenate([completion.logprobs for completion in ended]).mean()
     assert policy.train([group])[0]["approx_entropy"] == pytest.approx(entropy, abs=1e-5)
 

@@ -1,4 +1,4 @@
-"""Every layout gives one rank's samples, loss, gradient norm and gradients, tensor by tensor, over three steps."""
+"""Every layout gives one rank's samples, loss and each tensor's gradient, over three steps."""
 
 import pytest
 

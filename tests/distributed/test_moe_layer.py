@@ -1,4 +1,4 @@
-"""The 2-D all-to-all, sharded experts, side channels, load scaling and MXFP8, inside real policies."""
+"""The 2-D all-to-all, sharded experts, side channels, load scaling and MXFP8, in real policies."""
 
 import numpy as np
 import pytest
@@ -147,7 +147,10 @@ def events_of(rig, *overrides, layout, late_rank=None):
 def test_each_key_moves_its_gather_and_its_reduce_scatter_to_the_side_channel(
     rig, stated, weights, tokens
 ):
-    """Two layers have four weights and two gathers of tokens. Off the side channel, Megatron gathers those itself."""
+    """Two layers have four weights and two gathers of tokens.
+
+    Off the side channel, Megatron gathers those itself.
+    """
     events, _ = events_of(rig, *SHARD, *ALLGATHER, *cfg(**stated), layout=Layout(4, ep=2))[0]
     for kind in ("gather", "sum"):
         assert sorted(event[1] for event in events if event[0] == kind) == sorted(
@@ -243,7 +246,8 @@ def test_load_scaling_changes_the_experts_gradients_and_nothing_else(rig):
         if "experts" in parts:
             load = metrics[f"expert_load/layer_{parts[2]}"]
             factor = sum(load) / 8 / max(load[int(parts[5])], 1)
-        # A GPU's atomics sum in another order each time, which an element near 0 shows as a large relative error.
+        # A GPU's atomics sum in another order each time, which an element near 0 shows as a large
+        # relative error.
         noise = 0 if rig.device == "cpu" else 1e-6 * np.abs(gradient * factor).max()
         np.testing.assert_allclose(
             scaled[name], gradient * factor, rtol=1e-6, atol=noise, err_msg=name

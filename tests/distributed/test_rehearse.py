@@ -1,4 +1,4 @@
-"""`rehearse` keeps a recipe's kinds of parallelism and its switches, and notices wrong gradients."""
+"""`rehearse` keeps a recipe's kinds of parallelism and switches, and notices wrong gradients."""
 
 import contextlib
 import itertools
@@ -58,7 +58,7 @@ def rehearse(monkeypatch, cluster, *arguments):
 
 
 def test_a_performance_recipe_passes_in_a_few_lines(rig, monkeypatch):
-    """With the task's own reward its first gradient was zero, and Adam then magnified rounding into a mismatch."""
+    """With the task's own reward its first gradient is zero, and Adam then magnifies rounding."""
     result = rehearse(monkeypatch, rig.cluster, "grpo-qwen3-30ba3b-4n8g-40K")
     assert result.exit_code == 0, result.output
     assert len(result.output.splitlines()) < 10

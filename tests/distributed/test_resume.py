@@ -274,7 +274,10 @@ def test_a_run_that_ends_early_says_why_and_saves(rig, tmp_path, write, capsys):
 
 
 def test_the_checkpoint_of_format_1_resumes_as_it_did_when_written(rig, tmp_path):
-    """The fixture is never regenerated. It was saved after step 2 on two ranks; step 3 is from the unbroken run."""
+    """The fixture was saved after step 2 on two ranks, and is never regenerated.
+
+    Step 3 is from the unbroken run.
+    """
     folder = shutil.copytree(FIXTURE, tmp_path / "run")
     assert "exp_avg_sq/model.layers.0.mlp.experts.1.up_proj.weight" in stored_tensors(
         folder / "checkpoints/step_2"
@@ -287,7 +290,8 @@ def test_the_checkpoint_of_format_1_resumes_as_it_did_when_written(rig, tmp_path
     for key in ("step", "train/reward", "train/loss", "train/kl", "train/lr"):
         assert found[key] == pytest.approx(expected[key], rel=1e-4), key
 
-    # The KL's gradient has been corrected since, so the norm is held to what that release gives without the KL.
+    # The KL's gradient has been corrected since, so the norm is held to what that release gives
+    # without the KL.
     shutil.rmtree(folder / "checkpoints/step_3")
     (found,) = launch(
         recipe.with_overrides(["loss_fn.reference_policy_kl_penalty=0"]), rig.cluster, quiet=True

@@ -194,7 +194,8 @@ def test_own_rewards_get_the_row_and_are_weighted_and_logged_apart(rig, write, t
     mine = write(
         "mine.py",
         "from helper import FACTOR\n"
-        "def worth(prompt, completion, row): return row['meta']['worth'] * FACTOR + (prompt == '12=')\n"
+        "def worth(prompt, completion, row): return row['meta']['worth'] * FACTOR + (prompt == "
+        "'12=')\n"
         "def length(prompt, completion, row): return len(completion)\n",
     )
     rows = write("rows.jsonl", '{"input": "12=", "meta": {"worth": 0.25}}\n' * 3)

@@ -53,7 +53,7 @@ def test_the_loss_divides_by_the_whole_steps_totals(rig, layout, microbatch, tok
 
 @pytest.mark.parametrize("kl", [0, 0.1])
 def test_the_models_own_aux_coefficient_does_not_reach_the_objective(rig, kl):
-    """With a KL weight the sequences really go through the backward pass; that term's gradient starts at 0."""
+    """A KL weight sends the sequences through the backward pass, with a gradient of 0 at first."""
     policy = rig.policy(
         "policy.hf_config_overrides.router_aux_loss_coef=0.001",
         f"loss_fn.reference_policy_kl_penalty={kl}",
@@ -65,7 +65,7 @@ def test_the_models_own_aux_coefficient_does_not_reach_the_objective(rig, kl):
 
 
 def test_steps_follow_torchs_adamw_with_clipping_the_kl_and_old_logprobs(rig, tiny):
-    """Two rollouts of two optimizer steps each, repeated on Transformers' model with a loss written out here."""
+    """Two rollouts of two optimizer steps each, repeated by hand on Transformers' model."""
     schedule = cfg(
         optimizer__lr=1e-3,
         optimizer__adam_eps=1e-4,
@@ -242,7 +242,7 @@ def test_a_non_finite_gradient_on_one_rank_skips_the_step_on_all(rig):
 
 
 def test_equal_prompts_are_separate_groups(rig, write):
-    """One row's completions are all wrong and the other's all right, so no completion is better than its group."""
+    """One row's completions are all wrong and the other's all right, so none has an advantage."""
     greedy = [
         "policy.generation.temperature=0",
         "policy.generation.max_new_tokens=1",

@@ -176,7 +176,8 @@ def test_special_tokens_that_rewards_do_not_see_get_one_warning(
 SPAWNING = """
 import os, subprocess, time
 def score(prompt, text, row):
-    children = [subprocess.Popen(["sleep", "600"], start_new_session=own).pid for own in (False, True)]
+    command = ["sleep", "600"]
+    children = [subprocess.Popen(command, start_new_session=own).pid for own in (False, True)]
     children.append(int(subprocess.check_output("sleep 600 > /dev/null & echo $!", shell=True)))
     with open(os.path.dirname(__file__) + "/children", "a") as file:
         print(*children, file=file)
@@ -212,7 +213,10 @@ def test_no_process_outlives_a_reward_that_times_out_dies_or_returns(write, tmp_
 
 def test_nor_a_driver_that_is_killed(write, tmp_path):
     target = f"{write('mine.py', SPAWNING)}:score"
-    code = f"from nemo_rl_moe.rewards.pool import ScoringPool; ScoringPool({target!r}, 1, 600).map([('', 'hang', {{}})])"
+    code = (
+        "from nemo_rl_moe.rewards.pool import ScoringPool; "
+        f"ScoringPool({target!r}, 1, 600).map([('', 'hang', {{}})])"
+    )
     driver = subprocess.Popen([sys.executable, "-c", code])
     while not ((tmp_path / "children").exists() and living(tmp_path)) and driver.poll() is None:
         time.sleep(0.05)

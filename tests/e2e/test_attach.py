@@ -87,7 +87,7 @@ def test_an_address_with_no_cluster_is_refused():
 
 
 def test_training_across_nodes_then_losing_one(rig, nodes, tmp_path):
-    """The lost node's rank moves to the other node, which has room, and the run goes on as if unbroken."""
+    """The lost node's rank moves to the other node, and the run goes on as if unbroken."""
     steps = ["grpo.max_num_steps=8", "checkpointing.save_period=2"]
     run = Run(rig, tmp_path / "run", *steps)
     driver = Driver(

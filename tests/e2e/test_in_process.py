@@ -21,7 +21,8 @@ from nemo_rl_moe.policy.worker import Worker
 overrides, found, environment = sys.argv[1:], {}, dict(os.environ)
 api.train("quickstart", [*overrides, "grpo.max_num_steps=2"])
 api.train("quickstart", overrides)
-found["accuracy"] = api.evaluate("quickstart", [*overrides, "grpo.max_val_samples=8"]).accuracy.value
+evaluation = api.evaluate("quickstart", [*overrides, "grpo.max_val_samples=8"])
+found["accuracy"] = evaluation.accuracy.value
 
 import torch
 found["models left"] = sum(type(each).__name__ == "HeadlessGPT" for each in gc.get_objects())

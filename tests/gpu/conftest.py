@@ -1,4 +1,6 @@
-"""Checks on CUDA and NCCL, real or simulated. A layout with more ranks than there are GPUs is skipped.
+"""Checks on CUDA and NCCL, real or simulated.
+
+A layout with more ranks than there are GPUs is skipped.
 
 NEMO_RL_MOE_TEST_GPU_ON_CPU=N runs those that the CPU suite shares on N CPU ranks, without Ray.
 """

@@ -24,7 +24,10 @@ def allocated(_worker):
 
 
 def watch_allocated(worker):
-    """Bytes as each call of generate and train starts. No cycle is collected, as none need be in time."""
+    """Note the bytes as each call of generate and train starts.
+
+    No cycle is collected, as none need be in time.
+    """
     worker.seen = []
     gc.collect()
     gc.disable()

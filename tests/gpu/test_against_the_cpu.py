@@ -43,7 +43,7 @@ def distance(found, expected):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_bfloat16_is_as_near_to_float32_as_on_the_cpu(rig, cpu, name):
-    """Two roundings cannot be equal. The routes are replayed, so that no near tie sends a token elsewhere."""
+    """Two roundings cannot be equal. Routes are replayed, so no near tie moves a token."""
     overrides, layout = RUNS[name]
     policy, exact_policy = (
         rig.policy(*overrides, *REPLAY, BF16, layout=layout),
@@ -99,7 +99,7 @@ def test_bfloat16_state_comes_back_bit_for_bit(rig, cuda, tmp_path, layout):
 @pytest.mark.parametrize("grouped", [True, False])
 @pytest.mark.parametrize("dispatcher", ["alltoall", "alltoall_2d", "allgather"])
 def test_a_bfloat16_forward_pass_at_top_8_is_repeatable(rig, cuda, dispatcher, grouped, layout):
-    """A real GPU shows atomics by differing results, and the simulated one by refusing them, in either direction."""
+    """A real GPU shows atomics by differing results, and the simulated one by refusing them."""
     top_8 = [
         "policy.hf_config_overrides.num_experts=16",
         "policy.hf_config_overrides.num_experts_per_tok=8",

@@ -1,4 +1,4 @@
-"""The values of the CUDA kernels that the recipes use, in bfloat16 too, against plain arithmetic."""
+"""The CUDA kernels that the recipes use, in bfloat16 too, against plain arithmetic."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Our 2-D all-to-all against torch's own. Last by its name, as NVSHMEM may take its process down."""
+"""Our 2-D all-to-all against torch's own. It runs last, as NVSHMEM may take its process down."""
 
 import pytest
 import torch.distributed._symmetric_memory as symmetric

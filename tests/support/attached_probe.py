@@ -1,4 +1,7 @@
-"""`python -m tests.support.attached_probe ADDRESS` prints where four GPU ranks land, and what the checks of nodes find."""
+"""Print where four GPU ranks land, and what the checks of nodes find.
+
+python -m tests.support.attached_probe ADDRESS
+"""
 
 import json
 import sys

@@ -35,7 +35,7 @@ def resting_bytes(worker):
 
 
 def saved_bytes(worker, microbatch, totals):
-    """What autograd holds when a microbatch's forward pass has ended, with the loss, on a stage that has all layers."""
+    """What autograd holds after a microbatch's forward pass and loss, on a stage of all layers."""
     import weakref
 
     from nemo_rl_moe.algorithms.loss import policy_loss

@@ -1,4 +1,4 @@
-"""Functions that run inside a worker, to look at it or to plant a fault. A planted fault ends with its Worker."""
+"""Functions that run in a worker, to look at it or to plant a fault that ends with it."""
 
 import contextlib
 import dataclasses
@@ -286,7 +286,7 @@ def preemptions(worker):
 
 
 def config_around_apply_moe_config(worker):
-    """Whether its target is Megatron's class, the MoE fields right after it, and those of the finished config."""
+    """Whether its target is Megatron's class, and the MoE fields after it and at the end."""
     from megatron.core.transformer import TransformerConfig
 
     from nemo_rl_moe.config import apply

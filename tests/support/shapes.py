@@ -1,4 +1,4 @@
-"""Runs of random models whose sequences all have known lengths, and their memory beside `plan`'s estimate."""
+"""Runs of random models with sequences of known lengths, and their memory beside `plan`'s."""
 
 import json
 import random
@@ -94,7 +94,7 @@ MID_SIZED = {
 
 
 def planned_and_measured(recipe, metrics):
-    """Bytes of tensors by phase. `metrics` are a later step's, by when the optimizer has its state."""
+    """Bytes of tensors by phase. `metrics` are of a step when the optimizer has its state."""
     (stage,) = estimate(Case.of(Plan.of(recipe), _prompt_tokens(recipe)))
     planned = {
         phase: sum(stage.device[phase].values()) - stage.device[phase][RUNTIME] for phase in PHASES

@@ -1,4 +1,4 @@
-"""Tiny models saved by Transformers, with weights large enough that attention and routing matter."""
+"""Tiny models saved by Transformers, with weights so large that attention and routing matter."""
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM

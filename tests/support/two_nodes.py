@@ -1,6 +1,7 @@
-"""`python -m tests.support.two_nodes` serves a guarded two-node Ray cluster on loopback, each node with two declared GPUs.
+"""Serve a guarded two-node Ray cluster on loopback, each node with two declared GPUs.
 
-It prints the address and the token. A line on standard input takes the second node away; the end of input stops it.
+`python -m tests.support.two_nodes` prints the address and the token. A line on standard input takes
+the second node away; the end of input stops it.
 """
 
 import os

@@ -104,7 +104,10 @@ def test_sampling_draws_from_the_cut_distribution(sampling, expected):
 
 
 def loss_of(ratios, advantage, lengths=None, drift=0.0, gap=None, **stated):
-    """The loss and its gradient, where logp - logp_old = log(ratios) and logp_old - logp_rollout = drift."""
+    """The loss and its gradient.
+
+    logp - logp_old = log(ratios), and logp_old - logp_rollout = drift.
+    """
     lengths = torch.tensor(lengths or [len(ratios)])
     old = torch.full((len(ratios),), -2.0, dtype=torch.float64)
     logp = (old + old.new_tensor(ratios).log()).requires_grad_()

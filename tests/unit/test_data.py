@@ -29,7 +29,10 @@ def read(path, *overrides):
 
 
 def test_the_prompt_file_the_system_prompt_and_the_chat_template_all_apply(write):
-    template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}{{ cue if add_generation_prompt }}"
+    template = (
+        "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+        "{{ cue if add_generation_prompt }}"
+    )
     prompt, _ = read(
         write("a.jsonl", ROWS),
         f"data.default.prompt_file={write('p.txt', 'Q: {} in box{{}} or frac{a}')}",
@@ -145,7 +148,7 @@ def test_a_hub_row_without_an_answer_is_skipped_and_counted(monkeypatch):
 
 
 def test_the_real_hub_loader_reads_a_data_sets_folder(write, tmp_path, monkeypatch):
-    """A folder stands in for the hub's repository, and everything after the download is the library's own code."""
+    """A folder stands in for the hub. Everything after the download is the library's own code."""
     datasets.Dataset.from_list([CHAT_ROW]).to_parquet(tmp_path / "repository/data/train.parquet")
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)

@@ -1,4 +1,4 @@
-"""What only the simulated devices can show. `make test-simulated` runs these, and `make test` does not collect them."""
+"""What only the simulated devices can show. `make test-simulated` runs these."""
 
 from tests.gpu.conftest import cpu, cuda, rig  # noqa: F401
 from tests.support import simulated_cuda

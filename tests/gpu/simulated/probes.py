@@ -34,7 +34,7 @@ def use_megatrons_unpermute(worker):
 
 
 def reference_swap(worker):
-    """The host's waits, the bytes that the device gains, and whether the host's copies are pinned."""
+    """The host's waits, the bytes that the device gains, and whether host copies are pinned."""
     from tests.support.simulated_cuda import device
 
     reference, before = worker.trainer.reference, torch.cuda.memory_allocated()

@@ -21,7 +21,8 @@ BRIEF = [
     "grpo.num_prompts_per_step=1",
 ]
 BRIEF += [f"data.default.rewards={json.dumps(REWARDS)}"]
-# Relative, by tensor. Rounding grows over 24 layers: on the CPU alone, our kernels and torch's differ by 7e-5.
+# Relative, by tensor. Rounding grows over 24 layers: on the CPU alone, our kernels and torch's
+# differ by 7e-5.
 GRADIENT_TOLERANCE = 5e-4
 
 

@@ -38,7 +38,7 @@ def test_no_shipped_recipe_has_a_violation(counting, name):
 
 
 def test_the_collectives_are_those_counted_by_hand(counting):
-    """A layer's pass gathers its counts and makes three all-to-alls, which its backward pass repeats."""
+    """A layer gathers its counts and makes three all-to-alls, which its backward pass repeats."""
     found = json.loads(counting[FLAGSHIP].result().stdout)
     agreeing_on_a_length, in_cross_entropy = 1, 3
     assert found["decode"]["collectives"] == 48 * 4 + agreeing_on_a_length
