@@ -66,8 +66,8 @@ test-3.12: .venv-3.12/installed
 
 .venv-3.12/installed: pyproject.toml constraints.txt
 	test -x .venv-3.12/bin/pip || $(PYTHON_3_12) -m venv .venv-3.12
-	.venv-3.12/bin/pip install --quiet --no-compile -c constraints.txt -e . \
-		hypothesis peft pytest pytest-timeout
+	.venv-3.12/bin/pip install --quiet -c constraints.txt -e . hypothesis peft pytest pytest-timeout
+	.venv-3.12/bin/python -m compileall -q nemo_rl_moe
 	touch $@
 
 # It installs nothing: it runs with the PYTHON that you name, or else in .venv where there is one.
