@@ -47,6 +47,20 @@ def test_logprobs_greedy_tokens_and_rollout_agree_with_transformers(rig, tiny, n
     assert 1 <= metrics["token_mult_prob_error"] < 1.0001
 
 
+def test_a_family_added_as_one_module_agrees_with_transformers_under_tp(rig, tiny, monkeypatch):
+    monkeypatch.setitem(CONFIGS, "mistral", {"model_type": "mistral", "sliding_window": None})
+    probes.add_mistral()
+    rig.cluster.call_bare(probes.add_mistral, [()] * 2)
+    try:
+        policy = rig.policy(tiny.override("mistral"), *LONG, layout=Layout(2, tp=2))
+        assert_matches(policy, tiny.model("mistral"))
+        metrics, _ = policy.train(policy.rollout([PROMPT], 4))
+        assert 1 <= metrics["token_mult_prob_error"] < 1.0001
+    finally:
+        probes.remove_mistral()
+        rig.cluster.call_bare(probes.remove_mistral, [()] * 2)
+
+
 @pytest.mark.parametrize("name", ["qwen3_moe", "granitemoe", "deepseek_v3", "qwen2"])
 def test_gradients_agree_with_transformers(rig, tiny, name):
     model, advantages = tiny.model(name), [1.0, -2.0, 0.5]

@@ -27,6 +27,21 @@ def loss_versions(worker, microbatch):
     return PackedBatch(microbatch, worker.network).loss_tokens.weight_versions.tolist()
 
 
+def add_mistral(_worker=None):
+    """Make `new_family/mistral.py` a module of the families' package, in this process."""
+    from nemo_rl_moe.models import families
+
+    families.__path__.append(os.path.join(os.path.dirname(__file__), "new_family"))
+    families.families.cache_clear()
+
+
+def remove_mistral(_worker=None):
+    from nemo_rl_moe.models import families
+
+    del families.__path__[1:]
+    families.families.cache_clear()
+
+
 def built_values(worker):
     from nemo_rl_moe.mcore.readback import built_values
 

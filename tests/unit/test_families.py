@@ -1,43 +1,24 @@
 """A new family is one module: nothing else has to know of it."""
 
 import json
-import sys
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from nemo_rl_moe.config.loading import read_recipe
-from nemo_rl_moe.models import families
 from nemo_rl_moe.models.as_trained import config_as_trained
 from nemo_rl_moe.models.tensors import tensor_shapes
 from nemo_rl_moe.models.weights import Linear
 from nemo_rl_moe.rehearse.shrink import as_overrides, shrunk
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.spec.plan import Plan
+from tests.support import probes
 from tests.support.commands import document
 from tests.support.rig import cfg, findings, laid_out
 
 RECIPE = "quickstart"
 
-# The worked example in docs/architecture.md.
-MISTRAL = '''
-"""Mistral, without a sliding window."""
-
-from nemo_rl_moe.models.model import Family, HfConfig, Model, decoder
-
-
-def describe(hf: HfConfig) -> Model:
-    hf.require("sliding_window", None)
-    return decoder(hf, {})
-
-
-FAMILY = Family(
-    describe,
-    tiny={"sliding_window": None},
-    defaults={"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072},
-)
-'''
 # No two sizes are equal, so that a transposed or misplaced shape shows.
 SIZES = {
     "vocab_size": 50,
@@ -51,15 +32,12 @@ SIZES = {
 
 
 @pytest.fixture
-def mistral(tmp_path, monkeypatch):
+def mistral(tmp_path):
     """Adds the family's module to the package. Gives the overrides that name such a model."""
-    (tmp_path / "mistral.py").write_text(MISTRAL)
-    monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path)])
-    families.families.cache_clear()
     AutoConfig.for_model("mistral", sliding_window=None, **SIZES).save_pretrained(tmp_path / "m")
+    probes.add_mistral()
     yield [f"policy.model_name={tmp_path / 'm'}", *laid_out(Layout(1))]
-    families.families.cache_clear()
-    sys.modules.pop(f"{families.__name__}.mistral", None)
+    probes.remove_mistral()
 
 
 def in_transformers(config):
