@@ -157,9 +157,11 @@ def estimate_stage(case: Case, stage: int) -> Stage:
 
 
 def _summed(*parts: dict[str, float]) -> Terms:
+    """Add terms by name. One of no bytes is left out, except `workspace`, which scripts read."""
     total: Terms = {}
-    for name, size in (term for part in parts for term in part.items() if term[1]):
-        total[name] = total.get(name, 0) + round(size)
+    for name, size in (term for part in parts for term in part.items()):
+        if size or name == "workspace":
+            total[name] = total.get(name, 0) + round(size)
     return total
 
 
