@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nemo_rl_moe.config.loading import read_recipe
+from nemo_rl_moe.cpu import kernels
 from nemo_rl_moe.inference.kv_cache import KVCache
 from nemo_rl_moe.inference.scheduler import Scheduler
 from nemo_rl_moe.inference.sequence import Chunk, Prefix, Sequence
@@ -63,12 +64,12 @@ def check_decoding_against_dense(groups, block_size, device, dtype):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "kernels"), [(torch.float32, True), (torch.float32, False), (torch.bfloat16, False)]
+    ("dtype", "in_c"), [(torch.float32, True), (torch.float32, False), (torch.bfloat16, False)]
 )
 @given(GROUPS, st.sampled_from([1, 4, 16]))
-def test_decoding_equals_dense_attention(dtype, kernels, groups, block_size):
+def test_decoding_equals_dense_attention(dtype, in_c, groups, block_size):
     with pytest.MonkeyPatch.context() as patch:
-        if not kernels:
+        if not in_c:
             patch.setattr(kernels, "serves", lambda _: False)
         check_decoding_against_dense(groups, block_size, torch.device("cpu"), dtype)
 
