@@ -31,9 +31,8 @@ def end(processes: set[psutil.Process]) -> None:
 
 
 def reap(folder: str, daemons: list[int]) -> None:
-    known: set[psutil.Process] = (
-        set()
-    )  # psutil will not signal a pid that another process has since taken
+    # psutil will not signal a pid that another process has since taken.
+    known: set[psutil.Process] = set()
     for pid in daemons:
         with contextlib.suppress(psutil.Error):
             known.add(psutil.Process(pid))

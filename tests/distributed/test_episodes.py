@@ -13,7 +13,7 @@ from nemo_rl_moe.trainer.packing import share_step
 from nemo_rl_moe.trainer.policy import Policy
 from nemo_rl_moe.types import Sampling
 from tests.support import probes
-from tests.support.rig import ONE, branches
+from tests.support.rig import ONE, train_group
 from tests.support.runs import Run
 from tests.support.tiny_models import hf_logprobs
 
@@ -26,7 +26,7 @@ ADVANTAGES = [1.0, -2.0, 0.5]
 
 
 def with_observations():
-    group = branches(PROMPT, TOKENS, ADVANTAGES)
+    group = train_group(PROMPT, TOKENS, ADVANTAGES)
     episodes = [
         replace(episode, loss_mask=np.array(mask, bool), weight_versions=np.array(v, np.int32))
         for episode, mask, v in zip(group.episodes, MASKS, VERSIONS, strict=True)
@@ -66,7 +66,7 @@ def test_sampled_tokens_carry_the_version_that_the_engine_was_last_given(rig):
         ((episode,),) = engine.generate([np.array(PROMPT, np.int32)], [(0,)], 1, Sampling())
         assert episode.weight_versions.tolist() == [version] * len(episode.tokens)
         assert episode.loss_mask.all()
-        policy.train([branches(PROMPT, TOKENS, ADVANTAGES)])
+        policy.train([train_group(PROMPT, TOKENS, ADVANTAGES)])
 
 
 def test_a_resumed_run_goes_on_counting_versions(rig, tmp_path, monkeypatch):

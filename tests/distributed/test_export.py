@@ -13,7 +13,7 @@ from nemo_rl_moe.cli import app
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.trainer.prepare import prepare
 from tests.distributed.test_layouts import LORA
-from tests.support.rig import ONE, Policy, branches, cfg
+from tests.support.rig import ONE, Policy, cfg, train_group
 from tests.support.runs import Run
 from tests.support.tiny_models import CONFIGS, hf_logprobs
 
@@ -35,7 +35,7 @@ def trained(rig, folder, *overrides, layout=ONE):
     """The run, and the log-probabilities of the policy that its ranks still hold."""
     run = Run(rig, folder, *QUICK, *overrides).train(layout=layout)
     spec = prepare(run.recipe(layout=layout)).spec
-    return run, Policy(rig.cluster, spec).logprobs(branches(PROMPT, [COMPLETION]))
+    return run, Policy(rig.cluster, spec).logprobs(train_group(PROMPT, [COMPLETION]))
 
 
 def assert_gives(model, expected):

@@ -16,7 +16,7 @@ from nemo_rl_moe.config.schema.marks import Backend
 from nemo_rl_moe.spec.effective import OVERRIDABLE
 from nemo_rl_moe.spec.layout import Layout
 from tests.support import probes
-from tests.support.rig import CFG, ONE, branches, cfg
+from tests.support.rig import CFG, ONE, cfg, train_group
 
 DDP = "distributed_data_parallel_config"
 TWO = Layout(2).overrides()
@@ -89,8 +89,8 @@ OVERRIDES = {
 }
 # Two optimizer steps on different tokens, so that momentum and its decay matter.
 STEPS = [
-    [branches([1, 2, 3], [[4, 5, 6], [7, 8]]), branches([9], [[0, 1], [2]])],
-    [branches([6, 5], [[4, 3, 2, 1], [9]], [1.0, -2.0]), branches([8], [[8, 7], [6]])],
+    [train_group([1, 2, 3], [[4, 5, 6], [7, 8]]), train_group([9], [[0, 1], [2]])],
+    [train_group([6, 5], [[4, 3, 2, 1], [9]], [1.0, -2.0]), train_group([8], [[8, 7], [6]])],
 ]
 COLLECTIVE = re.compile(r"_?(all_?(reduce|gather|to_?all)|reduce_scatter|send$|recv$)")
 
@@ -254,7 +254,7 @@ def test_workers_apply_the_recipe_to_megatrons_own_config_and_then_switch_off_wh
     assert applied.items() >= (stated | {"moe_token_dispatcher_type": "flex"}).items()
     switched_off = dict.fromkeys(stated, False) | {"moe_token_dispatcher_type": "alltoall"}
     assert built.items() >= switched_off.items()
-    assert policy.train([branches([1, 2, 3], [[4, 5, 6], [7, 8]])])[0]["grad_norm"] > 0
+    assert policy.train([train_group([1, 2, 3], [[4, 5, 6], [7, 8]])])[0]["grad_norm"] > 0
 
 
 def test_an_unstated_field_holds_the_installed_megatrons_default_not_our_copy(rig):

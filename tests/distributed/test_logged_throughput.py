@@ -5,7 +5,7 @@ import pytest
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.trainer.policy import Policy
 from tests.distributed.test_layouts import LORA
-from tests.support.rig import branches
+from tests.support.rig import train_group
 
 
 @pytest.mark.parametrize(
@@ -13,7 +13,7 @@ from tests.support.rig import branches
 )
 def test_work_counts_a_shared_prompt_once_for_each_pass(rig, overrides, passes):
     policy = rig.policy(*overrides)
-    group = branches([1, 2], [[3, 4, 5], [6, 7]], [1.0, -1.0])
+    group = train_group([1, 2], [[3, 4, 5], [6, 7]], [1.0, -1.0])
     work = Policy(policy.workers).train([group]).work
     # No completion's last token is fed in.
     assert work == (passes * (2 + 2 + 1), passes * (1 + 2 + 3 + 4 + 3), passes * 5)

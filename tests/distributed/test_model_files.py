@@ -16,7 +16,7 @@ from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.models.source import describe
 from tests.distributed.test_export import COMPLETION, PROMPT, assert_gives, export, load, trained
 from tests.distributed.test_layouts import LORA
-from tests.support.rig import branches, cfg, findings
+from tests.support.rig import cfg, findings, train_group
 from tests.support.tiny_models import CONFIGS
 
 SCALINGS = [
@@ -151,7 +151,7 @@ def test_any_spelling_layout_and_overrides_give_transformers_logits_on_load_and_
     meant = AutoConfig.from_pretrained(base)
     overrides = [f"policy.model_name={base}", *draw_overrides(draw, meant)]
 
-    on_load = rig.policy(*overrides).logprobs(branches(PROMPT, [COMPLETION]))
+    on_load = rig.policy(*overrides).logprobs(train_group(PROMPT, [COMPLETION]))
     assert_gives(
         AutoModelForCausalLM.from_pretrained(base, config=meant, dtype=torch.float32), on_load
     )

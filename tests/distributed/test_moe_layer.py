@@ -13,7 +13,7 @@ from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.spec.plan import Plan
 from nemo_rl_moe.trainer.prepare import prepare
 from tests.support import moe_probes, probes
-from tests.support.rig import branches, cfg, findings
+from tests.support.rig import cfg, findings, train_group
 
 SHARD, UMBRELLA = cfg(moe_shard_expert_weights=True), cfg(moe_offload_all_gathers=True)
 ALLGATHER, NO_KL = (
@@ -21,8 +21,8 @@ ALLGATHER, NO_KL = (
     ["loss_fn.reference_policy_kl_penalty=0"],
 )
 GROUPS = [
-    branches([1, 2, 3], [[4, 5, 6], [7, 8]], [1.0, -0.5]),
-    branches([9, 2], [[4, 5], [1, 8, 3]], [1.0, -2.0]),
+    train_group([1, 2, 3], [[4, 5, 6], [7, 8]], [1.0, -0.5]),
+    train_group([9, 2], [[4, 5], [1, 8, 3]], [1.0, -2.0]),
 ]
 
 
@@ -125,9 +125,8 @@ def test_resting_bytes_fall_by_the_groups_size(rig):
 def events_of(rig, *overrides, layout, late_rank=None):
     policy = rig.policy(*NO_KL, *overrides, layout=layout)
     if late_rank is not None:
-        policy.train(
-            GROUPS
-        )  # NCCL connects in a group's first collective, which waits for every rank
+        # NCCL connects in a group's first collective, which waits for every rank.
+        policy.train(GROUPS)
     policy.each(moe_probes.watch_gathers, late_rank)
     policy.train(GROUPS)
     return policy.each(moe_probes.gather_events)

@@ -112,9 +112,8 @@ def test_rows_that_were_held_out_stay_so_when_the_data_changes(rig, tmp_path, wr
     capsys.readouterr()
     run.train(steps(4))
     assert f"{path} has changed" in capsys.readouterr().out
-    run.train(
-        steps(7)
-    )  # the data is now as the latest checkpoint had it, and the seed's split still is not
+    # The data is now as the latest checkpoint had it, and the seed's split still is not.
+    run.train(steps(7))
     assert "warning" not in capsys.readouterr().out
     assert prompts("validation", after=1) == held_out
     assert prompts("train", after=1) == {f"{n}=" for n in [777, *range(100)]} - held_out
@@ -255,9 +254,8 @@ def test_a_checkpoint_of_version_1_stays_on_the_schedule_that_it_began_with(rig,
     kept, changed = (shutil.copytree(FIXTURE, tmp_path / name) for name in "ab")
     assert rates(kept, KEEP_ONE) == pytest.approx([0.007])  # the mean of two optimizer steps
     assert [path.name for path in (kept / "checkpoints").glob("step_*")] == ["step_3"]
-    assert rates(kept, steps(4)) == pytest.approx(
-        [0.01]
-    )  # also from the checkpoint that this release wrote
+    # Also from the checkpoint that this release wrote.
+    assert rates(kept, steps(4)) == pytest.approx([0.01])
     assert rates(changed, steps(4), *cfg(scheduler__tick="rollout")) == pytest.approx(
         [0.006, 0.008]
     )

@@ -13,7 +13,7 @@ from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.types import Sampling
 from tests.support import probes
-from tests.support.rig import branches, cfg
+from tests.support.rig import cfg, train_group
 from tests.support.tiny_models import CONFIGS, hf_greedy, hf_logprobs
 
 RANDOM = np.random.default_rng(0)
@@ -27,7 +27,7 @@ def expected_logprobs(model):
 
 
 def assert_matches(policy, model):
-    found = policy.logprobs(branches(PROMPT, COMPLETIONS))
+    found = policy.logprobs(train_group(PROMPT, COMPLETIONS))
     np.testing.assert_allclose(found, expected_logprobs(model).detach(), atol=1e-4, rtol=0)
 
 
@@ -68,7 +68,7 @@ def test_gradients_agree_with_transformers(rig, tiny, name):
     model.zero_grad()
     (-(expected_logprobs(model) * weights).mean()).backward()
     policy = rig.policy(tiny.override(name), *LONG, "loss_fn.reference_policy_kl_penalty=0")
-    _, found = policy.train([branches(PROMPT, COMPLETIONS, advantages)])
+    _, found = policy.train([train_group(PROMPT, COMPLETIONS, advantages)])
     expected = {}
     for key, parameter in model.named_parameters():
         key = key.replace("block_sparse_moe", "mlp").replace("mlp.router", "mlp.gate")
@@ -188,7 +188,7 @@ def test_lora_equals_merged_weights_and_its_reference_is_the_base(rig, tiny):
                 held[f"{module}.lora_B.weight"] @ held[f"{first}.lora_A.weight"]
             )
     assert_matches(policy, merged)
-    metrics, gradients = policy.train([branches(PROMPT, COMPLETIONS)])
+    metrics, gradients = policy.train([train_group(PROMPT, COMPLETIONS)])
     gap = (expected_logprobs(base) - expected_logprobs(merged)).detach()
     assert metrics["kl"] == pytest.approx(
         float((gap.exp() - 1 - gap).clamp(max=10).mean()), rel=1e-4
@@ -199,7 +199,7 @@ def test_lora_equals_merged_weights_and_its_reference_is_the_base(rig, tiny):
 
 def test_bfloat16_stays_near_float32_and_trains(rig, tiny):
     policy = rig.policy(tiny.override("llama"), *LONG, "policy.precision=bfloat16")
-    found = policy.logprobs(branches(PROMPT, COMPLETIONS))
+    found = policy.logprobs(train_group(PROMPT, COMPLETIONS))
     error = np.abs(found - expected_logprobs(tiny.model("llama")).detach().numpy())
     assert 1e-4 < error.mean() < 0.03
     metrics = rig.trace(

@@ -20,7 +20,7 @@ from nemo_rl_moe.trainer.launch import launch
 from nemo_rl_moe.trainer.packing import share_step
 from tests.support import memory_probes
 from tests.support.commands import document, run
-from tests.support.rig import ONE, branches, cfg, findings
+from tests.support.rig import ONE, cfg, findings, train_group
 
 QWEN_30B, QWEN_235B, DEEPSEEK_V3 = (
     "grpo-qwen3-30ba3b-4n8g",
@@ -230,7 +230,7 @@ def test_parameters_equal_the_built_models_and_resting_bytes_are_within_one_perc
         estimate(Case.of(Plan.of(rig.recipe(*overrides, layout=layout)))),
     )
     for _ in range(2):
-        policy.train([branches([1, 2], [[3, 4], [5]], [1.0, -1.0])])
+        policy.train([train_group([1, 2], [[3, 4], [5]], [1.0, -1.0])])
     errors, per_stage = [], layout.ranks // layout.pp
     for rank, built in enumerate(policy.each(Worker.describe)):
         assert (built.parameters, built.trainable) == (
@@ -333,7 +333,7 @@ def test_activation_bytes_are_within_fifteen_percent_of_what_autograd_saves(rig,
     ]
     policy, draw = rig.policy(*overrides, layout=layout), np.random.default_rng(0).integers
     (share,) = share_step(
-        [branches(draw(13, size=prompt), draw(13, size=(4, completion))) for _ in range(2)],
+        [train_group(draw(13, size=prompt), draw(13, size=(4, completion))) for _ in range(2)],
         policy.spec,
     )
     saved = policy.each(memory_probes.saved_bytes, *share.trained, share.totals)

@@ -99,9 +99,8 @@ def test_stuck_and_dead_workers_are_replaced_and_counted_apart_from_wrong_answer
     with scoring(FAULTY) as (score, scorer):
         (pool,) = scorer.pools.values()
         first = [each.process.pid for each in pool.scorers]
-        score(
-            [("right", "right")] * 200
-        )  # quick calls then travel together, and a hang must not be blamed on them
+        # Quick calls then travel together, and a hang must not be blamed on them.
+        score([("right", "right")] * 200)
         assert pool.together > 1
         texts = [
             "hang",

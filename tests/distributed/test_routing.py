@@ -6,7 +6,7 @@ import torch
 
 from nemo_rl_moe.spec.layout import Layout
 from tests.support import probes
-from tests.support.rig import ONE, branches, cfg
+from tests.support.rig import ONE, cfg, train_group
 
 PROMPTS = [[1, 2, 3], [4, 5, 6, 7, 8]]
 REPLAY, NO_KL = "policy.router_replay.enabled=true", "loss_fn.reference_policy_kl_penalty=0"
@@ -89,7 +89,7 @@ def test_auxiliary_losses_equal_their_formulas_on_transformers_logits(rig, tiny,
         moe_router_load_balancing_type=kind, moe_aux_loss_coeff=0.01, moe_z_loss_coeff=0.001
     )
     policy = rig.policy(tiny.override("qwen3_moe"), NO_KL, *stated, layout=layout)
-    metrics, gradients = policy.train([branches(prompt, completions, [0.0] * 3)])
+    metrics, gradients = policy.train([train_group(prompt, completions, [0.0] * 3)])
     assert metrics["aux_loss"] == pytest.approx(loss.item(), rel=1e-5)
     np.testing.assert_allclose(
         gradients["model.layers.0.mlp.gate.weight"], expected, atol=1e-7, rtol=1e-4
@@ -106,7 +106,7 @@ def test_the_bias_moves_toward_even_load_only_when_asked(rig, rate):
         "model.layers.1.mlp.gate.e_score_correction_bias",
     )
     before = policy.each(probes.whole_weights)[0][name]
-    metrics, _ = policy.train([branches([1, 2, 3], [[4, 5], [6, 7, 8]])])
+    metrics, _ = policy.train([train_group([1, 2, 3], [[4, 5], [6, 7, 8]])])
     load = np.array(metrics["expert_load/layer_1"])
     assert load.sum() == (4 + 5) * 4
     assert metrics["expert_load_max"] == pytest.approx(load.max() / load.mean())

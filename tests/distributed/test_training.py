@@ -13,7 +13,7 @@ from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.trainer.policy import Policy
 from nemo_rl_moe.types import Sampling
 from tests.support import probes
-from tests.support.rig import ONE, branches, cfg
+from tests.support.rig import ONE, cfg, train_group
 from tests.support.runs import Run
 from tests.support.tiny_models import hf_logprobs
 
@@ -42,10 +42,10 @@ def test_the_loss_divides_by_the_whole_steps_totals(rig, layout, microbatch, tok
         layout=layout,
     )
     groups = [
-        branches([7], [[1] * length], [-loss])
+        train_group([7], [[1] * length], [-loss])
         for length, loss in zip([1, 2, 5, 8], [4, 3, 2, 1], strict=True)
     ]
-    masked = branches([7], [[1, 1]] * 4, [9.0] * 4, truncated=True)
+    masked = train_group([7], [[1, 1]] * 4, [9.0] * 4, truncated=True)
     assert policy.train([*groups, masked])[0]["loss"] == pytest.approx(expected, abs=1e-6)
     metrics, _ = policy.train([masked])
     assert (metrics["loss"], metrics["grad_norm"]) == (0, 0)
@@ -58,7 +58,7 @@ def test_the_models_own_aux_coefficient_does_not_reach_the_objective(rig, kl):
         "policy.hf_config_overrides.router_aux_loss_coef=0.001",
         f"loss_fn.reference_policy_kl_penalty={kl}",
     )
-    metrics, gradients = policy.train([branches([1, 2], [[3, 4], [5]], [0.0, 0.0])])
+    metrics, gradients = policy.train([train_group([1, 2], [[3, 4], [5]], [0.0, 0.0])])
     assert metrics["grad_norm"] == 0
     assert "model.layers.0.mlp.gate.weight" in gradients
     assert not any(gradient.any() for gradient in gradients.values())
@@ -122,10 +122,11 @@ def test_the_schedule_decays_over_the_run(rig):
     [
         ({"lr_warmup_iters": 8}, [0, 1 / 8, 2 / 8]),
         ({"lr_decay_style": "linear"}, [1, 2 / 3, 1 / 3]),
+        # Each the mean of three.
         (
             {"lr_warmup_iters": 8, "tick": "optimizer_step"},
             [1 / 8, 4 / 8, 7 / 8],
-        ),  # each the mean of three
+        ),
         ({"lr_decay_style": "linear", "tick": "optimizer_step"}, [8 / 9, 5 / 9, 2 / 9]),
     ],
 )
@@ -200,7 +201,7 @@ def test_chunked_logprobs_keep_no_softmax_and_give_the_same_gradients(rig):
         "policy.max_total_sequence_length=600",
         "policy.sequence_packing=null",
     ]
-    group, results = branches([1], [np.random.default_rng(0).integers(32768, size=512)]), []
+    group, results = train_group([1], [np.random.default_rng(0).integers(32768, size=512)]), []
     for chunk in ("null", 32):
         policy = rig.policy(*sizes, NO_KL, f"policy.logprob_chunk_size={chunk}")
         policy.each(probes.watch_saved_tensors)
@@ -222,7 +223,7 @@ def test_recomputation_keeps_less_for_the_backward_pass(rig):
     def saved(*overrides):
         policy = rig.policy("policy.model_name=random:deepseek_v3", *overrides)
         policy.each(probes.watch_saved_tensors)
-        policy.train([branches([1, 2, 3], [[4] * 7] * 3)])
+        policy.train([train_group([1, 2, 3], [[4] * 7] * 3)])
         return sum(map(math.prod, policy.each(probes.saved_shapes)[0]))
 
     plain, on = saved(), cfg(activation_checkpointing=True)

@@ -200,9 +200,8 @@ def test_no_process_outlives_a_reward_that_times_out_dies_or_returns(write, tmp_
         {"function": f"{write('mine.py', SPAWNING)}:score", "timeout_seconds": 1, "num_workers": 1}
     ]
     with scoring(f"data.default.rewards={json.dumps(listed)}") as (score, _):
-        write(
-            "mine.py", "def score(*_): return 7"
-        )  # a replacement still runs the code that the run began with
+        # A replacement still runs the code that the run began with.
+        write("mine.py", "def score(*_): return 7")
         for text in ("hang", "die"):
             assert score([("1", text)]) == [0]
             assert living(tmp_path) == []

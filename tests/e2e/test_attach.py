@@ -100,7 +100,6 @@ def test_training_across_nodes_then_losing_one(rig, nodes, tmp_path):
     assert "died during" in driver.said
     unbroken = Run(rig, tmp_path / "unbroken", *steps).train(layout=EP2)
     for found, expected in zip(run.metrics(), unbroken.metrics(), strict=True):
-        assert found == pytest.approx(
-            expected, abs=1e-4
-        )  # a rank alone on its node has more threads
+        # A rank alone on its node has more threads.
+        assert found == pytest.approx(expected, abs=1e-4)
     assert driver.left_behind() == []

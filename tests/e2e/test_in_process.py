@@ -65,9 +65,8 @@ def test_it_trains_and_resumes_with_the_numbers_of_the_run_on_ray(rig, script, t
     on_ray = Run(rig, tmp_path).train()
     assert "in this process" in said
     for found, expected in zip(run.metrics(), on_ray.metrics(), strict=True):
-        assert found == pytest.approx(
-            expected, abs=1e-5
-        )  # the shared ranks have other thread counts
+        # The shared ranks have other thread counts.
+        assert found == pytest.approx(expected, abs=1e-5)
     assert_close(run.tensors(4), on_ray.tensors(4), atol=1e-5)
 
 

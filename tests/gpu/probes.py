@@ -61,9 +61,8 @@ def nvshmem_and_ours(worker, splits, align):
     rows = torch.randn(int(own.sum()), 8, device=worker.device)
     arrived, table = dispatch(rows, own, group, align)
     os.environ["NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME"] = "lo"
-    room = sum(map(sum, splits)) + align * len(
-        own
-    )  # symmetric tensors are of one size on every rank
+    # Symmetric tensors are of one size on every rank.
+    room = sum(map(sum, splits)) + align * len(own)
     try:
         symmetric.set_backend("NVSHMEM")
         sent, received = (symmetric.empty(room, 8, device=worker.device).zero_() for _ in range(2))

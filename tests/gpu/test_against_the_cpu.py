@@ -11,7 +11,7 @@ from nemo_rl_moe.spec.layout import Layout
 from tests.distributed.test_layouts import LORA, REPLAY
 from tests.gpu import probes
 from tests.support.probes import weights
-from tests.support.rig import ONE, branches, cfg
+from tests.support.rig import ONE, cfg, train_group
 from tests.support.runs import Run, assert_close, stored_tensors
 
 EP2 = Layout(2, ep=2)
@@ -110,7 +110,7 @@ def test_a_bfloat16_forward_pass_at_top_8_is_repeatable(rig, cuda, dispatcher, g
         rig.policy(BF16, *top_8, *long, *switches, layout=layout),
         np.random.default_rng(0).integers,
     )
-    group = branches(draw(13, size=30), draw(13, size=(3, 60)), [1.0, -1.0, 0.5])
+    group = train_group(draw(13, size=30), draw(13, size=(3, 60)), [1.0, -1.0, 0.5])
     first, *others = (policy.logprobs(group) for _ in range(4))
     np.testing.assert_array_equal(others, [first] * 3)
     assert policy.train([group])[0]["grad_norm"] > 0

@@ -54,7 +54,7 @@ def findings(name, *overrides, level=None):
     return [finding for finding in found if (finding.level == level if level else finding.blocks)]
 
 
-def branches(prompt, completions, advantages=None, truncated=False):
+def train_group(prompt, completions, advantages=None, truncated=False):
     made = [
         Episode.sampled(np.array(c, np.int32), np.zeros(len(c), np.float32), truncated)
         for c in completions

@@ -155,12 +155,13 @@ def test_the_surrogate(ratio, advantage, stated, loss, gradient):
             -1.5,
             1.5,
         ),
+        # 3 x 4.39: the product is what is clamped.
         (
             2.0,
             {"use_on_policy_kl_approximation": True},
             10,
             0,
-        ),  # 3 x 4.39: the product is what is clamped
+        ),
     ],
 )
 def test_the_kl_term(gap, stated, kl, gradient):

@@ -11,7 +11,7 @@ from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.trainer.packing import share_step
 from nemo_rl_moe.trainer.prepare import prepare
-from tests.support.rig import SMALL, branches, cfg
+from tests.support.rig import SMALL, cfg, train_group
 
 
 @functools.cache
@@ -33,7 +33,8 @@ def spec_with(*overrides):
 def test_every_sequence_is_packed_once(shapes, layout, overrides):
     spec = replace(spec_with(*overrides), layout=layout)
     groups = [
-        branches([1] * prompt, [[2] * length for length in lengths]) for prompt, *lengths in shapes
+        train_group([1] * prompt, [[2] * length for length in lengths])
+        for prompt, *lengths in shapes
     ]
     shares = share_step(groups, spec)
     microbatches = [microbatch for share in shares for microbatch in share.trained]
@@ -61,7 +62,7 @@ def test_every_sequence_is_packed_once(shapes, layout, overrides):
 
 
 def test_a_group_stays_together_and_its_prompt_counts_once():
-    groups = [branches([1] * 6, [[2, 2]] * 4), branches([3] * 6, [[2, 2]] * 4)]
+    groups = [train_group([1] * 6, [[2, 2]] * 4), train_group([3] * 6, [[2, 2]] * 4)]
     shares = share_step(groups, replace(spec_with(), layout=Layout(2)))
     assert [[microbatch.length for microbatch in share.trained] for share in shares] == [
         [6 + 4],
@@ -70,7 +71,7 @@ def test_a_group_stays_together_and_its_prompt_counts_once():
 
 
 def test_groups_without_advantage_get_no_backward_unless_the_kl_needs_them():
-    groups = [branches([1], [[2], [3]], [0.0, 0.0]), branches([4], [[2], [3]], [1.0, -1.0])]
+    groups = [train_group([1], [[2], [3]], [0.0, 0.0]), train_group([4], [[2], [3]], [1.0, -1.0])]
     (share,) = share_step(groups, spec_with("loss_fn.reference_policy_kl_penalty=0"))
     assert [
         [unit.prompt[0] for unit in part[0].groups] for part in (share.trained, share.observed)
@@ -83,7 +84,7 @@ def test_groups_without_advantage_get_no_backward_unless_the_kl_needs_them():
 def test_one_sequence_without_advantage_is_spared_where_that_is_worth_a_second_prompt(
     prompt, spared
 ):
-    group = branches(prompt, [[2] * 4] * 3, [1.0, 0.0, -1.0])
+    group = train_group(prompt, [[2] * 4] * 3, [1.0, 0.0, -1.0])
     (share,) = share_step([group], spec_with("loss_fn.reference_policy_kl_penalty=0"))
     assert [unit.advantages for part in share.observed for unit in part.groups] == spared
     assert share.totals.loss_tokens == 12

@@ -65,9 +65,8 @@ def test_two_steps_equal_the_cpus(rig, cpu, outside_data, workload):
         f"{tokens} tokens; rewards {[step['train/reward'] for step in traces[1].metrics]}; {found}"
     )
     expected, norms = ([step["train/grad_norm"] for step in each.metrics] for each in traces)
-    rewarded = [
-        step for step in traces[1].metrics if step["train/reward"]
-    ]  # without a right answer, no gradient
+    # Without a right answer, no gradient.
+    rewarded = [step for step in traces[1].metrics if step["train/reward"]]
     assert min(step["train/grad_norm"] for step in rewarded) > 0
     assert norms == pytest.approx(expected, rel=TOLERANCE)
     assert found.same_samples

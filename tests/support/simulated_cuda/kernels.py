@@ -25,9 +25,8 @@ def install():
         "_fused_rms_norm": _rms_norm,
         "_fused_rms_norm_backward": _rms_norm_backward,
         "_grouped_mm": _grouped_mm,
-        "histc": lambda values, *bins: torch.histc(values.double(), *bins).to(
-            values.dtype
-        ),  # integers too
+        # Integers too.
+        "histc": lambda values, *bins: torch.histc(values.double(), *bins).to(values.dtype),
         "bmm.dtype": lambda left, right, dtype: (left.float() @ right.float()).to(dtype),
     }
     with warnings.catch_warnings(action="ignore"):  # torch warns when a kernel is replaced
