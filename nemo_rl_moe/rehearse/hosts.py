@@ -13,6 +13,7 @@ from nemo_rl_moe.cluster.gpus import why_no_cuda
 from nemo_rl_moe.cluster.in_process import driver_environment, open_in_process
 from nemo_rl_moe.cluster.workers import Launcher
 from nemo_rl_moe.config.loading import LoadedRecipe
+from nemo_rl_moe.config.schema.run import ClusterConfig
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.rehearse.lockstep import Recording, record
 from nemo_rl_moe.rehearse.shrink import MOST_RANKS
@@ -51,11 +52,19 @@ def open_hosts(plan: Plan, device: str, ranks: int) -> Iterator[Launcher]:
             f"Using {cfg['num_nodes']} x {per_node} GPUs of the Ray cluster at "
             f"{plan.cluster_address}."
         )
-        hosts = attach(plan.cluster_address, cfg, None, None)
+        hosts = _reserved(plan.cluster_address, cfg, ranks)
     else:
         hosts = open_cluster(ranks, device)
     with hosts as launcher:
         yield launcher
+
+
+@contextlib.contextmanager
+def _reserved(address: str, cfg: ClusterConfig, ranks: int) -> Iterator[Launcher]:
+    """Attach and take the GPUs at once. The runs are quiet, and would hide a wait for room."""
+    with attach(address, cfg, None, None) as cluster:
+        cluster.occupy(ranks)
+        yield cluster
 
 
 def record_on_one_cpu_rank(recipe: LoadedRecipe) -> Recording:

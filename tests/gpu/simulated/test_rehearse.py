@@ -34,6 +34,14 @@ def test_on_the_recipes_cluster_across_two_nodes(nodes, tmp_path):  # noqa: F811
     assert f"Using 2 x 1 GPUs of the Ray cluster at {nodes.address}" in said
 
 
+def test_a_wait_for_room_on_the_cluster_is_announced(nodes, tmp_path):  # noqa: F811
+    eight_ranks = ["rehearse", "grpo-qwen3-235b-16n8g", "--device=cuda"]
+    arguments = [*eight_ranks, "cluster.placement_timeout_seconds=1"]
+    driver = Driver(tmp_path, arguments, env=nodes.env | {GPUS: "0"})
+    assert driver.watch() == 1, driver.said
+    assert "Waiting up to 1 s for room. Needed: 2 nodes with 4 CPU and 4 GPU" in driver.said
+
+
 def test_in_process(tmp_path):
     said = passed(
         tmp_path,
