@@ -206,12 +206,9 @@ def test_a_switch_that_cannot_act_turns_itself_off_and_says_why(overrides, reaso
     assert all(reason in warning for reason, warning in zip(reasons, warnings, strict=True))
 
 
-def test_the_run_says_so_too_and_builds_without_it(rig, capsys):
-    prepare(rig.recipe(*SHARD, *UMBRELLA), print)
-    assert (
-        "moe_shard_expert_weights = true is switched off: no expert has a second copy"
-        in capsys.readouterr().out
-    )
+def test_the_run_says_so_too_and_builds_without_it(rig, caplog):
+    prepare(rig.recipe(*SHARD, *UMBRELLA))
+    assert "moe_shard_expert_weights = true is switched off: no expert has a second" in caplog.text
     (built,) = rig.policy(*SHARD, *UMBRELLA).each(probes.built_values)
     assert not any(
         value

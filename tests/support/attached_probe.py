@@ -14,7 +14,7 @@ from tests.support import probes
 
 if __name__ == "__main__":
     cfg = with_defaults({"cluster": {"num_nodes": 2, "gpus_per_node": 2}})["cluster"]
-    with attach.attach(sys.argv[1], cfg, None, None, print) as cluster:
+    with attach.attach(sys.argv[1], cfg, None, None) as cluster:
         cluster.occupy(4)
         found = {
             "nodes": [place.node for place in cluster.places],
