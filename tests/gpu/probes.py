@@ -31,13 +31,13 @@ def watch_allocated(worker):
     worker.seen = []
     gc.collect()
     gc.disable()
-    for name in ("generate", "train"):
+    for owner, name in ((worker.network, "generating"), (worker.trainer, "train")):
 
-        def watched(*arguments, name=name, method=getattr(worker, name)):  # noqa: B008
+        def watched(*arguments, name=name, method=getattr(owner, name)):  # noqa: B008
             worker.seen.append((name, torch.cuda.memory_allocated()))
             return method(*arguments)
 
-        setattr(worker, name, watched)
+        setattr(owner, name, watched)
 
 
 def seen_allocated(worker):
