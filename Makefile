@@ -25,7 +25,7 @@ COSTLY_E2E := $(patsubst %,tests/e2e/test_%.py,\
 	attach benchmarks faults in_process pretrained quickstart)
 CPU_TESTS := tests/unit tests/distributed tests/e2e
 MEGATRON_SOURCES := .venv/megatron-0.16.1 .venv/megatron-0.21.0
-SIMULATED := $(BIN)/python -m tests.support.simulated_cuda --gpus 4
+SIMULATED := $(BIN)/python -m tests.support.simulated_cuda
 
 test-unit: install $(MEGATRON_SOURCES)
 	$(BIN)/pytest tests/unit
@@ -41,10 +41,10 @@ test-slow: install
 
 # The CUDA path, on simulated devices. It needs a C++ compiler.
 test-simulated: install
-	$(SIMULATED) $(BIN)/pytest tests/gpu/simulated tests/gpu
+	$(SIMULATED) --gpus 4 $(BIN)/pytest tests/gpu/simulated tests/gpu
 
 test-simulated-slow: install
-	$(SIMULATED) $(BIN)/pytest -m slow tests/gpu/simulated tests/gpu
+	$(SIMULATED) --gpus 8 $(BIN)/pytest -m slow tests/gpu/simulated tests/gpu
 
 # The sources of both supported versions, to which a test holds our copy of their defaults.
 .venv/megatron-%: | install
