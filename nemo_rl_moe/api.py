@@ -1,6 +1,6 @@
 """Train and evaluate from Python.
 
-Both raise `InputError` where the commands exit 2, and `RunError` for 1.
+All raise `InputError` where the commands exit 2, and `RunError` for 1.
 """
 
 import os
@@ -12,17 +12,40 @@ from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.errors import InputError, RunError
 from nemo_rl_moe.metrics.terminal import terminal
 from nemo_rl_moe.trainer import evaluation
+from nemo_rl_moe.trainer.callbacks import Callback, Step
 from nemo_rl_moe.trainer.evaluation import Evaluation
 from nemo_rl_moe.trainer.launch import launch
 
-__all__ = ["Evaluation", "InputError", "RunError", "evaluate", "train"]
+__all__ = ["Evaluation", "InputError", "RunError", "Step", "evaluate", "sft", "train"]
 
 
 def train(
-    recipe: str | os.PathLike[str], overrides: Sequence[str] = (), *, quiet: bool = False
+    recipe: str | os.PathLike[str],
+    overrides: Sequence[str] = (),
+    *,
+    quiet: bool = False,
+    callbacks: Sequence[Callback] = (),
 ) -> list[dict[str, Any]]:
-    """As `nemo-rl-moe train`. Returns the `metrics.jsonl` entry of each step that it ran."""
-    return launch(read_recipe(recipe, overrides), quiet=quiet)
+    """As `nemo-rl-moe train`. Returns the `metrics.jsonl` entry of each step that it ran.
+
+    Each of `callbacks` is given a `Step` after each step.
+    """
+    return launch(
+        read_recipe(recipe, overrides).for_command("train"), quiet=quiet, callbacks=callbacks
+    )
+
+
+def sft(
+    recipe: str | os.PathLike[str],
+    overrides: Sequence[str] = (),
+    *,
+    quiet: bool = False,
+    callbacks: Sequence[Callback] = (),
+) -> list[dict[str, Any]]:
+    """As `nemo-rl-moe sft`, and otherwise as `train`."""
+    return launch(
+        read_recipe(recipe, overrides).for_command("sft"), quiet=quiet, callbacks=callbacks
+    )
 
 
 def evaluate(
@@ -30,6 +53,7 @@ def evaluate(
     overrides: Sequence[str] = (),
     *,
     checkpoint: str | os.PathLike[str] | None = None,
+    out: str | os.PathLike[str] | None = None,
     quiet: bool = False,
 ) -> Evaluation:
     """As `nemo-rl-moe eval`.
@@ -38,4 +62,6 @@ def evaluate(
     """
     folder = None if checkpoint is None else Path(checkpoint)
     with terminal(quiet):
-        return evaluation.evaluate(read_recipe(recipe, overrides), folder)
+        return evaluation.evaluate(
+            read_recipe(recipe, overrides), folder, out=None if out is None else Path(out)
+        )

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nemo_rl_moe.config.interactions import Interaction
 from nemo_rl_moe.config.rewards import Reward
 from nemo_rl_moe.config.schema.policy import GenerationConfig
 from nemo_rl_moe.spec.asynchrony import Lookahead
@@ -16,6 +17,7 @@ from nemo_rl_moe.spec.asynchrony import Lookahead
 Tokens = NDArray[np.int32]
 Routes = NDArray[np.integer]  # [token, layer, top-k]: the experts that the rollout chose
 Metrics = dict[str, Any]
+Message = dict[str, Any]  # `role` and `content` are texts
 # Where ranks find each other: a file, or the first one's address, port and listening socket.
 Rendezvous = Path | tuple[str, int, int]
 
@@ -55,7 +57,7 @@ def sampling_of(cfg: GenerationConfig, validation: bool = False) -> Sampling:
 
 @dataclass(frozen=True)
 class Prompt:
-    tokens: Tokens
+    tokens: Tokens  # for an environment, only as far as the text of the last user message
     text: str
     answer: str
     rewards: tuple[Reward, ...]
@@ -63,6 +65,13 @@ class Prompt:
     question: str  # as the data has it, before any template
     row: Mapping[str, Any]
     source: str = ""  # the label of a validation source
+    messages: Sequence[Message] = ()  # as the chat template gets them
+    is_chat: bool = False  # in the data
+    data_source: str = ""  # the label of any source
+    ground_truth: Any = None  # the answer's column, where that is not a text
+    tools: Sequence[Mapping[str, Any]] = ()  # their schemas
+    interaction: Interaction | None = None
+    loss_mask: NDArray[np.bool_] | None = None  # of a whole chat, for supervised training
 
 
 @dataclass(frozen=True)
@@ -77,12 +86,23 @@ class DataPosition:
 
 @dataclass(frozen=True)
 class Request:
-    """Samples of one prompt. Sample `s` draws from the random stream seeded by `(*stream, s)`."""
+    """Samples of one prompt. Sample `s` draws from the random stream seeded by `(*stream, s)`.
+
+    With a `group`, it is one turn of that group's episode `s`, and an engine may keep the episode's
+    cache until a request `ends` it. A request has all that is needed to do without that cache.
+    """
 
     prompt: Tokens
     stream: tuple[int, ...]
     samples: range
     max_tokens: int | None = None  # where fewer are wanted than the recipe allows
+    group: int | None = None
+    history: Tokens = field(default_factory=lambda: np.empty(0, np.int32))  # after the prompt
+    ends: range = range(0)
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.history)
 
 
 @dataclass(frozen=True)
@@ -101,6 +121,11 @@ class Finished(NamedTuple):
     request: int  # on the driver, the prompt's number
     sample: int
     tokens: Tokens
+    truncated: bool
+
+    @classmethod
+    def of(cls, request: int, sample: int, episode: "Episode") -> "Finished":
+        return cls(request, sample, episode.tokens, episode.truncated)
 
 
 @dataclass(frozen=True)
@@ -139,6 +164,13 @@ class Episode:
             weight_versions[: len(earlier_versions)] = earlier_versions
         return cls(tokens, loss_mask, logprobs, weight_versions, truncated, routes)
 
+    @classmethod
+    def given(cls, tokens: Tokens, has_loss: bool | NDArray[np.bool_]) -> "Episode":
+        """Tokens that were not sampled."""
+        count = len(tokens)
+        loss_mask = np.full(count, has_loss, np.bool_)
+        return cls(tokens, loss_mask, np.zeros(count, np.float32), np.zeros(count, np.int32), False)
+
     @property
     def num_loss_tokens(self) -> int:
         return int(np.count_nonzero(self.loss_mask))
@@ -153,14 +185,28 @@ def _uniform_columns(length: int, version: int) -> tuple[NDArray[np.bool_], NDAr
 
 
 @dataclass(frozen=True)
+class Transcript:
+    """What happened in an episode that had tools or an environment."""
+
+    messages: Sequence[Message]  # after the prompt
+    stop_reason: str
+    counts: Mapping[str, int]  # of tool calls and of failures, by their metrics' names
+
+    @property
+    def turns(self) -> int:
+        return sum(message["role"] == "assistant" for message in self.messages)
+
+
+@dataclass(frozen=True)
 class Group:
     """The scored episodes of one draw of a prompt. Two draws of equal prompts are two groups."""
 
     prompt: Prompt
     episodes: Sequence[Episode]
-    texts: Sequence[str]
+    texts: Sequence[str]  # of each episode's last turn
     rewards: NDArray[np.float64]
     parts: Sequence[Mapping[str, float]] = ()  # each episode's rewards by name, unweighted
+    transcripts: Sequence[Transcript] = ()  # in a run with tools or an environment
 
 
 @dataclass(frozen=True)
@@ -180,7 +226,8 @@ class Rollout:
     def ages(self) -> NDArray[np.int32]:
         """Of each sampled token: the steps between its weights and those that train on it."""
         episodes = [episode for group in self.groups for episode in group.episodes]
-        return self.step - 1 - np.concatenate([e.weight_versions[e.loss_mask] for e in episodes])
+        versions = np.concatenate([each.weight_versions[each.loss_mask] for each in episodes])
+        return self.step - 1 - versions if len(versions) else np.zeros(1, np.int32)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
-"""The clipped policy-gradient loss of GRPO and DAPO."""
+"""The clipped policy-gradient loss of GRPO and DAPO, and the supervised one."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from nemo_rl_moe.algorithms.custom_loss import CustomLoss, LossInputs, token_losses
 from nemo_rl_moe.config.schema.algorithm import LossConfig
 from nemo_rl_moe.types import Totals
 
@@ -30,13 +31,25 @@ class LossTokens:
         return self.sequence_sum(values) / self.lengths[self.sequence]
 
 
+def supervised_loss(logp: Tensor, totals: Totals) -> tuple[Tensor, dict[str, Tensor]]:
+    """As `policy_loss`."""
+    loss = -logp.sum() / totals.loss_tokens
+    return loss, {"loss": loss.detach().double()}
+
+
 def policy_loss(
-    logp: Tensor, uncut: Tensor, tokens: LossTokens, cfg: LossConfig, totals: Totals
+    logp: Tensor,
+    uncut: Tensor,
+    tokens: LossTokens,
+    cfg: LossConfig,
+    totals: Totals,
+    entropy: Tensor | None = None,
+    custom: CustomLoss | None = None,
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """These tokens' part of the step's loss and metrics, which add up over microbatches and ranks.
 
     `uncut` is `logp` without top-k and top-p. The KL uses it, as the reference may cut a sampled
-    token.
+    token. A `custom` loss takes the place of the surrogate, its correction and the KL term.
     """
     old = logp.detach() if tokens.old is None else tokens.old
     log_ratio = logp - old
@@ -44,9 +57,14 @@ def policy_loss(
         log_ratio = tokens.sequence_mean(log_ratio)
     ratio = log_ratio.exp()
     clipped = ratio.clamp(1 - cfg["ratio_clip_min"], 1 + cfg["ratio_clip_max"])
-    losses = _surrogate(logp, ratio, clipped, tokens.advantages, cfg)
-    if cfg["use_importance_sampling_correction"]:
-        losses = losses * _importance_weights(old - tokens.rollout, tokens, cfg)
+    if custom:
+        reference, ids = tokens.reference, tokens.sequence
+        inputs = LossInputs(logp, old, tokens.rollout, reference, tokens.advantages, ids)
+        losses = token_losses(custom, inputs) if len(logp) else logp
+    else:
+        losses = _surrogate(logp, ratio, clipped, tokens.advantages, cfg)
+        if cfg["use_importance_sampling_correction"]:
+            losses = losses * _importance_weights(old - tokens.rollout, tokens, cfg)
     per_token = {
         "token_mult_prob_error": (old - tokens.rollout).abs().double().exp(),
         "approx_entropy": -old,
@@ -55,7 +73,10 @@ def policy_loss(
     }
     if tokens.reference is not None:
         penalty, per_token["kl"] = _kl(uncut, tokens.reference, tokens.rollout, cfg)
-        losses = losses + cfg["reference_policy_kl_penalty"] * penalty
+        if not custom:
+            losses = losses + cfg["reference_policy_kl_penalty"] * penalty
+    if entropy is not None:
+        losses, per_token["entropy"] = losses - cfg["entropy_coeff"] * entropy, entropy
     if cfg["token_level_loss"]:
         loss = losses.sum() / totals.loss_tokens
     else:

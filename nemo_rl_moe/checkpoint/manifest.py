@@ -25,9 +25,10 @@ from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.config.keys import leaves
 from nemo_rl_moe.config.secrets import masked
 from nemo_rl_moe.errors import InputError
+from nemo_rl_moe.models.derived import MANIFEST
 
 FORMAT_VERSION = 2
-MANIFEST, RECIPE, TOKENIZER, HELD_OUT = "manifest.json", "recipe.yaml", "tokenizer", "held_out.json"
+RECIPE, TOKENIZER, HELD_OUT = "recipe.yaml", "tokenizer", "held_out.json"
 Verify = Callable[[list[Block]], str | None]  # as `first_damage`
 
 

@@ -2,6 +2,7 @@
 
 from nemo_rl_moe.checks import (
     async_rules,
+    code_rules,
     data_rules,
     layout_rules,
     model_rules,
@@ -21,17 +22,26 @@ _FOR_ANY_MODEL = (
     layout_rules.rank_grids,
     layout_rules.one_process,
     layout_rules.sequence_parallelism,
-    training_rules.batch_sizes,
     training_rules.lengths,
-    training_rules.rewards,
-    training_rules.loss,
     training_rules.optimizer,
+    data_rules.trackers,
+)
+_OF_RL = (
+    training_rules.batch_sizes,
+    training_rules.rewards,
+    training_rules.estimator,
+    training_rules.loss,
     async_rules.correction,
     async_rules.both_sections,
     async_rules.needless_age,
-    data_rules.trackers,
 )
-_ON_THE_DATA = (data_rules.data, data_rules.reasoning)
+_ON_THE_DATA = (
+    data_rules.data,
+    data_rules.reasoning,
+    code_rules.names,
+    code_rules.turns,
+    code_rules.gdpo,
+)
 _WITH_THE_SHAPE = (
     layout_rules.experts,
     layout_rules.heads_and_widths,
@@ -62,10 +72,15 @@ _OF_VLLM_WITH_THE_SHAPE = (
 _ORDER = ("error", "unsupported", "warning", "note")
 
 
-def check(plan: Plan, with_the_data: bool = True) -> list[Finding]:
-    """Most serious first. The recipe can run where none of them `blocks`."""
+def check(plan: Plan, with_the_data: bool = True, loading_code: bool = False) -> list[Finding]:
+    """Most serious first. The recipe can run where none of them `blocks`.
+
+    `loading_code` imports the user's own code, which a run does anyway as it starts.
+    """
     rules = (
         *_FOR_ANY_MODEL,
+        *((training_rules.supervised,) if plan.recipe.is_supervised else _OF_RL),
+        *((code_rules.loaded,) if loading_code else ()),
         *(_ON_THE_DATA if with_the_data else ()),
         *(_WITH_THE_SHAPE if plan.source else ()),
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 from nemo_rl_moe.checks import async_rules
 from nemo_rl_moe.config.dormant import ENGINE, VLLM_CFG, dormant_keys
+from nemo_rl_moe.config.functions import ESTIMATOR_KEY, LOSS_KEY
 from nemo_rl_moe.config.keys import Key, keys_of, leaves, lookup
 from nemo_rl_moe.config.schema.marks import Backend, Honoured, NoEffect, Restated, Unsupported
 from nemo_rl_moe.config.schema.megatron import MegatronConfig
@@ -26,6 +27,22 @@ DEFINE_THE_MODEL = (
     "model_overrides",
 )
 _UNLISTED = NoEffect("nothing reads it")  # a key of an open section
+_OF_A_BASELINE = ("normalize_rewards", "use_leave_one_out_baseline")
+_OF_THE_SURROGATE = (
+    "ratio_clip_min",
+    "ratio_clip_max",
+    "ratio_clip_c",
+    "sequence_level_importance_ratios",
+    "use_cispo",
+    "disable_ppo_ratio",
+    "use_on_policy_kl_approximation",
+    "reference_policy_kl_type",
+    "kl_input_clamp_value",
+    "kl_output_clamp_value",
+    "truncated_importance_sampling_type",
+    "truncated_importance_sampling_ratio",
+    "truncated_importance_sampling_ratio_min",
+)
 _SWITCHED_SECTIONS = (
     f"{CFG}.peft",
     "grpo.async_grpo",
@@ -42,6 +59,37 @@ def _under(section: str, *names: str) -> list[str]:
 
 # Honoured keys that another setting leaves idle: the keys, when, and why.
 _IDLE: list[tuple[list[str], Callable[[Plan], Any], str]] = [
+    (
+        _under("data", "add_bos", "add_eos"),
+        lambda plan: not plan.recipe.is_supervised,
+        "it configures supervised data",
+    ),
+    (
+        ["grpo.max_rollout_turns", "policy.tokenizer.response_template"],
+        lambda plan: not plan.has_turns,
+        "no source has tools or an environment",
+    ),
+    (
+        _under("policy.tokenizer", "keep_special_tokens")
+        + _under("logger", "num_samples_to_save", "num_val_samples_to_print"),
+        lambda plan: plan.recipe.is_supervised,
+        "`sft` samples nothing",
+    ),
+    (
+        ["grpo.adv_estimator.minus_baseline"],
+        lambda plan: plan.get(ESTIMATOR_KEY) != "reinforce_plus_plus",
+        "it configures reinforce_plus_plus",
+    ),
+    (
+        _under("grpo", *_OF_A_BASELINE) + _under("grpo.adv_estimator", *_OF_A_BASELINE),
+        lambda plan: plan.get(ESTIMATOR_KEY) not in ("grpo", "gdpo"),
+        "it configures the grpo and gdpo estimators",
+    ),
+    (
+        _under("loss_fn", *_OF_THE_SURROGATE),
+        lambda plan: plan.get(LOSS_KEY),
+        "loss_fn.custom is the whole loss",
+    ),
     (
         _under("grpo", "batch_multiplier", "dynamic_sampling_max_gen_batches"),
         lambda plan: not plan.get("grpo.use_dynamic_sampling"),

@@ -8,6 +8,7 @@ from nemo_rl_moe.checks.chat_template import chat_template_text
 from nemo_rl_moe.config.catalog import is_glob
 from nemo_rl_moe.config.datasets import (
     ARITHMETIC,
+    CHATS,
     DATASETS,
     DIGIT_REVERSAL,
     OWN_DATA,
@@ -35,6 +36,8 @@ _FILE_ENDINGS = (
     ".arrow",
     ".xlsx",
 )
+_OF_SFT = ("chat_key", "tool_key", "system_key", "system_prompt")
+_OF_RL = ("env_name", "rewards", "tools", "environment", "last_assistant_turn")
 _CLOSING_TAGS = ("</think>", "</thinking>", "</seed:think>", "[/THINK]")
 
 
@@ -54,8 +57,8 @@ def data(plan: Plan) -> Iterator[Finding]:
         if train and (stated := lookup(recipe.values, f"data.{name}", ...)) is not ...:
             yield _misplaced(plan, name, stated, train[0])
     if not validation and not any(source.config.get("split_validation_size") for source in train):
-        for key in ("grpo.val_period", "grpo.val_at_start", "grpo.val_at_end"):
-            if plan.get(key) > 0:
+        for name in ("val_period", "val_at_start", "val_at_end"):
+            if plan.stated(key := f"{recipe.section}.{name}") and plan.get(key) > 0:
                 advice = "Set data.validation, or data.train.split_validation_size."
                 yield plan.at(
                     key, f"has no effect: there is no validation data. {advice}", "warning"
@@ -84,11 +87,17 @@ def _source(plan: Plan, source: Source) -> Iterator[Finding]:
             source.key("dataset_name"), f"is not one of {', '.join(DATASETS)}.{hint}", "unsupported"
         )
     yield from _rewards(plan, source)
+    is_supervised = plan.recipe.is_supervised
+    for name in (name for name in (_OF_RL if is_supervised else _OF_SFT) if config.get(name)):
+        why = "`sft` samples nothing" if is_supervised else "it configures supervised data"
+        yield plan.at(source.key(name), f"has no effect: {why}.", "warning")
+    if source.name == "squad" and not is_supervised:
+        yield plan.at(source.key("dataset_name"), "is only read for `sft`.", "unsupported")
     path = config.get("data_path")
-    if source.name == OWN_DATA and not path:
+    if source.name in (OWN_DATA, CHATS) and not path:
         key = source.key("data_path")
         yield plan.recipe.finding(
-            "error", key, f"{key} is required for {OWN_DATA}: name a file or a hub data set."
+            "error", key, f"{key} is required for {source.name}: name a file or a hub data set."
         )
     if source.name in (DIGIT_REVERSAL, ARITHMETIC) and path:
         yield plan.at(
@@ -186,7 +195,7 @@ def _rewards(plan: Plan, source: Source) -> Iterator[Finding]:
                 f"is not built.{did_you_mean(reward.function, BUILT_IN)} {advice}",
                 "unsupported",
             )
-        elif reward.module.endswith(".py") and reward.file is None:
+        elif reward.lacks_its_file:
             yield plan.at(
                 reward.key,
                 f"needs {reward.module}, which is not in the working folder or the recipe's.",

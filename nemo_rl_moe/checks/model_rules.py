@@ -166,17 +166,17 @@ def lengths(plan: Plan) -> Iterator[Finding]:
 
 def cache_budget(plan: Plan) -> Iterator[Finding]:
     """Of the built-in engine, in the layout that it runs in."""
-    if plan.vllm:
+    if plan.vllm or plan.recipe.is_supervised:
         return
     plan = plan.engine_apart or plan
     length = plan.get("policy.max_total_sequence_length")
     key = "policy.generation.mcore_generation_config.buffer_size_gb"
     per_token = cache_bytes_per_token(plan.fields, max(plan.stages or [1]))
-    if (needed := per_token * (length + plan.longest_completion) / 2**30) > plan.get(key):
+    if (needed := per_token * (length + plan.longest_episode) / 2**30) > plan.get(key):
         yield plan.at(
             key,
             "may not hold one prompt and one completion.\n"
-            f"  ({length} + {plan.longest_completion}) tokens x "
+            f"  ({length} + {plan.longest_episode}) tokens x "
             f"{per_token} bytes = {needed:.3g} GiB. Raise it, or shorten the sequences.",
         )
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
+from nemo_rl_moe.config.functions import ESTIMATOR_KEY, LOSS_KEY
+from nemo_rl_moe.config.schema.algorithm import ESTIMATORS, OTHER_ESTIMATORS
 from nemo_rl_moe.config.validation import show
-from nemo_rl_moe.errors import Finding
+from nemo_rl_moe.errors import Finding, did_you_mean
 from nemo_rl_moe.spec.effective import CFG
 from nemo_rl_moe.spec.plan import Plan
 
@@ -26,7 +28,13 @@ def batch_sizes(plan: Plan) -> Iterator[Finding]:
             f"  {product}, and policy.train_global_batch_size = {batch}. "
             f"Set that to {rollout}, or this to false.",
         )
-    if grpo["num_generations_per_prompt"] == 1:
+    name, estimator = plan.get(ESTIMATOR_KEY), grpo["adv_estimator"]
+    needs_no_peer = ":" in name or (
+        name == "reinforce_plus_plus" and not estimator["minus_baseline"]
+    )
+    if grpo["num_generations_per_prompt"] == 1 and (
+        grpo["use_dynamic_sampling"] or not needs_no_peer
+    ):
         yield plan.at(
             "grpo.num_generations_per_prompt",
             "gives every completion an advantage of 0, so nothing is learned. Use 2 or more.",
@@ -59,7 +67,7 @@ def lengths(plan: Plan) -> Iterator[Finding]:
             f"cannot hold a sequence of policy.max_total_sequence_length = {total}. "
             f"Use {total} or more.",
         )
-    limit = shaping["max_response_length"] or plan.longest_completion
+    limit = shaping["max_response_length"] or plan.longest_episode
     if (
         shaping["enabled"]
         and shaping["stop_properly_penalty_coef"] is None
@@ -93,8 +101,27 @@ def rewards(plan: Plan) -> Iterator[Finding]:
         )
 
 
+def supervised(plan: Plan) -> Iterator[Finding]:
+    if plan.stated("grpo"):
+        message = "grpo has no effect beside `sft`, which has its own steps, epochs and seed."
+        yield plan.recipe.finding("warning", "grpo", message)
+
+
+def estimator(plan: Plan) -> Iterator[Finding]:
+    name = plan.get(ESTIMATOR_KEY)
+    if ":" not in name and name not in ESTIMATORS + OTHER_ESTIMATORS:
+        known = f"{', '.join(ESTIMATORS)} or FILE.py:function"
+        yield plan.at(
+            ESTIMATOR_KEY, f"is refused: it must be {known}.{did_you_mean(name, ESTIMATORS)}"
+        )
+
+
 def loss(plan: Plan) -> Iterator[Finding]:
     cfg = plan.settings["loss_fn"]
+    for name in ("reference_policy_kl_penalty", "use_importance_sampling_correction"):
+        if cfg["custom"] and plan.stated(f"loss_fn.{name}") and cfg.get(name):
+            why = f"{LOSS_KEY} is the whole loss, and its inputs have what that term needs."
+            yield plan.at(f"loss_fn.{name}", f"adds no term: {why}", "warning")
     kind, top, bottom = (
         plan.get(f"loss_fn.truncated_importance_sampling_{end}")
         for end in ("type", "ratio", "ratio_min")

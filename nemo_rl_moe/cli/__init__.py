@@ -18,6 +18,7 @@ from nemo_rl_moe.cli import (
     recipes,
     rehearse,
     report,
+    sft,
     train,
 )
 
@@ -25,6 +26,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 for command in (
     recipes.recipes,
     train.train,
+    sft.sft,
     check.check,
     explain.explain,
     diff.diff,

@@ -33,7 +33,7 @@ def check(
     """Report everything that is wrong with a recipe, or that it states to no effect."""
     with reporting(as_json):
         plan = Plan.of(read_recipe(recipe, overrides or ()))
-        findings = rules.check(plan)
+        findings = rules.check(plan, loading_code=True)
     blocking = sum(finding.blocks for finding in findings)
     unchecked = [] if plan.source else list(NEED_THE_SHAPE)
     if as_json:

@@ -1,9 +1,10 @@
 import sys
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
 
-from nemo_rl_moe.checks import data_rules
+from nemo_rl_moe.checks import code_rules, data_rules
 from nemo_rl_moe.cli.common import (
     AsJson,
     Overrides,
@@ -18,6 +19,10 @@ Count = Annotated[int, typer.Option("--samples", "-n", min=0, help="How many pro
 EveryRow = Annotated[
     bool, typer.Option("--all", help="Measure every row's length, however many there are.")
 ]
+Answer = Annotated[
+    str | None,
+    typer.Option(metavar="TEXT", help="Show what each reward gives this answer to those prompts."),
+]
 
 
 def data(
@@ -26,25 +31,24 @@ def data(
     as_json: AsJson = False,
     count: Count = 5,
     every: EveryRow = False,
+    score: Answer = None,
 ) -> None:
     """Preview the prompts as the model will see them, their lengths, and the rows to be dropped."""
-    from nemo_rl_moe.data.preview import preview
-    from nemo_rl_moe.data.tokenizer import ChatTokenizer
     from nemo_rl_moe.metrics.terminal import collected_warnings
-    from nemo_rl_moe.trainer.prepare import model_folder
+    from nemo_rl_moe.trainer.prepare import open_tokenizer
+    from nemo_rl_moe.trainer.preview import preview
 
     with reporting(as_json), collected_warnings() as warnings:
         plan = readable_plan(recipe, overrides)
         findings = [
             *(f for f in plan.findings if f.key == "policy.model_name"),
             *data_rules.data(plan),
+            *code_rules.names(plan),
         ]
         if blocking := [finding for finding in findings if finding.blocks]:
             raise RecipeError(blocking)
         warnings += [str(finding) for finding in findings if finding.level == "warning"]
-        named = plan.get("policy.tokenizer.name") not in (None, plan.get("policy.model_name"))
-        tokenizer = ChatTokenizer(plan.recipe, None if named else model_folder(plan, weights=False))
-        found = preview(plan.recipe, tokenizer, count, every)
+        found = preview(plan.recipe, open_tokenizer(plan), count, every, score)
     for warning in warnings:
         print(inert(f"warning: {warning}"), file=sys.stderr)
     if as_json:
@@ -52,10 +56,22 @@ def data(
         return
     for sample in found["samples"]:
         heading = f"--- {sample['place']}, {sample['tokens']} tokens"
-        print(inert(f"{heading}\n{sample['prompt']}\n--- answer: {sample['answer']}\n"))
+        print(inert("\n".join([heading, sample["prompt"], *_below(sample), ""])))
     print(f"{found['rows']:,} rows read. A prompt may have {found['longest_allowed']:,} tokens.")
     for split in ("train", "validation"):
         print(inert(f"{split}: {_summary(found[split])}"))
+
+
+def _below(sample: dict[str, Any]) -> Iterator[str]:
+    if "with_loss" in sample:
+        yield from (f"--- with loss: {text}" for text in sample["with_loss"])
+    else:
+        yield f"--- answer: {sample['answer']}"
+    if "reward" in sample:
+        for name, value in sample["rewards"].items():
+            yield f"--- reward {name}: {'does not apply' if value is None else f'{value:g}'}"
+        yield from (f"--- {name} failed: {why}" for name, why in sample["failures"].items())
+        yield f"--- weighted sum: {sample['reward']:g}"
 
 
 def _summary(survey: dict[str, Any]) -> str:

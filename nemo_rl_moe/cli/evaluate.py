@@ -18,6 +18,7 @@ Samples = Annotated[
     int | None,
     typer.Option("-k", "--samples", min=1, help="Completions a prompt: the largest k of pass@k."),
 ]
+Out = Annotated[Path | None, typer.Option(help="A new JSON Lines file, for every completion.")]
 
 
 def evaluate(
@@ -25,6 +26,7 @@ def evaluate(
     overrides: Overrides = None,
     checkpoint: CheckpointFolder = None,
     samples: Samples = None,
+    out: Out = None,
     as_json: AsJson = False,
 ) -> None:
     """Accuracy and pass@k on the validation data, with 95% intervals."""
@@ -35,7 +37,7 @@ def evaluate(
     if samples:
         stated.append(f"grpo.val_num_generations_per_prompt={samples}")
     with reporting(as_json), terminal(stderr=as_json):
-        found = run(read_recipe(recipe, stated), checkpoint)
+        found = run(read_recipe(recipe, stated), checkpoint, out=out)
     if as_json:
         print_json(dataclasses.asdict(found))
         return
@@ -44,12 +46,12 @@ def evaluate(
         f"{model} on {found.prompts} prompts x {found.samples_per_prompt} samples, "
         "with 95% intervals:"
     )
-    estimates = {"accuracy": found.accuracy}
-    estimates |= {f"pass@{k}": each for k, each in found.pass_at.items()}
+    mean, best = ("accuracy", "pass@") if found.is_pass_rate else ("reward", "best of ")
+    estimates = {mean: found.accuracy, **{f"{best}{k}": each for k, each in found.pass_at.items()}}
     for name, each in estimates.items():
-        print(f"  {name:10}{each.value:.3f}  [{each.low:.3f}, {each.high:.3f}]")
+        print(f"  {name:9} {each.value:.3f}  [{each.low:.3f}, {each.high:.3f}]")
     for name, each in found.sources.items():
-        print(inert(f"  accuracy on {name}: {each.value:.3f}  [{each.low:.3f}, {each.high:.3f}]"))
+        print(inert(f"  {mean} on {name}: {each.value:.3f}  [{each.low:.3f}, {each.high:.3f}]"))
     for name, value in found.rewards.items():
         print(f"  reward {name}: {value:.3f}")
     print(

@@ -7,4 +7,4 @@ def train(recipe: RecipeName, overrides: Overrides = None) -> None:
     from nemo_rl_moe.trainer.launch import launch
 
     with reporting():
-        launch(read_recipe(recipe, overrides or ()))
+        launch(read_recipe(recipe, overrides or ()).for_command("train"))

@@ -11,7 +11,14 @@ from concurrent.futures import Future
 from typing import Any
 
 from nemo_rl_moe.cluster.calls import LOST_A_PEER
-from nemo_rl_moe.cluster.workers import Launcher, OnFinished, Ranks, WorkerGroup, generate_on
+from nemo_rl_moe.cluster.workers import (
+    Launcher,
+    OnFinished,
+    Ranks,
+    WorkerGroup,
+    advance_on,
+    generate_on,
+)
 from nemo_rl_moe.errors import EngineError, WorkerError
 from nemo_rl_moe.policy.engine_worker import ENDED, EngineWorker
 from nemo_rl_moe.policy.worker import Worker
@@ -109,12 +116,9 @@ class EngineGroup:
     def advance(
         self, new: Sequence[dict[int, Request]], piece: TimeSlice
     ) -> dict[int, list[Episode]]:
-        """Give each lane its `new` requests. The result has those that ended, of all lanes."""
         assert self.ranks is not None
-        arguments = [(new[lane], piece) for lane in self.lane_of_rank]
         with self._on_the_engine():
-            by_rank = self.ranks.call(EngineWorker.advance, arguments)
-        return {number: episodes for ended in by_rank for number, episodes in ended.items()}
+            return advance_on(self.ranks, self.lane_of_rank, new, piece)
 
     def raise_any_fault(self) -> None:
         if self.spec.vllm and self.ranks:

@@ -18,6 +18,7 @@ from nemo_rl_moe.types import (
     Sampling,
     StepReport,
     StepShare,
+    TimeSlice,
 )
 
 P = ParamSpec("P")
@@ -97,6 +98,14 @@ def generate_on(
     return {lane: answer for lane, answer in answers if answer is not None}
 
 
+def advance_on(
+    ranks: Ranks, lane_of_rank: Sequence[int], new: Sequence[dict[int, Request]], piece: TimeSlice
+) -> dict[int, list[Episode]]:
+    """Give each lane its `new` requests. The result has those that ended, of all lanes."""
+    by_rank = ranks.call(EngineWorker.advance, [(new[lane], piece) for lane in lane_of_rank])
+    return {number: episodes for ended in by_rank for number, episodes in ended.items()}
+
+
 class WorkerGroup:
     """Each method is the `Worker` method of its name, run on every rank."""
 
@@ -120,9 +129,18 @@ class WorkerGroup:
         on_finished: OnFinished | None = None,
     ) -> dict[int, list[list[Episode]]]:
         """As `generate_on`, with each replica of the policy as a lane."""
+        lanes = self._replica_of_rank
+        return generate_on(self.ranks, lanes, requests, sampling, weight_version, on_finished)
+
+    def advance(
+        self, new: Sequence[dict[int, Request]], piece: TimeSlice
+    ) -> dict[int, list[Episode]]:
+        return advance_on(self.ranks, self._replica_of_rank, new, piece)
+
+    @property
+    def _replica_of_rank(self) -> list[int]:
         layout = self.spec.layout
-        replicas = [layout.replica_of(rank) for rank in range(layout.ranks)]
-        return generate_on(self.ranks, replicas, requests, sampling, weight_version, on_finished)
+        return [layout.replica_of(rank) for rank in range(layout.ranks)]
 
     def train(
         self, steps: Sequence[Sequence[StepShare]], keep_gradients: bool
@@ -137,9 +155,16 @@ class WorkerGroup:
 
     def logprob_gaps(self, shares: Sequence[StepShare]) -> list[tuple[float, float]]:
         """`shares` is by data-parallel rank. A token is listed by each rank that computed it."""
+        return [gap for gaps in self._on_shares(Worker.logprob_gaps, shares) for gap in gaps]
+
+    def loss(self, shares: Sequence[StepShare]) -> float:
+        return sum(self._on_shares(Worker.loss, shares))
+
+    def _on_shares(
+        self, function: Callable[[Worker, StepShare], T], shares: Sequence[StepShare]
+    ) -> list[T]:
         layout = self.spec.layout
-        arguments = [(shares[layout.dp_of(rank)],) for rank in range(layout.ranks)]
-        return [gap for gaps in self.ranks.call(Worker.logprob_gaps, arguments) for gap in gaps]
+        return self.ranks.call(function, [(shares[layout.dp_of(r)],) for r in range(layout.ranks)])
 
     def send_weights(self) -> None:
         self._on_every_rank(Worker.send_weights)

@@ -7,11 +7,13 @@ from pathlib import Path
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the recipes inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
+_ONLY_PARENTS = ("base", "granite-lora")
 
 
 def shipped_recipes() -> dict[str, Path]:
-    """The recipes that can run. `base` is only a parent."""
-    return dict(sorted((path.stem, path) for path in SHIPPED.glob("*.yaml") if path.stem != "base"))
+    """The recipes that can run."""
+    paths = (path for path in SHIPPED.glob("*.yaml") if path.stem not in _ONLY_PARENTS)
+    return dict(sorted((path.stem, path) for path in paths))
 
 
 def find_recipe(name: str, folder: Path) -> Path | None:

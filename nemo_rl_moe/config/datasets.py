@@ -10,7 +10,7 @@ from nemo_rl_moe.config.keys import lookup
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.schema.data import SourceConfig
 
-OWN_DATA = "ResponseDataset"
+OWN_DATA, CHATS = "ResponseDataset", "openai_format"
 DIGIT_REVERSAL, ARITHMETIC = "DigitReversal", "Arithmetic"
 
 
@@ -22,10 +22,12 @@ class Dataset:
     subset: str | None = None
     split: str = "train"
     answer_follows: str | None = None
+    system_key: str | None = None  # for supervised training
 
 
 DATASETS = {
     OWN_DATA: Dataset("input", "output"),
+    CHATS: Dataset("messages", "output"),
     DIGIT_REVERSAL: Dataset("input", "output"),
     ARITHMETIC: Dataset("input", "output"),
     "gsm8k": Dataset("question", "answer", "openai/gsm8k", "main", answer_follows="####"),
@@ -38,6 +40,7 @@ DATASETS = {
     "DAPOMathAIME2024": Dataset(
         "prompt", "reward_model.ground_truth", "BytedTsinghua-SIA/AIME-2024"
     ),
+    "squad": Dataset("question", "answers.text.0", "rajpurkar/squad", system_key="context"),
     "DeepScaler": Dataset("problem", "answer", "agentica-org/DeepScaleR-Preview-Dataset"),
 }
 

@@ -15,13 +15,20 @@ RESOURCES = f"{GENERATION}.colocated.resources"
 BUCKET = "policy.refit_buffer_size_gb"
 ASYNC_GRPO, ASYNC_RL = "grpo.async_grpo", "async_rl"
 _OF_A_TRANSFER = (BUCKET, f"{GENERATION}.refit_transport", f"{GENERATION}.refit_cfg")
+_OF_RL = ("grpo", "loss_fn", "env", ASYNC_RL, GENERATION, BUCKET, "policy.router_replay")
+
+
+def is_supervised(values: Mapping[str, Any]) -> bool:
+    return isinstance(values.get("sft"), Mapping) and not _is_switched_off(values["sft"])
 
 
 def dormant_keys(values: Mapping[str, Any]) -> dict[str, str]:
     """Each key that nothing reads in this recipe, and why. `values` need not be validated."""
+    if is_supervised(values):
+        return dict.fromkeys(_OF_RL, "the recipe has an `sft` section, and so samples nothing")
     uses_vllm = lookup(values, f"{GENERATION}.backend") == "vllm"
     colocated = as_switch(lookup(values, COLOCATED)) is not False
-    reasons: dict[str, str] = {}
+    reasons = {"sft": "it is off"}
     if not uses_vllm:
         reasons |= dict.fromkeys((VLLM_CFG, VLLM_KWARGS), "it configures another generation engine")
     if colocated:
@@ -33,6 +40,8 @@ def dormant_keys(values: Mapping[str, Any]) -> dict[str, str]:
     if _is_switched_off(lookup(values, ASYNC_GRPO)):
         reasons[ASYNC_GRPO] = "it is off"
     must_agree = as_switch(lookup(values, f"{ASYNC_GRPO}.enabled"))
+    if lookup(values, "grpo.adv_estimator.name") != "gdpo":
+        reasons["grpo.adv_estimator.reward_weights"] = "it configures gdpo"
     if not must_agree and _is_switched_off(lookup(values, ASYNC_RL)):
         reasons[ASYNC_RL] = "it is off"
     return reasons

@@ -1,66 +1,114 @@
 """The rewards that a recipe can name: the built-in ones, and the user's own functions."""
 
-import re
+import contextlib
 from dataclasses import dataclass
-from pathlib import Path
+from inspect import Parameter, Signature
 
-from nemo_rl_moe.config.catalog import find_named_file
 from nemo_rl_moe.config.datasets import Source
-from nemo_rl_moe.config.keys import lookup
+from nemo_rl_moe.config.functions import Named
+from nemo_rl_moe.usercode.loading import Unfit
 
 MATH = "math"
 BUILT_IN = (MATH, "exact_match", "position_match", "last_number")
+ENVIRONMENT = "environment"  # the name of the sum of an environment's rewards
+EXTRAS = ("messages", "tokens", "truncated", "step")
 _OWN_WORKERS, _OWN_TIMEOUT_SECONDS = 2, 10.0
+_OF_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
 @dataclass(frozen=True)
-class Reward:
+class Reward(Named):
     name: str  # in the metrics
-    function: str  # a built-in's name, `FILE.py:function` or `package.module:function`
-    key: str  # the recipe key that states `function`
     weight: float = 1.0
     workers: int = _OWN_WORKERS
     timeout: float = _OWN_TIMEOUT_SECONDS
-    file: Path | None = None  # where FILE.py was found
-
-    @property
-    def is_own(self) -> bool:
-        return bool(re.fullmatch(r"(.+\.py|\w+(\.\w+)*):\w+", self.function))
-
-    @property
-    def module(self) -> str:
-        return self.function.rpartition(":")[0]
+    max_concurrency: int | None = None
+    style: str | None = None
 
 
 def rewards_of(source: Source) -> tuple[Reward, ...]:
     """The rewards of a source. Its `rewards` key wins over `env_name`."""
-    recipe, found = source.recipe, []
+    recipe, config, found = source.recipe, source.config, []
     verifier = recipe.settings["env"]["math"]
     listed = [
         (f"{source.key('rewards')}.{i}.function", entry)
-        for i, entry in enumerate(source.config.get("rewards") or [])
+        for i, entry in enumerate(config.get("rewards") or [])
     ]
+    has_only_an_environment = config.get("environment") and not (listed or config.get("env_name"))
+    if recipe.is_supervised or has_only_an_environment:
+        return ()
     for key, entry in listed or [(source.key("env_name"), {})]:
-        function = lookup(recipe.values, key) or ("" if listed else MATH)
-        module, _, name = function.rpartition(":")
-        if function == MATH:
+        named = Named.at(recipe, key, default="" if listed else MATH)
+        if named.function == MATH:
             workers, timeout = verifier["num_workers"], verifier["timeout_seconds"]
         else:
             workers, timeout = _OWN_WORKERS, _OWN_TIMEOUT_SECONDS
-        file = None
-        if module.endswith(".py"):
-            statement = recipe.statement(key)
-            file = find_named_file(module, statement.file if statement else None)
         weight = entry.get("weight")
         found.append(
             Reward(
-                name=entry.get("name") or name,
-                function=function,
-                key=key,
+                **vars(named),
+                name=entry.get("name") or named.attribute,
                 weight=1.0 if weight is None else weight,
                 workers=entry.get("num_workers") or workers,
                 timeout=entry.get("timeout_seconds") or timeout,
-                file=file,
+                max_concurrency=entry.get("max_concurrency"),
+                style=entry.get("style"),
             )
         )
     return tuple(found)
+
+
+@dataclass(frozen=True)
+class Convention:
+    """How a reward function is called."""
+
+    style: str  # plain, trl or verl
+    keywords: tuple[str, ...] | None  # what it is given by name; None is all that its style has
+    unfilled: tuple[str, ...] = ()  # of EXTRAS: those that it has, and that keep their defaults
+
+    @classmethod
+    def of(cls, signature: Signature, style: str | None) -> "Convention":
+        """Raises Unfit where the function cannot be called."""
+        parameters = signature.parameters.values()
+        by_name = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+        names = tuple(each.name for each in parameters if each.kind in by_name)
+        takes_any = any(each.kind is Parameter.VAR_KEYWORD for each in parameters)
+        if style is None and {"solution_str", "ground_truth"} <= set(names):
+            style = "verl"
+        elif style is None and "completions" in names and takes_any:
+            style = "trl"
+
+        if style == "trl":  # any other parameter may be a column
+            _require(signature, (), names, "(prompts, completions, **columns), by name")
+            return cls("trl", None if takes_any else names)
+        if style == "verl":
+            given = tuple(name for name in _OF_VERL if takes_any or name in names)
+            _require(signature, (), given, f"({', '.join(_OF_VERL)}), by name")
+            return cls("verl", given)
+        return cls._plain(signature, names)
+
+    @classmethod
+    def _plain(cls, signature: Signature, names: tuple[str, ...]) -> "Convention":
+        three, first = (None,) * 3, list(signature.parameters.values())[:3]
+        by_position = [each.name for each in first if each.kind is not Parameter.KEYWORD_ONLY]
+        extras = tuple(name for name in names if name in EXTRAS and name not in by_position)
+        with contextlib.suppress(TypeError):
+            signature.bind(*three)  # then its defaults are its own business
+            return cls("plain", (), unfilled=extras)
+        wanted = (
+            f"(prompt, completion, row), and then any of {', '.join(EXTRAS)}. "
+            "For one of TRL's or verl's, state the reward's `style`"
+        )
+        _require(signature, three, extras, wanted)
+        return cls("plain", extras)
+
+
+def _require(
+    signature: Signature, args: tuple[None, ...], names: tuple[str, ...], wanted: str
+) -> None:
+    try:
+        signature.bind(*args, **dict.fromkeys(names))
+    except TypeError:
+        raise Unfit(
+            f"it takes ({', '.join(signature.parameters)}), and must take {wanted}"
+        ) from None

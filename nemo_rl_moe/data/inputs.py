@@ -8,6 +8,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
+from nemo_rl_moe.config.functions import Named
 from nemo_rl_moe.config.keys import lookup
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.rewards import MATH, Reward
@@ -55,6 +56,9 @@ def _parts(recipe: LoadedRecipe, examples: Examples) -> Iterator[tuple[str, str,
 
     yield "rows", shown(source.key("data_path")) or source.name, examples.rows_digest()
     columns = [examples.input_key, examples.output_key, examples.dataset.answer_follows]
+    if recipe.is_supervised:
+        columns += [config.get("chat_key"), config.get("tool_key")]
+        columns += [config.get("system_key"), config.get("system_prompt")]
     yield (
         "columns",
         f"the choice of columns in {source.path}",
@@ -72,18 +76,26 @@ def _parts(recipe: LoadedRecipe, examples: Examples) -> Iterator[tuple[str, str,
             f"the reward {shown(reward.key) or reward.function}",
             _of_reward(recipe, reward),
         )
+    if interaction := examples.interaction:
+        for index, tool in enumerate(interaction.tools):
+            yield f"tool.{index}", f"the tool {shown(tool.key)}", _of_code(tool)
+        if environment := interaction.environment:
+            options = lookup(recipe.shown, source.key("environment_kwargs"))
+            name = f"the environment {shown(environment.key)}"
+            yield "environment", name, [*_of_code(environment), options]
+
+
+def _of_code(named: Named) -> list[str]:
+    """What identifies the user's own code: its file, but not what that imports."""
+    file = named.file or _file_of_module(named.module)
+    if file and file.is_file():
+        return [named.attribute, hashlib.sha256(file.read_bytes()).hexdigest()]
+    return [named.attribute, named.module]
 
 
 def _of_reward(recipe: LoadedRecipe, reward: Reward) -> list[Any]:
-    """What identifies a reward. For the user's own, that is its file, but not what it imports."""
     if reward.is_own:
-        file = reward.file or _file_of_module(reward.module)
-        code = (
-            hashlib.sha256(file.read_bytes()).hexdigest()
-            if file and file.is_file()
-            else reward.module
-        )
-        return [reward.weight, reward.function.rpartition(":")[2], code]
+        return [reward.weight, *_of_code(reward)]
     verifier = recipe.settings["env"]["math"]
     kind = verifier["math_verify_impl"] if reward.function == MATH else reward.function
     return [reward.weight, kind, verifier["reasoning_delimiter"]]

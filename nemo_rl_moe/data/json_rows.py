@@ -154,5 +154,8 @@ def _rows_inside(document: Row, columns: Sequence[str]) -> list[Row] | None:
         for rows in candidates
         if isinstance(rows, list) and rows and all(isinstance(r, dict) for r in rows)
     ]
-    fitting = [rows for rows in tables if holds(rows[0], columns[0])] or tables
+    has_a_chat = any({"role", "from"} & rows[0].keys() for rows in tables)  # so it is a row itself
+    fitting = [rows for rows in tables if holds(rows[0], columns[0])]
+    if not (fitting or has_a_chat):
+        fitting = tables
     return fitting[0] if len(fitting) == 1 else None

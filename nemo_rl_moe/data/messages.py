@@ -4,8 +4,8 @@ from typing import Any
 
 from nemo_rl_moe.data.rows import with_numbers
 from nemo_rl_moe.errors import InputError
+from nemo_rl_moe.types import Message
 
-Message = dict[str, Any]  # `role` and `content` are texts
 _SHAREGPT_ROLES = {
     "human": "user",
     "gpt": "assistant",

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from nemo_rl_moe.config.datasets import sources, validation_labels
 from nemo_rl_moe.config.limits import MAX_REPEATED_ROWS
 from nemo_rl_moe.config.loading import LoadedRecipe
+from nemo_rl_moe.data.assistant_turns import encode_chat
+from nemo_rl_moe.data.chats import Chats
 from nemo_rl_moe.data.sources import Examples, UnusableRow
 from nemo_rl_moe.data.tokenizer import ChatTokenizer
 from nemo_rl_moe.errors import RecipeError
@@ -119,7 +121,12 @@ class PromptStream:
         part = int(np.searchsorted(self.ends, index, side="right")) - 1
         examples, rows, label = self.parts[part]
         example = examples[int(rows[index - self.ends[part]])]
-        text, tokens = self.tokenizer.encode(example)
+        if isinstance(examples, Chats):
+            text, tokens, mask = encode_chat(
+                self.tokenizer, example, examples.source.recipe.settings
+            )
+        else:
+            (text, tokens), mask = self.tokenizer.encode(example), None
         return Prompt(
             tokens,
             text,
@@ -129,6 +136,13 @@ class PromptStream:
             example.question,
             example.row,
             label,
+            messages=example.messages,
+            is_chat=example.is_chat,
+            data_source=examples.label,
+            ground_truth=example.ground_truth,
+            tools=example.tools,
+            interaction=example.interaction,
+            loss_mask=mask,
         )
 
 
@@ -144,8 +158,9 @@ class Data:
 
     @classmethod
     def open(cls, recipe: LoadedRecipe) -> "Data":
-        train = [Examples(source) for source in sources(recipe, "train")]
-        validation = [Examples(source) for source in sources(recipe, "validation")]
+        kind = Chats if recipe.is_supervised else Examples
+        train = [kind(source) for source in sources(recipe, "train")]
+        validation = [kind(source) for source in sources(recipe, "validation")]
         for examples in train + validation:
             repeat, key = examples.source.config.get("repeat") or 1, examples.source.key("repeat")
             if repeat > 1 and repeat * len(examples) > MAX_REPEATED_ROWS:
@@ -154,7 +169,7 @@ class Data:
                     f"{MAX_REPEATED_ROWS:,}."
                 )
                 raise RecipeError(
-                    [recipe.finding("error", key, f"{message} Raise grpo.max_num_epochs instead.")]
+                    [recipe.finding("error", key, f"{message} Raise the epochs instead.")]
                 )
         return cls(
             recipe,
@@ -208,7 +223,9 @@ class Data:
             selected(each, np.arange(len(each)), labels[each.source.path])
             for each in self.validation
         ]
-        room = settings["policy"]["max_total_sequence_length"] - 1
+        room = settings["policy"]["max_total_sequence_length"]
+        if not self.recipe.is_supervised:
+            room -= 1  # for a completion
         longest = min(settings["data"]["max_input_seq_length"] or room, room)
         shuffle = settings["grpo"]["seed"] if settings["data"]["shuffle"] else None
         return (

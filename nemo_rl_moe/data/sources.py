@@ -7,23 +7,26 @@ import json
 import logging
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
 from nemo_rl_moe.checkpoint.checksums import digest
 from nemo_rl_moe.config.datasets import DATASETS, Source
+from nemo_rl_moe.config.interactions import Interaction, interaction_of
 from nemo_rl_moe.config.limits import is_too_deep
 from nemo_rl_moe.config.rewards import Reward, rewards_of
 from nemo_rl_moe.config.text import decode
 from nemo_rl_moe.data.drills import DRILLS
 from nemo_rl_moe.data.files import FileRows
 from nemo_rl_moe.data.folders import files_in
-from nemo_rl_moe.data.messages import Message, as_messages
+from nemo_rl_moe.data.messages import as_messages
 from nemo_rl_moe.data.rows import Row, matching, steps_of, with_numbers
 from nemo_rl_moe.errors import InputError, RecipeError, did_you_mean, first_line
 from nemo_rl_moe.models.source import hub_failure
+from nemo_rl_moe.types import Message
+from nemo_rl_moe.usercode.roles import tool_schema
 
 logger = logging.getLogger(__name__)
 
@@ -36,9 +39,13 @@ class Example:
     messages: list[Message]  # where the last is the assistant's, the model continues it
     question: str
     answer: str
-    row: Row  # for the user's own rewards, where there are any
+    row: Row  # for the user's own rewards and environment, where there are any
     rewards: tuple[Reward, ...]
     place: str
+    is_chat: bool = False
+    ground_truth: Any = None
+    tools: Sequence[Mapping[str, Any]] = ()
+    interaction: Interaction | None = None
 
 
 class NoColumn(InputError):
@@ -90,9 +97,14 @@ class Examples:
         self.source = source
         self.dataset = DATASETS[source.name]
         self.rewards = rewards_of(source)
+        self.interaction = interaction_of(source)
+        tools = self.interaction.tools if self.interaction else ()
+        self.tools = [tool.load(source.recipe, tool_schema) for tool in tools]
+        self.label = source.label
         self.input_key = source.config.get("input_key") or self.dataset.input_key
         self.output_key = source.config.get("output_key") or self.dataset.output_key
-        self.needs_answer = not all(reward.is_own for reward in self.rewards)
+        has_built_in_rewards = not all(reward.is_own for reward in self.rewards)
+        self.needs_answer = has_built_in_rewards or source.recipe.is_supervised
         self.system, self.template = self._text("system_prompt_file"), self._text("prompt_file")
         if self.template is not None and "{}" not in re.findall(r"\{\{|\}\}|\{\}", self.template):
             raise self._refuse("prompt_file", "has no {} where the prompt should go.")
@@ -103,6 +115,11 @@ class Examples:
             raise self._refuse("data_path", "has no rows.")
         with contextlib.suppress(UnusableRow):
             self[0]  # checks a hub data set's columns
+
+    @property
+    def header_columns(self) -> Sequence[str]:
+        """By which a table's header is known."""
+        return self.input_key, self.output_key
 
     def _refuse(self, name: str, text: str) -> RecipeError:
         key = self.source.key(name)
@@ -130,7 +147,7 @@ class Examples:
                 paths = files_in(paths[0], self.source) if paths[0].is_dir() else paths
             except InputError as error:
                 raise self._refuse("data_path", str(error)) from None
-            return FileRows(paths, (self.input_key, self.output_key), self._parts)
+            return FileRows(paths, self.header_columns, self._parts)
         import datasets
 
         name = config.get("data_path") or self.dataset.hub_name
@@ -152,9 +169,10 @@ class Examples:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: int) -> Example:
-        row, place = self.rows[index]
-        prompt, answer = self._parts(row, place)
+    def _messages(
+        self, prompt: str | list[Message], system: str | None
+    ) -> tuple[list[Message], str]:
+        """With the source's prompt files; and the last user message without them."""
         messages = (
             [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         )
@@ -169,12 +187,33 @@ class Examples:
                 r"\{\{|\}\}|\{\}", lambda m: question if m[0] == "{}" else m[0][0], self.template
             )
             messages[asking] = {**messages[asking], "content": text}
-        if self.system and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": self.system})
+        if system and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": system})
+        return messages, question
+
+    def __getitem__(self, index: int) -> Example:
+        row, place = self.rows[index]
+        prompt, answer = self._parts(row, place)
+        messages, question = self._messages(prompt, self.system)
         if self.dataset.answer_follows:
             answer = answer.rpartition(self.dataset.answer_follows)[2]
-        shown = with_numbers(row) if any(reward.is_own for reward in self.rewards) else {}
-        return Example(messages, question, answer.strip(), shown, self.rewards, place)
+        answer, shown, ground_truth = answer.strip(), {}, None
+        if self.interaction or any(reward.is_own for reward in self.rewards):
+            shown = with_numbers(row)
+            with contextlib.suppress(InputError):
+                ground_truth = self._column(shown, self.output_key, "output_key", place)
+        return Example(
+            messages,
+            question,
+            answer,
+            shown,
+            self.rewards,
+            place,
+            is_chat=not isinstance(prompt, str),
+            ground_truth=None if isinstance(ground_truth, str) else ground_truth,
+            tools=self.tools,
+            interaction=self.interaction,
+        )
 
     def prompt_key(self, index: int) -> str:
         """A hash of a row's prompt, the same wherever the row moves. Empty for an unusable row."""
@@ -210,15 +249,7 @@ class Examples:
             prompt = self._prompt(self._column(row, self.input_key, "input_key", place), place)
         if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
             prompt, last_turn = self._without_answer(prompt, place)
-        if isinstance(prompt, str):
-            length = len(prompt)
-        else:
-            length = sum(len(message["content"]) for message in prompt)
-        if length > MAX_PROMPT:
-            raise UnusableRow(
-                f"{place}: this prompt is past the limit of {MAX_PROMPT:,} characters. "
-                "Remove the row."
-            )
+        self._require_within_limit(prompt, place)
         if type(answer) is not str or not answer.strip():
             try:
                 answer = self._answer(
@@ -230,6 +261,17 @@ class Examples:
                     raise
                 answer = last_turn
         return prompt, answer
+
+    def _require_within_limit(self, prompt: str | list[Message], place: str) -> None:
+        if isinstance(prompt, str):
+            length = len(prompt)
+        else:
+            length = sum(len(message["content"]) for message in prompt)
+        if length > MAX_PROMPT:
+            raise UnusableRow(
+                f"{place}: this prompt is past the limit of {MAX_PROMPT:,} characters. "
+                "Remove the row."
+            )
 
     def _without_answer(self, chat: list[Message], place: str) -> tuple[list[Message], str]:
         """Split a chat that ends with the assistant into the prompt and the turn that left it."""

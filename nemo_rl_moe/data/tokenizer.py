@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,19 @@ from nemo_rl_moe.config.text import decode
 from nemo_rl_moe.data.sources import Example
 from nemo_rl_moe.errors import InputError, RecipeError, first_line
 from nemo_rl_moe.models.source import RANDOM, generation_config
-from nemo_rl_moe.types import Tokens
+from nemo_rl_moe.types import Message, Tokens
 
 _TEMPLATE_KEY = "policy.tokenizer.chat_template"
+MARK = "zq0b7e5d1c94a3qz"  # finds a place in a rendered chat; no template escapes it
+STAND_IN = {"role": "assistant", "content": MARK}
+
+
+def with_text_appended(messages: Sequence[Message], text: str) -> list[Message]:
+    """To the last user message, or else to the last message."""
+    users = [at for at, message in enumerate(messages) if message["role"] == "user"]
+    changed, at = list(messages), users[-1] if users else -1
+    changed[at] = {**changed[at], "content": changed[at]["content"] + text}
+    return changed
 
 
 def digit_tokenizer() -> Any:
@@ -39,6 +49,9 @@ class ChatTokenizer:
             name, key = str(model_folder or policy["model_name"]), "policy.model_name"
         self.hf = _load(recipe, str(name), key)
         self.template = self._template(recipe, policy["tokenizer"]["chat_template"])
+        self.template_for_tools = self.template
+        if isinstance(named := self.hf.chat_template, dict) and self.template in named.values():
+            self.template_for_tools = named.get("tool_use", self.template)
 
     def _template(self, recipe: LoadedRecipe, stated: str | None) -> str | None:
         if stated is None:
@@ -52,28 +65,43 @@ class ChatTokenizer:
             raise RecipeError([recipe.finding("error", _TEMPLATE_KEY, message)])
         return decode(path.read_bytes())
 
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]] = (),
+        is_whole: bool = False,
+    ) -> str:
+        """Unless the chat `is_whole`, the text ends where the assistant's next token goes."""
+        if self.template is None:
+            return "".join(message["content"] for message in messages)
+        prefilled = messages[-1]["role"] == "assistant"
+        return self.hf.apply_chat_template(
+            list(messages),
+            tokenize=False,
+            add_generation_prompt=not (prefilled or is_whole),
+            continue_final_message=prefilled and not is_whole,
+            **self.template_arguments(tools),
+        )
+
+    def template_arguments(self, tools: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        if not tools:
+            return {**self.options, "chat_template": self.template}
+        return {**self.options, "chat_template": self.template_for_tools, "tools": list(tools)}
+
     def encode(self, example: Example) -> tuple[str, Tokens]:
         """Return an example's text and its tokens.
 
         A template writes its own special tokens. Plain text gets the tokenizer's, unless it opens
         with BOS.
         """
-        prefilled = example.messages[-1]["role"] == "assistant"
         try:
-            if self.template is None:
-                text = "".join(message["content"] for message in example.messages)
-            else:
-                text = self.hf.apply_chat_template(
-                    example.messages,
-                    chat_template=self.template,
-                    tokenize=False,
-                    add_generation_prompt=not prefilled,
-                    continue_final_message=prefilled,
-                    **self.options,
-                )
+            text = encoded = self.render(example.messages, example.tools)
+            if example.interaction and example.interaction.environment:
+                marked = self.render(with_text_appended(example.messages, MARK), example.tools)
+                encoded = marked.partition(MARK)[0]  # each episode's first observation goes there
             has_bos = self.hf.bos_token and text.startswith(self.hf.bos_token)
             plain = self.template is None and not has_bos
-            tokens = self.hf.encode(text, add_special_tokens=plain, verbose=False)
+            tokens = self.hf.encode(encoded, add_special_tokens=plain, verbose=False)
         except Exception as error:  # a template can raise anything
             raise InputError(
                 f"{example.place}: the chat template or the tokenizer refused this prompt: {error}"

@@ -47,6 +47,8 @@ class Generation:
         self.pp_group = parallel_state.get_pipeline_model_parallel_group()
         self.stages = dist.get_process_group_ranks(self.pp_group)
         self.groups: dict[int, list[Sequence]] = {}  # by their request's number
+        self.episodes: dict[int, dict[int, Sequence]] = {}  # of several turns, by group and sample
+        self.unstarted: dict[Prefix, list[Sequence]] = {}  # their first token follows the prompt
         self.cache = KVCache(self._capacity(demands), network.device)
         max_tokens = self.policy["generation"]["mcore_generation_config"]["max_tokens"]
         self.scheduler = Scheduler((), self.cache.capacity, max_tokens)
@@ -62,30 +64,52 @@ class Generation:
             budget // cache_bytes_per_token(self.spec.fields, self.spec.largest_stage), demands
         )
 
-    def _sequences(self, number: int, request: Request) -> list[Sequence]:
-        prefix, room = Prefix(number, request.prompt), _room(self.spec, request)
-        has_routes = self.spec.fields.num_moe_experts > 0
-        replay = self.policy["router_replay"]["enabled"]
-        sequences = []
-        for index in request.samples:
-            sequence = Sequence(prefix, index, _uniforms((*request.stream, index), room))
-            # Routes are large, so without replay one sample a group feeds the disagreement metric.
-            if has_routes and (replay or index == 0):
-                sequence.route_rows = []
-            sequences.append(sequence)
-        return sequences
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self.groups or self.episodes)
 
     def add(self, requests: Mapping[int, Request]) -> None:
+        self.scheduler.drop_finished_waiting()  # or an episode's next turn would stand there twice
         for number, request in requests.items():
             self.groups[number] = self._sequences(number, request)
             self.scheduler.waiting += self.groups[number]
+            if request.group is not None and request.ends:
+                self._end_episodes(request.group, request.ends)
+
+    def _sequences(self, number: int, request: Request) -> list[Sequence]:
+        has_routes = self.spec.fields.num_moe_experts > 0
+        replay = self.policy["router_replay"]["enabled"]
+        room, has_turns = _room(self.spec, request), request.group is not None
+        known = {} if request.group is None else self.episodes.setdefault(request.group, {})
+        prefix = next((each.prefix for each in known.values()), Prefix(number, request.prompt))
+        prefix.keeps_routes = has_routes and (replay or has_turns or 0 in request.samples)
+        for index in request.samples:
+            uniforms = _uniforms((*request.stream, index), room)
+            if index not in known:
+                known[index] = Sequence(prefix, index, uniforms, has_turns=has_turns)
+                # Routes are large, so without replay one sample a group feeds the metric.
+                if has_routes and (replay or index == 0):
+                    known[index].route_rows = []
+            if has_turns:
+                known[index].begin_turn(request.history.tolist(), uniforms)
+            if not known[index].tokens:
+                self.unstarted.setdefault(prefix, []).append(known[index])
+                prefix.is_cached = False  # its last row's logits are needed, perhaps once more
+        return [known[index] for index in request.samples]
+
+    def _end_episodes(self, group: int, samples: range) -> None:
+        for index in samples:
+            if sequence := self.episodes[group].pop(index, None):
+                self.scheduler.release(sequence)
+        if not self.episodes[group]:
+            del self.episodes[group]
 
     def note_weights(self, version: int, recompute_kv_cache: bool = False) -> None:
         """From now on the network holds this version."""
         if version == self.weight_version:
             return
         for sequence in (each for group in self.groups.values() for each in group):
-            unmarked = len(sequence.tokens) - len(sequence.earlier_versions)
+            unmarked = len(sequence.logprobs) - len(sequence.earlier_versions)
             sequence.earlier_versions += [self.weight_version] * unmarked
         self.weight_version = version
         if recompute_kv_cache:
@@ -109,6 +133,7 @@ class Generation:
                 self._prefill(chunks, length)
             else:
                 self._decode(running, length)
+        self.scheduler.retire()
         self._take_routes()
         ended = [n for n, group in self.groups.items() if all(each.finished for each in group)]
         return {
@@ -132,13 +157,12 @@ class Generation:
     def _take_routes(self) -> None:
         if (routes := self.record.take()) is None:
             return
-        for group in self.groups.values():
-            if (prefix := group[0].prefix).route_rows:
+        for sequence in (each for group in self.groups.values() for each in group):
+            if (prefix := sequence.prefix).route_rows:
                 prefix.routes, prefix.route_rows = routes[prefix.route_rows], range(0)
-            for sequence in group:
-                if sequence.route_rows:
-                    sequence.routes.append(routes[sequence.route_rows])
-                    sequence.route_rows.clear()
+            if sequence.route_rows:
+                sequence.routes.append(routes[sequence.route_rows])
+                sequence.route_rows.clear()
 
     def _prefill(self, chunks: list[Chunk], length: int) -> None:
         tokens = [token for chunk in chunks for token in chunk.tokens]
@@ -146,16 +170,24 @@ class Generation:
         hidden, chosen = self._forward(tokens, positions, length, self.cache.prefill(chunks))
         groups, last_rows = [], []
         for chunk, end in zip(chunks, accumulate(len(chunk.rows) for chunk in chunks), strict=True):
-            group = self.groups[chunk.prefix.number]
-            if group[0].tokens:  # recomputed after a pre-emption: its tokens and routes are known
-                continue
-            groups.append(group)
-            last_rows.append(end - 1)
-            if any(sequence.route_rows is not None for sequence in group):
-                first = self.record.keep(chosen, length, range(end - len(chunk.rows), end))
-                chunk.prefix.route_rows = range(first, first + len(chunk.rows))
+            self._keep_routes(chunk, chosen, length, end)
+            if chunk.sequence is None and chunk.prefix in self.unstarted:
+                groups.append(self.unstarted.pop(chunk.prefix))
+                last_rows.append(end - 1)
         if groups:
             self._extend(groups, hidden, last_rows)
+
+    def _keep_routes(self, chunk: Chunk, chosen: dict[int, Tensor], length: int, end: int) -> None:
+        """Of a chunk that ends at row `end`, unless it is only being computed again."""
+        prefix, sequence = chunk.prefix, chunk.sequence
+        if sequence is None:
+            if prefix.keeps_routes and prefix.routes is None and not prefix.route_rows:
+                first = self.record.keep(chosen, length, range(end - len(chunk.rows), end))
+                prefix.route_rows = range(first, first + len(chunk.rows))
+        elif sequence.route_rows is not None and (new := chunk.rows.stop - sequence.routed) > 0:
+            first = self.record.keep(chosen, length, range(end - new, end))
+            sequence.route_rows += range(first, first + new)
+            sequence.routed += new
 
     def _decode(self, sequences: list[Sequence], length: int) -> None:
         tokens = [sequence.tokens[-1] for sequence in sequences]
@@ -170,6 +202,8 @@ class Generation:
         }
         for place, rows in enumerate(kept.values(), self.record.keep(chosen, length, list(kept))):
             rows.append(place)
+        for row in kept:
+            sequences[row].routed += 1
         self._extend([[sequence] for sequence in sequences], hidden, list(range(len(sequences))))
 
     def _forward(
@@ -195,7 +229,7 @@ class Generation:
         drawn = torch.empty(2, len(groups), width, dtype=torch.float64, device=network.device)
         if network.gpt.post_process:
             uniforms = [
-                [s.uniforms[len(s.tokens)] for s in row] + [0.0] * (width - len(row))
+                [s.uniforms[len(s.logprobs)] for s in row] + [0.0] * (width - len(row))
                 for row in groups
             ]
             logits = network.logits(network.all_tokens(hidden)[rows], self.sampling.temperature)
@@ -215,18 +249,19 @@ class Generation:
     def _append(self, sequence: Sequence, token: int, logprob: float) -> None:
         sequence.tokens.append(token)
         sequence.logprobs.append(logprob)
-        sequence.stopped = token in self.spec.stop_tokens or self._has_stop_string(sequence.tokens)
+        sequence.stopped = token in self.spec.stop_tokens or self._has_stop_string(sequence)
         if self.on_finished and sequence.finished:
-            tokens = np.array(sequence.tokens)
-            self.on_finished(Finished(sequence.prefix.number, sequence.sample, tokens))
+            tokens, truncated = np.array(sequence.tokens), not sequence.stopped
+            self.on_finished(Finished(sequence.prefix.number, sequence.sample, tokens, truncated))
 
-    def _has_stop_string(self, tokens: list[int]) -> bool:
+    def _has_stop_string(self, sequence: Sequence) -> bool:
         strings = self.policy["generation"]["stop_strings"]
         if not strings:
             return False
         # A token holds at least a byte, so a string that ends in the newest one lies within this
         # many.
-        tail = tokens[-max(len(string.encode()) for string in strings) - 1 :]
+        count = max(len(string.encode()) for string in strings) + 1
+        tail = sequence.tokens[-min(count, len(sequence.logprobs)) :]
         text = self.spec.tokenizer.decode(tail, skip_special_tokens=False)
         return any(string in text for string in strings)
 
@@ -244,12 +279,12 @@ def greatest_demand(spec: PolicySpec, lookahead: Lookahead) -> Demand:
         math.ceil(steps * grpo["num_prompts_per_step"] / spec.layout.replicas),
         spec.settings["policy"]["max_total_sequence_length"] - 1,
         grpo["num_generations_per_prompt"],
-        spec.room_for(1) - 1,
+        spec.longest_episode - 1,
     )
 
 
 def _room(spec: PolicySpec, request: Request) -> int:
-    return spec.room_for(len(request.prompt), request.max_tokens)
+    return spec.room_for(request.length, request.max_tokens)
 
 
 def _uniforms(seed: tuple[int, ...], count: int) -> NDArray[np.float64]:
@@ -263,7 +298,7 @@ def _episode(sequence: Sequence, weight_version: int) -> Episode:
     if sequence.prefix.routes is not None and sequence.route_rows is not None:
         routes = np.concatenate([sequence.prefix.routes, *sequence.routes])
     return Episode.sampled(
-        np.array(sequence.tokens, np.int32),
+        np.array(sequence.tokens[sequence.turn_start :], np.int32),
         np.array(sequence.logprobs, np.float32),
         truncated=not sequence.stopped,
         routes=routes,

@@ -2,7 +2,8 @@
 
 A sequence takes blocks as it grows. When none is left, the youngest sequence is pre-empted: it
 gives up its blocks, keeps its tokens, and is prefilled again once there is room. So the oldest
-always runs, and always finishes.
+always runs, and always finishes. An episode between two turns is parked: it keeps its blocks until
+any other sequence needs them.
 """
 
 from collections import deque
@@ -40,11 +41,21 @@ class Scheduler:
         # `running`, then `waiting`, always holds the unfinished sequences in their first order.
         self.running: list[Sequence] = []
         self.waiting = deque(sequences)
+        self.parked: dict[Sequence, None] = {}  # oldest first; they hold blocks, and do not run
         self.prefixes: list[Prefix] = []  # that hold blocks
+
+    def release(self, sequence: Sequence) -> None:
+        """Free the blocks of an episode that is parked."""
+        if sequence in self.parked:
+            del self.parked[sequence]
+            self._evict(sequence)
+
+    def drop_finished_waiting(self) -> None:
+        self.waiting = deque(sequence for sequence in self.waiting if not sequence.finished)
 
     def schedule(self) -> list[Chunk]:
         """What to prefill now. Where that is nothing, every running sequence decodes a token."""
-        self._retire()
+        self.retire()
         self._grow()
         self._admit()
         chunks: list[Chunk] = []
@@ -74,13 +85,15 @@ class Scheduler:
         """Blocks that it lacks to decode. Its newest token needs a slot, even before sampling."""
         return self.capacity.blocks_for(len(sequence.tokens) or 1) - len(sequence.blocks)
 
-    def _retire(self) -> None:
+    def retire(self) -> None:
         running = []
         for sequence in self.running:
-            if sequence.finished:
-                self.blocks.free(sequence.blocks)
-            else:
+            if not sequence.finished:
                 running.append(sequence)
+            elif sequence.has_turns:
+                self.parked[sequence] = None
+            else:
+                self.blocks.free(sequence.blocks)
         self.running = running
         self._free_unread_prefixes(keep=self._next_waiting())
 
@@ -90,15 +103,19 @@ class Scheduler:
                 continue
             if self.blocks.available == 0:
                 self._free_unread_prefixes()
+            while self.blocks.available == 0 and self.parked:
+                self._evict_parked()
             if self.blocks.available == 0 and self._preempt() is sequence:
                 return
             self.blocks.allocate(sequence.blocks, 1)
 
     def preempt_all(self) -> None:
         """Forget the whole cache, so that every sequence is prefilled again."""
-        self._retire()
+        self.retire()
         while self.running:
             self._evict_youngest()
+        for sequence in list(self.parked):
+            self.release(sequence)
         self._free_unread_prefixes()
 
     def _preempt(self) -> Sequence:
@@ -108,10 +125,17 @@ class Scheduler:
 
     def _evict_youngest(self) -> Sequence:
         youngest = self.running.pop()
-        self.blocks.free(youngest.blocks)
-        youngest.uncached = max(len(youngest.tokens) - 1, 0)
+        self._evict(youngest)
         self.waiting.appendleft(youngest)
         return youngest
+
+    def _evict_parked(self) -> None:
+        self.release(next(iter(self.parked)))
+        self._free_unread_prefixes()
+
+    def _evict(self, sequence: Sequence) -> None:
+        self.blocks.free(sequence.blocks)
+        sequence.uncached = max(len(sequence.tokens) - 1, 0)
 
     def _admit(self) -> None:
         while len(self.running) < self.max_tokens and (sequence := self._next_waiting()):
@@ -119,13 +143,17 @@ class Scheduler:
             shared = self.capacity.blocks_for(len(prefix.tokens)) - len(prefix.blocks)
             # One that is prefilled again should not be pre-empted at once, so the others keep a
             # block each to spare.
-            spare = len(self.running) if sequence.uncached else 0
+            spare = len(self.running) if sequence.uncached and sequence.logprobs else 0
             if shared + self._missing(sequence) + spare > self.blocks.available:
-                return
+                if not self.parked:
+                    return
+                self._evict_parked()
+                continue
             if shared:
                 self.blocks.allocate(prefix.blocks, shared)
                 self.prefixes.append(prefix)
             self.blocks.allocate(sequence.blocks, self._missing(sequence))
+            self.parked.pop(sequence, None)
             self.running.append(self.waiting.popleft())
 
     def _next_waiting(self) -> Sequence | None:
@@ -135,7 +163,7 @@ class Scheduler:
         return self.waiting[0] if self.waiting else None
 
     def _free_unread_prefixes(self, keep: Sequence | None = None) -> None:
-        read = {sequence.prefix for sequence in (*self.running, keep) if sequence}
+        read = {sequence.prefix for sequence in (*self.running, *self.parked, keep) if sequence}
         for prefix in self.prefixes:
             if prefix not in read:
                 self.blocks.free(prefix.blocks)

@@ -1,19 +1,16 @@
-"""What scored groups come to: means, pass@k with an interval, and a few samples to read."""
+"""What scored groups come to: means, counts, and pass@k with an interval."""
 
-import logging
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nemo_rl_moe.types import Group
 
-logger = logging.getLogger(__name__)
-
+_COUNTS = ("tool_calls", "tool_errors", "tool_timeouts", "environment_errors")
 _Z = 1.959964  # 95%
 
 
@@ -73,32 +70,23 @@ def by_source(groups: Sequence[Group]) -> dict[str, NDArray[np.float64]]:
 
 
 def mean_length(groups: Sequence[Group]) -> float:
-    return float(np.mean([len(episode.tokens) for group in groups for episode in group.episodes]))
+    return float(np.mean([each.num_loss_tokens for group in groups for each in group.episodes]))
 
 
 def truncation_rate(groups: Sequence[Group]) -> float:
     return float(np.mean([episode.truncated for group in groups for episode in group.episodes]))
 
 
-def samples_of(groups: Sequence[Group], count: int) -> list[dict[str, Any]]:
-    """The best and the worst completion of the groups whose rewards differ most."""
-    telling = sorted(groups, key=lambda group: -np.ptp(group.rewards))[:count]
-    picks = [
-        (g, int(at))
-        for g in telling
-        for at in dict.fromkeys([g.rewards.argmax(), g.rewards.argmin()])
-    ]
-    return [
-        {
-            "prompt": group.prompt.text,
-            "completion": group.texts[index],
-            "answer": group.prompt.answer,
-            "reward": float(group.rewards[index]),
-        }
-        for group, index in picks[:count]
-    ]
-
-
-def log_samples(groups: Sequence[Group]) -> None:
-    for group in groups:
-        logger.info(f"--- {group.prompt.text}{group.texts[0]}\n--- reward {group.rewards[0]:.3g}")
+def turn_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    """Nothing where no source has tools or an environment."""
+    transcripts = [each for group in groups for each in group.transcripts]
+    if not transcripts:
+        return {}
+    reasons = [each.stop_reason for each in transcripts]
+    return {
+        "turns_mean": float(np.mean([each.turns for each in transcripts])),
+        "turns_max": max(each.turns for each in transcripts),
+        "out_of_turns": reasons.count("max_rollout_turns"),
+        "out_of_tokens": reasons.count("max_total_sequence_length"),
+        **{name: sum(each.counts.get(name, 0) for each in transcripts) for name in _COUNTS},
+    }

@@ -72,6 +72,11 @@ def collected_warnings() -> Iterator[list[str]]:
         yield collector.messages
 
 
+def headline(metrics: Mapping[str, Any]) -> str:
+    """The `train/` metric that a run is watched by."""
+    return "reward" if "train/reward" in metrics else "loss"
+
+
 class ProgressBar:
     """A run's steps: a bar on a terminal, and a line now and then in a log file."""
 
@@ -99,8 +104,8 @@ class ProgressBar:
         step, now = metrics["step"], time.monotonic()
         seconds_a_step = (now - self.started) / self.done
         left = timedelta(seconds=round(seconds_a_step * max(self.total - step, 0)))
-        reward, norm = metrics["train/reward"], metrics["train/grad_norm"]
-        text = f"reward {reward:.3f}  grad norm {norm:.3g}  {left} left"
+        name, norm = headline(metrics), metrics["train/grad_norm"]
+        text = f"{name} {metrics[f'train/{name}']:.3f}  grad norm {norm:.3g}  {left} left"
         self.bar.update(self.task, completed=step, description=text)
         is_due = now - self.last_line >= _SECONDS_BETWEEN_LINES or step == self.total
         if self.bar.disable and is_due:

@@ -40,13 +40,17 @@ class Throughput:
             for group in trained
             for each in group.episodes
         )
-        sampled = sum(len(each.tokens) for group in generated for each in group.episodes)
-        metrics = {
-            "tokens_per_sec_per_gpu": tokens / seconds["total_step_time"] / self.ranks,
-            "generation_tokens_per_sec_per_gpu": sampled
-            / seconds["generation"]
-            / self.generation_ranks,
+        sampled = sum(each.num_loss_tokens for group in generated for each in group.episodes)
+        rate = sampled / seconds["generation"] / self.generation_ranks
+        return {
+            **self.of_training(tokens, work, seconds),
+            "generation_tokens_per_sec_per_gpu": rate,
         }
+
+    def of_training(
+        self, tokens: int, work: Work, seconds: Mapping[str, float]
+    ) -> dict[str, float]:
+        metrics = {"tokens_per_sec_per_gpu": tokens / seconds["total_step_time"] / self.ranks}
         if self.peak_flops:
             metrics["peak_flops_share"] = (
                 self.flops(work) / seconds["policy_training"] / self.policy_ranks / self.peak_flops

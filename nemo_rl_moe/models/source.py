@@ -12,6 +12,13 @@ from typing import Any
 from nemo_rl_moe.config.limits import TOO_DEEP, is_too_deep
 from nemo_rl_moe.config.text import decode
 from nemo_rl_moe.errors import InputError, UnsupportedModel, did_you_mean
+from nemo_rl_moe.models.derived import (
+    ADAPTER_CONFIG,
+    MANIFEST,
+    adapter_base,
+    checkpoint_in,
+    is_adapter,
+)
 from nemo_rl_moe.models.families import families
 from nemo_rl_moe.models.model import TINY, Family, HfConfig, Model, max_positions
 from nemo_rl_moe.models.rope import ROPE_KEYS, rope_config, unread_rope_overrides
@@ -116,7 +123,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return found
 
 
-def _read_config(name: str) -> dict[str, Any]:
+def _read_config(name: str, may_be_an_adapter: bool = True) -> dict[str, Any]:
     if name.startswith(RANDOM):
         kind = name.removeprefix(RANDOM)
         if kind not in families():
@@ -125,6 +132,17 @@ def _read_config(name: str) -> dict[str, Any]:
         return {"model_type": kind, **TINY, **families()[kind].tiny}
     if os.path.isdir(folder := Path(os.path.expanduser(name))):
         path = folder / "config.json"
+        if checkpoint := checkpoint_in(folder):
+            match read_json_object(checkpoint / MANIFEST):
+                case {"checkpoint": {"model_config": dict(config)}}:
+                    return config
+            raise InputError(f"{checkpoint / MANIFEST} is not a checkpoint's manifest")
+        if may_be_an_adapter and is_adapter(folder):
+            base = adapter_base(read_json_object(folder / ADAPTER_CONFIG))
+            try:
+                return _read_config(base, may_be_an_adapter=False)
+            except InputError as error:
+                raise type(error)(f"it is an adapter of {base}, and {error}") from None
     elif not is_hub_name(name):
         raise InputError("it is neither a folder nor a hub name such as Qwen/Qwen3-30B-A3B")
     else:

@@ -196,7 +196,8 @@ def logits_at_peak(case: Case) -> float:
     batch, chunk = case.microbatch, case.settings["policy"]["logprob_chunk_size"]
     sorted_for_cut = case.model.vocab_size * 24 if _cuts(case) else 0
     rows = min(chunk or batch.loss_tokens, batch.loss_tokens)
-    return rows * (_saved_by_logits(case) + vocabulary_rows(case) * 4 + sorted_for_cut)
+    copies = vocabulary_rows(case) * (8 if _has_entropy(case) else 4)
+    return rows * (_saved_by_logits(case) + copies + sorted_for_cut)
 
 
 def saved_by_head(case: Case) -> tuple[float, float]:
@@ -217,5 +218,9 @@ def _cuts(case: Case) -> bool:
 
 
 def _saved_by_logits(case: Case) -> int:
-    """For one token: a float32 softmax; with a cut, two and a mask."""
-    return vocabulary_rows(case) * (9 if _cuts(case) else 4)
+    """For one token: a float32 softmax; with a cut, two and a mask; for the entropy, another."""
+    return vocabulary_rows(case) * ((9 if _cuts(case) else 4) + 4 * _has_entropy(case))
+
+
+def _has_entropy(case: Case) -> bool:
+    return bool(case.settings["loss_fn"]["entropy_coeff"])

@@ -87,6 +87,8 @@ class Case:
     vllm: VllmSpec | None = None
     engine: "Case | None" = None  # the built-in engine, where it is apart
     bucket: int = 0  # 0 where no weights are transferred
+    has_turns: bool = False
+    is_supervised: bool = False
 
     @classmethod
     def of(
@@ -99,9 +101,9 @@ class Case:
         """Unless told otherwise, every sequence is as long as the recipe allows."""
         total = plan.longest_sequence
         assumed = plan.get("data.max_input_seq_length") or total
-        assumed = min(assumed, max(total - plan.longest_completion, total // 8))
+        assumed = min(assumed, max(total - plan.longest_episode, total // 8))
         prompt = max(min(prompt or assumed, total - 1), 1)
-        completion = max(min(completion or total, plan.longest_completion, total - prompt), 1)
+        completion = max(min(completion or total, plan.longest_episode, total - prompt), 1)
         fields = in_force(plan.fields, plan.layout)
         engine = plan.engine_apart
         return cls(
@@ -118,12 +120,20 @@ class Case:
             vllm=plan.vllm,
             engine=cls.of(engine, prompt, completion, imbalance) if engine else None,
             bucket=_bucket(plan),
+            has_turns=plan.has_turns,
+            is_supervised=plan.recipe.is_supervised,
         )
 
     @property
     def generates(self) -> bool:
         """Whether the built-in engine runs on these ranks' own weights."""
-        return not (self.vllm or self.apart)
+        return not (self.vllm or self.apart or self.is_supervised)
+
+    @property
+    def has_reference(self) -> bool:
+        """A custom loss is assumed to read it."""
+        loss = self.settings["loss_fn"]
+        return bool(loss["reference_policy_kl_penalty"] or loss["custom"])
 
     @property
     def shares_gpus_with_vllm(self) -> bool:
@@ -223,7 +233,9 @@ class Case:
         policy, sequences = self.settings["policy"], self.replica_sequences
         engine, group = policy["generation"]["mcore_generation_config"], min(self.group, sequences)
         room = policy["max_total_sequence_length"] - self.prompt
-        longest = min(policy["generation"]["max_new_tokens"] or room, room)
+        longest = (
+            room if self.has_turns else min(policy["generation"]["max_new_tokens"] or room, room)
+        )
         demand = Demand(math.ceil(sequences / group), self.prompt, group, longest - 1)
         budget = int(engine["buffer_size_gb"] * 2**30) // cache_bytes_per_token(
             self.fields, max(self.stages)

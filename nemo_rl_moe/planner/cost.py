@@ -28,7 +28,7 @@ def step_seconds(case: Case, whole: Counts, device: Device) -> dict[str, float]:
     """One step's seconds by cause. `whole` counts the whole model."""
     layout, batch = case.layout, case.microbatch
     other_passes = [
-        bool(case.settings["loss_fn"]["reference_policy_kl_penalty"]),
+        case.has_reference,
         case.fields.recompute_granularity == "full",
         case.batch < case.rollout,  # for the old log-probabilities
     ].count(True)

@@ -70,7 +70,7 @@ def resting(case: Case, counts: Counts) -> tuple[dict[str, float], dict[str, flo
     offloaded = 0.0
     if optimizer["optimizer_cpu_offload"]:
         offloaded = moments * optimizer["optimizer_offload_fraction"]
-    has_reference = case.settings["loss_fn"]["reference_policy_kl_penalty"] and not case.lora_rank
+    has_reference = case.has_reference and not case.lora_rank
     device = {
         "weights": counts.held * case.width,
         "gradients": counts.trained * gradient_width(case),

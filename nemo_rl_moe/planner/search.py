@@ -181,7 +181,7 @@ class Search:
     def _fitting(self, options: Iterable[tuple[Case, bool]]) -> Iterator[Proposal]:
         """In the order given. `check` has the last word on each."""
         budget = self.plan.get(f"{ENGINE}.buffer_size_gb") * GIB
-        longest = self.plan.get("policy.max_total_sequence_length") + self.plan.longest_completion
+        longest = self.plan.get("policy.max_total_sequence_length") + self.plan.longest_episode
         for case, lean in options:
             per_token = cache_bytes_per_token(case.fields, max(case.stages))
             if case.generates and longest * per_token > budget:

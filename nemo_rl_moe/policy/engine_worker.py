@@ -91,12 +91,13 @@ class EngineWorker:
     def advance(self, new: dict[int, Request], piece: TimeSlice) -> dict[int, list[Episode]]:
         """Add requests, by number, and generate for a while. The leader returns those that end."""
         if self.vllm:
+            self._make_room_for_vllm()
             return self.vllm.advance(new, piece)
         from nemo_rl_moe.inference.engine import Generation, demands_of, greatest_demand
 
         if self.generation is None:
             demands = demands_of(self.spec, new.values())
-            if piece.lookahead.in_flight:
+            if piece.lookahead.in_flight or self.spec.has_turns:
                 demands = [greatest_demand(self.spec, piece.lookahead)]
             self.generation = Generation(self.network, demands, piece.sampling)
         self.generation.note_weights(piece.weight_version, piece.lookahead.recompute_kv_cache)
@@ -110,7 +111,7 @@ class EngineWorker:
         generation.add(new)
         with self.memory.phase("generation"), self.network.generating():
             ended = generation.run(seconds)
-        if generation.groups:
+        if generation.is_in_use:
             self.generation = generation
         else:
             del generation

@@ -1,8 +1,11 @@
 """Log-probabilities of the tokens that have loss: split over the vocabulary, a chunk at a time."""
 
+from typing import Any
+
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
-from megatron.core import tensor_parallel
+from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -14,9 +17,11 @@ from nemo_rl_moe.types import Sampling
 
 
 def token_logprobs(
-    network: Network, hidden: Tensor, batch: PackedBatch, sampling: Sampling
+    network: Network, hidden: Tensor, batch: PackedBatch, sampling: Sampling, entropy: bool = False
 ) -> Tensor:
     """[2, token with loss]: under the sampler's distribution, and without its top-k and top-p.
+
+    With `entropy`, a third row has that of the uncut distribution.
 
     Every CP rank gets all of them, so it can take whole sequences' losses; its gradient covers its
     own tokens.
@@ -28,10 +33,11 @@ def token_logprobs(
     hidden = select_rows(network.all_tokens(hidden), rows)
     size = network.spec.settings["policy"]["logprob_chunk_size"]
     recompute = size is not None and torch.is_grad_enabled()
+    chunk = _chunk_with_entropy if entropy else _chunk
     chunks = [
-        checkpoint(_chunk, network, *part, sampling, use_reentrant=False, preserve_rng_state=False)
+        checkpoint(chunk, network, *part, sampling, use_reentrant=False, preserve_rng_state=False)
         if recompute
-        else _chunk(network, *part, sampling)
+        else chunk(network, *part, sampling)
         for part in zip(
             hidden.split(size or len(rows)), targets.split(size or len(rows)), strict=True
         )
@@ -39,12 +45,50 @@ def token_logprobs(
     own = torch.cat(chunks, dim=1)[:, :count]
     if batch.cp_group.size() == 1:
         return own
-    spread = own.new_zeros(2, len(batch.loss_tokens.rollout)).index_copy(1, batch.predicted, own)
+    spread = own.new_zeros(len(own), len(batch.loss_tokens.rollout))
+    spread = spread.index_copy(1, batch.predicted, own)
     return tensor_parallel.reduce_from_tensor_model_parallel_region(spread, batch.cp_group)
 
 
 def _chunk(network: Network, hidden: Tensor, targets: Tensor, sampling: Sampling) -> Tensor:
-    logits = network.logits(hidden, sampling.temperature)  # [row, this rank's vocabulary]
+    return _logprobs(network, network.logits(hidden, sampling.temperature), targets, sampling)
+
+
+def _chunk_with_entropy(
+    network: Network, hidden: Tensor, targets: Tensor, sampling: Sampling
+) -> Tensor:
+    logits = network.logits(hidden, sampling.temperature)
+    entropy = _Entropy.apply(logits)
+    return torch.cat([_logprobs(network, logits, targets, sampling), entropy[None]])
+
+
+class _Entropy(torch.autograd.Function):
+    """Of each row's softmax, over a vocabulary that TP splits. It saves one copy of the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor) -> Tensor:
+        group = parallel_state.get_tensor_model_parallel_group()
+
+        def reduced(values: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+            if group.size() > 1:
+                dist.all_reduce(values, op, group)
+            return values
+
+        logp = logits - reduced(logits.amax(1, keepdim=True), dist.ReduceOp.MAX)
+        logp.clamp_(min=-1e4)  # the vocabulary's padding, whose product with 0 must stay 0
+        logp -= reduced(logp.exp().sum(1, keepdim=True)).log()
+        entropy = -reduced(logp.exp().mul_(logp).sum(1))
+        ctx.save_for_backward(logp, entropy)
+        return entropy
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        logp, entropy = ctx.saved_tensors
+        return (logp + entropy[:, None]).mul_(logp.exp()).mul_(-gradient[:, None])
+
+
+def _logprobs(network: Network, logits: Tensor, targets: Tensor, sampling: Sampling) -> Tensor:
+    """`logits` is [row, this rank's vocabulary], and is overwritten."""
     if not sampling.truncates:
         return _log_softmax_at(logits, targets).expand(2, -1)
     floor = lowest_kept(

@@ -1,5 +1,6 @@
 """One rank's training: old and reference log-probabilities, then each optimizer step."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +11,7 @@ from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from nemo_rl_moe.algorithms.loss import policy_loss
+from nemo_rl_moe.algorithms.loss import policy_loss, supervised_loss
 from nemo_rl_moe.mcore.moe import LoadScaling
 from nemo_rl_moe.mcore.network import Network
 from nemo_rl_moe.mcore.optimizer import Optimization
@@ -52,7 +53,8 @@ class Trainer:
         self.sampling = sampling_of(settings["policy"]["generation"])
         self.replay = settings["policy"]["router_replay"]["enabled"]
         self.reference: Reference | None = None
-        if settings["loss_fn"]["reference_policy_kl_penalty"]:
+        self.custom_loss = self.spec.custom_loss.load() if self.spec.custom_loss else None
+        if self.spec.needs_reference:
             self.reference = Reference(network)
         self.scaling: LoadScaling | None = None
         if network.config.num_moe_experts and network.config.moe_gradient_scale:
@@ -96,6 +98,35 @@ class Trainer:
         self._run(_PackedStep.of(share, self.network).trained, compare, replay=self.replay)
         return gaps
 
+    def loss(self, share: StepShare) -> float:
+        """This rank's part of the loss, without training."""
+        step, sums = _PackedStep.of(share, self.network), dict[str, Any]()
+        self._run(step.trained, functools.partial(self._loss, step.totals, sums))
+        return float(sums.get("loss", 0.0)) if self._reports_sums else 0.0
+
+    @property
+    def _reports_sums(self) -> bool:
+        """The other TP and CP ranks have the same."""
+        return not (self.network.tp_rank or parallel_state.get_context_parallel_rank())
+
+    def _loss(
+        self, totals: Totals, sums: dict[str, Any], batch: PackedBatch, hidden: Tensor
+    ) -> Tensor:
+        """A microbatch's. Its metrics are added to `sums`."""
+        cfg = self.spec.settings["loss_fn"]
+        with_entropy = bool(cfg["entropy_coeff"])
+        rows = token_logprobs(self.network, hidden, batch, self.sampling, with_entropy)
+        if self.spec.is_supervised:
+            loss, metrics = supervised_loss(rows[0], totals)
+        else:
+            logp, uncut, *more = rows
+            entropy = more[0] if more else None
+            tokens = batch.loss_tokens
+            loss, metrics = policy_loss(logp, uncut, tokens, cfg, totals, entropy, self.custom_loss)
+        for name, value in metrics.items():
+            sums[name] = sums.get(name, 0) + value
+        return loss
+
     def _keep_old_logprobs(self, batch: PackedBatch, hidden: Tensor) -> None:
         logp, _ = token_logprobs(self.network, hidden, batch, self.sampling)
         batch.loss_tokens = replace(batch.loss_tokens, old=logp)
@@ -117,8 +148,8 @@ class Trainer:
         if self.spec.settings["policy"]["megatron_cfg"]["empty_unused_memory_level"] >= 2:
             torch.cuda.empty_cache()
 
-        if self.network.tp_rank or parallel_state.get_context_parallel_rank():
-            sums.clear()  # they repeat the first rank's
+        if not self._reports_sums:
+            sums.clear()
         sums["routes_compared"], sums["routes_differing"], auxiliary = tally.sums
         if self.spec.balancing or self.spec.fields.moe_z_loss_coeff:
             sums["aux_loss"] = auxiliary
@@ -135,15 +166,7 @@ class Trainer:
     def _forward_backward(self, step: _PackedStep, tally: Tally) -> dict[str, Any]:
         """Accumulate the step's gradients. Returns the sums of the loss's metrics."""
         sums: dict[str, Any] = {}
-        loss_cfg = self.spec.settings["loss_fn"]
-
-        def loss_of(batch: PackedBatch, hidden: Tensor) -> Tensor:
-            logp, uncut = token_logprobs(self.network, hidden, batch, self.sampling)
-            loss, metrics = policy_loss(logp, uncut, batch.loss_tokens, loss_cfg, step.totals)
-            for name, value in metrics.items():
-                sums[name] = sums.get(name, 0) + value
-            return loss
-
+        loss_of = functools.partial(self._loss, step.totals, sums)
         load = self._step_load(step.trained) if self.spec.balancing == "step" else None
         self.optimization.zero_grad()
         self._run(step.observed, loss_of, replay=self.replay, tally=tally)

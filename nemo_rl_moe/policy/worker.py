@@ -73,6 +73,10 @@ class Worker(EngineWorker):
         self._take_the_gpu()
         return self.trainer.logprob_gaps(share)
 
+    def loss(self, share: StepShare) -> float:
+        with self.memory.phase("log-probabilities"):
+            return self.trainer.loss(share)
+
     def send_weights(self) -> None:
         """To this rank's vLLM, or from the first rank over the link."""
         from nemo_rl_moe.transfer.buckets import buckets_of

@@ -29,9 +29,9 @@ class Trace:
     samples: list[tuple[list[list[int]], list[float]]] = field(default_factory=list)
     gradients: list[list[Shard]] = field(default_factory=list)  # by optimizer step
 
-    def observe(self, metrics: Metrics, rollout: Rollout, result: TrainResult) -> None:
+    def observe(self, metrics: Metrics, rollout: Rollout | None, result: TrainResult) -> None:
         self.metrics.append(metrics)
-        for group in rollout.generated:
+        for group in rollout.generated if rollout else ():
             tokens = [episode.tokens.tolist() for episode in group.episodes]
             self.samples.append((tokens, group.rewards.tolist()))
         self.gradients += result.gradients

@@ -9,6 +9,8 @@ from nemo_rl_moe.checks.check import require_runnable
 from nemo_rl_moe.checks.explain import differences, effective_values
 from nemo_rl_moe.cluster.in_process import driver_environment
 from nemo_rl_moe.cluster.workers import Launcher
+from nemo_rl_moe.config.functions import ESTIMATOR_KEY, LOSS_KEY, Named
+from nemo_rl_moe.config.interactions import interactions
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.errors import RecipeError, RunError
@@ -33,6 +35,7 @@ from nemo_rl_moe.types import Metrics
 logger = logging.getLogger(__name__)
 
 _SEEDS_FOR_A_GRADIENT = 6
+_PROB_ERROR = "train/token_mult_prob_error"  # which a supervised run lacks
 _VLLM_KWARGS = "policy.generation.vllm_kwargs"
 
 
@@ -54,6 +57,8 @@ def rehearse(recipe: LoadedRecipe, device: str = "cpu", verbose: bool = False) -
     if not layouts_agree:
         cause = "the device or the layout" if device == "cuda" else "the layout"
         logger.info(f"The rehearsal FAILED: {cause} changes the numbers.")
+        if plan.get(LOSS_KEY):
+            logger.info(f"  {LOSS_KEY} must not mix sequences: the layout decides which meet.")
     elif not engine_agrees:
         logger.info("The rehearsal FAILED: the engine does not compute the policy's model.")
     else:
@@ -66,6 +71,7 @@ class Rehearsal:
         self.plan = plan
         self.device = device
         self.cluster = cluster
+        self.section = plan.recipe.section
         self.kernels: dict[str, None] = {}  # what has computed in the compared runs, in order
         self.seeds = itertools.count(plan.get("grpo.seed"))
         self.references: list[tuple[int, Recording]] = []  # each with its seed
@@ -78,6 +84,9 @@ class Rehearsal:
             f"Rehearsing {plan.recipe.name}, which has {plan.layout}, as {shown} on {self.device}."
         )
         self._log_asynchrony()
+        for key in (LOSS_KEY, ESTIMATOR_KEY):
+            if (named := Named.at(plan.recipe, key)).is_own and not plan.recipe.is_supervised:
+                logger.info(f"Every run uses {key} = {named.function}.")
         if verbose:
             logger.info("\n".join(_kept_and_shrunk(plan, Plan.of(self._tiny(layouts[0])))))
         logger.info(
@@ -98,10 +107,11 @@ class Rehearsal:
         cuda = "" if self.device == "cuda" else "CUDA kernels and NCCL, which --device cuda tries; "
         kwargs = "vllm_kwargs; " if self.plan.vllm and self.plan.get(_VLLM_KWARGS) else ""
         in_flight = "in-flight updates; " if Lookahead.of(self.plan.settings).in_flight else ""
+        turns = "tools and environments; " if interactions(self.plan.recipe) else ""
         logger.info(
             f"Computed with {' and '.join(self.kernels)}. Cannot vouch for: {cuda}memory use and "
-            f"speed; the real weights, tokenizer, data and reward; {kwargs}{in_flight}faults that "
-            "only appear at sizes above 2."
+            f"speed; the real weights, tokenizer, data and reward; {turns}{kwargs}{in_flight}"
+            "faults that only appear at sizes above 2."
         )
 
     def _log_asynchrony(self) -> None:
@@ -120,7 +130,7 @@ class Rehearsal:
     def _next_reference(self) -> tuple[int, Recording]:
         """One CPU rank's run, under the next seed that gives every optimizer step a gradient."""
         for seed in itertools.islice(self.seeds, _SEEDS_FOR_A_GRADIENT):
-            recipe = self._tiny(Layout(1), f"grpo.seed={seed}")
+            recipe = self._tiny(Layout(1), f"{self.section}.seed={seed}")
             if self.device == "cuda":
                 recording = record_on_one_cpu_rank(recipe)
             else:
@@ -136,7 +146,8 @@ class Rehearsal:
         if index == len(self.references):
             self.references.append(self._next_reference())
         seed, reference = self.references[index]
-        recording = record(self._tiny(layout, f"grpo.seed={seed}"), self.cluster, reference)
+        recipe = self._tiny(layout, f"{self.section}.seed={seed}")
+        recording = record(recipe, self.cluster, reference)
         self.kernels[recording.kernels] = None
         return compare(reference, recording)
 
@@ -171,21 +182,19 @@ class Rehearsal:
             overrides[name] = f"{CFG}.moe_expert_precision=mxfp8"
         if not overrides:
             return True
-        recipe = self._tiny(layout, *overrides.values(), SYNCHRONOUS, "grpo.max_num_steps=2")
-        last = trace(recipe, self.cluster).metrics[-1]
-        verdict = _verdict_alone(last)
-        logger.info(
-            f"  {verdict}: {layout} in {' and '.join(overrides)}: gradient norm "
-            f"{last['train/grad_norm']:.3g}, token_mult_prob_error "
-            f"{last['train/token_mult_prob_error']:.3f} (limit {MOST_PROB_ERROR:g})"
-        )
+        short = [*overrides.values(), SYNCHRONOUS, f"{self.section}.max_num_steps=2"]
+        last = trace(self._tiny(layout, *short), self.cluster).metrics[-1]
+        verdict, figures = _verdict_alone(last), f"gradient norm {last['train/grad_norm']:.3g}"
+        if error := last.get(_PROB_ERROR):
+            figures += f", token_mult_prob_error {error:.3f} (limit {MOST_PROB_ERROR:g})"
+        logger.info(f"  {verdict}: {layout} in {' and '.join(overrides)}: {figures}")
         return verdict == "ok"
 
 
 def _verdict_alone(metrics: Metrics) -> str:
     if not math.isfinite(metrics["train/loss"] + metrics["train/grad_norm"]):
         return "NOT FINITE"
-    return "ok" if metrics["train/token_mult_prob_error"] <= MOST_PROB_ERROR else "MISMATCH"
+    return "ok" if metrics.get(_PROB_ERROR, 1.0) <= MOST_PROB_ERROR else "MISMATCH"
 
 
 def _kept_and_shrunk(real: Plan, tiny: Plan) -> Iterator[str]:

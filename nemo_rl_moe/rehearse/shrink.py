@@ -9,6 +9,7 @@ from typing import Any
 from nemo_rl_moe.checks.classification import DEFINE_THE_MODEL
 from nemo_rl_moe.config.datasets import DIGIT_REVERSAL
 from nemo_rl_moe.config.dormant import ASYNC_GRPO, ASYNC_RL
+from nemo_rl_moe.config.functions import ESTIMATOR_KEY
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.models.families import families
 from nemo_rl_moe.models.model import TINY
@@ -23,7 +24,11 @@ STEPS = 3
 AGE = 1  # with more, no step would sample from updated weights
 SYNCHRONOUS = f"{ASYNC_GRPO}=null"
 _PROMPTS, _GENERATIONS, _NEW_TOKENS = 4, 4, 6
-_REWARD = {"function": "nemo_rl_moe.rehearse.reward:checksum", "num_workers": 1}
+_DRILL = {"dataset_name": DIGIT_REVERSAL, "split_validation_size": 0.01}
+_REWARDS = [
+    {"function": "nemo_rl_moe.rehearse.reward:checksum", "num_workers": 1},
+    {"function": "position_match"},
+]
 _ENDS = [f"{CFG}.{name}" for name in ENDS]
 
 
@@ -42,7 +47,8 @@ def as_overrides(values: Mapping[str, Any]) -> list[str]:
 
 def shrunk(plan: Plan) -> dict[str, Any]:
     """What every rehearsal of `plan` overrides, whatever its layout."""
-    values = _model(plan) | _workload(plan) | _schedule(plan) | _asynchrony(plan)
+    values = _model(plan) | _workload(plan) | _schedule(plan)
+    values |= _chats() if plan.recipe.is_supervised else _rollouts(plan) | _asynchrony(plan)
     if plan.get(f"{CFG}.peft.enabled"):
         peft = plan.settings["policy"]["megatron_cfg"]["peft"]
         # A pattern that picks layers by number would pick none of the few that are left.
@@ -109,42 +115,47 @@ def _model(plan: Plan) -> dict[str, Any]:
 
 
 def _workload(plan: Plan) -> dict[str, Any]:
-    policy, grpo = plan.settings["policy"], plan.settings["grpo"]
-    generation = policy["generation"]
+    section = plan.recipe.section
     return {
         "cluster.device": "cpu",
         "cluster.max_restarts": 0,
+        "checkpointing": None,
+        "logger": None,
+        f"{section}.max_num_steps": STEPS,
+        f"{section}.val_period": STEPS if plan.get("grpo.val_period") > 0 else 0,
+        "policy.max_total_sequence_length": 12,
+        "policy.train_micro_batch_size": 3,
+        "policy.sequence_packing.train_mb_tokens": 24,
+        "policy.logprob_chunk_size": plan.get("policy.logprob_chunk_size") and 5,
+    }
+
+
+def _chats() -> dict[str, Any]:
+    return {"data": {"train": _DRILL}, "policy.train_global_batch_size": _PROMPTS * _GENERATIONS}
+
+
+def _rollouts(plan: Plan) -> dict[str, Any]:
+    generation = plan.settings["policy"]["generation"]
+    rewards = _REWARDS if plan.get(ESTIMATOR_KEY) == "gdpo" else _REWARDS[:1]
+    return {
         # The layouts are compared on the same samples; `rehearse/engine.py` tries the engine.
         "policy.generation.backend": "megatron",
         "policy.generation.colocated": None,
-        "checkpointing": None,
-        "logger": None,
-        "data": {
-            "train": {
-                "dataset_name": DIGIT_REVERSAL,
-                "rewards": [_REWARD],
-                "split_validation_size": 0.01,
-            }
-        },
+        "data": {"train": {**_DRILL, "rewards": rewards}},
+        "grpo.adv_estimator.reward_weights": None,
         "grpo.reward_scaling.source_min": 0,
         "grpo.reward_scaling.source_max": 1,
-        "grpo.max_num_steps": STEPS,
         "grpo.num_prompts_per_step": _PROMPTS,
         "grpo.num_generations_per_prompt": _GENERATIONS,
         "grpo.batch_multiplier": 2,
         "grpo.dynamic_sampling_max_gen_batches": 20,
-        "grpo.val_period": STEPS if grpo["val_period"] > 0 else 0,
         "grpo.val_start_at": -1,
         "grpo.stop_at_validation_metric": None,
         "grpo.reward_shaping.max_response_length": _NEW_TOKENS,
         "grpo.reward_shaping.overlong_buffer_length": 2,
-        "policy.max_total_sequence_length": 12,
         "policy.train_global_batch_size": _PROMPTS
         * _GENERATIONS
         // min(plan.rollout_size // plan.batch_size, 2),
-        "policy.train_micro_batch_size": 3,
-        "policy.sequence_packing.train_mb_tokens": 24,
-        "policy.logprob_chunk_size": policy["logprob_chunk_size"] and 5,
         "policy.generation.max_new_tokens": _NEW_TOKENS,
         "policy.generation.top_k": generation["top_k"] and min(generation["top_k"], 8),
         "policy.generation.stop_token_ids": None,

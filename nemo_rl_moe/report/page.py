@@ -20,8 +20,22 @@ _PLOTS = {
     "train/grad_norm": "Gradient norm",
     "train/token_mult_prob_error": "Rollout against trainer: token_mult_prob_error",
 }
+_OF_A_SUPERVISED_RUN = {
+    "train/loss": "Loss",
+    "validation/loss": "Validation loss",
+    "train/grad_norm": "Gradient norm",
+}
 _AGE = "train/trajectory_age_max"
 _PLOTS_IF_LOGGED = {
+    "train/reward_std": "Reward: standard deviation",
+    "train/groups_without_signal": "Share of groups without signal",
+    "train/advantage_min": "Advantage: least",
+    "train/advantage_max": "Advantage: greatest",
+    "train/turns_mean": "Turns an episode",
+    "train/out_of_turns": "Episodes out of turns",
+    "train/out_of_tokens": "Episodes out of tokens",
+    "train/tool_errors": "Tool errors",
+    "train/environment_errors": "Environment errors",
     _AGE: "Trajectory age: greatest",
     "train/trajectory_age_mean": "Trajectory age: mean",
     "timing/train/generation_idle_share": "Idle share: generation",
@@ -59,7 +73,9 @@ _TEMPLATES = jinja2.Environment(
 
 def _curves(runs: Sequence[Run]) -> Iterator[tuple[str, str | None]]:
     """Yield each plot's title and SVG. The SVG is None where no run logged the metric."""
-    titles = dict(_PLOTS)
+    titles: dict[str, str] = {}
+    for run in runs:
+        titles |= _OF_A_SUPERVISED_RUN if run.is_supervised else _PLOTS
     for key, title in _PLOTS_IF_LOGGED.items():
         if any(run.series(key)[0] for run in runs):
             titles[key] = title

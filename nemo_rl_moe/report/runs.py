@@ -29,6 +29,10 @@ class Run:
     load: dict[str, list[int]]  # tokens on each expert, by layer, in the latest step
     recipe: dict[str, Any]  # by dotted key
 
+    @property
+    def is_supervised(self) -> bool:
+        return "train/loss_tokens" in self.steps[0] and "train/reward" not in self.steps[0]
+
     def series(self, key: str) -> Series:
         """A metric's finite values and their steps.
 

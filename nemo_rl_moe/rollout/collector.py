@@ -1,20 +1,23 @@
-"""Turn prompts into scored groups: generate, and score each completion as soon as it ends."""
+"""Turn prompts into scored groups: generate, and score each episode as soon as it ends."""
 
 import time
 from collections import Counter
-from collections.abc import Sequence
-from concurrent.futures import Future
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 
 import numpy as np
 
+from nemo_rl_moe.config.rewards import ENVIRONMENT
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.data.completions import CompletionDecoder
-from nemo_rl_moe.rewards.scorer import Scorer, Verdicts
+from nemo_rl_moe.rewards.calls import Sample
+from nemo_rl_moe.rewards.scorer import Pending, Scorer, Verdicts, parts, total
 from nemo_rl_moe.rollout.busy import BusyClock
+from nemo_rl_moe.rollout.conversations import Conversations
 from nemo_rl_moe.rollout.engine import Engine
-from nemo_rl_moe.types import Finished, Group, Prompt, Tokens, sampling_of
+from nemo_rl_moe.rollout.turns import Conversation
+from nemo_rl_moe.types import Episode, Finished, Group, Prompt, sampling_of
 
 SampleId = tuple[int, int]  # the prompt's number, and the sample's
 
@@ -35,12 +38,19 @@ class Collector:
     """It may be called from several threads at once, if its engine may."""
 
     def __init__(
-        self, settings: Recipe, engine: Engine, decoder: CompletionDecoder, scorer: Scorer
+        self,
+        settings: Recipe,
+        engine: Engine,
+        decoder: CompletionDecoder,
+        scorer: Scorer,
+        conversations: Conversations | None = None,
     ) -> None:
+        """`conversations` plays every episode of a run that has tools or an environment."""
         self.settings = settings
         self.engine = engine
         self.decoder = decoder
         self.scorer = scorer
+        self.conversations = conversations
         self.clock = BusyClock()
 
     def validation_groups(self, prompts: Sequence[Prompt], step: int) -> list[Group]:
@@ -66,18 +76,20 @@ class Collector:
         streams = [(grpo["seed"], int(validation), step, first + p) for p in range(len(prompts))]
         sampling = sampling_of(self.settings["policy"]["generation"], validation)
 
-        scoring = _Scoring(prompts, self.decoder, self.scorer)
-        tokens = [prompt.tokens for prompt in prompts]
+        scoring = _Scoring(prompts, count, step, self.decoder, self.scorer)
+        played: Sequence[Sequence[Conversation]] = [() for _ in prompts]
         with self.clock.call(tally.add_generation):
-            episodes = self.engine.generate(tokens, streams, count, sampling, scoring.begin)
+            if self.conversations:
+                played = self.conversations.play(
+                    self.engine, prompts, streams, count, sampling, scoring.begin_conversation
+                )
+                episodes = [[each.episode for each in group] for group in played]
+            else:
+                tokens = [prompt.tokens for prompt in prompts]
+                episodes = self.engine.generate(tokens, streams, count, sampling, scoring.begin)
         generated = time.perf_counter()
 
-        ids = list(product(range(len(prompts)), range(count)))
-        texts = scoring.texts
-        scoring.begin([Finished(p, s, episodes[p][s].tokens) for p, s in ids])
-        verdicts = scoring.verdicts()
-        samples = [(prompts[p], texts[p, s]) for p, s in ids]
-        rewards = self.scorer.accept(samples, [verdicts[each] for each in ids])
+        verdicts = scoring.finish(episodes)
         tally.reward_seconds += time.perf_counter() - generated
         tally.reward_failures.update(
             verdict.failure
@@ -85,52 +97,83 @@ class Collector:
             for verdict in own.values()
             if verdict.failure
         )
-
         return [
-            Group(
-                prompt,
+            _group(
+                [scoring.samples[p, s] for s in range(count)],
                 episodes[p],
-                texts=[texts[p, s] for s in range(count)],
-                rewards=np.array(rewards[p * count : (p + 1) * count]),
-                parts=[_by_name(verdicts[p, s]) for s in range(count)],
+                [verdicts[p, s] for s in range(count)],
+                played[p],
             )
-            for p, prompt in enumerate(prompts)
+            for p in range(len(prompts))
         ]
 
 
+def _group(
+    samples: Sequence[Sample],
+    episodes: Sequence[Episode],
+    verdicts: Sequence[Verdicts],
+    played: Sequence[Conversation],
+) -> Group:
+    rewards, by_name = np.array(list(map(total, verdicts)), float), list(map(parts, verdicts))
+    for index, conversation in enumerate(played):
+        if conversation.slot:
+            rewards[index] += conversation.reward
+            by_name[index][ENVIRONMENT] = conversation.reward
+    texts, transcripts = [each.text for each in samples], [each.transcript for each in played]
+    return Group(samples[0].prompt, episodes, texts, rewards, by_name, transcripts)
+
+
 class _Scoring:
-    """The completions of one call to the engine that have been handed to the scorer."""
+    """The episodes of one call to the engine that have been handed to the scorer."""
 
     def __init__(
-        self, prompts: Sequence[Prompt], decoder: CompletionDecoder, scorer: Scorer
+        self,
+        prompts: Sequence[Prompt],
+        count: int,
+        step: int,
+        decoder: CompletionDecoder,
+        scorer: Scorer,
     ) -> None:
-        self.prompts = prompts
+        self.prompts, self.count, self.step = prompts, count, step
         self.decoder = decoder
         self.scorer = scorer
-        self.tokens: dict[SampleId, Tokens] = {}
-        self.texts: dict[SampleId, str] = {}
-        self.futures: list[tuple[list[SampleId], Future[list[Verdicts]]]] = []
+        self.samples: dict[SampleId, Sample] = {}
+        self.pending: dict[SampleId, Pending] = {}
 
     def begin(self, finished: Sequence[Finished]) -> None:
         """Score those that are new, or whose tokens have changed since a replica failed."""
-        new = {
-            (p, s): tokens
-            for p, s, tokens in finished
-            if (p, s) not in self.tokens or not np.array_equal(self.tokens[p, s], tokens)
-        }
-        self.tokens |= new
-        self.texts |= zip(new, self.decoder.decode(list(new.values())), strict=True)
-        samples = [(self.prompts[p], self.texts[p, s]) for p, s in new]
-        self.futures.append((list(new), self.scorer.begin(samples)))
 
-    def verdicts(self) -> dict[SampleId, Verdicts]:
-        """Wait for them all."""
-        return {
-            sample: verdicts
-            for ids, future in self.futures
-            for sample, verdicts in zip(ids, future.result(), strict=True)
-        }
+        def is_new(each: Finished) -> bool:
+            known = self.samples.get((each.request, each.sample))
+            return known is None or not np.array_equal(known.tokens, each.tokens)
 
+        new = list(filter(is_new, finished))
+        texts = self.decoder.decode([each.tokens for each in new])
+        self._begin(
+            {
+                (p, s): Sample(self.prompts[p], text, tokens, truncated, self.step)
+                for (p, s, tokens, truncated), text in zip(new, texts, strict=True)
+            }
+        )
 
-def _by_name(verdicts: Verdicts) -> dict[str, float]:
-    return {reward.name: verdict.reward for reward, verdict in verdicts.items()}
+    def begin_conversation(self, p: int, s: int, played: Conversation) -> None:
+        tokens, truncated = played.episode.tokens, played.episode.truncated
+        sample = Sample(played.prompt, played.text, tokens, truncated, self.step, played.messages)
+        self._begin({(p, s): sample})
+
+    def _begin(self, new: Mapping[SampleId, Sample]) -> None:
+        self.samples |= new
+        self.pending |= {key: self.scorer.begin(sample) for key, sample in new.items()}
+        for p in dict.fromkeys(p for p, _ in new):
+            keys = [(p, s) for s in range(self.count)]
+            if all(key in self.samples for key in keys):
+                of_the_group = self.scorer.begin_group([self.samples[key] for key in keys])
+                for key, pending in zip(keys, of_the_group, strict=True):
+                    self.pending[key] |= pending
+
+    def finish(self, episodes: Sequence[Sequence[Episode]]) -> dict[SampleId, Verdicts]:
+        """Score those that the engine did not report early, and wait for them all."""
+        keys = list(product(range(len(self.prompts)), range(self.count)))
+        self.begin([Finished.of(p, s, episodes[p][s]) for p, s in keys])
+        samples, pending = [self.samples[k] for k in keys], [self.pending[k] for k in keys]
+        return dict(zip(keys, self.scorer.accept(samples, pending), strict=True))

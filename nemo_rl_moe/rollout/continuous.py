@@ -6,51 +6,36 @@ is an update or the replacement of a replica, is done by the loop's thread betwe
 
 import concurrent.futures
 import contextlib
-import itertools
 import queue
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, Future
-from dataclasses import dataclass
 from typing import Any
 
 from nemo_rl_moe.errors import EngineError
 from nemo_rl_moe.rollout.detached import DetachedEngine
 from nemo_rl_moe.rollout.engine import Deal, OnFinished, WeightSource
+from nemo_rl_moe.rollout.requests import RequestQueue, short_slice
 from nemo_rl_moe.spec.asynchrony import Lookahead
 from nemo_rl_moe.types import Episode, Finished, Request, Sampling, TimeSlice, Tokens
 
-# An in-flight update waits for a slice to end, and each slice costs a call to every rank.
-_SLICE_SECONDS = 2.0
-_IN_FLIGHT_SLICE_SECONDS = {"cuda": 1.0, "cpu": 0.05}
+_SLICE_SECONDS = 2.0  # where nothing waits for a slice to end
 _CLOSING_SECONDS = 10.0
 
 
-@dataclass
-class _Ticket:
-    """A request, from its caller to the engine and back."""
-
-    lane: int
-    place: int  # among its call's requests in that lane
-    request: Request
-    inbox: "queue.SimpleQueue[tuple[_Ticket, list[Episode]] | None]"
-    is_sent: bool = False
-
-
 class ContinuousEngine:
-    """`generate` is for other threads, several at once. The rest is for the loop's."""
+    """`generate` and `send` are for other threads, several at once. The rest is for the loop's."""
 
     def __init__(self, engine: DetachedEngine, lookahead: Lookahead, probe: Tokens) -> None:
         """`probe` is a prompt with which to check the engine."""
         self.engine, self.group = engine, engine.group
         self.lookahead, self.probe = lookahead, probe
-        self.seconds = _SLICE_SECONDS
-        if lookahead.in_flight:
-            self.seconds = _IN_FLIGHT_SLICE_SECONDS[self.group.spec.settings["cluster"]["device"]]
-        self.numbers = itertools.count()
+        self.lanes, spec = engine.lanes, self.group.spec
+        is_awaited = lookahead.in_flight or spec.has_turns
+        self.seconds = short_slice(spec) if is_awaited else _SLICE_SECONDS
 
         self.changed = threading.Condition()  # guards what follows
-        self.tickets: dict[int, _Ticket] = {}  # of unfinished requests
+        self.queue = RequestQueue(self.lanes)
         self.sampling = Sampling()
         self.fault = Future[None]()  # of the pump, which then rests
         self.is_paused = self.is_advancing = self.is_closed = False
@@ -66,33 +51,34 @@ class ContinuousEngine:
         on_finished: OnFinished | None = None,
     ) -> list[list[Episode]]:
         """Calls that overlap must have the same `sampling`."""
-        deal = Deal(prompts, streams, count, self.group.lanes)
-        inbox: queue.SimpleQueue[tuple[_Ticket, list[Episode]] | None] = queue.SimpleQueue()
-        tickets = [
-            _Ticket(lane, place, request, inbox)
-            for lane, requests in enumerate(deal.by_lane)
-            for place, request in enumerate(requests)
-        ]
+        deal = Deal(prompts, streams, count, self.lanes)
+        inbox: queue.SimpleQueue[Future[list[Episode]]] = queue.SimpleQueue()
+        with self.changed:  # so that they are all in one slice
+            sent = {self.send(lane, sampling, each): (p, each) for p, lane, each in deal.requests}
+        for future in sent:
+            future.add_done_callback(inbox.put)
+
+        for left in reversed(range(len(sent))):
+            p, request = sent[future := inbox.get()]
+            samples = zip(request.samples, future.result(), strict=True)
+            if on_finished and left > inbox.qsize():  # the last ones are scored after the call
+                on_finished([Finished.of(p, s, episode) for s, episode in samples])
+        groups: list[list[Episode]] = [[] for _ in prompts]
+        for future, (p, _) in sent.items():
+            groups[p] += future.result()
+        return groups
+
+    def send(self, lane: int, sampling: Sampling, request: Request) -> Future[list[Episode]]:
         with self.changed:
             if self.is_closed:
                 raise CancelledError
             self.sampling = sampling
-            self.tickets |= {next(self.numbers): ticket for ticket in tickets}
             self.changed.notify_all()
+            return self.queue.add(lane, request)
 
-        answers: dict[int, list[list[Episode]]] = {
-            lane: [[] for _ in requests] for lane, requests in enumerate(deal.by_lane)
-        }
-        report = deal.renumbering(on_finished)
-        for left in reversed(range(len(tickets))):
-            if (answer := inbox.get()) is None:
-                raise CancelledError
-            ticket, episodes = answer
-            answers[ticket.lane][ticket.place] = episodes
-            if left > inbox.qsize():  # the last ones are scored together, after the call
-                samples = zip(ticket.request.samples, episodes, strict=True)
-                report(ticket.lane, [Finished(ticket.place, s, e.tokens) for s, e in samples])
-        return deal.groups(answers)
+    def work(self) -> bool:
+        """The pump does it."""
+        return False
 
     def update_weights(self, policy: WeightSource) -> None:
         self.policy = policy
@@ -114,8 +100,7 @@ class ContinuousEngine:
         with self.changed:
             self.is_closed = True
             self.changed.notify_all()
-            for ticket in self.tickets.values():
-                ticket.inbox.put(None)
+            self.queue.cancel()
         self.pump.join(_CLOSING_SECONDS)
         if self.pump.is_alive() and (ranks := self.group.ranks):
             ranks.vacate()
@@ -145,8 +130,7 @@ class ContinuousEngine:
         if not self.engine.is_verified:
             self.engine.ensure_verified(self.probe)
             with self.changed:
-                for ticket in self.tickets.values():
-                    ticket.is_sent = False
+                self.queue.send_again()
 
     def _pump(self) -> None:
         while (new := self._next_requests()) is not None:
@@ -156,9 +140,7 @@ class ContinuousEngine:
             try:
                 ended = self.group.advance(new, piece)
                 with self.changed:
-                    for number, episodes in ended.items():
-                        ticket = self.tickets.pop(number)
-                        ticket.inbox.put((ticket, episodes))
+                    self.queue.deliver(ended)
                 self.group.raise_any_fault()
             except Exception as error:
                 self.fault.set_exception(error)
@@ -167,7 +149,7 @@ class ContinuousEngine:
         """Wait until there is work. Gives each lane's unsent requests, or None once closed."""
 
         def has_work() -> bool:
-            return bool(self.tickets) and not self.is_paused and not self.fault.done()
+            return bool(self.queue) and not self.is_paused and not self.fault.done()
 
         with self.changed:
             self.is_advancing = False
@@ -176,8 +158,4 @@ class ContinuousEngine:
             if self.is_closed:
                 return None
             self.is_advancing = True
-            new: list[dict[int, Request]] = [{} for _ in range(self.group.lanes)]
-            for number, ticket in self.tickets.items():
-                if not ticket.is_sent:
-                    new[ticket.lane][number], ticket.is_sent = ticket.request, True
-            return new
+            return self.queue.take_unsent()

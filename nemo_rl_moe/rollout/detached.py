@@ -1,11 +1,14 @@
 """An engine that samples from its own copy of the weights: vLLM, or the built-in one apart."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 
 from nemo_rl_moe.cluster.engine_group import EngineGroup
 from nemo_rl_moe.errors import EngineError
 from nemo_rl_moe.rollout.engine import Deal, OnFinished, WeightSource
-from nemo_rl_moe.types import Episode, Request, Sampling, Tokens, TrainGroup
+from nemo_rl_moe.rollout.requests import RequestQueue, short_slice
+from nemo_rl_moe.spec.asynchrony import Lookahead
+from nemo_rl_moe.types import Episode, Request, Sampling, TimeSlice, Tokens, TrainGroup
 
 _PROBE_SAMPLES, _PROBE_TOKENS = 8, 16
 
@@ -23,6 +26,8 @@ class DetachedEngine:
         self.allow_restart = allow_restart
         self.weight_version = 0
         self.is_verified = False
+        self.lanes = group.lanes
+        self.queue, self.sampling = RequestQueue(self.lanes), Sampling()
         group.start()  # what fails here would fail again, so it is not restarted
 
     def update_weights(self, policy: WeightSource) -> None:
@@ -56,6 +61,26 @@ class DetachedEngine:
             except EngineError as error:
                 self.replace_failed(error)
         return deal.groups(answers)
+
+    def send(self, lane: int, sampling: Sampling, request: Request) -> Future[list[Episode]]:
+        self.sampling = sampling
+        return self.queue.add(lane, request)
+
+    def work(self) -> bool:
+        if not self.queue:
+            return False
+        if not self.is_verified:
+            prompts = (ticket.request.prompt for ticket in self.queue.tickets.values())
+            self.ensure_verified(min(prompts, key=len))
+            self.queue.send_again()
+        seconds = short_slice(self.group.spec)
+        piece = TimeSlice(seconds, self.sampling, self.weight_version, Lookahead())
+        try:
+            self.queue.deliver(self.group.advance(self.queue.take_unsent(), piece))
+            self.group.raise_any_fault()
+        except EngineError as error:
+            self.replace_failed(error)
+        return True
 
     def ensure_verified(self, prompt: Tokens) -> None:
         """Check an engine that has been started since. It then has no request under way."""

@@ -1,10 +1,13 @@
 """What the loop asks of a generation engine, and the built-in engine's side on the driver."""
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Protocol
 
 from nemo_rl_moe.cluster.workers import WorkerGroup
-from nemo_rl_moe.types import Episode, Finished, Request, Sampling, Tokens
+from nemo_rl_moe.rollout.requests import RequestQueue, short_slice
+from nemo_rl_moe.spec.asynchrony import Lookahead
+from nemo_rl_moe.types import Episode, Finished, Request, Sampling, TimeSlice, Tokens
 
 OnFinished = Callable[[list[Finished]], None]
 
@@ -17,6 +20,8 @@ class WeightSource(Protocol):
 
 
 class Engine(Protocol):
+    lanes: int  # the sets of ranks that decode together
+
     def generate(
         self,
         prompts: Sequence[Tokens],
@@ -31,6 +36,12 @@ class Engine(Protocol):
         `on_finished` may be told of completions that have ended while others go on. Where a
         replica fails, it is told of them again, and their tokens may then differ.
         """
+
+    def send(self, lane: int, sampling: Sampling, request: Request) -> Future[list[Episode]]:
+        """Add one request to those under way, which must all have the same `sampling`."""
+
+    def work(self) -> bool:
+        """Generate for them on this thread, for a short while. False where that is not needed."""
 
     def update_weights(self, policy: WeightSource) -> None:
         """Sample from the policy's current weights from now on."""
@@ -51,6 +62,8 @@ class Deal:
             for part in range(parts)
         ]
         self.by_lane = [requests[lane::lanes] for lane in range(lanes)]
+        # In order, each with its prompt's number and its lane.
+        self.requests = [(n // parts, n % lanes, request) for n, request in enumerate(requests)]
 
     def renumbering(self, on_finished: OnFinished | None) -> Callable[[int, list[Finished]], None]:
         """Pass a lane's completions on under their prompts' numbers."""
@@ -76,6 +89,8 @@ class BuiltInEngine:
     def __init__(self, workers: WorkerGroup) -> None:
         self.workers = workers
         self.weight_version = 0
+        self.lanes = workers.spec.layout.replicas
+        self.queue, self.sampling = RequestQueue(self.lanes), Sampling()
 
     def update_weights(self, policy: WeightSource) -> None:
         """Only note their version, as the weights are shared."""
@@ -89,7 +104,19 @@ class BuiltInEngine:
         sampling: Sampling,
         on_finished: OnFinished | None = None,
     ) -> list[list[Episode]]:
-        deal = Deal(prompts, streams, count, self.workers.spec.layout.replicas)
+        deal = Deal(prompts, streams, count, self.lanes)
         report = deal.renumbering(on_finished)
         answers = self.workers.generate(deal.by_lane, sampling, self.weight_version, report)
         return deal.groups(answers)
+
+    def send(self, lane: int, sampling: Sampling, request: Request) -> Future[list[Episode]]:
+        self.sampling = sampling
+        return self.queue.add(lane, request)
+
+    def work(self) -> bool:
+        if not self.queue:
+            return False
+        seconds = short_slice(self.workers.spec)
+        piece = TimeSlice(seconds, self.sampling, self.weight_version, Lookahead())
+        self.queue.deliver(self.workers.advance(self.queue.take_unsent(), piece))
+        return True

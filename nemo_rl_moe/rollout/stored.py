@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from nemo_rl_moe.checkpoint.manifest import Checkpoint
 from nemo_rl_moe.data.prompts import PromptStream
-from nemo_rl_moe.types import DataPosition, Episode, Group, Prompt, Rollout
+from nemo_rl_moe.types import DataPosition, Episode, Group, Prompt, Rollout, Transcript
 
 FORMAT_VERSION = 1
 _FOLDER = "pending"
@@ -48,6 +48,7 @@ def write_rollout(rollout: Rollout, checkpoint: Path) -> None:
                 "truncated": [bool(episode.truncated) for episode in group.episodes],
                 "rewards": group.rewards.tolist(),
                 "parts": [dict(parts) for parts in group.parts],
+                "transcripts": list(map(dataclasses.asdict, group.transcripts)),
             }
             for group in rollout.generated
         ],
@@ -104,7 +105,9 @@ def _group(g: int, prompt: Prompt, stored: dict[str, Any], arrays: Arrays) -> Gr
         )
         for s, truncated in enumerate(stored["truncated"])
     ]
-    return Group(prompt, episodes, stored["texts"], np.array(stored["rewards"]), stored["parts"])
+    transcripts = [Transcript(**each) for each in stored.get("transcripts", ())]
+    rewards = np.array(stored["rewards"])
+    return Group(prompt, episodes, stored["texts"], rewards, stored["parts"], transcripts)
 
 
 def _name(step: int) -> str:

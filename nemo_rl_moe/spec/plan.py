@@ -8,6 +8,7 @@ from typing import Any
 
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.config.dormant import ENGINE, RESOURCES
+from nemo_rl_moe.config.interactions import interactions
 from nemo_rl_moe.config.keys import lookup
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.schema.run import Recipe
@@ -133,6 +134,15 @@ class Plan:
         policy = self.settings["policy"]
         room = self.longest_sequence - 1  # a prompt has at least one token
         return min(policy["generation"]["max_new_tokens"] or room, room)
+
+    @cached_property
+    def has_turns(self) -> bool:
+        return bool(interactions(self.recipe))
+
+    @property
+    def longest_episode(self) -> int:
+        """Observations may fill whatever room there is."""
+        return self.longest_sequence - 1 if self.has_turns else self.longest_completion
 
     @property
     def rollout_size(self) -> int:

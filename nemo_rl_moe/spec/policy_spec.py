@@ -13,6 +13,7 @@ from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.spec.plan import Plan
 from nemo_rl_moe.spec.switches import in_force
 from nemo_rl_moe.spec.vllm import VllmSpec
+from nemo_rl_moe.usercode.loading import UserCode
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,17 @@ class PolicySpec:
     largest_stage: int  # in layers
     weights: Path | None  # None draws them at random
     schedule: Schedule
-    longest_completion: int
+    longest_completion: int  # of one turn
+    longest_episode: int
     stop_tokens: frozenset[int]
     bucket_bytes: int
     tokenizer: Any = None  # a tokenizers.Tokenizer, where there are stop strings to find
     vllm: VllmSpec | None = None
     vllm_config: Mapping[str, Any] | None = None  # the config.json that vLLM gets
+    has_turns: bool = False  # a source has tools or an environment
+    is_supervised: bool = False
+    needs_reference: bool = False
+    custom_loss: UserCode | None = None
     trains: bool = True  # false on an engine's own ranks
 
     @classmethod
@@ -58,15 +64,31 @@ class PolicySpec:
             weights=weights,
             schedule=schedule,
             longest_completion=plan.longest_completion,
+            longest_episode=plan.longest_episode,
             stop_tokens=stop_tokens,
             bucket_bytes=plan.bucket_bytes if plan.transfers_weights else 0,
             vllm=plan.vllm,
+            has_turns=plan.has_turns,
+            is_supervised=plan.recipe.is_supervised,
+            needs_reference=bool(plan.get("loss_fn.reference_policy_kl_penalty")),
         )
 
     def room_for(self, prompt_tokens: int, wanted: int | None = None) -> int:
         """The most tokens in a completion of such a prompt."""
         room = self.settings["policy"]["max_total_sequence_length"] - prompt_tokens
         return min(self.longest_completion, room, wanted or room)
+
+    @property
+    def loss_needs_an_advantage(self) -> bool:
+        """Then a sequence whose advantage is 0 has no gradient."""
+        other_terms = (
+            self.needs_reference,
+            self.custom_loss,
+            self.settings["loss_fn"]["entropy_coeff"],
+            self.balancing,
+            self.fields.moe_z_loss_coeff,
+        )
+        return not any(other_terms)
 
     @property
     def replays_routes(self) -> bool:

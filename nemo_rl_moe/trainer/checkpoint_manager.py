@@ -43,6 +43,7 @@ class CheckpointManager:
         self.saved_step: int | None = None
         self.unsaved: Progress | None = None  # the last whole step, until a save is tried
         self.pending: Pending = lambda step: ()
+        self.is_requested = False  # a save of that step, whatever the period
         self.background: BackgroundSave | None = None
         self.base_sha256: str | None = None
         self.held_out = resume.HeldOut([], by_prompt=False)
@@ -67,14 +68,15 @@ class CheckpointManager:
         self.held_out = resume.HeldOut(list(dict.fromkeys(keys)), self.run.data.by_prompt)
         return checkpoint
 
-    def reach(self, progress: Progress, pending: Pending) -> None:
+    def reach(self, progress: Progress, pending: Pending = lambda step: ()) -> None:
         """Note that the workers' weights are now those after `progress`."""
         self.unsaved, self.pending = progress, pending
 
     def save_if_due(self, workers: WorkerGroup) -> None:
         if self.background and self.background.future.done():
             self._finish_background()
-        if self.unsaved and self.unsaved.step % self.cfg["save_period"] == 0:
+        is_requested, self.is_requested = self.is_requested, False
+        if self.unsaved and (is_requested or self.unsaved.step % self.cfg["save_period"] == 0):
             self._save(workers, saves_in_background(self.run.plan.settings))
 
     @contextlib.contextmanager
@@ -141,6 +143,7 @@ class CheckpointManager:
         if not keep:
             return
         split, _, name = (self.cfg["metric_name"] or "").partition(":")
+        name = "loss" if name == "val_loss" else name  # NeMo RL's name for it
         metric = f"{'validation' if split == 'val' else split}/{name}"
         if name and name not in (key.partition("/")[2] for key in progress.metrics):
             logger.warning(f"step {progress.step} has no {metric}, so keep_top_k ranks it last.")

@@ -1,6 +1,7 @@
 """Score a recipe's model, or a checkpoint of it, on the validation prompts."""
 
 import contextlib
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,18 +11,17 @@ from nemo_rl_moe.checkpoint.store import open_checkpoint
 from nemo_rl_moe.cluster.in_process import driver_environment
 from nemo_rl_moe.cluster.workers import Launcher, WorkerGroup
 from nemo_rl_moe.config.loading import LoadedRecipe
-from nemo_rl_moe.errors import RecipeError
+from nemo_rl_moe.errors import InputError, RecipeError, RunError
+from nemo_rl_moe.metrics.samples import log_samples, sample_record
 from nemo_rl_moe.metrics.summary import (
     Estimate,
     best_of,
     by_source,
-    log_samples,
     mean_length,
     mean_parts,
     truncation_rate,
 )
-from nemo_rl_moe.rewards.scorer import Scorer
-from nemo_rl_moe.rollout.collector import Collector
+from nemo_rl_moe.trainer.collectors import open_collectors
 from nemo_rl_moe.trainer.engines import open_engine
 from nemo_rl_moe.trainer.launch import on_demand
 from nemo_rl_moe.trainer.policy import Policy
@@ -43,18 +43,24 @@ class Evaluation:
     truncation_rate: float
     reward_failures: int
     sources: dict[str, Estimate] = field(default_factory=dict)  # accuracy, where there are several
+    is_pass_rate: bool = True  # false where a reward is outside [0, 1]: `pass_at` is best of k
 
 
 def evaluate(
-    recipe: LoadedRecipe, folder: Path | None, cluster: Launcher | None = None
+    recipe: LoadedRecipe,
+    folder: Path | None,
+    cluster: Launcher | None = None,
+    out: Path | None = None,
 ) -> Evaluation:
-    """Score the checkpoint in `folder`, or else the base model, and write nothing.
+    """Score the checkpoint in `folder`, or else the base model, and write nothing but `out`.
 
     It uses a validation's random streams, so it gives what training logged for that step.
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(driver_environment(recipe.settings))
-        run = prepare(recipe, training=False)
+        if out:
+            _require_new(out)
+        run = prepare(recipe.for_command("eval"), training=False)
         if not run.validation:
             message = (
                 "There are no validation prompts. Set data.validation, or "
@@ -71,16 +77,42 @@ def evaluate(
             run = with_same_held_out(run, checkpoint)
         step = checkpoint.manifest.step if checkpoint else 0
 
-        scorer = stack.enter_context(contextlib.closing(Scorer(recipe)))
+        collector_for = stack.enter_context(open_collectors(run))
         workers = WorkerGroup(launcher().start(run.spec), run.spec)
         if checkpoint:
             workers.restore(checkpoint)
         engine = stack.enter_context(open_engine(run, launcher(), workers, Restarts(recipe).allow))
         engine.update_weights(Policy(workers, version=step))
-        collector = Collector(run.plan.settings, engine, run.decoder(), scorer)
+        collector = collector_for(engine)
         groups = collector.validation_groups(run.validation, step)
     log_samples(groups[: run.plan.settings["logger"]["num_val_samples_to_print"]])
-    return _summary(groups, step, scorer.failures.total())
+    if out:
+        _write_completions(groups, out)
+    return _summary(groups, step, collector.scorer.failures.total())
+
+
+def _require_new(out: Path) -> None:
+    """Before any work, show that the file can be made."""
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.touch(exist_ok=False)
+        out.unlink()
+    except OSError as error:
+        raise InputError(
+            f"--out {out} cannot be made: {error.strerror}. Name a new file."
+        ) from None
+
+
+def _write_completions(groups: list[Group], out: Path) -> None:
+    try:
+        with out.open("x", encoding="utf-8") as file:
+            for group in groups:
+                origin = {"source": group.prompt.source, "place": group.prompt.place}
+                for sample in range(len(group.episodes)):
+                    record = {**origin, "sample": sample, **sample_record(group, sample)}
+                    print(json.dumps({**record, "format_version": 1}), file=file)
+    except OSError as error:
+        raise RunError(f"{out} cannot be written: {error.strerror}.") from None
 
 
 def _summary(groups: list[Group], step: int, reward_failures: int) -> Evaluation:
@@ -98,4 +130,5 @@ def _summary(groups: list[Group], step: int, reward_failures: int) -> Evaluation
         truncation_rate=truncation_rate(groups),
         reward_failures=reward_failures,
         sources={name: Estimate.of(own.mean(axis=1)) for name, own in by_source(groups).items()},
+        is_pass_rate=bool(rewards.min() >= 0 and rewards.max() <= 1),
     )

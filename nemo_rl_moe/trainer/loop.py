@@ -1,30 +1,34 @@
-"""The one training loop. GRPO and DAPO are two recipes over it."""
+"""The RL loop. GRPO and DAPO are two recipes over it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from nemo_rl_moe.algorithms.rewards import with_advantages
+from nemo_rl_moe.algorithms.advantages import TrainBatch
 from nemo_rl_moe.rollout.buffer import RolloutBuffer
 from nemo_rl_moe.rollout.engine import Engine
+from nemo_rl_moe.trainer.callbacks import Callbacks
 from nemo_rl_moe.trainer.checkpoint_manager import CheckpointManager
 from nemo_rl_moe.trainer.policy import Policy
 from nemo_rl_moe.trainer.recorder import Recorder, idle_shares
 from nemo_rl_moe.trainer.stopping import Progress, Stopping
 from nemo_rl_moe.trainer.validation import Validator
+from nemo_rl_moe.types import Rollout
 
 
 @dataclass
 class Loop:
     rollouts: RolloutBuffer
+    with_advantages: Callable[[Rollout], TrainBatch]
     policy: Policy
     engine: Engine
     validator: Validator
     recorder: Recorder
     checkpoints: CheckpointManager
     stopping: Stopping
+    callbacks: Callbacks
 
     def run(self, progress: Progress) -> Progress:
         """Train from `progress` on. However it ends, the last whole step is saved if ranks live."""
-        spec = self.policy.workers.spec
         self.engine.update_weights(self.policy)
         if self.stopping.is_due(progress):
             return progress
@@ -32,7 +36,7 @@ class Loop:
         with self.checkpoints.saving_at_the_end(self.policy.workers):
             self.validator.before_training(progress)
             for rollout in self.rollouts:
-                batch = with_advantages(rollout, spec.settings["grpo"], spec.longest_completion)
+                batch = self.with_advantages(rollout)
                 result = self.policy.train(batch.groups)
                 metrics = self.recorder.measure(rollout, batch, result)
                 progress = Progress(rollout.step, rollout.position, metrics)
@@ -46,6 +50,7 @@ class Loop:
                 metrics |= idle_shares(metrics, generating)
 
                 self.validator.if_due(progress)
+                self.callbacks.after_step(metrics)
                 self.recorder.write(metrics)
                 self.checkpoints.save_if_due(self.policy.workers)
                 if self.stopping.is_due(progress):

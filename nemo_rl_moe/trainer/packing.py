@@ -18,12 +18,7 @@ def share_step(groups: Sequence[TrainGroup], spec: PolicySpec) -> list[StepShare
         tokens=max(prompt_tokens + sum(len(episode.tokens) - 1 for episode in episodes), 1),
     )
     trained, observed = list(groups), []
-    if not (
-        spec.settings["loss_fn"]["reference_policy_kl_penalty"]
-        or spec.balancing
-        or spec.fields.moe_z_loss_coeff
-    ):
-        # Nothing else in the loss needs a sequence whose advantage is 0.
+    if spec.loss_needs_an_advantage:
         parts = [part for group in groups for part in _split_off_zeros(group)]
         trained = [part for part in parts if any(part.advantages)]
         observed = [part for part in parts if not any(part.advantages)]

@@ -51,6 +51,10 @@ class Policy:
             seconds=time.perf_counter() - started,
         )
 
+    def loss(self, groups: Sequence[TrainGroup]) -> float:
+        """Without training."""
+        return self.workers.loss(share_step(groups, self.spec))
+
     def _optimizer_batches(self, groups: Sequence[TrainGroup]) -> Iterator[list[TrainGroup]]:
         """Consecutive runs of `train_global_batch_size` episodes, less those that get no loss."""
         starts = np.cumsum([0, *(len(group.episodes) for group in groups)])
@@ -61,15 +65,15 @@ class Policy:
                 part_of(group, max(first - start, 0), max(first + size - start, 0))
                 for group, start in zip(groups, starts, strict=False)
             ]
-            if self.spec.settings["grpo"]["overlong_filtering"]:
-                parts = [_without_truncated(part) for part in parts]
+            filters = self.spec.settings["grpo"]["overlong_filtering"]
+            parts = [_with_loss(part, filters) for part in parts]
             yield [part for part in parts if part.episodes]
 
     def _work(self, steps: Sequence[Sequence[StepShare]]) -> Work:
         """What these steps computed. Padding and recomputation do not count."""
         settings = self.spec.settings
         backward = 1 if settings["policy"]["megatron_cfg"]["peft"]["enabled"] else 2
-        reference = 1 if settings["loss_fn"]["reference_policy_kl_penalty"] else 0
+        reference = 1 if self.spec.needs_reference else 0
         total = np.zeros(3)
         for index, shares in enumerate(steps):
             forward = 2 if index else 1  # later steps take the old log-probabilities first
@@ -92,8 +96,11 @@ class Policy:
         return metrics
 
 
-def _without_truncated(group: TrainGroup) -> TrainGroup:
-    return chosen_of(group, [not episode.truncated for episode in group.episodes])
+def _with_loss(group: TrainGroup, filters_truncated: bool) -> TrainGroup:
+    kept = [
+        e.num_loss_tokens > 0 and not (filters_truncated and e.truncated) for e in group.episodes
+    ]
+    return chosen_of(group, kept)
 
 
 def _forward_work(microbatches: Sequence[Microbatch]) -> np.ndarray:
@@ -133,7 +140,7 @@ def _step_metrics(reports: Sequence[StepReport]) -> dict[str, float]:
     compared, differing = metrics.pop("routes_compared", 0), metrics.pop("routes_differing", 0)
     if compared:
         metrics["routing_disagreement"] = differing / compared
-    if not metrics["token_mult_prob_error"]:  # no token had loss, so none disagreed
+    if metrics.get("token_mult_prob_error") == 0:  # no token had loss, so none disagreed
         metrics["token_mult_prob_error"] = metrics["probs_ratio"] = 1.0
     return metrics
 

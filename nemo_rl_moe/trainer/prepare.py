@@ -1,14 +1,18 @@
 """Everything that can refuse a run, done before any worker starts."""
 
+import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from nemo_rl_moe.algorithms.advantages import Estimator, TrainBatch, with_advantages
+from nemo_rl_moe.checkpoint.warm_start import as_whole_model, tokenizer_folder
 from nemo_rl_moe.checks.check import require_runnable
 from nemo_rl_moe.cluster.gpus import gpu_shortage
+from nemo_rl_moe.config.functions import ESTIMATOR_KEY, LOSS_KEY, Named
 from nemo_rl_moe.config.limits import MAX_LOCAL_RANKS
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.data.completions import CompletionDecoder
@@ -24,7 +28,8 @@ from nemo_rl_moe.models.tensors import HEAD, tensor_shapes
 from nemo_rl_moe.spec.plan import MODEL_KEY, Plan
 from nemo_rl_moe.spec.policy_spec import PolicySpec, Schedule
 from nemo_rl_moe.spec.vllm_install import how_to_install, why_no_vllm
-from nemo_rl_moe.types import DataPosition, Prompt
+from nemo_rl_moe.types import DataPosition, Prompt, Rollout
+from nemo_rl_moe.usercode.roles import require_estimator
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +47,7 @@ class Prepared:
     prompt_tokens: int | None  # the longest in the first step
     # Taken at the start, as files may be edited later. Empty where no checkpoint needs them.
     inputs: Inputs
+    estimator: Estimator | None = None  # the user's own
 
     @property
     def steps(self) -> int:
@@ -60,6 +66,10 @@ class Prepared:
     def decoder(self) -> CompletionDecoder:
         return CompletionDecoder(self.tokenizer, self.plan.settings, self.spec.stop_tokens)
 
+    def with_advantages(self, rollout: Rollout) -> TrainBatch:
+        grpo = self.plan.settings["grpo"]
+        return with_advantages(rollout, grpo, self.spec.longest_episode, self.estimator)
+
     def with_tick(self, tick: str) -> "Prepared":
         schedule = _schedule(self.plan, len(self.prompts), tick)
         return replace(self, spec=replace(self.spec, schedule=schedule))
@@ -77,8 +87,12 @@ def prepare(recipe: LoadedRecipe, training: bool = True) -> Prepared:
     plan = Plan.of(recipe)
     findings = require_runnable(plan)
     _check_devices(plan)
+    custom_loss = _custom_loss(plan) if training else {}
+    estimator = _own_estimator(plan) if training else None
     folder = model_folder(plan, weights=False)
     if folder:
+        with _about_the_model(plan):
+            folder = as_whole_model(folder, plan.fields.params_dtype)
         plan = Plan.of(recipe, str(folder))
         findings = require_runnable(plan)
     for finding in findings:
@@ -104,9 +118,30 @@ def prepare(recipe: LoadedRecipe, training: bool = True) -> Prepared:
     if folder:
         model_folder(plan, weights=True)
         _check_weights(plan, folder)
-    spec = _spec(plan, tokenizer, folder, len(prompts))
+    spec = replace(_spec(plan, tokenizer, folder, len(prompts)), **custom_loss)
     inputs = inputs_of(data, tokenizer) if plan.get("checkpointing.enabled") or not training else {}
-    return Prepared(plan, spec, tokenizer, data, prompts, validation, prompt_tokens, inputs)
+    return Prepared(
+        plan, spec, tokenizer, data, prompts, validation, prompt_tokens, inputs, estimator
+    )
+
+
+def _custom_loss(plan: Plan) -> dict[str, Any]:
+    """What it changes in the ranks' spec."""
+    if not plan.get(LOSS_KEY):
+        return {}
+    from nemo_rl_moe.algorithms.custom_loss import reads_the_reference
+
+    named = Named.at(plan.recipe, LOSS_KEY)
+    needs_reference = named.load(plan.recipe, reads_the_reference)
+    return {"custom_loss": named.code(), "needs_reference": needs_reference}
+
+
+def _own_estimator(plan: Plan) -> Estimator | None:
+    if ":" not in plan.get(ESTIMATOR_KEY):
+        return None
+    named = Named.at(plan.recipe, ESTIMATOR_KEY)
+    named.load(plan.recipe, require_estimator)
+    return named.code().load()
 
 
 def _validation_prompts(plan: Plan, held_out: PromptStream) -> list[Prompt]:
@@ -159,10 +194,27 @@ def _check_devices(plan: Plan) -> None:
 
 def model_folder(plan: Plan, weights: bool) -> Path | None:
     name = plan.get(MODEL_KEY)
-    try:
+    with _about_the_model(plan):
         return None if name.startswith(RANDOM) else fetch_folder(name, weights)
+
+
+def open_tokenizer(plan: Plan) -> ChatTokenizer:
+    """Without a download of the model, where the recipe names a tokenizer."""
+    is_named = plan.get("policy.tokenizer.name") not in (None, plan.get(MODEL_KEY))
+    folder = None if is_named else model_folder(plan, weights=False)
+    with _about_the_model(plan):
+        folder = folder and tokenizer_folder(folder)
+    return ChatTokenizer(plan.recipe, folder)
+
+
+@contextlib.contextmanager
+def _about_the_model(plan: Plan) -> Iterator[None]:
+    try:
+        yield
     except InputError as error:
-        raise RecipeError([plan.at(MODEL_KEY, f"cannot be used: {error}.")]) from None
+        raise RecipeError(
+            [plan.at(MODEL_KEY, f"cannot be used: {str(error).rstrip('.')}.")]
+        ) from None
 
 
 def _check_first_step(plan: Plan, prompts: PromptStream) -> int:
@@ -175,10 +227,13 @@ def _check_first_step(plan: Plan, prompts: PromptStream) -> int:
         message = (
             f"cannot be filled: the data has {len(prompts)} rows for {prompts.epochs} epochs, and "
             f"skipped draws were {skipped or 'none'}.\n"
-            "  Lower it, or raise grpo.max_num_epochs, policy.max_total_sequence_length or "
-            "data.max_input_seq_length."
+            f"  Lower it, or raise {plan.recipe.section}.max_num_epochs, "
+            "policy.max_total_sequence_length or data.max_input_seq_length."
         )
-        raise RecipeError([plan.at("grpo.num_prompts_per_step", message)])
+        key = "grpo.num_prompts_per_step"
+        if plan.recipe.is_supervised:
+            key = "policy.train_global_batch_size"
+        raise RecipeError([plan.at(key, message)])
     if skipped:
         logger.warning(f"the first step skips prompts: {skipped}. `nemo-rl-moe data` lists them.")
     if plan.get(MODEL_KEY).startswith(RANDOM):
@@ -188,7 +243,7 @@ def _check_first_step(plan: Plan, prompts: PromptStream) -> int:
                 f"{odd.place} has characters that the tokenizer lacks. Name a real model in "
                 f"{MODEL_KEY}."
             )
-    return max(len(prompt.tokens) for prompt in first)
+    return 1 if plan.recipe.is_supervised else max(len(prompt.tokens) for prompt in first)
 
 
 def _schedule(plan: Plan, prompts: int, tick: str) -> Schedule:

@@ -3,24 +3,26 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from nemo_rl_moe.algorithms.rewards import TrainBatch
+from nemo_rl_moe.algorithms.advantages import TrainBatch
+from nemo_rl_moe.algorithms.rewards import vary
 from nemo_rl_moe.metrics.log import SAMPLES, RunLog
-from nemo_rl_moe.metrics.summary import mean_length, mean_parts, samples_of, truncation_rate
+from nemo_rl_moe.metrics.samples import samples_of
+from nemo_rl_moe.metrics.summary import mean_length, mean_parts, truncation_rate, turn_metrics
 from nemo_rl_moe.metrics.terminal import ProgressBar
 from nemo_rl_moe.metrics.throughput import Throughput, memory_metrics
 from nemo_rl_moe.metrics.trackers import Trackers
 from nemo_rl_moe.trainer.policy import TrainResult
-from nemo_rl_moe.types import Group, Metrics, Rollout
+from nemo_rl_moe.types import DataPosition, Group, Metrics, Prompt, Rollout
 
 logger = logging.getLogger(__name__)
 
-Observer = Callable[[Metrics, Rollout, TrainResult], None]
+Observer = Callable[[Metrics, Rollout | None, TrainResult], None]
 _FLAT_STEPS = 5
 _STEP_TIME = "timing/train/total_step_time"
 _OF_THE_WHOLE_STEP = {"timing/train/tokens_per_sec_per_gpu"}
@@ -55,7 +57,6 @@ class Recorder:
         timing = {
             **seconds,
             **self.throughput.metrics(rollout.groups, rollout.generated, result.work, seconds),
-            **memory_metrics(result.peak_bytes),
         }
         train = _train_metrics(rollout, batch, result)
         if self.is_asynchronous:
@@ -64,18 +65,50 @@ class Recorder:
                 "trajectory_age_max": int(ages.max()),
                 "trajectory_age_mean": float(ages.mean()),
             }
+        metrics = self._metrics(rollout.step, train, timing, result)
+        trained = zip(rollout.groups, batch.groups, strict=True)
+        advantages = {id(group): each.advantages for group, each in trained}
+        self.keep_samples(rollout.generated, rollout.step, "train", advantages)
+        self._warn_of_flat_rewards(batch, train["reward"])
+        if self.observer:
+            self.observer(metrics, rollout, result)
+        return metrics
+
+    def measure_supervised(
+        self,
+        step: int,
+        chats: Sequence[Prompt],
+        position: DataPosition,
+        result: TrainResult,
+        started: float,
+    ) -> Metrics:
+        tokens = sum(len(chat.tokens) for chat in chats)
+        seconds = {
+            "policy_training": result.seconds,
+            "total_step_time": time.perf_counter() - started,
+        }
+        train = {
+            **result.metrics,
+            "tokens": tokens,
+            "loss_tokens": sum(int(c.loss_mask.sum()) for c in chats if c.loss_mask is not None),
+            "prompts_too_long": position.too_long,
+        }
+        timing = {**seconds, **self.throughput.of_training(tokens, result.work, seconds)}
+        metrics = self._metrics(step, train, timing, result)
+        if self.observer:
+            self.observer(metrics, None, result)
+        return metrics
+
+    def _metrics(self, step: int, train: Metrics, timing: Metrics, result: TrainResult) -> Metrics:
+        timing = {**timing, **memory_metrics(result.peak_bytes)}
         metrics = {
-            "step": rollout.step,
+            "step": step,
             **self.with_next_step,
             **{f"train/{name}": value for name, value in train.items()},
             **{f"timing/train/{name}": value for name, value in timing.items()},
         }
         self.with_next_step = {}
         self.expert_load = result.expert_load
-        self.keep_samples(rollout.generated, rollout.step, "train")
-        self._warn_of_flat_rewards(batch, train["reward"])
-        if self.observer:
-            self.observer(metrics, rollout, result)
         return metrics
 
     @contextlib.contextmanager
@@ -89,8 +122,14 @@ class Recorder:
         for name in metrics.keys() & _OF_THE_WHOLE_STEP:
             metrics[name] *= before / (before + seconds)
 
-    def keep_samples(self, groups: Sequence[Group], step: int, split: str) -> None:
-        for sample in samples_of(groups, self.samples_to_save):
+    def keep_samples(
+        self,
+        groups: Sequence[Group],
+        step: int,
+        split: str,
+        advantages: Mapping[int, Sequence[float]] | None = None,
+    ) -> None:
+        for sample in samples_of(groups, self.samples_to_save, advantages or {}):
             self.samples.append({"step": step, "split": split, **sample})
 
     def write(self, metrics: Metrics) -> None:
@@ -129,10 +168,17 @@ def idle_shares(metrics: Metrics, generating: float) -> Metrics:
 
 def _train_metrics(rollout: Rollout, batch: TrainBatch, result: TrainResult) -> Metrics:
     generated = rollout.generated
+    rewards = np.array([group.rewards for group in generated])
+    advantages = np.array([group.advantages for group in batch.groups])
     return {
-        "reward": float(np.mean([group.rewards for group in generated])),
+        "reward": float(rewards.mean()),
         **mean_parts(generated),
         "shaped_reward": batch.mean_shaped_reward,
+        "reward_std": float(rewards.std()),
+        "groups_without_signal": float(1 - vary(rewards).mean()),
+        "advantage_min": float(advantages.min()),
+        "advantage_max": float(advantages.max()),
+        **turn_metrics(generated),
         **result.metrics,
         "mean_gen_tokens_per_sample": mean_length(generated),
         "truncation_rate": truncation_rate(generated),

@@ -45,6 +45,7 @@ _SAMPLING_KEYS = (
     "data.",
     "env.",
     "grpo.batch_multiplier",
+    "grpo.max_rollout_turns",
     "grpo.num_",
     "grpo.reward_s",
     "grpo.seed",

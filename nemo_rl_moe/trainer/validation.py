@@ -1,10 +1,12 @@
 """When a run validates, and what it logs of that."""
 
 import logging
+from collections.abc import Callable
 
 import numpy as np
 
-from nemo_rl_moe.metrics.summary import by_source, log_samples, mean_length, mean_parts
+from nemo_rl_moe.metrics.samples import log_samples
+from nemo_rl_moe.metrics.summary import by_source, mean_length, mean_parts, turn_metrics
 from nemo_rl_moe.rollout.collector import Collector
 from nemo_rl_moe.trainer.prepare import Prepared
 from nemo_rl_moe.trainer.recorder import Recorder
@@ -15,10 +17,13 @@ logger = logging.getLogger(__name__)
 
 
 class Validator:
-    def __init__(self, run: Prepared, collector: Collector, recorder: Recorder) -> None:
+    def __init__(
+        self, run: Prepared, measure: Callable[[int], Metrics], recorder: Recorder
+    ) -> None:
+        """`measure` gets the step, and gives the metrics without their prefix."""
         self.run = run
         self.grpo = run.plan.settings["grpo"]
-        self.collector = collector
+        self.measure = measure
         self.recorder = recorder
 
     def before_training(self, progress: Progress) -> None:
@@ -42,7 +47,8 @@ class Validator:
 
     def where_the_data_ended(self, last: Progress) -> None:
         """Validate a step that only turned out to be the last when the next could not be filled."""
-        if self.grpo["val_at_end"] and last.step and "validation/accuracy" not in last.metrics:
+        is_validated = any(name.startswith("validation/") for name in last.metrics)
+        if self.grpo["val_at_end"] and last.step and not is_validated:
             found = self._validate(last.step, "validation")
             last.metrics.update(found)
             self.recorder.amend(last.metrics, found)
@@ -50,23 +56,29 @@ class Validator:
     def _validate(self, step: int, prefix: str) -> Metrics:
         if not self.run.validation:
             return {}
-        groups = self.collector.validation_groups(self.run.validation, step)
-        rewards = np.array([group.rewards for group in groups])
-        sources = {source: float(own.mean()) for source, own in by_source(groups).items()}
+        return {f"{prefix}/{name}": value for name, value in self.measure(step).items()}
 
-        logger.info(
-            f"validation after step {step}: accuracy {rewards.mean():.3f} on {len(groups)} prompts"
-        )
-        if sources:
-            logger.info("  " + ", ".join(f"{name} {value:.3f}" for name, value in sources.items()))
-        log_samples(groups[: self.run.plan.settings["logger"]["num_val_samples_to_print"]])
-        self.recorder.keep_samples(groups, step, "validation")
 
-        values = {
-            "accuracy": float(rewards.mean()),
-            "pass_k": float(rewards.max(axis=1).mean()),
-            "avg_length": mean_length(groups),
-            **mean_parts(groups),
-            **{f"accuracy/{name}": value for name, value in sources.items()},
-        }
-        return {f"{prefix}/{name}": value for name, value in values.items()}
+def validation_rewards(
+    run: Prepared, collector: Collector, recorder: Recorder, step: int
+) -> Metrics:
+    groups = collector.validation_groups(run.validation, step)
+    rewards = np.array([group.rewards for group in groups])
+    sources = {source: float(own.mean()) for source, own in by_source(groups).items()}
+
+    logger.info(
+        f"validation after step {step}: accuracy {rewards.mean():.3f} on {len(groups)} prompts"
+    )
+    if sources:
+        logger.info("  " + ", ".join(f"{name} {value:.3f}" for name, value in sources.items()))
+    log_samples(groups[: run.plan.settings["logger"]["num_val_samples_to_print"]])
+    recorder.keep_samples(groups, step, "validation")
+
+    return {
+        "accuracy": float(rewards.mean()),
+        "pass_k": float(rewards.max(axis=1).mean()),
+        "avg_length": mean_length(groups),
+        **mean_parts(groups),
+        **turn_metrics(groups),
+        **{f"accuracy/{name}": value for name, value in sources.items()},
+    }

@@ -1,49 +1,25 @@
 """The built-in rewards, the user's own, and the pool that survives them."""
 
-import contextlib
 import json
 import time
 
 import psutil
 import pytest
 
-from nemo_rl_moe.config.datasets import sources
-from nemo_rl_moe.config.loading import read_recipe
-from nemo_rl_moe.config.rewards import rewards_of
 from nemo_rl_moe.errors import RecipeError, RunError
-from nemo_rl_moe.metrics.terminal import collected_warnings
 from nemo_rl_moe.rewards import builtin as rewards
 from nemo_rl_moe.rewards import verifiers
 from nemo_rl_moe.rewards.dapo import dapo_math_verify
-from nemo_rl_moe.rewards.scorer import Scorer
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.trainer.launch import launch
-from nemo_rl_moe.types import Prompt
 from tests.support import probes
 from tests.support.rig import findings
 from tests.support.runs import Interfering
+from tests.support.scoring import sample_of, scoring
 
 FAULTY = (
     "data.default.rewards=[{function: 'tests.support.faulty_rewards:score', timeout_seconds: 1}]"
 )
-
-
-@contextlib.contextmanager
-def scoring(*overrides):
-    """A function from (answer, completion) pairs to their rewards, and the scorer behind it."""
-    recipe = read_recipe("quickstart", overrides)
-    named = rewards_of(sources(recipe, "train")[0])
-
-    def score(pairs):
-        samples = [
-            (Prompt(None, "", a, named, "rows.jsonl:7", "?", {"answer": a}), text)
-            for a, text in pairs
-        ]
-        return scorer.accept(samples, scorer.begin(samples).result())
-
-    with collected_warnings() as said, contextlib.closing(Scorer(recipe)) as scorer:
-        scorer.said = said
-        yield score, scorer
 
 
 def test_the_verifier_runs_in_its_processes():
@@ -98,7 +74,7 @@ def test_gsm8ks_own_solutions_score_one(outside_data):
 def test_stuck_and_dead_workers_are_replaced_and_counted_apart_from_wrong_answers():
     with scoring(FAULTY) as (score, scorer):
         (pool,) = scorer.pools.values()
-        first = [each.process.pid for each in pool.scorers]
+        first = [each.process.pid for each in pool.processes]
         # Quick calls then travel together, and a hang must not be blamed on them.
         score([("right", "right")] * 200)
         assert pool.together > 1
@@ -144,17 +120,18 @@ def test_a_reward_that_keeps_failing_or_is_not_finite_stops_the_run(texts, messa
 
 def test_closing_does_not_wait_for_a_reward_that_hangs():
     with scoring("data.default.env_name=tests.support.faulty_rewards:score") as (_, scorer):
-        named = rewards_of(sources(read_recipe("quickstart", [FAULTY]), "train")[0])
-        future = scorer.begin([(Prompt(None, "", "", named, "", "", {}), "hang")])
-        while not future.running():
+        ((pool,), sample) = scorer.pools.values(), sample_of(scorer.recipe, "", "hang")
+        pending = scorer.begin(sample)
+        while pool.waiting:
             time.sleep(0.01)
-    assert isinstance(future.exception(0), RunError)
+    with pytest.raises(RunError, match="was stopped"):
+        scorer.accept([sample], [pending])
 
 
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("def other(): pass", "it has no function score, only other"),
+        ("def other(): pass", "it has no score, only other"),
         ("def score(:", r"SyntaxError.*mine\.py, line 1"),
         ("\nimport not_installed", r"No module named 'not_installed' \(.*mine\.py:2\)"),
         ("def score(completion): pass", r"must take \(prompt, completion, row\)"),

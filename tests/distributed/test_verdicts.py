@@ -19,9 +19,9 @@ from nemo_rl_moe.data.tokenizer import ChatTokenizer, digit_tokenizer
 from nemo_rl_moe.rewards.dapo import dapo_math_verify
 from nemo_rl_moe.rewards.verifiers import hf_math_verify
 from nemo_rl_moe.trainer.evaluation import evaluate
-from tests.distributed.test_rewards import scoring
 from tests.support.rig import findings
 from tests.support.runs import Run, _is_alive
+from tests.support.scoring import scoring
 
 DELIMITER = "env.math.reasoning_delimiter=</think>"
 
@@ -213,8 +213,9 @@ def test_no_process_outlives_a_reward_that_times_out_dies_or_returns(write, tmp_
 def test_nor_a_driver_that_is_killed(write, tmp_path):
     target = f"{write('mine.py', SPAWNING)}:score"
     code = (
-        "from nemo_rl_moe.rewards.pool import ScoringPool; "
-        f"ScoringPool({target!r}, 1, 600).map([('', 'hang', {{}})])"
+        "from tests.support.scoring import listing, scoring\n"
+        f"with scoring(listing(dict(function={target!r}, timeout_seconds=600))) as (score, _):\n"
+        "    score([('', 'hang')])"
     )
     driver = subprocess.Popen([sys.executable, "-c", code])
     while not ((tmp_path / "children").exists() and living(tmp_path)) and driver.poll() is None:

@@ -13,6 +13,7 @@ from tests.support.commands import run
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SHORTENED = {"train": ["grpo.max_num_steps=2"], "sft": ["sft.max_num_steps=2"]}
 
 
 def run_line(line):
@@ -20,7 +21,7 @@ def run_line(line):
     large = any(re.search(r"(grpo|dapo)-", argument) for argument in arguments[:1])
     if large and command in ("train", "rehearse", "eval"):
         return run("check", arguments[0], *(argument for argument in arguments if "=" in argument))
-    shortened = ["grpo.max_num_steps=2"] if command == "train" else []
+    shortened = SHORTENED.get(command, [])
     return run(command, *arguments, *shortened, status=2 if "cannot start" in line else 0)
 
 

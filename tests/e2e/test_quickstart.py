@@ -86,6 +86,25 @@ def test_the_asynchronous_quickstart_learns_one_step_off_policy(rig, tmp_path):
     assert "Trajectory age: mean" in text and "Idle share: generation" in text
 
 
+@pytest.mark.slow
+def test_the_model_of_the_tools_quickstart_learns_to_call_its_tool(rig, tmp_path):
+    def stop_when_learned(step):
+        if step.metrics.get("validation/reward/right_secret", 0) >= 0.9:
+            step.stop()
+
+    recipe = read_recipe("quickstart-tools", [f"logger.log_dir={tmp_path}"])
+    steps = launch(recipe, rig.cluster, quiet=True, callbacks=[stop_when_learned])
+    assert steps[0]["validation_at_start/reward/right_secret"] < 0.3
+    assert steps[-1]["validation/reward/right_secret"] >= 0.9
+
+
+def test_the_supervised_quickstart_cuts_its_loss_tenfold(rig, tmp_path):
+    recipe = read_recipe("quickstart-sft", [f"logger.log_dir={tmp_path}"]).for_command("sft")
+    steps = launch(recipe, rig.cluster, quiet=True)
+    assert steps[-1]["train/loss"] < steps[0]["train/loss"] / 10
+    assert steps[-1]["validation/loss"] < steps[0]["validation_at_start/loss"] / 10
+
+
 def test_the_example_with_its_own_rewards_learns(rig, tmp_path):
     recipe = read_recipe(
         "quickstart-own-reward", [f"logger.log_dir={tmp_path}", "grpo.max_num_steps=60"]

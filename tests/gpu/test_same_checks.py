@@ -3,6 +3,11 @@
 from tests.distributed.test_generation import *  # noqa: F403
 from tests.distributed.test_layouts import *  # noqa: F403
 from tests.distributed.test_moe_layer import *  # noqa: F403
+from tests.distributed.test_own_algorithm import (  # noqa: F401
+    test_the_entropy_bonus_agrees_with_transformers,
+)
 from tests.distributed.test_parity import *  # noqa: F403
 from tests.distributed.test_routing import *  # noqa: F403
+from tests.distributed.test_sft import test_its_loss_and_gradients_are_transformers  # noqa: F401
 from tests.distributed.test_training import *  # noqa: F403
+from tests.distributed.test_turns import test_the_cache_is_kept_between_turns  # noqa: F401

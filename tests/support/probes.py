@@ -345,3 +345,17 @@ def break_the_update(worker, fault):
         optimization.ddp.start_param_sync = lambda *_, **__: None
         for part in optimization.ddp.bucket_groups:
             part.start_param_sync = lambda *_, **__: None
+
+
+def count_embedded_tokens(worker):
+    worker.embedded = embedded = []
+    embedding = worker.network.gpt.embedding
+    embedding.register_forward_hook(lambda _, __, hidden: embedded.append(len(hidden)))
+
+
+def embedded_tokens(worker):
+    return sum(worker.embedded)
+
+
+def holds_a_cache(worker):
+    return worker.generation is not None

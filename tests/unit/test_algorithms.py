@@ -1,4 +1,4 @@
-"""Rewards, advantages, sampling and the loss, against hand calculations."""
+"""Rewards, sampling and the loss, against hand calculations."""
 
 import math
 
@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nemo_rl_moe.algorithms.loss import LossTokens, policy_loss
-from nemo_rl_moe.algorithms.rewards import advantages, is_informative, shaped
+from nemo_rl_moe.algorithms.rewards import is_informative, shaped
 from nemo_rl_moe.config.keys import with_defaults
 from nemo_rl_moe.inference.sampler import sample
 from nemo_rl_moe.types import Episode, Group, Sampling, Totals
@@ -24,45 +24,6 @@ def group(rewards, lengths=None, limit=None):
         Episode.sampled(np.zeros(n), np.zeros(n), n == limit) for n in lengths or [1] * len(rewards)
     ]
     return Group(None, completions, [], np.array(rewards, float))
-
-
-@pytest.mark.parametrize(
-    ("rewards", "leave_one_out", "expected"),
-    [
-        ([1, 0, 0, 0], False, [1.5, -0.5, -0.5, -0.5]),
-        ([1, 0, 0, 0], True, [1] + [-(3**-0.5)] * 3),
-        ([0] + [0.35] * 7, False, [-2.475] + [0.354] * 7),
-        ([0] + [0.35] * 7, True, [-0.35] + [7**-0.5] * 7),
-        ([0, 0.1 + 0.2, 0.3, 0.3], True, [-0.3] + [3**-0.5] * 3),
-        ([1, 0], True, [1, -1]),
-    ],
-)
-def test_advantages(rewards, leave_one_out, expected):
-    found = advantages(np.array(rewards, float), grpo(use_leave_one_out_baseline=leave_one_out))
-    assert found == pytest.approx(expected, abs=5e-4)
-
-
-@pytest.mark.parametrize("leave_one_out", [True, False])
-@pytest.mark.parametrize("rewards", [[0.35] * 8, [0.1 + 0.2, 0.3], [0.0] * 3, [2.0]])
-def test_equal_rewards_give_exactly_zero(rewards, leave_one_out):
-    assert not advantages(np.array(rewards), grpo(use_leave_one_out_baseline=leave_one_out)).any()
-
-
-def test_unnormalised_and_clipped_advantages():
-    cfg = grpo(
-        adv_estimator={"normalize_rewards": False, "use_leave_one_out_baseline": False},
-        advantage_clip_high=2.5,
-    )
-    assert advantages(np.array([4.0, 0, 0, 0]), cfg).tolist() == [2.5, -1, -1, -1]
-
-
-@given(st.lists(st.sampled_from([0, 0.25, 0.35, 1]), min_size=2, max_size=16), st.floats(-5, 5))
-def test_advantages_are_centred_bounded_and_ignore_a_shift(rewards, shift):
-    cfg = grpo(use_leave_one_out_baseline=False)
-    found = advantages(np.array(rewards, float), cfg)
-    assert abs(found.sum()) < 1e-9
-    assert np.abs(found).max() <= math.sqrt(len(rewards))
-    assert advantages(np.array(rewards) + shift, cfg) == pytest.approx(found, abs=1e-9)
 
 
 def test_the_length_penalty_does_not_defeat_the_filter():

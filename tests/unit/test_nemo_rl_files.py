@@ -134,6 +134,7 @@ def test_our_recipes_have_their_namesakes_settings(configs, name):
         "data.train.seed",
         "data.max_input_seq_length",
         "grpo.adv_estimator.",
+        "grpo.max_rollout_turns",
         "grpo.val_batch_size",
         "grpo.reward_shaping.max_response_length",
         "policy.tokenizer.name",
@@ -169,12 +170,16 @@ def test_a_key_where_nothing_reads_it_names_both_lines(configs):
     assert "grpo_math_1B.yaml:456" in finding.message
 
 
-@pytest.mark.parametrize("name", ["sft", "dpo"])
-def test_other_algorithms_are_unsupported(configs, name):
+def test_other_algorithms_are_unsupported(configs):
     refused = findings(
-        str(configs / f"{name}.yaml"), "policy.model_name=random:llama", level="unsupported"
+        str(configs / "dpo.yaml"), "policy.model_name=random:llama", level="unsupported"
     )
-    assert name in [finding.key for finding in refused]
+    assert "dpo" in [finding.key for finding in refused]
+
+
+def test_its_sft_recipe_passes_with_the_megatron_backend(configs):
+    switches = "policy.megatron_cfg.enabled=true", "policy.dtensor_cfg.enabled=false"
+    assert findings(str(configs / "sft.yaml"), *switches) == []
 
 
 # Where each of NeMo RL's config types stands in a recipe. The rest lie inside sections that take

@@ -2,8 +2,9 @@
 
 import pytest
 
-from nemo_rl_moe.rollout import continuous
+from nemo_rl_moe.rollout import requests
 from tests.distributed.test_asynchronous import EVERYTHING
+from tests.distributed.test_turns import TURNS, assert_turns_were_trained_as_sampled
 from tests.support.asynchrony import (
     ahead,
     assert_in_flight_tokens_are_of_their_versions,
@@ -16,9 +17,17 @@ from tests.support.vllm import VLLM
 
 @pytest.mark.parametrize("recompute", [True, False])
 def test_in_flight_tokens_are_of_their_versions(rig, tmp_path, monkeypatch, recompute):
-    monkeypatch.setitem(continuous._IN_FLIGHT_SLICE_SECONDS, "cpu", 1e-6)
+    monkeypatch.setitem(requests._SHORT_SLICE_SECONDS, "cpu", 1e-6)
     run = Run(rig, tmp_path, *VLLM, *long_in_flight(recompute))
     assert_in_flight_tokens_are_of_their_versions(run, recompute)
+
+
+@pytest.mark.parametrize("is_ahead", [False, True])
+def test_episodes_of_several_turns(rig, tmp_path, is_ahead):
+    placement = [*ahead(), *apart(1)] if is_ahead else []
+    steps = Run(rig, tmp_path, *VLLM, *TURNS, *placement).train().metrics()
+    assert len(steps) == 4 and all(step["train/turns_mean"] > 2 for step in steps)
+    assert_turns_were_trained_as_sampled(steps[:1] if is_ahead else steps)
 
 
 def test_without_in_flight_updates_the_versions_are_fixed(rig, tmp_path):

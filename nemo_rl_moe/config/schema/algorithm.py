@@ -16,12 +16,16 @@ from nemo_rl_moe.config.schema.marks import (
     Real,
     Share,
     Size,
+    Text,
     Unsupported,
     section,
 )
 
-_NO_TOOLS = Unsupported("Tool calls and think tags are not parsed; set it to null.")
-_OTHER_ESTIMATORS = ("reinforce_plus_plus", "gdpo", "opd", "gae", "raw_reward")
+_NO_TOOLS = Unsupported(
+    "Set it to null, and give that penalty in a reward that asks for `messages`."
+)
+ESTIMATORS = ("grpo", "reinforce_plus_plus", "gdpo")
+OTHER_ESTIMATORS = ("opd", "gae", "raw_reward")
 
 
 @section
@@ -55,18 +59,21 @@ class ShapingConfig(TypedDict, total=False):
 @section
 class EstimatorConfig(TypedDict, total=False):
     name: Annotated[
-        Literal["grpo", "reinforce_plus_plus", "gdpo", "opd", "gae", "raw_reward"],
+        Text,
         Honoured(
-            "The advantage estimator.",
+            f"{', '.join(ESTIMATORS)}, or a `FILE.py:function` of one group's rewards.",
             "grpo",
-            dict.fromkeys(_OTHER_ESTIMATORS, "Only grpo is built."),
+            dict.fromkeys(OTHER_ESTIMATORS, f"Only {', '.join(ESTIMATORS)} are built."),
         ),
     ]
     normalize_rewards: Annotated[Flag, Honoured("Wins over the key of this name in grpo.")]
     use_leave_one_out_baseline: Annotated[Flag, Honoured("Wins over the key of this name in grpo.")]
-    minus_baseline: Annotated[Flag, NoEffect("it configures REINFORCE++")]
+    minus_baseline: Annotated[
+        Flag, Honoured("REINFORCE++ first subtracts each group's mean.", True)
+    ]
     reward_weights: Annotated[
-        Any, NoEffect("it configures GDPO; a source's `rewards` have weights of their own")
+        list[Real] | None,
+        Honoured("GDPO's, in the order of the rewards' names; null is their own weights.", None),
     ]
 
 
@@ -106,6 +113,9 @@ class GRPOConfig(TypedDict, total=False):
     reward_scaling: ScalingConfig
     reward_shaping: ShapingConfig
     async_grpo: AsyncConfig
+    max_rollout_turns: Annotated[
+        Size, Honoured("The most turns of an episode that has tools or an environment.", 8)
+    ]
     overlong_filtering: Annotated[Flag, Honoured("A truncated completion gets no loss.", False)]
     use_dynamic_sampling: Annotated[
         Flag, Honoured("Drop groups whose rewards are all equal, and draw more.", False)
@@ -143,7 +153,6 @@ class GRPOConfig(TypedDict, total=False):
     calculate_advantages_on_gpu: Annotated[Flag, NoEffect("advantages are computed on the driver")]
     deduplicate_multimodal_data: Annotated[Flag, NO_VISION]
     debug_payload_metrics: Annotated[Flag, NoEffect("the sizes of Ray's messages are not measured")]
-    max_rollout_turns: Annotated[Size, Unsupported("A rollout has one turn; set it to 1.", (1,))]
     seq_logprob_error_threshold: Annotated[
         Any,
         Unsupported(
@@ -156,6 +165,15 @@ class GRPOConfig(TypedDict, total=False):
 
 @section
 class LossConfig(TypedDict, total=False):
+    custom: Annotated[
+        Text | None,
+        Honoured(
+            "A `FILE.py:function` that gives each token's whole loss, KL term included.", None
+        ),
+    ]
+    entropy_coeff: Annotated[
+        Real, Honoured("Subtract so much of the policy's entropy from each token's loss.", 0.0)
+    ]
     ratio_clip_min: Annotated[Share, Honoured("The ratio is clipped at 1 minus this.", 0.2)]
     ratio_clip_max: Annotated[NonNegative, Honoured("The ratio is clipped at 1 plus this.", 0.2)]
     ratio_clip_c: Annotated[

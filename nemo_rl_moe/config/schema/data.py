@@ -23,7 +23,6 @@ from nemo_rl_moe.config.schema.marks import (
 _MISPLACED = NoEffect(
     "only the key of this name under data.train, data.validation or data.default is read", loud=True
 )
-_SUPERVISED = NoEffect("it configures supervised data")
 _PREFERENCES = NoEffect("it configures preference data; a prompt's column is input_key", loud=True)
 _EVALUATION = NoEffect(
     "it configures NeMo RL's evaluation script; `eval` reads data.validation", loud=True
@@ -43,6 +42,17 @@ class RewardConfig(TypedDict, total=False):
     ]
     num_workers: Annotated[
         Size, Honoured("Its processes, never more than the cores; 2 when absent.")
+    ]
+    max_concurrency: Annotated[
+        Size,
+        Honoured(
+            "The most calls under way, whatever the cores. When absent: 64 for an `async def` "
+            "function, and one a process for a plain one."
+        ),
+    ]
+    style: Annotated[
+        Literal["plain", "trl", "verl"],
+        Honoured("Whose arguments it takes; its signature decides when absent."),
     ]
 
 
@@ -65,6 +75,16 @@ class SourceConfig(TypedDict, total=False):
     split: Annotated[Text | None, Honoured("The split of a hub data set or a folder.")]
     input_key: Annotated[Text, Honoured("The prompt's column; `input` when absent.")]
     output_key: Annotated[Text, Honoured("The answer's column; `output` when absent.")]
+    chat_key: Annotated[
+        Text,
+        Honoured("For `sft`: a whole chat's column; `messages` or `conversations` when absent."),
+    ]
+    tool_key: Annotated[
+        Text, Honoured("For `sft`: the column of the tools' schemas; `tools` when absent.")
+    ]
+    system_key: Annotated[Text | None, Honoured("For `sft`: the system message's column.")]
+    system_prompt: Annotated[Text | None, Honoured("For `sft`: the system message of other rows.")]
+    use_preserving_dataset: Annotated[Flag, NoEffect("each row keeps its own keys")]
     last_assistant_turn: Annotated[
         Literal["answer", "prefill"],
         Honoured(
@@ -83,6 +103,27 @@ class SourceConfig(TypedDict, total=False):
     ]
     rewards: Annotated[
         list[RewardConfig] | None, Honoured("Several weighted rewards, in env_name's place.")
+    ]
+    tools: Annotated[
+        list[Text] | None, Honoured("Functions that the model may call: `FILE.py:function`.")
+    ]
+    environment: Annotated[
+        Text | None, Honoured("A class with `reset` and `step`: `FILE.py:Class`.")
+    ]
+    environment_kwargs: Annotated[Open, Honoured("For that class's constructor.")]
+    timeout_seconds: Annotated[
+        Positive, Honoured("For one call of a tool or of the environment; 30 when absent.")
+    ]
+    num_workers: Annotated[
+        Size,
+        Honoured("The processes that each tool, and the environment, start with; 2 when absent."),
+    ]
+    max_concurrency: Annotated[
+        Size,
+        Honoured(
+            "The most calls of each tool, and instances of the environment, at a time. When "
+            "absent: 32 for a plain tool, 256 for an `async def` one, and every episode."
+        ),
     ]
     split_validation_size: Annotated[
         BelowOne, Honoured("The share of a training source held out for validation.")
@@ -133,10 +174,12 @@ class DataConfig(TypedDict, total=False):
     problem_key: Annotated[Text, _EVALUATION]
     solution_key: Annotated[Text, _EVALUATION]
     file_format: Annotated[Text, _EVALUATION]
-    add_system_prompt: Annotated[Flag, _SUPERVISED]
-    add_bos: Annotated[Flag, _SUPERVISED]
-    add_eos: Annotated[Flag, _SUPERVISED]
-    add_generation_prompt: Annotated[Flag, _SUPERVISED]
+    add_system_prompt: Annotated[Flag, NoEffect("a source's system_prompt_file adds one")]
+    add_bos: Annotated[Flag, Honoured("For `sft`: a chat that lacks BOS gets it.", True)]
+    add_eos: Annotated[Flag, Honoured("For `sft`: a chat that lacks EOS gets it, with loss.", True)]
+    add_generation_prompt: Annotated[
+        Flag, NoEffect("each assistant turn has its header, which never carries loss")
+    ]
 
 
 @section

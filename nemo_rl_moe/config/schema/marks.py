@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field, with_config
 
 UNSET: Any = ...
+CODE_PATTERN = r"(.+\.py|\w+(\.\w+)*):\w+"  # FILE.py:name, or package.module:name
 
 
 @dataclass(frozen=True, eq=False)

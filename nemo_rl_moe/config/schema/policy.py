@@ -64,6 +64,14 @@ class TokenizerConfig(TypedDict, total=False):
     keep_special_tokens: Annotated[
         Flag, Honoured("Rewards see every sampled token but the closing one.", False)
     ]
+    response_template: Annotated[
+        Text | None,
+        Honoured(
+            "How tool calls are parsed: deepseek_v3, granite, hermes, llama3, qwen3_coder, or a "
+            ".json file. null is the tokenizer's own, or the one that its chat template shows.",
+            None,
+        ),
+    ]
     use_fastokens: Annotated[Flag, NoEffect("prompts are encoded by the tokenizers library")]
     use_processor: Annotated[Flag, Unsupported("Only text models are built; set it to false.")]
     audio: Annotated[Open, NO_VISION]

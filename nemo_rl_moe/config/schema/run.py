@@ -21,6 +21,7 @@ from nemo_rl_moe.config.schema.marks import (
     section,
 )
 from nemo_rl_moe.config.schema.policy import PolicyConfig
+from nemo_rl_moe.config.schema.sft import SFTConfig
 
 TRACKER_OPTIONS = {
     "wandb": ("project", "name", "entity", "group", "job_type", "tags", "notes", "mode", "id"),
@@ -36,7 +37,7 @@ _LORA_IS_KNOWN = NoEffect("policy.megatron_cfg.peft decides whether adapters are
 _ONE_PERIOD = NoEffect(
     "save_period decides when a run saves, and the latest checkpoint is always kept", loud=True
 )
-_OTHER_TRAINING = Unsupported("Only GRPO and DAPO recipes run here; use NeMo RL for this one.")
+_OTHER_TRAINING = Unsupported("Only GRPO, DAPO and SFT recipes run here; use NeMo RL for this one.")
 
 
 @section
@@ -161,6 +162,7 @@ class ClusterConfig(TypedDict, total=False):
 class Recipe(TypedDict, total=False):
     grpo: GRPOConfig
     loss_fn: LossConfig
+    sft: SFTConfig
     policy: PolicyConfig
     data: DataConfig
     env: EnvConfig
@@ -177,7 +179,6 @@ class Recipe(TypedDict, total=False):
     on_policy_distillation: Annotated[Open, _OTHER_TRAINING]
     distillation: Annotated[Open, _OTHER_TRAINING]
     teacher: Annotated[Open, _OTHER_TRAINING]
-    sft: Annotated[Open, _OTHER_TRAINING]
     dpo: Annotated[Open, _OTHER_TRAINING]
     rm: Annotated[Open, _OTHER_TRAINING]
     ppo: Annotated[Open, _OTHER_TRAINING]

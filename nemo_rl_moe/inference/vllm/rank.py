@@ -130,7 +130,7 @@ class VllmRank:
                 number, sample = completion.id
                 self.episodes[number][sample] = episode = _episode(completion, weight_version)
                 if on_finished:
-                    on_finished(Finished(number, sample, episode.tokens))
+                    on_finished(Finished.of(number, sample, episode))
 
         if self.is_leader:
             self.episodes |= {number: dict.fromkeys(each.samples) for number, each in new.items()}
@@ -152,7 +152,8 @@ class VllmRank:
         return Patience(seconds, seconds)
 
     def _samples(self, number: int, request: Request) -> list[Sample]:
-        prompt = request.prompt.tolist()  # one list, which is pickled once
+        # The samples share one list, which is pickled once.
+        prompt = request.prompt.tolist() + request.history.tolist()
         room = self.spec.room_for(len(prompt), request.max_tokens)
         room = min(room, self.vllm.max_model_len - len(prompt))
         return [

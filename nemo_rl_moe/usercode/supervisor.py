@@ -1,4 +1,4 @@
-"""Keep whatever a reward starts from outliving it: compilers, test runs, daemons."""
+"""Keep whatever user code starts from outliving it: compilers, test runs, daemons."""
 
 import contextlib
 import ctypes

@@ -1,0 +1,106 @@
+"""From a rollout's rewards to its advantages: GRPO, REINFORCE++, GDPO, or the user's function."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nemo_rl_moe.algorithms.rewards import Floats, scaled, shaped, vary
+from nemo_rl_moe.config.rewards import ENVIRONMENT
+from nemo_rl_moe.config.schema.algorithm import GRPOConfig
+from nemo_rl_moe.errors import RunError
+from nemo_rl_moe.types import Group, Rollout, TrainGroup
+from nemo_rl_moe.usercode.loading import describe
+
+Estimator = Callable[[Floats], Any]
+
+
+@dataclass(frozen=True)
+class TrainBatch:
+    groups: list[TrainGroup]  # in the order of the rollout's
+    mean_shaped_reward: float
+
+
+def with_advantages(
+    rollout: Rollout, cfg: GRPOConfig, longest_episode: int, own: Estimator | None = None
+) -> TrainBatch:
+    groups, name = rollout.groups, cfg["adv_estimator"]["name"]
+    rewards = np.array([shaped(group, cfg, longest_episode) for group in groups])
+    if own:
+        found = np.array([_by_own_estimator(own, name, each) for each in rewards])
+    elif name == "gdpo":
+        found = gdpo(groups, cfg)
+    elif name == "reinforce_plus_plus":
+        found = reinforce_plus_plus(rewards, _loss_tokens(groups, cfg), cfg)
+    else:
+        found = np.array([grpo(each, cfg) for each in rewards])
+    low, high = cfg["advantage_clip_low"], cfg["advantage_clip_high"]
+    found = found.clip(-np.inf if low is None else low, np.inf if high is None else high)
+    trained = [
+        TrainGroup(group.prompt.tokens, group.episodes, advantages)
+        for group, advantages in zip(groups, found.tolist(), strict=True)
+    ]
+    return TrainBatch(trained, float(rewards.mean()))
+
+
+def grpo(rewards: Floats, cfg: GRPOConfig) -> Floats:
+    """Of one group: each reward less its baseline, normalised."""
+    count, estimator = len(rewards), cfg["adv_estimator"]
+    if not (count and vary(rewards)):
+        return np.zeros(count)
+    peers = np.broadcast_to(rewards, (count, count))  # row i: what episode i is compared with
+    if estimator.get("use_leave_one_out_baseline", cfg["use_leave_one_out_baseline"]):
+        peers = peers[~np.eye(count, dtype=bool)].reshape(count, count - 1)
+    result = rewards - peers.mean(axis=1)
+    if estimator.get("normalize_rewards", cfg["normalize_rewards"]) and peers.shape[1] > 1:
+        result /= np.where(vary(peers), peers.std(axis=1, ddof=1) + 1e-6, 1.0)
+    return result
+
+
+def reinforce_plus_plus(rewards: Floats, tokens: Floats, cfg: GRPOConfig) -> Floats:
+    """[group, episode], standardised over all the `tokens` that have loss."""
+    if cfg["adv_estimator"]["minus_baseline"]:
+        rewards = (rewards - rewards.mean(axis=1, keepdims=True)) * vary(rewards)[:, None]
+    if not (tokens.any() and vary(rewards.ravel())):
+        return np.zeros_like(rewards)
+    centred = rewards - np.average(rewards, weights=tokens)
+    return centred / np.sqrt(max(np.average(centred**2, weights=tokens), 1e-8))
+
+
+def _loss_tokens(groups: Sequence[Group], cfg: GRPOConfig) -> Floats:
+    counts = np.array([[each.num_loss_tokens for each in g.episodes] for g in groups], float)
+    if cfg["overlong_filtering"]:
+        counts[np.array([[each.truncated for each in g.episodes] for g in groups])] = 0
+    return counts
+
+
+def gdpo(groups: Sequence[Group], cfg: GRPOConfig) -> Floats:
+    """[group, episode]: each reward's own GRPO advantage, weighted, and then standardised."""
+    summed = np.zeros((len(groups), len(groups[0].episodes)))
+    for row, group in zip(summed, groups, strict=True):
+        weights = {reward.name: reward.weight for reward in group.prompt.rewards}
+        if group.prompt.interaction and group.prompt.interaction.environment:
+            weights[ENVIRONMENT] = 1.0
+        if stated := cfg["adv_estimator"]["reward_weights"]:
+            weights = dict(zip(sorted(weights), stated, strict=True))
+        for name, weight in weights.items():
+            applies = [index for index, parts in enumerate(group.parts) if name in parts]
+            rewards = np.array([group.parts[index][name] for index in applies])
+            row[applies] += weight * grpo(scaled(rewards, cfg["reward_scaling"]), cfg)
+    if np.ptp(summed) < 1e-9:  # opposed rewards may cancel but for rounding
+        return np.zeros_like(summed)
+    return (summed - summed.mean()) / summed.std(ddof=1)
+
+
+def _by_own_estimator(estimator: Estimator, name: str, rewards: Floats) -> Floats:
+    where = f"grpo.adv_estimator.name = {name}, given the rewards {rewards.tolist()!r:.200},"
+    try:
+        found = np.asarray(estimator(rewards.copy()), np.float64)
+    except Exception as error:
+        raise RunError(f"{where} raised {describe(error)}") from error
+    if found.shape != rewards.shape or not np.isfinite(found).all():
+        raise RunError(
+            f"{where} returned {found.tolist()!r:.200}. It must return a finite number for each."
+        )
+    return found

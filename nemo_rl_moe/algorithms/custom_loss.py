@@ -1,0 +1,59 @@
+"""The user's own loss: what it is given, and a trial of it before any worker starts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nemo_rl_moe.usercode.loading import Unfit
+from nemo_rl_moe.usercode.roles import require_loss
+
+
+@dataclass(frozen=True)
+class LossInputs:
+    """One microbatch's tokens that have loss, flat. It holds whole sequences, but not groups."""
+
+    logprobs: Tensor  # which alone has a gradient
+    old_logprobs: Tensor
+    rollout_logprobs: Tensor
+    reference_logprobs: Tensor | None  # None only where the function never reads it
+    advantages: Tensor
+    sequence_ids: Tensor  # from 0, in ascending order
+
+
+CustomLoss = Callable[[LossInputs], Tensor]
+
+
+def token_losses(function: CustomLoss, inputs: LossInputs) -> Tensor:
+    losses, shape = function(inputs), inputs.logprobs.shape
+    if not isinstance(losses, Tensor) or losses.shape != shape:
+        found = (
+            f"the shape {list(losses.shape)}"
+            if isinstance(losses, Tensor)
+            else type(losses).__name__
+        )
+        raise Unfit(
+            f"it returned {found} for {shape[0]} tokens, and not a tensor of each one's loss"
+        )
+    if inputs.logprobs.requires_grad and not losses.requires_grad:
+        raise Unfit("its result has no gradient: it must depend on inputs.logprobs")
+    return losses
+
+
+def reads_the_reference(function: CustomLoss) -> bool:
+    """Call it on made-up tokens. Raises Unfit, or whatever the function does."""
+    read = set()
+
+    class Watched(LossInputs):
+        def __getattribute__(self, name: str) -> Any:
+            read.add(name)
+            return super().__getattribute__(name)
+
+    require_loss(function)
+    old, ids = torch.linspace(-2, -0.5, 5), torch.tensor([0, 0, 0, 1, 1])
+    with torch.enable_grad():
+        logprobs = (old + 0.1).requires_grad_()
+        token_losses(function, Watched(logprobs, old, old - 0.1, old * 0.9, 1.0 - 2 * ids, ids))
+    return bool(read & {"reference_logprobs", "__dict__"})

@@ -1,0 +1,132 @@
+"""Rules on the user's own code: tools, environments, the loss and the advantage estimator."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from nemo_rl_moe.config.datasets import Source, sources
+from nemo_rl_moe.config.functions import ESTIMATOR_KEY, LOSS_KEY, Named
+from nemo_rl_moe.config.interactions import interaction_of, interactions
+from nemo_rl_moe.config.rewards import ENVIRONMENT, Convention, Reward, rewards_of
+from nemo_rl_moe.errors import Finding, InputError, Level
+from nemo_rl_moe.spec.plan import Plan
+from nemo_rl_moe.usercode import roles
+from nemo_rl_moe.usercode.loading import Unfit
+from nemo_rl_moe.usercode.process import UserProcess
+from nemo_rl_moe.usercode.protocol import Interface, LoadFailure, Setup
+
+_LOADING_SECONDS = 30.0
+Inspection = Callable[[Any], object] | None
+
+
+def _every_source(plan: Plan) -> list[Source]:
+    return sources(plan.recipe, "train") + sources(plan.recipe, "validation")
+
+
+def _named(plan: Plan) -> dict[Named, Inspection]:
+    """All but the rewards, each with the rule on what it must look like."""
+    found: dict[Named, Inspection] = {}
+    for each in interactions(plan.recipe):
+        found |= dict.fromkeys(each.tools, roles.tool_schema)
+        if each.environment:
+            options = each.environment_kwargs
+            found[each.environment] = functools.partial(roles.require_environment, options)
+    if plan.get(LOSS_KEY):
+        found[Named.at(plan.recipe, LOSS_KEY)] = roles.require_loss
+    if ":" in plan.get(ESTIMATOR_KEY):
+        found[Named.at(plan.recipe, ESTIMATOR_KEY)] = roles.require_estimator
+    return found
+
+
+def names(plan: Plan) -> Iterator[Finding]:
+    for named in _named(plan):
+        if not named.is_own:
+            yield plan.at(named.key, "must be FILE.py:name or package.module:name.")
+        elif named.lacks_its_file:
+            where = "which is not in the working folder or the recipe's."
+            yield plan.at(named.key, f"needs {named.module}, {where}")
+
+
+def turns(plan: Plan) -> Iterator[Finding]:
+    found: list[Finding] = []
+    for source in _every_source(plan):
+        found += _turns_of(plan, source)
+    yield from dict.fromkeys(found)
+
+
+def _turns_of(plan: Plan, source: Source) -> Iterator[Finding]:
+    config, interaction = source.config, interaction_of(source)
+    idle = ["environment_kwargs"] if not (interaction and interaction.environment) else []
+    if interaction is None:
+        idle += ["timeout_seconds", "num_workers", "max_concurrency"]
+    for name in (name for name in idle if config.get(name)):
+        why = "which has no environment" + ("" if name == "environment_kwargs" else " or tools")
+        level: Level = "note" if source.key(name).startswith("data.default") else "warning"
+        yield plan.at(source.key(name), f"has no effect for {source.path}, {why}.", level)
+    if interaction is None:
+        return
+    for index, tool in enumerate(interaction.tools):
+        if tool.attribute in (earlier.attribute for earlier in interaction.tools[:index]):
+            yield plan.at(tool.key, f"is the second tool called {tool.attribute}. Rename one.")
+    if interaction.tools and plan.get("grpo.max_rollout_turns") == 1:
+        yield plan.at("grpo.max_rollout_turns", "leaves no turn after a tool call. Use 2 or more.")
+    for reward in rewards_of(source) if interaction.environment else ():
+        if reward.name == ENVIRONMENT:
+            yield plan.at(reward.key, "is logged under the environment's name. Give it a `name`.")
+
+
+def gdpo(plan: Plan) -> Iterator[Finding]:
+    if plan.get(ESTIMATOR_KEY) != "gdpo":
+        return
+    key = "grpo.adv_estimator.reward_weights"
+    for source in sources(plan.recipe, "train"):
+        own = [reward.name for reward in rewards_of(source)]
+        own = sorted(own + [ENVIRONMENT] * bool(source.config.get("environment")))
+        if len(own) < 2:
+            advice = f"List them under {source.path}.rewards, or use grpo."
+            yield plan.at(ESTIMATOR_KEY, f"needs at least two rewards. {advice}")
+        elif len(plan.get(key) or own) != len(own):
+            yield plan.at(key, f"must have a weight for each of {', '.join(own)}, in that order.")
+    if plan.get("grpo.reward_shaping.enabled"):
+        why = "gdpo takes each reward by itself, and shaping only changes their sum."
+        yield plan.at("grpo.reward_shaping.enabled", f"has no effect: {why}", "warning")
+
+
+def loaded(plan: Plan) -> Iterator[Finding]:
+    """Import each piece in a process of its own, and look at its signature. Nothing is called."""
+    rewards: dict[Named, Inspection] = {
+        reward: None for source in _every_source(plan) for reward in rewards_of(source)
+    }
+    for named, inspection in (rewards | _named(plan)).items():
+        if not named.is_own or named.lacks_its_file:
+            continue
+        found = _load(named, inspection)
+        if isinstance(found, Interface):
+            yield from _signature(plan, named, found) if isinstance(named, Reward) else ()
+        elif found.is_certain:
+            yield plan.at(named.key, f"cannot be used: {found.reason}.")
+        else:
+            message = f"is not checked, as it does not load on this machine: {found.reason}."
+            yield plan.at(named.key, message, "warning")
+
+
+def _load(named: Named, inspection: Inspection) -> Interface | LoadFailure:
+    try:
+        process = UserProcess(Setup(named.code(), inspection=inspection))
+    except InputError as error:
+        return LoadFailure(str(error).rstrip("."), is_certain=True)
+    try:
+        return process.await_start(_LOADING_SECONDS)
+    finally:
+        process.end()
+
+
+def _signature(plan: Plan, reward: Reward, interface: Interface) -> Iterator[Finding]:
+    try:
+        unfilled = Convention.of(interface.signature, reward.style).unfilled
+    except Unfit as error:
+        yield plan.at(reward.key, f"cannot be called: {error}.")
+        return
+    if unfilled:
+        message = f"keeps its own default for {', '.join(unfilled)}. To be given ours, remove that."
+        yield plan.at(reward.key, message, "warning")

@@ -1,0 +1,41 @@
+"""What a source's episodes talk to between their turns: tools, an environment, or both."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from nemo_rl_moe.config.datasets import Source, sources
+from nemo_rl_moe.config.functions import Named
+from nemo_rl_moe.config.loading import LoadedRecipe
+
+
+@dataclass(frozen=True)
+class Interaction:
+    tools: tuple[Named, ...]
+    environment: Named | None
+    environment_kwargs: dict[str, Any] = field(hash=False)
+    timeout: float  # of one call
+    workers: int
+    max_concurrency: int | None
+
+
+def interaction_of(source: Source) -> Interaction | None:
+    """None where an episode is one completion."""
+    recipe, config = source.recipe, source.config
+    count = len(config.get("tools") or ())
+    tools = tuple(Named.at(recipe, f"{source.key('tools')}.{i}") for i in range(count))
+    environment = Named.at(recipe, source.key("environment")) if config.get("environment") else None
+    if recipe.is_supervised or not (tools or environment):
+        return None
+    return Interaction(
+        tools,
+        environment,
+        config.get("environment_kwargs") or {},
+        timeout=config.get("timeout_seconds") or 30.0,
+        workers=config.get("num_workers") or 2,
+        max_concurrency=config.get("max_concurrency"),
+    )
+
+
+def interactions(recipe: LoadedRecipe) -> list[Interaction]:
+    every = sources(recipe, "train") + sources(recipe, "validation")
+    return list(dict.fromkeys(filter(None, map(interaction_of, every))))

@@ -1,0 +1,84 @@
+"""A source's rows as whole chats, for supervised training."""
+
+import contextlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from nemo_rl_moe.config.datasets import CHATS, DATASETS, Source
+from nemo_rl_moe.data.rows import Row, holds, matching, with_numbers
+from nemo_rl_moe.data.sources import Example, Examples, UnusableRow
+from nemo_rl_moe.errors import InputError
+from nemo_rl_moe.types import Message
+
+_CHAT_COLUMNS = ("messages", "conversations")
+
+
+class Chats(Examples):
+    """A row has a chat that ends with the assistant, or a prompt and an answer."""
+
+    def __init__(self, source: Source) -> None:
+        config = source.config
+        self.chat_key = config.get("chat_key")
+        self.finds_its_column = not (self.chat_key or config.get("input_key"))
+        self.finds_its_column &= DATASETS[source.name].hub_name is None
+        self.system_key = config.get("system_key") or DATASETS[source.name].system_key
+        super().__init__(source)
+        self.system = self.system or config.get("system_prompt")
+
+    @property
+    def header_columns(self) -> Sequence[str]:
+        return (self.chat_key,) if self.chat_key else super().header_columns
+
+    def __getitem__(self, index: int) -> Example:
+        row, place = self.rows[index]
+        prompt, answer = self._parts(row, place)
+        messages, question = self._messages(prompt, self._system_of(row, place))
+        if messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": answer})
+        return Example(messages, question, answer, {}, (), place, tools=self._tools(row, place))
+
+    def _parts(self, row: Row, place: str) -> tuple[str | list[Message], str]:
+        self._tools(row, place)
+        self._system_of(row, place)
+        key = self._key_of_the_chat(row)
+        value = self._column(row, key or self.input_key, "chat_key" if key else "input_key", place)
+        prompt = self._prompt(value, place)
+        is_whole = isinstance(prompt, list) and prompt[-1]["role"] == "assistant"
+        if not is_whole and (not key or holds(row, self.output_key)):
+            return super()._parts({**row, self.input_key: value}, place)
+        turns = [] if isinstance(prompt, str) else list(prompt)
+        while turns and turns[-1]["role"] != "assistant":
+            turns.pop()
+        if not any(turn["role"] != "assistant" for turn in turns):
+            raise UnusableRow(
+                f"{place}: {key or self.input_key} must be a chat in which the assistant answers. "
+                "Add its turn, or remove the row."
+            )
+        self._require_within_limit(turns, place)
+        return turns, turns[-1]["content"]
+
+    def _key_of_the_chat(self, row: Row) -> str | None:
+        if self.finds_its_column and (self.source.name == CHATS or not holds(row, self.input_key)):
+            default = _CHAT_COLUMNS[0] if self.source.name == CHATS else None
+            return next((name for name in _CHAT_COLUMNS if holds(row, name)), default)
+        return self.chat_key
+
+    def _system_of(self, row: Row, place: str) -> str | None:
+        if self.system_key:
+            with contextlib.suppress(UnusableRow):
+                return str(self._column(row, self.system_key, "system_key", place))
+        return self.system
+
+    def _tools(self, row: Row, place: str) -> list[Any]:
+        key = self.source.config.get("tool_key") or "tools"
+        tools = next((row[column] for column in matching(row, key)), None) or []
+        if isinstance(tools, str):
+            with contextlib.suppress(ValueError, RecursionError):
+                tools = json.loads(tools)
+        if not (isinstance(tools, list) and all(isinstance(each, dict) for each in tools)):
+            raise InputError(
+                f"{place}: {key} must be a list of tools' schemas. Mend the row, or name another "
+                f"column in {self.source.key('tool_key')}."
+            )
+        return with_numbers(tools)

@@ -1,0 +1,1 @@
+"""Tools and environments: what answers an episode between its turns."""

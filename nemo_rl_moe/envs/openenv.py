@@ -1,0 +1,51 @@
+"""An OpenEnv server as `data.train.environment: nemo_rl_moe.envs.openenv:OpenEnv`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from openenv.core.generic_client import GenericEnvClient
+
+from nemo_rl_moe.envs.results import as_text
+
+
+class OpenEnv:
+    """One episode, in a session of its own. The arguments are the source's `environment_kwargs`."""
+
+    def __init__(
+        self,
+        base_url: str,
+        action_key: str,
+        observation_key: str | None = None,
+        reset_keys: Sequence[str] = (),
+    ) -> None:
+        """A turn is sent as the action's field `action_key`. The model sees the observation's
+        field `observation_key`, or all of it as JSON. `reset` gets the row's `reset_keys`.
+        """
+        # The source's timeout_seconds is the only deadline.
+        self.client = GenericEnvClient(base_url, message_timeout_s=None)
+        self.action_key, self.observation_key = action_key, observation_key
+        self.reset_keys = [reset_keys] if isinstance(reset_keys, str) else reset_keys
+
+    async def reset(self, row: Mapping[str, Any]) -> str:
+        arguments = {key: _field(row, key, "the row") for key in self.reset_keys}
+        await self.client.connect()
+        return self._text((await self.client.reset(**arguments)).observation)
+
+    async def step(self, action: str) -> tuple[str, float, bool]:
+        result = await self.client.step({self.action_key: action})
+        return self._text(result.observation), result.reward or 0.0, result.done
+
+    async def close(self) -> None:
+        await self.client.close()
+
+    def _text(self, observation: Mapping[str, Any]) -> str:
+        if self.observation_key is None:
+            return as_text(observation)
+        value = _field(observation, self.observation_key, "the observation")
+        return "" if value is None else as_text(value)
+
+
+def _field(values: Mapping[str, Any], key: str, owner: str) -> Any:
+    if key not in values:
+        raise ValueError(f"{owner} has no {key}, only {', '.join(values)}. See environment_kwargs")
+    return values[key]

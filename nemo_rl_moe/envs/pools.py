@@ -1,0 +1,79 @@
+"""The processes of a recipe's tools and environments."""
+
+import contextlib
+import functools
+import os
+import sys
+from concurrent.futures import Future
+
+from nemo_rl_moe.config.functions import Named
+from nemo_rl_moe.config.interactions import Interaction, interactions
+from nemo_rl_moe.config.loading import LoadedRecipe
+from nemo_rl_moe.envs.results import as_text
+from nemo_rl_moe.envs.tool_calls import ToolCall
+from nemo_rl_moe.errors import RecipeError
+from nemo_rl_moe.usercode.overlapping import OverlappingPool
+from nemo_rl_moe.usercode.pool import Limits, Pool
+from nemo_rl_moe.usercode.process import UserProcess
+from nemo_rl_moe.usercode.protocol import Call, Interface, LoadFailure, Outcome, Setup
+from nemo_rl_moe.usercode.roles import require_environment
+from nemo_rl_moe.usercode.serial import SerialPool
+
+_PLAIN_TOOL_CONCURRENCY, _ASYNC_TOOL_CONCURRENCY = 32, 256
+
+
+class InteractionPools:
+    def __init__(self, recipe: LoadedRecipe) -> None:
+        """Raises RecipeError for what cannot be loaded."""
+        self.recipe = recipe
+        self.tools: dict[Interaction, dict[str, Pool]] = {}  # by the name that the model calls
+        self.environments: dict[Interaction, OverlappingPool] = {}
+        self.stack = contextlib.ExitStack()
+        with self.stack:
+            for each in interactions(recipe):
+                self.tools[each] = {tool.attribute: self._tool(tool, each) for tool in each.tools}
+                if each.environment:
+                    self.environments[each] = self._environment(each.environment, each)
+            self.stack = self.stack.pop_all()
+
+    def call_tool(self, interaction: Interaction, call: ToolCall) -> Future[Outcome]:
+        tools = self.tools[interaction]
+        if call.name in tools and not call.fault:
+            return tools[call.name].submit(Call(as_text, (), call.arguments))
+        fault = call.fault or f"there is no tool {call.name:.80}, only {', '.join(tools)}"
+        future: Future[Outcome] = Future()
+        future.set_result(Outcome(None, "error", fault))
+        return future
+
+    def close(self) -> None:
+        self.stack.close()
+
+    def _tool(self, tool: Named, each: Interaction) -> Pool:
+        title = f"The tool {tool.function}"
+        first, interface = self._start(title, tool, Setup(tool.code(), each.timeout))
+        default = _ASYNC_TOOL_CONCURRENCY if interface.is_async else _PLAIN_TOOL_CONCURRENCY
+        limits = Limits(_processes(each), each.max_concurrency or default)
+        pool = (OverlappingPool if interface.is_async else SerialPool)(title, first, limits)
+        self.stack.callback(pool.close)
+        return pool
+
+    def _environment(self, named: Named, each: Interaction) -> OverlappingPool:
+        title, options = f"The environment {named.function}", each.environment_kwargs
+        inspection = functools.partial(require_environment, options)
+        first, _ = self._start(title, named, Setup(named.code(), each.timeout, options, inspection))
+        limits = Limits(_processes(each), each.max_concurrency or sys.maxsize)
+        pool = OverlappingPool(title, first, limits)
+        self.stack.callback(pool.close)
+        return pool
+
+    def _start(self, title: str, named: Named, setup: Setup) -> tuple[UserProcess, Interface]:
+        process = UserProcess(setup)
+        self.stack.callback(process.end)
+        if isinstance(loaded := process.await_start(), LoadFailure):
+            message = f"{title} could not be started: {loaded.reason}"
+            raise RecipeError([self.recipe.finding("error", named.key, message)])
+        return process, loaded
+
+
+def _processes(interaction: Interaction) -> int:
+    return min(interaction.workers, os.cpu_count() or 1)

@@ -1,0 +1,28 @@
+"""What a tool or an environment returned, as plain values. This runs in its own process."""
+
+import json
+import math
+from typing import Any
+
+from nemo_rl_moe.usercode.loading import Unfit
+
+
+def as_text(value: Any) -> str:
+    """A text as it is, less what UTF-8 cannot hold, and anything else as JSON."""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return text.encode(errors="replace").decode()
+
+
+def first_observation(value: Any) -> str:
+    return "" if value is None else as_text(value)
+
+
+def transition(value: Any) -> tuple[str, float, bool]:
+    match value:
+        case (observation, reward, done) if hasattr(reward, "__float__") and math.isfinite(reward):
+            return first_observation(observation), float(reward), bool(done)
+    raise Unfit(f"step returned {value!r:.80}, and not (observation, a finite reward, done)")
+
+
+def nothing(_value: Any) -> None:
+    """For `close`."""

@@ -1,0 +1,75 @@
+"""The arguments of a reward function in each style: ours, verl's and TRL's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from nemo_rl_moe.config.rewards import Convention
+from nemo_rl_moe.rewards.results import GroupScores, one_score
+from nemo_rl_moe.types import Message, Prompt, Tokens
+from nemo_rl_moe.usercode.protocol import Call
+
+
+@dataclass(frozen=True)
+class Sample:
+    """An episode, as rewards see it."""
+
+    prompt: Prompt
+    text: str  # of its last turn
+    tokens: Tokens
+    truncated: bool = False
+    step: int = 0
+    turns: Sequence[Message] = ()  # every message after the prompt, with tools or an environment
+
+    @property
+    def messages(self) -> list[Message]:
+        """Those after the prompt."""
+        return list(self.turns) or [{"role": "assistant", "content": self.text}]
+
+
+def plain_call(convention: Convention, sample: Sample) -> Call:
+    prompt, kwargs = sample.prompt, {}
+    if convention.keywords:
+        offered = {
+            "messages": [*prompt.messages, *sample.messages],
+            "tokens": sample.tokens.tolist(),
+            "truncated": sample.truncated,
+            "step": sample.step,
+        }
+        kwargs = _chosen(offered, convention)
+    return Call(one_score, (prompt.question, sample.text, prompt.row), kwargs)
+
+
+def verl_call(convention: Convention, sample: Sample) -> Call:
+    prompt = sample.prompt
+    extra_info = prompt.row.get("extra_info")
+    offered = {
+        "data_source": prompt.row.get("data_source") or prompt.data_source,
+        "solution_str": sample.text,
+        "ground_truth": prompt.answer if prompt.ground_truth is None else prompt.ground_truth,
+        "extra_info": prompt.row if extra_info is None else extra_info,
+    }
+    return Call(one_score, (), _chosen(offered, convention))
+
+
+def trl_call(convention: Convention, group: Sequence[Sample], max_steps: int) -> Call:
+    """As in TRL, prompts and completions are lists of messages where the data has a chat."""
+    prompt, count, scores = group[0].prompt, len(group), GroupScores(len(group))
+    offered = {name: [value] * count for name, value in prompt.row.items() if name != "prompt"}
+    of_trl = {
+        "prompts": [list(prompt.messages) if prompt.is_chat else prompt.question] * count,
+        "completions": [each.messages if prompt.is_chat else each.text for each in group],
+        "completion_ids": [each.tokens.tolist() for each in group],
+        "trainer_state": SimpleNamespace(
+            global_step=max(group[0].step - 1, 0), max_steps=max_steps
+        ),
+        "log_metric": scores.log_metric,
+        "log_extra": scores.log_extra,
+    }
+    return Call(scores, (), _chosen({**offered, **of_trl}, convention))
+
+
+def _chosen(offered: dict[str, Any], convention: Convention) -> dict[str, Any]:
+    wanted = offered if convention.keywords is None else convention.keywords
+    return {name: offered[name] for name in wanted if name in offered}

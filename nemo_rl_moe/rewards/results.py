@@ -1,0 +1,57 @@
+"""What a reward function returned, as numbers. This runs in the function's own process."""
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any, NamedTuple
+
+from nemo_rl_moe.usercode.loading import Unfit
+
+
+class Score(NamedTuple):
+    value: float | None  # None where the reward does not apply
+    extras: Mapping[str, float] = {}  # which are only logged
+
+
+def _number(value: Any) -> float:
+    if not hasattr(value, "__float__"):
+        raise Unfit(f"it returned {value!r:.80}, which is not a number")
+    return float(value)
+
+
+def _numbers_among(values: Mapping[Any, Any]) -> dict[str, float]:
+    def is_number(value: Any) -> bool:
+        is_scalar = getattr(value, "shape", None) == () and not isinstance(value, str)
+        return isinstance(value, Real) or is_scalar
+
+    return {str(name): float(value) for name, value in values.items() if is_number(value)}
+
+
+def one_score(value: Any) -> list[Score]:
+    """Of a number, or of a mapping that has a `score`."""
+    if not (isinstance(value, Mapping) and "score" in value):
+        return [Score(_number(value))]
+    extras = {name: each for name, each in value.items() if name != "score"}
+    return [Score(_number(value["score"]), _numbers_among(extras))]
+
+
+class GroupScores:
+    """Converts the list of a TRL function, and takes what that logs meanwhile."""
+
+    def __init__(self, count: int) -> None:
+        self.extras: list[dict[str, Any]] = [{} for _ in range(count)]
+
+    def log_metric(self, name: str, value: Any) -> None:
+        self.log_extra(name, [value] * len(self.extras))
+
+    def log_extra(self, column: str, values: list[Any]) -> None:
+        for extras, value in zip(self.extras, values, strict=False):
+            extras[column] = value
+
+    def __call__(self, values: Any) -> list[Score]:
+        count = len(self.extras)
+        if not hasattr(values, "__len__") or len(values) != count:
+            raise Unfit(f"it returned {values!r:.80}, which is not a list of {count} rewards")
+        return [
+            Score(None if value is None else _number(value), _numbers_among(extras))
+            for value, extras in zip(values, self.extras, strict=True)
+        ]

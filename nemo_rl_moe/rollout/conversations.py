@@ -1,0 +1,97 @@
+"""Play many episodes of several turns at once, so that none waits for another's turn."""
+
+import functools
+import itertools
+import logging
+import queue
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from nemo_rl_moe.errors import RunError
+from nemo_rl_moe.rollout.engine import Deal, Engine
+from nemo_rl_moe.rollout.turns import Conversation, Rules, Steps
+from nemo_rl_moe.types import Prompt, Request, Sampling
+
+logger = logging.getLogger(__name__)
+
+_MIN_FAILED_BATCH = 4  # a smaller batch may fail whole by chance
+_CONSEQUENCES = {
+    "tool_errors": "a tool call failed for {}: {}. The model is told so",
+    "environment_errors": "the environment failed for {}: {}. That ends the episode",
+}
+_group_numbers = itertools.count()
+
+
+class Conversations:
+    """It may be called from several threads at once, if its engine may."""
+
+    def __init__(self, rules: Rules) -> None:
+        self.rules = rules
+        self.warned: set[tuple[str, str | None]] = set()
+
+    def play(
+        self,
+        engine: Engine,
+        prompts: Sequence[Prompt],
+        streams: Sequence[tuple[int, ...]],
+        count: int,
+        sampling: Sampling,
+        on_ended: Callable[[int, int, Conversation], None],
+    ) -> list[list[Conversation]]:
+        """`count` episodes of each prompt. `on_ended` gets the prompt's number and the sample's."""
+        deal = Deal([prompt.tokens for prompt in prompts], streams, count, engine.lanes)
+        groups: list[list[Conversation]] = [[] for _ in prompts]
+        for p, lane, dealt in deal.requests:
+            send, group = functools.partial(engine.send, lane, sampling), next(_group_numbers)
+            for s in dealt.samples:
+                request = Request(dealt.prompt, dealt.stream, range(s, s + 1), group=group)
+                groups[p].append(Conversation(self.rules, prompts[p], request, send))
+
+        def steps(p: int, s: int) -> Steps:
+            yield from groups[p][s].play()
+            self._warn(groups[p][s])
+            on_ended(p, s, groups[p][s])
+
+        _run_all([steps(p, s) for p in range(len(prompts)) for s in range(count)], engine.work)
+        _require_an_environment_that_works([each for group in groups for each in group])
+        return groups
+
+    def _warn(self, conversation: Conversation) -> None:
+        for metric, outcome in conversation.failures:
+            if (metric, outcome.failure) not in self.warned:
+                self.warned.add((metric, outcome.failure))
+                what = _CONSEQUENCES[metric].format(conversation.prompt.place, outcome.detail)
+                logger.warning(f"{what}; train/{metric} counts further cases.")
+
+
+def _run_all(generators: Sequence[Steps], work: Callable[[], bool]) -> None:
+    """Resume each when its future is done. While none can go on, the engine gets this thread."""
+    ready: queue.SimpleQueue[tuple[Steps, Future[Any] | None]] = queue.SimpleQueue()
+    for generator in generators:
+        ready.put((generator, None))
+
+    def wake(generator: Steps, done: Future[Any]) -> None:
+        ready.put((generator, done))
+
+    left = len(generators)
+    while left:
+        if ready.empty() and work():
+            continue
+        generator, done = ready.get()
+        try:
+            awaited = generator.send(done.result() if done else None)
+        except StopIteration:
+            left -= 1
+        else:
+            awaited.add_done_callback(functools.partial(wake, generator))
+
+
+def _require_an_environment_that_works(conversations: Sequence[Conversation]) -> None:
+    played = [each for each in conversations if each.slot]
+    if len(played) >= _MIN_FAILED_BATCH and all(each.stop_reason == "error" for each in played):
+        last = played[-1]
+        raise RunError(
+            f"The environment failed in all {len(played)} episodes of a batch, last for "
+            f"{last.prompt.place}: {last.failures[-1][1].detail}"
+        )

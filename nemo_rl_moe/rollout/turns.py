@@ -1,0 +1,196 @@
+"""An episode of several turns, as a generator that yields each future that it waits for."""
+
+from collections import Counter
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from nemo_rl_moe.data.turns import TurnEncoder
+from nemo_rl_moe.envs import results
+from nemo_rl_moe.envs.pools import InteractionPools
+from nemo_rl_moe.envs.tool_calls import ToolCall, ToolCallParser
+from nemo_rl_moe.types import Episode, Message, Prompt, Request, Tokens, Transcript
+from nemo_rl_moe.usercode.overlapping import Slot
+from nemo_rl_moe.usercode.protocol import CLOSE, Call, Outcome
+
+Steps = Generator[Future[Any], Any, Any]
+Send = Callable[[Request], Future[list[Episode]]]
+_KEPT_CHARACTERS = 4096  # in the transcript, of an observation that the model never saw
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What all of a run's episodes share."""
+
+    encoder: TurnEncoder
+    decode: Callable[[Tokens], str]  # as rewards see a turn
+    parser: ToolCallParser | None  # where there are tools
+    pools: InteractionPools
+    max_turns: int
+    max_tokens: int  # of a prompt and its episode
+
+
+class _EnvironmentFailed(Exception):
+    pass
+
+
+@dataclass
+class Conversation:
+    """`play` fills in the fields after `send`."""
+
+    rules: Rules
+    prompt: Prompt
+    request: Request  # of its first turn, with one sample
+    send: Send
+
+    parts: list[Episode] = field(default_factory=list)  # turns, and the tokens between them
+    messages: list[Message] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    text: str = ""  # of the last turn
+    reward: float = 0.0  # from the environment
+    stop_reason: str = ""
+    failures: list[tuple[str, Outcome]] = field(default_factory=list)  # each with its metric
+    slot: Slot | None = None
+
+    def play(self) -> Steps:
+        interaction = self.prompt.interaction
+        if interaction and interaction.environment:
+            self.slot = yield self.rules.pools.environments[interaction].acquire()
+        try:
+            self.stop_reason = yield from self._take_turns()
+        except _EnvironmentFailed:
+            self.stop_reason = "error"
+        released = self.send(replace(self.request, samples=range(0), ends=self.request.samples))
+        if self.slot:
+            is_stuck = self.stop_reason == "error" and self.failures[-1][1].failure == "timeout"
+            if not is_stuck:
+                yield self.slot.call(Call(results.nothing, method=CLOSE))
+            self.slot.release()
+        yield released
+
+    def _take_turns(self) -> Steps:
+        """Gives the reason for stopping."""
+        rules, prompt, before = self.rules, self.prompt, self.prompt.text
+        if self.slot:
+            first = yield from self._ask(
+                Call(results.first_observation, (prompt.row,), {}, "reset")
+            )
+            observations = [{"role": "user", "content": first}] if first else []
+            before, tokens = rules.encoder.opening(prompt, first)
+            if not self._observe(observations, tokens):
+                return "max_total_sequence_length"
+
+        for number in range(rules.max_turns):
+            turn = yield from self._sample(number)
+            is_last = number == rules.max_turns - 1
+            if calls := self._tool_calls(turn, before):
+                if is_last:
+                    break
+                observations = yield from self._run_tools(calls)
+            elif self.slot:
+                action = Call(results.transition, (self.text,), {}, "step")
+                observation, reward, done = yield from self._ask(action)
+                self.reward += reward
+                observations = [{"role": "user", "content": observation}]
+                if done or is_last:
+                    self.messages += observations if observation else []
+                    return "done" if done else "max_rollout_turns"
+            elif turn.truncated:
+                return "length" if self._has_room(0) else "max_total_sequence_length"
+            else:
+                return "stop"
+            before, tokens = rules.encoder.between(prompt, turn.tokens, observations)
+            if not self._observe(observations, tokens):
+                return "max_total_sequence_length"
+        return "max_rollout_turns"
+
+    def _sample(self, number: int) -> Steps:
+        history = np.concatenate([np.empty(0, np.int32), *(part.tokens for part in self.parts)])
+        stream = (*self.request.stream, number) if number else self.request.stream
+        (turn,) = yield self.send(replace(self.request, stream=stream, history=history))
+        self.parts.append(turn)
+        self.text = self.rules.decode(turn.tokens)
+        self.messages.append({"role": "assistant", "content": self.text})
+        return turn
+
+    def _tool_calls(self, turn: Episode, before: str) -> list[ToolCall]:
+        if not (self.rules.parser and self.prompt.tools):
+            return []
+        text = self.rules.encoder.text_of(turn.tokens)
+        calls = self.rules.parser.parse(text, before, self.prompt.tools)
+        if whole := [call for call in calls if not call.fault]:
+            self.messages[-1]["tool_calls"] = [
+                {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in whole
+            ]
+        return calls
+
+    def _run_tools(self, calls: list[ToolCall]) -> Steps:
+        assert self.prompt.interaction is not None
+        futures = [self.rules.pools.call_tool(self.prompt.interaction, call) for call in calls]
+        observations = []
+        for call, future in zip(calls, futures, strict=True):
+            outcome = yield future
+            self.counts["tool_calls"] += 1
+            if outcome.failure:
+                self._note_failure("tool_errors", outcome)
+                self.counts["tool_timeouts"] += outcome.failure == "timeout"
+            error = results.as_text(f"Error: {outcome.summary}")
+            content = error if outcome.failure else outcome.value
+            observations.append({"role": "tool", "name": call.name, "content": content})
+        return observations
+
+    def _ask(self, call: Call) -> Steps:
+        assert self.slot is not None
+        outcome = yield self.slot.call(call)
+        if outcome.failure:
+            self._note_failure("environment_errors", outcome)
+            raise _EnvironmentFailed
+        return outcome.value
+
+    def _note_failure(self, metric: str, outcome: Outcome) -> None:
+        self.counts[metric] += 1
+        self.failures.append((metric, outcome))
+
+    def _has_room(self, more: int) -> bool:
+        """For so many tokens, and one sampled token after them."""
+        used = len(self.prompt.tokens) + sum(len(part.tokens) for part in self.parts)
+        return used + more < self.rules.max_tokens
+
+    def _observe(self, observations: list[Message], tokens: Tokens) -> bool:
+        """Add them, where there is room."""
+        if not self._has_room(len(tokens)):
+            self.messages += [
+                {**each, "content": each["content"][:_KEPT_CHARACTERS]} for each in observations
+            ]
+            return False
+        self.messages += observations
+        self.parts.append(Episode.given(tokens, has_loss=False))
+        return True
+
+    @cached_property
+    def episode(self) -> Episode:
+        """One that never had a turn is a single token without loss."""
+        parts = self.parts or [Episode.given(self.prompt.tokens[-1:], has_loss=False)]
+        routes = None
+        for part in parts:  # each turn's cover all before it, where earlier turns' must stand
+            if routes is None:
+                routes = part.routes
+            elif part.routes is not None:
+                routes = np.concatenate([routes, part.routes[len(routes) :]])
+        return Episode(
+            tokens=np.concatenate([part.tokens for part in parts]),
+            loss_mask=np.concatenate([part.loss_mask for part in parts]),
+            logprobs=np.concatenate([part.logprobs for part in parts]),
+            weight_versions=np.concatenate([part.weight_versions for part in parts]),
+            truncated=self.stop_reason in ("length", "max_total_sequence_length"),
+            routes=routes,
+        )
+
+    @property
+    def transcript(self) -> Transcript:
+        return Transcript(self.messages, self.stop_reason, dict(+self.counts))

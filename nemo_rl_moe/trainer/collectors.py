@@ -1,0 +1,63 @@
+"""Start a run's rewards, tools and environments, which outlast its workers."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+
+from nemo_rl_moe.data.completions import CompletionDecoder
+from nemo_rl_moe.data.prompts import PromptStream
+from nemo_rl_moe.data.turns import TurnEncoder
+from nemo_rl_moe.envs.pools import InteractionPools
+from nemo_rl_moe.envs.tool_calls import ToolCallParser
+from nemo_rl_moe.rewards.scorer import Scorer
+from nemo_rl_moe.rollout.collector import Collector
+from nemo_rl_moe.rollout.conversations import Conversations
+from nemo_rl_moe.rollout.engine import Engine
+from nemo_rl_moe.rollout.turns import Rules
+from nemo_rl_moe.trainer.prepare import Prepared
+from nemo_rl_moe.types import Prompt
+
+logger = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def open_collectors(run: Prepared) -> Iterator[Callable[[Engine], Collector]]:
+    """Gives a function that makes a collector for an engine."""
+    with contextlib.ExitStack() as stack:
+        scorer = stack.enter_context(contextlib.closing(Scorer(run.plan.recipe)))
+        decoder, conversations = run.decoder(), None
+        if run.spec.has_turns:
+            pools = stack.enter_context(contextlib.closing(InteractionPools(run.plan.recipe)))
+            conversations = Conversations(_rules(run, decoder, pools))
+        yield lambda engine: Collector(run.plan.settings, engine, decoder, scorer, conversations)
+
+
+def _rules(run: Prepared, decoder: CompletionDecoder, pools: InteractionPools) -> Rules:
+    plan, tokenizer = run.plan, run.tokenizer
+    encoder, parser = TurnEncoder(tokenizer, run.spec.stop_tokens), None
+    if any(pools.tools.values()):
+        parser = ToolCallParser(plan.recipe, tokenizer.hf, tokenizer.template_for_tools)
+    for prompt in _one_prompt_a_source(run):
+        if prompt.interaction and prompt.interaction.environment:
+            encoder.require_observations(prompt, "user")
+        if prompt.tools:
+            encoder.require_observations(prompt, "tool")
+        if prompt.tools and tokenizer.template and prompt.text == tokenizer.render(prompt.messages):
+            logger.warning(
+                f"{prompt.place}: the chat template does not show the tools. Describe them in the "
+                "prompt, or name another policy.tokenizer.chat_template."
+            )
+    return Rules(
+        encoder,
+        decode=lambda tokens: decoder.decode([tokens])[0],
+        parser=parser,
+        pools=pools,
+        max_turns=plan.settings["grpo"]["max_rollout_turns"],
+        max_tokens=plan.longest_sequence,
+    )
+
+
+def _one_prompt_a_source(run: Prepared) -> Iterator[Prompt]:
+    for part in run.prompts.parts:
+        yield from PromptStream([part], run.tokenizer, run.prompts.longest, 1, None).draw(1)
+    yield from {prompt.source: prompt for prompt in run.validation}.values()

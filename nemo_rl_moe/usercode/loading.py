@@ -1,0 +1,73 @@
+"""Load `FILE.py:name` or `package.module:name`."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+
+class Unfit(TypeError):
+    """The code loaded, and is not what the recipe names it as. The message is a clause."""
+
+
+@dataclass(frozen=True)
+class UserCode:
+    """It holds the file's bytes, so every process runs the code that the run began with."""
+
+    module: str  # or a file's path
+    name: str
+    source: bytes | None = None
+
+    @classmethod
+    def read(cls, module: str | Path, name: str) -> "UserCode":
+        """Raises OSError."""
+        if isinstance(module, Path):
+            return cls(str(module.absolute()), name, module.read_bytes())
+        return cls(module, name)
+
+    def load(self) -> Any:
+        if self.source is None:
+            module = importlib.import_module(self.module)
+        else:
+            module = _executed(self.module, self.source)
+        if not callable(found := getattr(module, self.name, None)):
+            known = [
+                name
+                for name, value in vars(module).items()
+                if (inspect.isfunction(value) or inspect.isclass(value)) and name[0] != "_"
+            ]
+            raise Unfit(f"it has no {self.name}, only {', '.join(known) or 'other things'}")
+        return found
+
+
+@functools.cache
+def _executed(path: str, source: bytes) -> ModuleType:
+    if (folder := os.path.dirname(path)) not in sys.path:
+        sys.path.insert(0, folder)  # it may import its neighbours
+    spec: Any = importlib.util.spec_from_file_location(f"user_{Path(path).stem}", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    exec(compile(source, path, "exec"), vars(module))
+    return module
+
+
+def summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def place_of(error: BaseException) -> str:
+    """` (file:line)` of its innermost frame that is neither the import machinery's nor ours."""
+    ours = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not frame.filename.startswith((ours, "<"))]
+    return f" ({theirs[-1].filename}:{theirs[-1].lineno})" if theirs else ""
+
+
+def describe(error: BaseException) -> str:
+    return summary(error) + place_of(error)

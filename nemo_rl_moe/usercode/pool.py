@@ -1,0 +1,104 @@
+"""What the two kinds of pool share: their processes, and how they give up."""
+
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from nemo_rl_moe.errors import RunError
+from nemo_rl_moe.usercode.process import UserProcess
+from nemo_rl_moe.usercode.protocol import Call, LoadFailure, Outcome
+
+TICK_SECONDS = 0.1
+# A function that fails this often in a row is broken, and waiting would only waste the cluster.
+_FAILURES_IN_A_ROW, _FAILURES_FROM_THE_START = 64, 8
+
+
+@dataclass(frozen=True)
+class Limits:
+    processes: int
+    concurrency: int  # the most calls under way; of a class, the most instances
+    gives_up: bool = False  # after too many failures in a row
+
+
+class Pool:
+    """Calls user code once for each `submit`, whatever hangs or dies. Any thread may use it.
+
+    A failed call has an `Outcome`. A future raises RunError only where the whole pool has failed.
+    """
+
+    def __init__(self, title: str, first: UserProcess, limits: Limits) -> None:
+        """`title` opens a sentence, as `The reward f.py:score` does."""
+        self.title, self.setup, self.limits = title, first.setup, limits
+        self.changed = threading.Condition()  # guards all state, also a subclass's
+        self.processes = {first}
+        self.unfinished: set[Future[Any]] = set()
+        self.error: RunError | None = None
+        self.failures_in_a_row, self.has_worked = 0, False
+        self.spawner = ThreadPoolExecutor(1)  # as a process ends with the thread that started it
+
+    def submit(self, call: Call) -> Future[Outcome]:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        self.fail(RunError(f"{self.title} was stopped."))
+        for process in list(self.processes):
+            process.end()
+        self.spawner.shutdown()
+
+    def fail(self, error: RunError) -> None:
+        with self.changed:
+            self.error = self.error or error
+            unfinished, self.unfinished = self.unfinished, set()
+            self.changed.notify_all()
+            for process in self.processes:
+                process.process.terminate()
+        for future in unfinished:
+            future.set_exception(self.error)
+
+    def new_future(self) -> Future[Any]:
+        future: Future[Any] = Future()
+        with self.changed:
+            if self.error:
+                future.set_exception(self.error)
+            else:
+                self.unfinished.add(future)
+        return future
+
+    def resolve(self, future: Future[Any], result: Any) -> None:
+        with self.changed:
+            if future not in self.unfinished:
+                return
+            self.unfinished.remove(future)
+        future.set_result(result)
+
+    def finish(self, future: Future[Outcome], outcome: Outcome) -> None:
+        with self.changed:
+            self.has_worked |= not outcome.failure
+            self.failures_in_a_row = count = self.failures_in_a_row + 1 if outcome.failure else 0
+            limit = _FAILURES_IN_A_ROW if self.has_worked else _FAILURES_FROM_THE_START
+        if self.limits.gives_up and count >= limit:
+            last = f"last with: {outcome.detail}"
+            self.fail(RunError(f"{self.title} failed {count} times in a row, {last}"))
+        self.resolve(future, outcome)
+
+    def spawn(self) -> UserProcess:
+        """Raises RunError where the pool has failed."""
+        with self.changed:
+            if self.error:
+                raise self.error
+            try:
+                process = self.spawner.submit(UserProcess, self.setup).result()
+            except OSError as error:
+                raise RunError(f"{self.title} could not be started: {error}") from None
+            self.processes.add(process)
+            return process
+
+    def require_start(self, process: UserProcess) -> None:
+        if isinstance(loaded := process.await_start(), LoadFailure):
+            raise RunError(f"{self.title} could not be started: {loaded.reason}")
+
+    def discard(self, process: UserProcess) -> None:
+        process.end()
+        with self.changed:
+            self.processes.discard(process)

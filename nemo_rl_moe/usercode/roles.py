@@ -1,0 +1,46 @@
+"""What each kind of user code must look like. Each function raises Unfit with a clause."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from nemo_rl_moe.usercode.loading import Unfit
+
+
+def require_arguments(function: Any, title: str, *args: str, **kwargs: Any) -> None:
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError:
+        takes, given = ", ".join(signature.parameters), ", ".join([*args, *kwargs])
+        raise Unfit(f"{title} takes ({takes}), and is called with ({given})") from None
+
+
+def require_loss(function: Any) -> None:
+    require_arguments(function, "it", "inputs")
+
+
+def require_estimator(function: Any) -> None:
+    require_arguments(function, "it", "rewards")
+
+
+def require_environment(options: Mapping[str, Any], cls: Any) -> None:
+    if not (inspect.isclass(cls) and hasattr(cls, "reset") and hasattr(cls, "step")):
+        raise Unfit("it must be a class with the methods reset(row) and step(action)")
+    require_arguments(cls, "its constructor, which gets environment_kwargs,", **options)
+    for name, argument in (("reset", "row"), ("step", "action")):
+        if inspect.isfunction(inspect.getattr_static(cls, name)):
+            require_arguments(getattr(cls, name), f"its {name}", "self", argument)
+
+
+def tool_schema(function: Any) -> dict[str, Any]:
+    """The JSON schema that a chat template shows the model."""
+    from transformers.utils import get_json_schema
+
+    try:
+        return get_json_schema(function)
+    except Exception as error:  # the library raises many kinds
+        raise Unfit(
+            f"it has no schema: {error}\n  A tool needs an annotation on each argument, and a "
+            "docstring that describes each under `Args:`"
+        ) from None

@@ -1,0 +1,102 @@
+"""A pool for a plain function. A process runs one call at a time, and is killed if that hangs."""
+
+import math
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future
+
+from nemo_rl_moe.errors import RunError
+from nemo_rl_moe.usercode.pool import TICK_SECONDS, Limits, Pool
+from nemo_rl_moe.usercode.process import UserProcess
+from nemo_rl_moe.usercode.protocol import DIED, Call, Outcome
+
+_MESSAGE_SECONDS = 0.01  # quick calls travel together, in about this much work
+_Task = tuple[Call, Future[Outcome]]
+
+
+class SerialPool(Pool):
+    """It starts `limits.processes`, and more, up to `limits.concurrency`, while calls are slow."""
+
+    def __init__(self, title: str, first: UserProcess, limits: Limits) -> None:
+        super().__init__(title, first, limits)
+        self.waiting: deque[_Task] = deque()
+        self.together = 1  # how many calls go in one message
+        self.threads = self.starting = 0
+        self._add_thread(first)
+        for _ in range(min(limits.processes, limits.concurrency) - 1):
+            self._add_thread(None)
+
+    def submit(self, call: Call) -> Future[Outcome]:
+        future = self.new_future()
+        with self.changed:
+            self.waiting.append((call, future))
+            self.changed.notify()
+        return future
+
+    def _add_thread(self, process: UserProcess | None) -> None:
+        with self.changed:
+            self.threads += 1
+            self.starting += 1
+        threading.Thread(target=self._serve, args=[process], daemon=True).start()
+
+    def _serve(self, process: UserProcess | None) -> None:
+        try:
+            while True:
+                process = process or self.spawn()
+                self.require_start(process)
+                with self.changed:
+                    self.starting -= 1
+                while self._run(process, self._take()):
+                    pass
+                with self.changed:
+                    self.starting += 1
+                process = None
+        except RunError as error:
+            self.fail(error)
+
+    def _take(self) -> deque[_Task]:
+        with self.changed:
+            self.changed.wait_for(lambda: self.waiting or self.error)
+            if self.error:
+                raise self.error
+            # Where calls must not wait for a slow one, none is sent behind another.
+            size = 1 if self._may_grow else self.together
+            size = min(size, math.ceil(len(self.waiting) / self.threads))
+            return deque(self.waiting.popleft() for _ in range(size))
+
+    @property
+    def _may_grow(self) -> bool:
+        return self.limits.concurrency > self.limits.processes
+
+    def _run(self, process: UserProcess, tasks: deque[_Task]) -> bool:
+        """Whether the process lives on. If not, the calls that it never began wait again."""
+        started, count = time.monotonic(), len(tasks)
+        if lives := not process.connection.poll():  # a process that is idle sends only its end
+            process.send([(0, call) for call, _ in tasks])
+        else:
+            self.discard(process)
+        while tasks and lives:
+            outcome, lives = self._next_outcome(process)
+            if not lives:
+                self.discard(process)
+            self.finish(tasks.popleft()[1], outcome)
+        with self.changed:
+            self.together = max(int(_MESSAGE_SECONDS * count / (time.monotonic() - started)), 1)
+            self.waiting.extendleft(reversed(tasks))
+            self.changed.notify(len(tasks))
+        return lives
+
+    def _next_outcome(self, process: UserProcess) -> tuple[Outcome, bool]:
+        deadline = time.monotonic() + self.setup.timeout
+        try:
+            while not process.connection.poll(TICK_SECONDS):
+                if time.monotonic() > deadline:
+                    return Outcome.timed_out(self.setup.timeout), False
+                with self.changed:
+                    has_room = self.threads < self.limits.concurrency
+                    if self.waiting and has_room and not self.starting:
+                        self._add_thread(None)
+            return process.connection.recv()[1], True
+        except (EOFError, OSError):
+            return DIED, False
