@@ -124,7 +124,7 @@ def test_it_resumes_and_grpo_starts_from_its_checkpoint(
     start = f"policy.model_name={tmp_path / 'b/checkpoints'}"
     run("check", "quickstart", start)
     assert_matches(rig.policy(start, *LONG), model)
-    first, second, _ = rig.trace(start).metrics
+    first, second, _ = rig.trace(start, "loss_fn.entropy_coeff=0.1").metrics
     assert first["train/kl"] == pytest.approx(0, abs=1e-9) and second["train/kl"] > 1e-6
 
 

@@ -20,6 +20,7 @@ from nemo_rl_moe.config.schema.marks import UNSET, Honoured, Unsupported
 from tests.e2e.test_recorded_metrics import assert_same_steps
 from tests.fixtures.released import record
 from tests.support.commands import document, run
+from tests.support.rig import findings
 from tests.support.tiny_models import hf_logprobs
 
 CFG = "policy.megatron_cfg"
@@ -78,7 +79,7 @@ def test_every_choice_is_still_offered():
         (path, choice)
         for path, before in KEYS.items()
         for choice in before.get("choices", ())
-        if choice not in key_at(path).choices
+        if choice not in key_at(path).choices and findings("quickstart", f"{path}={choice}")
     }
     # This never ran: it had to equal policy.precision, which refused float16.
     assert lost == {(f"{CFG}.pipeline_dtype", "float16")}

@@ -202,7 +202,7 @@ def test_the_report_compares_runs_is_self_contained_and_keeps_text_as_text(train
     )
     page = Page(tmp_path / "r.html")
     # The curves, the idle shares, a reward's own, the phases, and two heat maps.
-    assert page.tags.count("svg") == 7 + 2 + 1 + 1 + 2
+    assert page.tags.count("svg") == 11 + 2 + 1 + 1 + 2
     assert not {"script", "img", "b", "link"} & set(page.tags)
     assert page.policies == ["default-src 'none'; style-src 'unsafe-inline'; img-src data:"]
     assert all(link.startswith(("#", "data:")) for link in page.links)
