@@ -10,6 +10,8 @@ data:
   train:
     dataset_name: Arithmetic
     tools: [examples/calculator.py:calculate]
-    env_name: last_number
+    rewards:
+      - {function: last_number, weight: 0.5}
+      - {function: exact_match, weight: 0.5}  # with the tool it is nearly always right, but wordy
 logger:
   log_dir: logs/grpo-granite-1b-a400m-calculator

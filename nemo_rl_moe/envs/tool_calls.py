@@ -20,7 +20,7 @@ class ToolCall(NamedTuple):
 
 
 def _malformed(why: str) -> ToolCall:
-    return ToolCall("", {}, f"the tool call is malformed: {why}")
+    return ToolCall("", {}, f"the tool call is malformed: {why.rstrip('.')}")
 
 
 class ToolCallParser:
