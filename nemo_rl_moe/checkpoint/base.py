@@ -11,7 +11,8 @@ from torch import Tensor
 
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.models.model import Model
-from nemo_rl_moe.models.stored import Stored, StoredWeights
+from nemo_rl_moe.models.naming import Stacking
+from nemo_rl_moe.models.stored import Location, Stored, StoredWeights
 from nemo_rl_moe.models.tensors import EMBEDDING, HEAD, Shape, tensor_shapes
 
 
@@ -19,6 +20,14 @@ def seeded_normal(seed: int, name: str, shape: Shape, deviation: float) -> Tenso
     digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
     generator = torch.Generator().manual_seed(int.from_bytes(digest[:7]))
     return torch.randn(shape, generator=generator) * deviation
+
+
+def _from_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
+    """blocks [row, block, byte] hold two E2M1 values a byte, low bits first; scales are E8M0."""
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    codes = torch.stack([blocks & 15, blocks >> 4], dim=-1).flatten(2)
+    values = torch.cat([magnitudes, -magnitudes])[codes.int()]
+    return torch.ldexp(values, scales[..., None].int() - 127).flatten(1)
 
 
 class BaseWeights(ExitStack):
@@ -36,32 +45,46 @@ class BaseWeights(ExitStack):
     def read(self, name: str, source: tuple[slice, ...] = ()) -> Tensor:
         shape = self.shapes[name]
         if self.stored is None:
-            if name.endswith("norm.weight"):
-                return torch.ones(shape)[source]
-            return seeded_normal(self.seed, name, shape, self.model.init_std)[source]
+            return self._draw(name, shape)[source]
         at = self.stored.locate(name, shape)
-        ranges = [
-            range(size)[part]
-            for size, part in zip(shape, source or [slice(None)] * 2, strict=False)
-        ]
+        parts = zip(shape, source or [slice(None)] * len(shape), strict=True)
+        ranges = [range(size)[part] for size, part in parts]
         if not all(ranges):
             return torch.empty(list(map(len, ranges)))
-        ranges[0] = range(ranges[0].start + at.first_row, ranges[0].stop + at.first_row)
-        values = self._slice(at.tensor, at.expert, tuple(slice(r.start, r.stop) for r in ranges))
+        if at.stacking and self.model.naming.experts == "interleaved":
+            return self._interleaved(at, at.stacking)[source]
+        expert, first = (at.stacking.expert, at.stacking.part) if at.stacking else (None, 0)
+        ranges[0] = range(ranges[0].start + first * shape[0], ranges[0].stop + first * shape[0])
+        values = self._slice(at.tensor, expert, tuple(slice(r.start, r.stop) for r in ranges))
         if at.scales is None or self.model.fp8_block is None:
             return values
         rows, columns = (
             torch.arange(r.start, r.stop) // n
             for r, n in zip(ranges, self.model.fp8_block, strict=True)
         )
-        scales = self._slice(at.scales, at.expert, (slice(None), slice(None)))
+        scales = self._slice(at.scales, expert, (slice(None), slice(None)))
         return values.float() * scales[rows][:, columns].float()
+
+    def _draw(self, name: str, shape: Shape) -> Tensor:
+        if name.endswith(("norm.weight", ".D")):
+            centred = self.model.own_fields.layernorm_zero_centered_gamma
+            is_offset = centred and "linear_attn" not in name
+            return torch.zeros(shape) if is_offset else torch.ones(shape)
+        deviation = shape[-1] ** -0.5 if name.endswith("conv1d.weight") else self.model.init_std
+        return seeded_normal(self.seed, name, shape, deviation)
+
+    def _interleaved(self, at: Location, stacking: Stacking) -> Tensor:
+        rows = slice(stacking.part, None, stacking.parts)
+        values = self._slice(at.tensor, stacking.expert, ())
+        if at.scales is None:
+            return values.t()[rows]
+        return _from_mxfp4(values[rows], self._slice(at.scales, stacking.expert, ())[rows])
 
     def has_a_head_of_its_own(self) -> bool:
         """Whether the files hold an output layer that differs from the embedding."""
-        if self.stored is None or not {EMBEDDING, HEAD} <= self.stored.tensors.keys():
+        if self.stored is None or not (head := self.stored.tensors.get(HEAD)):
             return False
-        embedding, head = self.stored.tensors[EMBEDDING], self.stored.tensors[HEAD]
+        embedding = self.stored.locate(EMBEDDING, self.shapes[EMBEDDING]).tensor
         parts = ((slice(first, first + 4096),) for first in range(0, embedding.shape[0], 4096))
         with self:
             return embedding.shape != head.shape or not all(

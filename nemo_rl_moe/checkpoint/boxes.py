@@ -1,9 +1,11 @@
 """Tensors stored as rectangles, so that any layout can read what any other wrote.
 
 A key is `KIND/NAME@ROW,COLUMN`: the kind (`weight`, or a part of the optimizer's state), the
-Hugging Face name, and the rectangle's first element. A vector is stored as one column.
+Hugging Face name, and the rectangle's first element. A vector is stored as one column, and
+any dimensions after the first as one.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -18,6 +20,7 @@ from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.models.tensors import Shape
 
 WEIGHT = "weight"
+_WHOLE = slice(None), slice(None)
 
 
 def rectangles(
@@ -70,7 +73,7 @@ class BoxReader:
         """
         rows, columns = (
             range(n)[part]
-            for n, part in zip((*shape, 1)[:2], (*source, *[slice(None)] * 2), strict=False)
+            for n, part in zip((shape[0], math.prod(shape[1:])), (*source, *_WHOLE), strict=False)
         )
         result, filled = torch.empty(len(rows), len(columns)), 0
         with ExitStack() as stack:
@@ -91,4 +94,4 @@ class BoxReader:
                 f"The checkpoint holds {filled} of the {result.numel()} values wanted "
                 f"of {kind}/{name}."
             )
-        return result if len(shape) == 2 else result[:, 0]
+        return result if len(shape) == 2 else result.view(len(rows), *shape[1:])

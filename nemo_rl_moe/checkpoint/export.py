@@ -18,6 +18,7 @@ from nemo_rl_moe.checkpoint.store import open_checkpoint, save_tensors
 from nemo_rl_moe.checkpoint.trained import NAME_THE_BASE, TrainedWeights, base_folder
 from nemo_rl_moe.errors import InputError, RunError
 from nemo_rl_moe.models.as_trained import config_as_trained, differences
+from nemo_rl_moe.models.naming import renamed
 from nemo_rl_moe.models.source import describe, find_model, generation_config
 
 logger = logging.getLogger(__name__)
@@ -141,7 +142,7 @@ def _write_configs(
         generation["eos_token_id"] = stop_tokens
     _write_json(folder / "generation_config.json", generation)
     facts = {
-        "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[trained.model.family]],
+        "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]],
         "dtype": str(trained.dtype).removeprefix("torch."),
     }
     # Without the key, a reader would take its family's default for the end token.
@@ -184,10 +185,9 @@ def _beyond_an_adapter(
             "the recipe overrode config.json, and "
             "the base model is not at hand to compare (see --base)"
         ]
+    exported = describe(config | {"model_type": manifest.model_config["model_type"]}).model
     changed = [
-        name
-        for name in differences(published, describe(config).model)
-        if name not in ("fp8_block", "init_std")
+        name for name in differences(published, exported) if name not in ("fp8_block", "init_std")
     ]
     if (
         published.own_fields.moe_router_enable_expert_bias
@@ -212,9 +212,11 @@ def _write_adapter(trained: TrainedWeights, folder: Path) -> None:
             "A PEFT adapter cannot hold adapters on routed experts, or a router's bias. "
             "Export it merged."
         )
+    renames = trained.model.naming.in_transformers
+    targets = {module: renamed(module, renames) for module in modules}
     tensors = {
-        f"base_model.model.{module}.lora_{side}.weight": factor.to(trained.dtype)
-        for module in modules
+        f"base_model.model.{target}.lora_{side}.weight": factor.to(trained.dtype)
+        for module, target in targets.items()
         for side, factor in zip("AB", trained.factors(f"{module}.weight") or (), strict=True)
     }
     save_tensors(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
@@ -226,7 +228,7 @@ def _write_adapter(trained: TrainedWeights, folder: Path) -> None:
     sizes = {
         "r": trained.peft["dim"],
         "lora_alpha": trained.peft["alpha"],
-        "target_modules": modules,
+        "target_modules": list(targets.values()),
     }
     _write_json(folder / "adapter_config.json", config | sizes)
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-import re
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,7 +14,8 @@ from nemo_rl_moe.checkpoint.boxes import BoxReader
 from nemo_rl_moe.checkpoint.checksums import digest_of_files
 from nemo_rl_moe.checkpoint.manifest import Checkpoint, Manifest
 from nemo_rl_moe.errors import InputError
-from nemo_rl_moe.models.layers import ROUTER_BIAS
+from nemo_rl_moe.models.mlps import ROUTER_BIAS
+from nemo_rl_moe.models.naming import Stacking, renamed
 from nemo_rl_moe.models.source import RANDOM, describe, fetch_folder
 from nemo_rl_moe.models.stored import fingerprint, weight_files
 from nemo_rl_moe.models.tensors import lora_a_name, shape_of, tensor_shapes
@@ -54,41 +55,32 @@ class TrainedWeights:
         module = weight.removesuffix(".weight")
         if not self.reader.has(f"{module}.lora_B.weight"):
             return None
-        return self._read(lora_a_name(module)), self._read(f"{module}.lora_B.weight")
+        return self._read(lora_a_name(module, self.shapes)), self._read(f"{module}.lora_B.weight")
 
     def as_published(self, folder: Path | None) -> Iterator[tuple[str, Tensor]]:
         """Every tensor as the family's own files have it: by name, with experts stacked or not."""
         base = self._base(folder) if self.manifest.peft else None
-        renames = self.model.stored_names
-        stacked = any(ours.endswith("gate_up_proj") for ours, _ in renames)
-
-        def published(name: str) -> str:
-            return next(
-                (name.replace(ours, theirs) for ours, theirs in renames if ours in name), name
-            )
-
+        naming, stacks = self.model.naming, defaultdict(list)
         for name in self.shapes:
-            if not (stacked and ".experts." in name):
-                yield published(name), self._merged(name, base)
-            elif first := re.fullmatch(r"(.*\.experts)\.0\.(gate|down)_proj\.weight", name):
-                halves = ["gate", "up"] if first[2] == "gate" else ["down"]
-                experts = [
-                    torch.cat(
-                        [
-                            self._merged(f"{first[1]}.{expert}.{half}_proj.weight", base)
-                            for half in halves
-                        ]
-                    )
-                    for expert in range(self.fields.num_moe_experts)
-                ]
-                yield published(f"{first[1]}.{'_'.join(halves)}_proj"), torch.stack(experts)
+            stacking = Stacking.of(name, self.fields.gated_linear_unit)
+            if naming.experts == "apart" or stacking is None:
+                yield renamed(name, naming.published), self._merged(name, base)
+                continue
+            stacks[stacking.name].append(self._merged(name, base))
+            if len(stacks[stacking.name]) == stacking.parts * self.fields.num_moe_experts:
+                stack = torch.stack(stacks.pop(stacking.name)).unflatten(0, (-1, stacking.parts))
+                if naming.experts == "interleaved":
+                    stack = stack.transpose(1, 2).flatten(1, 2).transpose(1, -1)
+                else:
+                    stack = stack.flatten(1, 2)
+                yield renamed(stacking.name, naming.published), stack
         if self.model.own_fields.moe_router_enable_expert_bias:
             # The family's files have one, even where training had none.
             shapes = tensor_shapes(
                 self.model, self.fields.changed({"moe_router_enable_expert_bias": True})
             )
             yield from (
-                (name, torch.zeros(shape))
+                (renamed(name, naming.published), torch.zeros(shape))
                 for name, shape in shapes.items()
                 if name not in self.shapes
             )

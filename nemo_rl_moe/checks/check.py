@@ -53,6 +53,7 @@ _WITH_THE_SHAPE = (
     model_rules.lengths,
     model_rules.cache_budget,
     model_rules.exportability,
+    model_rules.recurrent_kernels,
 )
 _OF_VLLM = (
     vllm_layout_rules.replicas,
@@ -67,6 +68,8 @@ _OF_VLLM_WITH_THE_SHAPE = (
     vllm_layout_rules.cpu_widths,
     vllm_rules.routing_replay,
     vllm_rules.quantised_experts,
+    vllm_rules.same_model,
+    vllm_rules.cpu_layers,
     vllm_rules.cache_budget,
 )
 _ORDER = ("error", "unsupported", "warning", "note")

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from nemo_rl_moe.config.dormant import COLOCATED, RESOURCES, VLLM_CFG
 from nemo_rl_moe.errors import Finding
-from nemo_rl_moe.models.layers import DenseMLP, MixtureOfExperts
+from nemo_rl_moe.models.mlps import DenseMLP, MixtureOfExperts
 from nemo_rl_moe.spec.effective import CFG
 from nemo_rl_moe.spec.layout import ENDS, FIELDS, divisors, even_split
 from nemo_rl_moe.spec.plan import Plan
@@ -150,14 +150,27 @@ def heads_and_widths(plan: Plan) -> Iterator[Finding]:
             f"  Use {FIELDS['tp']}={divisors(kv_heads, tp)[-1]}.",
         )
     elif tp > kv_heads and heads % tp == 0:
+        stacked = heads * (1 + bool(fields.attention_output_gate)) + 2 * kv_heads
         yield from _divides(
-            plan, "tp", (heads + 2 * kv_heads) * fields.kv_channels, "query, key and value channels"
+            plan, "tp", stacked * fields.kv_channels, "query, key and value channels"
         )
+    yield from _recurrent_groups(plan)
     mlps = dict.fromkeys(layer.mlp for layer in plan.layers)
     for width in (mlp.width for mlp in mlps if isinstance(mlp, DenseMLP)):
         yield from _divides(plan, "tp", width, "hidden units a dense layer")
     for width in (mlp.shared_width for mlp in mlps if isinstance(mlp, MixtureOfExperts)):
         yield from _divides(plan, "tp", width, "hidden units a shared expert")
+
+
+def _recurrent_groups(plan: Plan) -> Iterator[Finding]:
+    """TP divides them, and CP then divides a TP rank's."""
+    if not (mixer := plan.model.options.recurrent):
+        return
+    tp, what = plan.layout.tp, "groups of recurrent heads"
+    if mixer.groups % tp:
+        yield from _divides(plan, "tp", mixer.groups, what)
+    else:
+        yield from _divides(plan, "cp", mixer.groups // tp, what + " on a TP rank" * (tp > 1))
 
 
 def pipeline_split(plan: Plan) -> Iterator[Finding]:

@@ -7,9 +7,9 @@ from itertools import accumulate, pairwise
 from nemo_rl_moe.errors import Finding
 from nemo_rl_moe.models.as_trained import config_as_trained
 from nemo_rl_moe.models.modules import adapted_linears, is_adapted, matches, projection_names
-from nemo_rl_moe.spec.capacity import cache_bytes_per_token
 from nemo_rl_moe.spec.effective import CFG
-from nemo_rl_moe.spec.plan import Plan
+from nemo_rl_moe.spec.plan import MODEL_KEY, Plan
+from nemo_rl_moe.spec.recurrent_kernels import KERNELS
 from nemo_rl_moe.spec.switches import reasons_off
 
 
@@ -171,13 +171,28 @@ def cache_budget(plan: Plan) -> Iterator[Finding]:
     plan = plan.engine_apart or plan
     length = plan.get("policy.max_total_sequence_length")
     key = "policy.generation.mcore_generation_config.buffer_size_gb"
-    per_token = cache_bytes_per_token(plan.fields, max(plan.stages or [1]))
-    if (needed := per_token * (length + plan.longest_episode) / 2**30) > plan.get(key):
+    size = plan.cache_size
+    states = f" + 2 states x {size.per_slot} bytes" if size.per_slot else ""
+    if (needed := size.for_one_sequence(length + plan.longest_episode) / 2**30) > plan.get(key):
         yield plan.at(
             key,
             "may not hold one prompt and one completion.\n"
             f"  ({length} + {plan.longest_episode}) tokens x "
-            f"{per_token} bytes = {needed:.3g} GiB. Raise it, or shorten the sequences.",
+            f"{size.per_token} bytes{states} = {needed:.3g} GiB. "
+            "Raise it, or shorten the sequences.",
+        )
+
+
+def recurrent_kernels(plan: Plan) -> Iterator[Finding]:
+    mixer = plan.model.options.recurrent
+    if not mixer or plan.get("cluster.device") == "cpu" or not plan.fields.bf16:
+        return
+    if not (kernel := KERNELS[type(mixer)]).is_installed():
+        yield plan.at(
+            MODEL_KEY,
+            f"has recurrent layers, and {kernel.package} is not installed here.\n"
+            "  Where the ranks lack it too, they take a slower path to the same numbers.",
+            "warning",
         )
 
 

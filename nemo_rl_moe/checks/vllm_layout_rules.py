@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from nemo_rl_moe.config.dormant import COLOCATED, RESOURCES, VLLM_CFG
 from nemo_rl_moe.errors import Finding
-from nemo_rl_moe.models.layers import DenseMLP, MixtureOfExperts
+from nemo_rl_moe.models.layers import head_widths
+from nemo_rl_moe.models.mixers import Mamba2
+from nemo_rl_moe.models.mlps import DenseMLP, MixtureOfExperts
 from nemo_rl_moe.models.source import RANDOM
-from nemo_rl_moe.spec.capacity import head_widths
 from nemo_rl_moe.spec.layout import divisors
 from nemo_rl_moe.spec.plan import MODEL_KEY, Plan
 from nemo_rl_moe.spec.vllm import VllmLayout, VllmSpec, padded_vocabulary
@@ -84,6 +85,10 @@ def _tensor_problem(plan: Plan, layout: VllmLayout) -> str | None:
             totals["hidden units a shared expert"] = (
                 0 if layout.copies_shared_experts else mlp.shared_width
             )
+    if isinstance(mixer := plan.model.options.recurrent, Mamba2) and mixer.groups == 1:
+        totals["recurrent heads"] = mixer.heads
+    elif mixer:
+        totals["groups of recurrent heads"] = mixer.groups
     totals["tokens, as vLLM pads them"] = padded_vocabulary(plan.model.vocab_size)
     for what, total in totals.items():
         if total % tp:

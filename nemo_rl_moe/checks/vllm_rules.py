@@ -1,5 +1,6 @@
 """Rules on what a recipe asks of vLLM, apart from its parallel sizes."""
 
+import contextlib
 import math
 import re
 from collections.abc import Iterator
@@ -7,11 +8,21 @@ from collections.abc import Iterator
 from nemo_rl_moe.config.dormant import VLLM_CFG, VLLM_KWARGS
 from nemo_rl_moe.config.schema.marks import as_switch
 from nemo_rl_moe.config.validation import show
-from nemo_rl_moe.errors import Finding, Level
+from nemo_rl_moe.errors import Finding, InputError, Level
+from nemo_rl_moe.models.as_trained import config_as_trained, differences
+from nemo_rl_moe.models.families import families
+from nemo_rl_moe.models.mixers import GatedDeltaNet
+from nemo_rl_moe.models.source import describe
 from nemo_rl_moe.spec import vllm_kwargs
-from nemo_rl_moe.spec.plan import Plan
+from nemo_rl_moe.spec.plan import MODEL_KEY, Plan
 from nemo_rl_moe.spec.vllm import VllmSpec
-from nemo_rl_moe.spec.vllm_install import TESTED_SERIES, how_to_install, vllm_build, why_no_vllm
+from nemo_rl_moe.spec.vllm_install import (
+    TESTED_SERIES,
+    how_to_install,
+    vllm_build,
+    why_no_vllm,
+    why_not_on_cpu,
+)
 
 _ADDRESS = "Each process gets its own node's address"
 _NO_STATISTICS = "Usage statistics are always off"
@@ -141,13 +152,42 @@ def quantised_experts(plan: Plan, vllm: VllmSpec) -> Iterator[Finding]:
         )
 
 
+def same_model(plan: Plan, _vllm: VllmSpec) -> Iterator[Finding]:
+    assert plan.source is not None
+    if plan.fields.num_layers > len(plan.layers):
+        return  # another rule refuses that
+    config, _ = config_as_trained(plan.source.config, plan.fields)
+    trained = describe(config).model
+    for name, assumed in families()[plan.model.family].vllm_assumes.items():
+        with contextlib.suppress(InputError):  # then its other keys contradict that value
+            if not differences(trained, describe(config | {name: assumed}).model):
+                continue
+        yield plan.at(
+            MODEL_KEY,
+            f"has {name} = {config.get(name)!r:.80}, which vLLM ignores for {plan.model.family}, "
+            "so it would sample from another model. Set policy.generation.backend=megatron.",
+            "unsupported",
+        )
+
+
+def cpu_layers(plan: Plan, _vllm: VllmSpec) -> Iterator[Finding]:
+    if plan.get("cluster.device") != "cpu":
+        return
+    other_engine = "policy.generation.backend=megatron."
+    if why := why_not_on_cpu(plan.fields):
+        yield plan.at(MODEL_KEY, f"cannot run: {why}. Set {other_engine}", "unsupported")
+    if isinstance(plan.model.options.recurrent, GatedDeltaNet) and not plan.fields.bf16:
+        text = f"cannot run a gated delta net in vLLM on cpu. Use bfloat16, or set {other_engine}"
+        yield plan.at("policy.precision", text, "unsupported")
+
+
 def cache_budget(plan: Plan, vllm: VllmSpec) -> Iterator[Finding]:
     """Where the recipe gives the cache's size. A share of a GPU is for `plan` to judge."""
     key = f"{VLLM_KWARGS}.kv_cache_memory_bytes"
     if (budget := vllm.arguments.get("kv_cache_memory_bytes")) is None:
         return
     layers = math.ceil(plan.fields.num_layers / vllm.layout.pp)
-    per_token = vllm.cache_bytes_per_token(plan.layers[0].mixer, layers)
+    per_token = vllm.cache_size(plan.layers[:layers]).per_token
     if (needed := per_token * vllm.max_model_len) > budget:
         yield plan.at(
             key,

@@ -63,13 +63,16 @@ class BackendFields:
     num_layers: int
     hidden_size: int
     ffn_hidden_size: int
+    gated_linear_unit: bool
     layernorm_epsilon: float
+    layernorm_zero_centered_gamma: bool
 
     num_attention_heads: int
     num_query_groups: int
     kv_channels: int
     add_qkv_bias: bool
     qk_layernorm: bool
+    attention_output_gate: bool
     softmax_scale: float | None
     multi_latent_attention: bool
     q_lora_rank: int
@@ -81,6 +84,7 @@ class BackendFields:
     num_moe_experts: int
     moe_ffn_hidden_size: int
     moe_shared_expert_intermediate_size: int
+    moe_shared_expert_gate: bool
     moe_layer_freq: int | list[int]
     moe_grouped_gemm: bool
     moe_token_dispatcher_type: str

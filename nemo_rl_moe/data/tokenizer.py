@@ -157,7 +157,8 @@ def _load(recipe: LoadedRecipe, name: str, key: str) -> Any:
     except Exception as error:  # the library raises many kinds
         message = (
             f"No tokenizer can be loaded from {name}: {first_line(error)}\n"
-            "  Name one with policy.tokenizer.name."
+            "  Name one with policy.tokenizer.name. A model's own code is never run: where its "
+            "tokenizer needs that, convert it once to a tokenizer.json, as docs/families.md shows."
         )
         raise RecipeError([recipe.finding("error", key, message)]) from None
     return tokenizer

@@ -12,16 +12,16 @@ from megatron.core import parallel_state, tensor_parallel
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nemo_rl_moe.inference.kv_cache import KVCache
+from nemo_rl_moe.inference.caches import Caches
 from nemo_rl_moe.inference.routes import RouteRecord
 from nemo_rl_moe.inference.sampler import sample
 from nemo_rl_moe.inference.scheduler import Scheduler
 from nemo_rl_moe.inference.sequence import Chunk, Prefix, Sequence
-from nemo_rl_moe.mcore.attention import Attend
+from nemo_rl_moe.mcore.attention import Mixing
 from nemo_rl_moe.mcore.network import Network
 from nemo_rl_moe.mcore.router import Routing
 from nemo_rl_moe.spec.asynchrony import Lookahead
-from nemo_rl_moe.spec.capacity import Capacity, Demand, cache_bytes_per_token
+from nemo_rl_moe.spec.capacity import Capacity, Demand
 from nemo_rl_moe.spec.policy_spec import PolicySpec
 from nemo_rl_moe.types import Episode, Finished, Request, Sampling
 
@@ -49,9 +49,10 @@ class Generation:
         self.groups: dict[int, list[Sequence]] = {}  # by their request's number
         self.episodes: dict[int, dict[int, Sequence]] = {}  # of several turns, by group and sample
         self.unstarted: dict[Prefix, list[Sequence]] = {}  # their first token follows the prompt
-        self.cache = KVCache(self._capacity(demands), network.device)
+        capacity = self._capacity(demands)
+        self.cache = Caches(capacity, network.device)
         max_tokens = self.policy["generation"]["mcore_generation_config"]["max_tokens"]
-        self.scheduler = Scheduler((), self.cache.capacity, max_tokens)
+        self.scheduler = Scheduler((), capacity, max_tokens)
         self.record = RouteRecord(network)
         self.weight_version = 0
 
@@ -59,10 +60,7 @@ class Generation:
         if not demands:
             return Capacity(1)
         budget = int(self.policy["generation"]["mcore_generation_config"]["buffer_size_gb"] * 2**30)
-        # By the largest stage, so that every stage comes to the same schedule.
-        return Capacity.within(
-            budget // cache_bytes_per_token(self.spec.fields, self.spec.largest_stage), demands
-        )
+        return Capacity.of(budget, self.spec.cache_size, demands)
 
     @property
     def is_in_use(self) -> bool:
@@ -127,7 +125,7 @@ class Generation:
                 break
             length = most if self.spec.needs_equal_lengths else max(tokens, 1)
             length += -length % self.spec.token_multiple
-            self.cache.hold(self.scheduler.blocks.most_held)
+            self.cache.hold(self.scheduler)
             # A replica that is done runs padding while its experts serve the others.
             if chunks or not running:
                 self._prefill(chunks, length)
@@ -207,7 +205,7 @@ class Generation:
         self._extend([[sequence] for sequence in sequences], hidden, list(range(len(sequences))))
 
     def _forward(
-        self, tokens: list[int], positions: list[int], length: int, attend: Attend
+        self, tokens: list[int], positions: list[int], length: int, mixing: Mixing
     ) -> tuple[Tensor, dict[int, Tensor]]:
         network, gpt, stage = self.network, self.network.gpt, self.pp_group.rank()
         padding = [0] * (length - len(tokens))
@@ -218,7 +216,7 @@ class Generation:
             dist.recv(received, self.stages[stage - 1], self.pp_group)
             gpt.set_input_tensor(received)
         chosen: dict[int, Tensor] = {}
-        hidden = network.forward(inputs[0], inputs[1], attend, Routing(chosen=chosen))
+        hidden = network.forward(inputs[0], inputs[1], mixing, Routing(chosen=chosen))
         if not gpt.post_process:
             dist.send(hidden.contiguous(), self.stages[stage + 1], self.pp_group)
         return hidden, chosen

@@ -10,7 +10,7 @@ from nemo_rl_moe.cpu import kernels
 from nemo_rl_moe.inference.paged_attention import NativePagedAttention, PagedAttention
 from nemo_rl_moe.inference.sequence import Chunk, Sequence
 from nemo_rl_moe.mcore.attention import Attend
-from nemo_rl_moe.mcore.spans import Span, SpanAttention
+from nemo_rl_moe.mcore.spans import Scoring, Span, SpanAttention
 from nemo_rl_moe.spec.capacity import Capacity
 
 
@@ -37,10 +37,8 @@ class KVCache:
     def prefill(self, chunks: list[Chunk]) -> Attend:
         """Attention that stores the chunks, and attends over each with what it follows.
 
-        The chunks lie end to end, and any further rows are padding.
+        The chunks lie end to end. Any further rows are padding, and have no output.
         """
-        if not chunks:
-            return _attend_to_nothing
         seen = [self._slots_seen_by(chunk) for chunk in chunks]
         spans = []
         queries = keys = range(0)
@@ -54,19 +52,21 @@ class KVCache:
         )
         written = torch.as_tensor(own, device=self.device)
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        def attend(
+            layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+        ) -> Tensor:
             keys, values = (
                 store.flatten(1, 2).transpose(0, 1)
                 for store in self._write(layer, written, key, value)
             )
-            return _padded_like(attention(query, keys, values, scale), query)
+            return attention(query, keys, values, scoring)
 
         return attend
 
     def decode(self, sequences: list[Sequence]) -> Attend:
         """Attention that stores each sequence's newest token, and attends over all of its tokens.
 
-        Rows after the sequences' are padding.
+        Rows after the sequences' are padding, and may have no output.
         """
         size = self.capacity.block_size
         if kernels.serves(next(iter(self.layers.values()))[0]):
@@ -78,9 +78,11 @@ class KVCache:
         ]
         written = torch.tensor(slots, device=self.device)
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        def attend(
+            layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+        ) -> Tensor:
             keys, values = self._write(layer, written, key, value)
-            return _padded_like(attention(keys, values, query[: len(slots)], scale), query)
+            return attention(keys, values, query[: len(slots)], scoring)
 
         return attend
 
@@ -104,14 +106,3 @@ class KVCache:
         for store, new in zip(self.layers[layer], (key, value), strict=True):
             store.flatten(1, 2).index_copy_(1, slots, new[: len(slots)].transpose(0, 1))
         return self.layers[layer]
-
-
-def _attend_to_nothing(
-    _layer: int, query: Tensor, _key: Tensor, value: Tensor, _scale: float
-) -> Tensor:
-    return query.new_zeros(*query.shape[:2], value.shape[2])
-
-
-def _padded_like(output: Tensor, query: Tensor) -> Tensor:
-    missing = len(query) - len(output)
-    return F.pad(output, (0, 0, 0, 0, 0, missing)) if missing else output

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from nemo_rl_moe.cpu import kernels
 from nemo_rl_moe.inference.sequence import Prefix, Sequence
+from nemo_rl_moe.mcore.spans import Scoring
 
 _NOBODY = -1
 
@@ -81,15 +82,17 @@ class PagedAttention:
         self.mask = torch.where(is_unused, -torch.inf, 0.0)  # [pair, 1, token]
         self.bags: tuple[Tensor, Tensor] | None = None
 
-    def __call__(self, keys: Tensor, values: Tensor, query: Tensor, scale: float) -> Tensor:
+    def __call__(self, keys: Tensor, values: Tensor, query: Tensor, scoring: Scoring) -> Tensor:
         """keys, values [head, block, token, width]; query, result [sequence, query head, width]."""
         # [head, sequence, repeat, width]
         by_head = query.unflatten(1, (len(keys), -1)).transpose(0, 1)
         scores = self._times_blocks(by_head.index_select(1, self.reader), keys, transposed=True)
-        scores = torch.add(self.mask, scores, alpha=scale)
+        scores = torch.add(self.mask, scores, alpha=scoring.scale)
         highest = self._by_sequence(scores.amax(dim=3), "max")
         weights = scores.sub_(highest.index_select(1, self.reader)[..., None]).exp_()
         totals = self._by_sequence(weights.sum(dim=3), "sum")
+        if scoring.sinks is not None:
+            totals += (scoring.sinks.view(len(keys), 1, -1) - highest).exp()
         weighted = self._times_blocks(weights.to(query.dtype), values)
         output = self._by_sequence(weighted, "sum") / totals[..., None]
         return output.transpose(0, 1).flatten(1, 2).to(query.dtype)
@@ -99,7 +102,7 @@ class PagedAttention:
         products = []
         for part, blocks in zip(left.split(self.pairs, dim=1), self.blocks, strict=True):
             matrices = store.index_select(1, blocks).flatten(0, 1)
-            product = _in_float32(
+            product = product_in_float32(
                 part.reshape(len(matrices), -1, part.shape[3]),
                 matrices.mT if transposed else matrices,
             )
@@ -120,7 +123,7 @@ class PagedAttention:
         return reduced.view(heads, -1, *rest)
 
 
-def _in_float32(left: Tensor, right: Tensor) -> Tensor:
+def product_in_float32(left: Tensor, right: Tensor) -> Tensor:
     if left.is_cuda and left.dtype != torch.float32:
         return torch.bmm(left, right, out_dtype=torch.float32)
     return torch.bmm(left.float(), right.float())
@@ -140,14 +143,17 @@ class NativePagedAttention:
         self.count, self.longest = len(sequences), max(readers[1::3]) + max(readers[2::3])
 
     def __call__(
-        self, stores: list[Tensor], query: Tensor, key: Tensor, value: Tensor, scale: float
+        self, stores: list[Tensor], query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     ) -> Tensor:
         keys, values = stores
         heads, stored, block_size, key_width = keys.shape
         value_width = values.shape[3]
         result = query.new_zeros(*query.shape[:2], value_width)
         new = query.contiguous(), key.contiguous(), value.contiguous()
-        tensors = *new, keys, values, self.blocks, self.readers, query.new_full((), scale), result
+        scale, sinks = query.new_full((), scoring.scale), scoring.sinks
+        if sinks is None:
+            sinks = query.new_full(query.shape[1:2], -torch.inf)
+        tensors = *new, keys, values, self.blocks, self.readers, scale, sinks, result
         sizes = (
             self.count,
             heads,

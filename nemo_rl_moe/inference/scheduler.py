@@ -3,7 +3,8 @@
 A sequence takes blocks as it grows. When none is left, the youngest sequence is pre-empted: it
 gives up its blocks, keeps its tokens, and is prefilled again once there is room. So the oldest
 always runs, and always finishes. An episode between two turns is parked: it keeps its blocks until
-any other sequence needs them.
+any other sequence needs them. Where the model has windows or recurrences, whatever holds blocks
+also holds a slot for those.
 """
 
 from collections import deque
@@ -38,6 +39,7 @@ class Scheduler:
     def __init__(self, sequences: Iterable[Sequence], capacity: Capacity, max_tokens: int) -> None:
         self.capacity, self.max_tokens = capacity, max_tokens
         self.blocks = BlockManager(capacity.blocks)
+        self.slots = BlockManager(capacity.slots)
         # `running`, then `waiting`, always holds the unfinished sequences in their first order.
         self.running: list[Sequence] = []
         self.waiting = deque(sequences)
@@ -93,7 +95,7 @@ class Scheduler:
             elif sequence.has_turns:
                 self.parked[sequence] = None
             else:
-                self.blocks.free(sequence.blocks)
+                self._free(sequence)
         self.running = running
         self._free_unread_prefixes(keep=self._next_waiting())
 
@@ -133,8 +135,12 @@ class Scheduler:
         self.release(next(iter(self.parked)))
         self._free_unread_prefixes()
 
+    def _free(self, owner: Prefix | Sequence) -> None:
+        self.blocks.free(owner.blocks)
+        self.slots.free(owner.slots)
+
     def _evict(self, sequence: Sequence) -> None:
-        self.blocks.free(sequence.blocks)
+        self._free(sequence)
         sequence.uncached = max(len(sequence.tokens) - 1, 0)
 
     def _admit(self) -> None:
@@ -144,7 +150,9 @@ class Scheduler:
             # One that is prefilled again should not be pre-empted at once, so the others keep a
             # block each to spare.
             spare = len(self.running) if sequence.uncached and sequence.logprobs else 0
-            if shared + self._missing(sequence) + spare > self.blocks.available:
+            slotless = [x.slots for x in (prefix, sequence) if self.capacity.slots and not x.slots]
+            blocks = shared + self._missing(sequence) + spare
+            if blocks > self.blocks.available or len(slotless) > self.slots.available:
                 if not self.parked:
                     return
                 self._evict_parked()
@@ -153,6 +161,8 @@ class Scheduler:
                 self.blocks.allocate(prefix.blocks, shared)
                 self.prefixes.append(prefix)
             self.blocks.allocate(sequence.blocks, self._missing(sequence))
+            for slots in slotless:
+                self.slots.allocate(slots, 1)
             self.parked.pop(sequence, None)
             self.running.append(self.waiting.popleft())
 
@@ -166,6 +176,6 @@ class Scheduler:
         read = {sequence.prefix for sequence in (*self.running, *self.parked, keep) if sequence}
         for prefix in self.prefixes:
             if prefix not in read:
-                self.blocks.free(prefix.blocks)
+                self._free(prefix)
                 prefix.is_cached = False
         self.prefixes = [prefix for prefix in self.prefixes if prefix in read]

@@ -18,6 +18,7 @@ class Prefix:
     number: int  # of its first request
     tokens: Tokens
     blocks: list[int] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)  # one, while it has a fixed-size state
     is_cached: bool = False
     keeps_routes: bool = False
     route_rows: range = range(0)  # in the engine's record
@@ -39,6 +40,7 @@ class Sequence:
     logprobs: list[float] = field(default_factory=list)  # of this turn, as the next field
     earlier_versions: list[int] = field(default_factory=list)  # of its tokens before an update
     blocks: list[int] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)
     uncached: int = 0  # of the tokens before its newest, the last so many must be computed again
     stopped: bool = False
     has_turns: bool = False  # it keeps its blocks when it has finished, as long as there is room

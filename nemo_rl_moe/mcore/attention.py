@@ -1,30 +1,39 @@
-"""Our attention core and norm, as Megatron's layers call them."""
+"""Our attention core, and what Megatron's attention lacks for some families."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor, nn
 
 from nemo_rl_moe.mcore.rope import Rotation, rotate
+from nemo_rl_moe.mcore.segments import Recur
+from nemo_rl_moe.mcore.spans import Scoring
 
-# (layer, query, key, value, scale) -> output, each tensor [token, head, width].
-# Training and decoding bring their own.
-Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
+# (layer, query, key, value, scoring) -> output, each tensor [token, head, width].
+Attend = Callable[[int, Tensor, Tensor, Tensor, Scoring], Tensor]
+
+
+class Mixing(NamedTuple):
+    """How a forward pass's tokens see earlier ones. Training and decoding bring their own."""
+
+    attend: Attend
+    recur: Recur
 
 
 @dataclass(kw_only=True)
 class AttentionPlan(PackedSeqParams):
-    """The positions and the attention function of one forward pass.
+    """The positions and the mixing of one forward pass.
 
     It travels as `packed_seq_params`, which Megatron hands to every layer, also in recomputation.
     """
 
     rotation: Rotation
-    attend: Attend
+    mixing: Mixing
 
 
 class CoreAttention(nn.Module):
@@ -32,6 +41,10 @@ class CoreAttention(nn.Module):
         super().__init__()
         self.layer = layer_number - 1
         self.scale = config.softmax_scale or config.kv_channels**-0.5
+        # `mcore.extras` sets these where the layer has them.
+        self.window = 0
+        self.clip: float | None = None
+        self.sinks: nn.Parameter | None = None
 
     def forward(
         self,
@@ -43,35 +56,40 @@ class CoreAttention(nn.Module):
         packed_seq_params: AttentionPlan,
         **_: Any,
     ) -> Tensor:  # [token, 1, head, width] -> [token, 1, head * width]
-        plan = packed_seq_params
+        plan, scoring = packed_seq_params, Scoring(self.scale, self.window, self.sinks)
+        if self.clip:
+            query, key, value = (x.clamp(-self.clip, self.clip) for x in (query, key, value))
         query, key = self.rotated(query, plan), self.rotated(key, plan)
-        context = plan.attend(self.layer, query, key, value.squeeze(1), self.scale)
+        context = plan.mixing.attend(self.layer, query, key, value.squeeze(1), scoring)
         return context.reshape(context.shape[0], 1, -1)
 
     def rotated(self, heads: Tensor, plan: AttentionPlan) -> Tensor:
-        """Apply RoPE. [token, 1, head, width] -> [token, head, width]."""
-        half = heads.shape[-1] // 2
-        return rotate(heads[:, 0, :, :half], heads[:, 0, :, half:], plan.rotation)
+        """Apply RoPE to the start of each head. [token, 1, head, width] -> [token, head, width]."""
+        half = plan.rotation[0].shape[-1]
+        first, second, rest = heads[:, 0].tensor_split([half, 2 * half], dim=-1)
+        if not half:
+            return rest
+        turned = rotate(first, second, plan.rotation)
+        return torch.cat([turned, rest], dim=-1) if rest.shape[-1] else turned
 
 
-def new_parameter(config: Any, *shape: int) -> nn.Parameter:
-    """A weight that every TP rank holds whole.
+class GatedSelfAttention(SelfAttention):
+    """Each query head is followed by its gate, as in Hugging Face's weights.
 
-    Under sequence parallelism Megatron sums its gradient over them.
+    Megatron puts a group's gates after all of its queries.
     """
-    device = "cpu" if config.use_cpu_initialization else torch.cuda.current_device()
-    parameter = nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=device))
-    vars(parameter)["sequence_parallel"] = config.sequence_parallel
-    return parameter
 
-
-class RMSNorm(nn.Module):
-    """Replaces Megatron's norm, which refuses sequence parallelism without Transformer Engine."""
-
-    def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
-        super().__init__()
-        self.eps = eps
-        self.weight = new_parameter(config, hidden_size)
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        return F.rms_norm(hidden, self.weight.shape, self.weight, self.eps)
+    def get_query_key_value_tensors(
+        self, hidden_states: Tensor, *_: Any, **__: Any
+    ) -> tuple[Tensor, ...]:
+        config, stack = self.config, self.linear_qkv(hidden_states)[0]
+        copies = max(config.tensor_model_parallel_size // config.num_query_groups, 1)
+        group, share = divmod(parallel_state.get_tensor_model_parallel_rank(), copies)
+        if copies > 1:  # so many ranks hold one group between them
+            stack = tensor_parallel.all_gather_last_dim_from_tensor_parallel_region(stack)
+            stack = stack.chunk(config.num_query_groups, dim=-1)[group]
+        width, repeats = config.kv_channels, config.num_attention_heads // config.num_query_groups
+        pairs = stack.unflatten(-1, (-1, repeats + 1, 2, width))  # the last is a key and a value
+        key, value = pairs[:, :, :, -1].unbind(-2)
+        query, gate = pairs[:, :, :, :-1].flatten(2, 3).chunk(copies, dim=2)[share].unbind(-2)
+        return self.q_layernorm(query), self.k_layernorm(key), value, gate

@@ -1,5 +1,7 @@
 """Build Megatron's GPTModel for one rank."""
 
+import copy
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, assert_never
@@ -26,17 +28,21 @@ from torch import Tensor
 
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.mcore import compat
+from nemo_rl_moe.mcore.attention import GatedSelfAttention
+from nemo_rl_moe.mcore.extras import complete
 from nemo_rl_moe.mcore.latent import LatentAttention
 from nemo_rl_moe.mcore.modules import Modules, modules_for
-from nemo_rl_moe.models.layers import (
-    DenseMLP,
-    FeedForward,
+from nemo_rl_moe.mcore.norms import AllKeysNorm, AllQueriesNorm
+from nemo_rl_moe.mcore.recurrent import GatedDeltaNetMixer, Mamba2Mixer
+from nemo_rl_moe.models.layers import LayerSpec
+from nemo_rl_moe.models.mixers import (
+    GatedDeltaNet,
     GroupedQueryAttention,
-    LayerSpec,
+    Mamba2,
     Mixer,
-    MixtureOfExperts,
     MultiLatentAttention,
 )
+from nemo_rl_moe.models.mlps import DenseMLP, FeedForward, MixtureOfExperts
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.moe.experts import RaggedExperts
 
@@ -57,7 +63,7 @@ def build_gpt(config: Any, model: Model, max_length: int) -> Any:
     fields = BackendFields.of(vars(config))
     first = get_transformer_layer_offset(config)
     indices = range(first, first + get_num_layers_to_build(config))
-    layers = {index: model.layer(fields, index) for index in indices}
+    layers = {index: model.options.layer(fields, index) for index in indices}
     specs = [_layer_spec(layer, model, modules, config) for layer in layers.values()]
     tp = config.tensor_model_parallel_size
     gpt = HeadlessGPT(
@@ -72,6 +78,8 @@ def build_gpt(config: Any, model: Model, max_length: int) -> Any:
         position_embedding_type="none",
     )
     gpt.described_layers = layers
+    for built, layer in zip(gpt.decoder.layers, layers.values(), strict=True):
+        complete(built, layer, config, max_length)
     return gpt
 
 
@@ -81,34 +89,39 @@ def _layer_spec(layer: LayerSpec, model: Model, modules: Modules, config: Any) -
             residual, output[0], alpha=model.residual_scale
         )
 
-    submodules = TransformerLayerSubmodules(
-        input_layernorm=modules.norm,
-        self_attention=_mixer_spec(layer.mixer, modules),
-        self_attn_bda=residual_adder,
-        pre_mlp_layernorm=modules.norm,
-        mlp=_mlp_spec(layer.mlp, modules, config),
-        mlp_bda=residual_adder,
-    )
-    return ModuleSpec(module=modules.layer, submodules=submodules)
+    parts: dict[str, Any] = {}  # Megatron passes the input through a part that is left out
+    if layer.mixer:
+        parts |= {"input_layernorm": modules.norm, "self_attn_bda": residual_adder}
+        parts["self_attention"] = _mixer_spec(layer.mixer, modules)
+    if layer.mlp:
+        parts |= {"pre_mlp_layernorm": modules.norm, "mlp_bda": residual_adder}
+        parts["mlp"] = _mlp_spec(layer.mlp, modules, config)
+    return ModuleSpec(module=modules.layer, submodules=TransformerLayerSubmodules(**parts))
 
 
 def _mixer_spec(mixer: Mixer, modules: Modules) -> Any:
     match mixer:
         case GroupedQueryAttention():
-            head_norm = modules.norm if mixer.qk_norm else None
+            norms = [modules.norm if mixer.qk_norm else None] * 2
+            if mixer.norms_all_heads:
+                norms = [AllQueriesNorm, AllKeysNorm]
             return ModuleSpec(
-                module=modules.self_attention,
+                module=GatedSelfAttention if mixer.gated else modules.self_attention,
                 params={"attn_mask_type": AttnMaskType.causal},
                 submodules=SelfAttentionSubmodules(
                     linear_qkv=modules.column_linear,
                     core_attention=modules.core_attention,
                     linear_proj=modules.row_linear,
-                    q_layernorm=head_norm,
-                    k_layernorm=head_norm,
+                    q_layernorm=norms[0],
+                    k_layernorm=norms[1],
                 ),
             )
         case MultiLatentAttention():
             return LatentAttention
+        case GatedDeltaNet():
+            return ModuleSpec(module=GatedDeltaNetMixer, params={"spec": mixer})
+        case Mamba2():
+            return ModuleSpec(module=Mamba2Mixer, params={"spec": mixer})
         case _:
             assert_never(mixer)
 
@@ -118,21 +131,35 @@ def _mlp_spec(mlp: FeedForward, modules: Modules, config: Any) -> Any:
         case DenseMLP():
             return compat.mlp_spec(MLP, _mlp(modules))
         case MixtureOfExperts():
-            return _moe_spec(modules, config)
+            return _moe_spec(mlp, modules, config)
         case _:
             assert_never(mlp)
 
 
-def _moe_spec(modules: Modules, config: Any) -> Any:
-    if config.moe_grouped_gemm:
-        experts = compat.mlp_spec(RaggedExperts)
-    else:
-        experts = compat.mlp_spec(SequentialMLP, _mlp(modules))
+def _moe_spec(mlp: MixtureOfExperts, modules: Modules, config: Any) -> Any:
+    kind: Any = RaggedExperts if config.moe_grouped_gemm else SequentialMLP
+    experts = compat.mlp_spec(
+        _narrowed(kind, mlp.latent_width) if mlp.latent_width else kind,
+        None if config.moe_grouped_gemm else _mlp(modules),
+    )
     shared = compat.mlp_spec(SharedExpertMLP, _mlp(modules))
     return compat.mlp_spec(
         modules.moe_layer,
         MoESubmodules(experts=experts, shared_experts=shared, router=modules.router),
     )
+
+
+@functools.cache
+def _narrowed(experts: Any, width: int) -> Any:
+    """The class, for tokens of this width in place of the model's."""
+
+    class LatentExperts(experts):
+        def __init__(self, count: int, config: Any, **more: Any) -> None:
+            narrow = copy.copy(config)
+            narrow.hidden_size = width
+            super().__init__(count, narrow, **more)
+
+    return LatentExperts
 
 
 def _mlp(modules: Modules) -> Any:

@@ -2,14 +2,17 @@
 
 import dataclasses
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+from torch import Tensor
 
 from nemo_rl_moe.config.apply import SWITCHED_OFF, apply_to_model
 from nemo_rl_moe.config.backend import BackendFields
+from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.spec.megatron_defaults import UMBRELLAS
 from nemo_rl_moe.spec.policy_spec import PolicySpec
@@ -48,7 +51,7 @@ def transformer_config(spec: PolicySpec, device: torch.device) -> Any:
     kind: Any = LatentPolicyTransformerConfig if latent else PolicyTransformerConfig
     config = kind(
         **spec.model.fields,
-        activation_func=F.silu,
+        **_activation(spec.model),
         transformer_impl="local",
         perform_initialization=False,  # weights are read or drawn by name
         use_cpu_initialization=device.type == "cpu",
@@ -74,6 +77,26 @@ def transformer_config(spec: PolicySpec, device: torch.device) -> Any:
     # lengths across ranks, which packing and generation provide.
     config.variable_seq_lengths = True
     return config
+
+
+def _activation(model: Model) -> dict[str, Any]:
+    if not model.own_fields.gated_linear_unit:
+        return {"activation_func": _squared_relu}
+    if model.options.swiglu_limit is None:
+        return {"activation_func": F.silu}
+    return {
+        "activation_func": partial(_swish, model.options.swiglu_alpha),
+        "activation_func_clamp_value": model.options.swiglu_limit,
+        "glu_linear_offset": 1.0,
+    }
+
+
+def _squared_relu(values: Tensor) -> Tensor:
+    return values.relu().square()
+
+
+def _swish(slope: float, values: Tensor) -> Tensor:
+    return values * (values * slope).sigmoid()
 
 
 def switch_off_what_cannot_run(config: Any, layout: Layout) -> None:

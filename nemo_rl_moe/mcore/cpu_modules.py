@@ -17,7 +17,8 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
 
 from nemo_rl_moe.cpu import ops
-from nemo_rl_moe.mcore.attention import AttentionPlan, CoreAttention, RMSNorm
+from nemo_rl_moe.mcore.attention import AttentionPlan, CoreAttention
+from nemo_rl_moe.mcore.norms import RMSNorm
 from nemo_rl_moe.mcore.router import Router
 from nemo_rl_moe.moe.dispatchers import LocalDispatcher
 from nemo_rl_moe.moe.grouped import dense_product
@@ -58,6 +59,9 @@ def _no_tensor_parallelism(config: Any) -> bool:
 
 
 class CpuRMSNorm(FastGeneration, RMSNorm):
+    def has_fast_path(self) -> bool:
+        return not self.zero_centred
+
     def look_up_parts(self) -> tuple[Any, ...]:
         return self.weight, self.eps
 
@@ -69,7 +73,7 @@ class CpuRMSNorm(FastGeneration, RMSNorm):
 
 class CpuCoreAttention(FastGeneration, CoreAttention):
     def rotated(self, heads: Tensor, plan: AttentionPlan) -> Tensor:
-        if not self.fast:
+        if not self.fast or 2 * plan.rotation[0].shape[-1] != heads.shape[-1]:
             return super().rotated(heads, plan)
         return ops.rotate(heads, *plan.rotation)
 
@@ -81,9 +85,9 @@ class _CpuLinear(FastGeneration, nn.Module):
     bias: Tensor | None
 
     def has_fast_path(self) -> bool:
-        """No kernel communicates, and none adds both a bias and an adapter."""
-        has_both = self.bias is not None and hasattr(self, "adapter")
-        return _no_tensor_parallelism(self.config) and not has_both
+        """No kernel communicates, adds both a bias and an adapter, or hands a bias on."""
+        is_plain = self.bias is None or not (hasattr(self, "adapter") or self.skip_bias_add)
+        return _no_tensor_parallelism(self.config) and is_plain
 
     def set_generating(self, generating: bool) -> None:
         super().set_generating(generating)
@@ -128,7 +132,7 @@ class CpuRowParallelLinear(_CpuLinear, RowParallelLinear):
 
 class CpuRouter(FastGeneration, Router):
     def has_fast_path(self) -> bool:
-        return self.config.moe_router_dtype != "fp64"
+        return self.config.moe_router_dtype != "fp64" and self.bias is None
 
     def look_up_parts(self) -> tuple[Any, ...]:
         return (self.weight,)
@@ -155,9 +159,11 @@ class CpuRouter(FastGeneration, Router):
 
 class CpuMoELayer(FastGeneration, MoELayer):
     def has_fast_path(self) -> bool:
-        """The kernel needs every expert on this rank, whole, in float32 and without adapters."""
+        """The kernel needs every expert on this rank, as a plain SwiGLU without adapters."""
         return (
             type(self.token_dispatcher) is LocalDispatcher
+            and self.experts.is_swiglu
+            and not self.config.moe_latent_size
             and not self.config.moe_shard_expert_weights
             and not self.config.moe_expert_precision
             and len(list(self.experts.parameters())) == 2

@@ -9,25 +9,17 @@ over the TP ranks.
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from nemo_rl_moe.mcore.attention import AttentionPlan, new_parameter
+from nemo_rl_moe.mcore.attention import AttentionPlan
 from nemo_rl_moe.mcore.modules import modules_for
+from nemo_rl_moe.mcore.parameters import ReplicatedLinear
 from nemo_rl_moe.mcore.rope import rotate
+from nemo_rl_moe.mcore.spans import Scoring
 
 _LATENT_EPS = 1e-6  # Transformers uses this for the two inner norms, whatever rms_norm_eps says
-
-
-class ReplicatedLinear(nn.Module):
-    def __init__(self, width_in: int, width_out: int, config: Any) -> None:
-        super().__init__()
-        self.weight = new_parameter(config, width_out, width_in)
-
-    def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
-        return F.linear(hidden, self.weight), None
 
 
 class LatentAttention(nn.Module):
@@ -99,9 +91,9 @@ class LatentAttention(nn.Module):
         )
         query = torch.cat([query[..., :plain], rotated_query], dim=-1)
         key = torch.cat([key_value[..., :plain], rotated_key.expand(-1, heads, -1)], dim=-1)
-        scale = config.softmax_scale or query.shape[-1] ** -0.5
+        scoring = Scoring(config.softmax_scale or query.shape[-1] ** -0.5)
         return self._maybe_recomputed(
-            "core_attn", plan.attend, self.layer, query, key, key_value[..., plain:], scale
+            "core_attn", plan.mixing.attend, self.layer, query, key, key_value[..., plain:], scoring
         )
 
     def _maybe_recomputed(self, name: str, function: Any, *inputs: Any) -> Tensor:

@@ -11,7 +11,8 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 
 from nemo_rl_moe.cpu import kernels
 from nemo_rl_moe.mcore import cpu_modules
-from nemo_rl_moe.mcore.attention import CoreAttention, RMSNorm
+from nemo_rl_moe.mcore.attention import CoreAttention
+from nemo_rl_moe.mcore.norms import RMSNorm
 from nemo_rl_moe.mcore.router import Router
 
 

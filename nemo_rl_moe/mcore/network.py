@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nemo_rl_moe.cpu.heap import reuse_heap
 from nemo_rl_moe.mcore import shards
-from nemo_rl_moe.mcore.attention import Attend, AttentionPlan
+from nemo_rl_moe.mcore.attention import AttentionPlan, Mixing
 from nemo_rl_moe.mcore.build import build_gpt
 from nemo_rl_moe.mcore.config import transformer_config
 from nemo_rl_moe.mcore.cpu_modules import FastGeneration
@@ -37,10 +37,7 @@ class Network:
             rebuild_output_layer(self.gpt)
         self.tp_rank = parallel_state.get_tensor_model_parallel_rank()
         self.layers = [layer.layer_number - 1 for layer in self.gpt.decoder.layers]
-        rotary_width = (
-            config.qk_pos_emb_head_dim if config.multi_latent_attention else config.kv_channels
-        )
-        self.rope = Rope(spec.model.rope, rotary_width, device)
+        self.rope = Rope(spec.model.rope, spec.model.rotary_width, device)
         self.slot = RoutingSlot()
         self.routers = [module for module in self.gpt.modules() if isinstance(module, Router)]
         for router in self.routers:
@@ -114,7 +111,7 @@ class Network:
         return hidden
 
     def forward(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, routing: Routing
+        self, tokens: Tensor, positions: Tensor, mixing: Mixing, routing: Routing
     ) -> Tensor:
         """This stage's output for a flat list of tokens, as [token, 1, hidden].
 
@@ -122,7 +119,7 @@ class Network:
         """
         self.slot.current = routing
         plan = AttentionPlan(
-            rotation=self.rope.at(positions, self.config.params_dtype), attend=attend
+            rotation=self.rope.at(positions, self.config.params_dtype), mixing=mixing
         )
         hidden = self.gpt(tokens[None], None, None, packed_seq_params=plan)
         if hidden.requires_grad and self.config.recompute_granularity:

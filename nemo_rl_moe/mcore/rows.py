@@ -1,9 +1,18 @@
-"""Select rows that may repeat, as a prompt's do once for each of its completions."""
+"""Row indices, and selecting rows that may repeat, as a prompt's do for its completions."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+
+def to_device(device: torch.device, *arrays: Sequence[int] | NDArray[np.int64]) -> list[Tensor]:
+    """In one copy, as the host waits for each."""
+    joined = np.concatenate([np.asarray(array, np.int64) for array in arrays])
+    return list(torch.as_tensor(joined, device=device).split([len(array) for array in arrays]))
 
 
 def select_rows(values: Tensor, rows: Tensor) -> Tensor:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.modules import projection_name
-from nemo_rl_moe.models.tensors import EMBEDDING, FINAL_NORM, HEAD, layer_prefix, lora_a_name
-from nemo_rl_moe.models.weights import Linear, RowRange, Split
+from nemo_rl_moe.models.tensors import EMBEDDING, FINAL_NORM, HEAD, layer_prefix
+from nemo_rl_moe.models.weights import Linear, PerHead, RowRange, Split
 
 ALL = slice(None)
 
@@ -39,6 +39,7 @@ class Projection:
     name: str  # as LoRA's patterns see it
     module: Any
     rows: list[list[RowRange]]  # one list for each expert in the module, or just one
+    first_parts: list[str]  # likewise: the Hugging Face module that names a shared A factor
     columns: slice
     split: Split
     expert: bool = False
@@ -52,8 +53,8 @@ class Projection:
             yield ShardedParam(module.bias, list(self._by_row("bias")), by_rows, self.expert)
         if adapter := getattr(module, "adapter", None):
             a = [
-                ShardSlice(lora_a_name(rows[0].module), (ALL, self.columns), self._at(i))
-                for i, rows in enumerate(self.rows)
+                ShardSlice(f"{first}.lora_A.weight", (ALL, self.columns), self._at(i))
+                for i, first in enumerate(self.first_parts)
             ]
             yield ShardedParam(adapter.lora_A, a, self.split == "in", self.expert)
             yield ShardedParam(
@@ -91,6 +92,8 @@ def sharded_params(gpt: Any, model: Model) -> Iterator[ShardedParam]:
         index = layer.layer_number - 1
         for tensor in gpt.described_layers[index].replicated:
             yield _whole(attrgetter(tensor.name)(layer), layer_prefix(index) + tensor.hf_name)
+        for weight in gpt.described_layers[index].per_head:
+            yield _per_head(attrgetter(weight.name)(layer), weight, layer_prefix(index))
     for projection in projections(gpt):
         yield from projection.sharded_params()
 
@@ -100,11 +103,11 @@ def projections(gpt: Any) -> Iterator[Projection]:
     for layer in gpt.decoder.layers:
         index = layer.layer_number - 1
         for linear in gpt.described_layers[index].linears:
-            for module, experts in _modules(layer, linear):
+            for module, experts in modules_of(layer, linear):
                 yield _projection(index, linear, module, experts)
 
 
-def _modules(layer: Any, linear: Linear) -> list[tuple[Any, Sequence[int | None]]]:
+def modules_of(layer: Any, linear: Linear) -> list[tuple[Any, Sequence[int | None]]]:
     """The modules that implement `linear` in a built layer, each with the experts that it holds."""
     if not linear.experts:
         return [(layer.get_submodule(linear.name), [None])]
@@ -136,10 +139,22 @@ def _projection(
         name=projection_name(index, linear),
         module=module,
         rows=rows,
+        first_parts=[prefix + linear.parts[0][0].format(expert=expert) for expert in experts],
         columns=linear.local_columns(rank, ranks),
         split=linear.split,
         expert=bool(linear.experts),
     )
+
+
+def _per_head(tensor: Tensor, weight: PerHead, prefix: str) -> ShardedParam:
+    rank = parallel_state.get_tensor_model_parallel_rank()
+    ranks = parallel_state.get_tensor_model_parallel_world_size()
+    slices, at = [], 0
+    for name, start, stop in weight.local_rows(rank, ranks):
+        source = slice(start, stop), *[ALL] * len(weight.row_shape)
+        slices.append(ShardSlice(prefix + name, source, (slice(at, at + stop - start),)))
+        at += stop - start
+    return ShardedParam(tensor, slices, split=True)
 
 
 def _whole(tensor: Tensor, name: str) -> ShardedParam:

@@ -2,9 +2,10 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,11 +16,18 @@ from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
-from nemo_rl_moe.mcore.rows import select_rows
+from nemo_rl_moe.mcore.rows import select_rows, to_device
 
 # On the CPU a call costs more than a small span's work, so those are batched under a mask.
 _SMALL_SPAN_SCORES = 128 * 128
+_LEAST_TILE = 64  # queries
 _WIDTH_MULTIPLE = 8  # that CUDA's fused kernels need of a head
+
+
+class Scoring(NamedTuple):
+    scale: float
+    window: int = 0  # the keys that a query sees, its own included; 0 is all
+    sinks: Tensor | None = None  # [head]
 
 
 @dataclass(frozen=True)
@@ -33,13 +41,32 @@ class Span:
     def key_count(self) -> int:
         return sum(map(len, self.keys))
 
+    def tiles(self, window: int) -> Iterator["Span"]:
+        """Runs of its queries, each with only the keys that it sees through `window`."""
+        size, earlier = max(window, _LEAST_TILE), self.key_count - len(self.queries)
+        for first in range(0, len(self.queries), size):
+            queries = self.queries[first : first + size]
+            start, stop = earlier + first - window + 1, earlier + first + len(queries)
+            keys = []
+            for run in self.keys:
+                keys.append(run[max(start, 0) : max(stop, 0)])
+                start, stop = start - len(run), stop - len(run)
+            yield Span(queries, tuple(keys))
+
 
 @dataclass(frozen=True)
 class _Block:
     spans: int
     queries: int
     keys: int
-    mask: Tensor | None  # [span, 1, query, key]; None for one unpadded span
+    mask: Tensor | None  # [span, 1, query, key]; None for one unpadded span that sees all
+
+
+class _Arrangement(NamedTuple):
+    blocks: list[_Block]
+    query_rows: Tensor
+    key_rows: Tensor
+    restore: Tensor
 
 
 class SpanAttention:
@@ -55,52 +82,73 @@ class SpanAttention:
         key_rows: NDArray[np.int64] | None = None,
         batch_small: bool | None = None,
     ) -> None:
-        batch_small = device.type == "cpu" if batch_small is None else batch_small
+        self.spans, self.device, self.key_rows = spans, device, key_rows
+        self.batch_small = device.type == "cpu" if batch_small is None else batch_small
+        self._arrangements: dict[int, _Arrangement] = {}
+
+    def arranged(self, window: int) -> _Arrangement:
+        if window not in self._arrangements:
+            self._arrangements[window] = self._arrange(window)
+        return self._arrangements[window]
+
+    def _buckets(self, window: int) -> Iterable[list[Span]]:
+        """The spans of each call. Those that a window cuts need a mask, on any device."""
         buckets: dict[object, list[Span]] = defaultdict(list)
-        for index, span in enumerate(spans):
-            small = batch_small and len(span.queries) * span.key_count <= _SMALL_SPAN_SCORES
-            similar = len(span.queries) // 16, span.key_count // 32
-            buckets[similar if small else index].append(span)
-        self.blocks: list[_Block] = []
+        for index, span in enumerate(self.spans):
+            if 0 < window < span.key_count:
+                for tile in span.tiles(window):
+                    sizes = (len(tile.queries) - 1).bit_length(), tile.key_count.bit_length()
+                    buckets["tiles", sizes].append(tile)
+            elif self.batch_small and len(span.queries) * span.key_count <= _SMALL_SPAN_SCORES:
+                buckets[len(span.queries) // 16, span.key_count // 32].append(span)
+            else:
+                buckets[index].append(span)
+        return buckets.values()
+
+    def _arrange(self, window: int) -> _Arrangement:
+        blocks = []
         query_rows: list[int] = []
         keys: list[int] = []
-        restore = np.empty(sum(len(span.queries) for span in spans), np.int64)
-        for bucket in buckets.values():
-            block = _block(bucket, device)
+        restore = np.empty(sum(len(span.queries) for span in self.spans), np.int64)
+        for bucket in self._buckets(window):
+            blocks.append(block := _block(bucket, window, self.device))
             for span in bucket:
                 rows = range(len(query_rows), len(query_rows) + len(span.queries))
                 restore[span.queries.start : span.queries.stop] = rows
                 query_rows += chain(span.queries, [0] * (block.queries - len(span.queries)))
                 keys += chain(*span.keys, [0] * (block.keys - span.key_count))
-            self.blocks.append(block)
-        stored_at = np.asarray(keys) if key_rows is None else key_rows[keys]
-        self.query_rows = torch.as_tensor(np.asarray(query_rows), device=device)
-        self.key_rows = torch.as_tensor(stored_at, device=device)
-        self.restore = torch.as_tensor(restore, device=device)
+        stored_at = keys if self.key_rows is None else self.key_rows[keys]
+        return _Arrangement(blocks, *to_device(self.device, query_rows, stored_at, restore))
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """[token, head, width] each; there may be fewer key heads than query heads."""
-        key_sizes = [block.spans * block.keys for block in self.blocks]
-        query_sizes = [block.spans * block.queries for block in self.blocks]
-        queries = query.index_select(0, self.query_rows).split(query_sizes)
-        keys, values = (select_rows(x, self.key_rows).split(key_sizes) for x in (key, value))
+        blocks, query_rows, key_rows, restore = self.arranged(scoring.window)
+        key_sizes = [block.spans * block.keys for block in blocks]
+        query_sizes = [block.spans * block.queries for block in blocks]
+        queries = query.index_select(0, query_rows).split(query_sizes)
+        keys, values = (select_rows(x, key_rows).split(key_sizes) for x in (key, value))
         # Without the math kernel, CUDA raises rather than build a score matrix.
         fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
         with sdpa_kernel(fused) if query.is_cuda else contextlib.nullcontext():
             outputs = [
-                _attend(*parts, scale)
-                for parts in zip(self.blocks, queries, keys, values, strict=True)
+                _attend(*parts, scoring)
+                for parts in zip(blocks, queries, keys, values, strict=True)
             ]
-        return torch.cat(outputs).index_select(0, self.restore)
+        return torch.cat(outputs).index_select(0, restore)
 
 
-def _block(spans: Sequence[Span], device: torch.device) -> _Block:
+def _block(spans: Sequence[Span], window: int, device: torch.device) -> _Block:
     queries, keys = max(len(span.queries) for span in spans), max(span.key_count for span in spans)
-    if len(spans) == 1:
+    is_cut = 0 < window < keys
+    if len(spans) == 1 and not is_cut:
         return _Block(1, queries, keys, None)
     earlier = torch.tensor([span.key_count - len(span.queries) for span in spans], device=device)
     last_seen = earlier[:, None, None, None] + torch.arange(queries, device=device)[:, None]
-    return _Block(len(spans), queries, keys, torch.arange(keys, device=device) <= last_seen)
+    places = torch.arange(keys, device=device)
+    mask = places <= last_seen
+    if is_cut:
+        mask &= places > last_seen.clamp(max=keys - 1) - window  # padding must see a key too
+    return _Block(len(spans), queries, keys, mask)
 
 
 class _LowerRight(CausalBias):
@@ -110,22 +158,38 @@ class _LowerRight(CausalBias):
         return super().__new__(cls)
 
 
-def _attend(block: _Block, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+def _attend(block: _Block, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
     query, key, value = (
         x.unflatten(0, (block.spans, -1)).transpose(1, 2) for x in (query, key, value)
     )
-    width = value.shape[3]
+    width, mask = value.shape[3], block.mask
+    if scoring.sinks is not None:
+        query, key, value = _with_a_sink(query, key, value, scoring.sinks.float() / scoring.scale)
+        mask = None if mask is None else F.pad(mask, (1, 0), value=True)
     if query.is_cuda:
-        query, key, value = _as_cuda_takes_them(query, key, value)
-    mask = (
-        _LowerRight(CausalVariant.LOWER_RIGHT, block.queries, block.keys)
-        if block.mask is None
-        else block.mask
-    )
+        query, key, value = _as_cuda_takes_them(query, key, value, is_masked=mask is not None)
+    if mask is None:
+        mask = _LowerRight(CausalVariant.LOWER_RIGHT, block.queries, key.shape[2])
     output = F.scaled_dot_product_attention(
-        query, key, value, mask, scale=scale, enable_gqa=query.shape[1] != key.shape[1]
+        query, key, value, mask, scale=scoring.scale, enable_gqa=query.shape[1] != key.shape[1]
     )
     return output[..., :width].transpose(1, 2).flatten(0, 1)
+
+
+def _with_a_sink(
+    query: Tensor, key: Tensor, value: Tensor, scores: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Add a first key without a value, which each head scores as given, so that any kernel serves.
+
+    The score lies in two further columns of the query, which hold it even in bfloat16.
+    """
+    rounded = scores.to(query.dtype)
+    halves = torch.stack([rounded, (scores - rounded).detach().to(query.dtype)], dim=1)
+    columns = F.pad(halves, (0, _WIDTH_MULTIPLE - 2))[:, None].expand(*query.shape[:3], -1)
+    width = key.shape[3]
+    key, value = (F.pad(x, (0, _WIDTH_MULTIPLE, 1, 0)) for x in (key, value))
+    key[:, :, 0, width:].fill_(1)
+    return torch.cat([query, columns], dim=3), key, value
 
 
 def _with_width_aligned(heads: Tensor) -> Tensor:
@@ -133,15 +197,14 @@ def _with_width_aligned(heads: Tensor) -> Tensor:
     return F.pad(heads, (0, missing)) if missing else heads
 
 
-def _as_cuda_takes_them(*inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _as_cuda_takes_them(*inputs: Tensor, is_masked: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Pad the heads, and repeat grouped ones unless flash attention will take them.
 
-    The memory-efficient kernel, which float32 needs, takes no grouped heads.
+    The memory-efficient kernel, which float32 and a mask need, takes no grouped heads.
     """
     query, key, value = map(_with_width_aligned, inputs)
     repeats = query.shape[1] // key.shape[1]
-    if repeats == 1 or can_use_flash_attention(
-        SDPAParams(query, key, value, None, 0.0, False, True)
-    ):
+    grouped = SDPAParams(query, key, value, None, 0.0, False, True)
+    if repeats == 1 or (not is_masked and can_use_flash_attention(grouped)):
         return query, key, value
     return query, key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)

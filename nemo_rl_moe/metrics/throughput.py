@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from nemo_rl_moe.planner.case import Case
 from nemo_rl_moe.planner.hardware import GIB, identify
 from nemo_rl_moe.planner.parameters import model_counts
-from nemo_rl_moe.spec.capacity import head_widths
 from nemo_rl_moe.types import Group, Work
 
 
@@ -20,7 +19,8 @@ class Throughput:
         table = case.model.vocab_size * fields.hidden_size
         in_layers = counts.dense - table * (1 if case.model.tied_embeddings else 2)
         chosen = counts.expert * fields.moe_router_topk / (fields.num_moe_experts or 1)
-        attention = len(case.layers) * fields.num_attention_heads * sum(head_widths(fields))
+        # Scores are counted as full attention has them, so a window's are left out.
+        attention = sum(mixer.heads * sum(mixer.head_widths) for mixer in case.full_attention)
         self.flops_of = Work(
             tokens=2 * (in_layers + chosen), scores=2 * attention, logits=2 * table
         )

@@ -1,13 +1,12 @@
 """The `config.json` of a model as it trains, with what the recipe's backend keys changed."""
 
-import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.models.families import families
-from nemo_rl_moe.models.layers import standard_mixer
+from nemo_rl_moe.models.layers import head_widths
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.source import describe
 
@@ -42,7 +41,11 @@ def config_as_trained(
     unread = describe(config, common).unread_overrides
     result = {name: value for name, value in config.items() if name not in _OUTDATED}
     result |= {name: value for name, value in common.items() if name not in unread}
-    result = dict(families()[model.family].as_trained(result, fields.changed(_ROUTER | wanted)))
+    if len(kinds := config.get("layer_types") or ()) >= fields.num_layers:
+        result["layer_types"] = list(kinds[: fields.num_layers])
+    family = families()[model.family]
+    result = dict(family.as_trained(result, fields.changed(_ROUTER | wanted)))
+    result["model_type"] = family.exported_type or model.family
 
     exported = describe(result).model
     found = _numerics(exported, exported.own_fields)
@@ -55,22 +58,21 @@ def differences(then: Model, now: Model) -> dict[str, tuple[Any, Any]]:
     """What makes two descriptions different models."""
     if then.family != now.family:
         return {"family": (then.family, now.family)}
-    old, new = ({**dataclasses.asdict(model), **model.fields} for model in (then, now))
-    ignored = ("fields", "max_positions", "stored_names", "vllm_names", "layer")
+    old, new = ({**vars(model), **vars(model.options), **model.fields} for model in (then, now))
+    ignored = ("fields", "own_fields", "max_positions", "naming", "options")
     return {
-        name: (old[name], new[name])
-        for name in old
-        if name not in ignored and old[name] != new[name]
+        name: (old.get(name), new.get(name))
+        for name in old | new
+        if name not in ignored and old.get(name) != new.get(name)
     }
 
 
 def _numerics(model: Model, fields: BackendFields) -> dict[str, Any]:
     """The fields that change the logits, with one spelling for each behaviour."""
-    depth = min(fields.num_layers, model.own_fields.num_layers)
-    routes = any(model.layer(fields, index).is_moe for index in range(depth))
+    routes = any(layer.is_moe for layer in model.layers(fields))
     defaults = _NUMERICS | _ROUTER if routes else _NUMERICS
     values = {name: fields.values.get(name, default) for name, default in defaults.items()}
-    key_width, _ = standard_mixer(fields).head_widths
+    key_width, _ = head_widths(fields)
     values["softmax_scale"] = values["softmax_scale"] or key_width**-0.5
     if routes:
         values["moe_router_topk_scaling_factor"] = values["moe_router_topk_scaling_factor"] or 1.0

@@ -7,20 +7,20 @@ from typing import Any
 
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.errors import InputError, UnsupportedModel
-from nemo_rl_moe.models.layers import LayerSpec, standard_layer
+from nemo_rl_moe.models.layers import LayerSpec, Options
+from nemo_rl_moe.models.naming import Naming
 
 _REQUIRED: Any = object()
 MAX_LAYERS = 1024
 MAX_EXPERTS = 8192
 MAX_EXPERTS_IN_ALL = 1 << 19
 MAX_SIZE = 1 << 24
-
-# RL must not add a term to the objective, or move a router's bias, unless the recipe asks.
-MOE_DEFAULTS = {
-    "moe_grouped_gemm": True,
-    "moe_token_dispatcher_type": "alltoall",
-    "moe_router_load_balancing_type": "none",
-    "moe_router_bias_update_rate": 0.0,
+_UNLESS_READ = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "use_sliding_window": False,
+    "is_causal": True,
 }
 
 # The sizes of `random:FAMILY`. Thirteen tokens are the built-in digit tokenizer's.
@@ -48,17 +48,20 @@ class Model:
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     fp8_block: tuple[int, int] | None = None
-    # Pairs of our part of a tensor's name, and what a file may have instead.
-    stored_names: tuple[tuple[str, str], ...] = ()
-    vllm_names: tuple[tuple[str, str], ...] = ()  # likewise, for what vLLM's loader expects
-    # Describes one layer, from the run's effective fields and the layer's index. It is pickled
-    # with the model, so it cannot be a lambda.
-    layer: Callable[[BackendFields, int], LayerSpec] = standard_layer
+    naming: Naming = field(default_factory=Naming)
+    options: Options = field(default_factory=Options)
 
     @cached_property
     def own_fields(self) -> BackendFields:
         """`fields` as attributes, before any recipe. One that the family omits is None or 0."""
         return BackendFields.of({"moe_layer_freq": 1, **self.fields})
+
+    @property
+    def rotary_width(self) -> int:
+        """The part of a query or key head that has a position."""
+        fields = self.own_fields
+        share = self.rope.get("partial_rotary_factor", 1)
+        return fields.qk_pos_emb_head_dim or int(fields.kv_channels * share)
 
     def layers(self, fields: BackendFields) -> list[LayerSpec]:
         """The layers of a run with these effective fields.
@@ -67,7 +70,7 @@ class Model:
         must survive it, so the list stops at the model's own depth.
         """
         depth = min(fields.num_layers, self.own_fields.num_layers)
-        specs = [self.layer(fields, index) for index in range(depth)]
+        specs = [self.options.layer(fields, index) for index in range(depth)]
         shared = {spec: spec for spec in specs}  # so that equal layers list their weights once
         return [shared[spec] for spec in specs]
 
@@ -76,13 +79,22 @@ class HfConfig:
     """A `config.json` that checks what it hands out, and remembers what was asked for."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
-        self.values = values
+        self.values = dict(values)
         self.read: dict[str, Any] = {}  # each key that was asked for, and the value that was used
 
     def get(self, name: str, default: Any = None) -> Any:
         value = self.values.get(name)
         self.read[name] = default if value is None else value
         return self.read[name]
+
+    def assume(self, **values: Any) -> None:
+        """For keys that are absent or null."""
+        self.values |= {name: each for name, each in values.items() if self.get(name) is None}
+
+    def flag(self, name: str) -> bool:
+        if (value := self.get(name, False)) not in (False, True):
+            raise InputError(f"its {name} is {value!r}, and must be true or false")
+        return bool(value)
 
     def size(
         self, name: str, default: Any = _REQUIRED, least: int = 1, most: int = MAX_SIZE
@@ -141,34 +153,30 @@ class Family:
 
     describe: Callable[[HfConfig], Model]
     tiny: Config = field(default_factory=dict)  # its own sizes for `random:FAMILY`, beside TINY
-    # Transformers' values for keys that a file leaves out.
+    # Transformers' values for keys that a file leaves out. A family that has a
+    # `partial_rotary_factor` here honours that key.
     defaults: Config = field(default_factory=dict)
     aliases: Mapping[str, str] = field(default_factory=dict)  # another spelling of a key: ours
+    respell: Callable[[Config], Config] = dict  # a file in the form that `describe` reads
+    exported_type: str | None = None  # where Transformers has the model under another type
     # For `export`: the config with the family's own keys set from the fields that trained.
     as_trained: Callable[[Config, BackendFields], Config] = _unchanged
     # Keys that vLLM reads from the publisher's config, and whose values Transformers assumes.
     for_vllm: Config = field(default_factory=dict)
+    # Keys that vLLM does not read, with what it builds. `check` refuses it any other model.
+    vllm_assumes: Config = field(default_factory=dict)
     # For `rehearse`: what to change in the tiny sizes so that they keep a real model's structure.
     tiny_like: Callable[[Config, BackendFields], Config] = _no_changes
 
 
-def decoder(hf: HfConfig, fields: Mapping[str, Any], **more: Any) -> Model:
+def decoder(
+    hf: HfConfig, fields: Mapping[str, Any], options: Options | None = None, **more: Any
+) -> Model:
     """A pre-norm decoder with RMSNorm, rotary positions and SwiGLU.
 
     `fields` adds the family's own values for TransformerConfig, and `more` goes to `Model`.
     """
-    hf.require("hidden_act", "silu")
-    hf.require("attention_bias", False)
-    hf.require("mlp_bias", False)
-    hf.require("use_sliding_window", False)
-    hf.require("is_causal", True)
-    for name in ("per_layer_config", "transformers_weights"):
-        if hf.get(name):
-            raise UnsupportedModel(f"its config.json has {name}, which is not read")
-    kinds = hf.get("layer_types")
-    all_full = isinstance(kinds, list) and set(map(str, kinds)) == {"full_attention"}
-    if kinds and not all_full:
-        raise UnsupportedModel("its layer_types are not all full_attention, and only that is built")
+    _refuse_what_is_unread(hf)
     hidden, heads = hf.size("hidden_size"), hf.size("num_attention_heads")
     kv_heads = hf.size("num_key_value_heads", heads)
     if heads % kv_heads:
@@ -189,7 +197,7 @@ def decoder(hf: HfConfig, fields: Mapping[str, Any], **more: Any) -> Model:
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
     }
-    return Model(
+    model = Model(
         family=hf.get("model_type"),
         fields=common | dict(fields),
         vocab_size=hf.size("vocab_size"),
@@ -197,20 +205,42 @@ def decoder(hf: HfConfig, fields: Mapping[str, Any], **more: Any) -> Model:
         max_positions=max_positions(hf),
         rope=hf.get("rope_parameters"),
         init_std=hf.number("initializer_range", 0.02),
-        fp8_block=_fp8_block(hf),
+        fp8_block=_fp8_block(hf, more.get("naming", Naming())),
+        options=options or Options(),
         **more,
     )
+    if model.rotary_width % 2 or not model.rotary_width:
+        raise InputError(
+            f"its head_dim and partial_rotary_factor rotate {model.rotary_width} values of a "
+            "head, which must be pairs"
+        )
+    return model
+
+
+def _refuse_what_is_unread(hf: HfConfig) -> None:
+    """Keys that change the numbers in some families, unless this one has taken care of them."""
+    for name, built in _UNLESS_READ.items():
+        if name not in hf.read:
+            hf.require(name, built)
+    for name in ("per_layer_config", "transformers_weights"):
+        if hf.get(name):
+            raise UnsupportedModel(f"its config.json has {name}, which is not read")
+    kinds = None if "layer_types" in hf.read else hf.get("layer_types")
+    if kinds and not (isinstance(kinds, list) and set(map(str, kinds)) == {"full_attention"}):
+        raise UnsupportedModel("its layer_types are not all full_attention, and only that is built")
 
 
 def max_positions(hf: HfConfig) -> int:
     return hf.size("max_position_embeddings", 2048, most=1 << 40)
 
 
-def _fp8_block(hf: HfConfig) -> tuple[int, int] | None:
+def _fp8_block(hf: HfConfig, naming: Naming) -> tuple[int, int] | None:
     quantisation = hf.get("quantization_config")
     if not quantisation:
         return None
     method = quantisation.get("quant_method") if isinstance(quantisation, dict) else quantisation
+    if method == "mxfp4" and naming.experts == "interleaved":
+        return None
     if method != "fp8" or not quantisation.get("weight_block_size"):
         raise UnsupportedModel(
             f"it is quantised with {method}, and only block-wise fp8 is read; use the plain weights"

@@ -25,19 +25,25 @@ _OPTIONAL = {
     "yarn": ("mscale_all_dim", "mscale", "attention_factor", "beta_fast", "beta_slow"),
     "llama3": ("mscale_all_dim",),
 }
+NO_ROTATION = {"rope_type": "default", "rope_theta": 10000.0, _PARTIAL: 0}
 
 
 def rope_config(
-    file: Mapping[str, Any], overrides: Mapping[str, Any], max_positions: int
+    file: Mapping[str, Any],
+    overrides: Mapping[str, Any],
+    defaults: Mapping[str, Any],
+    max_positions: int,
 ) -> dict[str, Any]:
     """A config.json's rotary keys in both spellings, so that any reader builds the same model."""
-    rope = _checked(_overridden(_of_file(file), file, overrides), max_positions)
-    scaling = {name: value for name, value in rope.items() if name != "rope_theta"} | {
+    stated = _overridden(_of_file(file, defaults), file, overrides)
+    rope = _checked(stated, max_positions) | _rotated_share(stated, _PARTIAL in defaults)
+    outside = _stated(rope, "rope_theta", _PARTIAL)
+    scaling = {name: value for name, value in rope.items() if name not in outside} | {
         "type": rope["rope_type"]
     }
     return {
         "rope_parameters": rope,
-        "rope_theta": rope["rope_theta"],
+        **outside,
         "rope_scaling": None if rope["rope_type"] == "default" else scaling,
     }
 
@@ -65,10 +71,12 @@ def _stated(config: Mapping[str, Any], *keys: str) -> dict[str, Any]:
     return {key: config[key] for key in keys if config.get(key) is not None}
 
 
-def _of_file(file: Mapping[str, Any]) -> dict[str, Any]:
+def _of_file(file: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     inner = _mapping(file, "rope_scaling") or _mapping(file, "rope_parameters")
+    inner = inner or _mapping(defaults, "rope_parameters")
     return (
         {"rope_theta": 10000.0}
+        | _stated(defaults, "rope_theta", _PARTIAL)
         | _stated(file, "rope_theta", _PARTIAL)
         | inner
         | _stated(file, _ORIGINAL)
@@ -92,6 +100,17 @@ def _overridden(
     return rope | _stated(overrides, "rope_theta", _PARTIAL, _ORIGINAL) | stated
 
 
+def _rotated_share(rope: Mapping[str, Any], may_be_partial: bool) -> dict[str, float]:
+    share = rope.get(_PARTIAL, 1)
+    if not may_be_partial:
+        if share != 1:
+            raise UnsupportedModel(f"it has a {_PARTIAL}, which its family does not have")
+        return {}
+    if type(share) not in (int, float) or not 0 < share <= 1:
+        raise InputError(f"its {_PARTIAL} is {share!r}, and must be above 0 and at most 1")
+    return {_PARTIAL: share}
+
+
 def _checked(rope: dict[str, Any], max_positions: int) -> dict[str, Any]:
     """Validate the rotary keys, and keep only those that the type reads."""
     kind = rope.get("rope_type") or rope.get("type") or "default"
@@ -99,8 +118,6 @@ def _checked(rope: dict[str, Any], max_positions: int) -> dict[str, Any]:
         raise UnsupportedModel(
             f"its rotary scaling is {kind}, and only {', '.join(_REQUIRED)} are built"
         )
-    if rope.get(_PARTIAL, 1) != 1:
-        raise UnsupportedModel(f"it has a {_PARTIAL}, which is not built")
     values = {_ORIGINAL: max_positions} | rope
     required = ("rope_theta", *_REQUIRED[kind])
     optional = [name for name in _OPTIONAL[kind] if name in values]

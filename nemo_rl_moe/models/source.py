@@ -27,6 +27,7 @@ RANDOM = "random:"
 HUB_DEADLINE_SECONDS = 4.0
 MAX_JSON_BYTES = 128 << 20  # the index of a model with 400 experts a layer takes a tenth of it
 _SHAPES = Path(__file__).parent / "shapes"
+_BASE_HAS_THE_SAME_SHAPE = ("Qwen/Qwen3.5-", "nvidia/NVIDIA-Nemotron-")
 
 
 class HubUnavailable(InputError):
@@ -57,6 +58,8 @@ def find_model(name: str, overrides: Mapping[str, Any] | None = None) -> ModelSo
 def describe(file: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> ModelSource:
     overrides = overrides or {}
     kind = overrides.get("model_type", file.get("model_type"))
+    if isinstance(kind, str) and kind not in families():
+        kind = next((name for name, f in families().items() if f.exported_type == kind), kind)
     if not isinstance(kind, str) or kind not in families():
         named = file.get("architectures")
         architecture = (
@@ -67,8 +70,10 @@ def describe(file: Mapping[str, Any], overrides: Mapping[str, Any] | None = None
             f"and only {', '.join(families())} are built"
         )
     family = families()[kind]
+    file = family.respell(file)
     config = {**family.defaults, **_respelled(file, family), **_respelled(overrides, family)}
-    rope = rope_config(file, overrides, max_positions(HfConfig(config)))
+    config["model_type"] = kind
+    rope = rope_config(file, overrides, family.defaults, max_positions(HfConfig(config)))
     hf = HfConfig({name: value for name, value in config.items() if name not in ROPE_KEYS} | rope)
     model = family.describe(hf)
     read = {*hf.read, *family.aliases, *ROPE_KEYS, "eos_token_id"}
@@ -155,6 +160,8 @@ def has_built_in_shape(name: str) -> bool:
 
 
 def _shape_file(name: str) -> Path:
+    if name.startswith(_BASE_HAS_THE_SAME_SHAPE):
+        name = name.replace("-Base", "", 1)
     return _SHAPES / f"{name.replace('/', '--')}.json"
 
 

@@ -2,8 +2,7 @@
 
 import hashlib
 import os
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,10 +10,11 @@ from safetensors import SafetensorError, safe_open
 
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.models.model import Model
+from nemo_rl_moe.models.naming import Stacking
 from nemo_rl_moe.models.source import RANDOM, read_json_object
 from nemo_rl_moe.models.tensors import EMBEDDING, HEAD, Shape
 
-_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+MXFP4_BLOCK = 32  # values that share a scale
 _PLAIN = ("F64", "F32", "F16", "BF16")
 
 
@@ -29,9 +29,8 @@ class Stored:
 @dataclass(frozen=True)
 class Location:
     tensor: Stored
-    expert: int | None = None  # the index, where all experts share one tensor
-    first_row: int = 0  # where gate and up share one
-    scales: Stored | None = None  # of FP8 blocks
+    stacking: Stacking | None = None  # where all experts share one tensor
+    scales: Stored | None = None  # of FP8 or MXFP4 blocks
 
 
 class StoredWeights:
@@ -49,73 +48,75 @@ class StoredWeights:
 
     def locate(self, name: str, shape: Shape) -> Location:
         """Raises InputError where the tensor is missing, misshapen, or cannot be decoded."""
-        stored = self._find(name)
-        expert, first_row, expected = None, 0, shape
-        if stored is None and (match := _EXPERT.fullmatch(name)):
-            expert, kind = int(match[2]), match[3]
-            stored = self._find(_fused(name))
-            first_row = shape[0] if kind == "up" else 0
-            expected = (
-                self.model.own_fields.num_moe_experts,
-                shape[0] * (1 if kind == "down" else 2),
-                shape[1],
-            )
-        if stored is None:
-            names = list(self._names(name if expert is None else _fused(name)))
-            also = (
-                f" (also looked for {', '.join(n for n in names if n != name)})"
-                if names != [name]
-                else ""
-            )
-            raise InputError(
-                f"The weights in {self.folder} lack the tensor {name}{also}. "
-                "Fetch or export them again."
-            )
-        if double := self.doubles.get(stored.name):
-            raise InputError(
-                f"{stored.name} is in both {stored.file} and {double.file.name}. "
-                "Remove the stale file."
-            )
-        if stored.shape != expected:
-            raise InputError(
-                f"{stored.file}: {stored.name} has the shape {list(stored.shape)}, and "
-                f"config.json with policy.hf_config_overrides gives {list(expected)}."
-            )
-        scales = self.tensors.get(f"{stored.name}_scale_inv") if self.model.fp8_block else None
-        if stored.dtype not in _PLAIN and not (stored.dtype == "F8_E4M3" and scales):
-            raise InputError(
-                f"{stored.file}: {stored.name} is {stored.dtype}. Only floating-point tensors are "
-                f"read, and FP8 ones with {stored.name}_scale_inv and a block size in config.json."
-            )
-        if scales and self.model.fp8_block:
-            *experts, rows, columns = stored.shape
-            blocks = (
-                *experts,
-                -(-rows // self.model.fp8_block[0]),
-                -(-columns // self.model.fp8_block[1]),
-            )
+        if stored := self._find(name):
+            return Location(stored, None, self._fp8_scales(stored, shape))
+        if stacking := Stacking.of(name, self.model.own_fields.gated_linear_unit):
+            experts, rows = self.model.own_fields.num_moe_experts, shape[0] * stacking.parts
+            is_interleaved = self.model.naming.experts == "interleaved"
+            if stored := self._find(stacking.name):
+                inner = (*shape[1:], rows) if is_interleaved else (rows, *shape[1:])
+                return Location(stored, stacking, self._fp8_scales(stored, (experts, *inner)))
+            blocks, scales = (self._find(f"{stacking.name}_{x}") for x in ("blocks", "scales"))
+            if is_interleaved and blocks and scales:
+                count = experts, rows, -(-shape[1] // MXFP4_BLOCK)
+                _require(blocks, (*count, MXFP4_BLOCK // 2), ("U8",))
+                _require(scales, count, ("U8",))
+                return Location(blocks, stacking, scales)
+        first, *others = self._names(name) + (self._names(stacking.name) if stacking else [])
+        also = f" (also looked for {', '.join(others)})" if others else ""
+        raise InputError(
+            f"The weights in {self.folder} lack the tensor {first}{also}. "
+            "Fetch or export them again."
+        )
+
+    def verify(self, shapes: Mapping[str, Shape]) -> list[str]:
+        """Gives the files' other tensors."""
+        used = {HEAD}
+        for name, shape in shapes.items():
+            at = self.locate(name, shape)
+            used |= {each.name for each in (at.tensor, at.scales) if each}
+        return [name for name in self.tensors if name not in used and "inv_freq" not in name]
+
+    def _fp8_scales(self, stored: Stored, shape: Shape) -> Stored | None:
+        """Checks the tensor, and gives its scales if it has any."""
+        block = self.model.fp8_block
+        scales = self.tensors.get(f"{stored.name}_scale_inv") if block else None
+        _require(stored, shape, (*_PLAIN, "F8_E4M3") if scales else _PLAIN)
+        if scales and block:
+            *experts, rows, columns = shape
+            blocks = (*experts, -(-rows // block[0]), -(-columns // block[1]))
             if scales.shape != blocks or scales.dtype not in _PLAIN:
                 raise InputError(
                     f"{scales.file}: {scales.name} is {scales.dtype} {list(scales.shape)}, and "
                     f"the weight_block_size in config.json needs floating-point {list(blocks)}."
                 )
-        return Location(stored, expert, first_row, scales)
+        return scales
 
-    def verify(self, shapes: Mapping[str, Shape]) -> None:
-        for name, shape in shapes.items():
-            self.locate(name, shape)
-
-    def _names(self, name: str) -> Iterator[str]:
-        yield name
-        yield from (
-            name.replace(ours, theirs) for ours, theirs in self.model.stored_names if ours in name
-        )
-        if name == EMBEDDING and self.model.tied_embeddings:
-            yield HEAD
+    def _names(self, name: str) -> list[str]:
+        tied = [HEAD] if name == EMBEDDING and self.model.tied_embeddings else []
+        return self.model.naming.spellings(name) + tied
 
     def _find(self, name: str) -> Stored | None:
-        return next(
-            (self.tensors[alias] for alias in self._names(name) if alias in self.tensors), None
+        stored = next(filter(None, map(self.tensors.get, self._names(name))), None)
+        if stored and (double := self.doubles.get(stored.name)):
+            raise InputError(
+                f"{stored.name} is in both {stored.file} and {double.file.name}. "
+                "Remove the stale file."
+            )
+        return stored
+
+
+def _require(stored: Stored, shape: Shape, dtypes: tuple[str, ...]) -> None:
+    if stored.shape != shape:
+        raise InputError(
+            f"{stored.file}: {stored.name} has the shape {list(stored.shape)}, and "
+            f"config.json with policy.hf_config_overrides gives {list(shape)}."
+        )
+    if stored.dtype not in dtypes:
+        raise InputError(
+            f"{stored.file}: {stored.name} is {stored.dtype}. Only floating-point tensors are "
+            f"read, FP8 ones with {stored.name}_scale_inv and a block size in config.json, and "
+            "GPT-OSS's MXFP4 blocks of bytes."
         )
 
 
@@ -131,10 +132,6 @@ def fingerprint(folder: Path | None, seed: int) -> str:
                 file.seek(size * sample // 256)
                 digest.update(file.read(4096))
     return digest.hexdigest()
-
-
-def _fused(name: str) -> str:
-    return _EXPERT.sub(lambda m: f"{m[1]}.{'down' if m[3] == 'down' else 'gate_up'}_proj", name)
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Mapping
 
 from nemo_rl_moe.config.backend import BackendFields
-from nemo_rl_moe.models.layers import STACKED, LayerSpec
+from nemo_rl_moe.models.layers import LayerSpec
+from nemo_rl_moe.models.mixers import DELTA_INPUTS, FUSED_DELTA_INPUTS, QKV
+from nemo_rl_moe.models.mlps import GATE_UP
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.weights import Linear
 from nemo_rl_moe.models.weights import Shape as Shape
@@ -11,7 +13,8 @@ from nemo_rl_moe.models.weights import Shape as Shape
 EMBEDDING = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"
 HEAD = "lm_head.weight"
-_FIRST_OF_STACK = {name: stack[0] for stack in STACKED for name in stack}
+_STACKS = QKV, GATE_UP, DELTA_INPUTS, FUSED_DELTA_INPUTS
+_FIRST_OF_STACK = {name: stack[0] for stack in _STACKS for name in stack}
 
 
 def layer_prefix(index: int) -> str:
@@ -30,13 +33,14 @@ def tensor_shapes(model: Model, fields: BackendFields) -> dict[str, Shape]:
     return shapes
 
 
-def lora_a_name(module: str) -> str:
+def lora_a_name(module: str, shapes: Mapping[str, Shape]) -> str:
     """The name of a module's A factor.
 
     Modules that Megatron stacks (q, k and v; gate and up) share one, named after the first.
     """
     parent, _, name = module.rpartition(".")
-    return f"{parent}.{_FIRST_OF_STACK.get(name, name)}.lora_A.weight"
+    first = f"{parent}.{_FIRST_OF_STACK.get(name, name)}"
+    return f"{first if f'{first}.weight' in shapes else module}.lora_A.weight"
 
 
 def shape_of(name: str, shapes: Mapping[str, Shape], lora_rank: int) -> Shape:

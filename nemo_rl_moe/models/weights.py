@@ -3,6 +3,7 @@
 Names are relative to the layer. Shapes are those of the whole tensor, before any parallelism.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +11,8 @@ from typing import Literal, NamedTuple
 
 Shape = tuple[int, ...]
 Split = Literal["out", "in"] | None
+# Each Hugging Face module, and its rows. One that comes again has further sections of rows.
+Parts = tuple[tuple[str, int], ...]
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Linear:
     """One of Megatron's linear layers, which stacks the rows of one or more of Hugging Face's."""
 
     name: str  # the module in Megatron's layer, such as `self_attention.linear_qkv`
-    parts: tuple[tuple[str, int], ...]  # each Hugging Face module, and its rows
+    parts: Parts
     columns: int
     split: Split  # the side that TP divides, or ETP for routed experts
     bias: bool = False
@@ -55,8 +58,11 @@ class Linear:
 
     def hf_shapes(self) -> Iterator[tuple[str, Shape]]:
         """Its Hugging Face tensors, for every expert."""
+        modules = Counter[str]()
+        for template, rows in self.parts:
+            modules[template] += rows
         for expert in range(self.experts or 1):
-            for template, rows in self.parts:
+            for template, rows in modules.items():
                 module = template.format(expert=expert)
                 yield f"{module}.weight", (rows, self.columns)
                 if self.bias:
@@ -77,26 +83,51 @@ class Linear:
         return slice(rank * width, (rank + 1) * width)
 
     def local_rows(self, rank: int, ranks: int) -> list[RowRange]:
-        """Where one rank's rows come from, in the order that it stacks them.
-
-        Megatron cuts the interleaved stack evenly, even inside a group, as it does when TP is
-        above the number of KV heads.
-        """
+        """Where one rank's rows come from, in the order that it stacks them."""
         if self.split != "out":
             return [RowRange(module, 0, rows) for module, rows in self.parts]
-        groups = self.groups or ranks
-        height = self.rows // ranks
-        ranges = []
-        offset = 0  # of the current part of the current group, in the whole stack
-        for group in range(groups):
-            for module, rows in self.parts:
-                size = rows // groups
-                start = max(rank * height - offset, 0)
-                stop = min((rank + 1) * height - offset, size)
-                if start < stop:
-                    ranges.append(RowRange(module, group * size + start, group * size + stop))
-                offset += size
-        return ranges
+        return _rows_of_rank(self.parts, self.groups or ranks, rank, ranks)
 
 
-Weight = Linear | Replicated
+@dataclass(frozen=True)
+class PerHead:
+    """Any other tensor whose rows TP divides."""
+
+    name: str  # the attribute in Megatron's layer
+    hf_name: str
+    sections: tuple[int, ...]  # the rows of each, which are interleaved as a `Linear`'s parts
+    row_shape: Shape = ()
+    groups: int | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return sum(self.sections), *self.row_shape
+
+    def local_rows(self, rank: int, ranks: int) -> list[RowRange]:
+        parts = tuple((self.hf_name, rows) for rows in self.sections)
+        return _rows_of_rank(parts, self.groups or ranks, rank, ranks)
+
+
+def _rows_of_rank(parts: Parts, groups: int, rank: int, ranks: int) -> list[RowRange]:
+    """Megatron cuts the interleaved stack evenly, even inside a group.
+
+    It does so where TP is above the number of KV heads.
+    """
+    height = sum(rows for _, rows in parts) // ranks
+    ranges = []
+    offset = 0  # of the current part of the current group, in the whole stack
+    for group in range(groups):
+        earlier = Counter[str]()  # rows of each module
+        for module, rows in parts:
+            size = rows // groups
+            first = earlier[module] + group * size
+            start = max(rank * height - offset, 0)
+            stop = min((rank + 1) * height - offset, size)
+            if start < stop:
+                ranges.append(RowRange(module, first + start, first + stop))
+            offset += size
+            earlier[module] += rows
+    return ranges
+
+
+Weight = Linear | PerHead | Replicated

@@ -129,16 +129,18 @@ class SideChannelAllGatherDispatcher(AllGatherDispatcher):
     def __init__(self, layer: Any, channel: Channel) -> None:
         super().__init__(layer)
         self.channel, self.started = channel, list[Gather]()
-        layer.router.register_forward_pre_hook(
-            lambda _, inputs: self.started.append(Gather(inputs[0].flatten(0, -2), channel))
-        )
+        if not layer.config.moe_latent_size:  # whose tokens are projected after the router
+            layer.router.register_forward_pre_hook(
+                lambda _, inputs: self.started.append(Gather(inputs[0].flatten(0, -2), channel))
+            )
 
-    def token_dispatch(self, _hidden: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+    def token_dispatch(self, hidden: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+        tokens = self.started.pop() if self.started else Gather(hidden, self.channel)
         self.routing_map: Tensor = gather_from_sequence_parallel_region(
             self.routing_map, group=self.tp_ep_group
         )
         probs = gather_from_sequence_parallel_region(probs, group=self.tp_ep_group)
-        return self.started.pop().result(), probs
+        return tokens.result(), probs
 
 
 def _one_column(hidden: Tensor) -> Tensor:

@@ -26,11 +26,14 @@ class GroupedLinear(nn.Module):
             device=device,
         )
         self.weight = nn.Parameter(values.expand(shape))
+        self.bias: nn.Parameter | None = None
         self.product = mxfp8.product if config.moe_expert_precision == "mxfp8" else grouped_product
         self.whole: Callable[[Tensor], Tensor] = lambda parameter: parameter
 
-    def forward(self, rows: Tensor, ends: Tensor) -> tuple[Tensor, None]:
-        return self.product(rows, self.whole(self.weight), ends), None
+    def forward(self, rows: Tensor, ends: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The product, and any bias [expert, out] for the caller to add."""
+        bias = None if self.bias is None else self.whole(self.bias)
+        return self.product(rows, self.whole(self.weight), ends), bias
 
 
 class RaggedExperts(nn.Module):
@@ -39,8 +42,9 @@ class RaggedExperts(nn.Module):
     def __init__(self, num_local_experts: int, config: Any, **_: Any) -> None:
         super().__init__()
         width = config.moe_ffn_hidden_size // config.expert_tensor_parallel_size
-        # Its rows are the gate's, then the up projection's.
-        self.linear_fc1 = GroupedLinear(num_local_experts, config.hidden_size, 2 * width, config)
+        self.config, self.is_swiglu = config, config.activation_func is F.silu
+        rows = width * (1 + config.gated_linear_unit)  # the gate's, then the up projection's
+        self.linear_fc1 = GroupedLinear(num_local_experts, config.hidden_size, rows, config)
         self.linear_fc2 = GroupedLinear(num_local_experts, width, config.hidden_size, config)
         self.recompute = (
             config.recompute_granularity == "selective" and "moe_act" in config.recompute_modules
@@ -68,18 +72,45 @@ class RaggedExperts(nn.Module):
         return self._compute(rows, ends, probs).index_select(0, places), None
 
     def _compute(self, rows: Tensor, ends: Tensor, probs: Tensor) -> Tensor:
-        gate_up, _ = self.linear_fc1(rows, ends)  # [M, 2 * width]
-        if self.recompute and torch.is_grad_enabled():
-            return checkpoint(
-                self._down, gate_up, probs, ends, use_reentrant=False, preserve_rng_state=False
-            )
+        gate_up, bias = self.linear_fc1(rows, ends)  # [M, 2 * width]
+        if bias is not None:
+            gate_up = gate_up + _bias_of_rows(rows.new_ones(len(rows), 1), bias, ends)
+        if self.recompute:
+            return _recomputed(self._down, gate_up, probs, ends)
         return self._down(gate_up, probs, ends)
 
     def _down(self, gate_up: Tensor, probs: Tensor, ends: Tensor) -> Tensor:
         # A float64 router would otherwise promote the whole activation.
         weights = (probs.float() if probs.dtype == torch.float64 else probs)[:, None]
-        activate = _Activation.apply if torch.is_grad_enabled() else _activation
-        return self.linear_fc2(activate(gate_up, weights), ends)[0]
+        if not self.is_swiglu:
+            inner = _recomputed(self._any_activation, gate_up, weights)
+        else:
+            inner = (_Activation.apply if torch.is_grad_enabled() else _activation)(
+                gate_up, weights
+            )
+        output, bias = self.linear_fc2(inner, ends)
+        return output if bias is None else output + _bias_of_rows(weights, bias, ends)
+
+    def _any_activation(self, inner: Tensor, weights: Tensor) -> Tensor:
+        """As Megatron's MLP reads the config."""
+        config = self.config
+        if not config.gated_linear_unit:
+            return (config.activation_func(inner) * weights).to(inner.dtype)
+        gate, up = inner.chunk(2, dim=1)
+        limit = config.activation_func_clamp_value
+        up = up.clamp(-limit, limit) + config.glu_linear_offset
+        return (config.activation_func(gate.clamp(max=limit)) * up * weights).to(inner.dtype)
+
+
+def _recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    if not torch.is_grad_enabled():
+        return function(*inputs)
+    return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
+
+
+def _bias_of_rows(weights: Tensor, bias: Tensor, ends: Tensor) -> Tensor:
+    """Each row's weight times its expert's bias: a product, whose gradient needs no atomics."""
+    return grouped_product(weights.to(bias.dtype), bias[..., None], ends)
 
 
 def _activation(gate_up: Tensor, weights: Tensor) -> Tensor:

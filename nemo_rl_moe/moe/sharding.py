@@ -13,7 +13,7 @@ from nemo_rl_moe.moe.gather import Channel, Gather
 class ShardedExperts:
     """One layer's experts and their adapters.
 
-    A tensor [expert, row, column] is cut into equal runs of its rows.
+    A tensor [expert, row, ...] is cut into equal runs of its rows.
     """
 
     def __init__(self, experts: nn.Module, channel: Channel) -> None:
@@ -27,7 +27,7 @@ class ShardedExperts:
         self.started: dict[Tensor, Gather] = {}
         for parameter, shape in self.shapes.items():
             parameter.data = parameter.new_empty(
-                math.ceil(shape[0] * shape[1] / channel.group.size()), shape[2]
+                math.ceil(shape[0] * shape[1] / channel.group.size()), *shape[2:]
             )
         for module in experts.modules():
             if hasattr(module, "whole"):

@@ -4,13 +4,28 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from nemo_rl_moe.models.layers import DenseMLP, GroupedQueryAttention, MultiLatentAttention
+from nemo_rl_moe.models.mixers import (
+    Attention,
+    GatedDeltaNet,
+    GroupedQueryAttention,
+    MultiLatentAttention,
+    Recurrent,
+)
+from nemo_rl_moe.models.mlps import DenseMLP, MixtureOfExperts
 from nemo_rl_moe.planner.case import Case, LayerKind
 from nemo_rl_moe.planner.parameters import layer_counts, vocabulary_rows
 
 _INDEX = 8  # bytes
+_CHUNK = 64  # tokens, of a recurrence
 _READ_THE_LAYERS_INPUT = [
-    f"self_attention.linear_{name}" for name in ("qkv", "q_proj", "q_down_proj", "kv_down_proj")
+    f"self_attention.{name}"
+    for name in (
+        "linear_qkv",
+        "linear_q_proj",
+        "linear_q_down_proj",
+        "linear_kv_down_proj",
+        "in_proj",
+    )
 ]
 
 
@@ -56,7 +71,9 @@ class Pass:
         weight trains.
         """
         if not self.case.on_cpu:
-            return values * self.case.width
+            return values * (
+                4 if self.case.fields.layernorm_zero_centered_gamma else self.case.width
+            )
         return values * (4 if self.case.lora_rank else 8)
 
     def _keeps_input(self, kind: LayerKind, *names: str) -> bool:
@@ -65,42 +82,69 @@ class Pass:
 
     def layer(self, kind: LayerKind, recomputed: frozenset[str] = frozenset()) -> float:
         """What one layer saves. `recomputed` are the modules of selective recomputation."""
-        mlp = kind.spec.mlp
+        mixer, mlp = kind.spec.mixer, kind.spec.mlp
         adapter_rows = sum(
             self.rows if ".experts." in name else self.tokens for name in kind.adapted
         )
         saved = (
-            self._inputs(kind, recomputed)
-            + self._attention(kind, recomputed)
-            + adapter_rows * self.case.lora_rank * self.case.width
+            self._inputs(kind, recomputed) + adapter_rows * self.case.lora_rank * self.case.width
         )
+        if isinstance(mixer, Attention):
+            saved += self._attention(kind, mixer, recomputed)
+        elif mixer:
+            saved += self._recurrence(kind, mixer, recomputed)
+        if mlp is None:
+            return saved
         if isinstance(mlp, DenseMLP):
             return saved if "mlp" in recomputed else saved + self._mlp(kind, "mlp", mlp.width)
         if "moe" in recomputed:
             return saved
         if "shared_experts" not in recomputed:
             saved += self._mlp(kind, "mlp.shared_experts", mlp.shared_width)
-        return saved + self._routing() + self._experts(kind, recomputed)
+        return saved + self._routing() + self._experts(kind, mlp, recomputed)
 
     def _inputs(self, kind: LayerKind, recomputed: frozenset[str]) -> float:
-        """The layer's two norms, and their outputs where the mixer and the MLP keep them."""
+        """The layer's norms, and their outputs where the mixer and the MLP keep them."""
+        spec, kept = kind.spec, []
+        if spec.mixer:
+            kept.append(self._keeps_input(kind, *_READ_THE_LAYERS_INPUT))
+        if spec.mlp:
+            kept.append(
+                spec.is_moe or "mlp" in recomputed or self._keeps_input(kind, "mlp.linear_fc1")
+            )
         if "layernorm" in recomputed:
-            return 2 * self.hidden
-        kept = [
-            self._keeps_input(kind, *_READ_THE_LAYERS_INPUT),
-            kind.spec.is_moe or "mlp" in recomputed or self._keeps_input(kind, "mlp.linear_fc1"),
-        ]
-        return 2 * self.norm(self.own * kind.spec.hidden) + self.hidden * kept.count(True)
+            return len(kept) * self.hidden
+        return len(kept) * self.norm(self.own * spec.hidden) + self.hidden * kept.count(True)
 
-    def _attention(self, kind: LayerKind, recomputed: frozenset[str]) -> float:
-        mixer, tp, size = kind.spec.mixer, self.case.layout.tp, self.case.width
+    def _recurrence(self, kind: LayerKind, mixer: Recurrent, recomputed: frozenset[str]) -> float:
+        """By the portable path, which keeps more than the fused kernels do."""
+        share, size = self.tokens / self.case.layout.tp, self.case.width
+        saved = (mixer.channels + mixer.value_rows) * size
+        if self._keeps_input(kind, "self_attention.out_proj"):
+            saved += mixer.value_rows * size
+        return share * saved + (0 if "core_attn" in recomputed else self._scan(mixer))
+
+    def _scan(self, mixer: Recurrent) -> float:
+        """In float32: the convolution, each chunk's operands and its first state, and the gate."""
+        erases = isinstance(mixer, GatedDeltaNet)
+        values = (
+            (2 + erases) * mixer.channels
+            + 2 * mixer.key_rows
+            + 10 * mixer.value_rows
+            + (4 if erases else 2) * mixer.heads * _CHUNK
+            + mixer.value_rows * mixer.key_width / _CHUNK
+        )
+        return self.tokens / self.case.layout.tp * values * 4
+
+    def _attention(self, kind: LayerKind, mixer: Attention, recomputed: frozenset[str]) -> float:
+        tp, size = self.case.layout.tp, self.case.width
         heads = mixer.heads // tp
         kv_heads = max(mixer.kv_heads // tp, 1)
         key, value = mixer.head_widths
         if "core_attn" in recomputed:
             core = self.tokens * (heads * key + kv_heads * (key + value)) * size
         else:
-            core = self._core_attention(heads, kv_heads, key, value)
+            core = self._core_attention(mixer, heads, kv_heads)
         saved = 0.0
         if self._keeps_input(kind, "self_attention.linear_proj"):
             saved += self.tokens * heads * value * size
@@ -108,6 +152,8 @@ class Pass:
             # The keys are a view, which keeps the projection's whole output.
             normed = self.tokens * (heads + kv_heads) * key
             saved += self.norm(normed) + normed * size
+        if isinstance(mixer, GroupedQueryAttention) and mixer.gated:
+            saved += self.tokens * heads * value * (4 + size)
         if isinstance(mixer, MultiLatentAttention):
             latents = self.own * (mixer.q_rank + mixer.kv_rank)
             saved += self.norm(latents) + latents * size
@@ -115,9 +161,15 @@ class Pass:
                 return saved
         return saved + core
 
-    def _core_attention(self, heads: int, kv_heads: int, key: int, value: int) -> float:
-        """For this rank's heads, with `key` and `value` as their widths."""
-        size = self.case.width
+    def _core_attention(self, mixer: Attention, heads: int, kv_heads: int) -> float:
+        """For this rank's heads."""
+        size, (key, value) = self.case.width, mixer.head_widths
+        if isinstance(mixer, GroupedQueryAttention) and mixer.sinks:
+            key = value = key + 8
+        if window := self.case.window(mixer):
+            seen = max(window, 64) + window  # by a tile of queries, which has a mask
+            keys = self.tokens * seen / (seen - window) * (kv_heads if self.case.on_cpu else heads)
+            return ((self.tokens * heads + keys) * (key + value) + self.tokens * seen) * size
         # Only flash attention, of CUDA's kernels, takes grouped heads.
         grouped = self.case.on_cpu or (self.case.fields.bf16 and key == value)
         key_heads = kv_heads if grouped else heads
@@ -131,7 +183,8 @@ class Pass:
 
     def _mlp(self, kind: LayerKind, name: str, width: int) -> float:
         """Gate and up, both factors of their product, and the second projection's input."""
-        copies = 5 if self._keeps_input(kind, f"{name}.linear_fc2") else 4
+        copies = 4 if self.case.fields.gated_linear_unit else 1
+        copies += self._keeps_input(kind, f"{name}.linear_fc2")
         return copies * self.tokens * width / self.case.layout.tp * self.case.width
 
     def _routing(self) -> float:
@@ -141,14 +194,15 @@ class Pass:
         gathered = layout.ep * layout.etp if fields.moe_token_dispatcher_type == "allgather" else 1
         return scores * (1 + gathered) + self.rows * (4 * _INDEX + 2 * size)
 
-    def _experts(self, kind: LayerKind, recomputed: frozenset[str]) -> float:
+    def _experts(self, kind: LayerKind, mlp: MixtureOfExperts, recomputed: frozenset[str]) -> float:
         fields, size = self.case.fields, self.case.width
         width = fields.moe_ffn_hidden_size / self.case.layout.etp
         # Ours keep gate and up. Megatron's also keep both factors, and their unweighted product.
-        copies = 2 if fields.moe_grouped_gemm else 5
+        copies = 1 + mlp.gated if fields.moe_grouped_gemm else 2 + 3 * mlp.gated
         if self._keeps_input(kind, "mlp.experts.linear_fc2") and "moe_act" not in recomputed:
             copies += 1
-        inputs = fields.hidden_size if self._keeps_input(kind, "mlp.experts.linear_fc1") else 0
+        inputs = mlp.latent_width or fields.hidden_size
+        inputs *= self._keeps_input(kind, "mlp.experts.linear_fc1")
         weights = self.gathered_weights(kind) * (2 / 3 if "moe_act" in recomputed else 1)
         return self.rows * (inputs + copies * width) * size + weights
 
@@ -160,14 +214,17 @@ class Pass:
     def working(self, kind: LayerKind) -> float:
         """One layer's widest few tensors, alive at once in either direction and not saved."""
         fields, layout, size = self.case.fields, self.case.layout, self.case.width
-        mixer = kind.spec.mixer
-        attention = (self.tokens + self.keys) * mixer.heads / layout.tp * sum(mixer.head_widths)
+        mixer, attention, mlp = kind.spec.mixer, 0.0, 0.0
+        if isinstance(mixer, Attention):
+            attention = (self.tokens + self.keys) * mixer.heads / layout.tp * sum(mixer.head_widths)
+        elif mixer:
+            attention = 3 * self.tokens * mixer.channels / layout.tp * 4 / size
         if isinstance(kind.spec.mlp, DenseMLP):
             mlp = 4 * self.tokens * kind.spec.mlp.width / layout.tp
-        else:
+        elif kind.spec.mlp:
             moved = 3 if layout.ep * layout.etp > 1 else 2
             inner = 3 * kind.spec.mlp.expert_width / layout.etp
-            mlp = self.rows * (moved * fields.hidden_size + inner)
+            mlp = self.rows * (moved * (kind.spec.mlp.latent_width or fields.hidden_size) + inner)
             if fields.moe_token_dispatcher_type == "allgather":
                 mlp += 2 * self.own * layout.ep * layout.etp * fields.hidden_size
         return 4 * self.hidden + max(2 * attention, mlp) * size + 2 * self.gathered_weights(kind)

@@ -3,15 +3,16 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.models.layers import LayerSpec
+from nemo_rl_moe.models.mixers import Attention, GroupedQueryAttention
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.modules import adapted_linears
-from nemo_rl_moe.spec.capacity import Capacity, Demand, cache_bytes_per_token
+from nemo_rl_moe.spec.capacity import CacheSize, Capacity, Demand, doubled
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.spec.placement import Pool
 from nemo_rl_moe.spec.plan import Plan
@@ -44,7 +45,7 @@ def _bucket(plan: Plan) -> int:
     if not plan.transfers_weights:
         return 0
     linears = (linear for layer in set(plan.layers) for linear in layer.linears)
-    tensors = [rows * linear.columns for linear in linears for _, rows in linear.parts]
+    tensors = [math.prod(s) for each in linears for _, s in replace(each, experts=0).hf_shapes()]
     largest = max(plan.model.vocab_size * plan.fields.hidden_size, *tensors)
     return max(plan.bucket_bytes, largest * (2 if plan.fields.bf16 else 4))
 
@@ -68,6 +69,7 @@ class Cache:
     block_size: int
     tokens: int  # in memory
     held: int  # of those, in use
+    slots: int  # in memory
     sequences_at_first: int  # that run at once, while they are short
     sequences_at_last: int
 
@@ -177,6 +179,27 @@ class Case:
     def stage_kinds(self, stage: int) -> Counter[LayerKind]:
         return Counter(self.stage_layers(stage))
 
+    @property
+    def longest(self) -> int:
+        return self.settings["policy"]["max_total_sequence_length"]
+
+    def window(self, mixer: Attention) -> int:
+        return mixer.window_within(self.longest) if isinstance(mixer, GroupedQueryAttention) else 0
+
+    @cached_property
+    def full_attention(self) -> list[Attention]:
+        """Of every layer that has it."""
+        mixers = (kind.spec.mixer for kind in self.layers)
+        return [each for each in mixers if isinstance(each, Attention) and not self.window(each)]
+
+    def cache_size(self, layers: Sequence[LayerKind]) -> CacheSize:
+        return CacheSize.of((kind.spec for kind in layers), self.fields, self.longest)
+
+    @cached_property
+    def largest_cache_size(self) -> CacheSize:
+        specs = [kind.spec for kind in self.layers]
+        return CacheSize.of_largest_stage(specs, self.stages, self.fields, self.longest)
+
     @cached_property
     def microbatch(self) -> Microbatch:
         policy = self.settings["policy"]
@@ -237,19 +260,19 @@ class Case:
             room if self.has_turns else min(policy["generation"]["max_new_tokens"] or room, room)
         )
         demand = Demand(math.ceil(sequences / group), self.prompt, group, longest - 1)
-        budget = int(engine["buffer_size_gb"] * 2**30) // cache_bytes_per_token(
-            self.fields, max(self.stages)
-        )
-        capacity = Capacity.within(budget, [demand])
+        budget = int(engine["buffer_size_gb"] * 2**30)
+        capacity = Capacity.of(budget, self.largest_cache_size, [demand])
+        most = min(sequences, engine["max_tokens"])
+        if capacity.slots:
+            most = min(most, max(capacity.slots * group // (group + 1), 1))
 
         def fitting(own_tokens: int) -> tuple[int, int]:
             """How many sequences run at once with so many tokens each, and the blocks they hold."""
             each = capacity.needed(demand._replace(prompts=1, own_tokens=own_tokens)) / group
-            count = max(min(sequences, engine["max_tokens"], int(capacity.blocks / each)), 1)
-            return count, min(
-                math.ceil(min(sequences, engine["max_tokens"]) * each), capacity.blocks
-            )
+            count = max(min(most, int(capacity.blocks / each)), 1)
+            return count, min(math.ceil(most * each), capacity.blocks)
 
         (at_first, _), (at_last, held) = fitting(1), fitting(self.completion - 1)
         size = capacity.block_size
-        return Cache(size, capacity.allocated(held) * size, held * size, at_first, at_last)
+        slots = doubled(at_first + math.ceil(at_first / group), capacity.slots)
+        return Cache(size, capacity.allocated(held) * size, held * size, slots, at_first, at_last)

@@ -9,7 +9,6 @@ from nemo_rl_moe.planner.hardware import Device
 from nemo_rl_moe.planner.memory import gradient_width
 from nemo_rl_moe.planner.parameters import Counts
 from nemo_rl_moe.planner.vllm_rank import cache_bytes, vllm_ranks
-from nemo_rl_moe.spec.capacity import cache_bytes_per_token, head_widths
 from nemo_rl_moe.spec.vllm import VllmSpec
 
 _EFFICIENCY = 0.4  # of the peak FLOPs, in large products
@@ -88,7 +87,9 @@ def _forward_seconds(case: Case, whole: Counts, device: Device) -> float:
     context = (case.prompt + case.completion) / 2
     busiest = min(case.imbalance, layout.ep)
     chosen = whole.expert * _topk(case, whole) / (fields.num_moe_experts or 1) * busiest
-    attention = 2 * layers * fields.num_attention_heads * sum(head_widths(fields)) * context
+    attention = (
+        2 * context * sum(each.heads * sum(each.head_widths) for each in case.full_attention)
+    )
     flops = 2 * (whole.dense + chosen) + attention
     seconds = case.microbatch.tokens * flops / layout.tp / device.flops / _EFFICIENCY
     return _stage_share(case) * max(seconds, layers * _LAYER_SECONDS)
@@ -100,7 +101,7 @@ def _activation_exchanges(case: Case, whole: Counts) -> list[_Exchange]:
     layers = max(case.stages)
     experts = layout.ep * layout.etp
     hidden = tokens * fields.hidden_size * case.width
-    keys = tokens * layout.cp * cache_bytes_per_token(fields, layers)
+    keys = tokens * layout.cp * case.largest_cache_size.per_token
     copies: float = experts
     if fields.moe_token_dispatcher_type != "allgather":
         copies = _topk(case, whole) * layout.etp * min(case.imbalance, layout.ep)
@@ -149,7 +150,8 @@ def _built_in_seconds(case: Case, whole: Counts, device: Device) -> float:
     choices = cache.sequences_at_last * _topk(case, whole) * max(layout.ep / layout.tp, 1)
     touched = min(choices / (fields.num_moe_experts or 1), 1)
     read = whole.dense * case.width / layout.tp + _expert_bytes(case, whole) * touched
-    read += cache.held / 2 * cache_bytes_per_token(fields, layers)
+    size = case.cache_size(case.layers)
+    read += cache.held / 2 * size.per_token + cache.sequences_at_last * size.per_slot
     token = read / device.bandwidth + layers * (_LAYER_SECONDS + waits)
     token += sum(_traffic(case, device, [_weight_gather(case, whole)])) / _stage_share(case)
     rounds = math.ceil(case.replica_sequences / cache.sequences_at_last)
@@ -159,9 +161,12 @@ def _built_in_seconds(case: Case, whole: Counts, device: Device) -> float:
 def _vllm_seconds(case: Case, vllm: VllmSpec, device: Device) -> float:
     """As above, with every weight read for every token. CUDA graphs hide the launches."""
     ranks, layout, length = vllm_ranks(case, vllm), vllm.layout, case.prompt + case.completion
-    tokens = min(cache_bytes(case, vllm, rank, device.memory) // rank.per_token for rank in ranks)
-    together = max(min(case.replica_sequences, tokens // length), 1)
-    read = sum(rank.weights + together * length / 2 * rank.per_token for rank in ranks)
+    fitting = min(
+        cache_bytes(case, vllm, rank, device.memory) // max(rank.sequence(length), 1)
+        for rank in ranks
+    )
+    together = max(min(case.replica_sequences, fitting), 1)
+    read = sum(rank.weights + together * rank.sequence(length // 2) for rank in ranks)
     per_node = case.settings["cluster"]["gpus_per_node"]
     groups = (layout.tp, max(layout.tp, layout.ep))  # of attention, and of the MLP
     waits = sum(_WAIT_SECONDS[group <= per_node] for group in groups if group > 1)

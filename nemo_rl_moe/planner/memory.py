@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from nemo_rl_moe.models.layers import head_widths
 from nemo_rl_moe.planner.activations import Pass, logits_at_peak, saved_by_head, saved_by_layers
 from nemo_rl_moe.planner.case import Case
 from nemo_rl_moe.planner.hardware import GIB
 from nemo_rl_moe.planner.parameters import Counts, layer_counts, stage_counts, vocabulary_rows
 from nemo_rl_moe.spec.asynchrony import saves_in_background
-from nemo_rl_moe.spec.capacity import cache_bytes_per_token, head_widths
 
 Terms = dict[str, int]
 
@@ -21,6 +21,7 @@ CPU_PROCESS = int(0.7 * GIB)
 CUDA_PROCESS = 4 * GIB
 # For each logit: itself, its log-probability and probability, and a float64 running sum.
 _SAMPLING_BYTES = 24
+_STATE_COPIES = 4  # of one layer's, while it decodes
 
 
 @dataclass(frozen=True)
@@ -97,11 +98,16 @@ def generation_terms(case: Case, stage: int) -> dict[str, float]:
     # gathered.
     pairs = (cache.held + sequences * case.prompt) / cache.block_size
     of_pair = heads * (cache.block_size * (4 + case.width) + 8 * head_widths(case.fields)[1])
-    attention = pairs * of_pair + cache.held * cache_bytes_per_token(case.fields, 1) / 2
+    layers = [case.cache_size([kind]) for kind in case.stage_kinds(stage)]
+    per_token, per_slot = map(max, zip(*layers, strict=True))
+    paged = pairs * of_pair + cache.held * per_token / 2 if per_token else 0
+    attention = max(paged, _STATE_COPIES * sequences * per_slot)
+    size = case.cache_size(case.stage_layers(stage))
     samples = stage == len(case.stages) - 1
     logits = sequences * case.model.vocab_size * _SAMPLING_BYTES if samples else 0
     return {
-        "KV cache": cache.tokens * cache_bytes_per_token(case.fields, case.stages[stage]),
+        "KV cache": cache.tokens * size.per_token,
+        "states and windows": cache.slots * size.per_slot,
         "workspace": max(prefill - logits, attention - logits, 0),
         "logits": logits,
     }

@@ -34,6 +34,7 @@ def layer_counts(case: Case, kind: LayerKind) -> Counts:
             dense += math.prod(tensor.shape)
         if tensor.role == "router":
             routers += math.prod(tensor.shape)
+    dense += sum(math.prod(each.shape) for each in kind.spec.per_head) // case.layout.tp
     for linear in kind.spec.linears:
         lora_rank = case.lora_rank if linear.name in kind.adapted else 0
         base, adapter = _linear_counts(case, linear, lora_rank)

@@ -17,7 +17,6 @@ from nemo_rl_moe.planner.engine import engine_stages, too_small_a_share, whole_g
 from nemo_rl_moe.planner.hardware import GIB, Device
 from nemo_rl_moe.planner.memory import RUNTIME, Stage, resting, telling_stages
 from nemo_rl_moe.planner.parameters import Counts, model_counts
-from nemo_rl_moe.spec.capacity import cache_bytes_per_token
 from nemo_rl_moe.spec.effective import CFG
 from nemo_rl_moe.spec.engine_apart import ENGINE_FIELDS
 from nemo_rl_moe.spec.layout import ENDS, FIELDS, Layout, divisors, even_split, stage_sizes
@@ -183,8 +182,7 @@ class Search:
         budget = self.plan.get(f"{ENGINE}.buffer_size_gb") * GIB
         longest = self.plan.get("policy.max_total_sequence_length") + self.plan.longest_episode
         for case, lean in options:
-            per_token = cache_bytes_per_token(case.fields, max(case.stages))
-            if case.generates and longest * per_token > budget:
+            if case.generates and case.largest_cache_size.for_one_sequence(longest) > budget:
                 continue
             peaks = []
             for index in telling_stages(case):

@@ -3,9 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from nemo_rl_moe.models.layers import DenseMLP, GroupedQueryAttention, LayerSpec
+from nemo_rl_moe.models.layers import LayerSpec
+from nemo_rl_moe.models.mixers import GroupedQueryAttention
+from nemo_rl_moe.models.mlps import DenseMLP
 from nemo_rl_moe.models.weights import Linear
 from nemo_rl_moe.planner.case import Case
+from nemo_rl_moe.spec.capacity import CacheSize
 from nemo_rl_moe.spec.vllm import VllmLayout, VllmSpec, padded_vocabulary
 
 # vLLM's defaults on GPUs of 70 GiB or more, which bound one forward pass.
@@ -22,8 +25,16 @@ class VllmRank:
     weights: int
     largest_layer: int  # of which a weight update makes a second copy
     workspace: int
-    per_token: int  # of the KV cache
-    one_sequence: int  # the least KV cache that vLLM starts with
+    cache: CacheSize
+    max_model_len: int
+
+    def sequence(self, tokens: int) -> int:
+        return tokens * self.cache.per_token + self.cache.per_slot
+
+    @property
+    def one_sequence(self) -> int:
+        """The least KV cache that vLLM starts with."""
+        return self.sequence(self.max_model_len)
 
     @property
     def needed(self) -> int:
@@ -43,7 +54,6 @@ def vllm_ranks(case: Case, vllm: VllmSpec) -> list[VllmRank]:
         tables = 1 if first and last and case.model.tied_embeddings else first + last
         layers = [counts[kind] for kind in kinds]
         parameters = sum(layers) + tables * table + (hidden if last else 0)
-        per_token = vllm.cache_bytes_per_token(kinds[0].spec.mixer, size)
         workspace = max(_pass_bytes(case, vllm, kind.spec) for kind in set(kinds))
         ranks.append(
             VllmRank(
@@ -52,8 +62,8 @@ def vllm_ranks(case: Case, vllm: VllmSpec) -> list[VllmRank]:
                 weights=parameters * vllm.width,
                 largest_layer=max(*layers, table if tables else 0) * vllm.width,
                 workspace=max(workspace, _logit_bytes(case, vllm) if last else 0),
-                per_token=per_token,
-                one_sequence=per_token * vllm.max_model_len,
+                cache=vllm.cache_size(kind.spec for kind in kinds),
+                max_model_len=vllm.max_model_len,
             )
         )
     return ranks
@@ -64,25 +74,28 @@ def cache_bytes(case: Case, vllm: VllmSpec, rank: VllmRank, gpu_bytes: int) -> i
     if stated := vllm.arguments.get("kv_cache_memory_bytes"):
         return int(stated)
     if case.on_cpu:
-        return vllm.cpu_cache_bytes(case.settings, case.fields)
+        return vllm.cpu_cache_bytes(case.settings, (kind.spec for kind in case.layers))
     share = math.ceil(vllm.arguments["gpu_memory_utilization"] * gpu_bytes)
     return share - rank.weights - rank.workspace
 
 
 def _layer_parameters(layer: LayerSpec, layout: VllmLayout) -> int:
     whole = sum(math.prod(each.shape) for each in layer.replicated if each.role != "buffer")
+    whole += sum(math.prod(each.shape) for each in layer.per_head) // layout.tp
     return whole + sum(_linear_parameters(layer, linear, layout) for linear in layer.linears)
 
 
 def _linear_parameters(layer: LayerSpec, linear: Linear, layout: VllmLayout) -> int:
     if linear.experts and layout.ep > 1:
-        return math.ceil(linear.experts / layout.ep) * linear.rows * linear.columns
+        return math.ceil(linear.experts / layout.ep) * linear.rows * (linear.columns + linear.bias)
     is_copied = ".shared_experts." in linear.name and layout.copies_shared_experts
     rows, columns = linear.local_shape(1 if is_copied else layout.tp)
     mixer = layer.mixer
     if isinstance(mixer, GroupedQueryAttention) and linear.name.endswith("linear_qkv"):
         # Where TP is above the number of KV heads, each rank still has a whole one.
-        heads = mixer.heads // layout.tp + 2 * max(mixer.kv_heads // layout.tp, 1)
+        heads = mixer.heads // layout.tp * (1 + mixer.gated) + 2 * max(
+            mixer.kv_heads // layout.tp, 1
+        )
         rows = heads * mixer.head_width
     return max(linear.experts, 1) * rows * (columns + linear.bias)
 

@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nemo_rl_moe.algorithms.loss import LossTokens
+from nemo_rl_moe.mcore.attention import Mixing
 from nemo_rl_moe.mcore.network import Network
 from nemo_rl_moe.mcore.router import Routing
-from nemo_rl_moe.mcore.spans import Span, SpanAttention
+from nemo_rl_moe.mcore.segments import EVERY_GROUP, Scan, SpanScan
+from nemo_rl_moe.mcore.spans import Scoring, Span, SpanAttention
 from nemo_rl_moe.types import Episode, Microbatch
 
 
@@ -102,6 +104,9 @@ class PackedBatch:
         self.positions = self._tensor(rows.positions[own])
         spans = list(_local_spans(rows.spans, chunks[cp_rank]))
         self.attention = SpanAttention(spans, network.device, gathered_at)
+        self.scan = None
+        if network.spec.model.options.recurrent:
+            self.scan = SpanScan(rows.spans, gathered_at, network.device)
         self._routed = network.own_tokens(torch.from_numpy(own)).numpy()
 
         episodes = [episode for group in microbatch.groups for episode in group.episodes]
@@ -149,8 +154,25 @@ class PackedBatch:
             **more,
         )
 
-    def attend(
-        self, _layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
+    @property
+    def mixing(self) -> Mixing:
+        return Mixing(self._attend, self._recur)
+
+    def _recur(self, _layer: int, inputs: Tensor, mixer: Scan) -> Tensor:
+        """Under CP, each rank takes every token of some of the groups."""
+        assert self.scan is not None
+        ranks, rank = self.cp_group.size(), self.cp_group.rank()
+        if ranks == 1:
+            return self.scan(inputs, mixer, EVERY_GROUP)
+        share = inputs.shape[1] // ranks
+        by_rank = inputs.unflatten(1, (ranks, share)).transpose(0, 1).flatten(0, 1)
+        tokens = tensor_parallel.all_to_all(self.cp_group, by_rank)
+        output = self.scan(tokens, mixer, slice(rank * share, (rank + 1) * share))
+        own = tensor_parallel.all_to_all(self.cp_group, output)
+        return own.unflatten(0, (ranks, -1)).transpose(0, 1).flatten(1, 2)
+
+    def _attend(
+        self, _layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     ) -> Tensor:
         if self.cp_group.size() > 1:
             # The backward of this gather sums each key's gradient back onto the rank that holds it.
@@ -158,4 +180,4 @@ class PackedBatch:
                 torch.cat([key, value], -1), group=self.cp_group
             )
             key, value = both.split([key.shape[-1], value.shape[-1]], dim=-1)
-        return self.attention(query, key, value, scale)
+        return self.attention(query, key, value, scoring)

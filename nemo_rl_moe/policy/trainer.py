@@ -208,7 +208,7 @@ class Trainer:
                 return hidden if loss is None else loss, no_token_count, None
 
             routed = batch.routing(**routing)
-            hidden = self.network.forward(batch.tokens, batch.positions, batch.attend, routed)
+            hidden = self.network.forward(batch.tokens, batch.positions, batch.mixing, routed)
             return hidden, loss_func
 
         if batches:

@@ -12,6 +12,7 @@ from typing import Any
 from nemo_rl_moe.cluster.workers import Launcher
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.errors import EngineMismatch
+from nemo_rl_moe.models.mixers import GatedDeltaNet
 from nemo_rl_moe.rehearse.compare import trace
 from nemo_rl_moe.rehearse.hosts import most_ranks, open_hosts
 from nemo_rl_moe.rehearse.shrink import (
@@ -27,7 +28,7 @@ from nemo_rl_moe.spec.effective import CFG
 from nemo_rl_moe.spec.layout import FIELDS, Layout
 from nemo_rl_moe.spec.plan import Plan
 from nemo_rl_moe.spec.vllm import VllmLayout
-from nemo_rl_moe.spec.vllm_install import why_no_vllm
+from nemo_rl_moe.spec.vllm_install import why_no_vllm, why_not_on_cpu
 from nemo_rl_moe.types import Metrics
 
 logger = logging.getLogger(__name__)
@@ -100,6 +101,8 @@ def rehearse_engine(plan: Plan, device: str) -> bool:
 def engine_trial(plan: Plan, device: str) -> EngineTrial | None:
     """None where there is nothing to try. Logs what had to be left out."""
     unusable = why_no_vllm(device) if plan.vllm else None
+    if plan.vllm and device == "cpu":
+        unusable = unusable or why_not_on_cpu(plan.fields)
     if unusable:
         logger.info(f"  The built-in engine took vLLM's place, as {unusable}.")
     is_apart = plan.placement.apart is not None
@@ -164,11 +167,12 @@ def _vllm(plan: Plan, device: str, room: int) -> _Engine:
         widths |= {"qk_nope_head_dim": 128, "v_head_dim": 128}
     elif plan.fields.multi_latent_attention:
         widths = {"qk_rope_head_dim": 8, "qk_nope_head_dim": head - 8}
+    needs_bfloat16 = device == "cuda" or isinstance(plan.model.options.recurrent, GatedDeltaNet)
     values = {
         f"{_GENERATION}.backend": "vllm",
         f"{_GENERATION}.vllm_cfg": cfg,
         f"{_GENERATION}.vllm_kwargs": None,  # they suit the real model's size
-        "policy.precision": "bfloat16" if device == "cuda" else "float32",
+        "policy.precision": "bfloat16" if needs_bfloat16 else "float32",
         **{f"policy.hf_config_overrides.{name}": width for name, width in widths.items()},
     }
     return _Engine(f"vLLM as {layout}", layout.ranks, values)

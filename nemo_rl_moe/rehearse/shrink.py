@@ -24,6 +24,7 @@ STEPS = 3
 AGE = 1  # with more, no step would sample from updated weights
 SYNCHRONOUS = f"{ASYNC_GRPO}=null"
 _PROMPTS, _GENERATIONS, _NEW_TOKENS = 4, 4, 6
+_WINDOW = 4
 _DRILL = {"dataset_name": DIGIT_REVERSAL, "split_validation_size": 0.01}
 _REWARDS = [
     {"function": "nemo_rl_moe.rehearse.reward:checksum", "num_workers": 1},
@@ -74,15 +75,23 @@ def _is_uneven(plan: Plan) -> bool:
     return len(set(plan.stages or ())) > 1
 
 
+def _depth(plan: Plan) -> int:
+    """Of the tiny model, where the stages are even."""
+    return {**TINY, **families()[plan.model.family].tiny}["num_hidden_layers"]
+
+
 def _model(plan: Plan) -> dict[str, Any]:
     assert plan.source is not None
     real, fields = plan.source.config, plan.fields
     family = families()[plan.model.family]
-    config = {**real, **TINY, **family.tiny, **family.tiny_like(real, fields)}
+    config = {**real, **TINY, **family.tiny, "layer_types": None, **family.tiny_like(real, fields)}
+    if windows := [window for window in plan.model.options.windows if window]:
+        is_everywhere = len(windows) == len(plan.model.options.windows)
+        config |= {"sliding_window": _WINDOW, "max_window_layers": int(not is_everywhere)}
     if plan.layout.tp > fields.num_query_groups:
         config["num_key_value_heads"] = 1
     config |= {
-        "num_hidden_layers": 3 if _is_uneven(plan) else 2,
+        "num_hidden_layers": _depth(plan) + _is_uneven(plan),
         "head_dim": 16,
         "initializer_range": 0.1,  # at the usual 0.02 attention is nearly uniform, and hides faults
         "quantization_config": None,
@@ -238,6 +247,7 @@ def layout_overrides(plan: Plan, layout: Layout) -> list[str]:
     stages = plan.stages or [0]
     ends: list[int | None] = [None, None]
     if layout.pp > 1 and _is_uneven(plan):
-        ends = [1, 2] if stages[0] < stages[-1] else [2, 1]
+        half = _depth(plan) // 2
+        ends = [half, half + 1] if stages[0] < stages[-1] else [half + 1, half]
     values = {f"{CFG}.sequence_parallel": plan.fields.sequence_parallel and layout.tp > 1}
     return [*layout.overrides(), *as_overrides(values | dict(zip(_ENDS, ends, strict=True)))]

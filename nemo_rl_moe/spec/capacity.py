@@ -1,11 +1,14 @@
-"""How much the paged KV cache holds."""
+"""How much the built-in engine's caches hold."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from nemo_rl_moe.config.backend import BackendFields
-from nemo_rl_moe.models.layers import standard_mixer
+from nemo_rl_moe.models.layers import LayerSpec
+from nemo_rl_moe.models.mixers import Attention, GroupedQueryAttention, Mixer
 
 _BLOCK_SIZES = (64, 32, 16)  # larger blocks are faster to attend over, and leave more slots unused
 
@@ -19,10 +22,60 @@ class Demand(NamedTuple):
     own_tokens: int
 
 
+class CacheSize(NamedTuple):
+    """In bytes, on one rank."""
+
+    per_token: int  # of full attention
+    per_slot: int  # of windows and recurrences, for each prompt and each sequence
+
+    @classmethod
+    def of(cls, layers: Iterable[LayerSpec], fields: BackendFields, longest: int) -> "CacheSize":
+        """`longest` is the longest sequence."""
+        counts = Counter(layer.mixer for layer in layers).items()
+        sizes = [(cls._of_mixer(mixer, fields, longest), n) for mixer, n in counts if mixer]
+        return cls(*(sum(size[part] * n for size, n in sizes) for part in range(2)))
+
+    @classmethod
+    def of_largest_stage(
+        cls, layers: Sequence[LayerSpec], stages: Sequence[int], fields: BackendFields, longest: int
+    ) -> "CacheSize":
+        """By which every stage comes to the same schedule."""
+        bounds = pairwise(accumulate(stages, initial=0))
+        sizes = [cls.of(layers[start:stop], fields, longest) for start, stop in bounds]
+        return cls(*map(max, zip(*sizes, strict=True)))
+
+    @classmethod
+    def _of_mixer(cls, mixer: Mixer, fields: BackendFields, longest: int) -> "CacheSize":
+        ranks = fields.tensor_model_parallel_size
+        if not isinstance(mixer, Attention):
+            return cls(0, mixer.state_values // ranks * 4)
+        token = max(mixer.kv_heads // ranks, 1) * sum(mixer.head_widths) * (2 if fields.bf16 else 4)
+        window = mixer.window_within(longest) if isinstance(mixer, GroupedQueryAttention) else 0
+        return cls(0, token * window) if window else cls(token, 0)
+
+    def for_one_sequence(self, tokens: int) -> int:
+        return tokens * self.per_token + 2 * self.per_slot
+
+
 @dataclass(frozen=True)
 class Capacity:
     block_size: int  # in tokens
     blocks: int = 0  # at most
+    slots: int = 0
+
+    @classmethod
+    def of(cls, budget: int, size: CacheSize, demands: Sequence[Demand]) -> "Capacity":
+        """Within `budget` bytes. Slots take up to half of them, and what the blocks leave."""
+        unlimited = cls.within(1 << 62, demands)
+        slots = 0
+        if size.per_slot:
+            left = budget - unlimited.blocks * unlimited.block_size * size.per_token
+            owners = sum(each.prompts * (1 + each.sequences_each) for each in demands)
+            slots = max(min(owners, max(left, budget // 2) // size.per_slot), 2)
+        if not size.per_token:
+            return replace(unlimited, slots=slots)
+        tokens = (budget - slots * size.per_slot) // size.per_token
+        return replace(cls.within(tokens, demands), slots=slots)
 
     @classmethod
     def within(cls, tokens: int, demands: Sequence[Demand]) -> "Capacity":
@@ -56,19 +109,13 @@ class Capacity:
         return max(self.needed(demand._replace(prompts=1, sequences_each=1)) for demand in demands)
 
     def allocated(self, held: int) -> int:
-        """The blocks in memory once so many have been held, which doubles up to `blocks`."""
-        size = self.blocks
-        while size > 1 and -(-size // 2) >= held:
-            size = -(-size // 2)
-        return size
+        """The blocks in memory once so many have been held."""
+        return doubled(held, self.blocks)
 
 
-def cache_bytes_per_token(fields: BackendFields, layers: int) -> int:
-    """Keys and values of `layers` layers on one rank."""
-    heads = max(fields.num_query_groups // fields.tensor_model_parallel_size, 1)
-    return layers * heads * sum(head_widths(fields)) * (2 if fields.bf16 else 4)
-
-
-def head_widths(fields: BackendFields) -> tuple[int, int]:
-    """Of a query or key, and of a value."""
-    return standard_mixer(fields).head_widths
+def doubled(held: int, most: int) -> int:
+    """What a store has room for once it has held so many: it doubles, up to `most`."""
+    size = most
+    while size > 1 and -(-size // 2) >= held:
+        size = -(-size // 2)
+    return size

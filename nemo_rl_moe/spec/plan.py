@@ -17,6 +17,7 @@ from nemo_rl_moe.errors import Finding, InputError, Level, UnsupportedModel
 from nemo_rl_moe.models.layers import LayerSpec
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.source import HubUnavailable, ModelSource, find_model
+from nemo_rl_moe.spec.capacity import CacheSize
 from nemo_rl_moe.spec.effective import CFG, PIPELINE_LAYOUT, Setting, effective_backend, values_of
 from nemo_rl_moe.spec.engine_apart import ENGINE_FIELDS, engine_overrides
 from nemo_rl_moe.spec.layout import ENDS, Layout, stage_sizes
@@ -121,6 +122,12 @@ class Plan:
     def layers(self) -> list[LayerSpec]:
         """Fewer than `fields.num_layers` where the recipe asks for more than the model has."""
         return self.model.layers(self.fields)
+
+    @property
+    def cache_size(self) -> CacheSize:
+        """Of the built-in engine in this plan's layout."""
+        longest = self.settings["policy"]["max_total_sequence_length"]
+        return CacheSize.of_largest_stage(self.layers, self.stages or [1], self.fields, longest)
 
     @property
     def longest_sequence(self) -> int:

@@ -9,6 +9,7 @@ from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.config.schema.policy import PolicyConfig
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.models.model import Model
+from nemo_rl_moe.spec.capacity import CacheSize
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.spec.plan import Plan
 from nemo_rl_moe.spec.switches import in_force
@@ -33,7 +34,7 @@ class PolicySpec:
     fields: BackendFields  # what that should come to, with the switches that cannot act turned off
     model: Model
     layout: Layout
-    largest_stage: int  # in layers
+    cache_size: CacheSize
     weights: Path | None  # None draws them at random
     schedule: Schedule
     longest_completion: int  # of one turn
@@ -60,7 +61,7 @@ class PolicySpec:
             fields=in_force(plan.fields, plan.layout),
             model=plan.model,
             layout=plan.layout,
-            largest_stage=max(plan.stages or [0]),
+            cache_size=plan.cache_size,
             weights=weights,
             schedule=schedule,
             longest_completion=plan.longest_completion,

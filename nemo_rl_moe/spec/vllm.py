@@ -1,13 +1,14 @@
 """What a recipe asks of vLLM."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.config.schema.run import Recipe
-from nemo_rl_moe.models.layers import Mixer, MultiLatentAttention
-from nemo_rl_moe.spec.capacity import cache_bytes_per_token
+from nemo_rl_moe.models.layers import LayerSpec
+from nemo_rl_moe.models.mixers import Attention, GroupedQueryAttention, MultiLatentAttention
+from nemo_rl_moe.spec.capacity import CacheSize
 from nemo_rl_moe.spec.vllm_kwargs import passed_on
 
 _CPU_BLOCK_TOKENS = 128  # of vLLM's KV cache
@@ -118,23 +119,34 @@ class VllmSpec:
         """Bytes of a weight, an activation or a cached value."""
         return 4 if self.dtype == "float32" else 2
 
-    def cache_bytes_per_token(self, mixer: Mixer, layers: int) -> int:
-        """Of `layers` layers on one rank. Latents are cached unexpanded, and on every TP rank."""
-        if isinstance(mixer, MultiLatentAttention):
-            values = mixer.kv_rank + mixer.rotary_width
-        else:
-            values = max(mixer.kv_heads // self.layout.tp, 1) * sum(mixer.head_widths)
-        return layers * values * self.width
+    def cache_size(self, layers: Iterable[LayerSpec]) -> CacheSize:
+        """On one rank. Latents are cached unexpanded, and on every TP rank.
 
-    def cpu_cache_bytes(self, settings: Recipe, fields: BackendFields) -> int:
+        A window counts as full attention, which it is while a prompt is prefilled.
+        """
+        values = states = 0
+        for mixer in (layer.mixer for layer in layers):
+            if isinstance(mixer, MultiLatentAttention):
+                values += mixer.kv_rank + mixer.rotary_width
+            elif isinstance(mixer, GroupedQueryAttention):
+                values += max(mixer.kv_heads // self.layout.tp, 1) * sum(mixer.head_widths)
+            elif mixer:
+                states += mixer.state_values // self.layout.tp
+        return CacheSize(values * self.width, states * 4)
+
+    def cpu_cache_bytes(self, settings: Recipe, layers: Iterable[LayerSpec]) -> int:
         """The KV cache of a CPU rank, which vLLM takes all at once, unless `arguments` size it.
 
         It holds a step's sequences within `buffer_size_gb`, and never fewer than two.
         """
         grpo, generation = settings["grpo"], settings["policy"]["generation"]
-        whole = fields.changed({"tensor_model_parallel_size": 1})
         tokens = self.max_model_len + 2 * _CPU_BLOCK_TOKENS
-        sequence = tokens * cache_bytes_per_token(whole, fields.num_layers)
+        sequence = 0
+        for mixer in (layer.mixer for layer in layers):
+            if isinstance(mixer, Attention):  # there, latents are expanded
+                sequence += tokens * mixer.kv_heads * sum(mixer.head_widths) * self.width
+            elif mixer:  # a page is as large as a state, also for attention
+                sequence += 4 * mixer.state_values * 4
         step = sequence * grpo["num_prompts_per_step"] * grpo["num_generations_per_prompt"]
         limit = int(generation["mcore_generation_config"]["buffer_size_gb"] * 2**30)
         return max(min(step, limit), 2 * sequence)

@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 
+from nemo_rl_moe.config.backend import BackendFields
+
 PYTHON_VARIABLE = "NEMO_RL_MOE_VLLM_PYTHON"
 TESTED_SERIES = "0.32."
 # It reads metadata only: an import of vLLM takes seconds.
@@ -44,6 +46,13 @@ def _build_in(python: str) -> str:
     except OSError:
         return ""
     return said.stdout.partition("\n")[0]
+
+
+def why_not_on_cpu(fields: BackendFields) -> str | None:
+    """A clause on why vLLM's CPU build cannot run such a model; None where it can."""
+    if fields.num_moe_experts and not fields.gated_linear_unit:
+        return "vLLM on cpu has no experts without a gate"
+    return None
 
 
 def why_no_vllm(device: str) -> str | None:

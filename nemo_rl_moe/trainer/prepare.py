@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -32,6 +34,8 @@ from nemo_rl_moe.types import DataPosition, Prompt, Rollout
 from nemo_rl_moe.usercode.roles import require_estimator
 
 logger = logging.getLogger(__name__)
+
+_PART = re.compile(r"((?:(?:model|backbone|language_model|layers)\.)*[^.]*).*", re.DOTALL)
 
 TICK_KEY = "policy.megatron_cfg.scheduler.tick"
 
@@ -152,7 +156,8 @@ def _validation_prompts(plan: Plan, held_out: PromptStream) -> list[Prompt]:
 def _check_weights(plan: Plan, folder: Path) -> None:
     key = "policy.hf_config_overrides.tie_word_embeddings"
     stored = StoredWeights(folder, plan.model)
-    stored.verify(tensor_shapes(plan.model, plan.fields))
+    if unused := stored.verify(tensor_shapes(plan.model, plan.fields)):
+        logger.info(f"Not trained, and left out of an export: {_by_part(unused)}.")
     if plan.model.tied_embeddings and HEAD in stored.tensors and not plan.stated(key):
         from nemo_rl_moe.checkpoint.base import BaseWeights
 
@@ -162,6 +167,12 @@ def _check_weights(plan: Plan, folder: Path) -> None:
                 f"  Set {key}=false to use it, as Transformers would, or true to drop it."
             )
             raise RecipeError([plan.at(MODEL_KEY, message)])
+
+
+def _by_part(tensors: list[str]) -> str:
+    """Such as `mtp (785 tensors), model.visual (333 tensors)`."""
+    parts = Counter(_PART.sub(r"\1", name) for name in tensors)
+    return ", ".join(f"{part:.60} ({count} tensors)" for part, count in parts.most_common(8))
 
 
 def _check_devices(plan: Plan) -> None:
@@ -277,5 +288,5 @@ def _vllm_config(plan: Plan, config: Mapping[str, Any]) -> dict[str, Any]:
 
     family = plan.model.family
     as_trained, _ = config_as_trained(config, plan.fields)
-    architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]
+    architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[as_trained["model_type"]]
     return {**as_trained, **families()[family].for_vllm, "architectures": [architecture]}

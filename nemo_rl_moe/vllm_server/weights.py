@@ -4,6 +4,7 @@ It loads through vLLM's layerwise reload, which turns each layer into its kernel
 `load_weights` on the live model would skip that.
 """
 
+import functools
 import mmap
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,7 @@ from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.model_executor.model_loader.reload.meta import materialize_layer
 
 from nemo_rl_moe.vllm_server import cpu_repairs
+from nemo_rl_moe.vllm_server.gpt_oss import GptOssTensors
 from nemo_rl_moe.vllm_server.protocol import Entry
 
 
@@ -34,6 +36,13 @@ class Update:
 @dataclass
 class Bucket:
     entries: list[Entry]
+
+
+def _name_weight_loaders(model: torch.nn.Module) -> None:
+    """The reload asks each for its name, and MiniMax's norms have a `partial`."""
+    for parameter in model.parameters():
+        if isinstance(loader := getattr(parameter, "weight_loader", None), functools.partial):
+            vars(loader)["__name__"] = loader.func.__name__
 
 
 class BucketReceiver(WeightTransferEngine):
@@ -50,6 +59,9 @@ class BucketReceiver(WeightTransferEngine):
 
     def start_weight_update(self) -> None:
         live = dict(self.model.named_parameters())  # where a tied head is not listed
+        is_gpt_oss = self.model_config.hf_config.model_type == "gpt_oss"
+        self.convert = GptOssTensors(live).converted if is_gpt_oss else iter
+        _name_weight_loaders(self.model)
         initialize_layerwise_reload(self.model)
         # Those that vLLM derives from others, as for latent attention, are gone for now.
         self.unloaded = live.keys() & dict(self.model.named_parameters())
@@ -64,7 +76,7 @@ class BucketReceiver(WeightTransferEngine):
     def receive_weights(self, update_info: Bucket) -> None:
         tensors = [(entry.name, self._view(entry)) for entry in update_info.entries]
         with torch.no_grad():
-            self.unloaded -= self.model.load_weights(tensors)
+            self.unloaded -= self.model.load_weights(self.convert(tensors))
             self._write_unfinished_layers()
         self.awaited.difference_update(name for name, _ in tensors)
 

@@ -46,7 +46,9 @@ def spell_rope(draw, config):
 
 
 def spell_config(draw, config):
-    spell_rope(draw, config)
+    if "rope_parameters" in config:
+        spell_rope(draw, config)
+    is_hybrid = "linear_num_key_heads" in config
     if config["model_type"] == "qwen3_moe" and draw.random() < 0.5:
         config["num_experts"] = config.pop("num_local_experts")
     if draw.random() < 0.5:
@@ -58,7 +60,7 @@ def spell_config(draw, config):
         "layer_types",
         "hidden_act",
     ):
-        if draw.random() < 0.3:
+        if draw.random() < 0.3 and not (is_hybrid and name == "layer_types"):
             config.pop(name, None)
 
 
@@ -101,9 +103,8 @@ def lay_out(draw, folder, model):
         )
 
 
-def draw_overrides(draw, config):
-    """A recipe's overrides. `config` is changed to what they mean."""
-    stated, backend, rope = {}, {}, config.rope_parameters
+def draw_rope_overrides(draw, config):
+    stated, rope = {}, config.rope_parameters
     if draw.random() < 0.5:
         scaling = draw.choice(SCALINGS)
         spelled = None if scaling["rope_type"] == "default" and draw.random() < 0.5 else scaling
@@ -115,10 +116,20 @@ def draw_overrides(draw, config):
         length = (
             {"original_max_position_embeddings": outside} if scaling["rope_type"] == "yarn" else {}
         )
-        rope = length | scaling | {"rope_theta": rope["rope_theta"]}
+        kept = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        rope = length | scaling | kept
     if draw.random() < 0.3:
         rope["rope_theta"] = stated["rope_theta"] = 300.0
     config.rope_parameters = rope
+    return stated
+
+
+def draw_overrides(draw, config):
+    """A recipe's overrides. `config` is changed to what they mean."""
+    if config.model_type == "nemotron_h":  # which has no positions, and other names
+        config.layer_norm_epsilon = 0.05
+        return ["policy.hf_config_overrides.layer_norm_epsilon=0.05"]
+    stated, backend = draw_rope_overrides(draw, config), {}
     both_ways = [
         ("rms_norm_eps", "layernorm_epsilon", 0.05),
         ("num_hidden_layers", "num_layers", 2),
@@ -173,8 +184,10 @@ def test_a_config_is_read_as_transformers_reads_it_and_written_so_that_it_reads_
     assert describe(source.config).model == source.model
     for written in (file, source.config):
         theirs, model = AutoConfig.for_model(**json.loads(json.dumps(written))), source.model
-        theirs.standardize_rope_params()
-        assert dict(model.rope) == {key: theirs.rope_parameters[key] for key in model.rope}
+        if model.rotary_width:
+            theirs.standardize_rope_params()
+            rope = {"partial_rotary_factor": 1} | theirs.rope_parameters
+            assert dict(model.rope) == {key: rope[key] for key in model.rope}
         assert (model.max_positions, model.tied_embeddings) == (
             theirs.max_position_embeddings,
             theirs.tie_word_embeddings,
@@ -183,6 +196,8 @@ def test_a_config_is_read_as_transformers_reads_it_and_written_so_that_it_reads_
         shared = getattr(theirs, "n_shared_experts", 0) * getattr(
             theirs, "moe_intermediate_size", 0
         )
+        for key in ("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"):
+            shared = getattr(theirs, key, shared)
         assert (model.fields.get("moe_shared_expert_intermediate_size") or 0) == shared
 
 
@@ -211,7 +226,7 @@ def with_a_tensor_twice(folder):
     [
         (lambda folder: with_key(folder, tie_word_embeddings=True), "lm_head.weight that differs"),
         (
-            lambda folder: with_key(folder, layer_types=["sliding_attention", "full_attention"]),
+            lambda folder: with_key(folder, layer_types=["chunked_attention", "full_attention"]),
             "layer_types",
         ),
         (

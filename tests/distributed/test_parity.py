@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from nemo_rl_moe.checkpoint.base import BaseWeights
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.types import Sampling
@@ -32,23 +33,41 @@ def assert_matches(policy, model):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_logprobs_greedy_tokens_and_rollout_agree_with_transformers(rig, tiny, name):
-    policy, model = (
-        rig.policy(tiny.override(name), *LONG, "policy.generation.max_new_tokens=20"),
-        tiny.model(name),
-    )
+def test_logprobs_greedy_tokens_and_gradients_agree_with_transformers(rig, tiny, tmp_path, name):
+    stated = "policy.generation.max_new_tokens=20", "loss_fn.reference_policy_kl_penalty=0"
+    policy, model = rig.policy(tiny.override(name), *LONG, *stated), tiny.model(name)
     assert_matches(policy, model)
     prompts = [PROMPT, PROMPT[:3], PROMPT[5:]]
     greedy = [
         group[0].tokens.tolist() for group in policy.generate(prompts, 1, Sampling(temperature=0))
     ]
     assert greedy == [hf_greedy(model, prompt, 20, {11}) for prompt in prompts]
+
+    # Transformers has each sequence by itself, and we share their prompt.
+    advantages = [1.0, -2.0, 0.5]
+    _, found = policy.train([train_group(PROMPT, COMPLETIONS, advantages)])
+    expected = gradients_by_our_names(model, advantages, policy.spec, tmp_path)
+    assert found.keys() == expected.keys()
+    for key, gradient in expected.items():
+        np.testing.assert_allclose(found[key], gradient, atol=1e-5, rtol=1e-4, err_msg=key)
+
     metrics, _ = policy.train(policy.rollout(prompts, 4))
     assert 1 <= metrics["token_mult_prob_error"] < 1.0001
 
 
+def gradients_by_our_names(model, advantages, spec, folder):
+    """Read as weights are, which the log-probabilities have shown to be right."""
+    weights = torch.tensor(np.repeat(advantages, list(map(len, COMPLETIONS))))
+    model.zero_grad()
+    (-(expected_logprobs(model) * weights).mean()).backward()
+    gradients = {key: each.grad.contiguous() for key, each in model.named_parameters()}
+    save_file(gradients, folder / "model.safetensors")
+    stored = BaseWeights(spec.model, spec.fields, folder, 0)
+    return {key: stored.read(key) for key in stored.shapes if "correction_bias" not in key}
+
+
 def test_a_family_added_as_one_module_agrees_with_transformers_under_tp(rig, tiny, monkeypatch):
-    monkeypatch.setitem(CONFIGS, "mistral", {"model_type": "mistral", "sliding_window": None})
+    monkeypatch.setitem(CONFIGS, "mistral", {"model_type": "mistral", "sliding_window": 7})
     probes.add_mistral()
     rig.cluster.call_bare(probes.add_mistral, [()] * 2)
     try:
@@ -59,32 +78,6 @@ def test_a_family_added_as_one_module_agrees_with_transformers_under_tp(rig, tin
     finally:
         probes.remove_mistral()
         rig.cluster.call_bare(probes.remove_mistral, [()] * 2)
-
-
-@pytest.mark.parametrize("name", ["qwen3_moe", "granitemoe", "deepseek_v3", "qwen2"])
-def test_gradients_agree_with_transformers(rig, tiny, name):
-    model, advantages = tiny.model(name), [1.0, -2.0, 0.5]
-    weights = torch.tensor(np.repeat(advantages, list(map(len, COMPLETIONS))))
-    model.zero_grad()
-    (-(expected_logprobs(model) * weights).mean()).backward()
-    policy = rig.policy(tiny.override(name), *LONG, "loss_fn.reference_policy_kl_penalty=0")
-    _, found = policy.train([train_group(PROMPT, COMPLETIONS, advantages)])
-    expected = {}
-    for key, parameter in model.named_parameters():
-        key = key.replace("block_sparse_moe", "mlp").replace("mlp.router", "mlp.gate")
-        prefix, _, last = key.rpartition(".")
-        for index, gradient in enumerate(parameter.grad if prefix.endswith(".experts") else ()):
-            halves = (
-                zip(["gate", "up"], gradient.chunk(2), strict=True)
-                if last == "gate_up_proj"
-                else [("down", gradient)]
-            )
-            expected |= {f"{prefix}.{index}.{half}_proj.weight": values for half, values in halves}
-        if not prefix.endswith(".experts"):
-            expected[key] = parameter.grad
-    assert found.keys() == expected.keys()
-    for key, gradient in expected.items():
-        np.testing.assert_allclose(found[key], gradient, atol=1e-5, rtol=1e-4, err_msg=key)
 
 
 def test_each_rank_loads_its_own_part(rig, tiny):

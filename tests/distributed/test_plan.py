@@ -219,6 +219,9 @@ RESTING = {
     "qwen2": (model("qwen2", **WIDE), Layout(2, tp=2)),
     "qwen3": (model("qwen3", **WIDE), Layout(2, pp=2)),
     "llama": ([*model("llama", **WIDE, tie_word_embeddings=True), *BF16], Layout(2)),
+    "gpt-oss": (model("gpt_oss", **WIDE), Layout(2, tp=2, etp=2)),
+    "qwen3-next": (model("qwen3_next", **WIDE), Layout(2, tp=2, ep=2)),
+    "nemotron": (model("nemotron_h", **WIDE, moe_latent_size=32), Layout(4, tp=2, pp=2)),
 }
 
 
@@ -263,6 +266,8 @@ LATENT = model(
     qk_nope_head_dim=32,
     v_head_dim=32,
 )
+DELTA_NET = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+MAMBA = {"mamba_head_dim": 64, "ssm_state_size": 64, "n_groups": 2}
 # name: overrides, layout, and the tokens of a prompt and of a completion
 SAVED = {
     "moe": (MOE, ONE, 16, 40),
@@ -300,6 +305,16 @@ SAVED = {
         40,
     ),
     "dense": (model("llama", **BIG), ONE, 16, 40),
+    "windows-and-sinks": (model("gpt_oss", **BIG, sliding_window=128), ONE, 50, 400),
+    "all-heads-norm": (model("olmoe", **BIG), ONE, 16, 40),
+    "delta-net": (model("qwen3_5_moe", **BIG, **DELTA_NET), ONE, 64, 192),
+    "delta-net-recomputed": (
+        [*model("qwen3_5", **BIG, **DELTA_NET), *selective("core_attn")],
+        ONE,
+        64,
+        192,
+    ),
+    "mamba": (model("nemotron_h", **BIG, **MAMBA, moe_latent_size=64), ONE, 64, 192),
     "tp-ep": (MOE, Layout(2, tp=2, ep=2), 16, 40),
     "tp-etp-2d": (
         [*MOE, *cfg(moe_token_dispatcher_type="alltoall_2d")],

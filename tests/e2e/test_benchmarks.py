@@ -28,6 +28,15 @@ def test_every_form_of_the_layer_agrees_under_skew(tmp_path):
     assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
 
 
+def test_both_recurrent_mixers_agree_with_transformers_in_linear_memory():
+    done = tool("bench_mixer.py", "--tokens", 256, 1024, "--repeats", 1, "--json")
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    for short, long in zip(found[::2], found[1::2], strict=True):
+        assert 0 < long["difference"] < 1e-4
+        assert 2 < long["peak_bytes"]["ours"] / short["peak_bytes"]["ours"] <= 4
+
+
 def test_a_shape_that_cannot_fit_is_refused():
     done = tool("bench_moe_layer.py", "--preset", "llama4", "--local_batch_size", 10**6)
     assert done.returncode == 2

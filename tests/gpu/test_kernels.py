@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from nemo_rl_moe.mcore.spans import Span, SpanAttention
+from nemo_rl_moe.mcore.spans import Scoring, Span, SpanAttention
 from nemo_rl_moe.moe.grouped import grouped_product
 from tests.support import simulated_cuda
 from tests.unit.test_paging import check_decoding_against_dense
@@ -20,8 +20,15 @@ def test_spans_equal_dense_attention(cuda, dtype, widths):
 
 
 @DTYPES
-def test_paged_decoding_equals_dense_attention(cuda, dtype):
-    check_decoding_against_dense([[33, 1, 17], [5, 140]], 16, cuda, dtype)
+@pytest.mark.parametrize(("window", "sinks"), [(20, False), (0, True), (20, True)])
+def test_windows_and_sinks_equal_dense_attention(cuda, dtype, window, sinks):
+    check_against_dense([[33, 1, 17], [5, 140]], cuda, None, dtype, (64, 64), window, sinks)
+
+
+@DTYPES
+@pytest.mark.parametrize("sinks", [False, True])
+def test_paged_decoding_equals_dense_attention(cuda, dtype, sinks):
+    check_decoding_against_dense([[33, 1, 17], [5, 140]], 16, cuda, dtype, sinks)
 
 
 def long_spans(cuda, dtype, heads, key_width, value_width):
@@ -36,12 +43,17 @@ def long_spans(cuda, dtype, heads, key_width, value_width):
 
 
 @DTYPES
-@pytest.mark.parametrize("widths", [(128, 128), (192, 128)], ids=str)
-def test_memory_follows_the_tokens_and_not_their_square(cuda, dtype, widths):
+@pytest.mark.parametrize(
+    ("widths", "window", "sinks"),
+    [((128, 128), 0, False), ((192, 128), 0, False), ((128, 128), 0, True), ((128, 128), 64, True)],
+    ids=str,
+)
+def test_memory_follows_the_tokens_and_not_their_square(cuda, dtype, widths, window, sinks):
     attention, inputs = long_spans(cuda, dtype, 2, *widths)
+    scoring = Scoring(0.1, window, torch.zeros(2, dtype=dtype, device=cuda) if sinks else None)
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    attention(*inputs, 0.1).sum().backward()
+    attention(*inputs, scoring).sum().backward()
     assert torch.cuda.max_memory_allocated() - before < 10 * sum(x.nbytes for x in inputs)
 
 
@@ -51,7 +63,7 @@ def test_flash_attention_gets_each_key_head_once(cuda):
     with torch.autograd.graph.saved_tensors_hooks(
         lambda x: saved.append(x.shape) or x, lambda x: x
     ):
-        attention(*inputs, 0.1)
+        attention(*inputs, Scoring(0.1))
     assert [shape[1] for shape in saved if len(shape) == 4 and shape[2] == len(inputs[0])] == [1, 1]
 
 

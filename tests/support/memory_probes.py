@@ -51,7 +51,7 @@ def saved_bytes(worker, microbatch, totals):
     batch = PackedBatch(microbatch, network)
     with torch.autograd.graph.saved_tensors_hooks(Held, lambda held: held.tensor):
         hidden = network.forward(
-            batch.tokens, batch.positions, batch.attend, batch.routing(totals=totals)
+            batch.tokens, batch.positions, batch.mixing, batch.routing(totals=totals)
         )
         logp = token_logprobs(network, hidden, batch, worker.trainer.sampling)
         loss = policy_loss(*logp, batch.loss_tokens, network.spec.settings["loss_fn"], totals)

@@ -9,6 +9,7 @@ import signal
 import time
 from unittest import mock
 
+import numpy as np
 import psutil
 import torch
 
@@ -359,3 +360,19 @@ def embedded_tokens(worker):
 
 def holds_a_cache(worker):
     return worker.generation is not None
+
+
+def cache_sizes(worker, prompt):
+    """The bytes of a token and of a slot, in the caches of a finished generation."""
+    from nemo_rl_moe.inference.engine import Generation, demands_of
+    from nemo_rl_moe.types import Request, Sampling
+
+    request = Request(np.array(prompt, np.int32), (0,), range(2))
+    generation = Generation(worker.network, demands_of(worker.spec, [request]), Sampling())
+    generation.add({0: request})
+    generation.run()
+    pages, states = generation.cache.pages, generation.cache.states
+    return (
+        sum(store[:, 0, 0].nbytes for layer in pages.layers.values() for store in layer),
+        sum(store[0].nbytes for layer in states.layers.values() for store in layer),
+    )

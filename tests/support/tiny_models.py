@@ -1,5 +1,7 @@
 """Tiny models saved by Transformers, with weights so large that attention and routing matter."""
 
+import copy
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -48,10 +50,41 @@ _YARN = {
     "original_max_position_embeddings": 64,
 }
 
+_PARTIAL_YARN = _YARN | {"partial_rotary_factor": 0.5}
+_SHARED_EXPERT = {
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 20,
+    "shared_expert_intermediate_size": 28,
+}
+_DELTA_NET = {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 7,
+}
+_NEMOTRON = {
+    "model_type": "nemotron_h",
+    "head_dim": 16,
+    "n_groups": 2,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 7,
+    "ssm_state_size": 10,
+    "chunk_size": 16,
+    "n_routed_experts": 8,
+    "moe_intermediate_size": 20,
+    "moe_shared_expert_intermediate_size": 28,
+    "routed_scaling_factor": 2.5,
+}
+
+# Between them, they switch on every option that a family has.
 CONFIGS = {
     "qwen3_moe": _QWEN3_MOE | {"norm_topk_prob": True},
     "qwen3_moe_dense_layer_raw_probs": _QWEN3_MOE
-    | {"norm_topk_prob": False, "mlp_only_layers": [1]},
+    | {"norm_topk_prob": False, "mlp_only_layers": [1]}
+    | {"attention_bias": True, "use_sliding_window": True, "sliding_window": 70},
     "granitemoe": {
         "model_type": "granitemoe",
         "num_local_experts": 8,
@@ -69,6 +102,9 @@ CONFIGS = {
     "qwen3": {
         "model_type": "qwen3",
         "head_dim": 16,
+        "use_sliding_window": True,
+        "sliding_window": 9,
+        "max_window_layers": 1,
         "rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 50.0},
     },
     "llama": {
@@ -82,6 +118,55 @@ CONFIGS = {
             "original_max_position_embeddings": 64,
         },
     },
+    "llama_with_biases": {"model_type": "llama", "attention_bias": True, "mlp_bias": True},
+    "mixtral": {"model_type": "mixtral", "head_dim": 12, "sliding_window": 6},
+    "olmoe": {
+        "model_type": "olmoe",
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "attention_bias": True,
+        "clip_qkv": 1.2,
+    },
+    "qwen2_moe": {"model_type": "qwen2_moe", "use_sliding_window": True, "sliding_window": 5}
+    | _SHARED_EXPERT,
+    "glm4_moe": {
+        "model_type": "glm4_moe",
+        "head_dim": 16,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "n_routed_experts": 16,
+        "n_group": 4,
+        "topk_group": 2,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 24,
+        "routed_scaling_factor": 1.5,
+    },
+    "gpt_oss": {
+        "model_type": "gpt_oss",
+        "hidden_size": 64,
+        "intermediate_size": 32,
+        "head_dim": 12,
+        "num_local_experts": 8,
+        "sliding_window": 6,
+        "swiglu_limit": 1.5,
+        "swiglu_alpha": 1.4,
+    },
+    "minimax_m2": {
+        "model_type": "minimax_m2",
+        "head_dim": 16,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "rope_parameters": _PARTIAL_YARN,
+    },
+    "qwen3_next": {"model_type": "qwen3_next", "mlp_only_layers": [1], "attention_bias": True}
+    | _DELTA_NET
+    | _SHARED_EXPERT,
+    "qwen3_5": {"model_type": "qwen3_5_text", "tie_word_embeddings": True} | _DELTA_NET,
+    "qwen3_5_moe": {"model_type": "qwen3_5_moe_text"} | _DELTA_NET | _SHARED_EXPERT,
+    "nemotron_h": _NEMOTRON | {"hybrid_override_pattern": "ME*-", "num_hidden_layers": 4},
+    "nemotron_super": _NEMOTRON
+    | {"hybrid_override_pattern": "*ME", "num_hidden_layers": 3, "moe_latent_size": 24}
+    | {"use_conv_bias": False},
 }
 
 
@@ -93,10 +178,12 @@ class TinyModels:
         if name not in self.built:
             torch.manual_seed(0)
             model = AutoModelForCausalLM.from_config(
-                AutoConfig.for_model(**_COMMON | CONFIGS[name])
+                AutoConfig.for_model(**copy.deepcopy(_COMMON | CONFIGS[name]))
             ).eval()
             for key, tensor in model.state_dict().items():
                 tensor.copy_(torch.randn_like(tensor) * 0.15 + ("norm" in key))
+                if key.endswith("A_log"):  # from heads that forget at once to ones that hardly do
+                    tensor += torch.linspace(-5, 2, len(tensor))
             model.save_pretrained(self.root / name)
             digit_tokenizer().save_pretrained(self.root / name)
             self.built[name] = model

@@ -107,7 +107,7 @@ UNSUPPORTED = {
     f"{CFG}.model_overrides.window_size=4": "not a field that can be overridden",
     "dpo.max_num_steps=1": "Only GRPO, DAPO and SFT",
     "data.train.dataset_name=gsm8": "Did you mean gsm8k",
-    f"{HF}.model_type=gpt_oss": "gpt_oss",
+    f"{HF}.model_type=jamba": "jamba",
     f"{HF}.quantization_config.quant_method=awq": "awq",
     f"{HF}.rope_scaling.rope_type=longrope": "longrope",
 }

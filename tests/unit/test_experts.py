@@ -33,6 +33,8 @@ def experts_of(count, hidden, width, product=None, dtype=torch.float32, precisio
         recompute_granularity=None,
         moe_shard_expert_weights=False,
         moe_expert_precision=precision,
+        activation_func=torch.nn.functional.silu,
+        gated_linear_unit=True,
     )
     experts = RaggedExperts(count, config)
     for layer in experts.children():

@@ -13,8 +13,10 @@ from nemo_rl_moe.models.weights import Linear
 from nemo_rl_moe.rehearse.shrink import as_overrides, shrunk
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.spec.plan import Plan
+from nemo_rl_moe.spec.recurrent_kernels import Kernel
 from tests.support import probes
 from tests.support.commands import document
+from tests.support.families import family
 from tests.support.rig import cfg, findings, laid_out
 
 RECIPE = "quickstart"
@@ -76,10 +78,11 @@ def test_it_shrinks_for_a_rehearsal(mistral):
     assert not findings(RECIPE, *overrides)
 
 
-def test_a_window_that_the_file_leaves_to_transformers_is_refused(mistral, tmp_path):
+def test_a_window_that_the_file_leaves_to_transformers_is_its_default(mistral, tmp_path):
     (tmp_path / "m" / "config.json").write_text(json.dumps({"model_type": "mistral", **SIZES}))
-    (refusal,) = findings(RECIPE, *mistral)
-    assert "its sliding_window is 4096" in refusal.message
+    assert [layer.mixer.window for layer in Plan.of(read_recipe(RECIPE, mistral)).layers] == [
+        4096
+    ] * 3
 
 
 def test_a_router_that_deepseeks_config_cannot_state_is_a_warning():
@@ -95,3 +98,31 @@ def test_a_stack_is_interleaved_by_group_and_may_be_cut_inside_one():
     assert qkv.local_rows(1, 2) == [("q", 6, 8), ("k", 0, 2), ("v", 0, 2)]
     fc1 = Linear("fc1", (("gate", 6), ("up", 6)), columns=5, split="out")
     assert fc1.local_rows(1, 2) == [("gate", 3, 6), ("up", 3, 6)]
+
+
+VLLM = "policy.generation.backend=vllm", "policy.hf_config_overrides.head_dim=32"
+NOT_FOR_VLLM = {
+    "a key that it ignores": (family("gpt_oss"), "swiglu_limit = 1.0, which vLLM ignores"),
+    "float32 on a cpu": (family("qwen3_next"), "Use bfloat16"),
+    "ungated experts on a cpu": (family("nemotron_h"), "no experts without a gate"),
+}
+
+
+@pytest.mark.parametrize("name", NOT_FOR_VLLM)
+def test_a_model_that_vllm_would_not_build_is_refused_it(name):
+    overrides, message = NOT_FOR_VLLM[name]
+    assert not findings(RECIPE, *overrides)
+    (refusal,) = findings(RECIPE, *overrides, *VLLM)
+    assert message in refusal.message
+
+
+@pytest.mark.parametrize(
+    ("name", "package"), [("qwen3_5", "flash-linear-attention"), ("nemotron_h", "mamba-ssm")]
+)
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_check_warns_where_gpus_lack_a_mixers_kernel(monkeypatch, name, package, is_installed):
+    monkeypatch.setattr(Kernel, "is_installed", lambda _: is_installed)
+    stated = *family(name), *laid_out(Layout(1)), "policy.precision=bfloat16"
+    for device, warns in (("cpu", False), ("cuda", not is_installed)):
+        found = findings(RECIPE, *stated, f"cluster.device={device}", level="warning")
+        assert any(package in each.message for each in found) == warns

@@ -89,7 +89,7 @@ NEEDS = {
 def what_it_needs(file, overrides):
     plan = Plan.of(read_recipe(file, overrides))
     if plan.source is None:
-        assert re.search(r"Nemotron|gpt-oss|GLM|Qwen3\.5", plan.get("policy.model_name")), file
+        assert re.search("GLM-5", plan.get("policy.model_name")), file
         return "A family that is not built"
     refused = [finding.key for finding in check(plan) if finding.blocks]
     assert all(re.search("|".join(NEEDS.values()), key) for key in refused), file

@@ -13,15 +13,16 @@ from nemo_rl_moe.cpu import kernels
 from nemo_rl_moe.inference.kv_cache import KVCache
 from nemo_rl_moe.inference.scheduler import Scheduler
 from nemo_rl_moe.inference.sequence import Chunk, Prefix, Sequence
+from nemo_rl_moe.mcore.spans import Scoring
 from nemo_rl_moe.planner.case import Case
-from nemo_rl_moe.spec.capacity import Capacity, Demand, cache_bytes_per_token
+from nemo_rl_moe.spec.capacity import Capacity, Demand
 from nemo_rl_moe.spec.plan import Plan
 
 # Each group is a prompt's length, then its sequences' lengths.
 GROUPS = st.lists(st.lists(st.integers(1, 40), min_size=2, max_size=5), min_size=1, max_size=4)
 
 
-def check_decoding_against_dense(groups, block_size, device, dtype):
+def check_decoding_against_dense(groups, block_size, device, dtype, sinks=False):
     """Scores reach 60 or so, where bfloat16 has steps of 0.25, so rounding them would show."""
     torch.manual_seed(0)
     capacity = Capacity(
@@ -29,6 +30,9 @@ def check_decoding_against_dense(groups, block_size, device, dtype):
     )
     free, cache = torch.randperm(capacity.blocks).tolist(), KVCache(capacity, device)
     cache.hold(capacity.blocks)
+
+    logits = torch.tensor([55, 60, -9, 65] if sinks else [-torch.inf] * 4, dtype=dtype)
+    scoring = Scoring(0.4, sinks=logits.to(device) if sinks else None)
 
     def drawn(owner):
         owner.blocks += [free.pop() for _ in range(capacity.blocks_for(len(owner.tokens)))]
@@ -41,37 +45,39 @@ def check_decoding_against_dense(groups, block_size, device, dtype):
     for length, *lengths in groups:
         prefix = Prefix(0, np.zeros(length))
         prompt = drawn(prefix)
-        cache.prefill([Chunk(prefix, range(length))])(0, *(x.to(device) for x in prompt), 0.4)
+        cache.prefill([Chunk(prefix, range(length))])(0, *(x.to(device) for x in prompt), scoring)
         for count in lengths:
             sequences.append(Sequence(prefix, 0, np.zeros(99), tokens=[0] * count))
             own = drawn(sequences[-1])
             if count > 1:
                 cache.prefill([Chunk(prefix, range(count - 1), sequences[-1])])(
-                    0, *(x[:-1].to(device) for x in own), 0.4
+                    0, *(x[:-1].to(device) for x in own), scoring
                 )
             newest.append([x[-1] for x in own])
             key, value = (
                 torch.cat(pair).double().repeat_interleave(2, 1)
                 for pair in zip(prompt[1:], own[1:], strict=True)
             )
-            weights = (torch.einsum("hd,khd->hk", own[0][-1].double(), key) * 0.4).softmax(1)
+            scores = torch.einsum("hd,khd->hk", own[0][-1].double(), key) * 0.4
+            weights = torch.cat([scores, logits[:, None]], dim=1).softmax(1)[:, :-1]
             expected.append(torch.einsum("hk,khd->hd", weights, value))
     with_padding = (torch.stack([*each, each[0]]).to(device) for each in zip(*newest, strict=True))
-    found = cache.decode(sequences)(0, *with_padding, 0.4).cpu().double()
+    found = cache.decode(sequences)(0, *with_padding, scoring).cpu().double()
     tolerance = 1.5e-2 if dtype == torch.bfloat16 else 5e-5
-    torch.testing.assert_close(found[:-1], torch.stack(expected), atol=tolerance, rtol=0)
-    assert not found[-1].any()
+    torch.testing.assert_close(
+        found[: len(expected)], torch.stack(expected), atol=tolerance, rtol=0
+    )
 
 
 @pytest.mark.parametrize(
     ("dtype", "in_c"), [(torch.float32, True), (torch.float32, False), (torch.bfloat16, False)]
 )
-@given(GROUPS, st.sampled_from([1, 4, 16]))
-def test_decoding_equals_dense_attention(dtype, in_c, groups, block_size):
+@given(GROUPS, st.sampled_from([1, 4, 16]), st.booleans())
+def test_decoding_equals_dense_attention(dtype, in_c, groups, block_size, sinks):
     with pytest.MonkeyPatch.context() as patch:
         if not in_c:
             patch.setattr(kernels, "serves", lambda _: False)
-        check_decoding_against_dense(groups, block_size, torch.device("cpu"), dtype)
+        check_decoding_against_dense(groups, block_size, torch.device("cpu"), dtype, sinks)
 
 
 class Rehearsal:
@@ -133,7 +139,7 @@ def test_whatever_the_budget_every_sequence_finishes_and_reads_only_its_own_toke
 
 def test_the_40k_recipe_runs_as_many_sequences_as_their_lengths_allow():
     case = Case.of(Plan.of(read_recipe("grpo-qwen3-30ba3b-4n8g-40K")), 200)
-    budget = (10 << 30) // cache_bytes_per_token(case.fields, 48)
+    budget = (10 << 30) // case.largest_cache_size.per_token
     assert case.replica_sequences == 256
     lengths = np.random.default_rng(0).lognormal(np.log(2000), 0.6, (8, 32)).astype(int)
     run, decoded = Rehearsal([[200, *own] for own in lengths.tolist()], 40760, budget, 16384), []
@@ -154,7 +160,7 @@ def test_the_cache_grows_with_the_blocks_in_use_and_keeps_their_values():
         Prefix(0, np.zeros(3), blocks=[0]),
     )
     cache.hold(1)
-    cache.prefill([Chunk(prefix, range(3))])(0, *torch.randn(3, 3, 2, 8), 1.0)
+    cache.prefill([Chunk(prefix, range(3))])(0, *torch.randn(3, 3, 2, 8), Scoring(1.0))
     first = cache.layers[0][0].clone()
     for held in accumulate([1] + [37] * 27):
         cache.hold(held)

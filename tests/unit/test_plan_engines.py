@@ -56,7 +56,7 @@ def test_vllms_stages_share_out_the_model_and_latents_are_cached_whole():
     stages = ranks_of(DEEPSEEK, *under(VLLM_CFG, tensor_parallel_size=1, pipeline_parallel_size=4))
     assert [stage.layers for stage in stages] == [15, 15, 16, 15]
     assert sum(stage.parameters for stage in stages) == 671_026_404_352
-    assert ranks_of(DEEPSEEK)[0].per_token == 61 * (512 + 64) * 2
+    assert ranks_of(DEEPSEEK)[0].cache.per_token == 61 * (512 + 64) * 2
 
 
 def test_on_a_shared_gpu_vllm_and_the_optimizer_take_turns():

@@ -13,6 +13,7 @@ from nemo_rl_moe.config.keys import all_keys
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.config.schema.marks import Backend
 from nemo_rl_moe.spec.plan import Plan
+from nemo_rl_moe.spec.recurrent_kernels import Kernel
 from tests.support.rig import findings
 from tools import generate
 
@@ -33,7 +34,8 @@ CHILDREN = [
 
 
 @pytest.mark.parametrize("name", shipped_recipes())
-def test_shipped_recipes_pass_without_a_warning(name):
+def test_shipped_recipes_pass_without_a_warning(monkeypatch, name):
+    monkeypatch.setattr(Kernel, "is_installed", lambda _: True)
     found = findings(name) + findings(name, level="warning")
     # One on this machine's vLLM is no fault of the recipe.
     assert [each for each in found if "cannot train from this machine" not in each.message] == []
@@ -81,7 +83,8 @@ def test_the_snapshot_shows_each_recipe_that_a_default_would_change(monkeypatch)
     assert set(generate.backend_snapshot().splitlines()) - set(committed) == {
         f"{name} moe_grouped_gemm false"
         for name in shipped_recipes()
-        if name.startswith(("quickstart", "grpo-granite"))
+        if "moe_grouped_gemm" not in load_recipe(name)["policy"]["megatron_cfg"]
+        and name != "granite-lora"
     }
 
 

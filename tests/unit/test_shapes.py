@@ -8,10 +8,13 @@ import pytest
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.models import source
 from nemo_rl_moe.models.tensors import tensor_shapes
+from nemo_rl_moe.planner.case import Case
+from nemo_rl_moe.planner.parameters import model_counts
 from nemo_rl_moe.spec.plan import Plan
+from tests.support.rig import ONE, laid_out
 from tests.unit.test_families import in_transformers
 
-# A tied head counts once. A router's bias and a multi-token-prediction layer do not count.
+# A tied head counts once. A router's bias, a vision tower and multi-token prediction do not count.
 PUBLISHED = {
     "Qwen/Qwen2.5-0.5B": 494_032_768,
     "Qwen/Qwen2.5-1.5B": 1_543_714_304,
@@ -29,6 +32,23 @@ PUBLISHED = {
     "meta-llama/Llama-3.2-1B-Instruct": 1_235_814_400,
     "meta-llama/Llama-3.3-70B-Instruct": 70_553_706_496,
     "moonshotai/Moonlight-16B-A3B-Instruct": 15_960_108_544,  # and 3,392 more on the hub
+    "moonshotai/Kimi-K2-Instruct": 1_026_408_209_408,
+    "mistralai/Mixtral-8x7B-Instruct-v0.1": 46_702_792_704,
+    "allenai/OLMoE-1B-7B-0924": 6_919_161_856,
+    "allenai/OLMoE-1B-7B-0125-Instruct": 6_919_161_856,
+    "Qwen/Qwen1.5-MoE-A2.7B": 14_315_784_192,
+    "zai-org/GLM-4.5-Air": 106_852_245_504,
+    "zai-org/GLM-4.5": 352_797_814_784,
+    "openai/gpt-oss-20b": 20_914_757_184,
+    "openai/gpt-oss-120b": 116_829_156_672,
+    "MiniMaxAI/MiniMax-M2": 228_689_748_992,
+    "Qwen/Qwen3-Next-80B-A3B-Instruct": 79_674_391_296,
+    "Qwen/Qwen3.5-9B": 8_953_803_264,
+    "Qwen/Qwen3.5-35B-A3B": 34_660_610_688,
+    "Qwen/Qwen3.5-397B-A17B": 396_346_350_336,
+    "nvidia/NVIDIA-Nemotron-Nano-12B-v2": 12_310_001_152,
+    "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": 31_577_937_344,
+    "nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-BF16": 120_668_687_360,
 }
 
 
@@ -36,8 +56,10 @@ PUBLISHED = {
 def test_a_shape_gives_the_published_count_here_and_in_transformers(file, monkeypatch):
     monkeypatch.setattr(source, "hub_file", lambda *_: pytest.fail("The hub was asked."))
     name = file.stem.replace("--", "/")
-    plan = Plan.of(read_recipe("quickstart", [f"policy.model_name={name}"]))
+    plan = Plan.of(read_recipe("quickstart", [f"policy.model_name={name}", *laid_out(ONE)]))
     shapes = tensor_shapes(plan.model, plan.fields)
     ours = sum(math.prod(shape) for key, shape in shapes.items() if "correction_bias" not in key)
     assert ours == PUBLISHED[name]
-    assert in_transformers(json.loads(file.read_text())).num_parameters() == PUBLISHED[name]
+    assert model_counts(Case.of(plan)).held == ours
+    config = json.loads(file.read_text().replace("kimi_k2", "deepseek_v3"))
+    assert in_transformers(config).num_parameters() == PUBLISHED[name]

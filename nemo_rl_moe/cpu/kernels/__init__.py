@@ -30,7 +30,7 @@ _ARGUMENTS = {  # so many pointers, then so many sizes
     "rms_norm": (4, 2),
     "rotate": (4, 3),
     "experts": (8, 6),
-    "attend": (9, 9),
+    "attend": (10, 9),
 }
 
 

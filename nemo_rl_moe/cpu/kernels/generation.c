@@ -107,8 +107,8 @@ void experts(const float *x, const int64_t *chosen, const float *probs, const fl
     }
 }
 
-/* Scores become their softmax. There is room for a vector's width after them. */
-static void softmax(float *scores, idx count, float scale) {
+/* Scores become their softmax, beside a sink's logit. There is room for a vector after them. */
+static void softmax(float *scores, idx count, float scale, float sink) {
     for (idx at = count; at < count + LANES; at++) scores[at] = -INFINITY;
     vec highest = AT(scores), sum = _mm256_setzero_ps();
     for (idx at = 0; at < count; at += LANES) highest = _mm256_max_ps(highest, AT(scores + at));
@@ -116,7 +116,7 @@ static void softmax(float *scores, idx count, float scale) {
     for (int lane = 1; lane < LANES; lane++) most = highest[lane] > most ? highest[lane] : most;
     for (idx at = 0; at < count; at += LANES)
         sum += AT(scores + at) = exponential((AT(scores + at) - most) * scale);
-    float total = lane_sum(sum);
+    float total = lane_sum(sum) + expf(sink - most * scale);
     for (idx at = 0; at < count; at += LANES) AT(scores + at) /= total;
 }
 
@@ -141,8 +141,9 @@ static void add_weighted(const float *weights, const float *values, float *y, id
  * are [head, stored, size, width]. A reader is {its place in `blocks`, its prompt's tokens, its own
  * tokens}; there its prompt's blocks are listed, then its own. y starts as zeros. */
 void attend(const float *query, const float *key, const float *value, float *keys, float *values,
-            const int64_t *blocks, const int64_t *readers, const float *scale, float *y, idx count,
-            idx heads, idx repeats, idx k, idx v, idx stored, idx size, idx longest, idx threads) {
+            const int64_t *blocks, const int64_t *readers, const float *scale, const float *sinks,
+            float *y, idx count, idx heads, idx repeats, idx k, idx v, idx stored, idx size,
+            idx longest, idx threads) {
     idx pitch = longest + LANES;
 #pragma omp parallel num_threads(threads)
     {
@@ -168,7 +169,7 @@ void attend(const float *query, const float *key, const float *value, float *key
                                   scores + runs[n].first, repeats, runs[n].tokens, pitch, k);
                 for (idx i = 0; i < repeats; i++) {
                     float *weights = scores + i * pitch, *to = y + (at * repeats + i) * v;
-                    softmax(weights, length, *scale);
+                    softmax(weights, length, *scale, sinks[head * repeats + i]);
                     for (idx n = 0; n <= last; n++)
                         add_weighted(weights + runs[n].first, values + runs[n].slot * v, to,
                                      runs[n].tokens, v);

@@ -82,7 +82,8 @@ def engine_arguments(spec: PolicySpec, vllm: VllmSpec, folder: Path) -> dict[str
         arguments["enable_sleep_mode"] = settings["policy"]["generation"]["colocated"]["enabled"]
         arguments["enable_return_routed_experts"] = spec.replays_routes
         return arguments
-    arguments.setdefault("kv_cache_memory_bytes", vllm.cpu_cache_bytes(settings, spec.fields))
+    layers = spec.model.layers(spec.fields)
+    arguments.setdefault("kv_cache_memory_bytes", vllm.cpu_cache_bytes(settings, layers))
     if spec.fields.multi_latent_attention:
         # The CPU's own norm and rotary kernels give wrong results for its slices of a projection.
         arguments.setdefault("compilation_config", {"custom_ops": ["none"]})

@@ -83,7 +83,8 @@ class VllmRank:
     def updating(self) -> Iterator[Transport]:
         """The KV cache stays asleep meanwhile, which leaves room for the bucket."""
         self.wake("weights")
-        renames = self.spec.model.vllm_names
+        naming = self.spec.model.naming
+        renames = naming.published if naming.in_vllm is None else naming.in_vllm
         if self.device.type == "cuda":
             yield CudaIpc(self.device, self.process, renames)
         else:

@@ -10,14 +10,13 @@ import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
 from nemo_rl_moe.inference.vllm.process import VllmProcess
+from nemo_rl_moe.models.naming import Renames, renamed
 from nemo_rl_moe.transfer.buckets import Bucket, bytes_of
 from nemo_rl_moe.transfer.transport import Transport
 
 
 class _IntoVllm(Transport):
-    def __init__(
-        self, device: torch.device, process: VllmProcess, renames: Sequence[tuple[str, str]]
-    ) -> None:
+    def __init__(self, device: torch.device, process: VllmProcess, renames: Renames) -> None:
         super().__init__(device)
         self.process = process
         self.renames = renames
@@ -28,21 +27,16 @@ class _IntoVllm(Transport):
 
     def begin(self, buckets: Sequence[Bucket]) -> None:
         handle = self.share(max(map(bytes_of, buckets)))
-        names = [self._renamed(entry.name) for bucket in buckets for entry in bucket]
+        names = [renamed(entry.name, self.renames) for bucket in buckets for entry in bucket]
         self.process.call("begin_update", {"names": names, **handle})
 
     def deliver(self, bucket: Bucket) -> None:
-        entries = [entry._replace(name=self._renamed(entry.name)) for entry in bucket]
+        entries = [entry._replace(name=renamed(entry.name, self.renames)) for entry in bucket]
         self.process.call("load_bucket", entries)
 
     def end(self) -> None:
         self.process.call("finish_update")
         super().end()
-
-    def _renamed(self, name: str) -> str:
-        for ours, theirs in self.renames:
-            name = name.replace(ours, theirs)
-        return name
 
 
 class CudaIpc(_IntoVllm):
@@ -62,9 +56,7 @@ class CudaIpc(_IntoVllm):
 
 
 class SharedMemory(_IntoVllm):
-    def __init__(
-        self, process: VllmProcess, renames: Sequence[tuple[str, str]], memory_file: int
-    ) -> None:
+    def __init__(self, process: VllmProcess, renames: Renames, memory_file: int) -> None:
         """The process has inherited `memory_file`."""
         super().__init__(torch.device("cpu"), process, renames)
         self.memory_file = memory_file

@@ -1,30 +1,39 @@
 """Granite-MoE, which scales its embeddings, attention, residuals and logits by constants."""
 
 from nemo_rl_moe.config.backend import BackendFields
-from nemo_rl_moe.models.model import MOE_DEFAULTS, Config, Family, HfConfig, Model, decoder
+from nemo_rl_moe.models import reading
+from nemo_rl_moe.models.layers import Options
+from nemo_rl_moe.models.model import Config, Family, HfConfig, Model, decoder
+from nemo_rl_moe.models.naming import Naming
+
+_BLOCK = (".mlp.", ".block_sparse_moe.")
+_NAMING = Naming(
+    published=(
+        ("mlp.gate.weight", "mlp.router.layer.weight"),
+        ("experts.gate_up_proj", "input_linear.weight"),
+        ("experts.down_proj", "output_linear.weight"),
+        _BLOCK,
+    ),
+    in_transformers=(("mlp.gate.", "mlp.router."), _BLOCK),
+    in_vllm=(_BLOCK,),
+    experts="stacked",
+)
 
 
 def describe(hf: HfConfig) -> Model:
     fields = {
         "softmax_scale": hf.number("attention_multiplier", 1.0),
-        "num_moe_experts": hf.experts("num_local_experts"),
-        "moe_ffn_hidden_size": hf.size("intermediate_size"),
-        "moe_router_topk": hf.size("num_experts_per_tok"),
+        **reading.qkv_bias(hf),
+        **reading.experts(hf, "num_local_experts", "intermediate_size"),
     }
     return decoder(
         hf,
-        MOE_DEFAULTS | fields,
+        fields,
+        Options(out_bias=hf.flag("attention_bias")),
         embedding_scale=hf.number("embedding_multiplier", 1.0),
         residual_scale=hf.number("residual_multiplier", 1.0),
         logit_scale=1 / hf.number("logits_scaling", 1.0),
-        stored_names=(
-            ("mlp.gate.weight", "block_sparse_moe.router.layer.weight"),
-            ("mlp.gate.weight", "block_sparse_moe.router.weight"),
-            ("mlp.experts.gate_up_proj", "block_sparse_moe.input_linear.weight"),
-            ("mlp.experts.down_proj", "block_sparse_moe.output_linear.weight"),
-            ("mlp.experts.", "block_sparse_moe.experts."),
-        ),
-        vllm_names=((".mlp.", ".block_sparse_moe."),),
+        naming=_NAMING,
     )
 
 
@@ -36,4 +45,5 @@ FAMILY = Family(
     describe,
     {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 64},
     as_trained=as_trained,
+    vllm_assumes={"attention_bias": False},
 )

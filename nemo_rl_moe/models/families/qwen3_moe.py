@@ -1,42 +1,20 @@
 """Qwen3-MoE, such as Qwen3-30B-A3B and Qwen3-235B-A22B."""
 
-from nemo_rl_moe.config.backend import BackendFields
-from nemo_rl_moe.errors import InputError
-from nemo_rl_moe.models.model import MOE_DEFAULTS, Config, Family, HfConfig, Model, decoder
+from nemo_rl_moe.models import reading
+from nemo_rl_moe.models.layers import Options
+from nemo_rl_moe.models.model import Family, HfConfig, Model, decoder
 
 
 def describe(hf: HfConfig) -> Model:
-    every, dense = hf.size("decoder_sparse_step", 1), hf.get("mlp_only_layers", [])
-    if not isinstance(dense, list):
-        raise InputError(f"its mlp_only_layers is {dense!r}, and must be a list")
-    sparse = [int((layer + 1) % every == 0 and layer not in dense) for layer in range(hf.layers)]
     fields = {
         "qk_layernorm": True,
-        "num_moe_experts": hf.experts("num_experts"),
-        "moe_ffn_hidden_size": hf.size("moe_intermediate_size"),
-        "moe_layer_freq": 1 if all(sparse) else sparse,
-        "moe_router_topk": hf.size("num_experts_per_tok"),
-        # A softmax over the chosen experts equals a softmax over all of them, normalised again.
-        "moe_router_pre_softmax": not hf.get("norm_topk_prob", False),
+        **reading.qkv_bias(hf),
+        **reading.experts(hf, "num_experts", "moe_intermediate_size"),
+        **reading.sparse_layers(hf),
+        **reading.softmax_router(hf),
     }
-    return decoder(hf, MOE_DEFAULTS | fields)
-
-
-def as_trained(config: Config, fields: BackendFields) -> Config:
-    result = {**config, "norm_topk_prob": not fields.moe_router_pre_softmax}
-    if dense := config.get("mlp_only_layers"):
-        result["mlp_only_layers"] = [layer for layer in dense if layer in range(fields.num_layers)]
-    return result
-
-
-def tiny_like(config: Config, fields: BackendFields) -> Config:
-    """Keep the router's weighting, and a dense layer where the real model has any."""
-    changes = {}
-    if not config.get("norm_topk_prob"):
-        changes["norm_topk_prob"] = config.get("norm_topk_prob")
-    if isinstance(fields.moe_layer_freq, list):
-        changes |= {"decoder_sparse_step": 1, "mlp_only_layers": [0]}
-    return changes
+    windows = reading.window_everywhere(hf, hf.flag("use_sliding_window"))
+    return decoder(hf, fields, Options(windows=windows, out_bias=hf.flag("attention_bias")))
 
 
 FAMILY = Family(
@@ -48,8 +26,14 @@ FAMILY = Family(
         "moe_intermediate_size": 64,
         "norm_topk_prob": True,
     },
-    defaults={"num_experts": 128, "num_key_value_heads": 4, "max_position_embeddings": 32768},
+    defaults={
+        "num_experts": 128,
+        "num_key_value_heads": 4,
+        "max_position_embeddings": 32768,
+        "sliding_window": 4096,
+    },
     aliases={"num_local_experts": "num_experts"},
-    as_trained=as_trained,
-    tiny_like=tiny_like,
+    as_trained=reading.softmax_router_as_trained,
+    tiny_like=reading.softmax_router_tiny_like,
+    vllm_assumes={"use_sliding_window": False, "attention_bias": False},
 )

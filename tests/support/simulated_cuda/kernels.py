@@ -53,9 +53,7 @@ def _launched(name, kernel):
 
 def _is_fusable(params):
     tensors = params.query, params.key, params.value
-    return params.attn_mask is None and all(
-        x.is_cuda and x.dim() == 4 and x.stride(-1) == 1 for x in tensors
-    )
+    return all(x.is_cuda and x.dim() == 4 and x.stride(-1) == 1 for x in tensors)
 
 
 def _flash_takes(params, _debug=False):
@@ -63,6 +61,7 @@ def _flash_takes(params, _debug=False):
     return (
         backends.flash_sdp_enabled()
         and _is_fusable(params)
+        and params.attn_mask is None
         and query.dtype in (torch.bfloat16, torch.float16)
         and query.shape[3] == key.shape[3] == value.shape[3] <= 256
         and (params.enable_gqa or query.shape[1] == key.shape[1])
@@ -90,8 +89,12 @@ def _choose_attention(
         )[0]
     if _efficient_takes(params):
         by_token, mask = (x.transpose(1, 2) for x in (query, key, value)), _TOP_LEFT * is_causal
+        bias = None
+        if attn_mask is not None:  # torch turns it into a bias, which every head reads
+            bias = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype)
+            bias = bias.expand(*query.shape[:3], -1)
         output = aten._efficient_attention_forward(
-            *by_token, *[None] * 5, dropout_p, mask, True, scale=scale
+            *by_token, bias, *[None] * 4, dropout_p, mask, True, scale=scale
         )[0]
         return output.transpose(1, 2)
     if not backends.math_sdp_enabled():
@@ -111,6 +114,8 @@ def _widened(query, *others):
 
 def _scores(query, key, mask, scale):
     scores = query @ key.mT * scale
+    if isinstance(mask, torch.Tensor):
+        return scores + mask
     if mask:
         queries, keys = scores.shape[2:]
         later = torch.ones(queries, keys, dtype=torch.bool).triu(
@@ -174,17 +179,18 @@ def _flash_backward(gradient, query, key, value, output, logsumexp, *more, scale
 
 
 def _efficient(query, key, value, *more, scale=None, **_):
+    bias = more[0]
     output, logsumexp = _attention(
-        *(x.transpose(1, 2) for x in (query, key, value)), more[6], scale
+        *(x.transpose(1, 2) for x in (query, key, value)), more[6] if bias is None else bias, scale
     )
     return output.transpose(1, 2), logsumexp, _unused(), _unused(), query.shape[1], key.shape[1]
 
 
-def _efficient_backward(gradient, query, key, value, _bias, output, *more, scale=None, **_):
+def _efficient_backward(gradient, query, key, value, bias, output, *more, scale=None, **_):
     by_head, logsumexp, mask = (
         (x.transpose(1, 2) for x in (gradient, query, key, value, output)),
         more[4],
-        more[8],
+        more[8] if bias is None else bias,
     )
     return *(
         x.transpose(1, 2) for x in _attention_backward(*by_head, logsumexp, mask, scale)

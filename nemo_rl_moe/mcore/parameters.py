@@ -1,0 +1,32 @@
+"""Weights outside Megatron's parallel linear layers."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def local_parameter(config: Any, *shape: int) -> nn.Parameter:
+    """A weight whose gradient Megatron does not sum over the TP ranks."""
+    device = "cpu" if config.use_cpu_initialization else torch.cuda.current_device()
+    return nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=device))
+
+
+def new_parameter(config: Any, *shape: int) -> nn.Parameter:
+    """A weight that every TP rank holds whole.
+
+    Under sequence parallelism Megatron sums its gradient over them.
+    """
+    parameter = local_parameter(config, *shape)
+    vars(parameter)["sequence_parallel"] = config.sequence_parallel
+    return parameter
+
+
+class ReplicatedLinear(nn.Module):
+    def __init__(self, width_in: int, width_out: int, config: Any) -> None:
+        super().__init__()
+        self.weight = new_parameter(config, width_out, width_in)
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
+        return F.linear(hidden, self.weight), None

@@ -1,0 +1,158 @@
+"""The recurrences of the gated delta net and of Mamba-2, in chunks.
+
+Both decay a state, add a value times a key, and read it with a query. The delta rule first takes
+from the value what the state already gives for that key.
+
+    query, key [token, group, key width]
+    value, output [token, group, head, value width]
+    log_decay, strength [token, group, head]
+    state [segment, group, head, value width, key width]
+"""
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nemo_rl_moe.mcore.segments import Chunks, Segments
+from nemo_rl_moe.models.mixers import GatedDeltaNet, Mamba2
+from nemo_rl_moe.spec.recurrent_kernels import KERNELS, Kernel
+
+_MAMBA_CHUNK = 128
+
+
+def delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor,
+    strength: Tensor,
+    state: Tensor,
+    segments: Segments,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    """The output and the final states. All is float32; a fused kernel multiplies in `dtype`."""
+    if not (kernel := _fused(KERNELS[GatedDeltaNet], value, segments, dtype)):
+        return _chunked(query, key, value, log_decay, strength, state, segments.chunks, True)
+    heads = value.shape[2]
+    output, final = kernel(
+        q=query.to(dtype).repeat_interleave(heads, dim=1)[None],
+        k=key.to(dtype).repeat_interleave(heads, dim=1)[None],
+        v=value.to(dtype).flatten(1, 2)[None],
+        g=log_decay.flatten(1)[None],
+        beta=strength.to(dtype).flatten(1)[None],
+        scale=1.0,
+        initial_state=state.flatten(1, 2).mT.contiguous(),
+        output_final_state=True,
+        cu_seqlens=segments.bounds,
+    )
+    return output.float().view(value.shape), final.mT.reshape(state.shape)
+
+
+def state_space(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    rate: Tensor,
+    step: Tensor,
+    state: Tensor,
+    segments: Segments,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    """As `delta_rule`. `step` is the strength, and times `rate` [group, head] the decay."""
+    if not (kernel := _fused(KERNELS[Mamba2], value, segments, dtype)):
+        return _chunked(query, key, value, step * rate, step, state, segments.chunks, False)
+    # The kernel takes an initial state for each row of a batch. A step of 0 leaves a state alone.
+    padded = segments.padded
+    output, final = kernel(
+        x=_laid_out(value.to(dtype).flatten(1, 2), padded),
+        dt=_laid_out(step.flatten(1), padded) * padded.is_token[..., None],
+        A=rate.flatten(),
+        B=_laid_out(key.to(dtype), padded),
+        C=_laid_out(query.to(dtype), padded),
+        chunk_size=_MAMBA_CHUNK,
+        initial_states=state.flatten(1, 2).index_select(0, padded.order),
+        return_final_states=True,
+    )
+    output = output.float().flatten(0, 1).index_select(0, padded.places)
+    return output.view(value.shape), final.float().index_select(0, padded.ranks).view(state.shape)
+
+
+def _fused(kernel: Kernel, value: Tensor, segments: Segments, dtype: torch.dtype) -> Any:
+    if value.is_cuda and dtype != torch.float32 and segments.longest > 1:
+        return _imported(kernel)
+    return None
+
+
+@functools.cache
+def _imported(kernel: Kernel) -> Any:
+    if not kernel.is_installed():
+        return None
+    return getattr(importlib.import_module(kernel.module), kernel.function)
+
+
+def _laid_out(by_token: Tensor, chunks: Chunks) -> Tensor:
+    return by_token.index_select(0, chunks.rows).unflatten(0, (-1, chunks.size))
+
+
+def _chunked(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor,
+    strength: Tensor,
+    state: Tensor,
+    chunks: Chunks,
+    erases: bool,
+) -> tuple[Tensor, Tensor]:
+    """By torch's operations, on any device. The loop is over the longest segment's chunks."""
+    # With a chunk's tokens last, a group's heads are one matrix, and its key is never repeated.
+    is_token = chunks.is_token[:, None, None]
+    parts = (
+        _laid_out(query, chunks).transpose(1, 2),
+        _laid_out(key, chunks).transpose(1, 2),
+        _laid_out(value, chunks).movedim(1, -1),
+        (_laid_out(log_decay, chunks).movedim(1, -1) * is_token).cumsum(-1),
+        _laid_out(strength, chunks).movedim(1, -1) * is_token,
+    )
+    unseen = value.new_full((chunks.size, chunks.size), -torch.inf).tril(-1)
+    state, outputs, ended = state.index_select(0, chunks.order), [], []
+    for step in zip(*(part.split(chunks.counts) for part in parts), strict=True):
+        if len(step[0]) < len(state):
+            state, done = state.tensor_split([len(step[0])])
+            ended.append(done)
+        query, key, value, log_decay, strength = (each.contiguous() for each in step)
+        output, state = _one_step(query, key, value, log_decay, strength, state, unseen, erases)
+        outputs.append(output.movedim(-1, 1))
+    output = torch.cat(outputs).flatten(0, 1).index_select(0, chunks.places)
+    return output, torch.cat([state, *reversed(ended)]).index_select(0, chunks.ranks)
+
+
+def _one_step(
+    query: Tensor,  # and key [segment, group, token, key width]
+    key: Tensor,
+    value: Tensor,  # [segment, group, head, value width, token]
+    log_decay: Tensor,  # since the chunk's start; it and strength [segment, group, head, token]
+    strength: Tensor,
+    state: Tensor,
+    unseen: Tensor,
+    erases: bool,
+) -> tuple[Tensor, Tensor]:
+    log_decay, strength = log_decay[..., None, :], strength[..., None, :]
+    decay = (log_decay - log_decay.mT + unseen).exp()  # from the row's token to the column's
+    kept, stacked = log_decay.exp(), state.flatten(2, 3)
+    if erases:
+        value = torch.addcmul(value, (stacked @ key.mT).view_as(value), kept, value=-1)
+    written = value * strength
+    if erases and key.shape[2] > 1:
+        # A token also erases what the chunk's earlier tokens wrote.
+        overlap = (key @ key.mT)[:, :, None] * decay * strength
+        written = torch.linalg.solve_triangular(
+            overlap, written, upper=True, left=False, unitriangular=True
+        )
+    within = written @ ((key @ query.mT)[:, :, None] * decay)
+    output = torch.addcmul(within, (stacked @ query.mT).view_as(value), kept)
+    added = (written * (log_decay[..., -1:] - log_decay).exp()).flatten(2, 3) @ key
+    return output, torch.addcmul(added.view_as(state), state, kept[..., -1:])

@@ -1,0 +1,141 @@
+"""Runs of tokens that each continue a recurrent state, and how a microbatch's spans chain them."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import chain
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nemo_rl_moe.mcore.rows import to_device
+from nemo_rl_moe.mcore.spans import Span
+
+_CHUNK = 64
+EVERY_GROUP = slice(None)
+
+
+class State(NamedTuple):
+    """Of each segment, in float32."""
+
+    tail: Tensor  # the convolution's last inputs: [segment, kernel - 1, group, channel]
+    matrix: Tensor  # [segment, group, head, value width, key width]
+
+    def select(self, segments: Tensor) -> "State":
+        return State(*(each.index_select(0, segments) for each in self))
+
+
+class Chunks(NamedTuple):
+    """Segments cut into chunks, longest first. A step is the next chunk of each that has one."""
+
+    size: int
+    counts: list[int]  # of each step's chunks
+    rows: Tensor  # for each place in a chunk, its token, or any where it is padding
+    is_token: Tensor  # [chunk, size]
+    places: Tensor  # of each token
+    order: Tensor  # of the segments
+    ranks: Tensor  # of each segment in that order
+
+
+class Windows(NamedTuple):
+    """For a convolution over all tails, followed by all tokens."""
+
+    order: Tensor  # which puts each segment's tail before its tokens
+    outputs: Tensor  # where each token's window then starts
+    tails: Tensor  # where the new tails then are
+
+
+class Segments:
+    """They lie end to end, and none is empty."""
+
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        self.lengths, self.device = np.array(lengths, np.int64), device
+        self.longest = max(lengths)
+        self.starts = self.lengths.cumsum() - self.lengths
+        self.segment_of_token = np.repeat(np.arange(len(lengths)), self.lengths)
+        self.positions = np.arange(self.lengths.sum()) - self.starts[self.segment_of_token]
+        self._windows: dict[int, Windows] = {}
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @cached_property
+    def chunks(self) -> Chunks:
+        return self._cut(min(_CHUNK, self.longest))
+
+    @cached_property
+    def padded(self) -> Chunks:
+        """Each as one chunk."""
+        return self._cut(self.longest)
+
+    @cached_property
+    def bounds(self) -> Tensor:
+        return torch.as_tensor(np.append(0, self.lengths.cumsum()), device=self.device)
+
+    def windows(self, tail: int) -> Windows:
+        if tail not in self._windows:
+            shifted = self.starts + tail * np.arange(len(self))
+            tails = (shifted[:, None] + np.arange(tail)).ravel()
+            outputs = shifted[self.segment_of_token] + self.positions
+            order = np.argsort(np.concatenate([tails, outputs + tail]))
+            ends = tails + self.lengths.repeat(tail)
+            self._windows[tail] = Windows(*to_device(self.device, order, outputs, ends))
+        return self._windows[tail]
+
+    def _cut(self, size: int) -> Chunks:
+        order = np.argsort(-self.lengths, kind="stable")
+        ranks = np.argsort(order)
+        counts = np.bincount((self.lengths - 1) // size)[::-1].cumsum()[::-1]
+        step, within = np.divmod(self.positions, size)
+        places = ((counts.cumsum() - counts)[step] + ranks[self.segment_of_token]) * size + within
+        rows = np.full(counts.sum() * size, -1)
+        rows[places] = np.arange(len(places))
+        signed, *rest = to_device(self.device, rows, places, order, ranks)
+        is_token = (signed >= 0).view(-1, size)
+        return Chunks(size, counts.tolist(), signed.clamp(min=0), is_token, *rest)
+
+
+class Scan(Protocol):
+    """A recurrent mixer, between its two projections."""
+
+    output_width: int  # of a group
+
+    def scan(
+        self, inputs: Tensor, segments: Segments, state: State | None, groups: slice = EVERY_GROUP
+    ) -> tuple[Tensor, State]:
+        """inputs and output [token, group, width], for `groups` of this TP rank's."""
+
+
+Recur = Callable[[int, Tensor, Scan], Tensor]  # (layer, inputs, mixer) -> output
+
+
+class SpanScan:
+    """A recurrence over spans. A completion continues its prompt's state, and so trains it.
+
+    `rows` says where each token lies.
+    """
+
+    def __init__(
+        self, spans: Sequence[Span], rows: NDArray[np.int64], device: torch.device
+    ) -> None:
+        prompts = [span.queries for span in spans if len(span.keys) == 1]
+        branches = [span for span in spans if len(span.keys) > 1]
+        numbers = {prompt: number for number, prompt in enumerate(prompts)}
+        levels = [prompts, [span.queries for span in branches]] if branches else [prompts]
+        self.levels = [Segments(list(map(len, runs)), device) for runs in levels]
+        order = rows[list(chain.from_iterable(chain(*levels)))]
+        parents = [numbers[span.keys[0]] for span in branches]
+        self.order, self.restore, self.parents = to_device(
+            device, order, np.argsort(order), parents
+        )
+
+    def __call__(self, inputs: Tensor, mixer: Scan, groups: slice) -> Tensor:
+        sizes = [len(segments.positions) for segments in self.levels]
+        parts = inputs.index_select(0, self.order).split(sizes)
+        output, state = mixer.scan(parts[0], self.levels[0], None, groups)
+        if len(parts) > 1:
+            rest, _ = mixer.scan(parts[1], self.levels[1], state.select(self.parents), groups)
+            output = torch.cat([output, rest])
+        return output.index_select(0, self.restore)

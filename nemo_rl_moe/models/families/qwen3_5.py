@@ -1,0 +1,33 @@
+"""Dense Qwen3.5: Qwen3-Next's mixers. Only the text model is built."""
+
+from nemo_rl_moe.errors import InputError
+from nemo_rl_moe.models.families.qwen3_next import DEFAULTS, TINY_MIXERS, mixers
+from nemo_rl_moe.models.model import Config, Family, HfConfig, Model, decoder
+from nemo_rl_moe.models.naming import Naming
+
+BESIDE_A_VISION_TOWER = (("model.", "model.language_model."),)
+
+
+def describe(hf: HfConfig) -> Model:
+    fields, options = mixers(hf, fused_inputs=False)
+    return decoder(hf, fields, options, naming=Naming(also_read=BESIDE_A_VISION_TOWER))
+
+
+def text_model(file: Config) -> Config:
+    """Without the vision tower or multi-token prediction, which an export must not claim."""
+    text = file.get("text_config", file)
+    if not isinstance(text, dict):
+        raise InputError("its text_config must be a mapping")
+    shared = ("tie_word_embeddings", "quantization_config", "dtype")
+    config = {name: file[name] for name in shared if name in file} | text
+    return {name: value for name, value in config.items() if not name.startswith("mtp_")}
+
+
+FAMILY = Family(
+    describe,
+    TINY_MIXERS,
+    defaults=DEFAULTS | {"num_key_value_heads": 4},
+    respell=text_model,
+    exported_type="qwen3_5_text",
+    vllm_assumes={"attention_bias": False},
+)

@@ -1,0 +1,196 @@
+"""What mixes a layer's tokens: attention, or a recurrence. Each kind lists its weights."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from nemo_rl_moe.models.weights import Linear, PerHead, Replicated, Split, Weight, norm
+
+# The Hugging Face modules that Megatron stacks into one linear layer.
+QKV = ("q_proj", "k_proj", "v_proj")
+DELTA_INPUTS = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
+FUSED_DELTA_INPUTS = ("in_proj_qkvz", "in_proj_ba")
+
+
+@dataclass(frozen=True)
+class GroupedQueryAttention:
+    heads: int
+    kv_heads: int
+    head_width: int
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: bool = False  # on each query and key head
+    norms_all_heads: bool = False  # or on all of them together
+    clip: float | None = None  # of queries, keys and values, after any norm
+    window: int = 0  # the keys that a query sees, its own included; 0 is all
+    sinks: bool = False  # a logit for each head, which joins the softmax and has no value
+    gated: bool = False  # each query head is followed by a sigmoid gate on its output
+
+    @property
+    def head_widths(self) -> tuple[int, int]:
+        """Of a query or key, and of a value."""
+        return self.head_width, self.head_width
+
+    def window_within(self, longest_sequence: int) -> int:
+        """0 where no sequence is long enough to feel the window."""
+        return self.window if self.window < longest_sequence else 0
+
+    def weights(self, hidden: int) -> Iterator[Weight]:
+        query_rows = self.heads * self.head_width
+        kv_rows = self.kv_heads * self.head_width
+        query, key, value = (f"self_attn.{name}" for name in QKV)
+        yield Linear(
+            "self_attention.linear_qkv",
+            ((query, query_rows * (1 + self.gated)), (key, kv_rows), (value, kv_rows)),
+            hidden,
+            "out",
+            bias=self.qkv_bias,
+            groups=self.kv_heads,  # each KV head follows its query heads
+        )
+        if self.qk_norm:
+            for side, rows in (("q", query_rows), ("k", kv_rows)):
+                width = rows if self.norms_all_heads else self.head_width
+                yield norm(f"self_attention.{side}_layernorm", f"self_attn.{side}_norm", width)
+        if self.sinks:
+            yield PerHead("self_attention.core_attention.sinks", "self_attn.sinks", (self.heads,))
+        output = (("self_attn.o_proj", hidden),)
+        yield Linear("self_attention.linear_proj", output, query_rows, "in", bias=self.out_bias)
+
+
+@dataclass(frozen=True)
+class MultiLatentAttention:
+    heads: int
+    q_rank: int  # 0 where the queries are projected in one step
+    kv_rank: int
+    plain_width: int  # the part of a query or key head that has no position
+    rotary_width: int
+    value_width: int
+
+    @property
+    def kv_heads(self) -> int:
+        return self.heads
+
+    @property
+    def head_widths(self) -> tuple[int, int]:
+        """Of a query or key, and of a value."""
+        return self.plain_width + self.rotary_width, self.value_width
+
+    def weights(self, hidden: int) -> Iterator[Weight]:
+        query_rows = self.heads * (self.plain_width + self.rotary_width)
+        latent_rows = self.kv_rank + self.rotary_width
+        kv_rows = self.heads * (self.plain_width + self.value_width)
+        if self.q_rank:
+            yield _attention_linear("linear_q_down_proj", "q_a_proj", self.q_rank, hidden, None)
+            yield norm("self_attention.q_latent_norm", "self_attn.q_a_layernorm", self.q_rank)
+            yield _attention_linear("linear_q_up_proj", "q_b_proj", query_rows, self.q_rank, "out")
+        else:
+            yield _attention_linear("linear_q_proj", "q_proj", query_rows, hidden, "out")
+        yield _attention_linear(
+            "linear_kv_down_proj", "kv_a_proj_with_mqa", latent_rows, hidden, None
+        )
+        yield norm("self_attention.kv_latent_norm", "self_attn.kv_a_layernorm", self.kv_rank)
+        yield _attention_linear("linear_kv_up_proj", "kv_b_proj", kv_rows, self.kv_rank, "out")
+        yield _attention_linear(
+            "linear_proj", "o_proj", hidden, self.heads * self.value_width, "in"
+        )
+
+
+def _attention_linear(name: str, hf_name: str, rows: int, columns: int, split: Split) -> Linear:
+    return Linear(f"self_attention.{name}", ((f"self_attn.{hf_name}", rows),), columns, split)
+
+
+@dataclass(frozen=True)
+class _Recurrence:
+    """A short convolution, then a [value_width, key_width] state for each head.
+
+    A group's heads share one query and key. Every weight is interleaved by group, so that TP and
+    CP cut between groups.
+    """
+
+    groups: int
+    heads: int
+    key_width: int
+    value_width: int
+    kernel: int  # the convolution's tokens
+
+    @property
+    def key_rows(self) -> int:
+        return self.groups * self.key_width
+
+    @property
+    def value_rows(self) -> int:
+        return self.heads * self.value_width
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution."""
+        return 2 * self.key_rows + self.value_rows
+
+    @property
+    def state_values(self) -> int:
+        """What a sequence keeps: the states, and the convolution's last inputs."""
+        return self.value_rows * self.key_width + (self.kernel - 1) * self.channels
+
+    def _weights(
+        self,
+        module: str,
+        hidden: int,
+        inputs: tuple[tuple[str, int], ...],
+        channels: tuple[int, ...],
+    ) -> Iterator[Weight]:
+        parts = tuple((f"{module}.{name}", rows) for name, rows in inputs)
+        yield Linear("self_attention.in_proj", parts, hidden, "out", groups=self.groups)
+        yield PerHead(
+            "self_attention.conv_weight",
+            f"{module}.conv1d.weight",
+            channels,
+            (1, self.kernel),
+            self.groups,
+        )
+        for name in ("A_log", "dt_bias"):
+            yield PerHead(f"self_attention.{name}", f"{module}.{name}", (self.heads,))
+        output = ((f"{module}.out_proj", hidden),)
+        yield Linear("self_attention.out_proj", output, self.value_rows, "in")
+
+
+@dataclass(frozen=True)
+class GatedDeltaNet(_Recurrence):
+    """A group's inputs are its query, key, values, output gates, write strengths and decays."""
+
+    fused_inputs: bool  # the files have them in two tensors, and interleaved already
+
+    def weights(self, hidden: int) -> Iterator[Weight]:
+        channels = self.key_rows, self.key_rows, self.value_rows
+        if self.fused_inputs:
+            names: tuple[str, ...] = FUSED_DELTA_INPUTS
+            rows: tuple[int, ...] = self.channels + self.value_rows, 2 * self.heads
+        else:
+            names = DELTA_INPUTS[:1] * 2 + DELTA_INPUTS
+            rows = *channels, self.value_rows, self.heads, self.heads
+        inputs = tuple(zip(names, rows, strict=True))
+        yield from self._weights("linear_attn", hidden, inputs, channels)
+        yield Replicated(
+            "self_attention.norm_weight", "linear_attn.norm.weight", (self.value_width,)
+        )
+
+
+@dataclass(frozen=True)
+class Mamba2(_Recurrence):
+    """A group's inputs are its output gates, values (x), key (B), query (C) and time steps."""
+
+    conv_bias: bool
+
+    def weights(self, hidden: int) -> Iterator[Weight]:
+        channels = self.value_rows, self.key_rows, self.key_rows
+        inputs = tuple(("in_proj", rows) for rows in (self.value_rows, *channels, self.heads))
+        yield from self._weights("mixer", hidden, inputs, channels)
+        if self.conv_bias:
+            yield PerHead(
+                "self_attention.conv_bias", "mixer.conv1d.bias", channels, (), self.groups
+            )
+        yield PerHead("self_attention.D", "mixer.D", (self.heads,))
+        yield PerHead("self_attention.norm_weight", "mixer.norm.weight", (self.value_rows,))
+
+
+Attention = GroupedQueryAttention | MultiLatentAttention
+Recurrent = GatedDeltaNet | Mamba2
+Mixer = Attention | Recurrent

@@ -1,0 +1,64 @@
+"""What a layer does to each token by itself. Each kind lists its weights."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from nemo_rl_moe.models.weights import Linear, Replicated, Weight
+
+GATE_UP = ("gate_proj", "up_proj")  # which Megatron stacks into one linear layer
+ROUTER_BIAS = "mlp.gate.e_score_correction_bias"
+
+
+@dataclass(frozen=True)
+class DenseMLP:
+    width: int
+    gated: bool = True  # SwiGLU; or else a squared ReLU
+    bias: bool = False
+
+    def weights(self, hidden: int) -> Iterator[Weight]:
+        return _projections("mlp", "mlp", hidden, self)
+
+
+@dataclass(frozen=True)
+class MixtureOfExperts:
+    experts: int
+    expert_width: int
+    shared_width: int = 0  # of all shared experts together
+    router_bias: bool = False  # which only chooses experts, and has no gradient
+    gated: bool = True
+    bias: bool = False  # on the router's logits, and on the routed experts' projections
+    shared_gate: bool = False  # a sigmoid of the token scales the shared experts' output
+    latent_width: int = 0  # where the routed experts work on a narrower projection of the token
+
+    def weights(self, hidden: int) -> Iterator[Weight]:
+        yield Replicated("mlp.router.weight", "mlp.gate.weight", (self.experts, hidden), "router")
+        if self.bias:
+            yield Replicated("mlp.router.bias", "mlp.gate.bias", (self.experts,), "router")
+        if self.router_bias:
+            yield Replicated("mlp.router.expert_bias", ROUTER_BIAS, (self.experts,), "buffer")
+        inner = self.latent_width or hidden
+        if self.latent_width:
+            yield Linear("mlp.fc1_latent_proj", (("mlp.fc1_latent_proj", inner),), hidden, None)
+        expert = DenseMLP(self.expert_width, self.gated, self.bias)
+        yield from _projections("mlp.experts", "mlp.experts.{expert}", inner, expert, self.experts)
+        if self.latent_width:
+            yield Linear("mlp.fc2_latent_proj", (("mlp.fc2_latent_proj", hidden),), inner, None)
+        if self.shared_width:
+            shared = DenseMLP(self.shared_width, self.gated)
+            yield from _projections("mlp.shared_experts", "mlp.shared_experts", hidden, shared)
+        if self.shared_gate:
+            yield Replicated(
+                "mlp.shared_experts.gate_weight", "mlp.shared_expert_gate.weight", (1, hidden)
+            )
+
+
+FeedForward = DenseMLP | MixtureOfExperts
+
+
+def _projections(
+    name: str, hf_name: str, hidden: int, mlp: DenseMLP, experts: int = 0
+) -> Iterator[Linear]:
+    up = tuple((f"{hf_name}.{part}", mlp.width) for part in GATE_UP[0 if mlp.gated else 1 :])
+    down = ((f"{hf_name}.down_proj", hidden),)
+    yield Linear(f"{name}.linear_fc1", up, hidden, "out", mlp.bias, experts=experts)
+    yield Linear(f"{name}.linear_fc2", down, mlp.width, "in", mlp.bias, experts=experts)

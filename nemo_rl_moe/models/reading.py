@@ -1,0 +1,155 @@
+"""Groups of `config.json` keys that several families have."""
+
+from collections.abc import Callable
+from typing import Any
+
+from nemo_rl_moe.config.backend import BackendFields
+from nemo_rl_moe.errors import InputError, UnsupportedModel
+from nemo_rl_moe.models.model import Config, HfConfig
+
+# RL must not add a term to the objective, or move a router's bias, unless the recipe asks.
+_MOE_DEFAULTS = {
+    "moe_grouped_gemm": True,
+    "moe_token_dispatcher_type": "alltoall",
+    "moe_router_load_balancing_type": "none",
+    "moe_router_bias_update_rate": 0.0,
+}
+_FULL = "full_attention"
+
+
+def experts(hf: HfConfig, count: str, width: str) -> dict[str, Any]:
+    """The fields of routed experts, from the keys of their count and their width."""
+    return _MOE_DEFAULTS | {
+        "num_moe_experts": hf.experts(count),
+        "moe_ffn_hidden_size": hf.size(width),
+        "moe_router_topk": hf.size("num_experts_per_tok"),
+    }
+
+
+def softmax_router(hf: HfConfig) -> dict[str, Any]:
+    # A softmax over the chosen experts equals a softmax over all of them, normalised again.
+    return {"moe_router_pre_softmax": not hf.flag("norm_topk_prob")}
+
+
+def softmax_router_as_trained(config: Config, fields: BackendFields) -> Config:
+    result = {**config, "norm_topk_prob": not fields.moe_router_pre_softmax}
+    if dense := config.get("mlp_only_layers"):
+        result["mlp_only_layers"] = [layer for layer in dense if layer in range(fields.num_layers)]
+    return result
+
+
+def softmax_router_tiny_like(config: Config, fields: BackendFields) -> Config:
+    """Keep the router's weighting, and a dense layer where the real model has any."""
+    changes = {}
+    if not config.get("norm_topk_prob"):
+        changes["norm_topk_prob"] = config.get("norm_topk_prob")
+    if isinstance(fields.moe_layer_freq, list):
+        changes |= {"decoder_sparse_step": 1, "mlp_only_layers": [0]}
+    return changes
+
+
+def sparse_layers(hf: HfConfig) -> dict[str, Any]:
+    """Which layers have experts, as Qwen states it."""
+    every, dense = hf.size("decoder_sparse_step", 1), hf.get("mlp_only_layers", [])
+    if not isinstance(dense, list):
+        raise InputError(f"its mlp_only_layers is {dense!r}, and must be a list")
+    sparse = [int((layer + 1) % every == 0 and layer not in dense) for layer in range(hf.layers)]
+    return {"moe_layer_freq": 1 if all(sparse) else sparse}
+
+
+def gated_shared_expert(hf: HfConfig) -> dict[str, Any]:
+    return {
+        "moe_shared_expert_intermediate_size": hf.size("shared_expert_intermediate_size"),
+        "moe_shared_expert_gate": True,
+    }
+
+
+SIGMOID_ROUTER = {
+    "moe_router_score_function": "sigmoid",
+    "moe_router_enable_expert_bias": True,
+    "moe_router_dtype": "fp32",
+}
+
+
+def grouped_router(hf: HfConfig) -> dict[str, Any]:
+    """DeepSeek-V3's: a sigmoid with a bias, within the best groups of experts, and then scaled."""
+    hf.require("norm_topk_prob", True)
+    groups, chosen = hf.size("n_group", 1), hf.size("topk_group", 1)
+    return SIGMOID_ROUTER | {
+        "moe_router_num_groups": groups if groups > 1 else None,
+        "moe_router_group_topk": chosen if groups > 1 else None,
+        "moe_router_topk_scaling_factor": hf.number("routed_scaling_factor", 1.0),
+    }
+
+
+def grouped_router_as_trained(config: Config, fields: BackendFields) -> Config:
+    """An export has no multi-token-prediction layer."""
+    return {name: value for name, value in config.items() if name != "num_mtp_layers"} | {
+        "norm_topk_prob": True,
+        "routed_scaling_factor": fields.moe_router_topk_scaling_factor or 1.0,
+        "n_group": fields.moe_router_num_groups or 1,
+        "topk_group": fields.moe_router_group_topk or 1,
+        "num_nextn_predict_layers": 0,
+    }
+
+
+def grouped_router_tiny_like(config: Config, fields: BackendFields) -> Config:
+    """What the real model switches off with a size of 0 or null stays off."""
+    switches = ("q_lora_rank", "n_shared_experts", "first_k_dense_replace")
+    changes = {name: config[name] for name in switches if not config.get(name, True)}
+    if not fields.moe_router_group_topk:
+        changes |= {"n_group": 1, "topk_group": 1}
+    return changes
+
+
+def deepseek_experts(hf: HfConfig, dense_layers: int) -> dict[str, Any]:
+    """Dense layers, so many unless stated, and then routed and shared experts of one width."""
+    dense = hf.size("first_k_dense_replace", dense_layers, least=0)
+    shared = hf.size("moe_intermediate_size") * hf.size("n_shared_experts", 0, least=0)
+    return {
+        **experts(hf, "n_routed_experts", "moe_intermediate_size"),
+        **grouped_router(hf),
+        "moe_shared_expert_intermediate_size": shared or None,
+        "moe_layer_freq": [int(layer >= dense) for layer in range(hf.layers)],
+    }
+
+
+def layers_of_type(hf: HfConfig, kind: str, unless_stated: Callable[[int], bool]) -> list[bool]:
+    """Which layers `layer_types` gives `kind`. The others have full attention."""
+    derived = list(map(unless_stated, range(hf.layers)))
+    if (stated := hf.get("layer_types")) is None:
+        return derived
+    if not isinstance(stated, list) or any(each not in (_FULL, kind) for each in stated):
+        raise UnsupportedModel(f"its layer_types are not all {_FULL} or {kind}, which are built")
+    if len(stated) >= hf.layers:
+        return [each == kind for each in stated[: hf.layers]]
+    if kind in stated or any(derived):
+        raise InputError(f"its layer_types name {len(stated)} of its {hf.layers} layers")
+    return derived
+
+
+def windows(hf: HfConfig, slides: Callable[[int], bool], is_on: bool = True) -> tuple[int, ...]:
+    """Each layer's. `slides` says which have one where `layer_types` does not."""
+    is_on = is_on and hf.get("sliding_window") is not None
+    sliding = layers_of_type(hf, "sliding_attention", lambda layer: is_on and slides(layer))
+    if not any(sliding):
+        return ()
+    if not is_on:
+        raise InputError("its layer_types have sliding_attention, and its sliding window is off")
+    return tuple(hf.size("sliding_window") * each for each in sliding)
+
+
+def later_windows(hf: HfConfig) -> tuple[int, ...]:
+    """As dense Qwen has them."""
+    first = hf.size("max_window_layers", 28, least=0)
+    return windows(hf, lambda layer: layer >= first, hf.flag("use_sliding_window"))
+
+
+def window_everywhere(hf: HfConfig, is_on: bool = True) -> tuple[int, ...]:
+    if not is_on or hf.get("sliding_window") is None:
+        return ()
+    return (hf.size("sliding_window"),) * hf.layers
+
+
+def qkv_bias(hf: HfConfig, key: str = "attention_bias") -> dict[str, Any]:
+    return {"add_qkv_bias": True} if hf.flag(key) else {}

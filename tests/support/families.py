@@ -1,0 +1,35 @@
+"""Random models with each kind of layer, for the tests that every family must pass."""
+
+import json
+
+_WINDOW = {"sliding_window": 5}
+FAMILIES = {
+    "mixtral": ("mixtral", _WINDOW),
+    "olmoe": ("olmoe", {"clip_qkv": 1.5, "attention_bias": True}),
+    "qwen2_moe": ("qwen2_moe", {"use_sliding_window": True} | _WINDOW),
+    "glm4_moe": ("glm4_moe", {"attention_bias": True, "use_qk_norm": True}),
+    "gpt_oss": ("gpt_oss", {"swiglu_limit": 1.0}),
+    "minimax_m2": ("minimax_m2", {}),
+    "kimi_k2": ("kimi_k2", {"n_group": 1, "topk_group": 1}),
+    "qwen3_next": ("qwen3_next", {}),
+    "qwen3_5_moe": ("qwen3_5_moe", {}),
+    "nemotron_h": ("nemotron_h", {"moe_latent_size": 32}),
+    "qwen3_5": ("qwen3_5", {}),
+    "dense_nemotron_h": ("nemotron_h", {"hybrid_override_pattern": "M-*-"}),
+    "llama_with_biases": (
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, "initializer_range": 0.05},
+    ),
+}
+DENSE = ["qwen3_5", "dense_nemotron_h", "llama_with_biases"]
+WITH_EXPERTS = [name for name in FAMILIES if name not in DENSE]
+WITH_SLOTS = ["gpt_oss", "mixtral", "qwen3_next", "nemotron_h"]
+
+
+def family(name, **more):
+    kind, config = FAMILIES[name]
+    stated = (config | more).items()
+    return [
+        f"policy.model_name=random:{kind}",
+        *(f"policy.hf_config_overrides.{key}={json.dumps(value)}" for key, value in stated),
+    ]
