@@ -161,9 +161,9 @@ def enter(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
 
     spec = spec_of(args, "cuda" if torch.cuda.is_available() else "cpu")
     device = prepare_process(spec, RankInfo(0, Path(), len(os.sched_getaffinity(0))))
-    if device.type == "cpu" and args.recipe != "fp32":
+    if device.type == "cpu" and args.recipe != "fp32" and not torch.cpu._is_avx512_bf16_supported():
         print(
-            "note: most CPUs multiply bfloat16 a hundred times slower; keep the shape small.",
+            "note: torch's bfloat16 is very slow on this CPU; keep the shape small.",
             file=sys.stderr,
         )
     free = (

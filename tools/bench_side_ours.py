@@ -66,7 +66,7 @@ def recipe_of(job: dict[str, Any], folder: Path) -> dict[str, Any]:
         "policy": {
             "model_name": job["model"],
             "tokenizer": {"chat_template": None},
-            "precision": "float32",
+            "precision": job["precision"],
             "max_total_sequence_length": 640,
             "sequence_packing": {"train_mb_tokens": 640 if job["lora"] else 4096},
             "megatron_cfg": {"peft": lora, "optimizer": {"lr": job["lr"], "weight_decay": 0}},

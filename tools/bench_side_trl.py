@@ -74,14 +74,14 @@ def main(folder: Path) -> None:
     job = json.loads((folder / "job.json").read_text())
     model = AutoModelForCausalLM.from_pretrained(
         job["model"],
-        dtype=torch.float32,
+        dtype=getattr(torch, job["precision"]),
         attn_implementation="sdpa",
         experts_implementation=job["trl_experts"],
     )
     config = GRPOConfig(
         output_dir=str(folder / "trl"),
         use_cpu=True,
-        bf16=False,
+        bf16=False,  # no autocast: the weights have the precision
         gradient_checkpointing=False,
         beta=0.0,
         router_aux_loss_coef=0.0,

@@ -42,6 +42,7 @@ class Workload:
     # TRL's fastest settings among those tried here.
     trl_experts: str
     trl_microbatch: int
+    precision: str = "float32"
 
 
 WORKLOADS = {
@@ -138,7 +139,7 @@ def summary(steps: list[dict[str, float]], peak: int, bandwidth: float) -> dict[
 def show(result: dict[str, Any]) -> None:
     print(
         f"{result['workload']}: means of {result['settings']['steps']} steps "
-        f"on {result['cores']} cores, in float32"
+        f"on {result['cores']} cores, in {result['settings']['precision']}"
     )
     print(f"{'':28}{'ours':>10}{'TRL':>10}")
     for name in result["ours"]:
@@ -156,6 +157,7 @@ def show(result: dict[str, Any]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", choices=WORKLOADS, required=True)
+    parser.add_argument("--precision", choices=["float32", "bfloat16"])
     parser.add_argument("--steps", type=int, help="that are counted")
     parser.add_argument("--prompts", type=int, help="a step")
     parser.add_argument("--trl-experts", choices=["auto", "eager", "grouped_mm", "batched_mm"])

@@ -144,6 +144,7 @@ class Field:
     def dense(self, side: int | None) -> tuple[Callable[[], object], float]:
         """A large square product, and how many times its FLOPs the layer's six products have."""
         is_slow = self.device.type == "cpu" and self.spec.fields.bf16
+        is_slow = is_slow and not torch.cpu._is_avx512_bf16_supported()
         side = side or (256 if is_slow else _DENSE_SIDE[self.device.type])
         left, right, result = self.first.new_empty(3, side, side).normal_()
         per_expert = self.first[0].numel() + self.second[0].numel()

@@ -52,6 +52,7 @@ _WITH_THE_SHAPE = (
     model_rules.lora_targets,
     model_rules.lengths,
     model_rules.cache_budget,
+    model_rules.drafts,
     model_rules.exportability,
     model_rules.recurrent_kernels,
 )

@@ -183,6 +183,13 @@ def cache_budget(plan: Plan) -> Iterator[Finding]:
         )
 
 
+def drafts(plan: Plan) -> Iterator[Finding]:
+    key = "policy.generation.mcore_generation_config.draft_tokens"
+    if plan.get(key) and not plan.vllm and plan.cache_size.per_slot:
+        why = "has no effect: a window or a recurrent state cannot take back a rejected token."
+        yield plan.at(key, why, "warning")
+
+
 def recurrent_kernels(plan: Plan) -> Iterator[Finding]:
     mixer = plan.model.options.recurrent
     if not mixer or plan.get("cluster.device") == "cpu" or not plan.fields.bf16:

@@ -1,6 +1,6 @@
 """The kernels of `kernels/generation.c` as functions of tensors.
 
-They take float32 on the CPU, with contiguous weights, and have no backward pass.
+They take float32 or bfloat16 on the CPU, with contiguous weights, and have no backward pass.
 """
 
 import functools
@@ -25,13 +25,14 @@ def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
     return result
 
 
-def linear(hidden: Tensor, weight: Tensor) -> Tensor:
+def linear(hidden: Tensor, weight: Tensor, in_float32: bool = False) -> Tensor:
     """hidden [..., in], weight [out, in] -> [..., out]."""
     width_out, width_in = weight.shape
-    result = hidden.new_empty(*hidden.shape[:-1], width_out)
+    dtype = torch.float32 if in_float32 else hidden.dtype
+    result = hidden.new_empty(*hidden.shape[:-1], width_out, dtype=dtype)
     tensors = hidden.contiguous(), weight, result
     rows = hidden.numel() // width_in
-    kernels.call("linear", tensors, rows, width_out, width_in, torch.get_num_threads())
+    kernels.call("linear", tensors, rows, width_out, width_in, in_float32, torch.get_num_threads())
     return result
 
 

@@ -27,7 +27,7 @@ class Caches:
     def prefill(self, chunks: list[Chunk]) -> Mixing:
         """The chunks lie end to end, and any further rows are padding."""
         mixing = _mixing(lambda: self.pages.prefill(chunks), lambda: StatePass(self.states, chunks))
-        return mixing if chunks else mixing._replace(attend=_attend_to_nothing)
+        return mixing._replace(phase="prefill") if chunks else mixing._replace(attend=_to_nothing)
 
     def decode(self, sequences: list[Sequence]) -> Mixing:
         """A row for each one's newest token, and any further rows are padding."""
@@ -46,10 +46,10 @@ def _mixing(paged: Callable[[], Attend], in_slots: Callable[[], StatePass]) -> M
         missing = query.shape[0] - output.shape[0]
         return F.pad(output, (0, 0, 0, 0, 0, missing)) if missing else output
 
-    return Mixing(attend, lambda *arguments: in_slots().recur(*arguments))
+    return Mixing(attend, lambda *arguments: in_slots().recur(*arguments), "decode")
 
 
-def _attend_to_nothing(
+def _to_nothing(
     _layer: int, query: Tensor, _key: Tensor, value: Tensor, _scoring: Scoring
 ) -> Tensor:
     return query.new_zeros(*query.shape[:2], value.shape[2])

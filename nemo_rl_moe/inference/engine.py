@@ -1,8 +1,10 @@
 """Generate on one rank's part of the policy."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -13,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nemo_rl_moe.inference.caches import Caches
+from nemo_rl_moe.inference.drafts import Drafter
 from nemo_rl_moe.inference.routes import RouteRecord
 from nemo_rl_moe.inference.sampler import sample
 from nemo_rl_moe.inference.scheduler import Scheduler
@@ -51,8 +54,10 @@ class Generation:
         self.unstarted: dict[Prefix, list[Sequence]] = {}  # their first token follows the prompt
         capacity = self._capacity(demands)
         self.cache = Caches(capacity, network.device)
-        max_tokens = self.policy["generation"]["mcore_generation_config"]["max_tokens"]
-        self.scheduler = Scheduler((), capacity, max_tokens)
+        engine = self.policy["generation"]["mcore_generation_config"]
+        self.scheduler = Scheduler((), capacity, engine["max_tokens"])
+        # A slot could not take back a rejected token.
+        self.most_drafted = 0 if self.spec.cache_size.per_slot else engine["draft_tokens"]
         self.record = RouteRecord(network)
         self.weight_version = 0
 
@@ -81,6 +86,8 @@ class Generation:
         known = {} if request.group is None else self.episodes.setdefault(request.group, {})
         prefix = next((each.prefix for each in known.values()), Prefix(number, request.prompt))
         prefix.keeps_routes = has_routes and (replay or has_turns or 0 in request.samples)
+        if self.most_drafted and not prefix.drafter:
+            prefix.drafter = Drafter(prefix.tokens.tolist())
         for index in request.samples:
             uniforms = _uniforms((*request.stream, index), room)
             if index not in known:
@@ -119,18 +126,21 @@ class Generation:
         deadline, is_late = time.monotonic() + seconds, False
         while not is_late:
             chunks, running = self.scheduler.schedule(), self.scheduler.running
-            tokens = sum(len(chunk.rows) for chunk in chunks) or len(running)
-            most, is_late = self._agree(tokens, deadline)
+            drafts = [] if chunks else list(map(self._draft, running))
+            tokens = sum(len(chunk.rows) for chunk in chunks) + len(drafts) + sum(map(len, drafts))
+            most, any_prefill, is_late = self._agree(tokens, bool(chunks), deadline)
             if not most:
                 break
-            length = most if self.spec.needs_equal_lengths else max(tokens, 1)
+            is_fixed = not any_prefill and self._fits_fixed_shapes(most)
+            length = most if is_fixed or self.spec.needs_equal_lengths else max(tokens, 1)
             length += -length % self.spec.token_multiple
             self.cache.hold(self.scheduler)
-            # A replica that is done runs padding while its experts serve the others.
-            if chunks or not running:
-                self._prefill(chunks, length)
-            else:
-                self._decode(running, length)
+            with self.network.in_fixed_shapes() if is_fixed else contextlib.nullcontext():
+                # A replica that is done runs padding while its experts serve the others.
+                if chunks or not running:
+                    self._prefill(chunks, length)
+                else:
+                    self._decode(running, drafts, length)
         self.scheduler.retire()
         self._take_routes()
         ended = [n for n, group in self.groups.items() if all(each.finished for each in group)]
@@ -138,19 +148,24 @@ class Generation:
             n: [_episode(each, self.weight_version) for each in self.groups.pop(n)] for n in ended
         }
 
-    def _agree(self, tokens: int, deadline: float) -> tuple[int, bool]:
-        """Among the ranks of the next forward pass: the most tokens, and whether it is the last."""
+    def _fits_fixed_shapes(self, tokens: int) -> bool:
+        """There a rank takes every rank's tokens, which must be no more than a prefill's."""
+        everyones = tokens * self.spec.layout.ep * self.spec.layout.etp // self.spec.token_multiple
+        return self.spec.can_dispatch_in_fixed_shapes and everyones <= self.scheduler.max_tokens
+
+    def _agree(self, tokens: int, prefills: bool, deadline: float) -> tuple[int, bool, bool]:
+        """Over the next pass's ranks: the most tokens, whether any prefills, and if any is late."""
         is_late = time.monotonic() > deadline
         if self.spec.experts_span_ranks:
             group = None
         elif (
             deadline == math.inf or (group := parallel_state.get_model_parallel_group()).size() == 1
         ):
-            return tokens, is_late
-        votes = torch.tensor([tokens, is_late], device=self.network.device)
+            return tokens, prefills, is_late
+        votes = torch.tensor([tokens, prefills, is_late], device=self.network.device)
         dist.all_reduce(votes, dist.ReduceOp.MAX, group)
-        most, any_late = votes.tolist()
-        return most, bool(any_late)
+        most, any_prefill, any_late = votes.tolist()
+        return most, bool(any_prefill), bool(any_late)
 
     def _take_routes(self) -> None:
         if (routes := self.record.take()) is None:
@@ -173,7 +188,12 @@ class Generation:
                 groups.append(self.unstarted.pop(chunk.prefix))
                 last_rows.append(end - 1)
         if groups:
-            self._extend(groups, hidden, last_rows)
+            drawn = self._draw(
+                [[s.uniforms[0] for s in group] for group in groups], hidden, last_rows
+            )
+            for group, firsts, logprobs in zip(groups, *drawn, strict=True):
+                for sequence, token, logprob in zip(group, firsts, logprobs, strict=False):
+                    self._append(sequence, int(token), logprob)
 
     def _keep_routes(self, chunk: Chunk, chosen: dict[int, Tensor], length: int, end: int) -> None:
         """Of a chunk that ends at row `end`, unless it is only being computed again."""
@@ -187,22 +207,49 @@ class Generation:
             sequence.route_rows += range(first, first + new)
             sequence.routed += new
 
-    def _decode(self, sequences: list[Sequence], length: int) -> None:
-        tokens = [sequence.tokens[-1] for sequence in sequences]
-        positions = [
-            len(sequence.prefix.tokens) + len(sequence.tokens) - 1 for sequence in sequences
-        ]
-        hidden, chosen = self._forward(tokens, positions, length, self.cache.decode(sequences))
-        kept = {
-            row: each.route_rows
-            for row, each in enumerate(sequences)
-            if each.route_rows is not None
-        }
-        for place, rows in enumerate(kept.values(), self.record.keep(chosen, length, list(kept))):
-            rows.append(place)
-        for row in kept:
-            sequences[row].routed += 1
-        self._extend([[sequence] for sequence in sequences], hidden, list(range(len(sequences))))
+    def _draft(self, sequence: Sequence) -> list[int]:
+        """Within its last block, its turn, and its share of a pass's tokens."""
+        if not (drafter := sequence.prefix.drafter):
+            return []
+        scheduler = self.scheduler
+        most = min(
+            self.most_drafted,
+            -len(sequence.tokens) % scheduler.capacity.block_size,
+            len(sequence.uniforms) - len(sequence.logprobs) - 1,
+            scheduler.max_tokens // len(scheduler.running) - 1,
+        )
+        return drafter.draft(sequence.tokens, most)
+
+    def _decode(self, sequences: list[Sequence], drafts: list[list[int]], length: int) -> None:
+        """A row for each one's newest token, and for each token of its draft.
+
+        A row samples with the random number of its place, and counts if all of the draft before it
+        was sampled. So drafts change no token.
+        """
+        rows, uniforms = [], []
+        for sequence, draft in zip(sequences, drafts, strict=True):
+            for n in range(len(draft) + 1):
+                rows.append(
+                    replace(sequence, tokens=sequence.tokens + draft[:n]) if n else sequence
+                )
+                uniforms.append([sequence.uniforms[len(sequence.logprobs) + n]])
+        tokens = [row.tokens[-1] for row in rows]
+        positions = [len(row.prefix.tokens) + len(row.tokens) - 1 for row in rows]
+        hidden, chosen = self._forward(tokens, positions, length, self.cache.decode(rows))
+        sampled, logprobs = self._draw(uniforms, hidden, slice(len(rows)))
+
+        kept, first = list[int](), 0
+        for sequence, draft in zip(sequences, drafts, strict=True):
+            for row, guess in enumerate([*draft, None], first):
+                self._append(sequence, int(sampled[row][0]), logprobs[row][0])
+                if sequence.route_rows is not None:
+                    sequence.route_rows.append(self.record.count + len(kept))
+                    sequence.routed += 1
+                    kept.append(row)
+                if sequence.finished or sequence.tokens[-1] != guess:
+                    break
+            first += len(draft) + 1
+        self.record.keep(chosen, length, kept)
 
     def _forward(
         self, tokens: list[int], positions: list[int], length: int, mixing: Mixing
@@ -221,32 +268,32 @@ class Generation:
             dist.send(hidden.contiguous(), self.stages[stage + 1], self.pp_group)
         return hidden, chosen
 
-    def _extend(self, groups: list[list[Sequence]], hidden: Tensor, rows: list[int]) -> None:
-        """Give each sequence in `groups[i]` a token from the logits of `rows[i]`."""
-        network, width = self.network, max(map(len, groups))
-        drawn = torch.empty(2, len(groups), width, dtype=torch.float64, device=network.device)
+    def _draw(
+        self, uniforms: list[list[float]], hidden: Tensor, rows: list[int] | slice
+    ) -> list[list[list[float]]]:
+        """Tokens and their log-probabilities, for `uniforms[i]` from the logits of `rows[i]`."""
+        network, width = self.network, max(map(len, uniforms))
+        drawn = torch.empty(2, len(uniforms), width, dtype=torch.float64, device=network.device)
         if network.gpt.post_process:
-            uniforms = [
-                [s.uniforms[len(s.logprobs)] for s in row] + [0.0] * (width - len(row))
-                for row in groups
-            ]
+            uniforms = [row + [0.0] * (width - len(row)) for row in uniforms]
             logits = network.logits(network.all_tokens(hidden)[rows], self.sampling.temperature)
             logits = tensor_parallel.gather_from_tensor_model_parallel_region(logits)
             logits = logits[:, : self.spec.model.vocab_size]
             drawn[0], drawn[1] = sample(logits, drawn.new_tensor(uniforms), self.sampling)
         if len(self.stages) > 1:
             dist.broadcast(drawn, self.stages[-1], self.pp_group)
+        drawn = drawn.cpu()
         if not drawn[1].isfinite().all():
             raise FloatingPointError(
                 "the policy's logits are not finite: its weights are damaged, or it has diverged"
             )
-        for row, tokens, logprobs in zip(groups, *drawn.tolist(), strict=True):
-            for sequence, token, logprob in zip(row, tokens, logprobs, strict=False):
-                self._append(sequence, int(token), logprob)
+        return drawn.tolist()
 
     def _append(self, sequence: Sequence, token: int, logprob: float) -> None:
         sequence.tokens.append(token)
         sequence.logprobs.append(logprob)
+        if drafter := sequence.prefix.drafter:
+            drafter.see(sequence.tokens)
         sequence.stopped = token in self.spec.stop_tokens or self._has_stop_string(sequence)
         if self.on_finished and sequence.finished:
             tokens, truncated = np.array(sequence.tokens), not sequence.stopped

@@ -17,7 +17,7 @@ from nemo_rl_moe.spec.capacity import Capacity
 class KVCache:
     def __init__(self, capacity: Capacity, device: torch.device) -> None:
         self.capacity, self.device, self.blocks = capacity, device, 0
-        # By layer: keys and values, each [head, block, token, width].
+        # By layer: keys and values, each [head, block, token, width], or one tensor that is both.
         # A slot is block * block size + token.
         self.layers: dict[int, list[Tensor]] = {}
 
@@ -68,21 +68,16 @@ class KVCache:
 
         Rows after the sequences' are padding, and may have no output.
         """
-        size = self.capacity.block_size
         if kernels.serves(next(iter(self.layers.values()))[0]):
             in_one_call = NativePagedAttention(sequences)
-            return lambda layer, *new: in_one_call(self.layers[layer], *new)
-        attention = PagedAttention(sequences, size, self.device)
-        slots = [
-            sequence.blocks[-1] * size + (len(sequence.tokens) - 1) % size for sequence in sequences
-        ]
-        written = torch.tensor(slots, device=self.device)
+            return lambda layer, *new: in_one_call(self._stores(layer), *new)
+        attention = PagedAttention(sequences, self.capacity.block_size, self.device)
 
         def attend(
             layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
         ) -> Tensor:
-            keys, values = self._write(layer, written, key, value)
-            return attention(keys, values, query[: len(slots)], scoring)
+            keys, values = self._write(layer, attention.newest, key, value)
+            return attention(keys, values, query[: len(sequences)], scoring)
 
         return attend
 
@@ -97,12 +92,16 @@ class KVCache:
         return (np.array(blocks)[:, None] * size + np.arange(size)).ravel()[:tokens]
 
     def _write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        parts = (key,) if key is value else (key, value)
         if layer not in self.layers:
             # Zeros, because an unused slot's value is still multiplied by its weight of 0.
             size = self.capacity.block_size
             self.layers[layer] = [
-                x.new_zeros(x.shape[1], self.blocks, size, x.shape[2]) for x in (key, value)
+                x.new_zeros(x.shape[1], self.blocks, size, x.shape[2]) for x in parts
             ]
-        for store, new in zip(self.layers[layer], (key, value), strict=True):
+        for store, new in zip(self.layers[layer], parts, strict=True):
             store.flatten(1, 2).index_copy_(1, slots, new[: len(slots)].transpose(0, 1))
-        return self.layers[layer]
+        return self._stores(layer)
+
+    def _stores(self, layer: int) -> list[Tensor]:
+        return [self.layers[layer][0], self.layers[layer][-1]]

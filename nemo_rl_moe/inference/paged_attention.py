@@ -12,6 +12,7 @@ from torch import Tensor
 
 from nemo_rl_moe.cpu import kernels
 from nemo_rl_moe.inference.sequence import Prefix, Sequence
+from nemo_rl_moe.mcore.rows import to_device
 from nemo_rl_moe.mcore.spans import Scoring
 
 _NOBODY = -1
@@ -38,6 +39,21 @@ class _Reads(NamedTuple):
             ),
             np.repeat(lengths, counts) - within_table * block_size,
         )
+
+
+class _Rows(NamedTuple):
+    """A row is a pair at one key head. The prompts' rows come first, head by head."""
+
+    query: Tensor  # each row's, at sequence * heads + head
+    result: Tensor  # each row's, at head * sequences + sequence
+    blocks: Tensor  # of a store whose heads lie end to end
+    mask: Tensor  # [row, 1, token]
+    bags: Tensor  # the rows of each result
+    bag_starts: Tensor
+
+    def reduced(self, of_rows: Tensor, mode: str) -> Tensor:
+        """[row, ...] -> [result, values]."""
+        return F.embedding_bag(self.bags, of_rows.flatten(1), self.bag_starts, mode=mode)
 
 
 class PagedAttention:
@@ -71,56 +87,74 @@ class PagedAttention:
         by_reader = np.argsort(reader, kind="stable")[np.count_nonzero(reader == _NOBODY) :]
         starts = np.searchsorted(reader[by_reader], np.arange(len(sequences)))
 
-        # In one copy, as the host waits for each.
-        arrays = [reader.clip(min=0), remaining, by_reader, starts]
-        arrays += [each.blocks for each in reads]
-        joined = torch.as_tensor(np.concatenate(arrays), device=device)
-        tensors = joined.split([len(array) for array in arrays])
-        self.reader, tokens_left, self.by_reader, self.starts, *self.blocks = tensors
-        self.pairs = [each.readers.size for each in reads]
-        is_unused = torch.arange(block_size, device=device) >= tokens_left[:, None, None]
-        self.mask = torch.where(is_unused, -torch.inf, 0.0)  # [pair, 1, token]
-        self.bags: tuple[Tensor, Tensor] | None = None
+        newest = [s.blocks[-1] * block_size + (len(s.tokens) - 1) % block_size for s in sequences]
+        blocks = np.concatenate([each.blocks for each in reads])
+        tensors = to_device(
+            device, newest, reader.clip(min=0), remaining, by_reader, starts, blocks
+        )
+        self.newest, self.reader, self.remaining, self.by_reader, self.starts, self.blocks = tensors
+        self.block_counts = [len(each.blocks) for each in reads]
+        self.pair_counts = [each.readers.size for each in reads]
+        self.rows: _Rows | None = None
+
+    def _rows_for(self, keys: Tensor) -> _Rows:
+        """Made at the first layer, as all have the same shape."""
+        heads, stored, block_size, _ = keys.shape
+        head = torch.arange(heads, device=keys.device)[:, None]
+
+        def laid_out(by_head: Tensor, counts: list[int] = self.pair_counts) -> Tensor:
+            return torch.cat([part.flatten() for part in by_head.split(counts, dim=1)])
+
+        shared, own = self.pair_counts
+        is_own = self.by_reader >= shared
+        places = self.by_reader + torch.where(
+            is_own, (heads - 1) * shared + head * own, head * shared
+        )
+        remaining = laid_out(self.remaining.expand(heads, -1))[:, None, None]
+        is_unused = torch.arange(block_size, device=keys.device) >= remaining
+        return _Rows(
+            query=laid_out(self.reader * heads + head),
+            result=laid_out(self.reader + head * len(self.starts)),
+            blocks=laid_out(self.blocks + head * stored, self.block_counts),
+            mask=torch.where(is_unused, -torch.inf, 0.0),
+            bags=places.flatten(),
+            bag_starts=(self.starts + head * len(self.by_reader)).flatten(),
+        )
 
     def __call__(self, keys: Tensor, values: Tensor, query: Tensor, scoring: Scoring) -> Tensor:
         """keys, values [head, block, token, width]; query, result [sequence, query head, width]."""
-        # [head, sequence, repeat, width]
-        by_head = query.unflatten(1, (len(keys), -1)).transpose(0, 1)
-        scores = self._times_blocks(by_head.index_select(1, self.reader), keys, transposed=True)
-        scores = torch.add(self.mask, scores, alpha=scoring.scale)
-        highest = self._by_sequence(scores.amax(dim=3), "max")
-        weights = scores.sub_(highest.index_select(1, self.reader)[..., None]).exp_()
-        totals = self._by_sequence(weights.sum(dim=3), "sum")
+        rows = self.rows = self.rows or self._rows_for(keys)
+        count, heads = len(query), len(keys)
+        repeats = query.reshape(count * heads, -1, query.shape[2]).index_select(0, rows.query)
+        scores = self._times_blocks(repeats, keys, rows, transposed=True)
+        scores = torch.add(rows.mask, scores, alpha=scoring.scale)
+        highest = rows.reduced(scores.amax(dim=2), "max")
+        weights = scores.sub_(highest.index_select(0, rows.result)[..., None]).exp_()
+        totals = rows.reduced(weights.sum(dim=2), "sum").view(heads, count, -1)
         if scoring.sinks is not None:
-            totals += (scoring.sinks.view(len(keys), 1, -1) - highest).exp()
-        weighted = self._times_blocks(weights.to(query.dtype), values)
-        output = self._by_sequence(weighted, "sum") / totals[..., None]
-        return output.transpose(0, 1).flatten(1, 2).to(query.dtype)
+            totals += (scoring.sinks.view(heads, 1, -1) - highest.view_as(totals)).exp()
+        sums = rows.reduced(self._times_blocks(weights.to(query.dtype), values, rows), "sum")
+        result = query.new_empty(count, heads, totals.shape[2], values.shape[3])
+        torch.div(sums.view(*totals.shape, -1), totals[..., None], out=result.transpose(0, 1))
+        return result.flatten(1, 2)
 
-    def _times_blocks(self, left: Tensor, store: Tensor, transposed: bool = False) -> Tensor:
-        """[head, pair, repeat, n] times each pair's block, in float32."""
-        products = []
-        for part, blocks in zip(left.split(self.pairs, dim=1), self.blocks, strict=True):
-            matrices = store.index_select(1, blocks).flatten(0, 1)
-            product = product_in_float32(
-                part.reshape(len(matrices), -1, part.shape[3]),
-                matrices.mT if transposed else matrices,
+    def _times_blocks(
+        self, left: Tensor, store: Tensor, rows: _Rows, transposed: bool = False
+    ) -> Tensor:
+        """[row, repeat, n] times each row's block, in float32."""
+        heads, blocks = len(store), store.flatten(0, 1).index_select(0, rows.blocks)
+        parts = zip(
+            left.split([heads * count for count in self.pair_counts]),
+            (blocks.mT if transposed else blocks).split([heads * n for n in self.block_counts]),
+            strict=True,
+        )
+        products = [
+            product_in_float32(part.view(len(right), -1, part.shape[2]), right).view(
+                *part.shape[:2], -1
             )
-            products.append(product.view(*part.shape[:3], -1))
-        return torch.cat(products, dim=1)
-
-    def _by_sequence(self, of_pairs: Tensor, mode: str) -> Tensor:
-        """[head, pair, ...] -> [head, sequence, ...]."""
-        heads, pairs, *rest = of_pairs.shape
-        if self.bags is None:
-            head = torch.arange(heads, device=of_pairs.device)[:, None]
-            self.bags = (
-                (self.by_reader + head * pairs).flatten(),
-                (self.starts + head * len(self.by_reader)).flatten(),
-            )
-        indices, offsets = self.bags
-        reduced = F.embedding_bag(indices, of_pairs.view(heads * pairs, -1), offsets, mode=mode)
-        return reduced.view(heads, -1, *rest)
+            for part, right in parts
+        ]
+        return torch.cat(products)
 
 
 def product_in_float32(left: Tensor, right: Tensor) -> Tensor:
@@ -148,11 +182,10 @@ class NativePagedAttention:
         keys, values = stores
         heads, stored, block_size, key_width = keys.shape
         value_width = values.shape[3]
-        result = query.new_zeros(*query.shape[:2], value_width)
+        result = query.new_empty(*query.shape[:2], value_width)
         new = query.contiguous(), key.contiguous(), value.contiguous()
-        scale, sinks = query.new_full((), scoring.scale), scoring.sinks
-        if sinks is None:
-            sinks = query.new_full(query.shape[1:2], -torch.inf)
+        scale, sinks = torch.full((), scoring.scale), scoring.sinks
+        sinks = torch.full(query.shape[1:2], -torch.inf) if sinks is None else sinks.float()
         tensors = *new, keys, values, self.blocks, self.readers, scale, sinks, result
         sizes = (
             self.count,

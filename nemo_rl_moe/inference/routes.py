@@ -22,6 +22,8 @@ class RouteRecord:
         self.network, self.count = network, 0
         self.dtype = torch.uint8 if (network.config.num_moe_experts or 0) <= 256 else torch.int32
         self.parts: list[Tensor] = []
+        layers = [router.layer_number - 1 for router in network.routers]
+        self.layers = torch.tensor(layers, dtype=torch.long, device=network.device)
 
     def keep(self, chosen: dict[int, Tensor], length: int, rows: Sequence[int]) -> int:
         """Keep `rows` of a pass over `length` tokens. Returns the first one's index here."""
@@ -36,7 +38,7 @@ class RouteRecord:
             )
             if chosen:
                 by_layer = torch.stack(list(chosen.values()), 1).to(self.dtype)
-                self.network.own_tokens(routes)[:, list(chosen)] = by_layer
+                self.network.own_tokens(routes)[:, self.layers] = by_layer
             self.parts.append(routes[list(rows)])
             self.count += len(rows)
         return first

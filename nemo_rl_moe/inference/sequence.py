@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from nemo_rl_moe.inference.drafts import Drafter
 from nemo_rl_moe.types import Routes, Tokens
 
 
@@ -20,6 +21,7 @@ class Prefix:
     blocks: list[int] = field(default_factory=list)
     slots: list[int] = field(default_factory=list)  # one, while it has a fixed-size state
     is_cached: bool = False
+    drafter: Drafter | None = None
     keeps_routes: bool = False
     route_rows: range = range(0)  # in the engine's record
     routes: Routes | None = None  # those rows, once they are taken from it

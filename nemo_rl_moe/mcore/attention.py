@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
@@ -23,6 +23,8 @@ class Mixing(NamedTuple):
 
     attend: Attend
     recur: Recur
+    # Where `attend` keeps a cache: whether the pass is a prefill, or one token of each sequence.
+    phase: Literal["prefill", "decode"] | None = None
 
 
 @dataclass(kw_only=True)
@@ -65,12 +67,13 @@ class CoreAttention(nn.Module):
 
     def rotated(self, heads: Tensor, plan: AttentionPlan) -> Tensor:
         """Apply RoPE to the start of each head. [token, 1, head, width] -> [token, head, width]."""
-        half = plan.rotation[0].shape[-1]
-        first, second, rest = heads[:, 0].tensor_split([half, 2 * half], dim=-1)
-        if not half:
-            return rest
-        turned = rotate(first, second, plan.rotation)
-        return torch.cat([turned, rest], dim=-1) if rest.shape[-1] else turned
+        heads, width = heads.squeeze(1), 2 * plan.rotation[0].shape[-1]
+        if not width:
+            return heads
+        if width == heads.shape[-1]:
+            return rotate(heads.unflatten(2, (2, -1)), plan.rotation)
+        turning, rest = heads.split([width, heads.shape[-1] - width], dim=-1)
+        return torch.cat([rotate(turning.unflatten(2, (2, -1)), plan.rotation), rest], dim=-1)
 
 
 class GatedSelfAttention(SelfAttention):

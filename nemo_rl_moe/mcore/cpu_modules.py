@@ -1,4 +1,4 @@
-"""Subclasses of a layer's modules that use our C kernels, for a CPU in float32.
+"""Subclasses of a layer's modules that use our C kernels, for a CPU.
 
 While the engine generates, each does its step in as few calls as it can: reading the weights
 leaves every cache cold, so a handful of torch calls costs more than its arithmetic. Those kernels
@@ -140,21 +140,7 @@ class CpuRouter(FastGeneration, Router):
     def gating(self, input: Tensor) -> Tensor:
         if not self.fast:
             return super().gating(input)
-        return ops.linear(input, *self.parts)
-
-    def choose(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's experts and their float32 weights, both [token, top-k]."""
-        config = self.config
-        softmax_of_topk = (
-            config.moe_router_score_function == "softmax"
-            and not config.moe_router_pre_softmax
-            and not config.moe_router_topk_scaling_factor
-        )
-        if self.fast and softmax_of_topk:
-            logits, chosen = self.get_replay_topk(self.gating(hidden[:, 0]), config.moe_router_topk)
-            return chosen, logits.softmax(1)
-        probs, _ = self(hidden)
-        return self.chosen, probs.float().gather(1, self.chosen)
+        return ops.linear(input, self.parts[0], in_float32=self.config.moe_router_dtype == "fp32")
 
 
 class CpuMoELayer(FastGeneration, MoELayer):
@@ -177,7 +163,8 @@ class CpuMoELayer(FastGeneration, MoELayer):
         if not self.fast:
             return super().forward(hidden_states, *args, **kwargs)
         router, weights, shared = self.parts
-        result = ops.experts(hidden_states, *router.choose(hidden_states), *weights)
+        probs, chosen = router.top_k(router.gating(hidden_states[:, 0]))
+        result = ops.experts(hidden_states, chosen, probs.float(), *weights)
         return result if shared is None else result + shared(hidden_states), None
 
 

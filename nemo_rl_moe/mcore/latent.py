@@ -9,6 +9,7 @@ over the TP ranks.
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -22,12 +23,19 @@ from nemo_rl_moe.mcore.spans import Scoring
 _LATENT_EPS = 1e-6  # Transformers uses this for the two inner norms, whatever rms_norm_eps says
 
 
+def _rotated(heads: Tensor, plan: AttentionPlan) -> Tensor:
+    """DeepSeek stores a rotary pair side by side."""
+    return rotate(heads.unflatten(2, (-1, 2)).mT, plan.rotation)
+
+
 class LatentAttention(nn.Module):
     def __init__(self, config: Any, layer_number: int, **_: Any) -> None:
         super().__init__()
         self.config, self.layer = config, layer_number - 1
         hidden, heads = config.hidden_size, config.num_attention_heads
         rotary = config.qk_pos_emb_head_dim
+        self.heads = heads // config.tensor_model_parallel_size
+        self.scale = config.softmax_scale or (config.qk_head_dim + rotary) ** -0.5
         shared = {
             "config": config,
             "init_method": config.init_method,
@@ -66,35 +74,78 @@ class LatentAttention(nn.Module):
         latent, key = self.linear_kv_down_proj(hidden)[0].split(
             [config.kv_lora_rank, config.qk_pos_emb_head_dim], -1
         )
-        if config.sequence_parallel:
-            key = tensor_parallel.gather_from_sequence_parallel_region(key)
+        latent = self.kv_latent_norm(latent)
+        if packed_seq_params.mixing.phase:
+            context = self._attend_to_cached_latents(query, latent, key, packed_seq_params)
         else:
-            key = tensor_parallel.copy_to_tensor_model_parallel_region(key)
-        inputs = (query, self.kv_latent_norm(latent), key, packed_seq_params)
-        context = self._maybe_recomputed("mla_up_proj", self._expand_and_attend, *inputs)
+            inputs = query, latent, self._on_every_rank(key), packed_seq_params
+            context = self._maybe_recomputed("mla_up_proj", self._expand_and_attend, *inputs)
         return self.linear_proj(context.flatten(1).unsqueeze(1))
 
-    def _expand_and_attend(
-        self, query: Tensor, latent: Tensor, rotary_key: Tensor, plan: AttentionPlan
-    ) -> Tensor:
+    def _on_every_rank(self, by_token: Tensor) -> Tensor:
+        if self.config.sequence_parallel:
+            return tensor_parallel.gather_from_sequence_parallel_region(by_token)
+        return tensor_parallel.copy_to_tensor_model_parallel_region(by_token)
+
+    def _query(self, hidden: Tensor, plan: AttentionPlan) -> tuple[Tensor, Tensor]:
+        """The part of each head that RoPE leaves alone, and the rotated one."""
         config = self.config
-        plain = config.qk_head_dim  # the part of a head that RoPE leaves alone
-        heads = config.num_attention_heads // config.tensor_model_parallel_size
-        project_query = self.linear_q_up_proj if config.q_lora_rank else self.linear_q_proj
-        query = project_query(query)[0]
-        query = query.view(len(query), heads, -1)
-        key_value = self.linear_kv_up_proj(latent)[0].view(len(query), heads, -1)
-        # DeepSeek stores a rotary pair side by side.
-        rotated_query, rotated_key = (
-            rotate(x[..., 0::2], x[..., 1::2], plan.rotation)
-            for x in (query[..., plain:], rotary_key)
+        query = (self.linear_q_up_proj if config.q_lora_rank else self.linear_q_proj)(hidden)[0]
+        widths = [config.qk_head_dim, config.qk_pos_emb_head_dim]
+        plain, rotary = query.view(len(query), self.heads, -1).split(widths, dim=-1)
+        return plain, _rotated(rotary, plan)
+
+    def _heads(self, key_value: Tensor, rotated_key: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys and values, from the up projection's output."""
+        widths = [self.config.qk_head_dim, self.config.v_head_dim]
+        plain, value = key_value.view(len(key_value), self.heads, -1).split(widths, dim=-1)
+        return torch.cat([plain, rotated_key.expand(-1, self.heads, -1)], dim=-1), value
+
+    def _expand_and_attend(
+        self, hidden: Tensor, latent: Tensor, rotary_key: Tensor, plan: AttentionPlan
+    ) -> Tensor:
+        query = torch.cat(self._query(hidden, plan), dim=-1)
+        key, value = self._heads(self.linear_kv_up_proj(latent)[0], _rotated(rotary_key, plan))
+        inputs = self.layer, query, key, value, Scoring(self.scale)
+        return self._maybe_recomputed("core_attn", plan.mixing.attend, *inputs)
+
+    def _attend_to_cached_latents(
+        self, hidden: Tensor, latent: Tensor, rotary_key: Tensor, plan: AttentionPlan
+    ) -> Tensor:
+        """The cache has a token's latent and its rotated key, as one head.
+
+        A prefill expands those that it reads. Decoding takes the query through the keys' up
+        projection instead, and the result through the values'.
+        """
+        rank, dtype, up = self.config.kv_lora_rank, latent.dtype, self._up_projection()
+        plain, rotated = self._query(hidden, plan)
+        rotated_key = _rotated(self._on_every_rank(rotary_key), plan)
+        cached = torch.cat([self._on_every_rank(latent), rotated_key], dim=-1)
+
+        def expand(read: Tensor) -> tuple[Tensor, Tensor]:
+            key_value = F.linear(read[:, 0, :rank].to(up.dtype), up).to(dtype)
+            return self._heads(key_value, read[..., rank:])
+
+        def times_each_head(heads: Tensor, matrices: Tensor) -> Tensor:
+            return torch.bmm(heads.transpose(0, 1).to(up.dtype), matrices).transpose(0, 1).to(dtype)
+
+        if plan.mixing.phase == "prefill":
+            query, scoring = torch.cat([plain, rotated], dim=-1), Scoring(self.scale, expand=expand)
+            return plan.mixing.attend(self.layer, query, cached, cached, scoring)
+        of_keys, of_values = up.view(self.heads, -1, rank).tensor_split([plain.shape[2]], dim=1)
+        query = torch.cat([times_each_head(plain, of_keys), rotated], dim=-1)
+        mixed = plan.mixing.attend(self.layer, query, cached, cached, Scoring(self.scale))
+        return times_each_head(mixed[..., :rank], of_values.mT)
+
+    def _up_projection(self) -> Tensor:
+        """With an adapter it is merged in float32, where small changes survive."""
+        weight, lora = (
+            self.linear_kv_up_proj.weight,
+            getattr(self.linear_kv_up_proj, "adapter", None),
         )
-        query = torch.cat([query[..., :plain], rotated_query], dim=-1)
-        key = torch.cat([key_value[..., :plain], rotated_key.expand(-1, heads, -1)], dim=-1)
-        scoring = Scoring(config.softmax_scale or query.shape[-1] ** -0.5)
-        return self._maybe_recomputed(
-            "core_attn", plan.mixing.attend, self.layer, query, key, key_value[..., plain:], scoring
-        )
+        if lora is None or not lora.enabled:
+            return weight
+        return weight.float().addmm(lora.lora_B.float(), lora.lora_A.float(), alpha=lora.scale)
 
     def _maybe_recomputed(self, name: str, function: Any, *inputs: Any) -> Tensor:
         if name in self.recomputed and torch.is_grad_enabled():

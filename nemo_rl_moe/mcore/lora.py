@@ -13,7 +13,8 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from torch import Tensor, nn
 
-from nemo_rl_moe.moe.grouped import grouped_product
+from nemo_rl_moe.cpu import kernels
+from nemo_rl_moe.moe.grouped import dense_product, grouped_product
 
 
 class Adapter(nn.Module):
@@ -74,7 +75,10 @@ class Adapter(nn.Module):
         if ends is not None:
             return grouped_product(grouped_product(hidden, a, ends), b, ends)
         if not self.communicates or self.group.size() == 1:
-            return F.linear(F.linear(hidden, a), b)
+            # Without bfloat16 instructions, torch's products are very slow.
+            in_c = hidden.dtype == torch.bfloat16 and kernels.serves(hidden)
+            product = dense_product if in_c else F.linear
+            return product(product(hidden, a), b)
         if self.sequence_parallel:
             move = (
                 tensor_parallel.gather_from_sequence_parallel_region

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.moe.moe_layer import MoELayer
@@ -47,7 +46,7 @@ _ON_CPU_KERNELS = Modules(
 def modules_for(config: Any) -> Modules:
     """The implementations for the device and the precision of a TransformerConfig."""
     # The library comes last, since asking for it compiles and loads it.
-    if config.use_cpu_initialization and config.params_dtype == torch.float32 and kernels.exist():
+    if config.use_cpu_initialization and kernels.exist(config.params_dtype):
         return _ON_CPU_KERNELS
     return Modules()
 

@@ -17,7 +17,9 @@ from nemo_rl_moe.moe.dispatchers import (
     AllToAll2DDispatcher,
     AllToAllDispatcher,
     LocalDispatcher,
+    RaggedAllToAllDispatcher,
     SideChannelAllGatherDispatcher,
+    TopKDispatcher,
 )
 from nemo_rl_moe.moe.experts import RaggedExperts, load_scales
 from nemo_rl_moe.moe.gather import Channel
@@ -34,18 +36,24 @@ def fit_dispatchers(layers: Sequence[Any], config: Any, kind: str, layout: Layou
     for layer in layers:
         ragged = isinstance(layer.experts, RaggedExperts)
         if side:
-            layer.token_dispatcher = SideChannelAllGatherDispatcher(layer, side)
+            dispatcher: Any = SideChannelAllGatherDispatcher(layer, side)
         elif kind == "alltoall_2d":
-            layer.token_dispatcher = AllToAll2DDispatcher(
-                layer, layer.experts.align if ragged else 1
-            )
+            dispatcher = AllToAll2DDispatcher(layer, layer.experts.align if ragged else 1)
             layer.experts.align = 1
         elif kind == "allgather":
-            layer.token_dispatcher = AllGatherDispatcher(layer)
-        elif ragged and layout.ep * layout.etp == 1:
-            layer.token_dispatcher = LocalDispatcher(layer)
+            dispatcher = AllGatherDispatcher(layer)
+        elif not ragged:
+            dispatcher = AllToAllDispatcher(layer)
+        elif layout.ep * layout.etp == 1:
+            dispatcher = LocalDispatcher(layer)
         else:
-            layer.token_dispatcher = AllToAllDispatcher(layer)
+            dispatcher = RaggedAllToAllDispatcher(layer)
+        set_dispatcher(layer, dispatcher)
+
+
+def set_dispatcher(layer: Any, dispatcher: Any) -> None:
+    layer.token_dispatcher = dispatcher
+    layer.router.is_compact = isinstance(dispatcher, TopKDispatcher)
 
 
 def shard_experts(

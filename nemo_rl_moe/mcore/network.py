@@ -17,11 +17,12 @@ from nemo_rl_moe.mcore.config import transformer_config
 from nemo_rl_moe.mcore.cpu_modules import FastGeneration
 from nemo_rl_moe.mcore.lora import Adapter
 from nemo_rl_moe.mcore.modules import modules_for, rebuild_output_layer
-from nemo_rl_moe.mcore.moe import fit_dispatchers, shard_experts
+from nemo_rl_moe.mcore.moe import fit_dispatchers, set_dispatcher, shard_experts
 from nemo_rl_moe.mcore.rope import Rope
 from nemo_rl_moe.mcore.router import Router, Routing, RoutingSlot
 from nemo_rl_moe.mcore.weights import load_weights
 from nemo_rl_moe.models.modules import is_adapted
+from nemo_rl_moe.moe.dispatchers import FixedShapeDispatcher
 from nemo_rl_moe.moe.sharding import ShardedExperts
 from nemo_rl_moe.spec.policy_spec import PolicySpec
 
@@ -48,6 +49,11 @@ class Network:
         self.moe_layers = [layer.mlp for layer in self.gpt.decoder.layers if layer.is_moe_layer]
         dispatcher = "alltoall_2d" if config.moe_alltoall_2d else config.moe_token_dispatcher_type
         fit_dispatchers(self.moe_layers, config, dispatcher, spec.layout)
+        self._fixed_shapes = {
+            layer: FixedShapeDispatcher(layer)
+            for layer in self.moe_layers
+            if spec.can_dispatch_in_fixed_shapes
+        }
         self.sharded: list[ShardedExperts] = []
         if config.moe_shard_expert_weights:
             in_float32 = spec.fields.ddp.grad_reduce_in_fp32
@@ -117,6 +123,8 @@ class Network:
 
         Under sequence parallelism it holds only this TP rank's tokens.
         """
+        if torch.is_grad_enabled() and self._recomputes_routing:
+            routing = dataclasses.replace(routing, kept={})
         self.slot.current = routing
         plan = AttentionPlan(
             rotation=self.rope.at(positions, self.config.params_dtype), mixing=mixing
@@ -128,6 +136,11 @@ class Network:
             again = dataclasses.replace(routing, tally=None)
             hidden.register_hook(lambda _: setattr(self.slot, "current", again))
         return hidden
+
+    @property
+    def _recomputes_routing(self) -> bool:
+        granularity, modules = self.config.recompute_granularity, self.config.recompute_modules
+        return granularity == "full" or (granularity == "selective" and "moe" in modules)
 
     def own_tokens(self, per_token: Tensor) -> Tensor:
         """The part of a forward pass's tokens that this TP rank's routers see."""
@@ -167,10 +180,30 @@ class Network:
         try:
             for module in modules:
                 module.set_generating(True)
+            counts, stage = (
+                self.spec.gathered_layers,
+                parallel_state.get_pipeline_model_parallel_rank(),
+            )
+            for experts in self.sharded[: counts[stage] if counts else 0]:
+                experts.hold()
             yield
         finally:
+            for experts in self.sharded:
+                experts.held.clear()
             for module in modules:
                 module.set_generating(False)
+
+    @contextlib.contextmanager
+    def in_fixed_shapes(self) -> Iterator[None]:
+        """For a pass without a backward, of the same length on all ranks."""
+        stated = {layer: layer.token_dispatcher for layer in self._fixed_shapes}
+        try:
+            for layer, dispatcher in self._fixed_shapes.items():
+                set_dispatcher(layer, dispatcher)
+            yield
+        finally:
+            for layer, dispatcher in stated.items():
+                set_dispatcher(layer, dispatcher)
 
     @contextlib.contextmanager
     def without_adapters(self) -> Iterator[None]:

@@ -13,6 +13,7 @@ from nemo_rl_moe.moe.dispatchers import (
     AllToAll2DDispatcher,
     AllToAllDispatcher,
     LocalDispatcher,
+    RaggedAllToAllDispatcher,
     SideChannelAllGatherDispatcher,
 )
 from nemo_rl_moe.moe.experts import RaggedExperts
@@ -22,6 +23,7 @@ _DISPATCHERS = {
     SideChannelAllGatherDispatcher: "allgather",
     AllToAllDispatcher: "alltoall",
     LocalDispatcher: "alltoall",
+    RaggedAllToAllDispatcher: "alltoall",
     AllToAll2DDispatcher: "alltoall_2d",
 }
 

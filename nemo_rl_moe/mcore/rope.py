@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Rotation = tuple[Tensor, Tensor]  # cosines and sines, [token, 1, width / 2]
+# Cosines [token, 1, 1, width / 2], and negated and plain sines [token, 1, 2, width / 2].
+Rotation = tuple[Tensor, Tensor]
 
 
 class Rope:
@@ -30,14 +31,33 @@ class Rope:
         self.gain = _yarn_gain(parameters) if kind == "yarn" else 1.0
 
     def at(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
-        angles = positions[:, None, None].float() * self.frequencies
-        return (angles.cos() * self.gain).to(dtype), (angles.sin() * self.gain).to(dtype)
+        angles = positions[:, None, None, None].float() * self.frequencies
+        cos, sin = (angles.cos() * self.gain).to(dtype), (angles.sin() * self.gain).to(dtype)
+        return cos, torch.cat([-sin, sin], dim=2)
 
 
-def rotate(first: Tensor, second: Tensor, rotation: Rotation) -> Tensor:
-    """Turn each pair (first[i], second[i]) by its angle, and lay the two halves side by side."""
-    cos, sin = rotation
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+def rotate(pairs: Tensor, rotation: Rotation) -> Tensor:
+    """Turn each pair by its angle. [token, head, 2, width / 2] -> [token, head, width]."""
+    turn = _Turn.apply if pairs.requires_grad else _turned
+    return turn(pairs, *rotation).flatten(2)
+
+
+def _turned(pairs: Tensor, cos: Tensor, sin: Tensor, direction: int = 1) -> Tensor:
+    return (pairs * cos).addcmul_(pairs.flip(2), sin, value=direction)
+
+
+class _Turn(torch.autograd.Function):
+    """The gradient is turned back, in half of the kernels that autograd would take."""
+
+    @staticmethod
+    def forward(ctx: Any, pairs: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _turned(pairs, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _turned(gradient, cos, sin, -1), None, None
 
 
 def _yarn_ramp(parameters: Mapping[str, Any], width: int) -> Tensor:

@@ -1,5 +1,6 @@
 """Megatron's router, with replay, load counts, and auxiliary losses that no layout changes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,6 +49,7 @@ class Routing:
     # [token] and their count, for the auxiliary loss over each sequence.
     sequences: Tensor | None = None
     sequence_count: int = 0
+    kept: dict[tuple[int, str], Any] | None = None  # for a recomputation of this pass, by layer
 
 
 @dataclass
@@ -60,11 +62,44 @@ class RoutingSlot:
 class Router(TopKRouter):
     slot: RoutingSlot
     chosen: Tensor  # [token, top-k], of the latest call
+    # Set for a dispatcher that takes the weights and the experts as [token, top-k], where
+    # Megatron's take a weight and a flag for every expert.
+    is_compact = False
 
     def routing(self, logits: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
-        config, routing = self.config, self.slot.current
-        logits = logits.view(-1, config.num_moe_experts)
-        probs, routed = topk_routing_with_score_function(
+        routing = self.slot.current
+        logits = logits.view(-1, self.config.num_moe_experts)
+        probs, routed = self.top_k(logits) if self.is_compact else self._by_expert(logits)
+        if routing.tally is not None:
+            experts, weights = (
+                self.chosen.flatten(),
+                routing.weights[:, None].expand_as(self.chosen),
+            )
+            counts = [routing.tally.load[self.layer_number - 1]]
+            if self.enable_expert_bias:
+                # Megatron moves the bias by these counts once the gradients are reduced.
+                counts.append(self.local_tokens_per_expert)
+            for load in counts:  # of whole numbers, so the order does not matter
+                load.scatter_add_(0, experts, weights.to(load.dtype).flatten())
+        loss = None if routing.totals is None else self._auxiliary_loss(logits, routing)
+        if loss is not None:
+            probs = MoEAuxLossAutoScaler.apply(probs, loss)
+            if routing.tally is not None:
+                routing.tally.sums[2] += loss.detach()
+        return probs, routed
+
+    def top_k(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's weights and experts."""
+        config = self.config
+        is_scaled = config.moe_router_pre_softmax or config.moe_router_topk_scaling_factor
+        if is_scaled or config.moe_router_score_function != "softmax":
+            return self._by_expert(logits)[0].gather(1, self.chosen), self.chosen
+        best, chosen = self.get_replay_topk(logits, config.moe_router_topk)
+        return best.softmax(1), chosen
+
+    def _by_expert(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        config = self.config
+        return topk_routing_with_score_function(
             logits,
             config.moe_router_topk,
             use_pre_softmax=config.moe_router_pre_softmax,
@@ -73,18 +108,15 @@ class Router(TopKRouter):
             expert_bias=self.expert_bias,
             router_replay=self,
         )
-        if routing.tally is not None:
-            load = routing.weights.double() @ routed.double()
-            routing.tally.load[self.layer_number - 1] += load
-            if self.enable_expert_bias:
-                # Megatron moves the bias by these counts once the gradients are reduced.
-                self.local_tokens_per_expert += load.to(self.local_tokens_per_expert.dtype)
-        loss = None if routing.totals is None else self._auxiliary_loss(logits, routed, routing)
-        if loss is not None:
-            probs = MoEAuxLossAutoScaler.apply(probs, loss)
-            if routing.tally is not None:
-                routing.tally.sums[2] += loss.detach()
-        return probs, routed
+
+    def once(self, name: str, compute: Callable[[], Any]) -> Any:
+        """Compute something for this pass, and hand it to its recomputation."""
+        kept, key = self.slot.current.kept, (self.layer_number, name)
+        if kept is None:
+            return compute()
+        if key not in kept:
+            kept[key] = compute()
+        return kept[key]
 
     def get_replay_topk(
         self, scores: Tensor, topk: int, *_: Any, **__: Any
@@ -93,8 +125,15 @@ class Router(TopKRouter):
 
         Under replay the weights still come from `scores`, so the router trains.
         """
+        best, chosen = self._within_best_groups(scores).topk(topk, dim=1)
+        self.chosen = self.once("chosen", lambda: self._replayed(chosen))
+        if self.chosen is not chosen or self.config.moe_router_group_topk:
+            best = scores.gather(1, self.chosen)
+        return best, self.chosen
+
+    def _replayed(self, chosen: Tensor) -> Tensor:
+        """Record the router's own choice, and give the one that counts."""
         routing, layer = self.slot.current, self.layer_number - 1
-        chosen = self._within_best_groups(scores.detach()).topk(topk, dim=1).indices
         if routing.chosen is not None:
             routing.chosen[layer] = chosen
         if routing.rollout is not None:
@@ -106,8 +145,7 @@ class Router(TopKRouter):
                 )
             if routing.replay:
                 chosen = torch.where(routing.recorded[:, None] > 0, earlier, chosen)
-        self.chosen = chosen
-        return scores.gather(1, chosen), chosen
+        return chosen
 
     def _within_best_groups(self, scores: Tensor) -> Tensor:
         """Mask the experts outside each token's best groups.
@@ -116,13 +154,13 @@ class Router(TopKRouter):
         """
         if not self.config.moe_router_group_topk:
             return scores
-        grouped = scores.unflatten(1, (self.config.moe_router_num_groups, -1))
+        grouped = scores.detach().unflatten(1, (self.config.moe_router_num_groups, -1))
         ratings = grouped.topk(2, dim=2).values.sum(dim=2)
         best = ratings.topk(self.config.moe_router_group_topk, dim=1).indices
         barred = torch.ones_like(ratings, dtype=torch.bool).scatter(1, best, False)
         return grouped.masked_fill(barred[..., None], -torch.inf).flatten(1)
 
-    def _auxiliary_loss(self, logits: Tensor, routed: Tensor, routing: Routing) -> Tensor | None:
+    def _auxiliary_loss(self, logits: Tensor, routing: Routing) -> Tensor | None:
         """These tokens' part of the step's auxiliary losses.
 
         Megatron's own are taken per microbatch, and so change with packing.
@@ -134,7 +172,7 @@ class Router(TopKRouter):
             per_token.append(
                 config.moe_z_loss_coeff * logits.float().logsumexp(dim=1).square() / totals.tokens
             )
-        if (price := self._price_of_experts(routed, routing, totals)) is not None:
+        if (price := self._price_of_experts(routing, totals)) is not None:
             scores = (
                 logits.float().sigmoid()
                 if self.score_function == "sigmoid"
@@ -144,7 +182,7 @@ class Router(TopKRouter):
             per_token.append(config.moe_aux_loss_coeff * (shares * price).sum(dim=1))
         return torch.stack(per_token).sum(dim=0) @ routing.weights if per_token else None
 
-    def _price_of_experts(self, routed: Tensor, routing: Routing, totals: Totals) -> Tensor | None:
+    def _price_of_experts(self, routing: Routing, totals: Totals) -> Tensor | None:
         """What the load-balancing loss charges a token for its score of each expert.
 
         The Switch loss is experts x sum(share of the load x mean score), so it is linear in those.
@@ -155,7 +193,8 @@ class Router(TopKRouter):
             return (step_load * experts / (topk * totals.tokens**2)).float()
         if routing.sequences is None:
             return None
-        load = torch.zeros(routing.sequence_count + 1, experts, device=routed.device)
+        routed = routing.weights.new_zeros(len(self.chosen), experts).scatter_(1, self.chosen, 1)
+        load = routed.new_zeros(routing.sequence_count + 1, experts)
         load.index_add_(0, routing.sequences, routed * routing.weights[:, None])
         dist.all_reduce(load, group=self.tp_cp_group)
         lengths = (load.sum(dim=1, keepdim=True) / topk).clamp(min=1)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
@@ -28,6 +28,8 @@ class Scoring(NamedTuple):
     scale: float
     window: int = 0  # the keys that a query sees, its own included; 0 is all
     sinks: Tensor | None = None  # [head]
+    # Where the keys and values are both latents: what makes heads of those that are read.
+    expand: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None
 
 
 @dataclass(frozen=True)
@@ -64,9 +66,9 @@ class _Block:
 
 class _Arrangement(NamedTuple):
     blocks: list[_Block]
-    query_rows: Tensor
+    query_rows: Tensor | None  # None, as `restore`, where the queries are in order
     key_rows: Tensor
-    restore: Tensor
+    restore: Tensor | None
 
 
 class SpanAttention:
@@ -118,15 +120,27 @@ class SpanAttention:
                 query_rows += chain(span.queries, [0] * (block.queries - len(span.queries)))
                 keys += chain(*span.keys, [0] * (block.keys - span.key_count))
         stored_at = keys if self.key_rows is None else self.key_rows[keys]
-        return _Arrangement(blocks, *to_device(self.device, query_rows, stored_at, restore))
+        of_queries, of_keys, back = to_device(self.device, query_rows, stored_at, restore)
+        if query_rows == list(range(len(restore))):
+            return _Arrangement(blocks, None, of_keys, None)
+        return _Arrangement(blocks, of_queries, of_keys, back)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """[token, head, width] each; there may be fewer key heads than query heads."""
         blocks, query_rows, key_rows, restore = self.arranged(scoring.window)
         key_sizes = [block.spans * block.keys for block in blocks]
         query_sizes = [block.spans * block.queries for block in blocks]
-        queries = query.index_select(0, query_rows).split(query_sizes)
-        keys, values = (select_rows(x, key_rows).split(key_sizes) for x in (key, value))
+        if query_rows is not None:
+            query = query.index_select(0, query_rows)
+        elif len(query) > sum(query_sizes):  # a prefill's padding
+            query = query[: sum(query_sizes)]
+        key = select_rows(key, key_rows)
+        key, value = scoring.expand(key) if scoring.expand else (key, select_rows(value, key_rows))
+        queries, keys, values = (
+            query.split(query_sizes),
+            key.split(key_sizes),
+            value.split(key_sizes),
+        )
         # Without the math kernel, CUDA raises rather than build a score matrix.
         fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
         with sdpa_kernel(fused) if query.is_cuda else contextlib.nullcontext():
@@ -134,7 +148,8 @@ class SpanAttention:
                 _attend(*parts, scoring)
                 for parts in zip(blocks, queries, keys, values, strict=True)
             ]
-        return torch.cat(outputs).index_select(0, restore)
+        output = torch.cat(outputs)
+        return output if restore is None else output.index_select(0, restore)
 
 
 def _block(spans: Sequence[Span], window: int, device: torch.device) -> _Block:
@@ -173,7 +188,9 @@ def _attend(block: _Block, query: Tensor, key: Tensor, value: Tensor, scoring: S
     output = F.scaled_dot_product_attention(
         query, key, value, mask, scale=scoring.scale, enable_gqa=query.shape[1] != key.shape[1]
     )
-    return output[..., :width].transpose(1, 2).flatten(0, 1)
+    if output.shape[3] > width:
+        output = output[..., :width]
+    return output.transpose(1, 2).flatten(0, 1)
 
 
 def _with_a_sink(

@@ -30,6 +30,10 @@ class GroupedQueryAttention:
         """Of a query or key, and of a value."""
         return self.head_width, self.head_width
 
+    def cached_values(self, ranks: int) -> int:
+        """For a token, on one of so many TP ranks."""
+        return max(self.kv_heads // ranks, 1) * 2 * self.head_width
+
     def window_within(self, longest_sequence: int) -> int:
         """0 where no sequence is long enough to feel the window."""
         return self.window if self.window < longest_sequence else 0
@@ -73,6 +77,10 @@ class MultiLatentAttention:
     def head_widths(self) -> tuple[int, int]:
         """Of a query or key, and of a value."""
         return self.plain_width + self.rotary_width, self.value_width
+
+    def cached_values(self, _ranks: int) -> int:
+        """For a token. Every TP rank has them all."""
+        return self.kv_rank + self.rotary_width
 
     def weights(self, hidden: int) -> Iterator[Weight]:
         query_rows = self.heads * (self.plain_width + self.rotary_width)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from megatron.core.tensor_parallel import all_to_all, gather_from_sequence_parallel_region
 from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
 from megatron.core.transformer.moe.token_dispatcher import (
     MoEAllGatherTokenDispatcher,
@@ -14,35 +14,45 @@ from torch import Tensor
 
 from nemo_rl_moe.moe.exchange import combine, dispatch
 from nemo_rl_moe.moe.gather import Channel, Gather
-from nemo_rl_moe.moe.permutation import Permutation
+from nemo_rl_moe.moe.permutation import Permutation, Reordering
 
 
-class LocalDispatcher(MoETokenDispatcher):
-    """`alltoall` where a rank holds every expert whole: it only sorts the router's top-k."""
+class TopKDispatcher(MoETokenDispatcher):
+    """Ours, which work from each token's experts and their weights, both [token, top-k]."""
 
     def __init__(self, layer: Any) -> None:
         super().__init__(layer.config, get_default_pg_collection())
         self.router, self.local_experts = layer.router, layer.num_local_experts
 
+    def sort(self, hidden: Tensor, slots: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+        """A row and a weight for each of the tokens' slots, in the slots' order."""
+        self.by_slot = by_slot = Reordering.sorting(slots.flatten())
+        self.permutation = Permutation(
+            by_slot.order // slots.shape[1], by_slot.inverse.view_as(slots)
+        )
+        return self.permutation.permute(hidden), by_slot.apply(probs.flatten())
+
+
+def _counts(slots: Tensor, size: int) -> Tensor:
+    """Not bincount, which waits for the device."""
+    return slots.new_zeros(size).scatter_(0, slots.flatten(), 1, reduce="add")
+
+
+class LocalDispatcher(TopKDispatcher):
+    """`alltoall` where a rank holds every expert whole: it only sorts the router's top-k."""
+
     def dispatch_preprocess(
-        self, hidden: Tensor, _routing_map: Tensor, probs: Tensor
+        self, hidden: Tensor, slots: Tensor, probs: Tensor
     ) -> tuple[Tensor, Tensor]:
-        slots, probs = self.router.chosen, probs.gather(1, self.router.chosen)  # [token, top-k]
         if self.tp_size > 1:  # each ETP rank holds a slice of the expert, so each gets the token
             first = slots + slots // self.local_experts * self.local_experts * (self.tp_size - 1)
             slots = torch.cat(
                 [first + rank * self.local_experts for rank in range(self.tp_size)], dim=1
             )
             probs = probs.repeat(1, self.tp_size)
-        flat = slots.flatten()
-        order = flat.argsort(stable=True)
         self.shape = hidden.shape
-        self.permutation = Permutation(order // slots.shape[1], order.argsort().view_as(slots))
-        # Not bincount, which waits for the device.
-        counts = flat.new_zeros(self.config.num_moe_experts * self.tp_size)
-        self.counts = counts.scatter_(0, flat, 1, reduce="add")
-        rows = self.permutation.permute(hidden.flatten(0, -2))
-        return rows, probs.flatten().index_select(0, order)
+        self.counts = _counts(slots, self.config.num_moe_experts * self.tp_size)
+        return self.sort(hidden.flatten(0, -2), slots, probs)
 
     def token_dispatch(self, rows: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
         return rows, probs
@@ -59,6 +69,74 @@ class LocalDispatcher(MoETokenDispatcher):
     def combine_postprocess(self, rows: Tensor) -> Tensor:
         return self.permutation.unpermute(rows).view(self.shape)
 
+    def read_sizes(self, sizes: Tensor) -> list[Any]:
+        """A layer's one wait for the device, as a collective takes its sizes from the host."""
+        return self.router.once("sizes", sizes.tolist)
+
+
+class RaggedAllToAllDispatcher(LocalDispatcher):
+    """`alltoall` for grouped experts. Megatron's would wait for the device three times a layer."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__(layer)
+        experts = torch.arange(self.local_experts, device=layer.router.weight.device)
+        self.expert_of_run = experts.repeat(self.tp_ep_group.size())
+
+    def token_dispatch(self, rows: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+        group = self.tp_ep_group
+        runs = all_to_all(group, self.counts)  # [source * local expert]
+        both = torch.stack([self.counts, runs]).view(2, group.size(), -1)
+        self.sent, self.received = (list(map(sum, each)) for each in self.read_sizes(both))
+        self.counts = runs.view(group.size(), -1).sum(dim=0)
+        experts = self.expert_of_run.repeat_interleave(runs, output_size=sum(self.received))
+        self.by_expert = Reordering.sorting(experts)
+        rows, probs = (all_to_all(group, each, self.received, self.sent) for each in (rows, probs))
+        return self.by_expert.apply(rows), self.by_expert.apply(probs)
+
+    def token_combine(self, rows: Tensor) -> Tensor:
+        return all_to_all(self.tp_ep_group, self.by_expert.undo(rows), self.sent, self.received)
+
+
+class FixedShapeDispatcher(TopKDispatcher):
+    """For decoding, where all ranks have equally many tokens. It never waits for the device.
+
+    Every rank gets every token. Rows for other ranks' experts sort last, past the products' end.
+    """
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__(layer)
+        own = torch.arange(self.config.num_moe_experts) - layer.local_expert_indices[0]
+        own[(own < 0) | (own >= self.local_experts)] = self.local_experts
+        self.slot_of_expert = own.to(layer.router.weight.device)
+
+    def dispatch_preprocess(
+        self, hidden: Tensor, chosen: Tensor, probs: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        self.shape, self.chosen = hidden.shape, self._everyones(chosen)
+        return hidden.flatten(0, -2), probs
+
+    def token_dispatch(self, hidden: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+        return self._everyones(hidden), self._everyones(probs)
+
+    def _everyones(self, by_token: Tensor) -> Tensor:
+        return gather_from_sequence_parallel_region(by_token, group=self.tp_ep_group)
+
+    def dispatch_postprocess(self, hidden: Tensor, probs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        slots = self.slot_of_expert[self.chosen]
+        rows, probs = self.sort(hidden, slots, probs)
+        self.is_unwritten = self.by_slot.keys[:, None] == self.local_experts
+        return rows, _counts(slots, self.local_experts + 1)[:-1], probs
+
+    def combine_preprocess(self, rows: Tensor) -> Tensor:
+        return self.permutation.unpermute(rows.masked_fill_(self.is_unwritten, 0))
+
+    def token_combine(self, parts: Tensor) -> Tensor:
+        """Not a reduce-scatter, which would round after each bfloat16 term."""
+        return all_to_all(self.tp_ep_group, parts).view(-1, *self.shape).sum(dim=0)
+
+    def combine_postprocess(self, output: Tensor) -> Tensor:
+        return output
+
 
 class AllToAll2DDispatcher(LocalDispatcher):
     """`alltoall_2d`. Rows arrive by expert, each expert's padded to a multiple of `major_align`."""
@@ -68,7 +146,9 @@ class AllToAll2DDispatcher(LocalDispatcher):
         self.major_align = major_align
 
     def token_dispatch(self, rows: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
-        rows, self.table = dispatch(rows, self.counts, self.tp_ep_group, self.major_align)
+        rows, self.table = dispatch(
+            rows, self.counts, self.tp_ep_group, self.major_align, self.read_sizes
+        )
         self.counts = self.table.lengths
         return rows, self.table.send(probs)
 
@@ -77,7 +157,7 @@ class AllToAll2DDispatcher(LocalDispatcher):
 
 
 class AllToAllDispatcher(MoEAlltoAllTokenDispatcher):
-    """Megatron's `alltoall`, with a `Permutation` in place of its two sums by index."""
+    """Megatron's `alltoall`, for its own experts. A `Permutation` replaces its sums by index."""
 
     def __init__(self, layer: Any) -> None:
         super().__init__(
@@ -130,9 +210,11 @@ class SideChannelAllGatherDispatcher(AllGatherDispatcher):
         super().__init__(layer)
         self.channel, self.started = channel, list[Gather]()
         if not layer.config.moe_latent_size:  # whose tokens are projected after the router
-            layer.router.register_forward_pre_hook(
-                lambda _, inputs: self.started.append(Gather(inputs[0].flatten(0, -2), channel))
-            )
+            layer.router.register_forward_pre_hook(self._start)
+
+    def _start(self, router: Any, inputs: tuple[Tensor, ...]) -> None:
+        if not router.is_compact:  # else decoding has put another dispatcher in this one's place
+            self.started.append(Gather(inputs[0].flatten(0, -2), self.channel))
 
     def token_dispatch(self, hidden: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
         tokens = self.started.pop() if self.started else Gather(hidden, self.channel)

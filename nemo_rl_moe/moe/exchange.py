@@ -5,6 +5,7 @@ backend. W ranks hold L experts each. Both directions are differentiable, and ea
 backward.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -53,7 +54,11 @@ class Table:
 
 
 def dispatch(
-    rows: Tensor, in_splits: Tensor, group: dist.ProcessGroup, major_align: int = 1
+    rows: Tensor,
+    in_splits: Tensor,
+    group: dist.ProcessGroup,
+    major_align: int = 1,
+    read: Callable[[Tensor], list[int]] = Tensor.tolist,
 ) -> tuple[Tensor, Table]:
     """Send each row to its expert's rank.
 
@@ -64,9 +69,9 @@ def dispatch(
     lengths = aligned_lengths(counts.sum(dim=1), major_align)
     offsets = (lengths.cumsum(0) - lengths)[:, None] + counts.cumsum(1) - counts
     # The one wait for the device: a collective takes its sizes from the host.
-    *sizes, size = torch.cat(
-        [in_splits.view(ranks, -1).sum(dim=1), counts.sum(dim=0), lengths.sum()[None]]
-    ).tolist()
+    *sizes, size = read(
+        torch.cat([in_splits.view(ranks, -1).sum(dim=1), counts.sum(dim=0), lengths.sum()[None]])
+    )
     sent, received = sizes[:ranks], sizes[ranks:]
     places = places_of(by_source, offsets.T.flatten(), sum(received))
     both = torch.stack([counts.flatten(), offsets.flatten()])

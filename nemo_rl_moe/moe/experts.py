@@ -12,6 +12,7 @@ from nemo_rl_moe.cpu import kernels
 from nemo_rl_moe.moe import mxfp8
 from nemo_rl_moe.moe.exchange import aligned_lengths, placed, places_of
 from nemo_rl_moe.moe.grouped import grouped_product
+from nemo_rl_moe.moe.swiglu import swiglu
 
 
 class GroupedLinear(nn.Module):
@@ -82,12 +83,10 @@ class RaggedExperts(nn.Module):
     def _down(self, gate_up: Tensor, probs: Tensor, ends: Tensor) -> Tensor:
         # A float64 router would otherwise promote the whole activation.
         weights = (probs.float() if probs.dtype == torch.float64 else probs)[:, None]
-        if not self.is_swiglu:
-            inner = _recomputed(self._any_activation, gate_up, weights)
+        if self.is_swiglu:
+            inner = swiglu(gate_up, weights)
         else:
-            inner = (_Activation.apply if torch.is_grad_enabled() else _activation)(
-                gate_up, weights
-            )
+            inner = _recomputed(self._any_activation, gate_up, weights)
         output, bias = self.linear_fc2(inner, ends)
         return output if bias is None else output + _bias_of_rows(weights, bias, ends)
 
@@ -113,38 +112,14 @@ def _bias_of_rows(weights: Tensor, bias: Tensor, ends: Tensor) -> Tensor:
     return grouped_product(weights.to(bias.dtype), bias[..., None], ends)
 
 
-def _activation(gate_up: Tensor, weights: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, dim=1)
-    return F.silu(gate).mul_(up).mul_(weights)
-
-
-class _Activation(torch.autograd.Function):
-    """The weighted SwiGLU. It keeps only its inputs, which is half of what autograd would."""
-
-    @staticmethod
-    def forward(ctx: Any, gate_up: Tensor, weights: Tensor) -> Tensor:
-        ctx.save_for_backward(gate_up, weights)
-        return _activation(gate_up, weights)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        gate_up, weights = ctx.saved_tensors
-        of_gate_up = torch.empty_like(gate_up)
-        (gate, up), (of_gate, of_up) = gate_up.chunk(2, dim=1), of_gate_up.chunk(2, dim=1)
-        opened, weighted = F.silu(gate), (gradient * weights).to(gate_up.dtype)
-        torch.mul(weighted, opened, out=of_up)
-        torch.ops.aten.silu_backward.grad_input(weighted.mul_(up), gate, grad_input=of_gate)
-        return of_gate_up, opened.mul_(up).to(weights.dtype).mul_(gradient).sum(dim=1, keepdim=True)
-
-
 def name_of_products(config: Any, device: torch.device) -> str:
     if config.moe_expert_precision:
         return f"MXFP8, {'native' if mxfp8.is_native(device) else 'emulated'}"
-    if device.type != "cpu" or config.bf16:
+    if device.type != "cpu":
         return "torch's grouped kernel"
-    if kernels.exist():
+    if kernels.exist(config.params_dtype):
         return "our CPU kernels"
-    return f"torch's grouped kernel; ours are faster, but {kernels.library()}"
+    return f"torch's grouped kernel; ours are faster, but {kernels.library(config.params_dtype)}"
 
 
 def load_scales(counts: Tensor) -> Tensor:

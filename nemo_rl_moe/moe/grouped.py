@@ -14,12 +14,13 @@ _ALIGNMENT_BYTES = 16
 def grouped_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     """Multiply each expert's rows by its matrix.
 
-    rows [M, in], weight [E, out, in], ends [E] int32 -> [M, out].
+    rows [M, in], weight [E, out, in], ends [E] int32 -> [M, out]. Rows past the last end are left
+    unwritten.
     """
     if not kernels.serves(rows):
         return plain_product(rows, weight, ends)
     counts_fit = (
-        ends.dtype == torch.int32 and ends.shape == weight.shape[:1] and ends[-1] == rows.shape[0]
+        ends.dtype == torch.int32 and ends.shape == weight.shape[:1] and ends[-1] <= rows.shape[0]
     )
     if not (counts_fit and rows.shape[1] == weight.shape[2] and weight.dtype == rows.dtype):
         raise ValueError(
@@ -76,7 +77,8 @@ def _run(
     kernel: str, first: Tensor, second: Tensor, result: Tensor, ends: Tensor, weight: torch.Size
 ) -> Tensor:
     tensors = first.contiguous(), second.contiguous(), result, ends
-    kernels.call(kernel, tensors, *weight, torch.get_num_threads())
+    in_float32 = result.dtype == torch.float32
+    kernels.call(kernel, tensors, *weight, in_float32, torch.get_num_threads())
     return result
 
 

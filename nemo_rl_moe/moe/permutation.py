@@ -57,3 +57,29 @@ class _Moved(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return ctx.move_back(gradient.contiguous()), None, None
+
+
+@dataclass(frozen=True)
+class Reordering:
+    """Rows in another order, each once."""
+
+    keys: Tensor  # in that order
+    order: Tensor
+    inverse: Tensor
+
+    @classmethod
+    def sorting(cls, keys: Tensor) -> "Reordering":
+        in_order, order = keys.sort(stable=True)
+        return cls(in_order, order, order.argsort())
+
+    def apply(self, rows: Tensor) -> Tensor:
+        return _moved(rows, self._there, self._back)
+
+    def undo(self, rows: Tensor) -> Tensor:
+        return _moved(rows, self._back, self._there)
+
+    def _there(self, rows: Tensor) -> Tensor:
+        return rows.index_select(0, self.order)
+
+    def _back(self, rows: Tensor) -> Tensor:
+        return rows.index_select(0, self.inverse)

@@ -25,6 +25,7 @@ class ShardedExperts:
             parameter for name, parameter in experts.named_parameters() if name.endswith(".weight")
         ]
         self.started: dict[Tensor, Gather] = {}
+        self.held: dict[Tensor, Tensor] = {}
         for parameter, shape in self.shapes.items():
             parameter.data = parameter.new_empty(
                 math.ceil(shape[0] * shape[1] / channel.group.size()), *shape[2:]
@@ -35,9 +36,17 @@ class ShardedExperts:
 
     def start(self) -> None:
         """Start to gather the weights. Adapters, small and maybe switched off, go on demand."""
-        self.started = {weight: Gather(weight, self.channel) for weight in self.weights}
+        if not self.held:
+            self.started = {weight: Gather(weight, self.channel) for weight in self.weights}
+
+    @torch.no_grad()
+    def hold(self) -> None:
+        """Gather everything once, for passes that change no weight. Clearing `held` ends that."""
+        self.held = {parameter: self.whole(parameter) for parameter in self.shapes}
 
     def whole(self, parameter: Tensor) -> Tensor:
+        if self.held:
+            return self.held[parameter]
         rows = (self.started.pop(parameter, None) or Gather(parameter, self.channel)).result()
         shape = self.shapes[parameter]
         if len(rows) > shape[0] * shape[1]:  # the last ranks' shards are padded

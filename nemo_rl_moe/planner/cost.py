@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from nemo_rl_moe.models.layers import head_widths
+from nemo_rl_moe.models.mixers import Attention
 from nemo_rl_moe.planner.case import Case
 from nemo_rl_moe.planner.hardware import Device
 from nemo_rl_moe.planner.memory import gradient_width
@@ -101,7 +103,9 @@ def _activation_exchanges(case: Case, whole: Counts) -> list[_Exchange]:
     layers = max(case.stages)
     experts = layout.ep * layout.etp
     hidden = tokens * fields.hidden_size * case.width
-    keys = tokens * layout.cp * case.largest_cache_size.per_token
+    of_a_token = max(fields.num_query_groups // layout.tp, 1) * sum(head_widths(fields))
+    attending = sum(isinstance(kind.spec.mixer, Attention) for kind in case.layers)
+    keys = tokens * layout.cp * of_a_token * case.width * attending * _stage_share(case)
     copies: float = experts
     if fields.moe_token_dispatcher_type != "allgather":
         copies = _topk(case, whole) * layout.etp * min(case.imbalance, layout.ep)

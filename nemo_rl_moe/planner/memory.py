@@ -31,6 +31,7 @@ class Stage:
     trained: int
     device: dict[str, Terms]  # by phase
     host: dict[str, Terms]  # empty on the CPU, where the device is the host
+    gathered_layers: int = 0  # whose sharded experts stay whole while the built-in engine runs
 
     @property
     def phase(self) -> str:
@@ -87,24 +88,31 @@ def resting(case: Case, counts: Counts) -> tuple[dict[str, float], dict[str, flo
 
 def generation_terms(case: Case, stage: int) -> dict[str, float]:
     """The cache, and the largest of a prefill, paged attention and sampling, which come in turn."""
-    cache = case.cache
-    most = case.settings["policy"]["generation"]["mcore_generation_config"]["max_tokens"]
+    cache, fields = case.cache, case.fields
+    engine = case.settings["policy"]["generation"]["mcore_generation_config"]
+    most = engine["max_tokens"]
+    drafted = 0 if case.largest_cache_size.per_slot else engine["draft_tokens"]
     sequences, heads = cache.sequences_at_first, case.fields.num_attention_heads / case.layout.tp
     tokens = max(
         min(math.ceil(sequences / case.group) * case.prompt, max(most, case.prompt)), sequences
     )
+    rows = max(min(sequences * (1 + drafted), most), sequences)  # of a decoding pass
+    everyones = rows * case.layout.ep * case.layout.etp  # which decoding gives each rank
+    tokens = max(tokens, min(everyones, most))
     prefill = max(map(Pass(case, tokens, tokens).working, case.stage_kinds(stage)))
     # Each pair of a block and its reader has float32 scores and an output. A layer's values are
     # gathered.
-    pairs = (cache.held + sequences * case.prompt) / cache.block_size
-    of_pair = heads * (cache.block_size * (4 + case.width) + 8 * head_widths(case.fields)[1])
+    pairs = (cache.held + sequences * case.prompt) / cache.block_size * rows / sequences
+    latent = fields.multi_latent_attention and fields.kv_lora_rank + fields.qk_pos_emb_head_dim
+    of_pair = heads * (cache.block_size * (4 + case.width) + 8 * (latent or head_widths(fields)[1]))
+    of_pair += heads * latent * case.width
     layers = [case.cache_size([kind]) for kind in case.stage_kinds(stage)]
     per_token, per_slot = map(max, zip(*layers, strict=True))
-    paged = pairs * of_pair + cache.held * per_token / 2 if per_token else 0
+    paged = pairs * of_pair + cache.held * per_token / (1 if latent else 2) if per_token else 0
     attention = max(paged, _STATE_COPIES * sequences * per_slot)
     size = case.cache_size(case.stage_layers(stage))
     samples = stage == len(case.stages) - 1
-    logits = sequences * case.model.vocab_size * _SAMPLING_BYTES if samples else 0
+    logits = rows * case.model.vocab_size * _SAMPLING_BYTES if samples else 0
     return {
         "KV cache": cache.tokens * size.per_token,
         "states and windows": cache.slots * size.per_slot,
@@ -166,8 +174,20 @@ def estimate_stage(case: Case, stage: int) -> Stage:
         phase: summed(at_rest[phase], terms, on_host[phase] if case.on_cpu else {})
         for phase, terms in phases.items()
     }
+    layer_bytes, held = _gathered_for_generation(case, stage, on_device)
+    on_device[GENERATION] |= summed({"gathered experts": layer_bytes * held})
     hosted = {} if case.on_cpu else {phase: summed(terms) for phase, terms in on_host.items()}
-    return Stage(case.stages[stage], counts.held, counts.trained, on_device, hosted)
+    return Stage(case.stages[stage], counts.held, counts.trained, on_device, hosted, held)
+
+
+def _gathered_for_generation(case: Case, stage: int, phases: dict[str, Terms]) -> tuple[float, int]:
+    """The bytes of a layer's sharded experts, and how many layers' fit below the step's peak."""
+    layers = [kind for kind in case.stage_layers(stage) if kind.spec.is_moe]
+    size = max(map(Pass(case, 0, 0).gathered_weights, set(layers)), default=0)
+    if not size or not case.generates:
+        return 0, 0
+    totals = {phase: sum(terms.values()) for phase, terms in phases.items()}
+    return size, min(int((max(totals.values()) - totals[GENERATION]) / size), len(layers))
 
 
 def summed(*parts: Mapping[str, float]) -> Terms:

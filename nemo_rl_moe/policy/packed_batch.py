@@ -13,6 +13,7 @@ from nemo_rl_moe.algorithms.loss import LossTokens
 from nemo_rl_moe.mcore.attention import Mixing
 from nemo_rl_moe.mcore.network import Network
 from nemo_rl_moe.mcore.router import Routing
+from nemo_rl_moe.mcore.rows import to_device
 from nemo_rl_moe.mcore.segments import EVERY_GROUP, Scan, SpanScan
 from nemo_rl_moe.mcore.spans import Scoring, Span, SpanAttention
 from nemo_rl_moe.types import Episode, Microbatch
@@ -100,8 +101,6 @@ class PackedBatch:
         own = rows_by_rank[cp_rank]
         # Where CP's all-gather puts each row.
         gathered_at = np.argsort(np.concatenate(rows_by_rank))
-        self.tokens = self._tensor(rows.tokens[own])
-        self.positions = self._tensor(rows.positions[own])
         spans = list(_local_spans(rows.spans, chunks[cp_rank]))
         self.attention = SpanAttention(spans, network.device, gathered_at)
         self.scan = None
@@ -118,9 +117,9 @@ class PackedBatch:
         predictors = np.array(rows.predictors, np.int64)[mask]
         holder, row = np.divmod(gathered_at[predictors], len(own))
         here = np.flatnonzero(holder == cp_rank)
-        self.predicted = self._tensor(here)
-        self.predictors = self._tensor(row[here])
-        self.targets = self._tensor(targets[here])
+        self.tokens, self.positions, self.predicted, self.predictors, self.targets = to_device(
+            network.device, rows.tokens[own], rows.positions[own], here, row[here], targets[here]
+        )
 
     def _loss_tokens(
         self, microbatch: Microbatch, episodes: list[Episode], mask: NDArray[np.bool_]
@@ -145,9 +144,10 @@ class PackedBatch:
 
     def routing(self, by_sequence: bool = False, **more: Any) -> Routing:
         rows, own = self._rows, self._routed
+        weights, recorded = self._tensor(np.stack([rows.weights[own], rows.recorded[own]]))
         return Routing(
-            weights=self._tensor(rows.weights[own]),
-            recorded=self._tensor(rows.recorded[own]),
+            weights=weights,
+            recorded=recorded,
             rollout=None if rows.routes is None else self._tensor(rows.routes[own]),
             sequences=self._tensor(rows.sequences[own]) if by_sequence else None,
             sequence_count=len(self.loss_tokens.lengths),

@@ -102,7 +102,7 @@ def engine_trial(plan: Plan, device: str) -> EngineTrial | None:
     """None where there is nothing to try. Logs what had to be left out."""
     unusable = why_no_vllm(device) if plan.vllm else None
     if plan.vllm and device == "cpu":
-        unusable = unusable or why_not_on_cpu(plan.fields)
+        unusable = unusable or why_not_on_cpu(plan.fields) or _lacks_torchvision(plan)
     if unusable:
         logger.info(f"  The built-in engine took vLLM's place, as {unusable}.")
     is_apart = plan.placement.apart is not None
@@ -122,6 +122,12 @@ def engine_trial(plan: Plan, device: str) -> EngineTrial | None:
     name = f"{engine.name}, {'apart from' if apart else 'colocated with'} {layout}"
     recipe = tiny_with_engine(plan, device, layout, engine, apart)
     return EngineTrial(name, recipe, layout.ranks, apart)
+
+
+def _lacks_torchvision(plan: Plan) -> str | None:
+    if plan.model.family.startswith("qwen3_5"):
+        return "vLLM's Qwen3.5 imports torchvision, which its CPU build comes without"
+    return None
 
 
 def tiny_with_engine(
@@ -167,12 +173,13 @@ def _vllm(plan: Plan, device: str, room: int) -> _Engine:
         widths |= {"qk_nope_head_dim": 128, "v_head_dim": 128}
     elif plan.fields.multi_latent_attention:
         widths = {"qk_rope_head_dim": 8, "qk_nope_head_dim": head - 8}
-    needs_bfloat16 = device == "cuda" or isinstance(plan.model.options.recurrent, GatedDeltaNet)
+    if is_delta_net := isinstance(plan.model.options.recurrent, GatedDeltaNet):
+        widths |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
     values = {
         f"{_GENERATION}.backend": "vllm",
         f"{_GENERATION}.vllm_cfg": cfg,
         f"{_GENERATION}.vllm_kwargs": None,  # they suit the real model's size
-        "policy.precision": "bfloat16" if needs_bfloat16 else "float32",
+        "policy.precision": "bfloat16" if device == "cuda" or is_delta_net else "float32",
         **{f"policy.hf_config_overrides.{name}": width for name, width in widths.items()},
     }
     return _Engine(f"vLLM as {layout}", layout.ranks, values)

@@ -49,7 +49,7 @@ class CacheSize(NamedTuple):
         ranks = fields.tensor_model_parallel_size
         if not isinstance(mixer, Attention):
             return cls(0, mixer.state_values // ranks * 4)
-        token = max(mixer.kv_heads // ranks, 1) * sum(mixer.head_widths) * (2 if fields.bf16 else 4)
+        token = mixer.cached_values(ranks) * (2 if fields.bf16 else 4)
         window = mixer.window_within(longest) if isinstance(mixer, GroupedQueryAttention) else 0
         return cls(0, token * window) if window else cls(token, 0)
 

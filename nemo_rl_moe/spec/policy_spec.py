@@ -48,6 +48,7 @@ class PolicySpec:
     is_supervised: bool = False
     needs_reference: bool = False
     custom_loss: UserCode | None = None
+    gathered_layers: tuple[int, ...] = ()  # by stage, as `plan` has them
     trains: bool = True  # false on an engine's own ranks
 
     @classmethod
@@ -108,6 +109,11 @@ class PolicySpec:
     @property
     def _tokens_travel(self) -> bool:
         return bool(self.fields.num_moe_experts) and self.layout.ep * self.layout.etp > 1
+
+    @property
+    def can_dispatch_in_fixed_shapes(self) -> bool:
+        fields = self.fields
+        return self._tokens_travel and fields.moe_grouped_gemm and not fields.moe_expert_precision
 
     @property
     def needs_equal_lengths(self) -> bool:

@@ -27,6 +27,8 @@ from nemo_rl_moe.models.families import families
 from nemo_rl_moe.models.source import RANDOM, fetch_folder
 from nemo_rl_moe.models.stored import StoredWeights, fingerprint
 from nemo_rl_moe.models.tensors import HEAD, tensor_shapes
+from nemo_rl_moe.planner.case import Case
+from nemo_rl_moe.planner.memory import estimate
 from nemo_rl_moe.spec.plan import MODEL_KEY, Plan
 from nemo_rl_moe.spec.policy_spec import PolicySpec, Schedule
 from nemo_rl_moe.spec.vllm_install import how_to_install, why_no_vllm
@@ -123,6 +125,9 @@ def prepare(recipe: LoadedRecipe, training: bool = True) -> Prepared:
         model_folder(plan, weights=True)
         _check_weights(plan, folder)
     spec = replace(_spec(plan, tokenizer, folder, len(prompts)), **custom_loss)
+    if spec.fields.moe_shard_expert_weights:
+        stages = estimate(Case.of(plan, prompt_tokens))
+        spec = replace(spec, gathered_layers=tuple(stage.gathered_layers for stage in stages))
     inputs = inputs_of(data, tokenizer) if plan.get("checkpointing.enabled") or not training else {}
     return Prepared(
         plan, spec, tokenizer, data, prompts, validation, prompt_tokens, inputs, estimator

@@ -1,4 +1,4 @@
-"""What vLLM's CPU code lacks for weight updates, PP and EP. A GPU needs none of it."""
+"""What vLLM's CPU code lacks for weight updates, PP, EP and some routers. GPUs need none of it."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 
@@ -23,6 +24,18 @@ def repack_head(model: nn.Module) -> None:
     for layer in model.modules():
         if isinstance(layer, ParallelLMHead):
             layer.quant_method.process_weights_after_loading(layer)
+
+
+def allow_ungrouped_sigmoid_routers() -> None:
+    """It has a sigmoid only among groups of experts, so make all of them one group."""
+    initialise = CPURouter.__init__
+
+    def in_one_group(self: Any, *arguments: Any, **named: Any) -> None:
+        initialise(self, *arguments, **named)
+        if self.scoring_func == "sigmoid" and not self.use_grouped_topk:
+            self.use_grouped_topk, self.num_expert_group, self.topk_group = True, 1, 1
+
+    CPURouter.__init__ = in_one_group
 
 
 def allow_pipeline_parallelism(runner: Any) -> None:

@@ -39,6 +39,7 @@ def build_engine(arguments: dict[str, Any], rendezvous: str | tuple[str, int, in
     network_utils._get_open_port = _open_port
     if current_platform.is_cpu():
         cpu_repairs.allow_expert_parallelism()
+        cpu_repairs.allow_ungrouped_sigmoid_routers()
     WeightTransferEngineFactory.register_engine(_TRANSFER_BACKEND, BucketReceiver)
     config = EngineArgs(
         **arguments,

@@ -10,6 +10,7 @@ from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.types import Request, Sampling
 from tests.support import kernel_probes, probes
 from tests.support.rig import cfg
+from tests.support.tiny_models import hf_logprobs
 
 PROMPTS = [[1, 2, 3, 4, 5, 6, 7], [8], [9, 9, 1], [4, 2]]
 REQUESTS = [
@@ -91,7 +92,22 @@ def test_so_they_do_with_adapters_on_attention(rig, tiny, name):
 )
 def test_experts_that_one_call_cannot_serve_take_the_grouped_product(rig, tiny, overrides):
     policy = rig.policy(tiny.override("qwen3_moe"), LONGER, *overrides)
-    assert compare_with_plain_modules(policy) == EVERYWHERE | {"rotate", "forward"}
+    assert compare_with_plain_modules(policy) == EVERYWHERE | {"rotate", "forward", "swiglu"}
+
+
+@pytest.mark.parametrize("name", ["granitemoe", "deepseek_v3"])
+def test_in_bfloat16_the_engine_is_as_near_to_transformers_as_the_plain_modules(rig, tiny, name):
+    policy, errors = rig.policy(tiny.override(name), LONGER, "policy.precision=bfloat16"), []
+    for probe in (kernel_probes.generate, kernel_probes.generate_without_the_library):
+        ((groups, calls, _),) = policy.each(probe, REQUESTS, Sampling())
+        assert set(calls) == (set() if errors else KERNELS_OF[name])
+        gaps = [
+            each.logprobs - hf_logprobs(tiny.model(name), prompt, each.tokens).detach().numpy()
+            for prompt, group in zip(PROMPTS, groups, strict=True)
+            for each in group
+        ]
+        errors.append(np.median(np.abs(np.concatenate(gaps))))
+    assert 0 < errors[0] < 1.3 * errors[1] < 0.03
 
 
 def test_tensor_parallel_layers_keep_their_communication(rig, tiny):
@@ -107,7 +123,7 @@ def test_training_after_generation_uses_only_the_kernels_that_have_a_backward_pa
         metrics, _ = policy.train(groups)
     finally:
         (calls,) = policy.each(kernel_probes.stop_counting)
-    assert set(calls) == {"forward", "input_gradient"}
+    assert set(calls) == {"forward", "input_gradient", "swiglu", "swiglu_gradients"}
     assert metrics["token_mult_prob_error"] == pytest.approx(1, abs=1e-4)
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from nemo_rl_moe.spec.layout import Layout
-from nemo_rl_moe.types import Sampling
+from nemo_rl_moe.types import Request, Sampling
 from tests.support import probes
-from tests.support.rig import ONE
+from tests.support.rig import ONE, findings
 from tests.support.tiny_models import hf_logprobs
 
 PROMPTS = [[1, 2, 3, 4, 5, 6, 7], [8], [9, 9, 1], [4, 2]]
@@ -133,3 +133,54 @@ def test_a_sample_depends_on_its_stream_and_not_on_its_batch(rig):
     together = tokens_of(policy.generate(PROMPTS, 4))
     assert tokens_of(policy.generate(PROMPTS[:1], 2)) == [together[0][:2]]
     assert tokens_of(policy.generate(PROMPTS, 4, stream=1)) != together
+
+
+@pytest.mark.parametrize("layout", [Layout(1), Layout(2, tp=2)], ids=str)
+def test_latent_attention_caches_only_its_latents_and_their_rotary_key(rig, tiny, layout):
+    policy = rig.policy(tiny.override("deepseek_v3"), layout=layout)
+    assert policy.spec.cache_size == (3 * (16 + 8) * 4, 0)
+    assert policy.each(probes.cache_sizes, [1, 2, 3]) == [policy.spec.cache_size] * layout.ranks
+
+
+DRAFTS = f"{GENERATION}.mcore_generation_config.draft_tokens=3"
+DRAFTED = {
+    "one rank": ("qwen3_moe", ONE, []),
+    "tp-pp-ep": ("qwen3_moe", Layout(4, tp=2, pp=2, ep=2), []),
+    "latents": ("deepseek_v3", Layout(2, ep=2), []),
+    "pre-empted": ("qwen3_moe", ONE, [f"{GENERATION}.mcore_generation_config.buffer_size_gb=6e-5"]),
+}
+
+
+@pytest.mark.parametrize("case", DRAFTED)
+def test_drafts_save_passes_and_change_no_token(rig, case):
+    """At a low temperature, a random model repeats itself, though not always."""
+    family, layout, more = DRAFTED[case]
+    stated = [
+        f"policy.model_name=random:{family}",
+        "policy.max_total_sequence_length=64",
+        "policy.sequence_packing=null",
+        "policy.router_replay.enabled=true",
+        f"{GENERATION}.max_new_tokens=40",
+        *more,
+    ]
+    requests = [Request(np.array(p, np.int32), (n,), range(3)) for n, p in enumerate(PROMPTS)]
+    (expected, plain_passes), (found, passes) = (
+        rig.policy(*stated, *drafts, layout=layout).each(
+            probes.generate_counting_passes, requests, Sampling(temperature=0.3)
+        )[0]
+        for drafts in ([], [DRAFTS])
+    )
+    assert passes < plain_passes
+    assert tokens_of(found) == tokens_of(expected)
+    for ours, theirs in zip(chain(*found), chain(*expected), strict=True):
+        np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=2e-5)
+        np.testing.assert_array_equal(ours.routes, theirs.routes)
+        assert ours.truncated == theirs.truncated
+
+
+def test_drafts_have_no_effect_beside_a_recurrent_state(rig):
+    model = "policy.model_name=random:qwen3_next"
+    (warning,) = findings("quickstart", model, DRAFTS, level="warning")
+    assert "cannot take back" in warning.message
+    found, expected = (rig.policy(model, *more).generate(PROMPTS, 4) for more in ([DRAFTS], []))
+    assert tokens_of(found) == tokens_of(expected)

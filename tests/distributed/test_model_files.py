@@ -177,6 +177,7 @@ def test_a_config_is_read_as_transformers_reads_it_and_written_so_that_it_reads_
     tiny, draw, name
 ):
     spell_config(draw, file := json.loads((tiny.folder(name) / "config.json").read_text()))
+    file.pop("time_step_limit", None)  # whose spelling of infinity only `from_pretrained` reads
     for key in ("n_shared_experts", "q_lora_rank", "norm_topk_prob", "tie_word_embeddings"):
         if draw.random() < 0.3:
             file.pop(key, None)

@@ -12,6 +12,7 @@ from nemo_rl_moe.rehearse.compare import difference
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.spec.plan import Plan
 from nemo_rl_moe.trainer.prepare import prepare
+from nemo_rl_moe.types import Request, Sampling
 from tests.support import moe_probes, probes
 from tests.support.rig import cfg, findings, train_group
 
@@ -107,6 +108,17 @@ def test_sharded_training_equals_unsharded_with_clipping_accumulation_and_genera
     found = difference(plain, sharded)
     assert found.same_samples
     assert max(found.loss, found.grad_norm, found.gradient) <= 1e-5, str(found)
+
+
+@pytest.mark.parametrize("side", [[], UMBRELLA], ids=["plain", "side"])
+def test_layers_that_fit_below_the_steps_peak_are_gathered_once_a_rollout(rig, side):
+    five_passes = "policy.generation.max_new_tokens=5", "policy.generation.ignore_eos=true"
+    policy = rig.policy(*SHARD, *side, *five_passes, layout=Layout(2))
+    assert policy.spec.gathered_layers == (2,)
+    requests = [Request(np.arange(3, dtype=np.int32), (0,), range(2))]
+    found = [policy.each(moe_probes.weight_gathers, n, requests, Sampling())[0] for n in range(3)]
+    assert [gathers for _, gathers in found] == [2 * (5 + 5), 2 * (1 + 5), 2 * (1 + 1)]
+    assert found[0][0] == found[1][0] == found[2][0]
 
 
 def test_resting_bytes_fall_by_the_groups_size(rig):

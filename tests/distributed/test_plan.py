@@ -165,6 +165,15 @@ def test_a_setting_moves_its_term(overrides, phase, term, factor):
     assert after / before == pytest.approx(factor, rel=0.05, abs=0.02)
 
 
+def test_gathered_experts_take_only_what_generation_leaves_below_the_peak():
+    stated = [*SHARD, *FULL, "policy.generation.mcore_generation_config.buffer_size_gb=4"]
+    (stage,) = estimate(Case.of(Plan.of(read_recipe(QWEN_30B, stated))))
+    layer, terms = 16 * 3 * 2048 * 768 * 2, stage.device["generation"]
+    assert 0 < stage.gathered_layers < 48
+    assert terms["gathered experts"] == stage.gathered_layers * layer
+    assert 0 < stage.peak - sum(terms.values()) < layer
+
+
 def test_the_host_holds_the_reference_the_offloaded_moments_and_a_checkpoint():
     stated = [*cfg(optimizer__optimizer_cpu_offload=True), "checkpointing.enabled=true"]
     (stage,), (plain,) = (

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.pretrained import download_or_skip
+
 TOOLS = Path(__file__).parents[2] / "tools"
 
 
@@ -35,6 +37,14 @@ def test_both_recurrent_mixers_agree_with_transformers_in_linear_memory():
     for short, long in zip(found[::2], found[1::2], strict=True):
         assert 0 < long["difference"] < 1e-4
         assert 2 < long["peak_bytes"]["ours"] / short["peak_bytes"]["ours"] <= 4
+
+
+@pytest.mark.slow
+def test_the_drafting_benchmark_gets_the_same_tokens(outside_data):
+    download_or_skip("ibm-granite/granite-3.1-1b-a400m-instruct")
+    brief = ["--tokens", 12, "--rounds", 1, "policy.hf_config_overrides.num_hidden_layers=1"]
+    done = tool("bench_drafting.py", *brief)
+    assert (done.returncode, done.stdout.count("the same tokens")) == (0, 3), done.stderr
 
 
 def test_a_shape_that_cannot_fit_is_refused():

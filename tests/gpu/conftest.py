@@ -6,13 +6,29 @@ NEMO_RL_MOE_TEST_GPU_ON_CPU=N runs those that the CPU suite shares on N CPU rank
 """
 
 import os
+from collections import defaultdict
 
 import pytest
 import torch
 
 from nemo_rl_moe.cluster.guard import LOOPBACK
+from tests.support import simulated_cuda
 from tests.support.processes import Processes
 from tests.support.rig import Rig
+
+
+def pytest_collection_modifyitems(config, items):
+    """Simulated devices are slow, so they take every third case of the CPU suite's long tables."""
+    if not simulated_cuda.is_active() or os.environ.get("NEMO_RL_MOE_TEST_EVERY_CASE"):
+        return
+    tables = defaultdict(list)
+    for item in items:
+        if item.path.name == "test_same_checks.py":
+            tables[item.originalname].append(item)
+    long = [cases for cases in tables.values() if len(cases) >= 12]
+    dropped = [case for cases in long for place, case in enumerate(cases) if place % 3]
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = [item for item in items if item not in dropped]
 
 
 def rig_of(device, ranks, tmp_path_factory):

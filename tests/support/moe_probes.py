@@ -1,6 +1,7 @@
 """Functions that run inside a worker, on the MoE layer's exchanges."""
 
 import contextlib
+import dataclasses
 import time
 from unittest import mock
 
@@ -121,10 +122,24 @@ def gather_events(worker):
 def dispatch_without_values(worker):
     """On the meta device, where reading a value on the host raises."""
     layer = worker.network.moe_layers[0]
-    layer.router.chosen = torch.empty(6, 2, dtype=torch.long, device="meta")
-    hidden, probs = (torch.empty(shape, device="meta") for shape in ((6, 1, 64), (6, 8)))
+    chosen = torch.empty(6, 2, dtype=torch.long, device="meta")
+    hidden, probs = (torch.empty(shape, device="meta") for shape in ((6, 1, 64), (6, 2)))
     dispatcher = layer.token_dispatcher
     rows, counts, _ = dispatcher.dispatch_postprocess(
-        *dispatcher.token_dispatch(*dispatcher.dispatch_preprocess(hidden, None, probs))
+        *dispatcher.token_dispatch(*dispatcher.dispatch_preprocess(hidden, chosen, probs))
     )
     return tuple(rows.shape), tuple(counts.shape), tuple(dispatcher.combine_postprocess(rows).shape)
+
+
+def weight_gathers(worker, layers, requests, sampling):
+    """The completions, and the gathers of experts' weights, where so many layers stay whole."""
+    from nemo_rl_moe.moe import sharding
+
+    spec = dataclasses.replace(worker.network.spec, gathered_layers=(layers,))
+    with (
+        mock.patch.object(worker.network, "spec", spec),
+        mock.patch.object(sharding, "Gather", wraps=sharding.Gather) as gather,
+    ):
+        groups = worker.generate(requests, sampling)
+    assert not any(experts.held for experts in worker.network.sharded)
+    return [each.tokens.tolist() for group in groups for each in group], gather.call_count

@@ -122,10 +122,15 @@ def noise_in_rollout(worker, deviation):
 def watch_routing(worker):
     """Collect the experts that each forward pass really dispatches to."""
     worker.routed = []
+
+    def note(router, _inputs, outputs):
+        used = outputs[1].cpu().numpy()
+        if router.is_compact:
+            used = np.eye(router.config.num_moe_experts, dtype=bool)[used].any(axis=1)
+        worker.routed.append((router.layer_number - 1, used))
+
     for router in worker.network.routers:
-        router.register_forward_hook(
-            lambda r, _i, out: worker.routed.append((r.layer_number - 1, out[1].cpu().numpy()))
-        )
+        router.register_forward_hook(note)
 
 
 def routed(worker):
@@ -376,3 +381,11 @@ def cache_sizes(worker, prompt):
         sum(store[:, 0, 0].nbytes for layer in pages.layers.values() for store in layer),
         sum(store[0].nbytes for layer in states.layers.values() for store in layer),
     )
+
+
+def generate_counting_passes(worker, requests, sampling):
+    passes = []
+    hook = worker.network.gpt.register_forward_hook(lambda *_: passes.append(1))
+    groups = worker.generate(requests, sampling)
+    hook.remove()
+    return groups, len(passes)

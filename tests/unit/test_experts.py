@@ -1,9 +1,12 @@
 """Ragged experts against a loop over the experts: on torch's kernel, on ours, and in MXFP8."""
 
 import os
+import random
 import subprocess
 import sys
+from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -11,10 +14,12 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nemo_rl_moe.cpu import kernels
+from nemo_rl_moe.cpu import kernels, ops
+from nemo_rl_moe.mcore.rope import rotate
 from nemo_rl_moe.moe import mxfp8
 from nemo_rl_moe.moe.experts import RaggedExperts, load_scales
 from nemo_rl_moe.moe.grouped import grouped_product, plain_product
+from nemo_rl_moe.moe.swiglu import swiglu
 
 COUNTS = st.lists(st.sampled_from([0, 0, 1, 2, 3, 17]), min_size=1, max_size=5)
 needs_kernels = pytest.mark.skipif(
@@ -62,7 +67,8 @@ def ours_and_looped(experts, counts):
 
 @given(COUNTS, st.sampled_from([torch.float32, torch.bfloat16]))
 def test_the_plain_path_equals_a_loop_bit_for_bit(counts, dtype):
-    found, expected = ours_and_looped(experts_of(len(counts), 16, 8, plain_product, dtype), counts)
+    with mock.patch.object(kernels, "serves", return_value=False):
+        found, expected = ours_and_looped(experts_of(len(counts), 16, 8, dtype=dtype), counts)
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
 
 
@@ -85,6 +91,93 @@ def test_the_kernels_are_right_across_their_blocks_and_threads(counts):
         torch.set_num_threads(count)
         found, expected = ours_and_looped(experts, counts)
         assert all((a - b).norm() < 1e-6 * b.norm() for a, b in zip(found, expected, strict=True))
+
+
+@pytest.fixture
+def instructions(request, monkeypatch):
+    if request.param not in kernels.usable_instructions():
+        pytest.skip(f"this CPU lacks {request.param}")
+    monkeypatch.setenv(kernels.SWITCH, request.param)
+    kernels.library.cache_clear()
+    yield
+    kernels.library.cache_clear()
+
+
+@needs_kernels
+@pytest.mark.parametrize("instructions", kernels.INSTRUCTIONS, indirect=True)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_build_sums_in_float32_and_rounds_once(instructions, dtype):
+    """Small whole numbers sum exactly in any order, so each result must be equal bit for bit."""
+    draw = random.Random(0)
+    torch.manual_seed(0)
+    for _ in range(25):
+        counts = draw.choices([0, 1, 5, 7, 49, 200, 531], k=2)
+        width_in, width_out = draw.choices([1, 7, 32, 65, 256, 563], k=2)
+        shapes = (sum(counts), width_in), (2, width_out, width_in), (sum(counts), width_out)
+        rows, weight, gradient = (torch.randint(-9, 10, shape).to(dtype) for shape in shapes)
+        earlier = torch.randint(-9, 10, weight.shape).to(draw.choice([dtype, torch.float32]))
+        weight.main_grad = earlier.clone()
+        output = grouped_product(rows.requires_grad_(), weight.requires_grad_(), ends_of(counts))
+        of_rows, _ = torch.autograd.grad(output, (rows, weight), gradient)
+
+        exact = [x.detach().double().requires_grad_() for x in (rows, weight)]
+        looped = torch.cat([x @ w.T for x, w in zip(exact[0].split(counts), exact[1], strict=True)])
+        looped.backward(gradient.double())
+        assert torch.equal(output, looped.to(dtype))
+        assert torch.equal(of_rows, exact[0].grad.to(dtype))
+        assert torch.equal(weight.main_grad, (earlier + exact[1].grad).to(earlier.dtype))
+
+
+@needs_kernels
+@pytest.mark.parametrize("instructions", kernels.INSTRUCTIONS, indirect=True)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 6e-3)])
+@pytest.mark.parametrize("width", [6, 64, 90])
+def test_every_builds_small_steps_equal_torchs(instructions, dtype, tolerance, width):
+    torch.manual_seed(0)
+
+    def assert_near(step, plain, *shapes):
+        inputs = [(torch.randn(shape) * shape[-1] ** -0.25).to(dtype) for shape in shapes]
+        expected = plain(*(each.double() for each in inputs))
+        assert (step(*inputs) - expected).norm() < tolerance * expected.norm()
+
+    def plain_experts(x, fc1, fc2):
+        gate, up = torch.einsum("td,tkwd->tkw", x, fc1[chosen]).chunk(2, dim=2)
+        return torch.einsum("tkw,tkdw,tk->td", F.silu(gate) * up, fc2[chosen], probs.double())
+
+    chosen, probs = torch.rand(7, 4).topk(2).indices, torch.rand(7, 2)
+    assert_near(
+        lambda x, fc1, fc2: ops.experts(x, chosen, probs, fc1, fc2),
+        plain_experts,
+        *((7, 40), (4, 2 * width, 40), (4, 40, width)),
+    )
+    assert_near(
+        lambda x, gain: ops.rms_norm(x, gain, 0.1),
+        lambda x, gain: F.rms_norm(x, gain.shape, gain, 0.1),
+        *((7, width), (width,)),
+    )
+    assert_near(
+        lambda *inputs: ops.adapted_linear(*inputs, 0.5),
+        lambda x, w, a, b: x @ (w + 0.5 * b @ a).T,
+        *((7, 40), (width, 40), (3, 40), (width, 3)),
+    )
+    assert_near(
+        ops.rotate,
+        lambda x, *rotation: rotate(x[:, 0].unflatten(2, (2, -1)), rotation),
+        *((7, 1, 3, width), (7, 1, 1, width // 2), (7, 1, 2, width // 2)),
+    )
+    gradient = torch.randn(7, width).to(dtype)
+
+    def with_gradients(step, *inputs):
+        output = step(*(each.requires_grad_() for each in inputs))
+        return torch.cat([output, *torch.autograd.grad(output, inputs, gradient.to(output))], dim=1)
+
+    assert_near(
+        partial(with_gradients, swiglu),
+        partial(with_gradients, lambda x, weights: F.silu(x[:, :width]) * x[:, width:] * weights),
+        *((7, 2 * width), (7, 1)),
+    )
+    broken = torch.full((1, width), torch.nan, dtype=dtype)
+    assert ops.linear(broken, broken.expand(width, -1).contiguous()).isnan().all()
 
 
 def ends_of(counts):

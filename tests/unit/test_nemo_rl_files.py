@@ -81,9 +81,11 @@ def test_our_vllm_recipes_ask_of_vllm_what_their_namesakes_do(configs, name):
 NEEDS = {
     "FP8 or NVFP4": r"fp8_cfg|vllm_cfg\.(precision|kv_cache_dtype)|quant",
     "TensorRT-LLM": r"generation\.backend",
+    "A multi-token-prediction loss": r"mtp_num_layers",
     "A draft model": r"draft|speculative_config",
     "A sampler that drops slow samples, or has no limit on age": r"async_rl\.sampler",
 }
+BESIDE_A_NEED = {"policy.sequence_packing.train_mb_tokens", "policy.megatron_cfg.freeze_config"}
 
 
 def what_it_needs(file, overrides):
@@ -92,7 +94,8 @@ def what_it_needs(file, overrides):
         assert re.search("GLM-5", plan.get("policy.model_name")), file
         return "A family that is not built"
     refused = [finding.key for finding in check(plan) if finding.blocks]
-    assert all(re.search("|".join(NEEDS.values()), key) for key in refused), file
+    known = [key for key in refused if re.search("|".join(NEEDS.values()), key)]
+    assert set(refused) - set(known) <= (BESIDE_A_NEED if known else set()), file
     needs = (need for need, keys in NEEDS.items() if re.search(keys, " ".join(refused)))
     return next(needs, "Nothing: they pass")
 

@@ -63,15 +63,13 @@ def check_decoding_against_dense(groups, block_size, device, dtype, sinks=False)
             expected.append(torch.einsum("hk,khd->hd", weights, value))
     with_padding = (torch.stack([*each, each[0]]).to(device) for each in zip(*newest, strict=True))
     found = cache.decode(sequences)(0, *with_padding, scoring).cpu().double()
-    tolerance = 1.5e-2 if dtype == torch.bfloat16 else 5e-5
-    torch.testing.assert_close(
-        found[: len(expected)], torch.stack(expected), atol=tolerance, rtol=0
-    )
+    # In bfloat16 the weights are rounded, and so is the result.
+    atol, rtol = (8e-3, 2**-8) if dtype == torch.bfloat16 else (5e-5, 0)
+    torch.testing.assert_close(found[: len(expected)], torch.stack(expected), atol=atol, rtol=rtol)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "in_c"), [(torch.float32, True), (torch.float32, False), (torch.bfloat16, False)]
-)
+@pytest.mark.parametrize("in_c", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @given(GROUPS, st.sampled_from([1, 4, 16]), st.booleans())
 def test_decoding_equals_dense_attention(dtype, in_c, groups, block_size, sinks):
     with pytest.MonkeyPatch.context() as patch:

@@ -1,10 +1,11 @@
 """Weight updates reach vLLM exactly, in every family that its CPU build runs."""
 
 import pytest
+import torch
 
 from tests.distributed.test_layouts import LORA
 from tests.support.families import family
-from tests.support.vllm import VLLM, assert_engines_agree
+from tests.support.vllm import VLLM, assert_engines_agree, vllm_cfg
 
 WIDE = {"hidden_size": 128, "head_dim": 32}
 CASES = {
@@ -15,14 +16,27 @@ CASES = {
     "gpt_oss": [*family("gpt_oss", swiglu_limit=7.0), *LORA],
     "minimax_m2": family("minimax_m2"),
     "kimi_k2": family("kimi_k2", qk_nope_head_dim=24),
-    "qwen3_next": family("qwen3_next"),
-    "qwen3_5": family("qwen3_5"),
-    "qwen3_5_moe": family("qwen3_5_moe"),
-    "nemotron_h": family("nemotron_h"),
     "dense_nemotron_h": family("dense_nemotron_h"),
 }
+DELTA_NET = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "initializer_range": 0.05}
+# vLLM's Qwen3.5 imports these for images. They need torchvision, which has no build for this torch.
+WITHOUT_TORCHVISION = """
+import sys
+from unittest.mock import Mock
+for name in ("qwen2_vl.image_processing_qwen2_vl", "qwen3_vl.video_processing_qwen3_vl"):
+    sys.modules[f"transformers.models.{name}"] = Mock()
+"""
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_engines_agree_at_every_step(rig, name):
     assert_engines_agree(rig.trace(*VLLM, *CASES[name]).metrics)
+
+
+@pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="needs AVX-512 BF16")
+@pytest.mark.parametrize("name", ["qwen3_next", "qwen3_5_moe"])
+def test_delta_nets_agree_as_far_as_bfloat16_allows(rig, write, tmp_path, name):
+    write("sitecustomize.py", WITHOUT_TORCHVISION)
+    stated = *family(name, **DELTA_NET), *vllm_cfg(env_vars={"PYTHONPATH": str(tmp_path)})
+    metrics = rig.trace(*VLLM, *stated, "policy.precision=bfloat16").metrics
+    assert_engines_agree(metrics, limit=1.01)

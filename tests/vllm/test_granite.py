@@ -12,6 +12,7 @@ from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.trainer.launch import launch
 from nemo_rl_moe.trainer.prepare import prepare
 from nemo_rl_moe.transfer.buckets import buckets_of, bytes_of
+from tests.e2e.test_benchmarks import tool
 from tests.support.pretrained import download_or_skip
 from tests.support.runs import Interfering
 from tests.support.vllm import assert_engines_agree
@@ -70,3 +71,14 @@ def test_three_steps_on_gsm8k_with_two_buckets_of_memory(rig, outside_data, tmp_
     shared = max(map(bytes_of, buckets_of(prepare(recipe).spec)))
     assert len(watching.rises) == 4
     assert all(shared <= sum(each) - shared <= 2 * BUCKET for each in watching.rises)
+
+
+def test_the_benchmark_times_both_engines():
+    download_or_skip("ibm-granite/granite-3.1-1b-a400m-instruct")
+    brief = ["--precision", "float32", "--tokens", 2, "--rounds", 1, "--json"]
+    done = tool("bench_vs_vllm.py", *brief, "policy.hf_config_overrides.num_hidden_layers=1")
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    speeds = found["tokens_per_second"]
+    assert found["speed_ups"] == [pytest.approx(speeds["ours"] / speeds["vllm"])]
+    assert found["share_of_bandwidth"] > 0

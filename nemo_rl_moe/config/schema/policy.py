@@ -104,6 +104,10 @@ class EngineConfig(MegatronConfig, total=False):
     max_tokens: Annotated[
         Size, Honoured("The most tokens in one forward pass; a longer prompt goes alone.", 16384)
     ]
+    draft_tokens: Annotated[
+        Count,
+        Honoured("The most tokens that a pass guesses from the group, and verifies.", 0),
+    ]
     max_model_len: Annotated[Size, NoEffect("policy.max_total_sequence_length is the limit")]
     num_speculative_tokens: Annotated[
         Count, NoEffect("tokens are decoded one at a time, from the same distribution", loud=True)

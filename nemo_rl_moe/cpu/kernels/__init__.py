@@ -1,4 +1,4 @@
-"""CPU kernels in C, compiled on first use.
+"""CPU kernels in C, compiled on first use for this CPU's instructions and a precision.
 
 Without a compiler there is no library, and callers use torch's own kernels.
 """
@@ -17,15 +17,20 @@ import torch
 from torch import Tensor
 
 SWITCH = "NEMO_RL_MOE_NATIVE"
-# The first includes the second.
-_SOURCES = [Path(__file__).with_name(name) for name in ("generation.c", "products.c")]
+_SOURCE = Path(__file__).with_name("generation.c")  # which includes the others
+_AVX2 = ("-mavx2", "-mfma")
+_AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+INSTRUCTIONS = {"avx2": _AVX2, "avx512": _AVX512, "avx512_bf16": (*_AVX512, "-mavx512bf16")}
+_PRECISIONS = {torch.float32: "-DBFLOAT16=0", torch.bfloat16: "-DBFLOAT16=1"}
 # OpenMP's library is loaded by then, as torch's, so both use one pool of threads.
-_FLAGS = ("-O2", "-mavx2", "-mfma", "-ffp-contract=off", "-fopenmp", "-shared", "-fPIC")
+_FLAGS = ("-O2", "-ffp-contract=off", "-fopenmp", "-shared", "-fPIC")
 _ARGUMENTS = {  # so many pointers, then so many sizes
-    "forward": (4, 4),
-    "input_gradient": (4, 4),
-    "add_weight_gradient": (4, 4),
-    "linear": (3, 4),
+    "forward": (4, 5),
+    "input_gradient": (4, 5),
+    "add_weight_gradient": (4, 5),
+    "swiglu": (3, 3),
+    "swiglu_gradients": (5, 3),
+    "linear": (3, 5),
     "adapted_linear": (6, 5),
     "rms_norm": (4, 2),
     "rotate": (4, 3),
@@ -34,16 +39,25 @@ _ARGUMENTS = {  # so many pointers, then so many sizes
 }
 
 
+def usable_instructions() -> list[str]:
+    """The best comes last. SWITCH may name the best that is allowed."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    count = {"AVX2": 1, "AVX512": 2 + torch.cpu._is_avx512_bf16_supported()}.get(capability, 0)
+    usable, limit = list(INSTRUCTIONS)[:count], os.environ.get(SWITCH)
+    return usable[: usable.index(limit) + 1] if limit in usable else usable
+
+
 @functools.cache
-def library() -> ctypes.CDLL | str:
+def library(dtype: torch.dtype = torch.float32) -> ctypes.CDLL | str:
     """The kernels, or why there are none."""
     if os.environ.get(SWITCH) == "0":
         return f"{SWITCH} is 0"
-    if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+    if not (usable := usable_instructions()):
         return "they need AVX2, which this CPU lacks"
+    flags = (*_FLAGS, *INSTRUCTIONS[usable[-1]], _PRECISIONS[dtype])
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            loaded = ctypes.CDLL(str(_compiled(Path(scratch))))
+            loaded = ctypes.CDLL(str(_compiled(flags, Path(scratch))))
     except (OSError, subprocess.SubprocessError):
         return "they need GCC or Clang with OpenMP, as `cc` or in CC"
     for name, (pointers, sizes) in _ARGUMENTS.items():
@@ -52,10 +66,10 @@ def library() -> ctypes.CDLL | str:
     return loaded
 
 
-def _compiled(scratch: Path) -> Path:
+def _compiled(flags: tuple[str, ...], scratch: Path) -> Path:
     compiler = shlex.split(os.environ.get("CC") or "cc")
-    texts = [source.read_text() for source in _SOURCES]
-    digest = hashlib.sha256(repr((texts, compiler, _FLAGS)).encode()).hexdigest()
+    texts = [source.read_text() for source in sorted(_SOURCE.parent.glob("*.[ch]"))]
+    digest = hashlib.sha256(repr((texts, compiler, flags)).encode()).hexdigest()
     cache_home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = Path(cache_home) / "nemo-rl-moe"
     cached = folder / f"kernels-{digest[:16]}.so"
@@ -63,7 +77,7 @@ def _compiled(scratch: Path) -> Path:
         return cached
     built = scratch / cached.name
     subprocess.run(
-        [*compiler, *_FLAGS, str(_SOURCES[0]), "-lm", "-o", str(built)],
+        [*compiler, *flags, str(_SOURCE), "-lm", "-o", str(built)],
         check=True,
         capture_output=True,
         timeout=120,
@@ -77,14 +91,17 @@ def _compiled(scratch: Path) -> Path:
         return built
 
 
-def exist() -> bool:
-    return not isinstance(library(), str)
+def exist(dtype: torch.dtype = torch.float32) -> bool:
+    return dtype in _PRECISIONS and not isinstance(library(dtype), str)
 
 
 def serves(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.dtype == torch.float32 and exist()
+    return tensor.is_cpu and exist(tensor.dtype)
 
 
 def call(kernel: str, tensors: Sequence[Tensor], *sizes: int) -> None:
-    """Run a kernel. The caller vouches for types and shapes, and that tensors are contiguous."""
-    getattr(library(), kernel)(*map(Tensor.data_ptr, tensors), *sizes)
+    """Run a kernel in the first tensor's precision.
+
+    The caller vouches for types and shapes, and that tensors are contiguous.
+    """
+    getattr(library(tensors[0].dtype), kernel)(*map(Tensor.data_ptr, tensors), *sizes)

@@ -1,81 +1,72 @@
 /* Generation's small steps, each in one call. Between two reads of the weights every cache is cold,
- * and there a handful of torch calls costs more than their arithmetic. Everything is contiguous
- * float32, and nothing has a backward. */
+ * and there a handful of torch calls costs more than their arithmetic. Everything is
+ * contiguous, and nothing has a backward. */
 #include <math.h>
 #include <stdlib.h>
 
-#include "products.c"
+#include "swiglu.c"
 
-/* e^x as 2^n e^r, with |r| <= ln 2 / 2 and e^r by its series. */
-INLINE vec exponential(vec x) {
-    /* This order keeps a NaN. */
-    x = _mm256_min_ps(_mm256_set1_ps(88.0f), _mm256_max_ps(_mm256_set1_ps(-87.0f), x));
-    vec n = _mm256_round_ps(x * 1.44269504f, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
-    vec r = x - n * 0.693359375f + n * 2.12194440e-4f, sum = _mm256_set1_ps(1.0f);
-    UNROLLED for (int term = 7; term > 0; term--)
-        sum = _mm256_fmadd_ps(sum, r * (1.0f / term), _mm256_set1_ps(1.0f));
-    __m256i power =
-        _mm256_slli_epi32(_mm256_add_epi32(_mm256_cvtps_epi32(n), _mm256_set1_epi32(127)), 23);
-    return sum * _mm256_castsi256_ps(power);
-}
-
-INLINE float lane_sum(vec v) {
-    return (v[0] + v[4]) + (v[1] + v[5]) + ((v[2] + v[6]) + (v[3] + v[7]));
-}
-
-/* y = x w^T */
-void linear(const float *x, const float *w, float *y, idx rows, idx n, idx k, idx threads) {
+/* y = x w^T, as floats where `wide` is set. */
+void linear(const real *x, const real *w, void *y, idx rows, idx n, idx k, idx wide, idx threads) {
     int32_t end = rows;
-    forward(x, w, y, &end, 1, n, k, threads);
+    forward(x, w, y, &end, 1, n, k, wide, threads);
 }
 
 /* y = x w^T + scale (x a^T) b^T */
-void adapted_linear(const float *x, const float *w, const float *a, const float *b,
-                    const float *scale, float *y, idx rows, idx n, idx k, idx rank, idx threads) {
-    linear(x, w, y, rows, n, k, threads);
+void adapted_linear(const real *x, const real *w, const real *a, const real *b, const float *scale,
+                    real *y, idx rows, idx n, idx k, idx rank, idx threads) {
+    linear(x, w, y, rows, n, k, 0, threads);
 #pragma omp parallel for num_threads(threads)
-    for (idx row = 0; row < rows; row += 3) {
-        idx count = least(3, rows - row);
-        float low[count * rank], change[count * n];
-        forward_block(x + row * k, a, low, count, rank, rank, k);
+    for (idx row = 0; row < rows; row += DOT_ROWS) {
+        idx count = least(DOT_ROWS, rows - row);
+        float sums[count * rank], change[count * n];
+        real low[count * rank];
+        forward_block(x + row * k, a, sums, count, rank, rank, k);
+        narrow(low, sums, count * rank);
         forward_block(low, b, change, count, n, n, rank);
-        _Pragma("omp simd") for (idx at = 0; at < count * n; at++)
-            y[row * n + at] += *scale * change[at];
+        SIMD for (idx at = 0; at < count * n; at++) change[at] *= *scale;
+        put_row((Result){y, n, 0, 1}, row * n, change, count * n);
     }
 }
 
-void rms_norm(const float *x, const float *weight, const float *eps, float *y, idx rows,
-              idx width) {
+void rms_norm(const real *x, const real *weight, const float *eps, real *y, idx rows, idx width) {
     for (idx row = 0; row < rows; row++, x += width, y += width) {
-        vec squares = _mm256_setzero_ps();
+        vec squares = {0};
         idx at = 0;
-        for (; at + LANES <= width; at += LANES) squares += AT(x + at) * AT(x + at);
+        for (; at + LANES <= width; at += LANES) squares += load(x + at) * load(x + at);
         float total = lane_sum(squares);
-        for (; at < width; at++) total += x[at] * x[at];
+        for (; at < width; at++) total += widened(x[at]) * widened(x[at]);
         float scale = 1 / sqrtf(total / width + *eps);
-        _Pragma("omp simd") for (at = 0; at < width; at++) y[at] = x[at] * scale * weight[at];
+        for (at = 0; at + LANES <= width; at += LANES)
+            store(y + at, load(x + at) * scale * load(weight + at));
+        for (; at < width; at++) y[at] = narrowed(widened(x[at]) * scale * widened(weight[at]));
     }
 }
 
-/* x [token, head, 2 * half], cosines and sines [token, half] */
-void rotate(const float *x, const float *cosines, const float *sines, float *y, idx tokens,
-            idx heads, idx half) {
+/* x [token, head, 2 * half], cosines [token, half], signed sines [token, 2 * half] */
+void rotate(const real *x, const real *cosines, const real *sines, real *y, idx tokens, idx heads,
+            idx half) {
     for (idx row = 0; row < tokens * heads; row++, x += 2 * half, y += 2 * half) {
-        const float *c = cosines + row / heads * half, *s = sines + row / heads * half;
-        _Pragma("omp simd") for (idx at = 0; at < half; at++) {
-            y[at] = x[at] * c[at] - x[half + at] * s[at];
-            y[half + at] = x[half + at] * c[at] + x[at] * s[at];
+        const real *c = cosines + row / heads * half, *s = sines + row / heads * 2 * half;
+        for (idx own = 0, other = half; own <= half; own += half, other = 0) {
+            idx at = 0;
+            for (; at + LANES <= half; at += LANES)
+                store(y + own + at, load(x + own + at) * load(c + at) +
+                                        load(x + other + at) * load(s + own + at));
+            for (; at < half; at++)
+                y[own + at] = narrowed(widened(x[own + at]) * widened(c[at]) +
+                                       widened(x[other + at]) * widened(s[own + at]));
         }
     }
 }
 
 /* Every token through its chosen experts. probs is [token, top-k]; scratch has (dim + 3 * width) a
  * routed row. */
-void experts(const float *x, const int64_t *chosen, const float *probs, const float *w1,
-             const float *w2, float *scratch, int32_t *row_of, float *y, idx tokens, idx topk,
+void experts(const real *x, const int64_t *chosen, const float *probs, const real *w1,
+             const real *w2, real *scratch, int32_t *row_of, real *y, idx tokens, idx topk,
              idx count, idx dim, idx width, idx threads) {
     idx total = tokens * topk;
-    float *rows = scratch, *gate_up = rows + total * dim, *inner = gate_up + total * 2 * width;
+    real *rows = scratch, *gate_up = rows + total * dim, *inner = gate_up + total * 2 * width;
     int32_t ends[count];
     memset(ends, 0, sizeof ends);
     for (idx at = 0; at < total; at++) ends[chosen[at]]++;
@@ -86,32 +77,27 @@ void experts(const float *x, const int64_t *chosen, const float *probs, const fl
     for (idx at = 0; at < total; at++) row_of[at] = ends[chosen[at]]++;
 #pragma omp parallel for num_threads(threads)
     for (idx at = 0; at < total; at++)
-        memcpy(rows + row_of[at] * dim, x + at / topk * dim, dim * sizeof(float));
-    forward(rows, w1, gate_up, ends, count, 2 * width, dim, threads);
+        memcpy(rows + row_of[at] * dim, x + at / topk * dim, dim * sizeof(real));
+    forward(rows, w1, gate_up, ends, count, 2 * width, dim, 0, threads);
 #pragma omp parallel for num_threads(threads)
-    for (idx at = 0; at < total; at++) {
-        const float *gate = gate_up + row_of[at] * 2 * width, *up = gate + width;
-        float *to = inner + row_of[at] * width, weight = probs[at];
-        idx j = 0;
-        for (; j + LANES <= width; j += LANES)
-            AT(to + j) = AT(gate + j) / (1.0f + exponential(-AT(gate + j))) * AT(up + j) * weight;
-        for (; j < width; j++) to[j] = gate[j] / (1 + expf(-gate[j])) * up[j] * weight;
-    }
-    forward(inner, w2, rows, ends, count, dim, width, threads);
+    for (idx at = 0; at < total; at++)
+        swiglu_row(gate_up + row_of[at] * 2 * width, probs[at], inner + row_of[at] * width, width);
+    forward(inner, w2, rows, ends, count, dim, width, 0, threads);
 #pragma omp parallel for num_threads(threads)
     for (idx token = 0; token < tokens; token++) {
-        memset(y + token * dim, 0, dim * sizeof(float));
+        float sums[dim];
+        memset(sums, 0, sizeof sums);
         for (idx at = token * topk; at < (token + 1) * topk; at++)
-            _Pragma("omp simd") for (idx j = 0; j < dim; j++)
-                y[token * dim + j] += rows[row_of[at] * dim + j];
+            SIMD for (idx j = 0; j < dim; j++) sums[j] += widened(rows[row_of[at] * dim + j]);
+        narrow(y + token * dim, sums, dim);
     }
 }
 
 /* Scores become their softmax, beside a sink's logit. There is room for a vector after them. */
 static void softmax(float *scores, idx count, float scale, float sink) {
     for (idx at = count; at < count + LANES; at++) scores[at] = -INFINITY;
-    vec highest = AT(scores), sum = _mm256_setzero_ps();
-    for (idx at = 0; at < count; at += LANES) highest = _mm256_max_ps(highest, AT(scores + at));
+    vec highest = AT(scores), sum = {0};
+    for (idx at = 0; at < count; at += LANES) highest = OP(max_ps)(highest, AT(scores + at));
     float most = highest[0];
     for (int lane = 1; lane < LANES; lane++) most = highest[lane] > most ? highest[lane] : most;
     for (idx at = 0; at < count; at += LANES)
@@ -121,29 +107,36 @@ static void softmax(float *scores, idx count, float scale, float sink) {
 }
 
 /* y += weights [count] times values [count, width] */
-static void add_weighted(const float *weights, const float *values, float *y, idx count,
-                         idx width) {
+static void add_weighted(const float *weights, const real *values, float *y, idx count, idx width) {
     idx j = 0;
     for (; j + 4 * LANES <= width; j += 4 * LANES) {
         vec sum[4] = {AT(y + j), AT(y + j + LANES), AT(y + j + 2 * LANES), AT(y + j + 3 * LANES)};
         for (idx t = 0; t < count; t++)
             UNROLLED for (int i = 0; i < 4; i++)
-                sum[i] = _mm256_fmadd_ps(_mm256_set1_ps(weights[t]),
-                                         AT(values + t * width + j + i * LANES), sum[i]);
+                sum[i] = OP(fmadd_ps)(OP(set1_ps)(weights[t]),
+                                      load(values + t * width + j + i * LANES), sum[i]);
         UNROLLED for (int i = 0; i < 4; i++) AT(y + j + i * LANES) = sum[i];
     }
     for (idx t = 0; j < width && t < count; t++)
-        _Pragma("omp simd") for (idx at = j; at < width; at++)
-            y[at] += weights[t] * values[t * width + at];
+        SIMD for (idx at = j; at < width; at++)
+            y[at] += weights[t] * widened(values[t * width + at]);
 }
 
 /* Store each reader's new key and value, and attend over its prompt's and its own. The two stores
  * are [head, stored, size, width]. A reader is {its place in `blocks`, its prompt's tokens, its own
- * tokens}; there its prompt's blocks are listed, then its own. y starts as zeros. */
-void attend(const float *query, const float *key, const float *value, float *keys, float *values,
+ * tokens}; there its prompt's blocks are listed, then its own. */
+void attend(const real *query, const real *key, const real *value, real *keys, real *values,
             const int64_t *blocks, const int64_t *readers, const float *scale, const float *sinks,
-            float *y, idx count, idx heads, idx repeats, idx k, idx v, idx stored, idx size,
+            real *y, idx count, idx heads, idx repeats, idx k, idx v, idx stored, idx size,
             idx longest, idx threads) {
+    /* First of all, as a reader may follow a drafted token that is another's. */
+    for (idx at = 0; at < count * heads; at++) {
+        const int64_t *reader = readers + at / heads * 3;
+        idx own = reader[2] - 1, block = reader[0] + (reader[1] + size - 1) / size + own / size;
+        idx newest = (at % heads * stored + blocks[block]) * size + own % size;
+        memcpy(keys + newest * k, key + at * k, k * sizeof(real));
+        memcpy(values + newest * v, value + at * v, v * sizeof(real));
+    }
     idx pitch = longest + LANES;
 #pragma omp parallel num_threads(threads)
     {
@@ -161,18 +154,17 @@ void attend(const float *query, const float *key, const float *value, float *key
                         runs[last].first = length;
                         length += runs[last].tokens = least(left, size);
                     }
-                idx newest = runs[last].slot + runs[last].tokens - 1;
-                memcpy(keys + newest * k, key + at * k, k * sizeof(float));
-                memcpy(values + newest * v, value + at * v, v * sizeof(float));
                 for (idx n = 0; n <= last; n++)
                     forward_block(query + at * repeats * k, keys + runs[n].slot * k,
                                   scores + runs[n].first, repeats, runs[n].tokens, pitch, k);
                 for (idx i = 0; i < repeats; i++) {
-                    float *weights = scores + i * pitch, *to = y + (at * repeats + i) * v;
+                    float *weights = scores + i * pitch, sums[v];
+                    memset(sums, 0, sizeof sums);
                     softmax(weights, length, *scale, sinks[head * repeats + i]);
                     for (idx n = 0; n <= last; n++)
-                        add_weighted(weights + runs[n].first, values + runs[n].slot * v, to,
+                        add_weighted(weights + runs[n].first, values + runs[n].slot * v, sums,
                                      runs[n].tokens, v);
+                    narrow(y + (at * repeats + i) * v, sums, v);
                 }
             }
         free(runs);

@@ -45,11 +45,12 @@ def describe(hf: HfConfig) -> Model:
         hf.require(name, False)
     pattern = _pattern(hf)
     fields = {"gated_linear_unit": False} | (_experts(hf, pattern) if _EXPERTS in pattern else {})
+    is_latent = _EXPERTS in pattern and hf.get("moe_latent_size") is not None
     options = Options(
         recurrent=_mamba(hf),
         pattern=pattern,
         one_block_a_layer=True,
-        latent_width=hf.size("moe_latent_size", 0, least=0) if _EXPERTS in pattern else 0,
+        latent_width=hf.size("moe_latent_size") if is_latent else 0,
     )
     return replace(decoder(hf, fields, options, naming=_NAMING), rope=NO_ROTATION)
 

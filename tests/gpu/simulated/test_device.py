@@ -24,7 +24,8 @@ def test_a_planted_fault_fails_a_step_that_passed(rig, fault):
 
 
 def test_megatrons_own_unpermute_is_an_atomic_sum(rig):
-    policy = rig.policy("policy.precision=bfloat16", layout=Layout(2, ep=2))
+    stated = "policy.precision=bfloat16", "policy.megatron_cfg.moe_grouped_gemm=false"
+    policy = rig.policy(*stated, layout=Layout(2, ep=2))
     policy.generate(PROMPTS)
     policy.each(probes.use_megatrons_unpermute)
     with pytest.raises(WorkerError, match="low-precision atomic sum"):

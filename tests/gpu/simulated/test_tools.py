@@ -13,14 +13,16 @@ from nemo_rl_moe.config.catalog import shipped_recipes
 from nemo_rl_moe.config.loading import read_recipe
 from tests.e2e.test_benchmarks import TOOLS, tool
 from tests.support.simulated_cuda import GPUS
+from tests.unit.test_recipes import CHILDREN
 
 SETTINGS = {name: read_recipe(name).settings for name in shipped_recipes()}
-# The tool does not run vLLM, so a recipe with it would repeat its parent's count.
+# The tool does not run vLLM, and CHILDREN have their parents' switches on more nodes.
 CUDA_RECIPES = [
     name
     for name, settings in SETTINGS.items()
     if settings["cluster"]["device"] == "cuda"
     and settings["policy"]["generation"]["backend"] != "vllm"
+    and name not in CHILDREN
 ]
 FLAGSHIP = "grpo-qwen3-30ba3b-4n8g"
 
@@ -43,11 +45,25 @@ def test_no_shipped_recipe_has_a_violation(counting, name):
 
 
 def test_the_collectives_are_those_counted_by_hand(counting):
-    """A layer gathers its counts and makes three all-to-alls, which its backward pass repeats."""
+    """A layer exchanges its counts, then three tensors, which its backward pass sends back.
+
+    In decoding it gathers three, and exchanges the results.
+    """
     found = json.loads(counting[FLAGSHIP].result().stdout)
     agreeing_on_a_length, in_cross_entropy = 1, 3
     assert found["decode"]["collectives"] == 48 * 4 + agreeing_on_a_length
     assert found["microbatch"]["collectives"] == 2 * (48 * 4 + in_cross_entropy) + 48 * 3
+
+
+def test_only_trainings_forward_passes_wait_for_the_device_in_a_layer(counting):
+    found = json.loads(counting[FLAGSHIP].result().stdout)
+    assert found["decode"]["syncs"] <= 10
+    assert 2 * 48 < found["microbatch"]["syncs"] <= 110
+    assert found["microbatch"]["kernels"] <= 9000
+    done = tool(
+        "count_ops.py", FLAGSHIP, "policy.megatron_cfg.activation_checkpointing=true", "--json"
+    )
+    assert json.loads(done.stdout)["microbatch"]["syncs"] == found["microbatch"]["syncs"]
 
 
 def test_count_ops_reports_a_violation():

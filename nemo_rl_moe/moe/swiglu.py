@@ -1,0 +1,52 @@
+"""The experts' SwiGLU, with each row's weight."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nemo_rl_moe.cpu import kernels
+
+
+def swiglu(gate_up: Tensor, weights: Tensor) -> Tensor:
+    """gate_up [row, 2 * width], weights [row, 1]."""
+    return (_SwiGLU.apply if torch.is_grad_enabled() else _forward)(gate_up, weights)
+
+
+def _forward(gate_up: Tensor, weights: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=1)
+    if not kernels.serves(gate_up):
+        return F.silu(gate).mul_(up).mul_(weights)
+    result = gate.new_empty(gate.shape)
+    tensors = gate_up.contiguous(), weights.float().contiguous(), result
+    kernels.call("swiglu", tensors, *gate.shape, torch.get_num_threads())
+    return result
+
+
+def _gradients_in_c(gate_up: Tensor, weights: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    results = gate_up.new_empty(gate_up.shape), torch.empty(weights.shape, dtype=torch.float32)
+    inputs = [each.contiguous() for each in (gate_up, weights.float(), gradient)]
+    kernels.call("swiglu_gradients", [*inputs, *results], *gradient.shape, torch.get_num_threads())
+    return results
+
+
+class _SwiGLU(torch.autograd.Function):
+    """It keeps only its inputs, which is half of what autograd would."""
+
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor, weights: Tensor) -> Tensor:
+        ctx.save_for_backward(gate_up, weights)
+        return _forward(gate_up, weights)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        gate_up, weights = ctx.saved_tensors
+        if kernels.serves(gate_up):
+            return _gradients_in_c(gate_up, weights, gradient)
+        of_gate_up = torch.empty_like(gate_up)
+        (gate, up), (of_gate, of_up) = gate_up.chunk(2, dim=1), of_gate_up.chunk(2, dim=1)
+        opened, weighted = F.silu(gate), (gradient * weights).to(gate_up.dtype)
+        torch.mul(weighted, opened, out=of_up)
+        torch.ops.aten.silu_backward.grad_input(weighted.mul_(up), gate, grad_input=of_gate)
+        return of_gate_up, opened.mul_(up).to(weights.dtype).mul_(gradient).sum(dim=1, keepdim=True)
