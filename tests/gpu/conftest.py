@@ -23,7 +23,7 @@ def pytest_collection_modifyitems(config, items):
         return
     tables = defaultdict(list)
     for item in items:
-        if item.path.name == "test_same_checks.py":
+        if item.path.name == "test_same_checks.py" and not item.get_closest_marker("slow"):
             tables[item.originalname].append(item)
     long = [cases for cases in tables.values() if len(cases) >= 12]
     dropped = [case for cases in long for place, case in enumerate(cases) if place % 3]
