@@ -12,7 +12,6 @@ from nemo_rl_moe import api
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.rehearse.compare import assemble, difference, trace
 from nemo_rl_moe.rehearse.run import Rehearsal
-from nemo_rl_moe.report.page import page
 from nemo_rl_moe.report.runs import read_run
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.spec.plan import Plan
@@ -115,6 +114,8 @@ def test_it_resumes_and_grpo_starts_from_its_checkpoint(
     run("sft", "quickstart-sft", *parted)
     steps = list(map(json.loads, (tmp_path / "b/metrics.jsonl").read_text().splitlines()))
     assert [step["train/loss"] for step in steps] == [step["train/loss"] for step in expected]
+    from nemo_rl_moe.report.page import page  # tests/gpu imports this file without matplotlib
+
     assert "Validation loss" in (text := page([read_run(tmp_path / "b")]))
     assert "No run logged it" not in text
 
