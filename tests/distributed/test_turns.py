@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from nemo_rl_moe.rehearse.compare import difference
-from nemo_rl_moe.report.page import page
 from nemo_rl_moe.report.runs import read_run
 from nemo_rl_moe.rollout.engine import BuiltInEngine
 from nemo_rl_moe.spec.layout import Layout
@@ -84,6 +83,8 @@ def test_turns_run_ahead_of_training_and_resume(rig, tmp_path, in_flight):
 
 
 def test_the_report_and_eval_show_every_turn(rig, tmp_path, shared_cluster):
+    from nemo_rl_moe.report.page import page  # tests/gpu imports this file without matplotlib
+
     run = Run(rig, tmp_path, *TURNS, "grpo.max_num_steps=1", "grpo.max_val_samples=5").train()
     sample = json.loads((tmp_path / "samples.jsonl").read_text().splitlines()[0])
     text = page([read_run(tmp_path)])
