@@ -59,7 +59,7 @@ def library(dtype: torch.dtype = torch.float32) -> ctypes.CDLL | str:
         with tempfile.TemporaryDirectory() as scratch:
             loaded = ctypes.CDLL(str(_compiled(flags, Path(scratch))))
     except (OSError, subprocess.SubprocessError):
-        return "they need GCC or Clang with OpenMP, as `cc` or in CC"
+        return "they need GCC 10 or Clang 9 or later with OpenMP, as `cc` or in CC"
     for name, (pointers, sizes) in _ARGUMENTS.items():
         getattr(loaded, name).argtypes = [ctypes.c_void_p] * pointers + [ctypes.c_int64] * sizes
         getattr(loaded, name).restype = None
