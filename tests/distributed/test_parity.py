@@ -49,7 +49,9 @@ def test_logprobs_greedy_tokens_and_gradients_agree_with_transformers(rig, tiny,
     expected = gradients_by_our_names(model, advantages, policy.spec, tmp_path)
     assert found.keys() == expected.keys()
     for key, gradient in expected.items():
-        np.testing.assert_allclose(found[key], gradient, atol=1e-5, rtol=1e-4, err_msg=key)
+        # A small element is a sum of terms as large as the tensor's largest, and rounds as they do.
+        atol = max(1e-5, 5e-5 * float(abs(gradient).max()))
+        np.testing.assert_allclose(found[key], gradient, atol=atol, rtol=1e-4, err_msg=key)
 
     metrics, _ = policy.train(policy.rollout(prompts, 4))
     assert 1 <= metrics["token_mult_prob_error"] < 1.0001
