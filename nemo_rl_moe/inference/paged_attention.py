@@ -182,7 +182,7 @@ class NativePagedAttention:
         keys, values = stores
         heads, stored, block_size, key_width = keys.shape
         value_width = values.shape[3]
-        result = query.new_empty(*query.shape[:2], value_width)
+        result = query.new_empty(self.count, query.shape[1], value_width)
         new = query.contiguous(), key.contiguous(), value.contiguous()
         scale, sinks = torch.full((), scoring.scale), scoring.sinks
         sinks = torch.full(query.shape[1:2], -torch.inf) if sinks is None else sinks.float()

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.cpu import kernels
+from nemo_rl_moe.inference.caches import Caches
 from nemo_rl_moe.inference.kv_cache import KVCache
 from nemo_rl_moe.inference.scheduler import Scheduler
 from nemo_rl_moe.inference.sequence import Chunk, Prefix, Sequence
@@ -28,7 +29,8 @@ def check_decoding_against_dense(groups, block_size, device, dtype, sinks=False)
     capacity = Capacity(
         block_size, sum(-(-length // block_size) for group in groups for length in group)
     )
-    free, cache = torch.randperm(capacity.blocks).tolist(), KVCache(capacity, device)
+    free, caches = torch.randperm(capacity.blocks).tolist(), Caches(capacity, device)
+    cache = caches.pages
     cache.hold(capacity.blocks)
 
     logits = torch.tensor([55, 60, -9, 65] if sinks else [-torch.inf] * 4, dtype=dtype)
@@ -62,10 +64,11 @@ def check_decoding_against_dense(groups, block_size, device, dtype, sinks=False)
             weights = torch.cat([scores, logits[:, None]], dim=1).softmax(1)[:, :-1]
             expected.append(torch.einsum("hk,khd->hd", weights, value))
     with_padding = (torch.stack([*each, each[0]]).to(device) for each in zip(*newest, strict=True))
-    found = cache.decode(sequences)(0, *with_padding, scoring).cpu().double()
+    found = caches.decode(sequences).attend(0, *with_padding, scoring).cpu().double()
     # In bfloat16 the weights are rounded, and so is the result.
     atol, rtol = (8e-3, 2**-8) if dtype == torch.bfloat16 else (5e-5, 0)
-    torch.testing.assert_close(found[: len(expected)], torch.stack(expected), atol=atol, rtol=rtol)
+    torch.testing.assert_close(found[:-1], torch.stack(expected), atol=atol, rtol=rtol)
+    assert not found[-1].any()
 
 
 @pytest.mark.parametrize("in_c", [True, False])
