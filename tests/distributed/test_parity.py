@@ -48,9 +48,10 @@ def test_logprobs_greedy_tokens_and_gradients_agree_with_transformers(rig, tiny,
     _, found = policy.train([train_group(PROMPT, COMPLETIONS, advantages)])
     expected = gradients_by_our_names(model, advantages, policy.spec, tmp_path)
     assert found.keys() == expected.keys()
+    # Behind a delta net, a small element rounds as the tensor's largest does.
+    share = 5e-5 if name.startswith(("qwen3_next", "qwen3_5")) else 0
     for key, gradient in expected.items():
-        # A small element is a sum of terms as large as the tensor's largest, and rounds as they do.
-        atol = max(1e-5, 5e-5 * float(abs(gradient).max()))
+        atol = max(1e-5, share * float(abs(gradient).max()))
         np.testing.assert_allclose(found[key], gradient, atol=atol, rtol=1e-4, err_msg=key)
 
     metrics, _ = policy.train(policy.rollout(prompts, 4))
