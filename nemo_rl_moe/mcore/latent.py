@@ -12,13 +12,13 @@ import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from nemo_rl_moe.mcore.attention import AttentionPlan
 from nemo_rl_moe.mcore.modules import modules_for
 from nemo_rl_moe.mcore.parameters import ReplicatedLinear
 from nemo_rl_moe.mcore.rope import rotate
 from nemo_rl_moe.mcore.spans import Scoring
+from nemo_rl_moe.moe.recomputation import recomputed
 
 _LATENT_EPS = 1e-6  # Transformers uses this for the two inner norms, whatever rms_norm_eps says
 
@@ -148,6 +148,4 @@ class LatentAttention(nn.Module):
         return weight.float().addmm(lora.lora_B.float(), lora.lora_A.float(), alpha=lora.scale)
 
     def _maybe_recomputed(self, name: str, function: Any, *inputs: Any) -> Tensor:
-        if name in self.recomputed and torch.is_grad_enabled():
-            return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
-        return function(*inputs)
+        return recomputed(function, *inputs, when=name in self.recomputed)

@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from nemo_rl_moe.mcore.attention import AttentionPlan
 from nemo_rl_moe.mcore.modules import modules_for
@@ -19,6 +18,7 @@ from nemo_rl_moe.mcore.recurrence import delta_rule, state_space
 from nemo_rl_moe.mcore.segments import EVERY_GROUP, Recur, Segments, State
 from nemo_rl_moe.models.mixers import Recurrent
 from nemo_rl_moe.models.weights import Linear, PerHead
+from nemo_rl_moe.moe.recomputation import recomputed
 
 _UNIT_EPS = 1e-6  # under the root of a query's or key's length
 
@@ -58,10 +58,7 @@ class _RecurrentMixer(nn.Module):
     ) -> tuple[Tensor, None]:
         projected = self.in_proj(hidden)[0]
         arguments = projected.view(len(projected), self.groups, -1), packed_seq_params.mixing.recur
-        if self.is_recomputed and torch.is_grad_enabled():
-            mixed = checkpoint(self.mix, *arguments, use_reentrant=False, preserve_rng_state=False)
-        else:
-            mixed = self.mix(*arguments)
+        mixed = recomputed(self.mix, *arguments, when=self.is_recomputed)
         return self.out_proj(mixed.to(hidden.dtype).reshape(len(projected), 1, -1))
 
     def mix(self, projected: Tensor, recur: Recur) -> Tensor:

@@ -82,6 +82,9 @@ class MultiLatentAttention:
         """For a token. Every TP rank has them all."""
         return self.kv_rank + self.rotary_width
 
+    def window_within(self, _longest_sequence: int) -> int:
+        return 0
+
     def weights(self, hidden: int) -> Iterator[Weight]:
         query_rows = self.heads * (self.plain_width + self.rotary_width)
         latent_rows = self.kv_rank + self.rotary_width

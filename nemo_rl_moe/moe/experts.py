@@ -6,12 +6,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from nemo_rl_moe.cpu import kernels
 from nemo_rl_moe.moe import mxfp8
 from nemo_rl_moe.moe.exchange import aligned_lengths, placed, places_of
 from nemo_rl_moe.moe.grouped import grouped_product
+from nemo_rl_moe.moe.recomputation import recomputed
 from nemo_rl_moe.moe.swiglu import swiglu
 
 
@@ -77,7 +77,7 @@ class RaggedExperts(nn.Module):
         if bias is not None:
             gate_up = gate_up + _bias_of_rows(rows.new_ones(len(rows), 1), bias, ends)
         if self.recompute:
-            return _recomputed(self._down, gate_up, probs, ends)
+            return recomputed(self._down, gate_up, probs, ends)
         return self._down(gate_up, probs, ends)
 
     def _down(self, gate_up: Tensor, probs: Tensor, ends: Tensor) -> Tensor:
@@ -86,7 +86,7 @@ class RaggedExperts(nn.Module):
         if self.is_swiglu:
             inner = swiglu(gate_up, weights)
         else:
-            inner = _recomputed(self._any_activation, gate_up, weights)
+            inner = recomputed(self._any_activation, gate_up, weights)
         output, bias = self.linear_fc2(inner, ends)
         return output if bias is None else output + _bias_of_rows(weights, bias, ends)
 
@@ -99,12 +99,6 @@ class RaggedExperts(nn.Module):
         limit = config.activation_func_clamp_value
         up = up.clamp(-limit, limit) + config.glu_linear_offset
         return (config.activation_func(gate.clamp(max=limit)) * up * weights).to(inner.dtype)
-
-
-def _recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    if not torch.is_grad_enabled():
-        return function(*inputs)
-    return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
 
 
 def _bias_of_rows(weights: Tensor, bias: Tensor, ends: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from functools import cached_property
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.models.layers import LayerSpec
-from nemo_rl_moe.models.mixers import Attention, GroupedQueryAttention
+from nemo_rl_moe.models.mixers import Attention
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.modules import adapted_linears
 from nemo_rl_moe.spec.capacity import CacheSize, Capacity, Demand, doubled
@@ -184,7 +184,7 @@ class Case:
         return self.settings["policy"]["max_total_sequence_length"]
 
     def window(self, mixer: Attention) -> int:
-        return mixer.window_within(self.longest) if isinstance(mixer, GroupedQueryAttention) else 0
+        return mixer.window_within(self.longest)
 
     @cached_property
     def full_attention(self) -> list[Attention]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.models.layers import LayerSpec
-from nemo_rl_moe.models.mixers import Attention, GroupedQueryAttention, Mixer
+from nemo_rl_moe.models.mixers import Attention, Mixer
 
 _BLOCK_SIZES = (64, 32, 16)  # larger blocks are faster to attend over, and leave more slots unused
 
@@ -50,7 +50,7 @@ class CacheSize(NamedTuple):
         if not isinstance(mixer, Attention):
             return cls(0, mixer.state_values // ranks * 4)
         token = mixer.cached_values(ranks) * (2 if fields.bf16 else 4)
-        window = mixer.window_within(longest) if isinstance(mixer, GroupedQueryAttention) else 0
+        window = mixer.window_within(longest)
         return cls(0, token * window) if window else cls(token, 0)
 
     def for_one_sequence(self, tokens: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.models.layers import LayerSpec
-from nemo_rl_moe.models.mixers import Attention, GroupedQueryAttention, MultiLatentAttention
+from nemo_rl_moe.models.mixers import Attention
 from nemo_rl_moe.spec.capacity import CacheSize
 from nemo_rl_moe.spec.vllm_kwargs import passed_on
 
@@ -126,10 +126,8 @@ class VllmSpec:
         """
         values = states = 0
         for mixer in (layer.mixer for layer in layers):
-            if isinstance(mixer, MultiLatentAttention):
-                values += mixer.kv_rank + mixer.rotary_width
-            elif isinstance(mixer, GroupedQueryAttention):
-                values += max(mixer.kv_heads // self.layout.tp, 1) * sum(mixer.head_widths)
+            if isinstance(mixer, Attention):
+                values += mixer.cached_values(self.layout.tp)
             elif mixer:
                 states += mixer.state_values // self.layout.tp
         return CacheSize(values * self.width, states * 4)

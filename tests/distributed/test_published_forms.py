@@ -12,13 +12,9 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from nemo_rl_moe.spec.layout import Layout
 from tests.distributed.test_export import assert_gives, export, load, trained
+from tests.distributed.test_model_files import with_key
 from tests.distributed.test_parity import LONG, assert_matches, rewritten
 from tests.support.rig import cfg, findings
-
-
-def edit_config(folder, **changes):
-    file = folder / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
 def exported_config(rig, tmp_path, model):
@@ -43,7 +39,7 @@ def test_mxfp4_experts_are_dequantised_as_transformers_does(rig, tiny, tmp_path)
         return tensors
 
     quantised = rewritten(tiny, "gpt_oss", tmp_path / "mxfp4", quantise)
-    edit_config(tmp_path / "mxfp4", quantization_config={"quant_method": "mxfp4"})
+    with_key(tmp_path / "mxfp4", quantization_config={"quant_method": "mxfp4"})
     rewritten(tiny, "gpt_oss", tmp_path / "plain", lambda tensors: tensors | plain)
     assert len(plain) == 4
     policy = rig.policy(quantised, *LONG, layout=Layout(2, tp=2, etp=2))
@@ -55,7 +51,7 @@ def test_kimi_k2_is_read_and_exported_without_its_remote_code(rig, tiny, tmp_pat
     folder = shutil.copytree(tiny.folder("moonlight"), tmp_path / "kimi")
     (folder / "remote.py").write_text("raise SystemExit('remote code ran')")
     remote = {"AutoConfig": "remote.Config", "AutoModelForCausalLM": "remote.Model"}
-    edit_config(folder, model_type="kimi_k2", auto_map=remote)
+    with_key(folder, model_type="kimi_k2", auto_map=remote)
     model = f"policy.model_name={folder}"
     assert_matches(rig.policy(model, *LONG), tiny.model("moonlight"))
     config = exported_config(rig, tmp_path, model)

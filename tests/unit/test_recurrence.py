@@ -92,7 +92,7 @@ def as_mamba_ssm_documents_it(*, x, dt, A, B, C, chunk_size, initial_states, ret
 
 @pytest.mark.parametrize("kernel", [as_fla_documents_it, as_mamba_ssm_documents_it])
 def test_the_fused_kernels_get_the_layouts_that_they_document(monkeypatch, kernel):
-    """These mocks stand for CUDA kernels. `tests/gpu` runs the real ones where it finds them."""
+    """These mocks stand for CUDA kernels, so the calls' layouts are checked and no more."""
     monkeypatch.setattr(recurrence, "_fused", lambda *_: kernel)
     monkeypatch.delattr(recurrence, "_chunked")
     assert_agree([3, 9, 1, 5], erases=kernel is as_fla_documents_it)
