@@ -20,8 +20,9 @@ def watch_decoding(worker: Any) -> None:
     For each rollout: the seconds of its decoding passes, and the weights that they had to read.
     """
     from nemo_rl_moe.inference.engine import Generation
+    from nemo_rl_moe.inference.pipeline import Pipeline
 
-    network, decode, run = worker.network, Generation._decode, Generation.run
+    network, step, run = worker.network, Pipeline.step, Generation.run
     expert = sum(weight[0].nbytes for weight in network.moe_layers[0].experts.parameters())
     others = sum(param.tensor.nbytes for param in network.sharded_params if not param.expert)
     worker.decoding = []
@@ -30,14 +31,16 @@ def watch_decoding(worker: Any) -> None:
         worker.decoding.append({"decode_seconds": 0.0, "decode_bytes": 0})
         return run(*arguments)
 
-    def timed_decode(*arguments: Any) -> None:
+    def timed_step(*arguments: Any) -> Any:
         started, totals = time.perf_counter(), worker.decoding[-1]
-        decode(*arguments)
-        totals["decode_seconds"] += time.perf_counter() - started
-        used = sum(len(layer.router.chosen.unique()) for layer in network.moe_layers)
-        totals["decode_bytes"] += others + expert * used
+        done = step(*arguments)
+        if done.batch.sequences:
+            totals["decode_seconds"] += time.perf_counter() - started
+            used = sum(len(chosen.unique()) for chosen in done.chosen.values())
+            totals["decode_bytes"] += others + expert * used
+        return done
 
-    Generation.run, Generation._decode = timed_run, timed_decode
+    Generation.run, Pipeline.step = timed_run, timed_step
 
 
 class Watched:

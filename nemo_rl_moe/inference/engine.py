@@ -1,28 +1,24 @@
 """Generate on one rank's part of the policy."""
 
-import contextlib
 import math
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import parallel_state
 from numpy.typing import NDArray
-from torch import Tensor
 
 from nemo_rl_moe.inference.caches import Caches
 from nemo_rl_moe.inference.drafts import Drafter
+from nemo_rl_moe.inference.pipeline import Pass, Pipeline
 from nemo_rl_moe.inference.routes import RouteRecord
-from nemo_rl_moe.inference.sampler import sample
-from nemo_rl_moe.inference.scheduler import Scheduler
+from nemo_rl_moe.inference.scheduler import Batch, Scheduler
 from nemo_rl_moe.inference.sequence import Chunk, Prefix, Sequence
-from nemo_rl_moe.mcore.attention import Mixing
 from nemo_rl_moe.mcore.network import Network
-from nemo_rl_moe.mcore.router import Routing
 from nemo_rl_moe.spec.asynchrony import Lookahead
 from nemo_rl_moe.spec.capacity import Capacity, Demand
 from nemo_rl_moe.spec.policy_spec import PolicySpec
@@ -47,15 +43,13 @@ class Generation:
         self.sampling = sampling
         self.on_finished = on_finished
         self.policy = self.spec.settings["policy"]
-        self.pp_group = parallel_state.get_pipeline_model_parallel_group()
-        self.stages = dist.get_process_group_ranks(self.pp_group)
         self.groups: dict[int, list[Sequence]] = {}  # by their request's number
         self.episodes: dict[int, dict[int, Sequence]] = {}  # of several turns, by group and sample
         self.unstarted: dict[Prefix, list[Sequence]] = {}  # their first token follows the prompt
         capacity = self._capacity(demands)
         self.cache = Caches(capacity, network.device)
         engine = self.policy["generation"]["mcore_generation_config"]
-        self.scheduler = Scheduler((), capacity, engine["max_tokens"])
+        self.scheduler = Scheduler((), capacity, engine["max_tokens"], self.spec.layout.pp)
         # A slot could not take back a rejected token.
         self.most_drafted = 0 if self.spec.cache_size.per_slot else engine["draft_tokens"]
         self.record = RouteRecord(network)
@@ -124,29 +118,33 @@ class Generation:
     def run(self, seconds: float = math.inf) -> dict[int, list[Episode]]:
         """Generate until all is done or the time is up. Gives the requests that have ended."""
         deadline, is_late = time.monotonic() + seconds, False
-        while not is_late:
-            chunks, running = self.scheduler.schedule(), self.scheduler.running
-            drafts = [] if chunks else list(map(self._draft, running))
-            tokens = sum(len(chunk.rows) for chunk in chunks) + len(drafts) + sum(map(len, drafts))
-            most, any_prefill, is_late = self._agree(tokens, bool(chunks), deadline)
-            if not most:
+        pipeline = Pipeline(self.network, self.sampling)
+        while True:
+            entering, is_late = (None, True) if is_late else self._next_pass(deadline)
+            if not entering and pipeline.is_empty:
                 break
-            is_fixed = not any_prefill and self._fits_fixed_shapes(most)
-            length = most if is_fixed or self.spec.needs_equal_lengths else max(tokens, 1)
-            length += -length % self.spec.token_multiple
-            self.cache.hold(self.scheduler)
-            with self.network.in_fixed_shapes() if is_fixed else contextlib.nullcontext():
-                # A replica that is done runs padding while its experts serve the others.
-                if chunks or not running:
-                    self._prefill(chunks, length)
-                else:
-                    self._decode(running, drafts, length)
+            if done := pipeline.step(entering):
+                self.scheduler.land(done.batch)
+                (self._after_decode if done.batch.sequences else self._after_prefill)(done)
         self.scheduler.retire()
-        self._take_routes()
+        self.record.hand_out(each for group in self.groups.values() for each in group)
         ended = [n for n, group in self.groups.items() if all(each.finished for each in group)]
         return {
             n: [_episode(each, self.weight_version) for each in self.groups.pop(n)] for n in ended
         }
+
+    def _next_pass(self, deadline: float) -> tuple[Pass | None, bool]:
+        """And whether the time is up."""
+        batch = self.scheduler.schedule()
+        self.cache.hold(self.scheduler)
+        # A replica with an empty batch runs padding while its experts serve the others.
+        entering = self._decode(batch) if batch.sequences else self._prefill(batch)
+        tokens = len(entering.tokens)
+        most, any_prefill, is_late = self._agree(tokens, bool(batch.chunks), deadline)
+        is_fixed = entering.in_fixed_shapes = not any_prefill and self._fits_fixed_shapes(most)
+        length = most if is_fixed or self.spec.needs_equal_lengths else max(tokens, 1)
+        entering.length = length + -length % self.spec.token_multiple
+        return entering if most else None, is_late
 
     def _fits_fixed_shapes(self, tokens: int) -> bool:
         """There a rank takes every rank's tokens, which must be no more than a prefill's."""
@@ -167,81 +165,72 @@ class Generation:
         most, any_prefill, any_late = votes.tolist()
         return most, bool(any_prefill), bool(any_late)
 
-    def _take_routes(self) -> None:
-        if (routes := self.record.take()) is None:
-            return
-        for sequence in (each for group in self.groups.values() for each in group):
-            if (prefix := sequence.prefix).route_rows:
-                prefix.routes, prefix.route_rows = routes[prefix.route_rows], range(0)
-            if sequence.route_rows:
-                sequence.routes.append(routes[sequence.route_rows])
-                sequence.route_rows.clear()
+    def _prefill(self, batch: Batch) -> Pass:
+        chunks, last_rows, uniforms = batch.chunks, [], []
+        for chunk, end in _with_ends(chunks):
+            if chunk.sequence is None and chunk.prefix in self.unstarted:
+                last_rows.append(end - 1)
+                uniforms.append([each.uniforms[0] for each in self.unstarted[chunk.prefix]])
+        return Pass(
+            batch=batch,
+            tokens=[token for chunk in chunks for token in chunk.tokens],
+            positions=[position for chunk in chunks for position in chunk.positions],
+            mixing=self.cache.prefill(chunks),
+            sampled_rows=last_rows,
+            uniforms=uniforms,
+        )
 
-    def _prefill(self, chunks: list[Chunk], length: int) -> None:
-        tokens = [token for chunk in chunks for token in chunk.tokens]
-        positions = [position for chunk in chunks for position in chunk.positions]
-        hidden, chosen = self._forward(tokens, positions, length, self.cache.prefill(chunks))
-        groups, last_rows = [], []
-        for chunk, end in zip(chunks, accumulate(len(chunk.rows) for chunk in chunks), strict=True):
-            self._keep_routes(chunk, chosen, length, end)
+    def _after_prefill(self, done: Pass) -> None:
+        groups = []
+        for chunk, end in _with_ends(done.batch.chunks):
+            self.record.keep_chunk(chunk, done.chosen, done.length, end)
             if chunk.sequence is None and chunk.prefix in self.unstarted:
                 groups.append(self.unstarted.pop(chunk.prefix))
-                last_rows.append(end - 1)
-        if groups:
-            drawn = self._draw(
-                [[s.uniforms[0] for s in group] for group in groups], hidden, last_rows
-            )
-            for group, firsts, logprobs in zip(groups, *drawn, strict=True):
-                for sequence, token, logprob in zip(group, firsts, logprobs, strict=False):
-                    self._append(sequence, int(token), logprob)
+        for group, firsts, logprobs in zip(groups, done.drawn, done.logprobs, strict=True):
+            for sequence, token, logprob in zip(group, firsts, logprobs, strict=False):
+                self._append(sequence, int(token), logprob)
 
-    def _keep_routes(self, chunk: Chunk, chosen: dict[int, Tensor], length: int, end: int) -> None:
-        """Of a chunk that ends at row `end`, unless it is only being computed again."""
-        prefix, sequence = chunk.prefix, chunk.sequence
-        if sequence is None:
-            if prefix.keeps_routes and prefix.routes is None and not prefix.route_rows:
-                first = self.record.keep(chosen, length, range(end - len(chunk.rows), end))
-                prefix.route_rows = range(first, first + len(chunk.rows))
-        elif sequence.route_rows is not None and (new := chunk.rows.stop - sequence.routed) > 0:
-            first = self.record.keep(chosen, length, range(end - new, end))
-            sequence.route_rows += range(first, first + new)
-            sequence.routed += new
-
-    def _draft(self, sequence: Sequence) -> list[int]:
+    def _draft(self, sequence: Sequence, batch: Batch) -> list[int]:
         """Within its last block, its turn, and its share of a pass's tokens."""
         if not (drafter := sequence.prefix.drafter):
             return []
-        scheduler = self.scheduler
         most = min(
             self.most_drafted,
-            -len(sequence.tokens) % scheduler.capacity.block_size,
+            -len(sequence.tokens) % self.scheduler.capacity.block_size,
             len(sequence.uniforms) - len(sequence.logprobs) - 1,
-            scheduler.max_tokens // len(scheduler.running) - 1,
+            self.scheduler.max_tokens // len(batch.sequences) - 1,
         )
         return drafter.draft(sequence.tokens, most)
 
-    def _decode(self, sequences: list[Sequence], drafts: list[list[int]], length: int) -> None:
-        """A row for each one's newest token, and for each token of its draft.
+    def _decode(self, batch: Batch) -> Pass:
+        """A row for each sequence's newest token, and for each token of its draft.
 
         A row samples with the random number of its place, and counts if all of the draft before it
         was sampled. So drafts change no token.
         """
         rows, uniforms = [], []
-        for sequence, draft in zip(sequences, drafts, strict=True):
+        drafts = [self._draft(sequence, batch) for sequence in batch.sequences]
+        for sequence, draft in zip(batch.sequences, drafts, strict=True):
             for n in range(len(draft) + 1):
                 rows.append(
                     replace(sequence, tokens=sequence.tokens + draft[:n]) if n else sequence
                 )
                 uniforms.append([sequence.uniforms[len(sequence.logprobs) + n]])
-        tokens = [row.tokens[-1] for row in rows]
-        positions = [len(row.prefix.tokens) + len(row.tokens) - 1 for row in rows]
-        hidden, chosen = self._forward(tokens, positions, length, self.cache.decode(rows))
-        sampled, logprobs = self._draw(uniforms, hidden, slice(len(rows)))
+        return Pass(
+            batch=batch,
+            tokens=[row.tokens[-1] for row in rows],
+            positions=[len(row.prefix.tokens) + len(row.tokens) - 1 for row in rows],
+            mixing=self.cache.decode(rows),
+            sampled_rows=slice(len(rows)),
+            uniforms=uniforms,
+            drafts=drafts,
+        )
 
+    def _after_decode(self, done: Pass) -> None:
         kept, first = list[int](), 0
-        for sequence, draft in zip(sequences, drafts, strict=True):
+        for sequence, draft in zip(done.batch.sequences, done.drafts, strict=True):
             for row, guess in enumerate([*draft, None], first):
-                self._append(sequence, int(sampled[row][0]), logprobs[row][0])
+                self._append(sequence, int(done.drawn[row][0]), done.logprobs[row][0])
                 if sequence.route_rows is not None:
                     sequence.route_rows.append(self.record.count + len(kept))
                     sequence.routed += 1
@@ -249,45 +238,7 @@ class Generation:
                 if sequence.finished or sequence.tokens[-1] != guess:
                     break
             first += len(draft) + 1
-        self.record.keep(chosen, length, kept)
-
-    def _forward(
-        self, tokens: list[int], positions: list[int], length: int, mixing: Mixing
-    ) -> tuple[Tensor, dict[int, Tensor]]:
-        network, gpt, stage = self.network, self.network.gpt, self.pp_group.rank()
-        padding = [0] * (length - len(tokens))
-        inputs = torch.tensor([tokens + padding, positions + padding], device=network.device)
-        if not gpt.pre_process:
-            shape = (length // self.spec.token_multiple, 1, network.config.hidden_size)
-            received = torch.empty(shape, dtype=network.config.params_dtype, device=network.device)
-            dist.recv(received, self.stages[stage - 1], self.pp_group)
-            gpt.set_input_tensor(received)
-        chosen: dict[int, Tensor] = {}
-        hidden = network.forward(inputs[0], inputs[1], mixing, Routing(chosen=chosen))
-        if not gpt.post_process:
-            dist.send(hidden.contiguous(), self.stages[stage + 1], self.pp_group)
-        return hidden, chosen
-
-    def _draw(
-        self, uniforms: list[list[float]], hidden: Tensor, rows: list[int] | slice
-    ) -> list[list[list[float]]]:
-        """Tokens and their log-probabilities, for `uniforms[i]` from the logits of `rows[i]`."""
-        network, width = self.network, max(map(len, uniforms))
-        drawn = torch.empty(2, len(uniforms), width, dtype=torch.float64, device=network.device)
-        if network.gpt.post_process:
-            uniforms = [row + [0.0] * (width - len(row)) for row in uniforms]
-            logits = network.logits(network.all_tokens(hidden)[rows], self.sampling.temperature)
-            logits = tensor_parallel.gather_from_tensor_model_parallel_region(logits)
-            logits = logits[:, : self.spec.model.vocab_size]
-            drawn[0], drawn[1] = sample(logits, drawn.new_tensor(uniforms), self.sampling)
-        if len(self.stages) > 1:
-            dist.broadcast(drawn, self.stages[-1], self.pp_group)
-        drawn = drawn.cpu()
-        if not drawn[1].isfinite().all():
-            raise FloatingPointError(
-                "the policy's logits are not finite: its weights are damaged, or it has diverged"
-            )
-        return drawn.tolist()
+        self.record.keep(done.chosen, done.length, kept)
 
     def _append(self, sequence: Sequence, token: int, logprob: float) -> None:
         sequence.tokens.append(token)
@@ -326,6 +277,10 @@ def greatest_demand(spec: PolicySpec, lookahead: Lookahead) -> Demand:
         grpo["num_generations_per_prompt"],
         spec.longest_episode - 1,
     )
+
+
+def _with_ends(chunks: list[Chunk]) -> Iterator[tuple[Chunk, int]]:
+    return zip(chunks, accumulate(len(chunk.rows) for chunk in chunks), strict=True)
 
 
 def _room(spec: PolicySpec, request: Request) -> int:

@@ -1,5 +1,7 @@
 """The paged KV cache. It grows with the blocks in use, and holds each prompt only once."""
 
+from functools import cache
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nemo_rl_moe.cpu import kernels
+from nemo_rl_moe.inference.flash_decoding import FlashDecoding, flash_takes
 from nemo_rl_moe.inference.paged_attention import NativePagedAttention, PagedAttention
 from nemo_rl_moe.inference.sequence import Chunk, Sequence
 from nemo_rl_moe.mcore.attention import Attend
@@ -68,14 +71,22 @@ class KVCache:
 
         Rows after the sequences' are padding, and may have no output.
         """
-        if kernels.serves(next(iter(self.layers.values()))[0]):
+        first = next(iter(self.layers))
+        if kernels.serves(self.layers[first][0]):
             in_one_call = NativePagedAttention(sequences)
             return lambda layer, *new: in_one_call(self._stores(layer), *new)
-        attention = PagedAttention(sequences, self.capacity.block_size, self.device)
+
+        @cache
+        def attention_for(query_heads: int) -> FlashDecoding | PagedAttention:
+            keys, values = self._stores(first)
+            if flash_takes(keys, values):
+                return FlashDecoding(sequences, keys, query_heads)
+            return PagedAttention(sequences, self.capacity.block_size, self.device)
 
         def attend(
             layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
         ) -> Tensor:
+            attention = attention_for(query.shape[1])
             keys, values = self._write(layer, attention.newest, key, value)
             return attention(keys, values, query[: len(sequences)], scoring)
 

@@ -18,6 +18,17 @@ from nemo_rl_moe.mcore.spans import Scoring
 _NOBODY = -1
 
 
+def rows_by_prefix(sequences: list[Sequence]) -> dict[Prefix, list[int]]:
+    rows = defaultdict(list)
+    for row, sequence in enumerate(sequences):
+        rows[sequence.prefix].append(row)
+    return rows
+
+
+def newest_slots(sequences: list[Sequence], block_size: int) -> list[int]:
+    return [s.blocks[-1] * block_size + (len(s.tokens) - 1) % block_size for s in sequences]
+
+
 class _Reads(NamedTuple):
     """Blocks that each have the same number of places for readers."""
 
@@ -66,11 +77,9 @@ class PagedAttention:
     """
 
     def __init__(self, sequences: list[Sequence], block_size: int, device: torch.device) -> None:
-        rows_by_prefix: dict[Prefix, list[int]] = defaultdict(list)
-        for row, sequence in enumerate(sequences):
-            rows_by_prefix[sequence.prefix].append(row)
+        by_prefix = rows_by_prefix(sequences)
         owners: list[tuple[list[Prefix] | list[Sequence], list[list[int]]]] = [
-            (list(rows_by_prefix), list(rows_by_prefix.values())),
+            (list(by_prefix), list(by_prefix.values())),
             (sequences, [[row] for row in range(len(sequences))]),
         ]
         reads = [
@@ -87,7 +96,7 @@ class PagedAttention:
         by_reader = np.argsort(reader, kind="stable")[np.count_nonzero(reader == _NOBODY) :]
         starts = np.searchsorted(reader[by_reader], np.arange(len(sequences)))
 
-        newest = [s.blocks[-1] * block_size + (len(s.tokens) - 1) % block_size for s in sequences]
+        newest = newest_slots(sequences, block_size)
         blocks = np.concatenate([each.blocks for each in reads])
         tensors = to_device(
             device, newest, reader.clip(min=0), remaining, by_reader, starts, blocks

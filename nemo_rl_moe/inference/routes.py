@@ -1,14 +1,15 @@
 """Record the experts that generation chose."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
+from collections.abc import Sequence as Many
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
+from nemo_rl_moe.inference.sequence import Chunk, Sequence
 from nemo_rl_moe.mcore.network import Network
-from nemo_rl_moe.types import Routes
 
 
 class RouteRecord:
@@ -25,7 +26,7 @@ class RouteRecord:
         layers = [router.layer_number - 1 for router in network.routers]
         self.layers = torch.tensor(layers, dtype=torch.long, device=network.device)
 
-    def keep(self, chosen: dict[int, Tensor], length: int, rows: Sequence[int]) -> int:
+    def keep(self, chosen: dict[int, Tensor], length: int, rows: Many[int]) -> int:
         """Keep `rows` of a pass over `length` tokens. Returns the first one's index here."""
         config, first = self.network.config, self.count
         if rows:
@@ -43,12 +44,30 @@ class RouteRecord:
             self.count += len(rows)
         return first
 
-    def take(self) -> Routes | None:
-        """All rows so far. The next one kept is number 0 again."""
+    def keep_chunk(self, chunk: Chunk, chosen: dict[int, Tensor], length: int, end: int) -> None:
+        """Of a chunk that ends at row `end`, unless it is only being computed again."""
+        prefix, sequence = chunk.prefix, chunk.sequence
+        if sequence is None:
+            if prefix.keeps_routes and prefix.routes is None and not prefix.route_rows:
+                first = self.keep(chosen, length, range(end - len(chunk.rows), end))
+                prefix.route_rows = range(first, first + len(chunk.rows))
+        elif sequence.route_rows is not None and (new := chunk.rows.stop - sequence.routed) > 0:
+            first = self.keep(chosen, length, range(end - new, end))
+            sequence.route_rows += range(first, first + new)
+            sequence.routed += new
+
+    def hand_out(self, sequences: Iterable[Sequence]) -> None:
+        """Give them and their prompts their rows. The next one kept is number 0 again."""
         if not self.parts:
-            return None
-        routes = torch.cat(self.parts)
+            return
+        kept = torch.cat(self.parts)
         self.parts, self.count = [], 0
         if (group := parallel_state.get_model_parallel_group()).size() > 1:
-            dist.all_reduce(routes, group=group)
-        return routes.cpu().numpy()
+            dist.all_reduce(kept, group=group)
+        routes = kept.cpu().numpy()
+        for sequence in sequences:
+            if (prefix := sequence.prefix).route_rows:
+                prefix.routes, prefix.route_rows = routes[prefix.route_rows], range(0)
+            if sequence.route_rows:
+                sequence.routes.append(routes[sequence.route_rows])
+                sequence.route_rows.clear()

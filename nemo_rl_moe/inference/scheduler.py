@@ -5,10 +5,15 @@ gives up its blocks, keeps its tokens, and is prefilled again once there is room
 always runs, and always finishes. An episode between two turns is parked: it keeps its blocks until
 any other sequence needs them. Where the model has windows or recurrences, whatever holds blocks
 also holds a slot for those.
+
+A pipeline has a batch in flight for each stage. Until a batch lands, whatever it writes is neither
+scheduled nor pre-empted, as later stages have yet to read its blocks and tokens.
 """
 
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from nemo_rl_moe.inference.sequence import Chunk, Prefix, Sequence
 from nemo_rl_moe.spec.capacity import Capacity
@@ -35,9 +40,23 @@ class BlockManager:
         blocks.clear()
 
 
+class Batch(NamedTuple):
+    """Chunks to prefill, or else sequences that each decode a token."""
+
+    chunks: list[Chunk]
+    sequences: list[Sequence]
+
+    @property
+    def owners(self) -> list[Prefix | Sequence]:
+        """Of the blocks that it writes."""
+        return [*(chunk.sequence or chunk.prefix for chunk in self.chunks), *self.sequences]
+
+
 class Scheduler:
-    def __init__(self, sequences: Iterable[Sequence], capacity: Capacity, max_tokens: int) -> None:
-        self.capacity, self.max_tokens = capacity, max_tokens
+    def __init__(
+        self, sequences: Iterable[Sequence], capacity: Capacity, max_tokens: int, stages: int = 1
+    ) -> None:
+        self.capacity, self.max_tokens, self.stages = capacity, max_tokens, stages
         self.blocks = BlockManager(capacity.blocks)
         self.slots = BlockManager(capacity.slots)
         # `running`, then `waiting`, always holds the unfinished sequences in their first order.
@@ -45,6 +64,7 @@ class Scheduler:
         self.waiting = deque(sequences)
         self.parked: dict[Sequence, None] = {}  # oldest first; they hold blocks, and do not run
         self.prefixes: list[Prefix] = []  # that hold blocks
+        self.in_flight: set[Prefix | Sequence] = set()
 
     def release(self, sequence: Sequence) -> None:
         """Free the blocks of an episode that is parked."""
@@ -55,14 +75,29 @@ class Scheduler:
     def drop_finished_waiting(self) -> None:
         self.waiting = deque(sequence for sequence in self.waiting if not sequence.finished)
 
-    def schedule(self) -> list[Chunk]:
-        """What to prefill now. Where that is nothing, every running sequence decodes a token."""
+    def schedule(self) -> Batch:
+        """Prefills go first. A stage's share of the running sequences decodes at a time."""
         self.retire()
         self._grow()
         self._admit()
+        ready = self.running
+        if self.in_flight:
+            ready = [each for each in ready if not (self._is_held(each) or self._missing(each))]
+        chunks = self._chunks(ready)
+        batch = Batch(chunks, [] if chunks else ready[: math.ceil(len(self.running) / self.stages)])
+        self.in_flight.update(batch.owners)
+        return batch
+
+    def land(self, batch: Batch) -> None:
+        self.in_flight.difference_update(batch.owners)
+
+    def _is_held(self, sequence: Sequence) -> bool:
+        return sequence in self.in_flight or sequence.prefix in self.in_flight
+
+    def _chunks(self, ready: list[Sequence]) -> list[Chunk]:
         chunks: list[Chunk] = []
         keys = 0
-        for chunk in self._uncached():
+        for chunk in self._uncached(ready):
             keys += chunk.positions.stop
             if chunks and keys > self.max_tokens:
                 break
@@ -72,8 +107,8 @@ class Scheduler:
             chunk.prefix.is_cached = True
         return chunks
 
-    def _uncached(self) -> Iterator[Chunk]:
-        for sequence in self.running:
+    def _uncached(self, ready: list[Sequence]) -> Iterator[Chunk]:
+        for sequence in ready:
             prefix = sequence.prefix
             if not prefix.is_cached:
                 yield Chunk(prefix, range(len(prefix.tokens)))
@@ -107,7 +142,9 @@ class Scheduler:
                 self._free_unread_prefixes()
             while self.blocks.available == 0 and self.parked:
                 self._evict_parked()
-            if self.blocks.available == 0 and self._preempt() is sequence:
+            if self.blocks.available == 0 and (
+                self._is_held(self.running[-1]) or self._preempt() is sequence
+            ):
                 return
             self.blocks.allocate(sequence.blocks, 1)
 

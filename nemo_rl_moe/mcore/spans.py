@@ -16,12 +16,13 @@ from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
+from nemo_rl_moe.cpu import kernels
 from nemo_rl_moe.mcore.rows import select_rows, to_device
 
 # On the CPU a call costs more than a small span's work, so those are batched under a mask.
 _SMALL_SPAN_SCORES = 128 * 128
 _LEAST_TILE = 64  # queries
-_WIDTH_MULTIPLE = 8  # that CUDA's fused kernels need of a head
+WIDTH_MULTIPLE = 8  # that CUDA's fused kernels need of a head
 
 
 class Scoring(NamedTuple):
@@ -177,12 +178,14 @@ def _attend(block: _Block, query: Tensor, key: Tensor, value: Tensor, scoring: S
     query, key, value = (
         x.unflatten(0, (block.spans, -1)).transpose(1, 2) for x in (query, key, value)
     )
-    width, mask = value.shape[3], block.mask
+    width, dtype, mask = value.shape[3], value.dtype, block.mask
     if scoring.sinks is not None:
         query, key, value = _with_a_sink(query, key, value, scoring.sinks.float() / scoring.scale)
         mask = None if mask is None else F.pad(mask, (1, 0), value=True)
     if query.is_cuda:
         query, key, value = _as_cuda_takes_them(query, key, value, is_masked=mask is not None)
+    elif kernels.needs_widening(query):
+        query, key, value = query.float(), key.float(), value.float()
     if mask is None:
         mask = _LowerRight(CausalVariant.LOWER_RIGHT, block.queries, key.shape[2])
     output = F.scaled_dot_product_attention(
@@ -190,7 +193,7 @@ def _attend(block: _Block, query: Tensor, key: Tensor, value: Tensor, scoring: S
     )
     if output.shape[3] > width:
         output = output[..., :width]
-    return output.transpose(1, 2).flatten(0, 1)
+    return output.to(dtype).transpose(1, 2).flatten(0, 1)
 
 
 def _with_a_sink(
@@ -202,15 +205,15 @@ def _with_a_sink(
     """
     rounded = scores.to(query.dtype)
     halves = torch.stack([rounded, (scores - rounded).detach().to(query.dtype)], dim=1)
-    columns = F.pad(halves, (0, _WIDTH_MULTIPLE - 2))[:, None].expand(*query.shape[:3], -1)
+    columns = F.pad(halves, (0, WIDTH_MULTIPLE - 2))[:, None].expand(*query.shape[:3], -1)
     width = key.shape[3]
-    key, value = (F.pad(x, (0, _WIDTH_MULTIPLE, 1, 0)) for x in (key, value))
+    key, value = (F.pad(x, (0, WIDTH_MULTIPLE, 1, 0)) for x in (key, value))
     key[:, :, 0, width:].fill_(1)
     return torch.cat([query, columns], dim=3), key, value
 
 
 def _with_width_aligned(heads: Tensor) -> Tensor:
-    missing = -heads.shape[3] % _WIDTH_MULTIPLE
+    missing = -heads.shape[3] % WIDTH_MULTIPLE
     return F.pad(heads, (0, missing)) if missing else heads
 
 

@@ -109,6 +109,8 @@ def generation_terms(case: Case, stage: int) -> dict[str, float]:
     layers = [case.cache_size([kind]) for kind in case.stage_kinds(stage)]
     per_token, per_slot = map(max, zip(*layers, strict=True))
     paged = pairs * of_pair + cache.held * per_token / (1 if latent else 2) if per_token else 0
+    if case.width == 2 and not case.on_cpu:  # flash decoding gathers keys and values together
+        paged = max(paged, cache.held * per_token)
     attention = max(paged, _STATE_COPIES * sequences * per_slot)
     size = case.cache_size(case.stage_layers(stage))
     samples = stage == len(case.stages) - 1

@@ -1,5 +1,6 @@
 """The paged KV cache and its scheduler, without a model."""
 
+from collections import deque
 from itertools import accumulate
 
 import numpy as np
@@ -12,7 +13,7 @@ from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.cpu import kernels
 from nemo_rl_moe.inference.caches import Caches
 from nemo_rl_moe.inference.kv_cache import KVCache
-from nemo_rl_moe.inference.scheduler import Scheduler
+from nemo_rl_moe.inference.scheduler import Batch, Scheduler
 from nemo_rl_moe.inference.sequence import Chunk, Prefix, Sequence
 from nemo_rl_moe.mcore.spans import Scoring
 from nemo_rl_moe.planner.case import Case
@@ -23,7 +24,7 @@ from nemo_rl_moe.spec.plan import Plan
 GROUPS = st.lists(st.lists(st.integers(1, 40), min_size=2, max_size=5), min_size=1, max_size=4)
 
 
-def check_decoding_against_dense(groups, block_size, device, dtype, sinks=False):
+def check_decoding_against_dense(groups, block_size, device, dtype, sinks=False, value_width=8):
     """Scores reach 60 or so, where bfloat16 has steps of 0.25, so rounding them would show."""
     torch.manual_seed(0)
     capacity = Capacity(
@@ -33,13 +34,13 @@ def check_decoding_against_dense(groups, block_size, device, dtype, sinks=False)
     cache = caches.pages
     cache.hold(capacity.blocks)
 
-    logits = torch.tensor([55, 60, -9, 65] if sinks else [-torch.inf] * 4, dtype=dtype)
+    logits = torch.tensor([55, 60, -9, 65, 0, 58] if sinks else [-torch.inf] * 6, dtype=dtype)
     scoring = Scoring(0.4, sinks=logits.to(device) if sinks else None)
 
     def drawn(owner):
         owner.blocks += [free.pop() for _ in range(capacity.blocks_for(len(owner.tokens)))]
         query, key, value = (
-            torch.randn(len(owner.tokens), *shape) for shape in ((4, 16), (2, 16), (2, 8))
+            torch.randn(len(owner.tokens), *shape) for shape in ((6, 16), (2, 16), (2, value_width))
         )
         return [x.to(dtype) for x in (query + 3, key + 3, value)]
 
@@ -57,7 +58,7 @@ def check_decoding_against_dense(groups, block_size, device, dtype, sinks=False)
                 )
             newest.append([x[-1] for x in own])
             key, value = (
-                torch.cat(pair).double().repeat_interleave(2, 1)
+                torch.cat(pair).double().repeat_interleave(3, 1)
                 for pair in zip(prompt[1:], own[1:], strict=True)
             )
             scores = torch.einsum("hd,khd->hk", own[0][-1].double(), key) * 0.4
@@ -84,7 +85,7 @@ def test_decoding_equals_dense_attention(dtype, in_c, groups, block_size, sinks)
 class Rehearsal:
     """Drive a scheduler as the engine does. Each sequence stops at its length, at most `room`."""
 
-    def __init__(self, groups, room, budget, max_tokens):
+    def __init__(self, groups, room, budget, max_tokens, stages=1):
         self.capacity = Capacity.within(
             budget, [Demand(1, prompt, len(own), room - 1) for prompt, *own in groups]
         )
@@ -93,49 +94,66 @@ class Rehearsal:
             prefix = Prefix(0, np.zeros(prompt))
             self.groups[prefix] = [Sequence(prefix, 0, uniforms) for _ in lengths]
             self.lengths |= zip(self.groups[prefix], lengths, strict=True)
-        self.scheduler, self.prefilled = Scheduler(self.lengths, self.capacity, max_tokens), 0
+        self.scheduler = Scheduler(self.lengths, self.capacity, max_tokens, stages)
+        self.prefilled = 0
 
-    def passes(self):
-        while (chunks := self.scheduler.schedule()) or self.scheduler.running:
-            yield chunks
+    def steps(self):
+        """The batch at each stage, step by step."""
+        batches = deque([Batch([], [])] * (self.scheduler.stages - 1))
+        while True:
+            batches.appendleft(self.scheduler.schedule())
+            if not any(batch.owners for batch in batches):
+                return
+            yield batches
+            chunks, decoded = leaving = batches.pop()
+            self.scheduler.land(leaving)
             self.prefilled += sum(len(chunk.rows) for chunk in chunks)
             new = [
                 each for chunk in chunks for each in self.groups[chunk.prefix] if not each.tokens
             ]
-            for sequence in new if chunks else self.scheduler.running:
+            for sequence in new + decoded:
                 sequence.tokens.append(0)
                 sequence.stopped = len(sequence.tokens) == self.lengths[sequence]
 
 
-@given(GROUPS, st.integers(1, 300), st.sampled_from([1, 7, 30, 1000]))
+@given(GROUPS, st.integers(1, 300), st.sampled_from([1, 7, 30, 1000]), st.sampled_from([1, 2, 5]))
 def test_whatever_the_budget_every_sequence_finishes_and_reads_only_its_own_tokens(
-    groups, budget, max_tokens
+    groups, budget, max_tokens, stages
 ):
-    run, slots = Rehearsal(groups, 40, budget, max_tokens), {}
+    run, slots = Rehearsal(groups, 40, budget, max_tokens, stages), {}
     size = run.capacity.block_size
     assert run.capacity.blocks * size <= max(budget, max(group[0] for group in groups) + 39)
 
-    def visit(owner, written):
+    def visit(stage, owner, written):
         for at in range(written.stop):
-            slot = owner.blocks[at // size], at % size
+            slot = stage, owner.blocks[at // size], at % size
             if at in written:
                 slots[slot] = owner, at
             assert slots[slot] == (owner, at)
 
-    for chunks in run.passes():
+    for stage, (chunks, newest) in (each for step in run.steps() for each in enumerate(step)):
         assert run.scheduler.blocks.most_held <= run.capacity.blocks
         if sum(len(chunk.rows) for chunk in chunks) > max_tokens:
             assert [chunk.sequence for chunk in chunks] == [None]  # a longer prompt goes alone
-        newest = [] if chunks else run.scheduler.running
         assert len(newest) <= max_tokens
         for chunk in chunks or [
             Chunk(s.prefix, range(len(s.tokens) - 1, len(s.tokens)), s) for s in newest
         ]:
             if chunk.sequence:
-                visit(chunk.prefix, range(len(chunk.prefix.tokens), len(chunk.prefix.tokens)))
-            visit(chunk.sequence or chunk.prefix, chunk.rows)
+                cached = len(chunk.prefix.tokens)
+                visit(stage, chunk.prefix, range(cached, cached))
+            visit(stage, chunk.sequence or chunk.prefix, chunk.rows)
     assert all(len(sequence.tokens) == length for sequence, length in run.lengths.items())
     assert run.scheduler.blocks.available == run.capacity.blocks
+
+
+@pytest.mark.parametrize("stages", [2, 4])
+def test_every_stage_has_an_equal_batch_also_once_some_sequences_have_ended(stages):
+    run = Rehearsal([[3, *[10] * 8], [5, *[40] * 8]], 40, 10**6, 1000, stages)
+    sizes = [[len(batch.sequences) for batch in step] for step in run.steps()]
+    assert sizes[2 * stages : 10 * stages] == [[16 // stages] * stages] * 8 * stages
+    assert sizes[13 * stages : 40 * stages] == [[8 // stages] * stages] * 27 * stages
+    assert len(sizes) <= 42 * stages
 
 
 def test_the_40k_recipe_runs_as_many_sequences_as_their_lengths_allow():
@@ -144,10 +162,10 @@ def test_the_40k_recipe_runs_as_many_sequences_as_their_lengths_allow():
     assert case.replica_sequences == 256
     lengths = np.random.default_rng(0).lognormal(np.log(2000), 0.6, (8, 32)).astype(int)
     run, decoded = Rehearsal([[200, *own] for own in lengths.tolist()], 40760, budget, 16384), []
-    for chunks in run.passes():
+    for ((chunks, newest),) in run.steps():
         running, waiting = run.scheduler.running, run.scheduler.waiting
         if not chunks:
-            decoded.append(len(running))
+            decoded.append(len(newest))
         if waiting:  # then the cache is full, of real tokens
             assert sum(len(sequence.tokens) for sequence in [*running, waiting[0]]) > 0.9 * budget
     assert decoded[:1500] == [np.count_nonzero(lengths > step + 1) for step in range(1500)]

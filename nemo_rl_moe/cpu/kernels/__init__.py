@@ -99,6 +99,12 @@ def serves(tensor: Tensor) -> bool:
     return tensor.is_cpu and exist(tensor.dtype)
 
 
+def needs_widening(tensor: Tensor) -> bool:
+    """Without bfloat16 instructions, torch's products are 4 to 50 times slower than in float32."""
+    is_narrow = tensor.dtype == torch.bfloat16 and serves(tensor)
+    return is_narrow and "avx512_bf16" not in usable_instructions()
+
+
 def call(kernel: str, tensors: Sequence[Tensor], *sizes: int) -> None:
     """Run a kernel in the first tensor's precision.
 

@@ -39,9 +39,9 @@ def test_no_shipped_recipe_has_a_violation(counting, name):
     assert done.returncode == 0, done.stdout + done.stderr
     found = json.loads(done.stdout)
     assert found.pop("violations") == []
-    assert all(
-        found["microbatch"][kind] > found["decode"][kind] > 0 for kind in ("kernels", "collectives")
-    )
+    most_batches = SETTINGS[name]["policy"]["megatron_cfg"].get("pipeline_model_parallel_size", 1)
+    for kind in ("kernels", "collectives"):
+        assert found["microbatch"][kind] > found["decode"][kind] / most_batches > 0
 
 
 def test_the_collectives_are_those_counted_by_hand(counting):
@@ -58,6 +58,7 @@ def test_the_collectives_are_those_counted_by_hand(counting):
 def test_only_trainings_forward_passes_wait_for_the_device_in_a_layer(counting):
     found = json.loads(counting[FLAGSHIP].result().stdout)
     assert found["decode"]["syncs"] <= 10
+    assert found["decode"]["kernels"] <= 2500
     assert 2 * 48 < found["microbatch"]["syncs"] <= 110
     assert found["microbatch"]["kernels"] <= 9000
     done = tool(
@@ -69,15 +70,16 @@ def test_only_trainings_forward_passes_wait_for_the_device_in_a_layer(counting):
 def test_count_ops_reports_a_violation():
     planted = f"""
 import runpy, sys, torch
-from nemo_rl_moe.inference import engine
-engine.sample = lambda logits, *more, plain=engine.sample: plain(logits + torch.zeros(1, 1), *more)
+from nemo_rl_moe.inference import pipeline
+plain = pipeline.sample
+pipeline.sample = lambda logits, *more: plain(logits + torch.zeros(1, 1), *more)
 sys.argv = ["count_ops.py", "quickstart", "--json"]
 runpy.run_path({str(TOOLS / "count_ops.py")!r}, run_name="__main__")
 """
     done = subprocess.run([sys.executable, "-c", planted], capture_output=True, text=True)
     assert done.returncode == 1, done.stderr
     (violation,) = json.loads(done.stdout)["violations"]
-    assert re.fullmatch(r"mixed devices in add.*inference/engine.py:\d+\)", violation)
+    assert re.fullmatch(r"mixed devices in add.*inference/pipeline.py:\d+\)", violation)
 
 
 def test_count_ops_refuses_a_recipe_that_cannot_run():

@@ -20,6 +20,7 @@ def install():
     kernels = {
         "_scaled_dot_product_flash_attention": _flash,
         "_scaled_dot_product_flash_attention_backward": _flash_backward,
+        "_flash_attention_forward": _flash_of_varied_lengths,
         "_efficient_attention_forward": _efficient,
         "_efficient_attention_backward": _efficient_backward,
         "_fused_rms_norm": _rms_norm,
@@ -169,6 +170,30 @@ def _flash(query, key, value, _dropout=0.0, is_causal=False, _debug=False, scale
         _unused(),
         _unused(),
     )
+
+
+def _flash_of_varied_lengths(query, key, value, query_starts, key_starts, *more, scale, seqused_k):
+    """[token, head, width]; the log-sum-exp is [head, token]. Rows past a bound stay unwritten."""
+    most_queries, _, _, is_causal, _ = more
+    bounds = query_starts, key_starts, seqused_k
+    if not (
+        query.dtype in (torch.bfloat16, torch.float16)
+        and query.shape[2] == key.shape[2] == value.shape[2] in range(8, 257, 8)
+        and all(x.stride(2) == 1 for x in (query, key, value))
+        and all(x.dtype == torch.int32 and x.is_contiguous() for x in bounds)
+        and len(query_starts) == len(key_starts) == len(seqused_k) + 1
+    ):
+        ops.violation("_flash_attention_forward does not take these inputs")
+    output = torch.full_like(query, torch.nan)
+    logsumexp = torch.full((query.shape[1], len(query)), torch.nan)
+    for (start, stop), first, count in zip(
+        pairwise(query_starts.tolist()), key_starts.tolist(), seqused_k.tolist(), strict=False
+    ):
+        rows, keys = slice(start, min(stop, start + most_queries)), slice(first, first + count)
+        by_head = (x.transpose(0, 1)[None] for x in (query[rows], key[keys], value[keys]))
+        found, sums = _attention(*by_head, _BOTTOM_RIGHT * is_causal, scale)
+        output[rows], logsumexp[:, rows] = found[0].transpose(0, 1), sums[0]
+    return output, logsumexp, _unused(), _unused(), _unused()
 
 
 def _flash_backward(gradient, query, key, value, output, logsumexp, *more, scale=None):
