@@ -10,13 +10,14 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from megatron.core import tensor_parallel
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
 
-from nemo_rl_moe.cpu import ops
+from nemo_rl_moe.cpu import kernels, ops
 from nemo_rl_moe.mcore.attention import AttentionPlan, CoreAttention
 from nemo_rl_moe.mcore.norms import RMSNorm
 from nemo_rl_moe.mcore.router import Router
@@ -114,10 +115,19 @@ class _CpuLinear(FastGeneration, nn.Module):
     def _forward_impl(
         self, input: Tensor, weight: Tensor, bias: Tensor | None, **options: Any
     ) -> Tensor:
-        """The product in Megatron's `forward`, also in training, unless it has to communicate."""
-        if options["allreduce_dgrad"] or options["sequence_parallel"]:
+        """The product in Megatron's `forward`, also in training.
+
+        One that communicates stays Megatron's, as on a GPU, unless torch's product is very slow.
+        """
+        communicates = options["allreduce_dgrad"] or options["sequence_parallel"]
+        if communicates and not kernels.needs_widening(input):
             parent: Any = super()
             return parent._forward_impl(input, weight, bias=bias, **options)
+        group = options["tp_group"]
+        if options["sequence_parallel"]:
+            input = tensor_parallel.gather_from_sequence_parallel_region(input, group=group)
+        elif options["allreduce_dgrad"]:
+            input = tensor_parallel.copy_to_tensor_model_parallel_region(input, group)
         result = dense_product(input, weight)
         return result if bias is None else result + bias
 
@@ -138,9 +148,13 @@ class CpuRouter(FastGeneration, Router):
         return (self.weight,)
 
     def gating(self, input: Tensor) -> Tensor:
-        if not self.fast:
-            return super().gating(input)
-        return ops.linear(input, self.parts[0], in_float32=self.config.moe_router_dtype == "fp32")
+        dtype = self.config.moe_router_dtype
+        if self.fast:
+            return ops.linear(input, self.parts[0], in_float32=dtype == "fp32")
+        if dtype is None and kernels.needs_widening(input):
+            logits = dense_product(input, self.weight)
+            return logits if self.bias is None else logits + self.bias
+        return super().gating(input)
 
 
 class CpuMoELayer(FastGeneration, MoELayer):

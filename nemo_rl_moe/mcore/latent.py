@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
+from nemo_rl_moe.cpu import kernels
 from nemo_rl_moe.mcore.attention import AttentionPlan
 from nemo_rl_moe.mcore.modules import modules_for
 from nemo_rl_moe.mcore.parameters import ReplicatedLinear
@@ -144,7 +145,7 @@ class LatentAttention(nn.Module):
             getattr(self.linear_kv_up_proj, "adapter", None),
         )
         if lora is None or not lora.enabled:
-            return weight
+            return weight.float() if kernels.needs_widening(weight) else weight
         return weight.float().addmm(lora.lora_B.float(), lora.lora_A.float(), alpha=lora.scale)
 
     def _maybe_recomputed(self, name: str, function: Any, *inputs: Any) -> Tensor:

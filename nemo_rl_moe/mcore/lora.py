@@ -8,13 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from torch import Tensor, nn
 
-from nemo_rl_moe.cpu import kernels
-from nemo_rl_moe.moe.grouped import dense_product, grouped_product
+from nemo_rl_moe.moe.grouped import grouped_product, linear
 
 
 class Adapter(nn.Module):
@@ -75,19 +73,16 @@ class Adapter(nn.Module):
         if ends is not None:
             return grouped_product(grouped_product(hidden, a, ends), b, ends)
         if not self.communicates or self.group.size() == 1:
-            # Without bfloat16 instructions, torch's products are very slow.
-            in_c = hidden.dtype == torch.bfloat16 and kernels.serves(hidden)
-            product = dense_product if in_c else F.linear
-            return product(product(hidden, a), b)
+            return linear(linear(hidden, a), b)
         if self.sequence_parallel:
             move = (
                 tensor_parallel.gather_from_sequence_parallel_region
                 if self.split == "out"
                 else tensor_parallel.reduce_scatter_to_sequence_parallel_region
             )
-            return F.linear(move(F.linear(hidden, a)), b)
+            return linear(move(linear(hidden, a)), b)
         if self.split == "out":
-            return F.linear(F.linear(self._summed(hidden), a), b)
+            return linear(linear(self._summed(hidden), a), b)
         return tensor_parallel.reduce_from_tensor_model_parallel_region(
-            F.linear(F.linear(hidden, a), b)
+            linear(linear(hidden, a), b)
         )

@@ -3,8 +3,9 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+
+from nemo_rl_moe.moe.grouped import linear
 
 
 def local_parameter(config: Any, *shape: int) -> nn.Parameter:
@@ -29,4 +30,4 @@ class ReplicatedLinear(nn.Module):
         self.weight = new_parameter(config, width_out, width_in)
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
-        return F.linear(hidden, self.weight), None
+        return linear(hidden, self.weight), None

@@ -39,6 +39,13 @@ def dense_product(hidden: Tensor, weight: Tensor) -> Tensor:
     return _native_product(rows, weight[None], ends).unflatten(0, hidden.shape[:-1])
 
 
+def linear(hidden: Tensor, weight: Tensor) -> Tensor:
+    """`F.linear`, but by our kernel in bfloat16 on a CPU, where torch's can be very slow."""
+    if hidden.dtype == torch.bfloat16 and kernels.serves(hidden):
+        return dense_product(hidden, weight)
+    return F.linear(hidden, weight)
+
+
 def plain_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     """`grouped_product` by torch's kernel, on any device."""
     if len(rows) == 0:

@@ -1,15 +1,17 @@
 """The modules that use our C kernels, held to the plain ones that they subclass."""
 
+import contextlib
 from itertools import chain
 
 import numpy as np
 import pytest
+import torch
 
 from nemo_rl_moe.cpu import kernels
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.types import Request, Sampling
 from tests.support import kernel_probes, probes
-from tests.support.rig import cfg
+from tests.support.rig import cfg, train_group
 from tests.support.tiny_models import hf_logprobs
 
 PROMPTS = [[1, 2, 3, 4, 5, 6, 7], [8], [9, 9, 1], [4, 2]]
@@ -98,9 +100,11 @@ def test_experts_that_one_call_cannot_serve_take_the_grouped_product(rig, tiny, 
 @pytest.mark.parametrize("name", ["granitemoe", "deepseek_v3"])
 def test_in_bfloat16_the_engine_is_as_near_to_transformers_as_the_plain_modules(rig, tiny, name):
     policy, errors = rig.policy(tiny.override(name), LONGER, "policy.precision=bfloat16"), []
+    # In bfloat16, latent attention's down projections also take our product.
+    expected = KERNELS_OF[name] | ({"forward"} if name == "deepseek_v3" else set())
     for probe in (kernel_probes.generate, kernel_probes.generate_without_the_library):
         ((groups, calls, _),) = policy.each(probe, REQUESTS, Sampling())
-        assert set(calls) == (set() if errors else KERNELS_OF[name])
+        assert set(calls) == (set() if errors else expected)
         gaps = [
             each.logprobs - hf_logprobs(tiny.model(name), prompt, each.tokens).detach().numpy()
             for prompt, group in zip(PROMPTS, groups, strict=True)
@@ -108,6 +112,38 @@ def test_in_bfloat16_the_engine_is_as_near_to_transformers_as_the_plain_modules(
         ]
         errors.append(np.median(np.abs(np.concatenate(gaps))))
     assert 0 < errors[0] < 1.3 * errors[1] < 0.03
+
+
+@contextlib.contextmanager
+def no_bfloat16_product_by_torch(policy):
+    """Run as on a CPU without bfloat16 instructions, where such a product is very slow."""
+    policy.each(kernel_probes.start_without_bfloat16_instructions)
+    try:
+        yield
+    finally:
+        dtypes = policy.each(kernel_probes.stop_without_bfloat16_instructions)
+    assert set().union(*dtypes) == {torch.float32}
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "gpt_oss", "qwen3_next", "nemotron_h"])
+def test_bfloat16_is_widened_in_every_kind_of_layer(rig, tiny, name):
+    narrow = "policy.precision=bfloat16", *cfg(moe_router_dtype=None)
+    policy = rig.policy(tiny.override(name), *narrow, *lora("linear_proj"), layout=Layout(2, tp=2))
+    with no_bfloat16_product_by_torch(policy):
+        metrics, _ = policy.train(policy.rollout(PROMPTS[2:], 2))
+    assert metrics["token_mult_prob_error"] < 1.05
+
+
+@pytest.mark.parametrize("sequence_parallel", [True, False])
+def test_widened_tensor_parallel_layers_give_one_ranks_gradients(rig, tiny, sequence_parallel):
+    groups = [train_group(PROMPTS[0], [[3, 1, 4, 1, 5], [9, 2, 6]], [1.0, -0.5])]
+    _, expected = rig.policy(tiny.override("qwen2")).train(groups)
+    narrow = "policy.precision=bfloat16", *cfg(sequence_parallel=sequence_parallel)
+    policy = rig.policy(tiny.override("qwen2"), *narrow, layout=Layout(2, tp=2))
+    with no_bfloat16_product_by_torch(policy):
+        _, found = policy.train(groups)
+    for name, gradient in expected.items():
+        assert np.linalg.norm(found[name] - gradient) < 0.05 * np.linalg.norm(gradient), name
 
 
 def test_tensor_parallel_layers_keep_their_communication(rig, tiny):

@@ -4,6 +4,8 @@ import contextlib
 from collections import Counter
 from unittest import mock
 
+from torch.utils._python_dispatch import TorchDispatchMode
+
 from nemo_rl_moe.cpu import kernels
 
 
@@ -43,6 +45,38 @@ def start_counting(worker):
 def stop_counting(worker):
     worker.counting.close()
     return worker.kernel_calls
+
+
+class _Products(TorchDispatchMode):
+    """Collects the types in which torch multiplies matrices, attention included.
+
+    A product with a vector, as in Megatron's gate for shared experts, costs too little to count.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.dtypes = set()
+
+    def __torch_dispatch__(self, operation, _types, arguments=(), options=None):
+        name = operation.overloadpacket.__name__
+        by_vector = name in ("mm", "linear") and any(1 in each.shape for each in arguments[:2])
+        is_product = name.endswith("mm") or name in ("linear", "matmul") or "attention" in name
+        if is_product and not by_vector:
+            self.dtypes.add(arguments[0].dtype)
+        return operation(*arguments, **(options or {}))
+
+
+def start_without_bfloat16_instructions(worker):
+    worker.watching = contextlib.ExitStack()
+    only_avx2 = mock.patch.object(kernels, "usable_instructions", return_value=["avx2"])
+    worker.watching.enter_context(only_avx2)
+    worker.products = worker.watching.enter_context(_Products())
+
+
+def stop_without_bfloat16_instructions(worker):
+    """Returns the types of torch's products since the start."""
+    worker.watching.close()
+    return worker.products.dtypes
 
 
 def plain_modules(worker):
