@@ -175,6 +175,16 @@ class Episode:
     def num_loss_tokens(self) -> int:
         return int(np.count_nonzero(self.loss_mask))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Ray gives each array a buffer of its own, which costs more than copying a short one."""
+        own = [(each.tobytes(), each.dtype) for each in (self.tokens, self.logprobs)]
+        return _unpickled, (*own, self.loss_mask, self.weight_versions, self.truncated, self.routes)
+
+
+def _unpickled(tokens: Any, logprobs: Any, loss_mask: Any, *others: Any) -> Episode:
+    tokens, logprobs = (np.frombuffer(*each).copy() for each in (tokens, logprobs))
+    return Episode(tokens, loss_mask, logprobs, *others)
+
 
 @functools.lru_cache(maxsize=256)
 def _uniform_columns(length: int, version: int) -> tuple[NDArray[np.bool_], NDArray[np.int32]]:

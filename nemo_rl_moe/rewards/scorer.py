@@ -141,6 +141,9 @@ class Scorer:
 
     def accept(self, samples: Sequence[Sample], pending: Sequence[Pending]) -> list[Verdicts]:
         """Wait for a whole batch. Raises RunError rather than let a broken reward's zeros train."""
+        # The last one first, or this thread would be woken for every call.
+        for each in pending[-1].values() if pending else ():
+            _awaited(each)
         verdicts = [
             {reward: _awaited(own[reward]) for reward in sample.prompt.rewards}
             for sample, own in zip(samples, pending, strict=True)

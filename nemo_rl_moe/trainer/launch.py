@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import logging
 import os
 import time
@@ -46,6 +47,9 @@ def launch(
         console = stack.enter_context(terminal(quiet))
         checkpoints = CheckpointManager(prepare(recipe))
         launched = time.monotonic()
+        if not gc.get_freeze_count():
+            gc.freeze()  # so that collections skip the libraries' objects and the data
+            stack.callback(gc.unfreeze)
 
         log = RunLog(Path(os.path.expanduser(settings["logger"]["log_dir"])))
         folder = checkpoints.store.folder if checkpoints.store else None

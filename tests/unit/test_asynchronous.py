@@ -1,6 +1,7 @@
 """Asynchronous recipes, the buffer's schedule, and stored rollouts, without any rank."""
 
 import dataclasses
+import pickle
 from types import SimpleNamespace
 
 import numpy as np
@@ -185,3 +186,13 @@ def test_a_stored_rollout_is_read_whole_and_only_for_its_own_prompts(tmp_path):
     (found,) = read(0)
     np.testing.assert_equal(dataclasses.asdict(found), dataclasses.asdict(rollout))
     assert read(1) == []
+
+
+@pytest.mark.parametrize("length", [0, 1, 5])
+def test_an_episode_is_pickled_whole(length):
+    tokens = np.arange(2 * length, dtype=np.int64)[::2]
+    episode = Episode(
+        tokens, tokens > 2, np.float32(-tokens / 3), np.int32(tokens % 3), True, np.uint8([[[7]]])
+    )
+    for name, found in vars(pickle.loads(pickle.dumps(episode))).items():
+        np.testing.assert_array_equal(found, getattr(episode, name), strict=True)
