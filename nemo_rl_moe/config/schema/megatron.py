@@ -362,6 +362,7 @@ class MegatronConfig(TypedDict, total=False):
     freeze_sound_projection: Annotated[Flag, NO_VISION]
     moe_flex_dispatcher_backend: Annotated[Text, SwitchedOff(_NO_FLEX.reason, loud=True)]
     moe_hybridep_num_sms: Annotated[Size, _NO_FLEX]
+    moe_hybridep_prepad_packed_inputs: Annotated[Flag, _NO_FLEX]
     moe_deepep_num_sms: Annotated[Size, _NO_FLEX]
     defer_fp32_logits: Annotated[Flag, _CHUNKED_HEAD]
     use_fused_linear_logprobs: Annotated[Flag, _CHUNKED_HEAD]

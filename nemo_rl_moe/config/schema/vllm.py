@@ -35,6 +35,7 @@ class VllmConfig(TypedDict, total=False):
     expert_parallel_size: Annotated[
         Size, Honoured("EP: ranks that split the experts whole. 1, or a multiple of TP.", 1)
     ]
+    enable_expert_parallel: Annotated[Flag, NoEffect("an expert_parallel_size above 1 enables it")]
     gpu_memory_utilization: Annotated[
         PositiveShare,
         Honoured("The share of a GPU for vLLM's weights, workspace and KV cache.", 0.6),
