@@ -22,7 +22,7 @@ quickstart: install
 # test-simulated, test-simulated-slow and test-vllm.
 # These tests start processes of their own, kill them, or download models.
 COSTLY_E2E := $(patsubst %,tests/e2e/test_%.py,\
-	attach benchmarks faults in_process pretrained quickstart)
+	attach benchmarks faults fused_kernels in_process pretrained quickstart)
 CPU_TESTS := tests/unit tests/distributed tests/e2e
 MEGATRON_SOURCES := .venv/megatron-0.16.1 .venv/megatron-0.21.0
 SIMULATED := $(BIN)/python -m tests.support.simulated_cuda
@@ -33,7 +33,7 @@ test-unit: install $(MEGATRON_SOURCES)
 test: install $(MEGATRON_SOURCES)
 	$(BIN)/pytest $(CPU_TESTS) $(addprefix --ignore=,$(COSTLY_E2E))
 
-test-e2e: install
+test-e2e: install .venv/triton-kernels
 	$(BIN)/pytest $(COSTLY_E2E)
 
 test-slow: install
@@ -53,6 +53,12 @@ test-vllm: install vllm
 .venv/megatron-%: | install
 	$(BIN)/pip install --quiet --no-deps --no-compile --only-binary :all: --python-version 3.12 \
 		--ignore-requires-python --target $@ megatron-core==$*
+
+# Off the path, as Megatron would use Triton. The variables keep mamba-ssm from compiling or
+# downloading its CUDA extension.
+.venv/triton-kernels: | install
+	MAMBA_FORCE_BUILD=TRUE MAMBA_SKIP_CUDA_BUILD=TRUE $(BIN)/pip install --quiet -c constraints.txt \
+		--no-deps --no-build-isolation --target $@ einops fla-core mamba-ssm triton==3.9.0
 
 # The numerical core again, with megatron-core 0.21, which needs Python 3.12.
 PYTHON_3_12 ?= python3.12
