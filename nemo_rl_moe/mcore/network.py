@@ -71,6 +71,12 @@ class Network:
             self.gpt.output_layer.sequence_parallel = False
             self.gpt.output_layer.allreduce_dgrad = True
 
+    @property
+    def checkpointed_params(self) -> list[shards.ShardedParam]:
+        """All of `sharded_params`, but with LoRA the frozen ones are left to the base weights."""
+        frozen = {id(p) for p in self.gpt.parameters() if self.adapters and not p.requires_grad}
+        return [param for param in self.sharded_params if id(param.tensor) not in frozen]
+
     def _add_adapters(self) -> list[Adapter]:
         peft = self.spec.settings["policy"]["megatron_cfg"]["peft"]
         if not peft["enabled"]:

@@ -26,13 +26,6 @@ class _Run:
     values: Tensor
 
 
-def _stored(built: Optimization) -> list[ShardedParam]:
-    """The parameters in a checkpoint. With LoRA, frozen ones are left to the base weights."""
-    network = built.network
-    frozen = {id(p) for p in network.gpt.parameters() if network.adapters and not p.requires_grad}
-    return [param for param in network.sharded_params if id(param.tensor) not in frozen]
-
-
 def _runs(built: Optimization, param: ShardedParam, with_optimizer: bool) -> Iterator[_Run]:
     """What this rank must write of `param`, so that all ranks write every element once."""
     tensor = param.tensor
@@ -82,7 +75,7 @@ def _overlaps(param: ShardedParam, run: _Run) -> Iterator[_Overlap]:
 def host_copy(built: Optimization, with_optimizer: bool) -> dict[str, Tensor]:
     """This rank's boxes, which training no longer changes."""
     boxes: dict[str, Tensor] = {}
-    for param in _stored(built):
+    for param in built.network.checkpointed_params:
         for run in _runs(built, param, with_optimizer):
             for each in _overlaps(param, run):
                 boxes |= rectangles(
@@ -120,7 +113,7 @@ def restore(built: Optimization, checkpoint: Checkpoint) -> None:
             values = reader.read(name, shape, (touched, *columns), run.kind)
             each.values.copy_(values.view(-1)[skipped : skipped + count])
 
-    for param in _stored(built):
+    for param in built.network.checkpointed_params:
         if not param.tensor.requires_grad:
             fill(param, _Run(WEIGHT, 0, param.tensor))
         elif master := built.master_of(param.tensor):

@@ -26,7 +26,7 @@ Tensors = dict[str, NDArray[np.float32]]  # whole, by Hugging Face name
 
 @dataclass
 class Update:
-    """Every rank's weights on both sides of one optimizer step."""
+    """Every rank's weights on both sides of one optimizer step, without LoRA's frozen base."""
 
     before: list[Shard] = field(default_factory=list)
     after: list[Shard] = field(default_factory=list)
@@ -163,7 +163,7 @@ def train(
     """Train a rank in lockstep. It must be in float32, where there are no master weights."""
     import torch
 
-    slices = [(p.tensor, part) for p in worker.network.sharded_params for part in p.slices]
+    slices = [(p.tensor, part) for p in worker.network.checkpointed_params for part in p.slices]
     remaining = iter(targets)
     updates: list[Update] = []
 

@@ -13,10 +13,12 @@ from nemo_rl_moe.config.catalog import shipped_recipes
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.metrics.terminal import terminal
 from nemo_rl_moe.rehearse import engine, run
+from nemo_rl_moe.rehearse.lockstep import compare, record
 from nemo_rl_moe.rehearse.shrink import as_overrides, covering_layouts, layout_overrides, shrunk
-from nemo_rl_moe.spec.layout import FIELDS
+from nemo_rl_moe.spec.layout import FIELDS, Layout
 from nemo_rl_moe.spec.plan import Plan
 from nemo_rl_moe.spec.vllm_install import PYTHON_VARIABLE
+from tests.distributed.test_layouts import LORA
 from tests.support import probes
 from tests.support.rig import apart, cfg
 from tools.sweep_rehearsals import Sweep, runnable
@@ -117,6 +119,17 @@ def test_a_planted_fault_fails_it(rig, monkeypatch, probe, argument, sign):
     assert result.exit_code == 1
     assert "MISMATCH: 2 ranks (DP2 EP2): tokens and rewards equal" in result.output
     assert re.search(sign, result.output), result.output
+
+
+def test_lockstep_copies_the_adapters_alone_and_still_sees_a_wrong_update(rig):
+    """Copies of a real model's frozen base, before and after each step, would fill the memory."""
+    reference = record(rig.recipe(*LORA), rig.cluster)
+    for target in reference.targets:
+        assert target.weights.keys() == target.gradients.keys()
+        assert all(".lora_" in name for name in target.weights)
+    faulty = Planting(rig.cluster, probes.break_the_update, "rate")
+    found = record(rig.recipe(*LORA, layout=Layout(2)), faulty, reference)
+    assert compare(reference, found).update == pytest.approx(0.01, rel=0.05)
 
 
 def test_a_difference_under_one_seed_alone_is_shown_and_passes(rig, monkeypatch):

@@ -6,7 +6,8 @@ import os
 import pytest
 
 from nemo_rl_moe.config.loading import read_recipe
-from nemo_rl_moe.rehearse.compare import TOLERANCE, difference, trace
+from nemo_rl_moe.rehearse.compare import TOLERANCE
+from nemo_rl_moe.rehearse.lockstep import compare, record
 from tests.support.pretrained import download_or_skip
 
 # So few tokens reach no answer, so a second reward tells the completions apart.
@@ -29,6 +30,7 @@ def characters(_prompt, completion, _row):
 
 @pytest.mark.timeout(3600)
 def test_two_steps_equal_the_cpus(rig, cpu, outside_data):
+    """In lockstep: left to themselves, the two part by up to 5e-4 after Adam's first step."""
     workload = WHOLE if os.environ.get("NEMO_RL_MOE_TEST_WHOLE_ANSWERS") else BRIEF
     overrides = [
         f"data.train.data_path={outside_data}/gsm8k/train.jsonl",
@@ -38,22 +40,26 @@ def test_two_steps_equal_the_cpus(rig, cpu, outside_data):
         "grpo-granite-1b-a400m-gsm8k", [*overrides, "grpo.max_num_steps=2", *workload]
     )
     download_or_skip(recipe.settings["policy"]["model_name"])
-    traces = []
-    for each in (cpu, rig):
-        traces.append(trace(recipe.with_overrides([f"cluster.device={each.device}"]), each.cluster))
-        each.cluster.close()  # frees the weights
-    found, tokens = (
-        difference(*traces),
-        sum(len(each) for group, _ in traces[0].samples for each in group),
-    )
-    print(
-        f"{tokens} tokens; rewards {[step['train/reward'] for step in traces[1].metrics]}; {found}"
-    )
-    expected, norms = ([step["train/grad_norm"] for step in each.metrics] for each in traces)
+
+    def run(on, reference=None):
+        on_device = recipe.with_overrides([f"cluster.device={on.device}"])
+        recording = record(on_device, on.cluster, reference)
+        on.cluster.close()  # frees the weights
+        return recording
+
+    expected = run(cpu)
+    found = run(rig, expected)
+    comparison = compare(expected, found)
+    difference = comparison.difference
+    tokens = sum(len(each) for group, _ in expected.trace.samples for each in group)
+    rewards = [step["train/reward"] for step in found.trace.metrics]
+    print(f"{tokens} tokens; rewards {rewards}; {comparison}")
     # Without a right answer, no gradient.
-    rewarded = [step for step in traces[1].metrics if step["train/reward"]]
+    rewarded = [step for step in found.trace.metrics if step["train/reward"]]
     assert min(step["train/grad_norm"] for step in rewarded) > 0
-    assert norms == pytest.approx(expected, rel=TOLERANCE)
-    assert found.same_samples
-    assert found.loss <= TOLERANCE
-    assert max(found.gradient, found.later_gradient) <= GRADIENT_TOLERANCE, str(found)
+    norms = [[step["train/grad_norm"] for step in each.trace.metrics] for each in (found, expected)]
+    assert norms[0] == pytest.approx(norms[1], rel=TOLERANCE)
+    assert difference.same_samples
+    assert max(difference.loss, comparison.update) <= TOLERANCE, str(comparison)
+    gradient = max(difference.gradient, difference.later_gradient)
+    assert gradient <= GRADIENT_TOLERANCE, str(comparison)
