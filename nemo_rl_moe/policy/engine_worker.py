@@ -1,6 +1,7 @@
 """What a rank does for generation. On an engine's own ranks, that is all it does."""
 
 import contextlib
+import functools
 import gc
 import math
 import queue
@@ -27,6 +28,13 @@ if TYPE_CHECKING:
 ENDED = "was ended"  # the fault of a vLLM process that the driver no longer wanted
 
 
+@functools.cache
+def _freeze_libraries() -> None:
+    """Let collections skip the libraries' objects. Once a process, as the count walks them all."""
+    if not gc.get_freeze_count():
+        gc.freeze()
+
+
 class EngineWorker:
     def __init__(self, spec: PolicySpec, rank_info: RankInfo) -> None:
         self.device = prepare_process(spec, rank_info)
@@ -45,8 +53,7 @@ class EngineWorker:
         from nemo_rl_moe.mcore import groups, network
 
         spec, rank = self.spec, self.rank_info.rank
-        if not gc.get_freeze_count():
-            gc.freeze()  # the libraries' objects stay for good, so collections can skip them
+        _freeze_libraries()
         store = groups.open_store(self.rank_info.rendezvous, rank, spec.layout.ranks)
         with contextlib.ExitStack() as on_failure, self.memory.phase("loading"):
             on_failure.callback(groups.leave)  # the process may be the driver, and go on
