@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install vllm quickstart gpu-report offline-wheels lint generated
-.PHONY: test test-unit test-e2e test-slow test-simulated test-simulated-slow test-vllm test-3.12
+.PHONY: install install-3.12 vllm quickstart gpu-report offline-wheels lint generated
+.PHONY: test test-unit test-distributed test-e2e test-slow test-simulated test-simulated-slow
+.PHONY: test-vllm test-3.12
 
 install: .venv/installed
 
@@ -27,11 +28,15 @@ CPU_TESTS := tests/unit tests/distributed tests/e2e
 MEGATRON_SOURCES := .venv/megatron-0.16.1 .venv/megatron-0.21.0
 SIMULATED := $(BIN)/python -m tests.support.simulated_cuda
 
+# Ranks wait for one another, which leaves the unit tests a core.
+test: install $(MEGATRON_SOURCES)
+	$(MAKE) --jobs 2 --keep-going test-unit test-distributed
+
 test-unit: install $(MEGATRON_SOURCES)
 	$(BIN)/pytest tests/unit
 
-test: install $(MEGATRON_SOURCES)
-	$(BIN)/pytest $(CPU_TESTS) $(addprefix --ignore=,$(COSTLY_E2E))
+test-distributed: install
+	$(BIN)/pytest tests/distributed tests/e2e $(addprefix --ignore=,$(COSTLY_E2E))
 
 test-e2e: install .venv/triton-kernels
 	$(BIN)/pytest $(COSTLY_E2E)
@@ -72,8 +77,10 @@ NUMERICAL_CORE := tests/unit/test_megatron_agreement.py tests/e2e/test_recorded_
 	tests/distributed/test_resume.py::test_in_the_same_layout_it_is_equal_bit_for_bit \
 	tests/distributed/test_resume.py::test_in_another_layout_it_is_equal_within_rounding
 
-test-3.12: .venv-3.12/installed
+test-3.12: install-3.12
 	.venv-3.12/bin/pytest -m '' $(NUMERICAL_CORE)
+
+install-3.12: .venv-3.12/installed
 
 .venv-3.12/installed: pyproject.toml constraints.txt
 	test -x .venv-3.12/bin/pip || $(PYTHON_3_12) -m venv .venv-3.12
