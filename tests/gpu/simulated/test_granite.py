@@ -54,12 +54,12 @@ def test_two_steps_equal_the_cpus(rig, cpu, outside_data):
     tokens = sum(len(each) for group, _ in expected.trace.samples for each in group)
     rewards = [step["train/reward"] for step in found.trace.metrics]
     print(f"{tokens} tokens; rewards {rewards}; {comparison}")
-    # Without a right answer, no gradient.
-    rewarded = [step for step in found.trace.metrics if step["train/reward"]]
-    assert min(step["train/grad_norm"] for step in rewarded) > 0
+    with_signal = [step for step in found.trace.metrics if step["train/groups_without_signal"] < 1]
+    assert min(step["train/grad_norm"] for step in with_signal) > 0
     norms = [[step["train/grad_norm"] for step in each.trace.metrics] for each in (found, expected)]
     assert norms[0] == pytest.approx(norms[1], rel=TOLERANCE)
-    assert difference.same_samples
     assert max(difference.loss, comparison.update) <= TOLERANCE, str(comparison)
     gradient = max(difference.gradient, difference.later_gradient)
     assert gradient <= GRADIENT_TOLERANCE, str(comparison)
+    # Among the whole form's thousands of draws, one may fall on a tie: see docs/performance.md.
+    assert difference.same_samples
