@@ -28,9 +28,9 @@ CPU_TESTS := tests/unit tests/distributed tests/e2e
 MEGATRON_SOURCES := .venv/megatron-0.16.1 .venv/megatron-0.21.0
 SIMULATED := $(BIN)/python -m tests.support.simulated_cuda
 
-# Ranks wait for one another, which leaves the unit tests a core.
+# Ranks wait for one another, which leaves the unit tests a core if idle threads do not spin.
 test: install $(MEGATRON_SOURCES)
-	$(MAKE) --jobs 2 --keep-going test-unit test-distributed
+	OMP_WAIT_POLICY=PASSIVE $(MAKE) --jobs 2 --keep-going test-unit test-distributed
 
 test-unit: install $(MEGATRON_SOURCES)
 	$(BIN)/pytest tests/unit
