@@ -6,10 +6,12 @@ function, and of a class's instances, overlap.
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import os
 import resource
 import sys
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any
@@ -27,8 +29,31 @@ def _interface(target: Any) -> Interface:
         return inspect.Parameter(parameter.name, parameter.kind, default=default)
 
     signature = inspect.Signature(list(map(bare, inspect.signature(target).parameters.values())))
+    return Interface(signature, _is_async(target), inspect.isclass(target))
+
+
+def _is_async(target: Any) -> bool:
+    if isinstance(target, functools.partial):
+        return _is_async(target.func)
     callables = (target, inspect.unwrap(target), type(target).__call__)
-    return Interface(signature, any(map(inspect.iscoroutinefunction, callables)))
+    return any(map(inspect.iscoroutinefunction, callables))
+
+
+def _built(factory: Any, kwargs: Mapping[str, Any]) -> Any:
+    """Call a factory or a class with the recipe's `kwargs`, and return the function it makes."""
+    signature = inspect.signature(factory)
+    try:
+        signature.bind(**kwargs)
+    except TypeError as error:
+        takes, given = ", ".join(signature.parameters), ", ".join(kwargs)
+        raise Unfit(f"it takes ({takes}), and `kwargs` gives ({given}): {error}") from None
+    target = factory(**kwargs)
+    if not callable(target):
+        raise Unfit(
+            "with `kwargs` it must return a function or an object that has __call__, and it "
+            f"returned a value of type {type(target).__name__}"
+        )
+    return target
 
 
 def _failed(error: BaseException) -> Outcome:
@@ -102,16 +127,20 @@ class _OverlappingServer:
 
 def serve(connection: Connection) -> None:
     setup: Setup = connection.recv()
-    is_certain = False
+    is_certain, context = False, ""
     try:
         target = setup.code.load()
+        if setup.factory_kwargs is not None:
+            context = "called with `kwargs`, it raised "
+            target = _built(target, setup.factory_kwargs)
+            context = ""
         is_certain = True
         interface = _interface(target)
         if setup.inspection:
             setup.inspection(target)
     except Exception as error:
         is_certain |= isinstance(error, SyntaxError | Unfit)
-        reason = str(error) if isinstance(error, Unfit) else describe(error)
+        reason = str(error) if isinstance(error, Unfit) else context + describe(error)
         return connection.send(LoadFailure(reason, is_certain))
     connection.send(interface)
     if inspect.isclass(target) or interface.is_async:

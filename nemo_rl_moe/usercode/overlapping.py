@@ -127,7 +127,7 @@ class _Host:
         started, timeout = time.monotonic(), self.pool.setup.timeout
         while True:
             if self.process.connection.poll(TICK_SECONDS):
-                number, outcome = self.process.connection.recv()
+                number, outcome = self.process.receive()
                 with self.pool.changed:
                     future, call, _ = self.under_way.pop(number)
                     self.is_retired |= outcome.failure == "timeout" and call.method is not None

@@ -4,9 +4,13 @@ import contextlib
 import os
 import subprocess
 import sys
+import threading
+from dataclasses import replace
 from multiprocessing.connection import Pipe
 
-from nemo_rl_moe.usercode.protocol import Interface, LoadFailure, Setup
+from nemo_rl_moe.redaction import scrub
+from nemo_rl_moe.usercode.output import relay
+from nemo_rl_moe.usercode.protocol import Interface, LoadFailure, Outcome, Setup
 
 START_SECONDS = 120.0
 _END_SECONDS = 10.0
@@ -20,21 +24,32 @@ class UserProcess:
         self.connection, theirs = Pipe()
         arguments = [str(theirs.fileno()), str(os.getpid())]
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "nemo_rl_moe.usercode.child", *arguments],
+            # Unbuffered, so that a process that is killed has already sent what it printed.
+            [sys.executable, "-u", "-m", "nemo_rl_moe.usercode.child", *arguments],
             pass_fds=[theirs.fileno()],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
             stdin=subprocess.DEVNULL,
-            stdout=2,  # what user code prints must not mix with a command's JSON
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
             # A signal to the driver's group must leave the supervisor time to clean up.
             start_new_session=True,
         )
         theirs.close()
+        self.relay = threading.Thread(target=relay, args=[self.process.stdout], daemon=True)
+        self.relay.start()
         self.loaded: Interface | LoadFailure | None = None
         self.send(setup)
 
     def send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # it has died, which the next read finds
             self.connection.send(message)
+
+    def receive(self) -> tuple[int, Outcome]:
+        """The next call's number and outcome, with secrets removed from an error's text."""
+        number, outcome = self.connection.recv()
+        if outcome.failure:
+            outcome = outcome._replace(summary=scrub(outcome.summary), place=scrub(outcome.place))
+        return number, outcome
 
     def await_start(self, seconds: float = START_SECONDS) -> Interface | LoadFailure:
         if self.loaded is None:
@@ -44,6 +59,8 @@ class UserProcess:
                     self.loaded = self.connection.recv()
             except (EOFError, OSError):
                 self.loaded = LoadFailure("its process died")
+            if isinstance(self.loaded, LoadFailure):
+                self.loaded = replace(self.loaded, reason=scrub(self.loaded.reason))
         assert self.loaded is not None
         return self.loaded
 
@@ -55,3 +72,4 @@ class UserProcess:
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
+        self.relay.join(_END_SECONDS)

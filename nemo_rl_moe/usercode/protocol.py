@@ -18,12 +18,16 @@ class Setup:
     timeout: float = 0.0  # of a call
     options: Mapping[str, Any] = field(default_factory=dict)  # for a class's constructor
     inspection: Callable[[Any], object] | None = None  # raises where the code will not do
+    # If given, `code` is a factory or a class. Each process calls it once with these keywords,
+    # and then uses what it returns in place of `code`.
+    factory_kwargs: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)
 class Interface:
     signature: Signature  # without annotations, and with None for each default
     is_async: bool
+    is_class: bool = False
 
 
 @dataclass(frozen=True)

@@ -97,6 +97,6 @@ class SerialPool(Pool):
                     has_room = self.threads < self.limits.concurrency
                     if self.waiting and has_room and not self.starting:
                         self._add_thread(None)
-            return process.connection.recv()[1], True
+            return process.receive()[1], True
         except (EOFError, OSError):
             return DIED, False
