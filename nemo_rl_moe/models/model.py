@@ -158,6 +158,8 @@ class Family:
     defaults: Config = field(default_factory=dict)
     aliases: Mapping[str, str] = field(default_factory=dict)  # another spelling of a key: ours
     respell: Callable[[Config], Config] = dict  # a file in the form that `describe` reads
+    # The key under which a multimodal config, and so an override, holds the text model's keys.
+    text_section: str | None = None
     exported_type: str | None = None  # where Transformers has the model under another type
     # For `export`: the config with the family's own keys set from the fields that trained.
     as_trained: Callable[[Config, BackendFields], Config] = _unchanged

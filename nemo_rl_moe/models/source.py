@@ -71,6 +71,7 @@ def describe(file: Mapping[str, Any], overrides: Mapping[str, Any] | None = None
         )
     family = families()[kind]
     file = family.respell(file)
+    overrides, nested = _flattened(overrides, family)
     config = {**family.defaults, **_respelled(file, family), **_respelled(overrides, family)}
     config["model_type"] = kind
     rope = rope_config(file, overrides, family.defaults, max_positions(HfConfig(config)))
@@ -80,11 +81,34 @@ def describe(file: Mapping[str, Any], overrides: Mapping[str, Any] | None = None
     unread = [name for name in overrides if name not in read] + unread_rope_overrides(
         overrides, model.rope
     )
+    # Exports, checkpoints and vLLM read this config again. An override that had no effect here must
+    # not take effect there, as one that `respell` translates would.
+    translated = set(unread) - family.respell(overrides).keys()
     # A null that stood for a default gets that value, which another reader may not share.
     explicit = {
-        name: hf.read.get(name) if value is None else value for name, value in hf.values.items()
+        name: hf.read.get(name) if value is None else value
+        for name, value in hf.values.items()
+        if name not in translated
     }
-    return ModelSource(model, explicit, tuple(unread))
+    as_written = (
+        f"{family.text_section}.{name}" if name.partition(".")[0] in nested else name
+        for name in unread
+    )
+    return ModelSource(model, explicit, tuple(as_written))
+
+
+def _flattened(overrides: Mapping[str, Any], family: Family) -> tuple[dict[str, Any], set[str]]:
+    """The overrides with the keys of their text section at the top level, and those keys' names.
+
+    The section changes only the keys that it names. As in a file, it wins over the top level.
+    """
+    flat = dict(overrides)
+    section = flat.pop(family.text_section, None) if family.text_section else None
+    if section is None:
+        return flat, set()
+    if not isinstance(section, dict) or family.text_section in section:
+        raise InputError(f"its {family.text_section} must be a mapping of the text model's keys")
+    return flat | section, set(section)
 
 
 def _respelled(config: Mapping[str, Any], family: Family) -> dict[str, Any]:

@@ -224,14 +224,22 @@ def _find_model(
     ]:
         # The config goes into checkpoints and exports, so a secret that the model does not need
         # stays out of it.
-        source = find_model(
-            folder or name, {key: value for key, value in overrides.items() if key not in private}
-        )
+        source = find_model(folder or name, _without(overrides, private))
     return source, findings
+
+
+def _without(values: dict[str, Any], paths: list[str], prefix: str = "") -> dict[str, Any]:
+    """A copy of nested `values` that lacks the keys at these dotted paths."""
+    return {
+        key: _without(value, paths, f"{prefix}{key}.") if isinstance(value, dict) else value
+        for key, value in values.items()
+        if f"{prefix}{key}" not in paths
+    }
 
 
 def _unread(recipe: LoadedRecipe, source: ModelSource) -> Iterator[Finding]:
     for name in source.unread_overrides:
         key = f"{_OVERRIDES_KEY}.{name}"
         message = f"{key} has no effect: the {source.model.family} family does not read it."
-        yield recipe.finding("note" if name == "router_aux_loss_coef" else "warning", key, message)
+        is_harmless = key.endswith(".router_aux_loss_coef")
+        yield recipe.finding("note" if is_harmless else "warning", key, message)

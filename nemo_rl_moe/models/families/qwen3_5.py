@@ -6,6 +6,7 @@ from nemo_rl_moe.models.model import Config, Family, HfConfig, Model, decoder
 from nemo_rl_moe.models.naming import Naming
 
 BESIDE_A_VISION_TOWER = (("model.", "model.language_model."),)
+TEXT_SECTION = "text_config"
 
 
 def describe(hf: HfConfig) -> Model:
@@ -15,7 +16,7 @@ def describe(hf: HfConfig) -> Model:
 
 def text_model(file: Config) -> Config:
     """Without the vision tower or multi-token prediction, which an export must not claim."""
-    text = file.get("text_config", file)
+    text = file.get(TEXT_SECTION, file)
     if not isinstance(text, dict):
         raise InputError("its text_config must be a mapping")
     shared = ("tie_word_embeddings", "quantization_config", "dtype")
@@ -28,6 +29,7 @@ FAMILY = Family(
     TINY_MIXERS,
     defaults=DEFAULTS | {"num_key_value_heads": 4},
     respell=text_model,
+    text_section=TEXT_SECTION,
     exported_type="qwen3_5_text",
     vllm_assumes={"attention_bias": False},
 )

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from nemo_rl_moe.models import reading
 from nemo_rl_moe.models.families.qwen2_moe import NAMING
-from nemo_rl_moe.models.families.qwen3_5 import BESIDE_A_VISION_TOWER, text_model
+from nemo_rl_moe.models.families.qwen3_5 import BESIDE_A_VISION_TOWER, TEXT_SECTION, text_model
 from nemo_rl_moe.models.families.qwen3_next import DEFAULTS, TINY_EXPERTS, TINY_MIXERS, mixers
 from nemo_rl_moe.models.model import Family, HfConfig, Model, decoder
 
@@ -25,6 +25,7 @@ FAMILY = Family(
     TINY_MIXERS | TINY_EXPERTS,
     defaults=DEFAULTS,
     respell=text_model,
+    text_section=TEXT_SECTION,
     exported_type="qwen3_5_moe_text",
     vllm_assumes={"attention_bias": False},
 )
