@@ -1,6 +1,7 @@
 """Ranks as Ray actors in a placement group."""
 
 import contextlib
+import logging
 import os
 import uuid
 from abc import ABC, abstractmethod
@@ -16,11 +17,14 @@ from nemo_rl_moe.cluster.gpus import device_index, why_no_cuda
 from nemo_rl_moe.cluster.guard import embedded_ray, guarded_ray
 from nemo_rl_moe.cluster.host import Failure, Host, build, close, cores, name_of
 from nemo_rl_moe.cluster.workers import Poll
+from nemo_rl_moe.cpu import switches
 from nemo_rl_moe.errors import InputError, RunError, WorkerError
-from nemo_rl_moe.policy.process import gpu_memory, rank_environment
+from nemo_rl_moe.policy.process import gpu_memory, prepare_process, rank_environment
 from nemo_rl_moe.spec.asynchrony import Lookahead
 from nemo_rl_moe.spec.policy_spec import PolicySpec
 from nemo_rl_moe.types import RankInfo, Rendezvous
+
+logger = logging.getLogger(__name__)
 
 _STARTING = Deadlines(silence=600)
 _PEEK_SECONDS = 3.0
@@ -73,6 +77,18 @@ def _open_gpu(_worker: None, spec: PolicySpec, rank_info: RankInfo) -> int | str
     return why_no_cuda() or gpu_memory(spec, rank_info)
 
 
+def _choose_cpu_kernels(_worker: None, spec: PolicySpec, rank_info: RankInfo) -> switches.Choice:
+    prepare_process(spec, rank_info)
+    from nemo_rl_moe.cpu import products
+
+    switches.check(os.environ)  # a node may have its own values
+    return products.choice()
+
+
+def _pin_cpu_kernels(_worker: None, pins: dict[str, str]) -> None:
+    os.environ.update(pins)
+
+
 class Cluster(ABC):
     """A Launcher on Ray. Its processes outlast a run, so that several runs import torch once."""
 
@@ -101,6 +117,8 @@ class Cluster(ABC):
             memory = self._open_gpus(spec, rank_infos)
         else:
             memory = [place.memory // count for place, count in zip(places, sharing, strict=True)]
+            if len({place.node for place in places}) > 1:
+                self._agree_on_cpu_kernels(spec, rank_infos)
         if heed_memory:
             heed_memory(min(memory))
         # Importing torch holds the interpreter for long stretches, so the recipe's limit on silence
@@ -125,6 +143,17 @@ class Cluster(ABC):
         answers = self.call(_open_gpu, [(spec, rank_info) for rank_info in rank_infos])
         self.refuse_nodes([[f"{answer}."] if isinstance(answer, str) else [] for answer in answers])
         return answers
+
+    def _agree_on_cpu_kernels(self, spec: PolicySpec, rank_infos: Sequence[RankInfo]) -> None:
+        """Where nodes have different CPUs, make every rank use the kernels that all of them can.
+
+        Ranks that repeat a computation, as tensor-parallel ones do the router's, must round alike.
+        """
+        choices = self.call(_choose_cpu_kernels, [(spec, rank_info) for rank_info in rank_infos])
+        if pins := switches.common_pins(choices):
+            listed = " and ".join(f"{name}={value}" for name, value in pins.items())
+            logger.info(f"The nodes would choose different CPU kernels, so all use {listed}.")
+            self.call(_pin_cpu_kernels, [(pins,)] * self.ranks)
 
     def refuse_nodes(self, faults_by_rank: Sequence[Sequence[str]]) -> None:
         by_place = zip(self.places, faults_by_rank, strict=False)

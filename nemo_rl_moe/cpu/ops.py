@@ -1,6 +1,7 @@
 """The kernels of `kernels/generation.c` as functions of tensors.
 
 They take float32 or bfloat16 on the CPU, with contiguous weights, and have no backward pass.
+The linear layers leave their product to torch where `products.torch_takes` it.
 """
 
 import functools
@@ -8,7 +9,7 @@ import functools
 import torch
 from torch import Tensor
 
-from nemo_rl_moe.cpu import kernels
+from nemo_rl_moe.cpu import kernels, products, torch_products
 
 
 @functools.cache
@@ -30,8 +31,12 @@ def linear(hidden: Tensor, weight: Tensor, in_float32: bool = False) -> Tensor:
     width_out, width_in = weight.shape
     dtype = torch.float32 if in_float32 else hidden.dtype
     result = hidden.new_empty(*hidden.shape[:-1], width_out, dtype=dtype)
-    tensors = hidden.contiguous(), weight, result
     rows = hidden.numel() // width_in
+    if not in_float32 and products.torch_takes(rows, weight):
+        flat = hidden.detach().reshape(rows, width_in)
+        torch_products.multiply(flat, weight.detach().T, result.view(rows, width_out), rows)
+        return result
+    tensors = hidden.contiguous(), weight, result
     kernels.call("linear", tensors, rows, width_out, width_in, in_float32, torch.get_num_threads())
     return result
 
@@ -39,9 +44,12 @@ def linear(hidden: Tensor, weight: Tensor, in_float32: bool = False) -> Tensor:
 def adapted_linear(hidden: Tensor, weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
     """`linear`, plus `scale` times LoRA's update. a [rank, in], b [out, rank]."""
     width_out, width_in = weight.shape
+    rows = hidden.numel() // width_in
+    if products.torch_takes(rows, weight):
+        return linear(hidden, weight).add_(linear(linear(hidden, a), b), alpha=scale)
     result = hidden.new_empty(*hidden.shape[:-1], width_out)
     tensors = hidden.contiguous(), weight, a, b, _scalar(scale), result
-    sizes = hidden.numel() // width_in, width_out, width_in, a.shape[0]
+    sizes = rows, width_out, width_in, a.shape[0]
     kernels.call("adapted_linear", tensors, *sizes, torch.get_num_threads())
     return result
 

@@ -17,7 +17,7 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
 
-from nemo_rl_moe.cpu import kernels, ops
+from nemo_rl_moe.cpu import kernels, ops, products
 from nemo_rl_moe.mcore.attention import AttentionPlan, CoreAttention
 from nemo_rl_moe.mcore.norms import RMSNorm
 from nemo_rl_moe.mcore.router import Router
@@ -173,8 +173,13 @@ class CpuMoELayer(FastGeneration, MoELayer):
         weights = self.experts.linear_fc1.weight, self.experts.linear_fc2.weight
         return self.router, weights, self.shared_experts
 
+    def _suits_torch(self, tokens: int) -> bool:
+        """Whether torch would take an expert of average load. The single call is all ours."""
+        fc1 = self.parts[1][0]
+        return products.torch_takes(tokens * self.config.moe_router_topk // fc1.shape[0], fc1)
+
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
-        if not self.fast:
+        if not self.fast or self._suits_torch(hidden_states.shape[0]):
             return super().forward(hidden_states, *args, **kwargs)
         router, weights, shared = self.parts
         probs, chosen = router.top_k(router.gating(hidden_states[:, 0]))

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nemo_rl_moe.cpu import kernels
+from nemo_rl_moe.cpu import kernels, products
 from nemo_rl_moe.moe import mxfp8
 from nemo_rl_moe.moe.exchange import aligned_lengths, placed, places_of
 from nemo_rl_moe.moe.grouped import grouped_product
@@ -112,8 +112,10 @@ def name_of_products(config: Any, device: torch.device) -> str:
     if device.type != "cpu":
         return "torch's grouped kernel"
     if kernels.exist(config.params_dtype):
-        return "our CPU kernels"
-    return f"torch's grouped kernel; ours are faster, but {kernels.library(config.params_dtype)}"
+        return products.name(config.params_dtype)
+    return (
+        f"torch's grouped kernel; ours are not used, because {kernels.library(config.params_dtype)}"
+    )
 
 
 def load_scales(counts: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_rl_moe.cpu import kernels
+from nemo_rl_moe.cpu import kernels, products
 
 _ALIGNMENT_BYTES = 16
 
@@ -40,7 +40,7 @@ def dense_product(hidden: Tensor, weight: Tensor) -> Tensor:
 
 
 def linear(hidden: Tensor, weight: Tensor) -> Tensor:
-    """`F.linear`, but by our kernel in bfloat16 on a CPU, where torch's can be very slow."""
+    """`F.linear`, but in bfloat16 on a CPU, where that can be very slow, by `cpu/products.py`."""
     if hidden.dtype == torch.bfloat16 and kernels.serves(hidden):
         return dense_product(hidden, weight)
     return F.linear(hidden, weight)
@@ -80,20 +80,10 @@ def first_columns(result: Tensor, width: int) -> Tensor:
     return result if result.shape[1] == width else result[:, :width]
 
 
-def _run(
-    kernel: str, first: Tensor, second: Tensor, result: Tensor, ends: Tensor, weight: torch.Size
-) -> Tensor:
-    tensors = first.contiguous(), second.contiguous(), result, ends
-    in_float32 = result.dtype == torch.float32
-    kernels.call(kernel, tensors, *weight, in_float32, torch.get_num_threads())
-    return result
-
-
 def _native_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     if torch.is_grad_enabled():
         return _NativeProduct.apply(rows, weight, ends)
-    result = rows.new_empty(rows.shape[0], weight.shape[-2])
-    return _run("forward", rows, weight, result, ends, weight.shape)
+    return products.forward(rows, weight, ends)
 
 
 class _NativeProduct(torch.autograd.Function):
@@ -108,13 +98,12 @@ class _NativeProduct(torch.autograd.Function):
         rows, weight, ends = ctx.saved_tensors
         of_rows = of_weight = None
         if ctx.needs_input_grad[0]:
-            of_rows = gradient.new_empty(gradient.shape[0], weight.shape[-1])
-            _run("input_gradient", gradient, weight, of_rows, ends, weight.shape)
+            of_rows = products.input_gradient(gradient, weight, ends)
         if ctx.needs_input_grad[1]:
             # Add straight into DDP's buffer where there is one. Told so, DDP's hook drops what
             # autograd hands it.
             buffer = ctx.marks.get("main_grad")
             ctx.marks["grad_added_to_main_grad"] = buffer is not None
             of_weight = weight.new_zeros(weight.shape) if buffer is None else buffer.detach()
-            _run("add_weight_gradient", gradient, rows, of_weight, ends, weight.shape)
+            products.add_weight_gradient(gradient, rows, of_weight, ends)
         return of_rows, of_weight, None

@@ -115,6 +115,34 @@ def test_in_bfloat16_the_engine_is_as_near_to_transformers_as_the_plain_modules(
 
 
 @contextlib.contextmanager
+def torch_taking_products(policy):
+    policy.each(kernel_probes.start_giving_torch_tiny_products)
+    try:
+        yield
+    finally:
+        policy.each(kernel_probes.stop_giving_torch_tiny_products)
+
+
+def test_generation_is_the_same_where_torch_takes_the_larger_products(rig, tiny):
+    policy = rig.policy(tiny.override("qwen3_moe"), LONGER, *ALLTOALL, *ON_ATTENTION)
+    with torch_taking_products(policy):
+        ran = compare_with_plain_modules(policy)
+    assert "swiglu" in ran  # the experts have left their single call
+
+
+@pytest.mark.parametrize("in_float32", [False, True])
+def test_bfloat16_gradients_are_as_accurate_where_torch_takes_them(rig, tiny, in_float32):
+    groups = [train_group(PROMPTS[0], [[3, 1, 4, 1, 5], [9, 2, 6]], [1.0, -0.5])]
+    _, expected = rig.policy(tiny.override("qwen2")).train(groups)
+    reduction = cfg(distributed_data_parallel_config__grad_reduce_in_fp32=in_float32)
+    policy = rig.policy(tiny.override("qwen2"), "policy.precision=bfloat16", *reduction)
+    with torch_taking_products(policy):
+        _, found = policy.train(groups)
+    for name, gradient in expected.items():
+        assert np.linalg.norm(found[name] - gradient) < 0.05 * np.linalg.norm(gradient), name
+
+
+@contextlib.contextmanager
 def no_bfloat16_product_by_torch(policy):
     """Run as on a CPU without bfloat16 instructions, where such a product is very slow."""
     policy.each(kernel_probes.start_without_bfloat16_instructions)

@@ -30,6 +30,13 @@ def test_every_form_of_the_layer_agrees_under_skew(tmp_path):
     assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
 
 
+def test_each_product_is_timed_by_both_kernels():
+    done = tool("bench_products.py", "--width", 32, "--rows", 4, "--repeats", 1, "--json")
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert [(line["default"], *line["ms"]) for line in found] == [("ours", "ours", "torch")] * 4
+
+
 def test_both_recurrent_mixers_agree_with_transformers_in_linear_memory():
     done = tool("bench_mixer.py", "--tokens", 256, 1024, "--repeats", 1, "--json")
     assert done.returncode == 0, done.stderr

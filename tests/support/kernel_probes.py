@@ -6,11 +6,11 @@ from unittest import mock
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nemo_rl_moe.cpu import kernels
+from nemo_rl_moe.cpu import kernels, products
 
 
 @contextlib.contextmanager
-def _counting():
+def counting():
     calls, real = Counter(), kernels.call
 
     def call(kernel, *arguments):
@@ -23,7 +23,7 @@ def _counting():
 
 def generate(worker, requests, sampling):
     """The completions, each C kernel's calls, and what the network says that it computes with."""
-    with _counting() as calls:
+    with counting() as calls:
         return worker.generate(requests, sampling), calls, worker.network.kernels()
 
 
@@ -39,7 +39,18 @@ def generate_without_the_library(worker, requests, sampling):
 
 def start_counting(worker):
     worker.counting = contextlib.ExitStack()
-    worker.kernel_calls = worker.counting.enter_context(_counting())
+    worker.kernel_calls = worker.counting.enter_context(counting())
+
+
+def start_giving_torch_tiny_products(worker):
+    """Choose as on a CPU with AMX, with limits so low that a tiny model has both kinds."""
+    worker.choosing = contextlib.ExitStack()
+    as_on_amx = {"torch_takes_large_products": lambda _: True, "FEW_ROWS": 2, "LEAST_WORK": 0}
+    worker.choosing.enter_context(mock.patch.multiple(products, **as_on_amx))
+
+
+def stop_giving_torch_tiny_products(worker):
+    worker.choosing.close()
 
 
 def stop_counting(worker):

@@ -16,7 +16,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-SWITCH = "NEMO_RL_MOE_NATIVE"
+from nemo_rl_moe.cpu import onednn, switches
+
+SWITCH = switches.NATIVE
 _SOURCE = Path(__file__).with_name("generation.c")  # which includes the others
 _AVX2 = ("-mavx2", "-mfma")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
@@ -44,7 +46,14 @@ def usable_instructions() -> list[str]:
     capability = torch.backends.cpu.get_cpu_capability()
     count = {"AVX2": 1, "AVX512": 2 + torch.cpu._is_avx512_bf16_supported()}.get(capability, 0)
     usable, limit = list(INSTRUCTIONS)[:count], os.environ.get(SWITCH)
+    if limit == "0":
+        return []
     return usable[: usable.index(limit) + 1] if limit in usable else usable
+
+
+def may_use_bfloat16() -> bool:
+    """Whether the CPU has bfloat16 instructions that SWITCH allows, as every CPU with AMX does."""
+    return "avx512_bf16" in usable_instructions()
 
 
 @functools.cache
@@ -102,7 +111,7 @@ def serves(tensor: Tensor) -> bool:
 def needs_widening(tensor: Tensor) -> bool:
     """Without bfloat16 instructions, torch's products are 4 to 50 times slower than in float32."""
     is_narrow = tensor.dtype == torch.bfloat16 and serves(tensor)
-    return is_narrow and "avx512_bf16" not in usable_instructions()
+    return is_narrow and (not may_use_bfloat16() or onednn.emulates_bfloat16())
 
 
 def call(kernel: str, tensors: Sequence[Tensor], *sizes: int) -> None:

@@ -1,0 +1,132 @@
+"""The three grouped products of a linear layer on a CPU, and the choice of a kernel for each.
+
+Our C kernels are the default. They do not use AMX, so where torch does, it takes every expert whose
+bfloat16 product is large. The choice follows from the CPU, the environment and the shapes, never
+from a timing, so ranks agree and a run repeats.
+
+Rows are sorted by expert, and `ends` [E] int32 says where each expert's rows stop. Weights are
+[E, out, in]. These functions have no backward pass; `moe/grouped.py` joins them into one.
+"""
+
+import os
+from collections.abc import Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nemo_rl_moe.cpu import kernels, onednn, switches, torch_products
+
+# Up to this many rows, reading the weights bounds a product. Ours read them in place, while oneDNN
+# first copies them into AMX's layout.
+FEW_ROWS = 16
+# Below this many multiply-adds, ours finish in about the time that a call of torch takes to start.
+LEAST_WORK = 1 << 22
+
+
+def torch_takes_large_products(dtype: torch.dtype) -> bool:
+    pin = os.environ.get(switches.PRODUCTS) or "auto"
+    if pin != "auto":
+        return pin == "torch"
+    return dtype == torch.bfloat16 and kernels.may_use_bfloat16() and onednn.uses_amx()
+
+
+def torch_takes(count: int, weight: Tensor) -> bool:
+    """Whether torch multiplies `count` rows by this matrix, or by one expert's of these."""
+    return _is_large(count, weight.shape) and torch_takes_large_products(weight.dtype)
+
+
+def _is_large(count: int, shape: torch.Size) -> bool:
+    return count > FEW_ROWS and count * shape[-2] * shape[-1] >= LEAST_WORK
+
+
+def choice() -> switches.Choice:
+    """What this process would choose, for comparison with other nodes."""
+    best = ["0", *kernels.usable_instructions()][-1]
+    return switches.Choice(best, torch_takes_large_products(torch.bfloat16))
+
+
+def name(dtype: torch.dtype) -> str:
+    """A few words for messages, where `kernels.exist(dtype)`."""
+    if not torch_takes_large_products(dtype):
+        return "our CPU kernels"
+    is_pinned = os.environ.get(switches.PRODUCTS) == "torch"
+    why = f"as {switches.PRODUCTS} asks" if is_pinned else "on AMX"
+    return f"our CPU kernels, with torch's for large products, {why}"
+
+
+def forward(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """rows [M, in] -> [M, out]."""
+    return _multiply("forward", rows, weight, ends)
+
+
+def input_gradient(gradient: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """gradient [M, out] -> [M, in]."""
+    return _multiply("input_gradient", gradient, weight, ends)
+
+
+def add_weight_gradient(gradient: Tensor, rows: Tensor, total: Tensor, ends: Tensor) -> None:
+    """Add each expert's `gradient.T @ rows` to `total`, which has their type or is float32."""
+    kernel, gradient, rows = "add_weight_gradient", gradient.contiguous(), rows.contiguous()
+    if not _any_by_torch(rows, total.shape):
+        return _call(kernel, gradient, rows, total, ends, total.shape)
+    for part in _parts(ends, total):
+        operands, own = (gradient[part.rows], rows[part.rows]), total[part.experts]
+        if part.by_torch:
+            torch_products.add_weight_gradient(*operands, own[0])
+        else:
+            _call(kernel, *operands, own, ends[part.experts] - part.rows.start, own.shape)
+
+
+def _multiply(kernel: str, rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    rows, weight = rows.contiguous(), weight.contiguous()
+    result = rows.new_empty(rows.shape[0], weight.shape[1 if kernel == "forward" else 2])
+    if not _any_by_torch(rows, weight.shape):
+        _call(kernel, rows, weight, result, ends, weight.shape)
+        return result
+    rows, matrices = rows.detach(), (weight.mT if kernel == "forward" else weight).detach()
+    last = int(ends[-1])
+    # In order, because torch's product may overwrite rows of the parts that follow it.
+    for part in _parts(ends, weight):
+        start, stop = part.rows.start, part.rows.stop
+        if part.by_torch:
+            matrix = matrices[part.experts.start]
+            torch_products.multiply(rows[start:last], matrix, result[start:last], stop - start)
+        else:
+            own = weight[part.experts]
+            _call(kernel, rows[start:], own, result[start:], ends[part.experts] - start, own.shape)
+    return result
+
+
+def _any_by_torch(rows: Tensor, shape: torch.Size) -> bool:
+    """Whether torch would take an expert that had all of these rows."""
+    return _is_large(rows.shape[0], shape) and torch_takes_large_products(rows.dtype)
+
+
+class _Part(NamedTuple):
+    """What one call computes: one expert for torch, or a series of neighbours for our kernel."""
+
+    experts: slice
+    rows: slice
+    by_torch: bool
+
+
+def _parts(ends: Tensor, weight: Tensor) -> Iterator[_Part]:
+    bounds, shape = [0, *ends.tolist()], weight.shape
+
+    def is_large(expert: int) -> bool:
+        return _is_large(bounds[expert + 1] - bounds[expert], shape)
+
+    for by_torch, series in groupby(range(len(ends)), is_large):
+        experts = list(series)
+        for called in [[expert] for expert in experts] if by_torch else [experts]:
+            first, after = called[0], called[-1] + 1
+            yield _Part(slice(first, after), slice(bounds[first], bounds[after]), by_torch)
+
+
+def _call(
+    kernel: str, first: Tensor, second: Tensor, result: Tensor, ends: Tensor, shape: torch.Size
+) -> None:
+    in_float32 = result.dtype == torch.float32
+    kernels.call(kernel, (first, second, result, ends), *shape, in_float32, torch.get_num_threads())

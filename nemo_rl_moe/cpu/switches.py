@@ -1,0 +1,40 @@
+"""The environment variables that pin the CPU kernels. The driver reads them without torch."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from nemo_rl_moe.errors import InputError
+
+NATIVE = "NEMO_RL_MOE_NATIVE"  # the best instruction set that our kernels may use
+PRODUCTS = "NEMO_RL_MOE_PRODUCTS"  # whose kernel computes large matrix products
+
+_INSTRUCTION_SETS = ("0", "avx2", "avx512", "avx512_bf16")  # the best comes last; 0 is none
+_VALUES = {NATIVE: (*_INSTRUCTION_SETS, "1"), PRODUCTS: ("auto", "ours", "torch")}
+
+
+def check(environment: Mapping[str, str]) -> None:
+    """Refuse a misspelt value, which would pin nothing."""
+    for name, allowed in _VALUES.items():
+        if (value := environment.get(name)) and value not in allowed:
+            raise InputError(
+                f"{name} is {value!r}, in the environment or in policy.megatron_cfg.env_vars. "
+                f"Set it to one of {', '.join(allowed)}, or unset it."
+            )
+
+
+class Choice(NamedTuple):
+    """The kernels that one rank would choose by itself."""
+
+    instructions: str
+    torch_multiplies: bool  # whether torch computes large bfloat16 products
+
+
+def common_pins(choices: Sequence[Choice]) -> dict[str, str]:
+    """The variables under which all of these ranks round alike. Ranks that agree need none."""
+    pins = {}
+    instruction_sets = {choice.instructions for choice in choices}
+    if len(instruction_sets) > 1:
+        pins[NATIVE] = min(instruction_sets, key=_INSTRUCTION_SETS.index)
+    if len({choice.torch_multiplies for choice in choices}) > 1:
+        pins[PRODUCTS] = "ours"
+    return pins
