@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from nemo_rl_moe.redaction import scrub
+
 Level = Literal["error", "unsupported", "warning", "note"]
 
 
@@ -86,11 +88,11 @@ class OutOfMemory(RuntimeError):
 
 
 def inert(text: str) -> str:
-    """Spell out control and direction characters, so that a text cannot steer a terminal."""
+    """Make a text safe to show: mask its secrets, and spell out what could steer a terminal."""
     return re.sub(
         r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]",
         lambda m: ascii(m[0])[1:-1],
-        text,
+        scrub(text),
     )
 
 

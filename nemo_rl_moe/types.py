@@ -72,6 +72,7 @@ class Prompt:
     tools: Sequence[Mapping[str, Any]] = ()  # their schemas
     interaction: Interaction | None = None
     loss_mask: NDArray[np.bool_] | None = None  # of a whole chat, for supervised training
+    failure_score: float | None = None  # the reward of a failed episode; None leaves it unscored
 
 
 @dataclass(frozen=True)
@@ -201,6 +202,8 @@ class Transcript:
     messages: Sequence[Message]  # after the prompt
     stop_reason: str
     counts: Mapping[str, int]  # of tool calls and of failures, by their metrics' names
+    # Each well-formed call that reached a tool: the tool's name, and its error or "".
+    tool_runs: Sequence[tuple[str, str]] = ()
 
     @property
     def turns(self) -> int:
@@ -209,7 +212,11 @@ class Transcript:
 
 @dataclass(frozen=True)
 class Group:
-    """The scored episodes of one draw of a prompt. Two draws of equal prompts are two groups."""
+    """The episodes of one draw of a prompt. Two draws of equal prompts are two groups.
+
+    An episode is unscored where its reward or its environment failed, or where no reward applies
+    to it. Its reward is then NaN, and it takes no part in any baseline, loss or mean reward.
+    """
 
     prompt: Prompt
     episodes: Sequence[Episode]
@@ -217,6 +224,11 @@ class Group:
     rewards: NDArray[np.float64]
     parts: Sequence[Mapping[str, float]] = ()  # each episode's rewards by name, unweighted
     transcripts: Sequence[Transcript] = ()  # in a run with tools or an environment
+    unscored: Mapping[int, str] = field(default_factory=dict)  # the reason, by episode
+
+    @property
+    def is_scored(self) -> NDArray[np.bool_]:
+        return ~np.isnan(self.rewards)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from nemo_rl_moe import redaction
 from nemo_rl_moe.cluster.actors import open_cluster
 from nemo_rl_moe.trainer import launch
 from tests.support.rig import Rig
@@ -30,6 +31,11 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.path.is_relative_to(ROOT / "tests/unit") and "rig" in item.fixturenames:
         pytest.fail("Unit tests start no Ray. Move this one to tests/distributed.")
+
+
+@pytest.fixture(autouse=True)
+def _no_secrets_of_other_tests():
+    redaction.forget()
 
 
 @pytest.fixture(scope="session")

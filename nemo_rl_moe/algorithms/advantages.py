@@ -1,19 +1,21 @@
 """From a rollout's rewards to its advantages: GRPO, REINFORCE++, GDPO, or the user's function."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from nemo_rl_moe.algorithms.rewards import Floats, scaled, shaped, vary
+from nemo_rl_moe.algorithms.rewards import Floats, scaled, scored_mean, shaped, vary
 from nemo_rl_moe.config.rewards import ENVIRONMENT
 from nemo_rl_moe.config.schema.algorithm import GRPOConfig
 from nemo_rl_moe.errors import RunError
-from nemo_rl_moe.types import Group, Rollout, TrainGroup
+from nemo_rl_moe.types import Episode, Group, Rollout, TrainGroup
 from nemo_rl_moe.usercode.loading import describe
 
 Estimator = Callable[[Floats], Any]
+Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
@@ -27,21 +29,38 @@ def with_advantages(
 ) -> TrainBatch:
     groups, name = rollout.groups, cfg["adv_estimator"]["name"]
     rewards = np.array([shaped(group, cfg, longest_episode) for group in groups])
-    if own:
-        found = np.array([_by_own_estimator(own, name, each) for each in rewards])
-    elif name == "gdpo":
-        found = gdpo(groups, cfg)
+    compared = np.array([_compared(group) for group in groups])
+    if name == "gdpo":
+        found = gdpo(groups, compared, cfg)
     elif name == "reinforce_plus_plus":
-        found = reinforce_plus_plus(rewards, _loss_tokens(groups, cfg), cfg)
+        found = reinforce_plus_plus(rewards, compared, _loss_tokens(groups, cfg), cfg)
     else:
-        found = np.array([grpo(each, cfg) for each in rewards])
+        found = np.zeros_like(rewards)
+        for row, all_rewards, kept in zip(found, rewards, compared, strict=True):
+            if kept.any():
+                given = all_rewards[kept]
+                row[kept] = _by_own_estimator(own, name, given) if own else grpo(given, cfg)
     low, high = cfg["advantage_clip_low"], cfg["advantage_clip_high"]
     found = found.clip(-np.inf if low is None else low, np.inf if high is None else high)
     trained = [
-        TrainGroup(group.prompt.tokens, group.episodes, advantages)
-        for group, advantages in zip(groups, found.tolist(), strict=True)
+        TrainGroup(group.prompt.tokens, _without_loss_where_unscored(group), advantages)
+        for group, advantages in zip(groups, np.where(compared, found, 0.0).tolist(), strict=True)
     ]
-    return TrainBatch(trained, float(rewards.mean()))
+    return TrainBatch(trained, scored_mean(rewards))
+
+
+def _compared(group: Group) -> Mask:
+    """The episodes that an estimator sees: the scored ones, unless failures have left only one."""
+    scored = group.is_scored
+    return scored if scored.all() or scored.sum() > 1 else np.zeros_like(scored)
+
+
+def _without_loss_where_unscored(group: Group) -> list[Episode]:
+    """An episode without loss is not sent to the ranks, and is not in the loss's divisor."""
+    return [
+        episode if is_scored else replace(episode, loss_mask=np.zeros_like(episode.loss_mask))
+        for episode, is_scored in zip(group.episodes, group.is_scored, strict=True)
+    ]
 
 
 def grpo(rewards: Floats, cfg: GRPOConfig) -> Floats:
@@ -58,12 +77,15 @@ def grpo(rewards: Floats, cfg: GRPOConfig) -> Floats:
     return result
 
 
-def reinforce_plus_plus(rewards: Floats, tokens: Floats, cfg: GRPOConfig) -> Floats:
-    """[group, episode], standardised over all the `tokens` that have loss."""
+def reinforce_plus_plus(rewards: Floats, compared: Mask, tokens: Floats, cfg: GRPOConfig) -> Floats:
+    """[group, episode], standardised over the `tokens` with loss of the `compared` episodes."""
+    rewards, tokens = np.where(compared, rewards, np.nan), tokens * compared
     if cfg["adv_estimator"]["minus_baseline"]:
-        rewards = (rewards - rewards.mean(axis=1, keepdims=True)) * vary(rewards)[:, None]
+        baselines = np.array([[scored_mean(group)] for group in rewards])
+        rewards = (rewards - baselines) * vary(rewards)[:, None]
     if not (tokens.any() and vary(rewards.ravel())):
         return np.zeros_like(rewards)
+    rewards = np.nan_to_num(rewards)
     centred = rewards - np.average(rewards, weights=tokens)
     return centred / np.sqrt(max(np.average(centred**2, weights=tokens), 1e-8))
 
@@ -75,7 +97,7 @@ def _loss_tokens(groups: Sequence[Group], cfg: GRPOConfig) -> Floats:
     return counts
 
 
-def gdpo(groups: Sequence[Group], cfg: GRPOConfig) -> Floats:
+def gdpo(groups: Sequence[Group], compared: Mask, cfg: GRPOConfig) -> Floats:
     """[group, episode]: each reward's own GRPO advantage, weighted, and then standardised."""
     summed = np.zeros((len(groups), len(groups[0].episodes)))
     for row, group in zip(summed, groups, strict=True):
@@ -88,9 +110,10 @@ def gdpo(groups: Sequence[Group], cfg: GRPOConfig) -> Floats:
             applies = [index for index, parts in enumerate(group.parts) if name in parts]
             rewards = np.array([group.parts[index][name] for index in applies])
             row[applies] += weight * grpo(scaled(rewards, cfg["reward_scaling"]), cfg)
-    if np.ptp(summed) < 1e-9:  # opposed rewards may cancel but for rounding
+    kept = summed[compared]
+    if not kept.size or np.ptp(kept) < 1e-9:  # opposed rewards may cancel but for rounding
         return np.zeros_like(summed)
-    return (summed - summed.mean()) / summed.std(ddof=1)
+    return (summed - kept.mean()) / kept.std(ddof=1)
 
 
 def _by_own_estimator(estimator: Estimator, name: str, rewards: Floats) -> Floats:

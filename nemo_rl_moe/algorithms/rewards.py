@@ -1,5 +1,7 @@
 """Scale and shape a group's rewards, and tell whether they vary."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,7 +18,7 @@ def scaled(rewards: Floats, cfg: ScalingConfig) -> Floats:
     if not cfg["enabled"]:
         return rewards
     source, target = (cfg["source_min"], cfg["source_max"]), (cfg["target_min"], cfg["target_max"])
-    return np.interp(rewards, source, target)
+    return np.where(np.isnan(rewards), np.nan, np.interp(rewards, source, target))
 
 
 def shaped(group: Group, cfg: GRPOConfig, longest_episode: int) -> Floats:
@@ -36,7 +38,15 @@ def shaped(group: Group, cfg: GRPOConfig, longest_episode: int) -> Floats:
 
 
 def vary(rewards: Floats) -> NDArray[np.bool_]:
-    return np.ptp(rewards, axis=-1) > _ROUNDING * np.abs(rewards).max(axis=-1)
+    """Whether the rewards along the last axis differ. An unscored episode's NaN does not count."""
+    high, low = np.fmax.reduce(rewards, axis=-1), np.fmin.reduce(rewards, axis=-1)
+    return high - low > _ROUNDING * np.maximum(np.abs(high), np.abs(low))
+
+
+def scored_mean(rewards: Floats) -> float:
+    """The mean over the scored episodes, or NaN where there is none."""
+    scored = rewards[~np.isnan(rewards)]
+    return float(scored.mean()) if scored.size else math.nan
 
 
 def is_informative(group: Group, cfg: GRPOConfig) -> bool:

@@ -93,7 +93,10 @@ def gdpo(plan: Plan) -> Iterator[Finding]:
 
 
 def loaded(plan: Plan) -> Iterator[Finding]:
-    """Import each piece in a process of its own, and look at its signature. Nothing is called."""
+    """Import each piece in a process of its own, and look at its signature.
+
+    Only a reward's factory is called.
+    """
     rewards: dict[Named, Inspection] = {
         reward: None for source in _every_source(plan) for reward in rewards_of(source)
     }
@@ -112,7 +115,8 @@ def loaded(plan: Plan) -> Iterator[Finding]:
 
 def _load(named: Named, inspection: Inspection) -> Interface | LoadFailure:
     try:
-        process = UserProcess(Setup(named.code(), inspection=inspection))
+        kwargs = named.kwargs if isinstance(named, Reward) else None
+        process = UserProcess(Setup(named.code(), inspection=inspection, factory_kwargs=kwargs))
     except InputError as error:
         return LoadFailure(str(error).rstrip("."), is_certain=True)
     try:
@@ -123,10 +127,6 @@ def _load(named: Named, inspection: Inspection) -> Interface | LoadFailure:
 
 def _signature(plan: Plan, reward: Reward, interface: Interface) -> Iterator[Finding]:
     try:
-        unfilled = Convention.of(interface.signature, reward.style).unfilled
+        Convention.of(interface, reward.style)
     except Unfit as error:
         yield plan.at(reward.key, f"cannot be called: {error}.")
-        return
-    if unfilled:
-        message = f"keeps its own default for {', '.join(unfilled)}. To be given ours, remove that."
-        yield plan.at(reward.key, message, "warning")

@@ -4,7 +4,6 @@ import importlib.util
 import os
 from collections.abc import Iterator
 
-from nemo_rl_moe.checks.chat_template import chat_template_text
 from nemo_rl_moe.config.catalog import is_glob
 from nemo_rl_moe.config.datasets import (
     ARITHMETIC,
@@ -17,6 +16,7 @@ from nemo_rl_moe.config.datasets import (
     validation_labels,
 )
 from nemo_rl_moe.config.keys import lookup
+from nemo_rl_moe.config.reasoning import AUTO, KNOWN_TAGS
 from nemo_rl_moe.config.rewards import BUILT_IN, rewards_of
 from nemo_rl_moe.config.schema.run import TRACKER_OPTIONS
 from nemo_rl_moe.config.validation import show
@@ -37,8 +37,7 @@ _FILE_ENDINGS = (
     ".xlsx",
 )
 _OF_SFT = ("chat_key", "tool_key", "system_key", "system_prompt")
-_OF_RL = ("env_name", "rewards", "tools", "environment", "last_assistant_turn")
-_CLOSING_TAGS = ("</think>", "</thinking>", "</seed:think>", "[/THINK]")
+_OF_RL = ("env_name", "rewards", "tools", "environment", "last_assistant_turn", "failure_score")
 
 
 def data(plan: Plan) -> Iterator[Finding]:
@@ -88,7 +87,11 @@ def _source(plan: Plan, source: Source) -> Iterator[Finding]:
         )
     yield from _rewards(plan, source)
     is_supervised = plan.recipe.is_supervised
-    for name in (name for name in (_OF_RL if is_supervised else _OF_SFT) if config.get(name)):
+    for name in (
+        name
+        for name in (_OF_RL if is_supervised else _OF_SFT)
+        if config.get(name) not in (None, "", [])
+    ):
         why = "`sft` samples nothing" if is_supervised else "it configures supervised data"
         yield plan.at(source.key(name), f"has no effect: {why}.", "warning")
     if source.name == "squad" and not is_supervised:
@@ -147,33 +150,22 @@ def _validation_sources(plan: Plan, every: list[Source]) -> Iterator[Finding]:
 
 
 def reasoning(plan: Plan) -> Iterator[Finding]:
-    """Check the delimiter: a model may box a guess in its reasoning, which must not be paid."""
+    """Report a stated delimiter that does nothing, or that no completion would have."""
     key = "env.math.reasoning_delimiter"
+    if (delimiter := plan.get(key)) in (None, AUTO):
+        return
     every = sources(plan.recipe, "train") + sources(plan.recipe, "validation")
     built_in = any(reward.function in BUILT_IN for source in every for reward in rewards_of(source))
     options = plan.get("policy.tokenizer.chat_template_kwargs") or {}
     thinks = options.get("enable_thinking", options.get("thinking")) is not False
-    if plan.get(key) and not built_in:
+    if not built_in:
         yield plan.at(key, "has no effect: your own rewards get the whole completion.", "note")
-    elif plan.get(key) in _CLOSING_TAGS and not thinks:
+    elif not thinks and any(delimiter == tags.closing for tags in KNOWN_TAGS):
         yield plan.at(
             key,
-            "gives 0 to a completion without it, and chat_template_kwargs turns thinking off.",
-            "warning",
+            "gives 0 to a completion without it, and chat_template_kwargs turns thinking off. "
+            f"Set it to {AUTO}.",
         )
-    elif built_in and thinks and key not in plan.recipe.statements:
-        template = chat_template_text(plan)
-        if tag := next(
-            (tag for tag in _CLOSING_TAGS if tag in template or tag.replace("/", "") in template),
-            None,
-        ):
-            message = (
-                f"The chat template has {tag}, so the reward may pay "
-                "for a guess inside the reasoning.\n"
-                f"  Set {key}='{tag}' to judge only what follows it, "
-                f"or {key}=null to judge everything."
-            )
-            yield plan.recipe.finding("warning", key, message)
 
 
 def _rewards(plan: Plan, source: Source) -> Iterator[Finding]:
@@ -195,6 +187,8 @@ def _rewards(plan: Plan, source: Source) -> Iterator[Finding]:
                 f"is not built.{did_you_mean(reward.function, BUILT_IN)} {advice}",
                 "unsupported",
             )
+        elif reward.kwargs is not None and not reward.is_own:
+            yield plan.at(reward.key, "is built in, and takes no `kwargs`. Remove them.")
         elif reward.lacks_its_file:
             yield plan.at(
                 reward.key,

@@ -11,6 +11,7 @@ import typer
 
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.errors import Finding, InputError, RecipeError, RunError, inert
+from nemo_rl_moe.redaction import scrub_document
 from nemo_rl_moe.spec.plan import Plan
 
 RecipeName = Annotated[
@@ -23,7 +24,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document, a
 
 
 def print_json(document: Any) -> None:
-    print(json.dumps(document, indent=2))
+    print(json.dumps(scrub_document(document), indent=2))
 
 
 def findings_document(findings: Sequence[Finding]) -> dict[str, Any]:

@@ -69,9 +69,14 @@ def _below(sample: dict[str, Any]) -> Iterator[str]:
         yield f"--- answer: {sample['answer']}"
     if "reward" in sample:
         for name, value in sample["rewards"].items():
-            yield f"--- reward {name}: {'does not apply' if value is None else f'{value:g}'}"
+            if value is not None or name not in sample["failures"]:
+                yield f"--- reward {name}: {'does not apply' if value is None else f'{value:g}'}"
         yield from (f"--- {name} failed: {why}" for name, why in sample["failures"].items())
-        yield f"--- weighted sum: {sample['reward']:g}"
+        yield (
+            "--- unscored"
+            if sample["reward"] is None
+            else f"--- weighted sum: {sample['reward']:g}"
+        )
 
 
 def _summary(survey: dict[str, Any]) -> str:

@@ -30,7 +30,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Accuracy and pass@k on the validation data, with 95% intervals."""
-    from nemo_rl_moe.metrics.terminal import terminal
+    from nemo_rl_moe.metrics.terminal import percent, terminal
     from nemo_rl_moe.trainer.evaluation import evaluate as run
 
     stated = list(overrides or ())
@@ -50,13 +50,17 @@ def evaluate(
     estimates = {mean: found.accuracy, **{f"{best}{k}": each for k, each in found.pass_at.items()}}
     for name, each in estimates.items():
         print(f"  {name:9} {each.value:.3f}  [{each.low:.3f}, {each.high:.3f}]")
+    if found.unscored:
+        print(
+            f"  unscored  {percent(found.unscored)} of the episodes, which these figures leave out"
+        )
     for name, each in found.sources.items():
         print(inert(f"  {mean} on {name}: {each.value:.3f}  [{each.low:.3f}, {each.high:.3f}]"))
     for name, value in found.rewards.items():
-        print(f"  reward {name}: {value:.3f}")
+        print(inert(f"  reward {name}: {value:.3f}"))
     print(
         f"Completions have {found.mean_length:.1f} tokens on average, "
         f"and {found.truncation_rate:.0%} were cut off."
     )
     if found.reward_failures:
-        print(f"warning: a reward failed {found.reward_failures} times, which scored 0.")
+        print(f"warning: a reward failed {found.reward_failures} times.")

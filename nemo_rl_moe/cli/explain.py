@@ -12,6 +12,7 @@ from nemo_rl_moe.cli.common import (
     reporting,
 )
 from nemo_rl_moe.config.validation import show
+from nemo_rl_moe.redaction import scrub_document
 
 
 def _line(prefix: str, entry: dict[str, Any]) -> str:
@@ -21,7 +22,7 @@ def _line(prefix: str, entry: dict[str, Any]) -> str:
 def explain(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Show the resolved recipe, and each backend value with its origin and what it overrode."""
     with reporting(as_json):
-        document = explanation.explain(readable_plan(recipe, overrides))
+        document = scrub_document(explanation.explain(readable_plan(recipe, overrides)))
     if as_json:
         print_json(document)
         return

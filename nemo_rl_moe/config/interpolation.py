@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_rl_moe.config.keys import lookup
-from nemo_rl_moe.config.secrets import is_credential, reference_for
+from nemo_rl_moe.config.secrets import is_credential, reference_for, register_secret
 from nemo_rl_moe.errors import did_you_mean
 
 MAX_EXPANDED_CHARACTERS = 100_000
@@ -115,6 +115,8 @@ class _Resolver:
                 shown[name] = item if path in self.result.secrets else values[name]
             if is_credential(path, item):
                 self.result.secrets[path], shown[name] = values[name], reference_for(path)
+            if path in self.result.secrets:
+                register_secret(path, item, values[name])
         return values, shown
 
     def value(self, path: str, text: str, node: Any, name: Any) -> Any:

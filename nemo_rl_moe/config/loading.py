@@ -14,9 +14,11 @@ from nemo_rl_moe.config.keys import lookup, with_defaults
 from nemo_rl_moe.config.limits import past_limits
 from nemo_rl_moe.config.merging import Statement, merge_recipe
 from nemo_rl_moe.config.schema.run import Recipe
+from nemo_rl_moe.config.secrets import register_environment
 from nemo_rl_moe.config.supervised import with_sft_in_place_of_grpo
 from nemo_rl_moe.config.validation import validate
 from nemo_rl_moe.errors import Finding, Level, RecipeError
+from nemo_rl_moe.redaction import scrub
 
 
 @dataclass
@@ -93,7 +95,7 @@ class LoadedRecipe:
                 # A message may quote only the first 80 characters of a value.
                 text = text.replace(value[:80], str(lookup(self.shown, key)))
                 text = text.replace(value[80:] or "\0", "")
-        return text
+        return scrub(text)
 
     def find_file(self, key: str) -> Path | None:
         statement = self.statement(key)
@@ -104,6 +106,7 @@ def read_recipe(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
     """Load as much as possible. Only an unreadable file raises; other faults become `findings`."""
     merged = merge_recipe(name, overrides)
     resolved = resolve(merged.tree)
+    register_environment()
     problems = resolved.missing | resolved.broken
     values, invalid = validate(resolved.values, problems)
     recipe = LoadedRecipe(

@@ -1,12 +1,13 @@
 """The rewards that a recipe can name: the built-in ones, and the user's own functions."""
 
-import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from inspect import Parameter, Signature
+from typing import Any
 
 from nemo_rl_moe.config.datasets import Source
 from nemo_rl_moe.config.functions import Named
 from nemo_rl_moe.usercode.loading import Unfit
+from nemo_rl_moe.usercode.protocol import Interface
 
 MATH = "math"
 BUILT_IN = (MATH, "exact_match", "position_match", "last_number")
@@ -14,6 +15,7 @@ ENVIRONMENT = "environment"  # the name of the sum of an environment's rewards
 EXTRAS = ("messages", "tokens", "truncated", "step")
 _OWN_WORKERS, _OWN_TIMEOUT_SECONDS = 2, 10.0
 _OF_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+_FOR_A_FACTORY = "To have a factory or a class make the reward, state the reward's `kwargs`, or {}"
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,9 @@ class Reward(Named):
     timeout: float = _OWN_TIMEOUT_SECONDS
     max_concurrency: int | None = None
     style: str | None = None
+    failure_score: float | None = None
+    # Where they are stated, `function` is a factory or a class that makes the reward from them.
+    kwargs: dict[str, Any] | None = field(default=None, hash=False)
 
 
 def rewards_of(source: Source) -> tuple[Reward, ...]:
@@ -53,6 +58,8 @@ def rewards_of(source: Source) -> tuple[Reward, ...]:
                 timeout=entry.get("timeout_seconds") or timeout,
                 max_concurrency=entry.get("max_concurrency"),
                 style=entry.get("style"),
+                failure_score=entry.get("failure_score"),
+                kwargs=entry.get("kwargs"),
             )
         )
     return tuple(found)
@@ -64,18 +71,20 @@ class Convention:
 
     style: str  # plain, trl or verl
     keywords: tuple[str, ...] | None  # what it is given by name; None is all that its style has
-    unfilled: tuple[str, ...] = ()  # of EXTRAS: those that it has, and that keep their defaults
 
     @classmethod
-    def of(cls, signature: Signature, style: str | None) -> "Convention":
+    def of(cls, interface: Interface, style: str | None) -> "Convention":
         """Raises Unfit where the function cannot be called."""
+        if interface.is_class:
+            raise Unfit(f"it is a class. {_FOR_A_FACTORY}")
+        signature = interface.signature
         parameters = signature.parameters.values()
         by_name = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
         names = tuple(each.name for each in parameters if each.kind in by_name)
         takes_any = any(each.kind is Parameter.VAR_KEYWORD for each in parameters)
         if style is None and {"solution_str", "ground_truth"} <= set(names):
             style = "verl"
-        elif style is None and "completions" in names and takes_any:
+        elif style is None and {"completions", "completion_ids"} & set(names) and takes_any:
             style = "trl"
 
         if style == "trl":  # any other parameter may be a column
@@ -92,12 +101,9 @@ class Convention:
         three, first = (None,) * 3, list(signature.parameters.values())[:3]
         by_position = [each.name for each in first if each.kind is not Parameter.KEYWORD_ONLY]
         extras = tuple(name for name in names if name in EXTRAS and name not in by_position)
-        with contextlib.suppress(TypeError):
-            signature.bind(*three)  # then its defaults are its own business
-            return cls("plain", (), unfilled=extras)
         wanted = (
             f"(prompt, completion, row), and then any of {', '.join(EXTRAS)}. "
-            "For one of TRL's or verl's, state the reward's `style`"
+            f"For one of TRL's or verl's, state the reward's `style`. {_FOR_A_FACTORY}"
         )
         _require(signature, three, extras, wanted)
         return cls("plain", extras)

@@ -1,50 +1,158 @@
-"""Find credentials that are typed into a recipe.
+"""Find a recipe's secrets: its typed credentials, and what it takes from the environment.
 
-What is shown and saved has a reference to an environment variable in their place.
+A recipe that is shown or saved has a reference to an environment variable in a secret's place.
+The values are registered with `redaction`, which removes them from all other text.
 """
 
+import os
 import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from nemo_rl_moe import redaction
+
+# The user chooses the names in these sections, so the wider rules apply there.
+_FREE_SECTIONS = ("env_vars", "environment_kwargs", "kwargs")
+# The patterns of names are matched against lower-case words that are joined by `_`.
+_PASSWORD = r"secret|pass(word|wd|phrase)"
 _CREDENTIAL = (
-    r"token|secret|pass(word|wd|phrase)|credentials?|authorization"
-    r"|(api|access|secret|private)_?key(_id)?"
+    rf"{_PASSWORD}|token|credentials?|authorization|(api|access|secret|private)_?key(_id)?"
 )
 _IN_ANY_SECTION = re.compile(rf"({_CREDENTIAL})$")
-_IN_ENV_VARS = re.compile(rf"({_CREDENTIAL})(_|$)|(^|_)(key|pass|pwd|auth|pat|dsn)(_\d+)?$")
+_IN_A_FREE_SECTION = re.compile(
+    rf"({_CREDENTIAL})s?(_|$)|(^|_)(headers?|cookies?|bearer|dsn|jwt|webhook)(_|$)"
+    r"|(^|_)(keys?|pass|pwd?|pin|o?auth|authentication|creds?|login|pat|sig|signature)(_?\d+)?$"
+)
 _OF_A_VOCABULARY = re.compile(
-    r"(^|_)(bos|eos|pad|unk|sep|cls|mask|start|end|stop|image|video|audio|per)_token$"
+    r"(^|_)(bos|eos|pad|unk|sep|cls|mask|start|end|stop|special|image|video|audio|per|max|min|num"
+    r"|new)_tokens?(_ids?)?$"
 )
-# A URL with a password or a token in it, and the tokens of well-known services.
-_VALUE = re.compile(
-    r"^\w[\w+.-]*://[^\s/@]+@|^(hf_[A-Za-z0-9]{20,}|gh[pousr]_\w{20,}|sk-[\w-]{20,})$"
+_OF_A_COLUMN = re.compile(
+    r"(^|_)(action|observation|reset|input|output|prompt|question|answer|solution|label|target"
+    r"|text|chat|column|field|sort)_keys?$"
 )
+_NEVER_SECRET_HEADERS = re.compile(r"accept(_\w+)?|content_type|user_agent")
+
+# Each pattern's group is the secret part of a longer value.
+_SECRET_PARTS = tuple(
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        r"\b[a-z][\w+.-]{0,30}://[^\s/:@]*:([^\s/]+)@",  # a URL's password
+        r"\b[a-z][\w+.-]{0,30}://([^\s/:@]+)@",  # a token in the place of a URL's user
+        # A parameter of a URL, a connection string or a command line.
+        r"(?:key|token|secret|password|passwd|pwd|auth|signature|credential|\bsig|\bpass)s?"
+        r"""=\s*['"{]?([^\s&;'"}]+)""",
+        r"\b(?:bearer|basic) ((?=[a-z]*[\d_=+/.-])[\w+/=.~-]{8,})",
+        r"\b(hf_[a-z0-9]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|sk-[\w-]{20,}|xox\w-[\w-]{10,})",
+    )
+)
+_LATER_PART = re.compile(r"[\s=:]([^\s=:;,]{8,})")  # as in `Token abc` and `a=abc; b=def`
+_ORDINARY = re.compile(r"[A-Za-z][a-z_]{0,11}|[-+\d.e]{1,7}")  # a word, or a short number
 _ONE_REFERENCE = re.compile(r"\$\{[^{},]*\}")
+_VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*(\w+)")
+_SHORTEST_UNNAMED = 8  # of a value in the environment that the recipe does not refer to
+
+
+def _words(name: str) -> str:
+    return re.sub(r"\W", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)).lower()
+
+
+def _names(key: str) -> tuple[list[str], bool]:
+    """The names that may mark the key's value as a credential, and whether the user chose them."""
+    names = [_words(name) for name in key.split(".") if not name.isdigit()]
+    for at, name in enumerate(names[:-1]):
+        if name in _FREE_SECTIONS:
+            return names[at + 1 :], True
+    return names[-1:], False
+
+
+def _has_a_credentials_name(key: str) -> bool:
+    names, is_free = _names(key)
+    pattern = _IN_A_FREE_SECTION if is_free else _IN_ANY_SECTION
+    return any(
+        pattern.search(name) and not (_OF_A_VOCABULARY.search(name) or _OF_A_COLUMN.search(name))
+        for name in names
+    )
+
+
+def _is_a_password(key: str) -> bool:
+    return any(re.search(_PASSWORD, name) for name in _names(key)[0][-1:])
+
+
+def _secret_parts(value: str) -> Iterator[str]:
+    for pattern in _SECRET_PARTS:
+        yield from pattern.findall(value)
 
 
 def is_credential(key: str, value: Any) -> bool:
     """Whether `value`, as it is written under the dotted `key`, must not be shown."""
     if not isinstance(value, str | int) or isinstance(value, bool) or value in ("", "???"):
         return False
-    *sections, name = key.lower().replace("-", "_").split(".")
-    in_env_vars = sections[-1:] == ["env_vars"]
     if isinstance(value, int):
-        return in_env_vars and value > 999 and bool(_IN_ENV_VARS.search(name))
-    pattern = _IN_ENV_VARS if in_env_vars else _IN_ANY_SECTION
-    by_name = pattern.search(name) and not _OF_A_VOCABULARY.search(name)
-    return bool(by_name or _VALUE.search(value)) and not _ONE_REFERENCE.fullmatch(value)
+        return _names(key)[1] and value > 999 and _has_a_credentials_name(key)
+    if _ONE_REFERENCE.fullmatch(value):
+        return False
+    if key.endswith("chat_template"):  # Jinja has arguments such as `key=...`
+        return False
+    return _has_a_credentials_name(key) or any("${" not in part for part in _secret_parts(value))
 
 
 def reference_for(key: str) -> str:
     """The reference that replaces a credential. The recipe runs once its variable is exported."""
     *sections, name = key.split(".")
+    while name.partition("_")[0].isdigit() and sections:  # an item of a list
+        name = f"{sections.pop()}_{name}"
     variable = re.sub(r"\W", "_", name if sections[-1:] == ["env_vars"] else name.upper())
     return f"${{oc.env:{variable}}}"
 
 
-def masked(values: dict[str, Any]) -> dict[str, Any]:
+def register_secret(key: str, written: Any, value: Any) -> None:
+    """Have a secret of the recipe scrubbed from all text. `written` is how the recipe states it."""
+    for variable in _VARIABLE.findall(str(written)):
+        from_outside, mask = os.environ.get(variable, ""), f"${{oc.env:{variable}}}"
+        _register(f"env_vars.{variable}", from_outside, mask)
+        if from_outside == value:
+            _register(key, from_outside, mask)
+    if is_credential(key, written):
+        _register(key, str(value), reference_for(key))
+
+
+def register_environment() -> None:
+    """Have this process's credentials scrubbed too, since a tool may read and quote any of them."""
+    for variable, value in os.environ.items():
+        key, is_path = f"env_vars.{variable}", value.startswith("/") and os.path.exists(value)
+        if len(value) >= _SHORTEST_UNNAMED and not is_path and is_credential(key, value):
+            _register(key, value, f"${{oc.env:{variable}}}")
+
+
+def _register(key: str, value: str, mask: str) -> None:
+    """Register a value, and the parts of it that a message might quote alone.
+
+    An ordinary word or a short number is only registered as a password. Scrubbing `root` or `512`
+    from what tools return would change the task.
+    """
+    if _NEVER_SECRET_HEADERS.fullmatch(_names(key)[0][-1]):
+        return
+    is_named = _has_a_credentials_name(key)
+    if _is_a_password(key) or not _ORDINARY.fullmatch(value):
+        redaction.register(value, mask, also_when_cut=is_named and "/" not in value)
+    later_parts = _LATER_PART.findall(value) if is_named and "://" not in value else []
+    for part in [*_secret_parts(value), *later_parts]:
+        if len(part) >= _SHORTEST_UNNAMED or not _ORDINARY.fullmatch(part):
+            redaction.register(part, mask, also_when_cut=True)
+
+
+def masked(values: Mapping[str, Any]) -> dict[str, Any]:
     """Mask the credentials among values by dotted key. An earlier release saved them as typed."""
-    return {
-        key: reference_for(key) if is_credential(key, value) else value
-        for key, value in values.items()
-    }
+    return {key: _masked(key, value) for key, value in values.items()}
+
+
+def _masked(key: str, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _masked(f"{key}.{name}", item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_masked(f"{key}.{index}", item) for index, item in enumerate(value)]
+    if not is_credential(key, value):
+        return value
+    register_secret(key, value, value)
+    return reference_for(key)

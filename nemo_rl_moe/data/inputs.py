@@ -9,15 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl_moe.config.functions import Named
-from nemo_rl_moe.config.keys import lookup
+from nemo_rl_moe.config.keys import key_at, lookup
 from nemo_rl_moe.config.loading import LoadedRecipe
+from nemo_rl_moe.config.reasoning import AUTO
 from nemo_rl_moe.config.rewards import MATH, Reward
+from nemo_rl_moe.config.sampling_keys import may_change_sampling
 from nemo_rl_moe.data.prompts import Data
 from nemo_rl_moe.data.sources import Examples
 from nemo_rl_moe.data.tokenizer import ChatTokenizer
 
 # By role, such as train.0.rows: a `name` for messages, and a `sha256`.
 Inputs = dict[str, dict[str, str]]
+FROM_THE_ENVIRONMENT = "sampling"  # the one role that is no part of the task
 
 
 def inputs_of(data: Data, tokenizer: ChatTokenizer) -> Inputs:
@@ -30,13 +33,23 @@ def inputs_of(data: Data, tokenizer: ChatTokenizer) -> Inputs:
             for part, name, content in _parts(data.recipe, examples):
                 sha256 = hashlib.sha256(json.dumps(content).encode()).hexdigest()
                 inputs[f"{role}.{index}.{part}"] = {"name": name, "sha256": sha256}
+    if settings := _settings_from_the_environment(data.recipe):
+        sha256 = hashlib.sha256(json.dumps(settings).encode()).hexdigest()
+        inputs[FROM_THE_ENVIRONMENT] = {"name": "settings from the environment", "sha256": sha256}
     return inputs
+
+
+def _settings_from_the_environment(recipe: LoadedRecipe) -> list[tuple[str, Any]]:
+    """The numbers and switches of sampling that a saved recipe has only as `${oc.env:...}`."""
+    honoured = [key for key in sorted(recipe.secrets) if key_at(key) and may_change_sampling(key)]
+    values = [(key, lookup(recipe.values, key)) for key in honoured]
+    return [(key, value) for key, value in values if isinstance(value, int | float)]
 
 
 def changed_inputs(then: Inputs, now: Inputs) -> dict[str, str]:
     """A few words on each input that differs, by its role."""
     changes = {}
-    for role in then | now:
+    for role in (role for role in then | now if role != FROM_THE_ENVIRONMENT):
         old, new = then.get(role), now.get(role)
         if not (old and new):
             changes[role] = (
@@ -95,10 +108,12 @@ def _of_code(named: Named) -> list[str]:
 
 def _of_reward(recipe: LoadedRecipe, reward: Reward) -> list[Any]:
     if reward.is_own:
-        return [reward.weight, *_of_code(reward)]
+        kwargs = lookup(recipe.shown, f"{reward.key.rpartition('.')[0]}.kwargs")
+        return [reward.weight, *_of_code(reward), *([kwargs] if kwargs else [])]
     verifier = recipe.settings["env"]["math"]
     kind = verifier["math_verify_impl"] if reward.function == MATH else reward.function
-    return [reward.weight, kind, verifier["reasoning_delimiter"]]
+    delimiter = verifier["reasoning_delimiter"]
+    return [reward.weight, kind, None if delimiter == AUTO else delimiter]
 
 
 def _file_of_module(module: str) -> Path | None:

@@ -143,6 +143,7 @@ class PromptStream:
             tools=example.tools,
             interaction=example.interaction,
             loss_mask=mask,
+            failure_score=examples.failure_score,
         )
 
 
@@ -242,9 +243,3 @@ def _drawn(examples: Examples, seed: int) -> Rows:
         seed = config["seed"]
     order = np.random.default_rng(seed).permutation(count)
     return order[: min(max(round(share * count), 1), count - 1)]
-
-
-def open_prompts(
-    recipe: LoadedRecipe, tokenizer: ChatTokenizer
-) -> tuple[PromptStream, PromptStream]:
-    return Data.open(recipe).streams(tokenizer)

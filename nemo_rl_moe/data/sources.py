@@ -13,7 +13,7 @@ from decimal import Decimal
 from typing import Any
 
 from nemo_rl_moe.checkpoint.checksums import digest
-from nemo_rl_moe.config.datasets import DATASETS, Source
+from nemo_rl_moe.config.datasets import DATASETS, OWN_DATA, Source
 from nemo_rl_moe.config.interactions import Interaction, interaction_of
 from nemo_rl_moe.config.limits import is_too_deep
 from nemo_rl_moe.config.rewards import Reward, rewards_of
@@ -22,7 +22,7 @@ from nemo_rl_moe.data.drills import DRILLS
 from nemo_rl_moe.data.files import FileRows
 from nemo_rl_moe.data.folders import files_in
 from nemo_rl_moe.data.messages import as_messages
-from nemo_rl_moe.data.rows import Row, matching, steps_of, with_numbers
+from nemo_rl_moe.data.rows import Row, holds, matching, steps_of, with_numbers
 from nemo_rl_moe.errors import InputError, RecipeError, did_you_mean, first_line
 from nemo_rl_moe.models.source import hub_failure
 from nemo_rl_moe.types import Message
@@ -31,6 +31,7 @@ from nemo_rl_moe.usercode.roles import tool_schema
 logger = logging.getLogger(__name__)
 
 MAX_PROMPT = 8 << 20  # characters: about two million tokens
+_VERL_INPUT, _VERL_OUTPUT = "prompt", "reward_model.ground_truth"
 _CHAT_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value|tool_calls)["']""")
 
 
@@ -103,6 +104,7 @@ class Examples:
         self.label = source.label
         self.input_key = source.config.get("input_key") or self.dataset.input_key
         self.output_key = source.config.get("output_key") or self.dataset.output_key
+        self.failure_score = source.config.get("failure_score")
         has_built_in_rewards = not all(reward.is_own for reward in self.rewards)
         self.needs_answer = has_built_in_rewards or source.recipe.is_supervised
         self.system, self.template = self._text("system_prompt_file"), self._text("prompt_file")
@@ -110,6 +112,9 @@ class Examples:
             raise self._refuse("prompt_file", "has no {} where the prompt should go.")
         self.spellings: dict[str, str] = {}  # how the latest row spelled a column's name
         self.warned_of_answers = False
+        self.has_an_answer = False  # in any row so far
+        self.lacks_its_answer: InputError | None = None  # why the first such row has none
+        self.has_seen_a_row = False
         self.rows = self._rows()
         if not len(self.rows):
             raise self._refuse("data_path", "has no rows.")
@@ -242,6 +247,8 @@ class Examples:
 
         It runs on every row of a file, so a row of two plain texts takes a fast path.
         """
+        if not self.has_seen_a_row:
+            self._recognise_verl(row)
         last_turn = ""
         prompt = row.get(self.spellings.get(self.input_key, self.input_key))
         answer = row.get(self.spellings.get(self.output_key, self.output_key))
@@ -260,7 +267,36 @@ class Examples:
                 if self.needs_answer and not chat_answers:
                     raise
                 answer = last_turn
+                if isinstance(error, NoColumn | UnusableRow) and not chat_answers:
+                    self._note_missing_answer(error)
+                    return prompt, answer
+        self.has_an_answer = True
         return prompt, answer
+
+    def _recognise_verl(self, row: Row) -> None:
+        """Use verl's columns where the first row has them, and the recipe names no others."""
+        self.has_seen_a_row = True
+        if self.source.name != OWN_DATA or not holds(row, _VERL_OUTPUT.partition(".")[0]):
+            return
+        if not (self.source.config.get("output_key") or holds(row, self.output_key)):
+            self.output_key = _VERL_OUTPUT
+        if not (self.source.config.get("input_key") or holds(row, self.input_key)):
+            self.input_key = _VERL_INPUT
+
+    def _note_missing_answer(self, error: InputError) -> None:
+        """Keep the first row that lacks the answer's column, or else the first empty answer."""
+        is_worse = isinstance(error, NoColumn) and not isinstance(self.lacks_its_answer, NoColumn)
+        if self.lacks_its_answer is None or is_worse:
+            self.lacks_its_answer = error
+
+    def require_answers(self, reward: Reward) -> None:
+        """Refuse rows without an answer's column, for a reward of the user's that takes one.
+
+        An empty answer is allowed among others, as verl's data has those for judged rows.
+        """
+        error = self.lacks_its_answer
+        if isinstance(error, NoColumn) or (error and not self.has_an_answer):
+            raise InputError(f"{error}\n  The reward {reward.function} takes it as ground_truth.")
 
     def _require_within_limit(self, prompt: str | list[Message], place: str) -> None:
         if isinstance(prompt, str):

@@ -14,6 +14,8 @@ from nemo_rl_moe.data.tokenizer import MARK, STAND_IN, ChatTokenizer, with_text_
 from nemo_rl_moe.errors import InputError, first_line
 from nemo_rl_moe.types import Message, Prompt, Tokens
 
+_NEVER_CUT = 4096  # characters
+
 
 class TurnEncoder:
     """Each method gives a text and its tokens.
@@ -37,6 +39,19 @@ class TurnEncoder:
         """With its special tokens, but for the one that ends it."""
         kept = turn[:-1] if turn[-1] in self.stop_tokens else turn
         return self.backend.decode(kept.tolist(), skip_special_tokens=False)
+
+    def cut(self, text: str, max_tokens: int) -> str:
+        """`text`, or a beginning of it that is by itself longer than `max_tokens`.
+
+        Tokenising takes hundreds of times a text's size in memory, so a huge one is cut first.
+        """
+        length = max(8 * max_tokens, _NEVER_CUT)
+        while length < len(text):
+            # The margin is for the tokens at the cut, which the rest of the text might join.
+            if len(self.literal.encode(text[:length], add_special_tokens=False)) > max_tokens + 64:
+                return text[:length]
+            length *= 2
+        return text
 
     def opening(self, prompt: Prompt, observation: str) -> tuple[str, Tokens]:
         """What completes an environment's prompt, whose last user message is still open."""

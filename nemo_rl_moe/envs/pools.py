@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 from concurrent.futures import Future
+from inspect import Signature
 
 from nemo_rl_moe.config.functions import Named
 from nemo_rl_moe.config.interactions import Interaction, interactions
@@ -27,6 +28,7 @@ class InteractionPools:
         """Raises RecipeError for what cannot be loaded."""
         self.recipe = recipe
         self.tools: dict[Interaction, dict[str, Pool]] = {}  # by the name that the model calls
+        self.signatures: dict[Pool, Signature] = {}  # of the tools
         self.environments: dict[Interaction, OverlappingPool] = {}
         self.stack = contextlib.ExitStack()
         with self.stack:
@@ -45,6 +47,16 @@ class InteractionPools:
         future.set_result(Outcome(None, "error", fault))
         return future
 
+    def is_well_formed(self, interaction: Interaction, call: ToolCall) -> bool:
+        """Whether the call names a tool, and has the arguments that the tool takes."""
+        if call.fault or call.name not in self.tools[interaction]:
+            return False
+        try:
+            self.signatures[self.tools[interaction][call.name]].bind(**call.arguments)
+        except TypeError:
+            return False
+        return True
+
     def close(self) -> None:
         self.stack.close()
 
@@ -54,6 +66,7 @@ class InteractionPools:
         default = _ASYNC_TOOL_CONCURRENCY if interface.is_async else _PLAIN_TOOL_CONCURRENCY
         limits = Limits(_processes(each), each.max_concurrency or default)
         pool = (OverlappingPool if interface.is_async else SerialPool)(title, first, limits)
+        self.signatures[pool] = interface.signature
         self.stack.callback(pool.close)
         return pool
 

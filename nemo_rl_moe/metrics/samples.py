@@ -6,24 +6,27 @@ from typing import Any
 
 import numpy as np
 
+from nemo_rl_moe.redaction import scrub_document
 from nemo_rl_moe.types import Group
 
 logger = logging.getLogger(__name__)
 
 
 def sample_record(group: Group, index: int) -> dict[str, Any]:
-    record = {
+    record: dict[str, Any] = {
         "prompt": group.prompt.text,
         "completion": group.texts[index],
         "answer": group.prompt.answer,
-        "reward": float(group.rewards[index]),
+        "reward": float(group.rewards[index]) if group.is_scored[index] else None,
         "rewards": dict(group.parts[index]) if group.parts else {},
         "stop_reason": "length" if group.episodes[index].truncated else "stop",
     }
     if group.transcripts:
         transcript = group.transcripts[index]
         record |= {"stop_reason": transcript.stop_reason, "turns": list(transcript.messages)}
-    return record
+    if index in group.unscored:
+        record["unscored"] = group.unscored[index]
+    return scrub_document(record)
 
 
 def samples_of(
@@ -31,18 +34,21 @@ def samples_of(
 ) -> list[dict[str, Any]]:
     """The best and the worst episode of the groups whose rewards differ most.
 
+    The first unscored episode, if there is one, follows them as an extra sample.
     `advantages` is by the `id` of each group that was trained on.
     """
-    telling = sorted(groups, key=lambda group: -np.ptp(group.rewards))[:count]
+    scored = [group for group in groups if group.is_scored.any()]
+    telling = sorted(scored, key=lambda group: -np.ptp(group.rewards[group.is_scored]))[:count]
     picks = [
         (g, int(at))
         for g in telling
-        for at in dict.fromkeys([g.rewards.argmax(), g.rewards.argmin()])
+        for at in dict.fromkeys([np.nanargmax(g.rewards), np.nanargmin(g.rewards)])
     ]
+    unscored = [(group, index) for group in groups for index in group.unscored]
     return [
         sample_record(group, index)
         | ({"advantage": advantages[id(group)][index]} if id(group) in advantages else {})
-        for group, index in picks[:count]
+        for group, index in picks[:count] + unscored[: min(count, 1)]
     ]
 
 
@@ -52,4 +58,6 @@ def log_samples(groups: Sequence[Group]) -> None:
         if group.transcripts:
             turns = group.transcripts[0].messages
             text = "".join(f"\n[{turn['role']}] {turn['content']}" for turn in turns)
-        logger.info(f"--- {group.prompt.text}{text}\n--- reward {group.rewards[0]:.3g}")
+        reason = group.unscored.get(0)
+        result = f"unscored: {reason}" if reason else f"reward {group.rewards[0]:.3g}"
+        logger.info(f"--- {group.prompt.text}{text}\n--- {result}")

@@ -1,5 +1,6 @@
 """What scored groups come to: means, counts, and pass@k with an interval."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -23,11 +24,19 @@ class Estimate:
     high: float
 
     @classmethod
-    def of(cls, scores: NDArray[np.float64]) -> "Estimate":
-        """Wilson's interval, which is safe for any scores in [0, 1]; the normal one for others."""
-        count, mean = len(scores), float(scores.mean())
+    def of(
+        cls, scores: NDArray[np.float64], weights: NDArray[np.int64] | None = None
+    ) -> "Estimate":
+        """Wilson's interval, which is safe for any scores in [0, 1]; the normal one for others.
+
+        With `weights`, the number of prompts is Kish's effective sample size.
+        """
+        shares = np.ones(len(scores)) if weights is None else weights
+        count = float(shares.sum() ** 2 / np.square(shares).sum())
+        mean = float(np.average(scores, weights=shares))
         if scores.min() < 0 or scores.max() > 1:
-            margin = _Z * float(scores.std()) / math.sqrt(max(count - 1, 1))
+            variance = float(np.average(np.square(scores - mean), weights=shares))
+            margin = _Z * math.sqrt(variance / max(count - 1, 1))
             return cls(mean, mean - margin, mean + margin)
         pull = _Z**2 / count
         centre, margin = mean + pull / 2, math.sqrt(pull * mean * (1 - mean) + pull**2 / 4)
@@ -36,16 +45,38 @@ class Estimate:
         )
 
 
+def mean_reward(rewards: NDArray[np.float64]) -> Estimate:
+    """The mean over the scored episodes of [prompt, sample], of which there must be one."""
+    counts = np.count_nonzero(~np.isnan(rewards), axis=1)
+    return Estimate.of(np.nanmean(rewards[counts > 0], axis=1), counts[counts > 0])
+
+
 def best_of(rewards: NDArray[np.float64], k: int) -> NDArray[np.float64]:
     """Each prompt's best reward among k of its samples, averaged over every choice of them.
 
-    For rewards of 0 or 1, that is pass@k.
+    For rewards of 0 or 1, that is pass@k. A prompt with fewer scored samples than k gives the best
+    of those, and one with none is left out.
     """
-    count = rewards.shape[1]
-    chances = [math.comb(below, k - 1) / math.comb(count, k) for below in range(count)]
-    return (np.sort(rewards, axis=1) @ np.array(chances)).clip(
-        rewards.min(axis=1), rewards.max(axis=1)
+    scored = [np.sort(row[~np.isnan(row)]) for row in rewards]
+    return np.array(
+        [np.clip(row @ _chances(len(row), k), row[0], row[-1]) for row in scored if len(row)]
     )
+
+
+@functools.cache
+def _chances(count: int, k: int) -> NDArray[np.float64]:
+    """For each of `count` samples in rising order, the chance that it is the best of k."""
+    k = min(k, count)
+    return np.array([math.comb(below, k - 1) / math.comb(count, k) for below in range(count)])
+
+
+def unscored_share(groups: Sequence[Group]) -> float:
+    return float(np.mean([np.isnan(group.rewards) for group in groups])) if groups else 0.0
+
+
+def first_unscored(groups: Sequence[Group]) -> str:
+    """The place of the first unscored episode's prompt, and why the episode is unscored."""
+    return next(f"{g.prompt.place}: {why:.500}" for g in groups for why in g.unscored.values())
 
 
 def mean_parts(groups: Sequence[Group]) -> dict[str, float]:

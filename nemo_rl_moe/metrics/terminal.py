@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from nemo_rl_moe.errors import inert
+from nemo_rl_moe.redaction import scrub
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ class _WarningCollector(logging.Handler):
         self.messages: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.messages.append(record.getMessage())
+        self.messages.append(scrub(record.getMessage()))
 
 
 @contextlib.contextmanager
@@ -75,6 +76,11 @@ def collected_warnings() -> Iterator[list[str]]:
 def headline(metrics: Mapping[str, Any]) -> str:
     """The `train/` metric that a run is watched by."""
     return "reward" if "train/reward" in metrics else "loss"
+
+
+def percent(share: float) -> str:
+    """A share as a percentage that is 0% only where the share is 0."""
+    return f"{100 * share:.3g}%"
 
 
 class ProgressBar:
@@ -105,7 +111,10 @@ class ProgressBar:
         seconds_a_step = (now - self.started) / self.done
         left = timedelta(seconds=round(seconds_a_step * max(self.total - step, 0)))
         name, norm = headline(metrics), metrics["train/grad_norm"]
-        text = f"{name} {metrics[f'train/{name}']:.3f}  grad norm {norm:.3g}  {left} left"
+        text = f"{name} {metrics[f'train/{name}']:.3f}  "
+        if unscored := metrics.get("train/unscored"):
+            text += f"unscored {percent(unscored)}  "
+        text += f"grad norm {norm:.3g}  {left} left"
         self.bar.update(self.task, completed=step, description=text)
         is_due = now - self.last_line >= _SECONDS_BETWEEN_LINES or step == self.total
         if self.bar.disable and is_due:

@@ -41,6 +41,10 @@ _PLOTS_IF_LOGGED = {
     "timing/train/generation_idle_share": "Idle share: generation",
     "timing/train/training_idle_share": "Idle share: training",
 }
+_PLOTS_UNLESS_ZERO = {
+    "train/unscored": "Share of episodes that are unscored",
+    "validation/unscored": "Validation: share of episodes that are unscored",
+}
 # These metrics also get a plot for each reward or validation source that is logged below them.
 _PLOTS_BY_NAME = ("train/reward", "validation/accuracy")
 _PHASES = {
@@ -78,6 +82,9 @@ def _curves(runs: Sequence[Run]) -> Iterator[tuple[str, str | None]]:
         titles |= _OF_A_SUPERVISED_RUN if run.is_supervised else _PLOTS
     for key, title in _PLOTS_IF_LOGGED.items():
         if any(run.series(key)[0] for run in runs):
+            titles[key] = title
+    for key, title in _PLOTS_UNLESS_ZERO.items():
+        if any(run.mean(key) for run in runs):
             titles[key] = title
     for metric in _PLOTS_BY_NAME:
         for run in runs:

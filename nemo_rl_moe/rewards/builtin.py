@@ -2,8 +2,11 @@
 
 import re
 from decimal import Decimal
+from fractions import Fraction
 
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?")
+_DECIMAL = r"(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
+_NUMBER = re.compile(rf"((?:(?<![\w)])-)?{_DECIMAL})(?:/([1-9]\d{{0,17}})(?![\d/]|\.\d))?")
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 
 
 def exact_match(completion: str, answer: str) -> float:
@@ -17,8 +20,14 @@ def position_match(completion: str, answer: str) -> float:
 
 
 def last_number(completion: str, answer: str) -> float:
-    """Whether the completion's last number is the answer's, whatever their zeros and commas."""
-    given, wanted = _NUMBER.findall(completion), _NUMBER.findall(answer)
-    if not (given and wanted):
-        return 0.0
-    return float(Decimal(given[-1].replace(",", "")) == Decimal(wanted[-1].replace(",", "")))
+    """Whether the completion's last number has the value of the answer's last number."""
+    given, wanted = _last_value(completion), _last_value(answer)
+    return float(given is not None and given == wanted)
+
+
+def _last_value(text: str) -> Fraction | None:
+    text = _LATEX_FRACTION.sub(r"\1/\2", text.replace("{,}", ",").replace("\u2212", "-"))
+    if not (found := _NUMBER.findall(text)):
+        return None
+    numerator, denominator = found[-1]
+    return Fraction(Decimal(numerator.replace(",", ""))) / int(denominator or 1)

@@ -21,6 +21,18 @@ class Sample:
     truncated: bool = False
     step: int = 0
     turns: Sequence[Message] = ()  # every message after the prompt, with tools or an environment
+    before_last_turn: str | None = None  # the rendered text, where that is not the prompt's
+
+    @property
+    def context(self) -> str:
+        """The text that the last turn follows."""
+        return self.prompt.text if self.before_last_turn is None else self.before_last_turn
+
+    @property
+    def prefill(self) -> str:
+        """The beginning of the last turn, where the data wrote that."""
+        begun = self.prompt.messages[-1:] if len(self.turns) < 2 else ()
+        return "".join(each["content"] for each in begun if each["role"] == "assistant")
 
     @property
     def messages(self) -> list[Message]:

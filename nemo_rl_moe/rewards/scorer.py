@@ -6,20 +6,22 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from nemo_rl_moe.config.datasets import sources
 from nemo_rl_moe.config.loading import LoadedRecipe
+from nemo_rl_moe.config.reasoning import Reasoning
 from nemo_rl_moe.config.rewards import MATH, Convention, Reward, rewards_of
 from nemo_rl_moe.errors import RecipeError, RunError
 from nemo_rl_moe.rewards import builtin as built_in
 from nemo_rl_moe.rewards.calls import Sample, plain_call, trl_call, verl_call
 from nemo_rl_moe.rewards.results import Score, one_score
+from nemo_rl_moe.rewards.totals import Verdict, Verdicts
 from nemo_rl_moe.usercode.loading import Unfit, UserCode
 from nemo_rl_moe.usercode.overlapping import OverlappingPool
 from nemo_rl_moe.usercode.pool import Limits, Pool
 from nemo_rl_moe.usercode.process import UserProcess
-from nemo_rl_moe.usercode.protocol import Call, LoadFailure, Outcome, Setup
+from nemo_rl_moe.usercode.protocol import Call, Interface, LoadFailure, Outcome, Setup
 from nemo_rl_moe.usercode.serial import SerialPool
 
 logger = logging.getLogger(__name__)
@@ -30,14 +32,8 @@ _VERIFIERS = {
 }
 _MIN_FAILED_BATCH = 4  # a smaller batch may fail whole by chance
 _ASYNC_CONCURRENCY = 64
-
-
-class Verdict(NamedTuple):
-    """One reward of one episode. A failed call scores 0."""
-
-    score: Score
-    failure: str | None = None
-    detail: str = ""
+# These look for a number, and must not find one in a token such as <|reserved_7|>.
+_SEARCH_THE_TEXT = (MATH, "last_number")
 
 
 class _Share(NamedTuple):
@@ -49,36 +45,45 @@ class _Share(NamedTuple):
     def verdict(self) -> Verdict:
         outcome = self.future.result()
         if outcome.failure:
-            return Verdict(Score(0.0), outcome.failure, outcome.detail)
+            return Verdict(Score(None), outcome.failure, outcome.detail)
         return Verdict(outcome.value[self.place])
 
 
 Pending = dict[Reward, _Share | Verdict]
-Verdicts = dict[Reward, Verdict]
+
+
+class ChatFormat(Protocol):
+    """What the built-in rewards need to know of the chat format."""
+
+    reasoning: Reasoning
+
+    def without_special_tokens(self, text: str) -> str: ...
 
 
 class Scorer:
-    """Any thread may use it."""
+    """Calls the rewards of a recipe's sources. Any thread may use it."""
 
-    def __init__(self, recipe: LoadedRecipe) -> None:
-        self.recipe = recipe
+    def __init__(self, recipe: LoadedRecipe, chat_format: ChatFormat) -> None:
+        self.recipe, self.chat_format = recipe, chat_format
         self.failures: Counter[str] = Counter()  # by kind
         self.warned: set[tuple[str, str]] = set()
-        self.delimiter = recipe.settings["env"]["math"]["reasoning_delimiter"]
-        self.pools: dict[str, Pool] = {}  # by function
+        self.pools: dict[Reward, Pool] = {}
         self.conventions: dict[Reward, Convention] = {}
         every = sources(recipe, "train") + sources(recipe, "validation")
         rewards = [reward for source in every for reward in rewards_of(source)]
+        in_processes = [reward for reward in rewards if reward.is_own or reward.function == MATH]
         starting: dict[str, UserProcess] = {}
+        opened: dict[str, Pool] = {}
         try:
-            for reward in rewards:
-                if (reward.is_own or reward.function == MATH) and reward.function not in starting:
-                    starting[reward.function] = UserProcess(
-                        Setup(self._code(reward), reward.timeout)
-                    )
-            for reward in rewards:
-                if reward.function in starting:
-                    self._open(reward, starting[reward.function])
+            for reward in in_processes:
+                if (key := _pool_key(reward)) not in starting:
+                    setup = Setup(self._code(reward), reward.timeout, factory_kwargs=reward.kwargs)
+                    starting[key] = UserProcess(setup)
+            for reward in in_processes:
+                key = _pool_key(reward)
+                is_async = reward.is_own and self._inspect(reward, starting[key]).is_async
+                opened[key] = opened.get(key) or _pool(reward, starting[key], is_async)
+                self.pools[reward] = opened[key]
         except BaseException:
             self.close()
             for process in starting.values():
@@ -89,23 +94,23 @@ class Scorer:
         verifier = self.recipe.settings["env"]["math"]["math_verify_impl"]
         return reward.code() if reward.is_own else _VERIFIERS[verifier]
 
-    def _open(self, reward: Reward, first: UserProcess) -> None:
-        title, is_async = f"The reward {reward.function}", False
-        if reward.is_own:
-            try:
-                if isinstance(loaded := first.await_start(), LoadFailure):
-                    raise Unfit(loaded.reason)
-                self.conventions[reward] = Convention.of(loaded.signature, reward.style)
-            except Unfit as error:
-                message = f"{title} could not be started: {error}"
-                raise RecipeError([self.recipe.finding("error", reward.key, message)]) from None
-            is_async = loaded.is_async
-        if reward.function in self.pools:
-            return
-        processes = min(reward.workers, os.cpu_count() or 1)
-        concurrency = reward.max_concurrency or (_ASYNC_CONCURRENCY if is_async else processes)
-        kind = OverlappingPool if is_async else SerialPool
-        self.pools[reward.function] = kind(title, first, Limits(processes, concurrency, True))
+    def _inspect(self, reward: Reward, process: UserProcess) -> Interface:
+        """Wait until the user's function has loaded, and find out how it is called."""
+        try:
+            if isinstance(loaded := process.await_start(), LoadFailure):
+                raise Unfit(loaded.reason)
+            self.conventions[reward] = Convention.of(loaded, reward.style)
+        except Unfit as error:
+            message = f"The reward {reward.function} could not be started: {error}"
+            raise RecipeError([self.recipe.finding("error", reward.key, message)]) from None
+        return loaded
+
+    def takes_the_answer(self, reward: Reward) -> bool:
+        """Whether a reward of the user's is given the row's answer, as verl's `ground_truth`."""
+        convention = self.conventions.get(reward)
+        if convention is None or convention.style != "verl":
+            return False
+        return "ground_truth" in (convention.keywords or ())
 
     def begin(self, sample: Sample) -> Pending:
         """Start the rewards that take one episode at a time, and return at once."""
@@ -115,7 +120,7 @@ class Scorer:
                 pending[reward] = self._begin_built_in(reward, sample)
             elif (convention := self.conventions[reward]).style != "trl":
                 call = (verl_call if convention.style == "verl" else plain_call)(convention, sample)
-                pending[reward] = _Share(self.pools[reward.function].submit(call))
+                pending[reward] = _Share(self.pools[reward].submit(call))
         return pending
 
     def begin_group(self, group: Sequence[Sample]) -> list[Pending]:
@@ -124,23 +129,24 @@ class Scorer:
         for reward in group[0].prompt.rewards:
             if reward.is_own and (convention := self.conventions[reward]).style == "trl":
                 call = trl_call(convention, group, self.recipe.settings["grpo"]["max_num_steps"])
-                future = self.pools[reward.function].submit(call)
+                future = self.pools[reward].submit(call)
                 for place, own in enumerate(pending):
                     own[reward] = _Share(future, place)
         return pending
 
     def _begin_built_in(self, reward: Reward, sample: Sample) -> _Share | Verdict:
-        text, answer = sample.text, sample.prompt.answer
-        if self.delimiter:
-            _, has_left_its_reasoning, text = text.rpartition(self.delimiter)
-            if not has_left_its_reasoning:
-                return Verdict(Score(0.0))
+        answer = sample.prompt.answer
+        text = self.chat_format.reasoning.answer(sample.text, sample.context, sample.prefill)
+        if text is None:
+            return Verdict(Score(0.0))
+        if reward.function in _SEARCH_THE_TEXT:
+            text = self.chat_format.without_special_tokens(text)
         if reward.function == MATH:
-            return _Share(self.pools[MATH].submit(Call(one_score, (text, answer))))
+            return _Share(self.pools[reward].submit(Call(one_score, (text, answer))))
         return Verdict(Score(getattr(built_in, reward.function)(text, answer)))
 
     def accept(self, samples: Sequence[Sample], pending: Sequence[Pending]) -> list[Verdicts]:
-        """Wait for a whole batch. Raises RunError rather than let a broken reward's zeros train."""
+        """Wait for a whole batch. Raises RunError where a reward failed on all of it."""
         # The last one first, or this thread would be woken for every call.
         for each in pending[-1].values() if pending else ():
             _awaited(each)
@@ -155,10 +161,10 @@ class Scorer:
                 by_reward[reward].append((sample, verdict))
         for reward, judged in by_reward.items():
             if len(judged) >= _MIN_FAILED_BATCH and all(verdict.failure for _, verdict in judged):
-                sample, verdict = judged[-1]
+                sample, verdict = judged[0]
                 raise RunError(
                     f"The reward {reward.function} failed on all {len(judged)} completions of a "
-                    f"batch, last for {sample.prompt.place}: {verdict.detail}"
+                    f"batch, first for {sample.prompt.place}: {verdict.detail}"
                 )
         return verdicts
 
@@ -174,30 +180,37 @@ class Scorer:
             if (reward.function, verdict.failure) not in self.warned:
                 self.warned.add((reward.function, verdict.failure))
                 logger.warning(
-                    f"the reward {reward.function} failed for {place}: {verdict.detail}. "
-                    f"That scores 0; train/reward_{verdict.failure}s counts further cases."
+                    f"the reward {reward.function} failed for {place}: {verdict.detail:.500}. "
+                    f"{_consequence(reward, sample)}; "
+                    f"train/reward_{verdict.failure}s counts further cases."
                 )
 
     def close(self) -> None:
-        for pool in self.pools.values():
+        for pool in set(self.pools.values()):
             pool.close()
+
+
+def _pool_key(reward: Reward) -> str:
+    """Rewards share their processes where they are the same function under the same limits."""
+    limits = reward.workers, reward.timeout, reward.max_concurrency
+    return repr((reward.function, reward.file, reward.kwargs, limits))
+
+
+def _pool(reward: Reward, first: UserProcess, is_async: bool) -> Pool:
+    processes = min(reward.workers, os.cpu_count() or 1)
+    concurrency = reward.max_concurrency or (_ASYNC_CONCURRENCY if is_async else processes)
+    kind = OverlappingPool if is_async else SerialPool
+    return kind(f"The reward {reward.function}", first, Limits(processes, concurrency, True))
+
+
+def _consequence(reward: Reward, sample: Sample) -> str:
+    """What a failed call of the reward means for its episode."""
+    if reward.failure_score is not None:
+        return f"The call scores {reward.failure_score:g}"
+    if sample.prompt.failure_score is not None:
+        return f"The episode scores {sample.prompt.failure_score:g}"
+    return "The episode is unscored" if reward.is_own else "The call scores 0"
 
 
 def _awaited(pending: _Share | Verdict) -> Verdict:
     return pending if isinstance(pending, Verdict) else pending.verdict()
-
-
-def total(verdicts: Verdicts) -> float:
-    return sum(reward.weight * (each.score.value or 0.0) for reward, each in verdicts.items())
-
-
-def parts(verdicts: Verdicts) -> dict[str, float]:
-    """Each reward that applies, unweighted, by name; and its finite extras as NAME/EXTRA."""
-    found = {}
-    for reward, verdict in verdicts.items():
-        if verdict.score.value is not None:
-            found[reward.name] = verdict.score.value
-        for name, value in verdict.score.extras.items():
-            if math.isfinite(value):
-                found[f"{reward.name}/{name}"] = value
-    return found

@@ -5,29 +5,85 @@ It can hang on what a model writes, so only scoring processes import this module
 
 import logging
 import re
+from decimal import Decimal
 from typing import Any
 
 import sympy
 from math_verify import grader, parse, verify
 
+from nemo_rl_moe.rewards.units import unit_of
+
 logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own timeout is off
 
 _DECIMALS_AGREE = 1e-4  # relative
+_BRACE = re.compile(r"\\(?:boxed|fbox)\s*\{|\\.|[{}]", re.DOTALL)
+_PADDING = r"(?:[\s$*{}]|\\[()\[\],;! ]|\\q?quad|\\text)*"
+_JOINS_A_LIST = re.compile(
+    rf"{_PADDING}(?:[,;]|(?:,{_PADDING})?(?:and|or)){_PADDING}(?:\w(?:_\{{?\w\}}?)?\s*={_PADDING})?"
+)
+_SCIENTIFIC = re.compile(r"(?<![\w.])\d+(?:\.\d*)?[eE][-+]?\d{1,3}(?![\d.]\d|\w)")
+_EULERS_NUMBER = re.compile(r"(?<![A-Za-z\\])e(?![A-Za-z]|[-+]?\d)|(?<![\w.\\])e(?![A-Za-z])")
 _within_absolute_rounding = grader.sympy_numeric_eq
 
 
 def hf_math_verify(completion: str, answer: str) -> float:
-    """Whether the completion's final answer equals `answer` mathematically.
+    """Whether the completion's final answer equals `answer` mathematically, in the same unit.
 
-    The final answer is the boxed one, or else the last expression.
+    The final answer is the last boxed one, or else the last expression.
     """
     answer = answer.rpartition("####")[2].strip()  # GSM8K's worked solutions end so
+    if not re.search(r"\\boxed|^\$.*\$$", answer):
+        answer = f"\\boxed{{{answer}}}"
+    (given, after), (wanted, _) = _final_answer(completion), _final_answer(answer)
+    units = unit_of(given) or unit_of(given + re.split(r"\d", after)[0]), unit_of(wanted)
+    if all(units) and units[0] != units[1]:
+        return 0.0
+    if not (
+        _EULERS_NUMBER.search(wanted) or (given != completion and _EULERS_NUMBER.search(given))
+    ):
+        given, wanted = _written_out(given), _written_out(wanted)
     # Its own timeouts look like wrong answers, so the pool's deadline takes their place.
-    gold = parse(
-        answer if re.search(r"\\boxed|^\$.*\$$", answer) else f"\\boxed{{{answer}}}",
-        parsing_timeout=None,
-    )
-    return float(verify(gold, parse(completion, parsing_timeout=None), timeout_seconds=None))
+    found, gold = parse(given, parsing_timeout=None), parse(wanted, parsing_timeout=None)
+    is_ordered = found and isinstance(found[0], sympy.Tuple | sympy.Interval)
+    if is_ordered and gold and isinstance(gold[0], sympy.FiniteSet) and "\\{" not in wanted:
+        # Against a pair such as (2, 1), the bare list `1, 2` has an order too.
+        gold = parse(f"\\boxed{{({gold[-1]})}}", parsing_timeout=None)
+    return float(verify(gold, found, timeout_seconds=None))
+
+
+def _final_answer(text: str) -> tuple[str, str]:
+    """The last box and the text after it, or the whole text where it has no box.
+
+    An earlier box has been corrected by the last, unless the two are items of one list.
+    """
+    if not (boxes := _boxes(text)):
+        return text, ""
+    first = len(boxes) - 1
+    while first and _JOINS_A_LIST.fullmatch(text[boxes[first - 1][1] : boxes[first][0]]):
+        first -= 1
+    listed = ", ".join(text[start:end].partition("{")[2][:-1] for start, end in boxes[first:])
+    return f"\\boxed{{{listed}}}", text[boxes[-1][1] :]
+
+
+def _boxes(text: str) -> list[tuple[int, int]]:
+    """Where each box starts and ends that is closed, is not empty, and is not inside another."""
+    boxes: list[tuple[int, int]] = []
+    opened: list[re.Match[str]] = []
+    for token in _BRACE.finditer(text):
+        if token[0].endswith("{") and token[0] != "\\{":
+            opened.append(token)
+        elif token[0] == "}" and opened:
+            opening = opened.pop()
+            if opening[0] != "{" and text[opening.end() : token.start()].strip():
+                while boxes and boxes[-1][0] > opening.start():
+                    boxes.pop()
+                boxes.append((opening.start(), token.end()))
+    return boxes
+
+
+def _written_out(text: str) -> str:
+    """Write 1e-7 as 0.0000001, since math-verify would read the `e` as Euler's number."""
+    return _SCIENTIFIC.sub(lambda number: f"{Decimal(number[0]):f}", text)
 
 
 def _numerically_equal(a: Any, b: Any, *options: Any, **more: Any) -> bool:

@@ -8,11 +8,12 @@ from itertools import product
 
 import numpy as np
 
-from nemo_rl_moe.config.rewards import ENVIRONMENT
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.data.completions import CompletionDecoder
 from nemo_rl_moe.rewards.calls import Sample
-from nemo_rl_moe.rewards.scorer import Pending, Scorer, Verdicts, parts, total
+from nemo_rl_moe.rewards.results import Score
+from nemo_rl_moe.rewards.scorer import Pending, Scorer
+from nemo_rl_moe.rewards.totals import Total, Verdict, Verdicts, total
 from nemo_rl_moe.rollout.busy import BusyClock
 from nemo_rl_moe.rollout.conversations import Conversations
 from nemo_rl_moe.rollout.engine import Engine
@@ -114,13 +115,29 @@ def _group(
     verdicts: Sequence[Verdicts],
     played: Sequence[Conversation],
 ) -> Group:
-    rewards, by_name = np.array(list(map(total, verdicts)), float), list(map(parts, verdicts))
-    for index, conversation in enumerate(played):
-        if conversation.slot:
-            rewards[index] += conversation.reward
-            by_name[index][ENVIRONMENT] = conversation.reward
-    texts, transcripts = [each.text for each in samples], [each.transcript for each in played]
-    return Group(samples[0].prompt, episodes, texts, rewards, by_name, transcripts)
+    prompt = samples[0].prompt
+    totals = [
+        _total(prompt, own, played[index] if played else None) for index, own in enumerate(verdicts)
+    ]
+    return Group(
+        prompt,
+        episodes,
+        texts=[each.text for each in samples],
+        rewards=np.array([each.reward for each in totals], float),
+        parts=[each.parts for each in totals],
+        transcripts=[each.transcript for each in played],
+        unscored={index: each.unscored for index, each in enumerate(totals) if each.unscored},
+    )
+
+
+def _total(prompt: Prompt, verdicts: Verdicts, played: Conversation | None) -> Total:
+    if not (played and played.slot):
+        return total(verdicts, prompt.failure_score)
+    if crash := played.environment_failure:
+        return total(verdicts, prompt.failure_score, Verdict(Score(None), "error", crash.detail))
+    if not played.parts:
+        return Total.none("the environment's first observation left the model no room for a turn")
+    return total(verdicts, prompt.failure_score, Verdict(Score(played.reward)))
 
 
 class _Scoring:
@@ -158,7 +175,9 @@ class _Scoring:
 
     def begin_conversation(self, p: int, s: int, played: Conversation) -> None:
         tokens, truncated = played.episode.tokens, played.episode.truncated
-        sample = Sample(played.prompt, played.text, tokens, truncated, self.step, played.messages)
+        sample = Sample(
+            played.prompt, played.text, tokens, truncated, self.step, played.messages, played.before
+        )
         self._begin({(p, s): sample})
 
     def _begin(self, new: Mapping[SampleId, Sample]) -> None:

@@ -17,8 +17,9 @@ logger = logging.getLogger(__name__)
 
 _MIN_FAILED_BATCH = 4  # a smaller batch may fail whole by chance
 _CONSEQUENCES = {
-    "tool_errors": "a tool call failed for {}: {}. The model is told so",
-    "environment_errors": "the environment failed for {}: {}. That ends the episode",
+    "tool_errors": "a tool call failed for {}: {:.500}. The model is told so",
+    "environment_errors": "the environment failed for {}: {:.500}. That ends the episode, which "
+    "is unscored unless its source has a failure_score",
 }
 _group_numbers = itertools.count()
 
@@ -90,8 +91,8 @@ def _run_all(generators: Sequence[Steps], work: Callable[[], bool]) -> None:
 def _require_an_environment_that_works(conversations: Sequence[Conversation]) -> None:
     played = [each for each in conversations if each.slot]
     if len(played) >= _MIN_FAILED_BATCH and all(each.stop_reason == "error" for each in played):
-        last = played[-1]
+        first = played[0]
         raise RunError(
-            f"The environment failed in all {len(played)} episodes of a batch, last for "
-            f"{last.prompt.place}: {last.failures[-1][1].detail}"
+            f"The environment failed in all {len(played)} episodes of a batch, first for "
+            f"{first.prompt.place}: {first.failures[-1][1].detail}"
         )

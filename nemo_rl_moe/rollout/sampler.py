@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from nemo_rl_moe.algorithms.rewards import is_informative
 from nemo_rl_moe.data.prompts import PromptStream
 from nemo_rl_moe.errors import RunError
+from nemo_rl_moe.metrics.summary import first_unscored, unscored_share
 from nemo_rl_moe.rollout.collector import Collector, Tally
 from nemo_rl_moe.types import DataPosition, Group, Prompt, Rollout
 
@@ -104,6 +105,9 @@ class StepSampler:
             f"{len(rounds.kept)} of {self.wanted} groups after {rounds.count} rounds; "
             f"{rounds.dropped} of {len(rounds.generated)} had equal rewards"
         )
+        if share := unscored_share(rounds.generated):
+            counts += f", and {share:.0%} of the episodes were unscored, first for "
+            counts += first_unscored(rounds.generated)
         if step == 1 or self.prompts.has(1, self.prompts.position):
             raise RunError(
                 f"Dynamic sampling could not fill step {step}: {counts}. The prompts are too hard "

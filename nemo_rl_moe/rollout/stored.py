@@ -8,6 +8,7 @@ import copy
 import dataclasses
 import itertools
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from nemo_rl_moe.checkpoint.manifest import Checkpoint
 from nemo_rl_moe.data.prompts import PromptStream
 from nemo_rl_moe.types import DataPosition, Episode, Group, Prompt, Rollout, Transcript
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 had no unscored episodes, and no `tool_runs`
 _FOLDER = "pending"
 _COLUMNS = ("tokens", "loss_mask", "logprobs", "weight_versions", "routes")
 
@@ -46,7 +47,8 @@ def write_rollout(rollout: Rollout, checkpoint: Path) -> None:
                 "kept": id(group) in kept,
                 "texts": list(group.texts),
                 "truncated": [bool(episode.truncated) for episode in group.episodes],
-                "rewards": group.rewards.tolist(),
+                "rewards": [None if math.isnan(each) else each for each in group.rewards.tolist()],
+                "unscored": group.unscored,
                 "parts": [dict(parts) for parts in group.parts],
                 "transcripts": list(map(dataclasses.asdict, group.transcripts)),
             }
@@ -71,7 +73,7 @@ def read_rollouts(checkpoint: Checkpoint, prompts: PromptStream) -> Iterator[Rol
     for step in stored_steps(checkpoint):
         path = checkpoint.folder / _name(step)
         content = json.loads(path.read_bytes())
-        if content["format_version"] != FORMAT_VERSION:
+        if content["format_version"] > FORMAT_VERSION or _scores_failures_as_zero(content):
             return
         arrays = safetensors.numpy.load_file(path.with_suffix(".safetensors"))
         stored = content["groups"]
@@ -106,8 +108,21 @@ def _group(g: int, prompt: Prompt, stored: dict[str, Any], arrays: Arrays) -> Gr
         for s, truncated in enumerate(stored["truncated"])
     ]
     transcripts = [Transcript(**each) for each in stored.get("transcripts", ())]
-    rewards = np.array(stored["rewards"])
-    return Group(prompt, episodes, stored["texts"], rewards, stored["parts"], transcripts)
+    rewards = np.array(stored["rewards"], float)  # null becomes NaN
+    unscored = {int(index): reason for index, reason in stored.get("unscored", {}).items()}
+    return Group(prompt, episodes, stored["texts"], rewards, stored["parts"], transcripts, unscored)
+
+
+def _scores_failures_as_zero(content: dict[str, Any]) -> bool:
+    """Whether a rollout of version 1 has a number for an episode that is now unscored."""
+    return content["format_version"] == 1 and (
+        any(content["reward_failures"].values())
+        or any(
+            not all(group["parts"])
+            or any(each["stop_reason"] == "error" for each in group.get("transcripts", ()))
+            for group in content["groups"]
+        )
+    )
 
 
 def _name(step: int) -> str:

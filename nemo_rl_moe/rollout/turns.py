@@ -13,6 +13,7 @@ from nemo_rl_moe.data.turns import TurnEncoder
 from nemo_rl_moe.envs import results
 from nemo_rl_moe.envs.pools import InteractionPools
 from nemo_rl_moe.envs.tool_calls import ToolCall, ToolCallParser
+from nemo_rl_moe.redaction import scrub
 from nemo_rl_moe.types import Episode, Message, Prompt, Request, Tokens, Transcript
 from nemo_rl_moe.usercode.overlapping import Slot
 from nemo_rl_moe.usercode.protocol import CLOSE, Call, Outcome
@@ -51,10 +52,17 @@ class Conversation:
     messages: list[Message] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     text: str = ""  # of the last turn
+    before: str = ""  # the rendered text between the last turn and what came before it
     reward: float = 0.0  # from the environment
     stop_reason: str = ""
     failures: list[tuple[str, Outcome]] = field(default_factory=list)  # each with its metric
+    tool_runs: list[tuple[str, str]] = field(default_factory=list)  # as `Transcript` has them
     slot: Slot | None = None
+
+    @property
+    def environment_failure(self) -> Outcome | None:
+        """The failed call of the environment that ended the episode, if one did."""
+        return self.failures[-1][1] if self.stop_reason == "error" else None
 
     def play(self) -> Steps:
         interaction = self.prompt.interaction
@@ -66,8 +74,7 @@ class Conversation:
             self.stop_reason = "error"
         released = self.send(replace(self.request, samples=range(0), ends=self.request.samples))
         if self.slot:
-            is_stuck = self.stop_reason == "error" and self.failures[-1][1].failure == "timeout"
-            if not is_stuck:
+            if not (self.environment_failure and self.environment_failure.failure == "timeout"):
                 yield self.slot.call(Call(results.nothing, method=CLOSE))
             self.slot.release()
         yield released
@@ -79,13 +86,14 @@ class Conversation:
             first = yield from self._ask(
                 Call(results.first_observation, (prompt.row,), {}, "reset")
             )
+            first = self._for_the_model(first)
             observations = [{"role": "user", "content": first}] if first else []
             before, tokens = rules.encoder.opening(prompt, first)
             if not self._observe(observations, tokens):
                 return "max_total_sequence_length"
 
         for number in range(rules.max_turns):
-            turn = yield from self._sample(number)
+            turn, self.before = (yield from self._sample(number)), before
             is_last = number == rules.max_turns - 1
             if calls := self._tool_calls(turn, before):
                 if is_last:
@@ -95,7 +103,7 @@ class Conversation:
                 action = Call(results.transition, (self.text,), {}, "step")
                 observation, reward, done = yield from self._ask(action)
                 self.reward += reward
-                observations = [{"role": "user", "content": observation}]
+                observations = [{"role": "user", "content": self._for_the_model(observation)}]
                 if done or is_last:
                     self.messages += observations if observation else []
                     return "done" if done else "max_rollout_turns"
@@ -139,10 +147,17 @@ class Conversation:
             if outcome.failure:
                 self._note_failure("tool_errors", outcome)
                 self.counts["tool_timeouts"] += outcome.failure == "timeout"
+            if self.rules.pools.is_well_formed(self.prompt.interaction, call):
+                error = outcome.detail[:_KEPT_CHARACTERS] if outcome.failure else ""
+                self.tool_runs.append((call.name, error))
             error = results.as_text(f"Error: {outcome.summary}")
-            content = error if outcome.failure else outcome.value
+            content = self._for_the_model(error if outcome.failure else outcome.value)
             observations.append({"role": "tool", "name": call.name, "content": content})
         return observations
+
+    def _for_the_model(self, observation: str) -> str:
+        """An observation without secrets, and without what lies far past the token limit."""
+        return self.rules.encoder.cut(scrub(observation), self.rules.max_tokens)
 
     def _ask(self, call: Call) -> Steps:
         assert self.slot is not None
@@ -193,4 +208,4 @@ class Conversation:
 
     @property
     def transcript(self) -> Transcript:
-        return Transcript(self.messages, self.stop_reason, dict(+self.counts))
+        return Transcript(self.messages, self.stop_reason, dict(+self.counts), self.tool_runs)

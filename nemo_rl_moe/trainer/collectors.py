@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterator
 
 from nemo_rl_moe.data.completions import CompletionDecoder
-from nemo_rl_moe.data.prompts import PromptStream
+from nemo_rl_moe.data.prompts import Data, PromptStream
 from nemo_rl_moe.data.turns import TurnEncoder
 from nemo_rl_moe.envs.pools import InteractionPools
 from nemo_rl_moe.envs.tool_calls import ToolCallParser
@@ -24,12 +24,22 @@ logger = logging.getLogger(__name__)
 def open_collectors(run: Prepared) -> Iterator[Callable[[Engine], Collector]]:
     """Gives a function that makes a collector for an engine."""
     with contextlib.ExitStack() as stack:
-        scorer = stack.enter_context(contextlib.closing(Scorer(run.plan.recipe)))
         decoder, conversations = run.decoder(), None
+        scorer = stack.enter_context(open_scorer(run.data, decoder))
         if run.spec.has_turns:
             pools = stack.enter_context(contextlib.closing(InteractionPools(run.plan.recipe)))
             conversations = Conversations(_rules(run, decoder, pools))
         yield lambda engine: Collector(run.plan.settings, engine, decoder, scorer, conversations)
+
+
+@contextlib.contextmanager
+def open_scorer(data: Data, decoder: CompletionDecoder) -> Iterator[Scorer]:
+    """Start the rewards, and refuse data that lacks the answers which they turn out to take."""
+    with contextlib.closing(Scorer(data.recipe, decoder)) as scorer:
+        for examples in data.train + data.validation:
+            for reward in filter(scorer.takes_the_answer, examples.rewards):
+                examples.require_answers(reward)
+        yield scorer
 
 
 def _rules(run: Prepared, decoder: CompletionDecoder, pools: InteractionPools) -> Rules:

@@ -17,12 +17,17 @@ from nemo_rl_moe.metrics.summary import (
     Estimate,
     best_of,
     by_source,
+    first_unscored,
     mean_length,
     mean_parts,
+    mean_reward,
     truncation_rate,
+    unscored_share,
 )
+from nemo_rl_moe.redaction import scrub
 from nemo_rl_moe.trainer.collectors import open_collectors
 from nemo_rl_moe.trainer.engines import open_engine
+from nemo_rl_moe.trainer.failures import FailureWatch
 from nemo_rl_moe.trainer.launch import on_demand
 from nemo_rl_moe.trainer.policy import Policy
 from nemo_rl_moe.trainer.prepare import prepare
@@ -36,7 +41,7 @@ class Evaluation:
     step: int  # of the checkpoint; 0 is the base model
     prompts: int
     samples_per_prompt: int
-    accuracy: Estimate  # the mean reward
+    accuracy: Estimate  # the mean reward of the scored episodes
     pass_at: dict[int, Estimate]
     rewards: dict[str, float]  # each one's own mean, where there are several
     mean_length: float
@@ -44,6 +49,7 @@ class Evaluation:
     reward_failures: int
     sources: dict[str, Estimate] = field(default_factory=dict)  # accuracy, where there are several
     is_pass_rate: bool = True  # false where a reward is outside [0, 1]: `pass_at` is best of k
+    unscored: float = 0.0  # the share of episodes that are in none of the rewards above
 
 
 def evaluate(
@@ -88,6 +94,9 @@ def evaluate(
     log_samples(groups[: run.plan.settings["logger"]["num_val_samples_to_print"]])
     if out:
         _write_completions(groups, out)
+    FailureWatch().check(groups)
+    if unscored_share(groups) == 1:
+        raise RunError(f"Every episode is unscored, first for {first_unscored(groups)}")
     return _summary(groups, step, collector.scorer.failures.total())
 
 
@@ -107,7 +116,7 @@ def _write_completions(groups: list[Group], out: Path) -> None:
     try:
         with out.open("x", encoding="utf-8") as file:
             for group in groups:
-                origin = {"source": group.prompt.source, "place": group.prompt.place}
+                origin = {"source": group.prompt.source, "place": scrub(group.prompt.place)}
                 for sample in range(len(group.episodes)):
                     record = {**origin, "sample": sample, **sample_record(group, sample)}
                     print(json.dumps({**record, "format_version": 1}), file=file)
@@ -117,18 +126,21 @@ def _write_completions(groups: list[Group], out: Path) -> None:
 
 def _summary(groups: list[Group], step: int, reward_failures: int) -> Evaluation:
     rewards = np.array([group.rewards for group in groups])
-    count = rewards.shape[1]
+    count, sources = rewards.shape[1], by_source(groups)
     ks = [k for k in range(1, count + 1) if k.bit_count() == 1 or k == count]
     return Evaluation(
         step=step,
         prompts=len(groups),
         samples_per_prompt=count,
-        accuracy=Estimate.of(rewards.mean(axis=1)),
+        accuracy=mean_reward(rewards),
         pass_at={k: Estimate.of(best_of(rewards, k)) for k in ks},
         rewards={name.removeprefix("reward/"): value for name, value in mean_parts(groups).items()},
         mean_length=mean_length(groups),
         truncation_rate=truncation_rate(groups),
         reward_failures=reward_failures,
-        sources={name: Estimate.of(own.mean(axis=1)) for name, own in by_source(groups).items()},
-        is_pass_rate=bool(rewards.min() >= 0 and rewards.max() <= 1),
+        sources={
+            name: mean_reward(own) for name, own in sources.items() if not np.isnan(own).all()
+        },
+        is_pass_rate=bool(np.nanmin(rewards) >= 0 and np.nanmax(rewards) <= 1),
+        unscored=unscored_share(groups),
     )

@@ -15,7 +15,7 @@ from nemo_rl_moe.cluster.workers import Launcher, WorkerGroup
 from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.errors import EngineError, RunError, WorkerError
 from nemo_rl_moe.metrics.log import RunLog
-from nemo_rl_moe.metrics.terminal import ProgressBar, headline
+from nemo_rl_moe.metrics.terminal import ProgressBar, headline, percent
 from nemo_rl_moe.metrics.throughput import Throughput
 from nemo_rl_moe.metrics.trackers import Trackers
 from nemo_rl_moe.policy.worker import WorkerInfo
@@ -150,15 +150,18 @@ class Job:
             logger.info(f"Ending: {reason}")
         if skipped:
             logger.warning(f"prompts were skipped: {skipped}.")
-        if self.stop.is_set():
+        if not reason:
             logger.info(f"Stopped early.{self._how_to_resume()}")
         elif history:
             name = headline(history[0])
             first, final = history[0][f"train/{name}"], history[-1][f"train/{name}"]
             speed = statistics.median(m["timing/train/tokens_per_sec_per_gpu"] for m in history)
+            unscored = statistics.fmean(m.get("train/unscored", 0.0) for m in history)
+            left_out = f" with {percent(unscored)} of the episodes unscored" if unscored else ""
             logger.info(
-                f"Done: {len(history)} steps, {name} {first:.3f} -> {final:.3f}, {speed:,.0f} "
-                f"tokens a second and a peak of {peak():.2f} GiB a rank. Metrics: {self.log.path}"
+                f"Done: {len(history)} steps, {name} {first:.3f} -> {final:.3f}{left_out}, "
+                f"{speed:,.0f} tokens a second and a peak of {peak():.2f} GiB a rank. "
+                f"Metrics: {self.log.path}"
             )
 
 

@@ -1,19 +1,23 @@
 """What `data` shows: the rows, their prompts' lengths, and the first, with rewards."""
 
-import contextlib
+import logging
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from nemo_rl_moe.config.loading import LoadedRecipe
-from nemo_rl_moe.data.prompts import PromptStream, open_prompts
+from nemo_rl_moe.data.completions import CompletionDecoder
+from nemo_rl_moe.data.prompts import Data, PromptStream
 from nemo_rl_moe.data.sources import UnusableRow
 from nemo_rl_moe.data.tokenizer import ChatTokenizer
 from nemo_rl_moe.envs.results import as_text
 from nemo_rl_moe.rewards.calls import Sample
-from nemo_rl_moe.rewards.scorer import Scorer, parts, total
+from nemo_rl_moe.rewards.totals import total
+from nemo_rl_moe.trainer.collectors import open_scorer
 from nemo_rl_moe.types import Prompt
+
+logger = logging.getLogger(__name__)
 
 MEASURED_ROWS = 2000
 _LISTED_DROPS = 10
@@ -27,13 +31,14 @@ def preview(
     answer: str | None = None,
 ) -> dict[str, Any]:
     """Survey a recipe's data. Samples come in the order of the sources, which training shuffles."""
-    train, validation = open_prompts(recipe, tokenizer)
+    data = Data.open(recipe if answer is None else recipe.for_command("data --score"))
+    train, validation = data.streams(tokenizer)
     parts = [part._replace(rows=np.arange(len(part.examples))) for part in train.parts]
     whole = PromptStream(parts, tokenizer, train.longest, 1, None)
     prompts = whole.draw(samples)
     shown = [_sample(prompt, tokenizer) for prompt in prompts]
     if answer is not None:
-        scores = list(_scores(recipe.for_command("data --score"), tokenizer, prompts, answer))
+        scores = list(_scores(data, tokenizer, prompts, answer))
         shown = [sample | own for sample, own in zip(shown, scores, strict=True)]
     return {
         "rows": len(whole),
@@ -58,17 +63,27 @@ def _sample(prompt: Prompt, tokenizer: ChatTokenizer) -> dict[str, Any]:
 
 
 def _scores(
-    recipe: LoadedRecipe, tokenizer: ChatTokenizer, prompts: list[Prompt], text: str
+    data: Data, tokenizer: ChatTokenizer, prompts: list[Prompt], text: str
 ) -> Iterator[dict[str, Any]]:
-    """What each reward gives `text`, as the only completion of each prompt."""
-    tokens = np.array(tokenizer.hf.encode(as_text(text), add_special_tokens=False), np.int32)
-    with contextlib.closing(Scorer(recipe)) as scorer:
-        for sample in (Sample(prompt, text, tokens) for prompt in prompts):
+    """What each reward gives `text`, were the model to sample it as the answer to each prompt."""
+    hf = tokenizer.hf
+    ending = [] if hf.eos_token_id is None else [hf.eos_token_id]
+    tokens = hf.encode(as_text(text), add_special_tokens=False)
+    sampled = np.array(tokens if tokens[-1:] == ending else tokens + ending, np.int32)
+    decoder = CompletionDecoder(tokenizer, data.recipe.settings, ending)
+    if hf.unk_token_id in tokens and hf.unk_token not in text:
+        logger.warning("the tokenizer lacks characters of that text, so the model cannot write it.")
+    else:
+        (text,) = decoder.decode([sampled])
+    with open_scorer(data, decoder) as scorer:
+        for sample in (Sample(prompt, text, sampled) for prompt in prompts):
             pending = scorer.begin(sample) | scorer.begin_group([sample])[0]
             (verdicts,) = scorer.accept([sample], [pending])
+            found = total(verdicts, sample.prompt.failure_score)
+            own = {reward.name: each.score.value for reward, each in verdicts.items()}
             yield {
-                "reward": total(verdicts),
-                "rewards": {reward.name: None for reward in verdicts} | parts(verdicts),
+                "reward": None if found.unscored else found.reward,
+                "rewards": {**own, **found.parts},
                 "failures": {r.name: each.detail for r, each in verdicts.items() if each.failure},
             }
 

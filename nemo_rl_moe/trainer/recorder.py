@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,10 +11,17 @@ from typing import Any
 import numpy as np
 
 from nemo_rl_moe.algorithms.advantages import TrainBatch
-from nemo_rl_moe.algorithms.rewards import vary
+from nemo_rl_moe.algorithms.rewards import scored_mean, vary
+from nemo_rl_moe.errors import InputError, RunError, WorkerError
 from nemo_rl_moe.metrics.log import SAMPLES, RunLog
 from nemo_rl_moe.metrics.samples import samples_of
-from nemo_rl_moe.metrics.summary import mean_length, mean_parts, truncation_rate, turn_metrics
+from nemo_rl_moe.metrics.summary import (
+    mean_length,
+    mean_parts,
+    truncation_rate,
+    turn_metrics,
+    unscored_share,
+)
 from nemo_rl_moe.metrics.terminal import ProgressBar
 from nemo_rl_moe.metrics.throughput import Throughput, memory_metrics
 from nemo_rl_moe.metrics.trackers import Trackers
@@ -23,7 +31,7 @@ from nemo_rl_moe.types import DataPosition, Group, Metrics, Prompt, Rollout
 logger = logging.getLogger(__name__)
 
 Observer = Callable[[Metrics, Rollout | None, TrainResult], None]
-_FLAT_STEPS = 5
+_FLAT_STEPS, _STEPS_WITHOUT_UPDATE = 5, 3
 _STEP_TIME = "timing/train/total_step_time"
 _OF_THE_WHOLE_STEP = {"timing/train/tokens_per_sec_per_gpu"}
 
@@ -45,6 +53,7 @@ class Recorder:
     samples: list[dict[str, Any]] = field(default_factory=list)
     expert_load: dict[int, list[int]] = field(default_factory=dict)
     flat_steps: int = 0
+    steps_without_update: int = 0
 
     def measure(self, rollout: Rollout, batch: TrainBatch, result: TrainResult) -> Metrics:
         """The metrics of a step that has just been trained."""
@@ -109,6 +118,8 @@ class Recorder:
         }
         self.with_next_step = {}
         self.expert_load = result.expert_load
+        is_lost = train["skipped_steps"] == len(result.gradients)
+        self.steps_without_update = self.steps_without_update + 1 if is_lost else 0
         return metrics
 
     @contextlib.contextmanager
@@ -132,14 +143,32 @@ class Recorder:
         for sample in samples_of(groups, self.samples_to_save, advantages or {}):
             self.samples.append({"step": step, "split": split, **sample})
 
-    def write(self, metrics: Metrics) -> None:
+    @contextlib.contextmanager
+    def writing(self, metrics: Metrics) -> Iterator[None]:
+        """Write the step's metrics after the block, also where an error lets the step be saved."""
+        try:
+            yield
+        except WorkerError:
+            raise
+        except (RunError, InputError):
+            self._write(metrics)
+            raise
+        self._write(metrics)
+        if len(self.history) == 1:
+            self.after_first_step()
+        if self.steps_without_update >= _STEPS_WITHOUT_UPDATE:
+            raise RunError(
+                f"No gradient was finite in the last {self.steps_without_update} steps, so the "
+                "weights have not changed. Look for a division by 0 in loss_fn.custom, or go back "
+                "to an earlier checkpoint with a lower learning rate."
+            )
+
+    def _write(self, metrics: Metrics) -> None:
         self.log.write(metrics, self.samples, self.expert_load)
         self.samples.clear()
         self.history.append(metrics)
         self.trackers.write(metrics)
         self.bar.step(metrics)
-        if len(self.history) == 1:
-            self.after_first_step()
 
     def amend(self, metrics: Metrics, added: Metrics) -> None:
         """Write the last step's metrics again, now that they hold `added`."""
@@ -169,12 +198,14 @@ def idle_shares(metrics: Metrics, generating: float) -> Metrics:
 def _train_metrics(rollout: Rollout, batch: TrainBatch, result: TrainResult) -> Metrics:
     generated = rollout.generated
     rewards = np.array([group.rewards for group in generated])
+    mean = scored_mean(rewards)
     advantages = np.array([group.advantages for group in batch.groups])
     return {
-        "reward": float(rewards.mean()),
+        "reward": mean,
+        "unscored": unscored_share(generated),
         **mean_parts(generated),
         "shaped_reward": batch.mean_shaped_reward,
-        "reward_std": float(rewards.std()),
+        "reward_std": math.sqrt(scored_mean(np.square(rewards - mean))),
         "groups_without_signal": float(1 - vary(rewards).mean()),
         "advantage_min": float(advantages.min()),
         "advantage_max": float(advantages.max()),

@@ -19,8 +19,9 @@ from nemo_rl_moe.checkpoint.manifest import HELD_OUT, Checkpoint, Manifest, Veri
 from nemo_rl_moe.cluster.workers import Launcher
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.config.keys import leaves
+from nemo_rl_moe.config.sampling_keys import may_change_sampling
 from nemo_rl_moe.config.validation import show
-from nemo_rl_moe.data.inputs import changed_inputs
+from nemo_rl_moe.data.inputs import FROM_THE_ENVIRONMENT, changed_inputs
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.models.as_trained import differences
 from nemo_rl_moe.models.source import describe
@@ -28,6 +29,7 @@ from nemo_rl_moe.models.stored import weight_files
 from nemo_rl_moe.rollout.stored import read_rollouts, stored_steps
 from nemo_rl_moe.spec.asynchrony import Lookahead
 from nemo_rl_moe.trainer.prepare import TICK_KEY, Prepared
+from nemo_rl_moe.trainer.task import require_same_task
 from nemo_rl_moe.types import Rollout
 
 logger = logging.getLogger(__name__)
@@ -39,24 +41,6 @@ _TASK_KEYS = (
     "data.default",
     "env.math.math_verify_impl",
     "env.math.reasoning_",
-)
-# With the task, they decide which groups a step has, and what their rewards and routes are.
-_SAMPLING_KEYS = (
-    "data.",
-    "env.",
-    "grpo.batch_multiplier",
-    "grpo.max_rollout_turns",
-    "grpo.num_",
-    "grpo.reward_s",
-    "grpo.seed",
-    "grpo.use_dynamic_sampling",
-    "policy.generation.max_new_tokens",
-    "policy.generation.stop_",
-    "policy.generation.temperature",
-    "policy.generation.top_",
-    "policy.max_total_sequence_length",
-    "policy.router_replay",
-    "policy.tokenizer",
 )
 
 
@@ -156,14 +140,16 @@ def pending_rollouts(checkpoint: Checkpoint | None, run: Prepared) -> list[Rollo
     if checkpoint is None or not (stored := stored_steps(checkpoint)):
         return []
     age, usable = Lookahead.of(run.plan.settings).steps, []
-    samples_otherwise = any(k.startswith(_SAMPLING_KEYS) for k in _recipe_changes(checkpoint, run))
+    samples_otherwise = any(map(may_change_sampling, _recipe_changes(checkpoint, run)))
+    then = (checkpoint.manifest.inputs or {}).get(FROM_THE_ENVIRONMENT)
+    samples_otherwise |= then != run.inputs.get(FROM_THE_ENVIRONMENT)
     if not (samples_otherwise or task_changes(checkpoint, run)):
         rollouts = itertools.islice(read_rollouts(checkpoint, run.prompts), age)
         usable = list(itertools.takewhile(lambda rollout: rollout.ages.max() <= age, rollouts))
     if len(usable) < len(stored):
         logger.info(
             f"The rollouts from step {stored[len(usable)]} on are sampled again: those in the "
-            "checkpoint are of other settings or data."
+            "checkpoint are of other settings, data or rewards."
         )
     return usable
 
@@ -227,6 +213,7 @@ def with_same_held_out(run: Prepared, checkpoint: Checkpoint) -> Prepared:
 def continued(run: Prepared, checkpoint: Checkpoint) -> Prepared:
     """The run as it goes on from `checkpoint`. Says what has changed since."""
     manifest, plan = checkpoint.manifest, run.plan
+    require_same_task(checkpoint, run)
     logger.info(f"Resuming from {checkpoint.folder}.")
     if changed := _recipe_changes(checkpoint, run):
         lines = (f"  {key}: {show(then)} -> {show(now)}" for key, (then, now) in changed.items())
@@ -248,4 +235,16 @@ def continued(run: Prepared, checkpoint: Checkpoint) -> Prepared:
                 f"The schedule goes on counting optimizer steps, as it began. {TICK_KEY}=rollout "
                 "would change that."
             )
+    _require_a_word_on_held_out_rows(run, checkpoint)
     return with_same_held_out(run, checkpoint)
+
+
+def _require_a_word_on_held_out_rows(run: Prepared, checkpoint: Checkpoint) -> None:
+    """Rows that were held out only become training rows where the recipe says so."""
+    was_stated = any(role.endswith(".split") for role in checkpoint.manifest.inputs or ())
+    is_stated = any("split_validation_size" in each.source.config for each in run.data.train)
+    if was_stated and not (is_stated or run.plan.get("checkpointing.allow_other_task")):
+        raise InputError(
+            f"{checkpoint.folder} held rows out for validation, and this run would train on them."
+            "\n  State data.train.split_validation_size again, or set it to 0 to train on them."
+        )

@@ -65,6 +65,8 @@ class Stopping:
 
     def is_due(self, progress: Progress) -> bool:
         """Ask before the first step and after each."""
+        if why_finished(self.run, progress):
+            return True
         now = time.monotonic()
         if self.step_began is not None:
             self.longest_step = max(self.longest_step, now - self.step_began)
@@ -72,7 +74,7 @@ class Stopping:
                 logger.info("Another step would pass checkpointing.checkpoint_must_save_by.")
                 self.requested.set()
         self.step_began = now
-        return self.requested.is_set() or why_finished(self.run, progress) is not None
+        return self.requested.is_set()
 
 
 def _time_limit(run: Prepared) -> float:

@@ -58,9 +58,9 @@ class SupervisedLoop:
                 progress = Progress(step, position, metrics)
                 self.checkpoints.reach(progress)
 
-                self.validator.if_due(progress)
-                self.callbacks.after_step(metrics)
-                self.recorder.write(metrics)
+                with self.recorder.writing(metrics):
+                    self.validator.if_due(progress)
+                    self.callbacks.after_step(metrics)
                 self.checkpoints.save_if_due(self.policy.workers)
                 if self.stopping.is_due(progress):
                     break

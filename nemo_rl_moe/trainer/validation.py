@@ -5,8 +5,16 @@ from collections.abc import Callable
 
 import numpy as np
 
+from nemo_rl_moe.algorithms.rewards import scored_mean
 from nemo_rl_moe.metrics.samples import log_samples
-from nemo_rl_moe.metrics.summary import by_source, mean_length, mean_parts, turn_metrics
+from nemo_rl_moe.metrics.summary import (
+    by_source,
+    mean_length,
+    mean_parts,
+    turn_metrics,
+    unscored_share,
+)
+from nemo_rl_moe.metrics.terminal import percent
 from nemo_rl_moe.rollout.collector import Collector
 from nemo_rl_moe.trainer.prepare import Prepared
 from nemo_rl_moe.trainer.recorder import Recorder
@@ -64,10 +72,12 @@ def validation_rewards(
 ) -> Metrics:
     groups = collector.validation_groups(run.validation, step)
     rewards = np.array([group.rewards for group in groups])
-    sources = {source: float(own.mean()) for source, own in by_source(groups).items()}
+    sources = {source: scored_mean(own) for source, own in by_source(groups).items()}
+    accuracy, unscored = scored_mean(rewards), unscored_share(groups)
 
+    left_out = f"; {percent(unscored)} of the episodes are unscored" if unscored else ""
     logger.info(
-        f"validation after step {step}: accuracy {rewards.mean():.3f} on {len(groups)} prompts"
+        f"validation after step {step}: accuracy {accuracy:.3f} on {len(groups)} prompts{left_out}"
     )
     if sources:
         logger.info("  " + ", ".join(f"{name} {value:.3f}" for name, value in sources.items()))
@@ -75,8 +85,9 @@ def validation_rewards(
     recorder.keep_samples(groups, step, "validation")
 
     return {
-        "accuracy": float(rewards.mean()),
-        "pass_k": float(rewards.max(axis=1).mean()),
+        "accuracy": accuracy,
+        "unscored": unscored,
+        "pass_k": scored_mean(np.fmax.reduce(rewards, axis=1)),
         "avg_length": mean_length(groups),
         **mean_parts(groups),
         **turn_metrics(groups),

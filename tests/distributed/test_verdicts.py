@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.data.completions import CompletionDecoder
 from nemo_rl_moe.data.tokenizer import ChatTokenizer, digit_tokenizer
+from nemo_rl_moe.rewards.builtin import last_number
 from nemo_rl_moe.rewards.dapo import dapo_math_verify
 from nemo_rl_moe.rewards.verifiers import hf_math_verify
 from nemo_rl_moe.trainer.evaluation import evaluate
@@ -52,10 +53,75 @@ DELIMITER = "env.math.reasoning_delimiter=</think>"
         (r"10\%", "10", 1),
         (r"12.5\%", "0.125", 1),
         ("0.0", "0", 1),
+        ("1e-7", "0.0000001", 1),
+        ("0.0000001", "1E-07", 1),
+        ("2.5e3", "2500", 1),
+        ("6.6e-34", r"6.6 \times 10^{-34}", 1),
+        ("1e-7", "1e-8", 0),
+        ("1e-7", "-7", 0),
+        ("2e-1", "2e - 1", 1),
+        ("2e-1", "-1 + 2e", 1),
+        (r"5 \text{ cm}", r"5 \text{ km}", 0),
+        (r"5\,\mathrm{kg}", "5 grams", 0),
+        (r"5 \text{ cm}^2", r"5 \text{ cm}", 0),
+        (r"5 \text{ m/s}", r"5 \text{ km/h}", 0),
+        (r"5 \text{ hours}", r"5 \text{ minutes}", 0),
+        (r"\$5", r"5 \text{ cents}", 0),
+        (r"5 \text{ kilometres}", r"5 \text{ km}", 1),
+        (r"5 \text{ square feet}", r"5 \text{ ft}^2", 1),
+        (r"5 \text{ mph}", r"5 \text{ miles per hour}", 1),
+        (r"\$5", r"5 \text{ dollars}", 1),
+        (r"5 \text{ cm}", "5", 1),
+        ("5", r"5 \text{ km}", 1),
+        ("(2, 1)", "1, 2", 0),
+        ("(1, 2)", "1, 2", 1),
+        ("2, 1", "1, 2", 1),
+        (r"\{2, 1\}", r"\{1, 2\}", 1),
     ],
 )
 def test_small_numbers_are_told_apart_and_equal_ones_stay_equal(given_answer, answer, reward):
     assert hf_math_verify(rf"\boxed{{{given_answer}}}", answer) == reward
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "reward"),
+    [
+        (r"\boxed{3}. Wait, that is wrong: \boxed{5}", "5", 1),
+        (r"\boxed{3}. Wait, that is wrong: \boxed{5}", "3", 0),
+        (r"\boxed{3}. Wait, that is wrong: \boxed{5}", "3, 5", 0),
+        (r"\boxed{3}, no, \boxed{\frac{10}{2}}", "5", 1),
+        (r"The final answer is $3$. I hope it is correct. No: \boxed{5}", "5", 1),
+        (r"\boxed{3} or \boxed{5}", "5", 0),
+        (r"$x = \boxed{3}$ and $x = \boxed{5}$", "5, 3", 1),
+        (r"\boxed{5}, in \boxed{} as you asked", "5", 1),
+        (r"\boxed{5} cm", "5 km", 0),
+        (r"\boxed{5} in all", "5 km", 1),
+        ("It is 5 cm.", "5 km", 0),
+        ("It is 1e-7.", "0.0000001", 1),
+        ("It is 1e-7.", "7", 0),
+    ],
+)
+def test_the_final_answer_is_the_one_that_counts(completion, answer, reward):
+    assert hf_math_verify(completion, answer) == reward
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "reward"),
+    [
+        ("7/2", "1/2", 0),
+        ("2", "1/2", 0),
+        ("0.5", "1/2", 1),
+        (r"\frac{1}{2}", "0.50", 1),
+        ("5", ".5", 0),
+        ("0.5", ".5", 1),
+        ("1e-7", "0.0000001", 1),
+        ("1e-7", "7", 0),
+        (r"1{,}000", "1000", 1),
+        ("Done.5", "5", 1),
+    ],
+)
+def test_last_number_compares_values(completion, answer, reward):
+    assert last_number(completion, answer) == reward
 
 
 PIECES = [

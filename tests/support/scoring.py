@@ -8,9 +8,12 @@ import numpy as np
 from nemo_rl_moe.config.datasets import sources
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.config.rewards import rewards_of
+from nemo_rl_moe.data.completions import CompletionDecoder
+from nemo_rl_moe.data.tokenizer import ChatTokenizer
 from nemo_rl_moe.metrics.terminal import collected_warnings
 from nemo_rl_moe.rewards.calls import Sample
-from nemo_rl_moe.rewards.scorer import Scorer, total
+from nemo_rl_moe.rewards.scorer import Scorer
+from nemo_rl_moe.rewards.totals import total
 from nemo_rl_moe.types import Prompt
 
 
@@ -26,13 +29,18 @@ def sample_of(recipe, answer, text):
 
 @contextlib.contextmanager
 def scoring(*overrides):
-    """A function from (answer, completion) pairs to their rewards, and the scorer behind it."""
+    """A function from (answer, completion) pairs to their rewards, and the scorer behind it.
+
+    An unscored completion's reward is None.
+    """
     recipe = read_recipe("quickstart", overrides)
 
     def score(pairs):
         samples = [sample_of(recipe, *pair) for pair in pairs]
-        return list(map(total, scorer.accept(samples, list(map(scorer.begin, samples)))))
+        verdicts = scorer.accept(samples, list(map(scorer.begin, samples)))
+        return [None if each.unscored else each.reward for each in map(total, verdicts)]
 
-    with collected_warnings() as said, contextlib.closing(Scorer(recipe)) as scorer:
+    decoder = CompletionDecoder(ChatTokenizer(recipe, None), recipe.settings, ())
+    with collected_warnings() as said, contextlib.closing(Scorer(recipe, decoder)) as scorer:
         scorer.said = said
         yield score, scorer

@@ -9,7 +9,7 @@ from tokenizers import processors
 
 from nemo_rl_moe.config.datasets import DATASETS
 from nemo_rl_moe.config.loading import read_recipe
-from nemo_rl_moe.data.prompts import open_prompts
+from nemo_rl_moe.data.prompts import Data
 from nemo_rl_moe.data.tokenizer import ChatTokenizer, digit_tokenizer
 from nemo_rl_moe.errors import InputError
 from tests.support.commands import document, run
@@ -21,7 +21,7 @@ def streams(*overrides):
     recipe = read_recipe(
         "quickstart", ["data.train=null", "data.shuffle=false", "grpo.max_num_epochs=1", *overrides]
     )
-    return open_prompts(recipe, ChatTokenizer(recipe, None))
+    return Data.open(recipe).streams(ChatTokenizer(recipe, None))
 
 
 def read(path, *overrides):

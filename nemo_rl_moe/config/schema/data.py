@@ -14,6 +14,7 @@ from nemo_rl_moe.config.schema.marks import (
     Open,
     Positive,
     Real,
+    Share,
     Size,
     Text,
     Unsupported,
@@ -38,7 +39,18 @@ class RewardConfig(TypedDict, total=False):
         Text, Honoured("It is logged as train/reward/NAME; the function's name when absent.")
     ]
     timeout_seconds: Annotated[
-        Positive, Honoured("A slower call scores 0, and counts as a timeout; 10 when absent.")
+        Positive, Honoured("A slower call has failed, and counts as a timeout; 10 when absent.")
+    ]
+    failure_score: Annotated[
+        Real | None,
+        Honoured(
+            "What a call that raises or times out scores, before its weight. When absent, the "
+            "source's failure_score decides."
+        ),
+    ]
+    kwargs: Annotated[
+        Open,
+        Honoured("`function` is then a factory or a class, and is called once with these."),
     ]
     num_workers: Annotated[
         Size, Honoured("Its processes, never more than the cores; 2 when absent.")
@@ -73,8 +85,15 @@ class SourceConfig(TypedDict, total=False):
     ]
     subset: Annotated[Text | None, Honoured("The configuration of a hub data set or a folder.")]
     split: Annotated[Text | None, Honoured("The split of a hub data set or a folder.")]
-    input_key: Annotated[Text, Honoured("The prompt's column; `input` when absent.")]
-    output_key: Annotated[Text, Honoured("The answer's column; `output` when absent.")]
+    input_key: Annotated[
+        Text, Honoured("The prompt's column; `input`, or verl's `prompt`, when absent.")
+    ]
+    output_key: Annotated[
+        Text,
+        Honoured(
+            "The answer's column; `output`, or verl's `reward_model.ground_truth`, when absent."
+        ),
+    ]
     chat_key: Annotated[
         Text,
         Honoured("For `sft`: a whole chat's column; `messages` or `conversations` when absent."),
@@ -103,6 +122,13 @@ class SourceConfig(TypedDict, total=False):
     ]
     rewards: Annotated[
         list[RewardConfig] | None, Honoured("Several weighted rewards, in env_name's place.")
+    ]
+    failure_score: Annotated[
+        Real | None,
+        Honoured(
+            "The reward of an episode whose environment or reward failed. When absent, that "
+            "episode is unscored: it is in no baseline, loss or mean reward."
+        ),
     ]
     tools: Annotated[
         list[Text] | None, Honoured("Functions that the model may call: `FILE.py:function`.")
@@ -156,6 +182,9 @@ class DataConfig(TypedDict, total=False):
     max_input_seq_length: Annotated[
         Size | None, Honoured("Longer prompts are skipped and counted.", None)
     ]
+    max_skipped_share: Annotated[
+        Share, Honoured("A run that would skip more of a source's rows is refused.", 0.5)
+    ]
     shuffle: Annotated[Flag, Honoured("Shuffle the training prompts each epoch.", True)]
 
     num_workers: Annotated[Count, NoEffect("prompts are encoded on the driver as they are drawn")]
@@ -199,8 +228,10 @@ class MathConfig(TypedDict, total=False):
     reasoning_delimiter: Annotated[
         Text | None,
         Honoured(
-            "Built-in rewards judge only what follows its last occurrence, and give 0 without one.",
-            None,
+            "Where reasoning ends, for the built-in rewards. `auto` takes it from the chat format, "
+            "and gives 0 to reasoning that never ends. With a text, they judge what follows its "
+            "last occurrence, and give 0 without one. null judges the whole completion.",
+            "auto",
         ),
     ]
     stop_strings: Annotated[

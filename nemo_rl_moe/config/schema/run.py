@@ -83,7 +83,9 @@ class CheckpointConfig(TypedDict, total=False):
         Annotated[str, Field(pattern=r"^(train|val):.+")] | None,
         Honoured("What is best, such as val:accuracy or train:reward; null is the newest.", None),
     ]
-    higher_is_better: Annotated[Flag, Honoured("Of that metric.", True)]
+    higher_is_better: Annotated[
+        Flag | None, Honoured("Of that metric; null is true for all but a loss.", None)
+    ]
     checkpoint_must_save_by: Annotated[
         Annotated[str, Field(pattern=r"^[0-9]+:[0-9]+:[0-9]+:[0-9]+$")] | None,
         Honoured(
@@ -94,6 +96,9 @@ class CheckpointConfig(TypedDict, total=False):
     ]
     save_optimizer: Annotated[
         Flag, Honoured("Without its state, a resumed run is not an unbroken one.", True)
+    ]
+    allow_other_task: Annotated[
+        Flag, Honoured("Resume although the training sources have other names.", False)
     ]
     async_save: Annotated[
         Flag | None,

@@ -1,0 +1,74 @@
+"""Combine an episode's rewards into one number, or decide that the episode is unscored."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from nemo_rl_moe.config.rewards import ENVIRONMENT, Reward
+from nemo_rl_moe.rewards.results import Score
+
+
+class Verdict(NamedTuple):
+    """What one reward says of one episode."""
+
+    score: Score  # without a value where the call failed
+    failure: str | None = None  # "error" or "timeout"
+    detail: str = ""
+
+
+Verdicts = dict[Reward, Verdict]
+
+
+class Total(NamedTuple):
+    """An episode's reward. It is NaN where the episode is unscored, and `unscored` says why."""
+
+    reward: float
+    parts: Mapping[str, float]  # each reward that applies, unweighted; and extras as NAME/EXTRA
+    unscored: str = ""
+
+    @classmethod
+    def none(cls, reason: str) -> "Total":
+        return cls(math.nan, {}, reason)
+
+
+def total(
+    verdicts: Verdicts, failure_score: float | None = None, environment: Verdict | None = None
+) -> Total:
+    """The weighted sum of an episode's rewards. `failure_score` is its source's.
+
+    A failure is never scored by a guess: any fixed number would be a good score under some
+    rewards, and the model would learn to cause the failure.
+    """
+    terms = [(ENVIRONMENT, 1.0, "the environment", environment)] if environment else []
+    terms += [
+        (reward.name, reward.weight, f"the reward {reward.function}", verdict)
+        for reward, verdict in _with_failures_scored(verdicts, failure_score).items()
+    ]
+    parts, weighted, has_failed = {}, [], False
+    for name, weight, title, verdict in terms:
+        if verdict.failure:
+            if failure_score is None:
+                return Total.none(f"{title} failed: {verdict.detail}")
+            parts[name], has_failed = failure_score, True
+        elif (value := verdict.score.value) is not None:
+            parts[name] = value
+            weighted.append(weight * value)
+        extras = verdict.score.extras.items()
+        parts |= {f"{name}/{extra}": each for extra, each in extras if math.isfinite(each)}
+    if has_failed and failure_score is not None:
+        return Total(failure_score, parts)
+    return Total(sum(weighted), parts) if weighted else Total.none("every reward returned None")
+
+
+def _with_failures_scored(verdicts: Verdicts, of_the_source: float | None) -> Verdicts:
+    """Give a failed call its reward's own `failure_score`.
+
+    With none stated anywhere, a built-in verifier's failure is 0, which is its lowest score.
+    """
+    scored = dict(verdicts)
+    for reward, verdict in verdicts.items():
+        if verdict.failure and reward.failure_score is not None:
+            scored[reward] = Verdict(Score(reward.failure_score))
+        elif verdict.failure and not reward.is_own and of_the_source is None:
+            scored[reward] = Verdict(Score(0.0))
+    return scored
