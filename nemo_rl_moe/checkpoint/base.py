@@ -9,6 +9,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from nemo_rl_moe.checkpoint.manifest import MERGED_ADAPTER
+from nemo_rl_moe.checkpoint.rounding import round_stochastically, rounding_noise
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.naming import Stacking
@@ -17,9 +19,20 @@ from nemo_rl_moe.models.tensors import EMBEDDING, HEAD, Shape, tensor_shapes
 
 
 def seeded_normal(seed: int, name: str, shape: Shape, deviation: float) -> Tensor:
-    digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
-    generator = torch.Generator().manual_seed(int.from_bytes(digest[:7]))
-    return torch.randn(shape, generator=generator) * deviation
+    return torch.randn(shape, generator=_generator(f"{seed}/{name}")) * deviation
+
+
+def _generator(key: str) -> torch.Generator:
+    digest = hashlib.sha256(key.encode()).digest()
+    return torch.Generator().manual_seed(int.from_bytes(digest[:7]))
+
+
+def stack_experts(parts: list[Tensor], model: Model) -> Tensor:
+    """Join one projection of all routed experts, given expert by expert with gate before up."""
+    stack = torch.stack(parts).unflatten(0, (model.own_fields.num_moe_experts, -1))
+    if model.naming.experts == "interleaved":
+        return stack.transpose(1, 2).flatten(1, 2).transpose(1, -1).contiguous()
+    return stack.flatten(1, 2)
 
 
 def _from_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
@@ -41,6 +54,15 @@ class BaseWeights(ExitStack):
         self.model, self.seed, self.shapes = model, seed, tensor_shapes(model, fields)
         self.stored = StoredWeights(folder, model) if folder else None
         self.opened: dict[Path, Any] = {}
+        self.holds_merged_adapter = bool(folder and (folder / MERGED_ADAPTER).is_file())
+
+    def read_as(self, name: str, dtype: torch.dtype, source: tuple[slice, ...] = ()) -> Tensor:
+        """The values that training starts from in `dtype`. They are the same in every layout."""
+        values = self.read(name, source)
+        if self.holds_merged_adapter and dtype == torch.bfloat16 and values.dtype != dtype:
+            noise = rounding_noise(self.shapes[name], _generator(f"rounding/{name}"))
+            return round_stochastically(values, noise[source])
+        return values.to(dtype)
 
     def read(self, name: str, source: tuple[slice, ...] = ()) -> Tensor:
         shape = self.shapes[name]

@@ -12,8 +12,16 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from nemo_rl_moe.checkpoint.checksums import first_damage
-from nemo_rl_moe.checkpoint.manifest import MANIFEST, RECIPE, Checkpoint, Damaged, Manifest, Verify
+from nemo_rl_moe.checkpoint.checksums import digest, first_damage
+from nemo_rl_moe.checkpoint.manifest import (
+    MANIFEST,
+    RECIPE,
+    WARM_START,
+    Checkpoint,
+    Damaged,
+    Manifest,
+    Verify,
+)
 from nemo_rl_moe.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -75,11 +83,16 @@ class CheckpointStore:
             shutil.rmtree(draft, ignore_errors=True)
 
     def prune(
-        self, keep: int, metric: str, higher_is_better: bool, is_ours: Callable[[Checkpoint], bool]
+        self,
+        keep: int,
+        metric: str | None,
+        higher_is_better: bool,
+        is_ours: Callable[[Checkpoint], bool],
     ) -> None:
-        """Of those that are ours, keep the best by `metric`, and always the latest.
+        """Of those that are ours, keep the best by `metric` (or the newest), and always the latest.
 
-        Without a value one ranks last; ties go to the newer.
+        One without a value ranks last, and ties go to the newer. While none has a value, nothing
+        tells which is best, so all stay.
         """
         ranks: dict[Path, tuple[float, int]] = {}
         for step, path in self.steps().items():
@@ -87,13 +100,15 @@ class CheckpointStore:
             with contextlib.suppress(InputError, OSError):
                 if path not in self.damaged and not path.is_symlink():
                     checkpoint = Checkpoint(path, Manifest.read(path))
-                    value: Any = checkpoint.manifest.metrics.get(metric)
+                    value: Any = checkpoint.manifest.metrics.get(metric or "")
                     known = isinstance(value, int | float) and not math.isnan(value)
                     score = -math.inf
                     if known:
                         score = value if higher_is_better else -value
                     if is_ours(checkpoint):
                         ranks[path] = (score, step)
+        if metric and all(score == -math.inf for score, _ in ranks.values()):
+            keep = len(ranks)
         for path in sorted(ranks, key=ranks.__getitem__, reverse=True)[keep:]:
             if path != list(ranks)[-1]:
                 (path / MANIFEST).rename(path / _DOOMED)
@@ -146,12 +161,33 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
+def newest_unverified(source: Path) -> Checkpoint | None:
+    """The newest checkpoint at `source` whose manifest and warm start can be trusted.
+
+    Its other files are not hashed, which needs the ranks.
+    """
+    source = source.expanduser().absolute()
+    for folder in (source, *reversed(CheckpointStore(source).steps().values())):
+        with contextlib.suppress(InputError, OSError):
+            manifest = Manifest.read(folder)
+            sha256 = manifest.files.get(WARM_START)
+            if sha256 is None or sha256 == digest(folder / WARM_START):
+                return Checkpoint(folder, manifest)
+    return None
+
+
 def open_checkpoint(source: Path, verify: Verify = first_damage) -> Checkpoint:
     """`source` is a `step_N` folder, or the folder that holds them for the latest."""
     source = source.expanduser().absolute()
     if (source / MANIFEST).exists():
         return Checkpoint.verified(source, verify)
-    checkpoint = CheckpointStore(source).latest(verify)
+    store = CheckpointStore(source)
+    checkpoint = store.latest(verify)
     if checkpoint is None:
         raise InputError(f"{source} is neither a checkpoint nor a folder of step_N checkpoints.")
+    if store.damaged:
+        raise InputError(
+            f"The latest checkpoint in {source} is damaged. To use an earlier one, name "
+            f"{checkpoint.folder}."
+        )
     return checkpoint

@@ -1,24 +1,30 @@
 """A checkpoint's weights by Hugging Face name, with LoRA merged into the base."""
 
-import math
+import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from nemo_rl_moe.checkpoint.base import BaseWeights
+from nemo_rl_moe.checkpoint.base import BaseWeights, stack_experts
 from nemo_rl_moe.checkpoint.boxes import BoxReader
 from nemo_rl_moe.checkpoint.checksums import digest_of_files
-from nemo_rl_moe.checkpoint.manifest import Checkpoint, Manifest
+from nemo_rl_moe.checkpoint.manifest import MERGED_ADAPTER, Checkpoint, Manifest
+from nemo_rl_moe.checkpoint.rounding import RoundingLoss
+from nemo_rl_moe.checkpoint.warm_start import WarmStart, is_whole_model
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.models.mlps import ROUTER_BIAS
 from nemo_rl_moe.models.naming import Stacking, renamed
 from nemo_rl_moe.models.source import RANDOM, describe, fetch_folder
 from nemo_rl_moe.models.stored import fingerprint, weight_files
 from nemo_rl_moe.models.tensors import lora_a_name, shape_of, tensor_shapes
+
+logger = logging.getLogger(__name__)
 
 NAME_THE_BASE = "Name the folder of the model that training started from with --base."
 
@@ -33,23 +39,100 @@ def base_folder(manifest: Manifest, given: Path | None, weights: bool) -> Path |
     )
 
 
+def require_base_weights(manifest: Manifest, folder: Path) -> None:
+    same = fingerprint(folder, 0) == manifest.base
+    if not same or (
+        manifest.base_sha256 and digest_of_files(weight_files(folder)) != manifest.base_sha256
+    ):
+        raise InputError(
+            f"{folder} does not hold the weights that this run started from. {NAME_THE_BASE}"
+        )
+
+
+def _copy_of_start(start: WarmStart, manifest: Manifest, given: Path | None) -> Path:
+    """A warm start as a whole model, written again if need be. Raises InputError with a clause."""
+    if given:
+        if not (found := start.found_in(given)):
+            raise InputError(f"{given} does not hold the weights that this run started from")
+        return found.whole_model()
+    if manifest.model_folder and is_whole_model(Path(manifest.model_folder)):
+        return Path(manifest.model_folder)
+    places = filter(None, (start.source, Path(os.path.expanduser(manifest.model_name))))
+    found = next(filter(None, map(start.found_in, places)), None)
+    return (found or replace(start, source=None)).whole_model()
+
+
 class TrainedWeights:
-    def __init__(self, checkpoint: Checkpoint, dtype: str | None) -> None:
-        """`dtype` is that of the weights that it gives; None is the training precision."""
+    """`given_base` is where the user says that the run's base model is now."""
+
+    def __init__(self, checkpoint: Checkpoint, given_base: Path | None) -> None:
         self.manifest, self.reader = checkpoint.manifest, BoxReader(checkpoint.tensor_files)
+        self.given_base, self.warm_start = given_base, WarmStart.recorded(checkpoint)
         self.model = describe(self.manifest.model_config).model
         self.fields = self.manifest.fields
         self.shapes = tensor_shapes(self.model, self.fields)
         self.peft = self.manifest.peft or {"dim": 1, "alpha": 1}
         self.training_dtype = getattr(torch, self.fields.params_dtype)
-        self.dtype = getattr(torch, dtype) if dtype else self.training_dtype
-        # Squared norms over the tensors merged so far: of the adapters' change, and of what
-        # rounding did to it.
-        self.change = self.rounding = 0.0
+        self.began_with_merged_adapter = MERGED_ADAPTER in self.manifest.files
 
-    @property
-    def share_lost(self) -> float:
-        return math.sqrt(self.rounding / self.change) if self.change else 0.0
+    @cached_property
+    def base(self) -> BaseWeights:
+        manifest, given = self.manifest, self.given_base
+        if manifest.base.startswith(RANDOM):
+            seed = int(manifest.base.removeprefix(RANDOM))
+            return BaseWeights(self.model, self.fields, None, seed)
+        start = None if given and is_whole_model(given) else self.warm_start
+        try:
+            folder = (
+                _copy_of_start(start, manifest, given)
+                if start
+                else base_folder(manifest, given, weights=True)
+            )
+        except InputError as error:
+            raise InputError(
+                f"The export needs {manifest.model_name}, but {str(error).rstrip('.')}. "
+                f"{NAME_THE_BASE}"
+            ) from None
+        if folder and not start:
+            require_base_weights(manifest, folder)
+        weights = BaseWeights(self.model, self.fields, folder, 0)
+        weights.holds_merged_adapter = self.began_with_merged_adapter  # as the run found it
+        return weights
+
+    @cached_property
+    def rounding_loss(self) -> RoundingLoss:
+        """What merging this run's adapters in bfloat16 would lose. It reads the adapted weights."""
+        loss = RoundingLoss()
+        for name in self.shapes:
+            if (change := self._adapters_change(name)) is not None:
+                loss.add(self._base_weight(name), change)
+        return loss
+
+    @cached_property
+    def needs_float32(self) -> bool:
+        """Whether bfloat16 would round away an adapter's change: this run's, or its start's."""
+        if self._restores_rounding:
+            return True
+        if self.began_with_merged_adapter:
+            return bool(self.manifest.peft) or self.training_dtype == torch.float32
+        return self.rounding_loss.is_noticeable
+
+    @cached_property
+    def _restores_rounding(self) -> bool:
+        """Whether whole weights get back what rounding their start to bfloat16 took off."""
+        was_rounded = self.began_with_merged_adapter and self.training_dtype == torch.bfloat16
+        if self.manifest.peft or not was_rounded:
+            return False
+        try:
+            return self.base.holds_merged_adapter
+        except InputError as error:
+            if self.given_base:
+                raise
+            logger.warning(
+                "these are the bfloat16 weights that trained, in which the adapter that the run "
+                f"started from is rounded stochastically. To hold it exactly: {error}"
+            )
+            return False
 
     def factors(self, weight: str) -> tuple[Tensor, Tensor] | None:
         module = weight.removesuffix(".weight")
@@ -57,22 +140,28 @@ class TrainedWeights:
             return None
         return self._read(lora_a_name(module, self.shapes)), self._read(f"{module}.lora_B.weight")
 
-    def as_published(self, folder: Path | None) -> Iterator[tuple[str, Tensor]]:
+    def merged(self, dtype: torch.dtype, masters: bool) -> Iterator[tuple[str, Tensor]]:
+        """The trained model. `masters` takes the optimizer's float32 copies of whole weights."""
+        return self._as_published(lambda name: self._trained_weight(name, dtype, masters), dtype)
+
+    def unadapted(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        """The model that a LoRA run's adapters were added to."""
+        return self._as_published(self._base_weight, dtype)
+
+    def _as_published(
+        self, read: Callable[[str], Tensor], dtype: torch.dtype
+    ) -> Iterator[tuple[str, Tensor]]:
         """Every tensor as the family's own files have it: by name, with experts stacked or not."""
-        base = self._base(folder) if self.manifest.peft else None
         naming, stacks = self.model.naming, defaultdict(list)
         for name in self.shapes:
+            tensor = read(name) if name.endswith(ROUTER_BIAS) else read(name).to(dtype)
             stacking = Stacking.of(name, self.fields.gated_linear_unit)
             if naming.experts == "apart" or stacking is None:
-                yield renamed(name, naming.published), self._merged(name, base)
+                yield renamed(name, naming.published), tensor
                 continue
-            stacks[stacking.name].append(self._merged(name, base))
+            stacks[stacking.name].append(tensor)
             if len(stacks[stacking.name]) == stacking.parts * self.fields.num_moe_experts:
-                stack = torch.stack(stacks.pop(stacking.name)).unflatten(0, (-1, stacking.parts))
-                if naming.experts == "interleaved":
-                    stack = stack.transpose(1, 2).flatten(1, 2).transpose(1, -1)
-                else:
-                    stack = stack.flatten(1, 2)
+                stack = stack_experts(stacks.pop(stacking.name), self.model)
                 yield renamed(stacking.name, naming.published), stack
         if self.model.own_fields.moe_router_enable_expert_bias:
             # The family's files have one, even where training had none.
@@ -88,38 +177,29 @@ class TrainedWeights:
     def _read(self, name: str) -> Tensor:
         return self.reader.read(name, shape_of(name, self.shapes, self.peft["dim"]))
 
-    def _merged(self, name: str, base: BaseWeights | None) -> Tensor:
-        if base is None or self.reader.has(name):
-            weight = self._read(name)
-        else:
-            with base:  # as training had it
-                weight = base.read(name).to(self.training_dtype).to(torch.float32, copy=True)
-        if not (factors := self.factors(name)):
-            return weight if name.endswith(ROUTER_BIAS) else weight.to(self.dtype)
-        change = factors[1] @ factors[0] * (self.peft["alpha"] / self.peft["dim"])
-        merged = (weight + change).to(self.dtype)
-        self.change += float(change.norm()) ** 2
-        self.rounding += float((merged.float() - weight - change).norm()) ** 2
-        return merged
+    def _trained_weight(self, name: str, dtype: torch.dtype, masters: bool) -> Tensor:
+        if self.manifest.peft and not self.reader.has(name):
+            weight, change = self._base_weight(name), self._adapters_change(name)
+            return weight if change is None else weight + change
+        weight = self._read(name)
+        if name.endswith(ROUTER_BIAS):  # it is float32 in training too
+            return weight
+        if not masters:
+            weight = weight.to(self.training_dtype).float()
+        if dtype == torch.float32 and self._restores_rounding:
+            with self.base:
+                weight -= self.base.read_as(name, self.training_dtype)
+                weight += self.base.read(name)
+        return weight
 
-    def _base(self, given: Path | None) -> BaseWeights:
-        manifest = self.manifest
-        try:
-            folder = base_folder(manifest, given, weights=True)
-        except InputError as error:
-            raise InputError(
-                f"The adapters need {manifest.model_name}, but {error}. {NAME_THE_BASE}"
-            ) from None
-        if folder is None:
-            return BaseWeights(
-                self.model, self.fields, None, int(manifest.base.removeprefix(RANDOM))
-            )
-        same = fingerprint(folder, 0) == manifest.base
-        if not same or (
-            manifest.base_sha256 and digest_of_files(weight_files(folder)) != manifest.base_sha256
-        ):
-            raise InputError(
-                f"{folder} does not hold the weights that these adapters were trained on. "
-                f"{NAME_THE_BASE}"
-            )
-        return BaseWeights(self.model, self.fields, folder, 0)
+    def _base_weight(self, name: str) -> Tensor:
+        """In float32, and rounded as training had it unless it holds a merged adapter."""
+        is_exact = self.began_with_merged_adapter or name.endswith(ROUTER_BIAS)
+        with self.base:
+            weight = self.base.read_as(name, torch.float32 if is_exact else self.training_dtype)
+            return weight.to(torch.float32, copy=True)
+
+    def _adapters_change(self, name: str) -> Tensor | None:
+        if not (factors := self.factors(name)):
+            return None
+        return factors[1] @ factors[0] * (self.peft["alpha"] / self.peft["dim"])

@@ -1,86 +1,296 @@
-"""Start a run from a checkpoint or a PEFT adapter, by way of a Hugging Face folder.
+"""Start a run from a checkpoint or a PEFT adapter, by way of a copy as a whole model.
 
-The result is then the run's base model like any other: its reference, and what its adapters adapt.
+The copy is then the run's base model like any other: its reference, and what its adapters adapt.
+It lies in Hugging Face's assets cache, which a cluster's nodes share and which may be cleared at
+any time. So each checkpoint records its source, from which the copy is written again.
+
+Errors are InputErrors with a clause about the source, for the caller to place.
 """
 
+import contextlib
 import hashlib
+import importlib.util
+import json
 import logging
 import os
+import shutil
 import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import huggingface_hub
 
-from nemo_rl_moe.checkpoint.checksums import digest
-from nemo_rl_moe.checkpoint.manifest import MANIFEST, TOKENIZER
-from nemo_rl_moe.errors import InputError, first_line
+from nemo_rl_moe.checkpoint.checksums import digest, digest_of_files
+from nemo_rl_moe.checkpoint.manifest import MANIFEST, TOKENIZER, WARM_START, Checkpoint, Manifest
+from nemo_rl_moe.checkpoint.store import CheckpointStore
+from nemo_rl_moe.errors import InputError, RunError, first_line
 from nemo_rl_moe.models.derived import ADAPTER_CONFIG, adapter_base, checkpoint_in, is_adapter
-from nemo_rl_moe.models.source import fetch_folder, read_json_object
-from nemo_rl_moe.models.stored import fingerprint
+from nemo_rl_moe.models.source import fetch_folder, is_hub_name, read_json_object
+from nemo_rl_moe.models.stored import fingerprint, weight_files
 
 logger = logging.getLogger(__name__)
 
+_FORMAT_VERSION = 1
+_UNRECORDED = 0  # the version of a start whose run wrote no warm_start.json
+_CACHE = "nemo-rl-moe", "models"
+_ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
+_VOCABULARIES = "tokenizer.json", "tokenizer.model", "vocab.json"
+_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+_TOKENIZER_SETTINGS = "tokenizer_config.json", "special_tokens_map.json", *_TEMPLATES
 
-def tokenizer_folder(folder: Path) -> Path:
-    """Of any model's folder. Raises InputError with a clause."""
-    if checkpoint := checkpoint_in(folder):
-        return checkpoint / TOKENIZER
-    if is_adapter(folder) and not (folder / "tokenizer.json").exists():
-        return _base_folder(folder, weights=False)
-    return folder
 
+@dataclass(frozen=True)
+class WarmStart:
+    """The checkpoint or adapter that a run began from."""
 
-def as_whole_model(folder: Path, dtype: str) -> Path:
-    """`folder` itself, unless it is a checkpoint or an adapter. Raises InputError with a clause.
+    source: Path | None  # a `step_N` folder or an adapter's. A secret path is not recorded.
+    step: int | None  # None for an adapter
+    key: str  # a checksum of the source's weights, which also names the copy
+    dtype: str  # the run's precision at the time
+    version: int = _FORMAT_VERSION
 
-    The copy lies in Hugging Face's cache, which a cluster's nodes share for any hub model.
-    """
-    if checkpoint := checkpoint_in(folder):
-        identity = [digest(checkpoint / MANIFEST)]
-    elif is_adapter(folder):
-        base = _base_folder(folder, weights=True)
-        identity = [*map(digest, sorted(folder.glob("adapter_*.*"))), fingerprint(base, 0)]
-    else:
-        return folder
-    name = hashlib.sha256(" ".join([*identity, dtype]).encode()).hexdigest()[:16]
-    try:
-        whole = huggingface_hub.cached_assets_path("nemo-rl-moe", "models", name) / "model"
-        if not whole.exists():
-            logger.info(f"Writing {checkpoint or folder} as a whole model, into {whole}.")
-            if checkpoint:
+    @classmethod
+    def of(cls, folder: Path, dtype: str, earlier: Checkpoint | None) -> "WarmStart | None":
+        """The start of a run whose model is in `folder`, or None if that is a whole model.
+
+        A run that goes on from its checkpoint `earlier` keeps the step that it began from.
+        """
+        checkpoint = checkpoint_in(folder)
+        if not checkpoint and not is_adapter(folder):
+            return None
+        if earlier and (recorded := cls.recorded(earlier)):
+            if found := recorded.found_in(folder):
+                return found
+            if checkpoint and recorded._was_pruned_from(folder, earlier.manifest):
+                return recorded
+        steps = list(CheckpointStore(folder).steps().values())
+        if checkpoint in steps[:-1]:
+            raise InputError(f"{steps[-1]} is damaged. To use an earlier step, name {checkpoint}")
+        source = (checkpoint or folder).resolve()
+        step = Manifest.read(checkpoint).step if checkpoint else None
+        return cls(source, step, _key(source, dtype, _FORMAT_VERSION), dtype)
+
+    @classmethod
+    def recorded(cls, checkpoint: Checkpoint) -> "WarmStart | None":
+        """The start of the run that saved `checkpoint`, or None if that was a whole model."""
+        manifest = checkpoint.manifest
+        if WARM_START in manifest.files:
+            record = read_json_object(checkpoint.folder / WARM_START)
+            if record["format_version"] > _FORMAT_VERSION:
+                raise InputError(f"{checkpoint.folder} is from a newer nemo-rl-moe. Upgrade")
+            source = record["source"] and Path(record["source"])
+            return cls(source, record["step"], record["key"], record["dtype"])
+        # Without a record, the path of the copy still holds the key.
+        parts = Path(manifest.model_folder or "").parts
+        if parts[-4:-2] == _CACHE and parts[-1] == "model":
+            return cls(None, None, parts[-2], manifest.fields.params_dtype, _UNRECORDED)
+        return None
+
+    def record(self, folder: Path, with_source: bool) -> None:
+        """Write the start into a checkpoint's folder."""
+        if self.version == _UNRECORDED:
+            return
+        record = {
+            "format_version": self.version,
+            "source": str(self.source) if self.source and with_source else None,
+            "step": self.step,
+            "key": self.key,
+            "dtype": self.dtype,
+        }
+        (folder / WARM_START).write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
+
+    def is_start_of(self, checkpoint: Checkpoint) -> bool:
+        recorded = WarmStart.recorded(checkpoint)
+        return recorded is not None and recorded.key == self.key
+
+    def found_in(self, folder: Path) -> "WarmStart | None":
+        """This start with its source in `folder`, if the same weights are there."""
+        if is_adapter(folder):
+            candidates = [folder]
+        else:
+            steps = [folder, *CheckpointStore(folder).steps().values()]
+            candidates = [each for each in steps if (each / MANIFEST).is_file()]
+        for source in candidates:
+            if _key(source, self.dtype, self.version) == self.key:
+                step = None if is_adapter(source) else Manifest.read(source).step
+                return replace(self, source=source.resolve(), step=step)
+        return None
+
+    def _was_pruned_from(self, folder: Path, run: Manifest) -> bool:
+        """Whether `folder` is the one that the start lay in, and has only other steps now."""
+        if self.version == _UNRECORDED:
+            was_there = Path(run.model_name).expanduser().resolve() == folder.resolve()
+            return was_there and is_whole_model(self._copy())
+        if self.step is None:
+            return False
+        was_there = self.source is None or self.source.parent == folder.resolve()
+        steps = CheckpointStore(folder).steps()
+        return was_there and self.step not in steps and max(steps, default=0) > self.step
+
+    @property
+    def present_source(self) -> Path | None:
+        """The source, unless it has been deleted."""
+        source = self.source
+        return source if source and (is_adapter(source) or (source / MANIFEST).is_file()) else None
+
+    def whole_model(self) -> Path:
+        """The folder of the copy, which is written if the cache lacks it."""
+        try:
+            copy = self._copy()
+            if not is_whole_model(copy):
+                self._write_copy(copy)
+            if self.source and is_adapter(self.source):
+                _copy_generation_config(_base_folder(self.source, weights=False), copy)
+        except (OSError, RunError) as error:
+            raise InputError(f"its copy cannot be written ({error}). Set HF_ASSETS_CACHE") from None
+        return copy
+
+    def _copy(self) -> Path:
+        return huggingface_hub.cached_assets_path(*_CACHE, self.key) / "model"
+
+    def _write_copy(self, copy: Path) -> None:
+        if (source := self.present_source) is None:
+            what = "weights" if self.step is None else f"step {self.step}"
+            raise InputError(
+                f"it no longer holds the {what} that the run began from, and the assets cache has "
+                "no copy. Restore it"
+            )
+        logger.info(f"Writing {source} as a whole model, into {copy}.")
+        shutil.rmtree(copy, ignore_errors=True)  # what a partial clearing of the cache left
+        try:
+            if is_adapter(source):
+                self._merge_adapter(source, copy)
+            else:
                 from nemo_rl_moe.checkpoint.export import export
 
-                export(checkpoint, whole, dtype=dtype)
-            else:
-                _merge(folder, base, dtype, whole)
-    except OSError as error:
-        raise InputError(f"its copy cannot be written ({error}). Set HF_ASSETS_CACHE") from None
-    return whole
+                as_the_run = self.dtype == "float32" or self.version == _UNRECORDED
+                export(source, copy, dtype=self.dtype if as_the_run else None)
+        except (OSError, RunError):
+            if not is_whole_model(copy):  # or else another run has just written the same copy
+                raise
+
+    def _merge_adapter(self, adapter: Path, copy: Path) -> None:
+        if not importlib.util.find_spec("peft"):
+            raise InputError("an adapter needs this package's [peft] extra")
+        from nemo_rl_moe.checkpoint.adapter_import import import_adapter
+
+        base = _base_folder(adapter, weights=True)
+        if self.version == _UNRECORDED:
+            _merge_as_unrecorded_runs_did(adapter, base, self.dtype, copy)
+        else:
+            import_adapter(adapter, base, copy)
+
+    def __str__(self) -> str:
+        if self.source and is_adapter(self.source):
+            return f"the adapter {self.source}"
+        step = "a step" if self.step is None else f"step {self.step}"
+        source = self.present_source
+        return f"{step} in {source.parent}" if source else f"the cached copy of {step}"
+
+
+def is_whole_model(folder: Path) -> bool:
+    try:
+        return all(path.is_file() for path in (folder / "config.json", *weight_files(folder)))
+    except InputError:
+        return False
+
+
+def _key(source: Path, dtype: str, version: int) -> str:
+    """A checksum of all that the copy's weights depend on, wherever the source lies."""
+    if not is_adapter(source):
+        parts = [digest(source / MANIFEST), dtype]
+    elif version == _UNRECORDED:
+        base = _base_folder(source, weights=True)
+        parts = [*map(digest, sorted(source.glob("adapter_*.*"))), fingerprint(base, 0), dtype]
+    else:
+        files = [source / name for name in _ADAPTER_WEIGHTS if (source / name).is_file()]
+        if not files:
+            raise InputError(
+                f"{source} has no {_ADAPTER_WEIGHTS[0]}. Name a folder that holds the whole adapter"
+            )
+        base = _base_folder(source, weights=True)
+        options = read_json_object(source / ADAPTER_CONFIG) | {"base_model_name_or_path": None}
+        files += [base / "config.json", *weight_files(base)]
+        parts = [json.dumps(options, sort_keys=True), digest_of_files(files)]
+    if version != _UNRECORDED:
+        parts.append(str(version))
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]
 
 
 def _base_folder(adapter: Path, weights: bool) -> Path:
-    name = adapter_base(read_json_object(adapter / ADAPTER_CONFIG))
+    config = read_json_object(adapter / ADAPTER_CONFIG)
+    name = adapter_base(config)
+    if is_hub_name(name) and config.get("revision") not in (None, "main"):
+        raise InputError(
+            f"it is an adapter of revision {config['revision']} of {name}. Download that revision, "
+            f"and name its folder as base_model_name_or_path in {ADAPTER_CONFIG}"
+        )
     try:
-        return fetch_folder(name, weights)
+        base = fetch_folder(name, weights)
     except InputError as error:
         raise InputError(f"it is an adapter of {name}, and {error}") from None
+    if checkpoint_in(base):
+        raise InputError(
+            f"it is an adapter of the checkpoint {name}, which PEFT cannot load. Start from the "
+            "checkpoint that it was exported from, or export it again"
+        )
+    return base
 
 
-def _merge(adapter: Path, base: Path, dtype: str, out: Path) -> None:
-    """With the whole model in this process's memory."""
-    try:
-        from peft import PeftModel
-    except ImportError:
-        raise InputError("an adapter needs this package's [peft] extra") from None
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+def _copy_generation_config(base: Path, copy: Path) -> None:
+    """Keep the copy's sampling defaults equal to the base's, which the key does not cover."""
+    current, cached = base / "generation_config.json", copy / "generation_config.json"
+    if current.is_file() and not (cached.is_file() and digest(cached) == digest(current)):
+        shutil.copyfile(current, cached)
+
+
+def _merge_as_unrecorded_runs_did(adapter: Path, base: Path, dtype: str, out: Path) -> None:
+    """Give such a run the very weights that it trained on: PEFT's merge in the run's precision."""
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    from nemo_rl_moe.checkpoint.model_folder import new_folder
 
     try:
         model = AutoModelForCausalLM.from_pretrained(base, dtype=dtype, use_safetensors=True)
         merged = PeftModel.from_pretrained(model, str(adapter)).merge_and_unload(safe_merge=True)
-        tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder(adapter))
     except Exception as error:  # the libraries raise many kinds
         raise InputError(f"PEFT cannot merge it into {base}: {first_line(error)}") from None
-    with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
-        merged.save_pretrained(Path(scratch) / "model")
-        tokenizer.save_pretrained(Path(scratch) / "model")
-        os.replace(Path(scratch) / "model", out)
+    with new_folder(out) as draft:
+        merged.save_pretrained(draft)
+
+
+@contextlib.contextmanager
+def tokenizer_folder(folder: Path) -> Iterator[Path]:
+    """Yield the folder of a model's, a checkpoint's or an adapter's tokenizer, as it is now.
+
+    An adapter without a vocabulary has its base's tokenizer, with its own template and settings.
+    """
+    if checkpoint := checkpoint_in(folder):
+        _require_unedited_tokenizer(checkpoint)
+        yield checkpoint / TOKENIZER
+    elif not is_adapter(folder) or any((folder / name).exists() for name in _VOCABULARIES):
+        yield folder
+    elif own := [folder / name for name in _TOKENIZER_SETTINGS if (folder / name).exists()]:
+        files = {path.name: path for path in _base_folder(folder, weights=False).iterdir()}
+        settings = folder / "tokenizer_config.json"
+        if settings in own and read_json_object(settings).get("chat_template"):
+            # Transformers would prefer the base's template file to it.
+            files = {name: path for name, path in files.items() if name not in _TEMPLATES}
+        with tempfile.TemporaryDirectory() as combined:
+            for name, path in (files | {path.name: path for path in own}).items():
+                os.symlink(path.absolute(), Path(combined) / name)
+            yield Path(combined)
+    else:
+        yield _base_folder(folder, weights=False)
+
+
+def _require_unedited_tokenizer(checkpoint: Path) -> None:
+    for name, sha256 in Manifest.read(checkpoint).files.items():
+        path = checkpoint / name
+        if name.startswith(f"{TOKENIZER}/") and not (path.is_file() and digest(path) == sha256):
+            raise InputError(
+                f"{path} does not match its checksum. Restore it, and state another template with "
+                "policy.tokenizer.chat_template"
+            )

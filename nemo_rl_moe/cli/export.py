@@ -21,14 +21,19 @@ def export(
         bool, typer.Option("--adapter", help="Write LoRA as a PEFT adapter, not merged.")
     ] = False,
     base: Annotated[
-        Path | None, typer.Option(help="Where a LoRA run's base model is now, if it has moved.")
+        Path | None,
+        typer.Option(help="Where the model that the run started from is now, if it has moved."),
     ] = None,
     shard_gib: Annotated[
         float,
         typer.Option(min=0, max=2**20, help="The largest weights file, and about the memory used."),
     ] = 2,
     dtype: Annotated[
-        Dtype | None, typer.Option(help="Of the weights written. Without it, as they trained.")
+        Dtype | None,
+        typer.Option(
+            help="Of the weights written. Without it, as they trained, or float32 where "
+            "merging in bfloat16 would lose over 2% of an adapter's change."
+        ),
     ] = None,
     inexact: Annotated[
         bool, typer.Option("--inexact", help="Write even what would load as another model.")

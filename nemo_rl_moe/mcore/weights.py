@@ -22,7 +22,7 @@ def load_weights(sharded_params: Iterable[ShardedParam], spec: PolicySpec) -> No
         with base:  # closed after each tensor, or the mapped pages would pile up
             for shard_slice in param.slices:
                 if shard_slice.name in base.shapes:
-                    values = base.read(shard_slice.name, shard_slice.source)
+                    values = base.read_as(shard_slice.name, param.tensor.dtype, shard_slice.source)
                 else:
                     values = _draw_adapter(shard_slice.name, base.shapes, spec)[shard_slice.source]
                 param.tensor[shard_slice.local].copy_(values)

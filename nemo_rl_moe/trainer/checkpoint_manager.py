@@ -4,12 +4,11 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from nemo_rl_moe.checkpoint.checksums import BLOCKS, digest, write_blocks
-from nemo_rl_moe.checkpoint.manifest import RECIPE, TOKENIZER, Checkpoint, Manifest
+from nemo_rl_moe.checkpoint.manifest import MERGED_ADAPTER, RECIPE, TOKENIZER, Checkpoint, Manifest
 from nemo_rl_moe.checkpoint.store import CheckpointStore
 from nemo_rl_moe.cluster.workers import Launcher, WorkerGroup
 from nemo_rl_moe.errors import InputError, RunError, WorkerError
@@ -20,7 +19,7 @@ from nemo_rl_moe.spec.asynchrony import saves_in_background
 from nemo_rl_moe.spec.plan import MODEL_KEY
 from nemo_rl_moe.trainer import resume
 from nemo_rl_moe.trainer.background_save import BackgroundSave, WriteShards
-from nemo_rl_moe.trainer.prepare import Prepared
+from nemo_rl_moe.trainer.prepare import Prepared, checkpoint_folder
 from nemo_rl_moe.trainer.stopping import Progress
 from nemo_rl_moe.types import Rollout
 
@@ -35,11 +34,8 @@ class CheckpointManager:
     def __init__(self, run: Prepared) -> None:
         self.run = run
         self.cfg = run.plan.settings["checkpointing"]
-        self.store: CheckpointStore | None = None
-        if self.cfg["enabled"]:
-            default = Path(run.plan.settings["logger"]["log_dir"]) / "checkpoints"
-            folder = os.path.expanduser(self.cfg["checkpoint_dir"] or default)
-            self.store = CheckpointStore(Path(folder).absolute())
+        folder = checkpoint_folder(run.plan)
+        self.store = CheckpointStore(folder) if folder else None
         self.saved_step: int | None = None
         self.unsaved: Progress | None = None  # the last whole step, until a save is tried
         self.pending: Pending = lambda step: ()
@@ -47,7 +43,12 @@ class CheckpointManager:
         self.background: BackgroundSave | None = None
         self.base_sha256: str | None = None
         self.held_out = resume.HeldOut([], by_prompt=False)
-        self.generation_config = generation_config(run.spec.weights)
+        # These are read now, since the base's folder may be a cache that is cleared during the run.
+        weights = run.spec.weights
+        self.generation_config = generation_config(weights)
+        self.began_with_merged_adapter = bool(weights and (weights / MERGED_ADAPTER).is_file())
+        self.base = run.base
+        self.may_name_the_model = MODEL_KEY not in run.plan.recipe.secrets
 
     def find(self, launcher: Callable[[], Launcher]) -> Checkpoint | None:
         """The checkpoint to resume from, whose continuation `run` then is.
@@ -144,10 +145,16 @@ class CheckpointManager:
             return
         split, _, name = (self.cfg["metric_name"] or "").partition(":")
         name = "loss" if name == "val_loss" else name  # NeMo RL's name for it
-        metric = f"{'validation' if split == 'val' else split}/{name}"
-        if name and name not in (key.partition("/")[2] for key in progress.metrics):
-            logger.warning(f"step {progress.step} has no {metric}, so keep_top_k ranks it last.")
-        store.prune(keep, metric, self.cfg["higher_is_better"], self._is_of_this_task)
+        metric = f"{'validation' if split == 'val' else split}/{name}" if name else None
+        if metric and metric not in progress.metrics:
+            logger.warning(
+                f"step {progress.step} has no {metric}, so keep_top_k ranks it last. Nothing is "
+                f"deleted until a checkpoint has it."
+            )
+        higher_is_better = self.cfg["higher_is_better"]
+        if higher_is_better is None:
+            higher_is_better = not any(part.endswith("loss") for part in name.split("/"))
+        store.prune(keep, metric, higher_is_better, self._is_of_this_task)
 
     def _is_of_this_task(self, checkpoint: Checkpoint) -> bool:
         return not resume.task_changes(checkpoint, self.run)
@@ -160,6 +167,12 @@ class CheckpointManager:
         self.run.tokenizer.save(folder / TOKENIZER)
         if self.held_out.keys:
             self.held_out.write(folder)
+        if self.run.warm_start:
+            self.run.warm_start.record(folder, with_source=self.may_name_the_model)
+        if self.began_with_merged_adapter:
+            from nemo_rl_moe.checkpoint.rounding import mark_merged_adapter
+
+            mark_merged_adapter(folder)
         for rollout in pending:
             write_rollout(rollout, folder)
         of_the_driver = [path for path in sorted(folder.rglob("*")) if path.is_file()]
@@ -178,7 +191,7 @@ class CheckpointManager:
     ) -> Manifest:
         plan, spec = self.run.plan, self.run.spec
         assert plan.source is not None
-        may_name_the_folder = spec.weights and MODEL_KEY not in plan.recipe.secrets
+        may_name_the_folder = spec.weights and self.may_name_the_model
         return Manifest(
             step=progress.step,
             position=dataclasses.asdict(progress.position),
@@ -189,7 +202,7 @@ class CheckpointManager:
             model_name=plan.recipe.shown["policy"]["model_name"],
             model_folder=str(spec.weights) if may_name_the_folder else None,
             model_config=dict(plan.source.config),
-            base=self.run.base,
+            base=self.base,
             backend=dict(spec.fields.values),
             peft=resume.adapter_shape(self.run),
             stop_tokens=sorted(spec.stop_tokens),

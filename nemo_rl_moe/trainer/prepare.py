@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -11,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl_moe.algorithms.advantages import Estimator, TrainBatch, with_advantages
-from nemo_rl_moe.checkpoint.warm_start import as_whole_model, tokenizer_folder
+from nemo_rl_moe.checkpoint.store import newest_unverified
+from nemo_rl_moe.checkpoint.warm_start import WarmStart, tokenizer_folder
 from nemo_rl_moe.checks.check import require_runnable
 from nemo_rl_moe.cluster.gpus import gpu_shortage
 from nemo_rl_moe.config.functions import ESTIMATOR_KEY, LOSS_KEY, Named
@@ -20,6 +22,7 @@ from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.data.completions import CompletionDecoder
 from nemo_rl_moe.data.inputs import Inputs, inputs_of
 from nemo_rl_moe.data.prompts import Data, PromptStream
+from nemo_rl_moe.data.skipped import require_enough_rows, rows_that_train
 from nemo_rl_moe.data.tokenizer import ChatTokenizer
 from nemo_rl_moe.errors import InputError, RecipeError
 from nemo_rl_moe.models.as_trained import config_as_trained
@@ -54,6 +57,7 @@ class Prepared:
     # Taken at the start, as files may be edited later. Empty where no checkpoint needs them.
     inputs: Inputs
     estimator: Estimator | None = None  # the user's own
+    warm_start: WarmStart | None = None  # if the model is a checkpoint or an adapter
 
     @property
     def steps(self) -> int:
@@ -66,7 +70,7 @@ class Prepared:
 
     @cached_property
     def base(self) -> str:
-        """Tells most base weights from others, at once."""
+        """A cheap fingerprint of the base weights, from a sample of their values."""
         return fingerprint(self.spec.weights, self.plan.get("grpo.seed"))
 
     def decoder(self) -> CompletionDecoder:
@@ -77,7 +81,7 @@ class Prepared:
         return with_advantages(rollout, grpo, self.spec.longest_episode, self.estimator)
 
     def with_tick(self, tick: str) -> "Prepared":
-        schedule = _schedule(self.plan, len(self.prompts), tick)
+        schedule = _schedule(self.plan, rows_that_train(self.plan.recipe, self.prompts), tick)
         return replace(self, spec=replace(self.spec, schedule=schedule))
 
     def with_data(self, data: Data) -> "Prepared":
@@ -88,17 +92,26 @@ class Prepared:
         return changed.with_tick(self.spec.schedule.tick)
 
 
-def prepare(recipe: LoadedRecipe, training: bool = True) -> Prepared:
-    """Check and load what a run needs: the cheap checks first, and the weights' download last."""
+def prepare(
+    recipe: LoadedRecipe, training: bool = True, checkpoint: Path | None = None
+) -> Prepared:
+    """Check and load what a run needs: the cheap checks first, and the weights' download last.
+
+    `checkpoint` is the one that will be evaluated. Training looks in the recipe's own folder.
+    """
     plan = Plan.of(recipe)
     findings = require_runnable(plan)
     _check_devices(plan)
     custom_loss = _custom_loss(plan) if training else {}
     estimator = _own_estimator(plan) if training else None
-    folder = model_folder(plan, weights=False)
+    folder, warm_start = model_folder(plan, weights=False), None
     if folder:
+        saved = checkpoint_folder(plan) if training else checkpoint
+        earlier = newest_unverified(saved) if saved else None
         with _about_the_model(plan):
-            folder = as_whole_model(folder, plan.fields.params_dtype)
+            if warm_start := WarmStart.of(folder, plan.fields.params_dtype, earlier):
+                logger.info(f"The base model is {warm_start}.")
+                folder = warm_start.whole_model()
         plan = Plan.of(recipe, str(folder))
         findings = require_runnable(plan)
     for finding in findings:
@@ -107,7 +120,8 @@ def prepare(recipe: LoadedRecipe, training: bool = True) -> Prepared:
     if notes := sum(finding.level == "note" for finding in findings):
         logger.info(f"{notes} stated keys have no effect here; `check --notes` lists them.")
 
-    tokenizer, grpo = ChatTokenizer(recipe, folder), plan.settings["grpo"]
+    tokenizer = _tokenizer(plan, (warm_start and warm_start.present_source) or folder)
+    grpo = plan.settings["grpo"]
     if len(tokenizer.hf) > plan.model.vocab_size:
         message = (
             f"has {plan.model.vocab_size} tokens, and the tokenizer {len(tokenizer.hf)}. Set "
@@ -117,21 +131,42 @@ def prepare(recipe: LoadedRecipe, training: bool = True) -> Prepared:
     data = Data.open(recipe)
     prompts, held_out = data.streams(tokenizer)
     prompt_tokens = _check_first_step(plan, prompts) if training else None
+    if training:
+        require_enough_rows(recipe, prompts)
     validates = not training or grpo["val_period"] > 0 or grpo["val_at_start"] or grpo["val_at_end"]
+    if validates:
+        require_enough_rows(recipe, held_out)
     validation = _validation_prompts(plan, held_out) if validates else []
     if held_out.skipped:
         logger.warning(f"validation prompts were skipped: {held_out.skipped}.")
     if folder:
         model_folder(plan, weights=True)
         _check_weights(plan, folder)
-    spec = replace(_spec(plan, tokenizer, folder, len(prompts)), **custom_loss)
+    spec = replace(_spec(plan, tokenizer, folder, rows_that_train(recipe, prompts)), **custom_loss)
     if spec.fields.moe_shard_expert_weights:
         stages = estimate(Case.of(plan, prompt_tokens))
         spec = replace(spec, gathered_layers=tuple(stage.gathered_layers for stage in stages))
     inputs = inputs_of(data, tokenizer) if plan.get("checkpointing.enabled") or not training else {}
     return Prepared(
-        plan, spec, tokenizer, data, prompts, validation, prompt_tokens, inputs, estimator
+        plan,
+        spec,
+        tokenizer,
+        data,
+        prompts,
+        validation,
+        prompt_tokens,
+        inputs,
+        estimator,
+        warm_start,
     )
+
+
+def checkpoint_folder(plan: Plan) -> Path | None:
+    """Where the run saves and resumes, or None if checkpointing is off."""
+    if not plan.get("checkpointing.enabled"):
+        return None
+    default = Path(plan.get("logger.log_dir")) / "checkpoints"
+    return Path(os.path.expanduser(plan.get("checkpointing.checkpoint_dir") or default)).absolute()
 
 
 def _custom_loss(plan: Plan) -> dict[str, Any]:
@@ -216,11 +251,21 @@ def model_folder(plan: Plan, weights: bool) -> Path | None:
 
 def open_tokenizer(plan: Plan) -> ChatTokenizer:
     """Without a download of the model, where the recipe names a tokenizer."""
-    is_named = plan.get("policy.tokenizer.name") not in (None, plan.get(MODEL_KEY))
-    folder = None if is_named else model_folder(plan, weights=False)
-    with _about_the_model(plan):
-        folder = folder and tokenizer_folder(folder)
-    return ChatTokenizer(plan.recipe, folder)
+    return _tokenizer(plan, None if _names_a_tokenizer(plan) else model_folder(plan, weights=False))
+
+
+def _names_a_tokenizer(plan: Plan) -> bool:
+    return plan.get("policy.tokenizer.name") not in (None, plan.get(MODEL_KEY))
+
+
+def _tokenizer(plan: Plan, model: Path | None) -> ChatTokenizer:
+    """`model` is the folder of a whole model, a checkpoint or an adapter."""
+    if model is None or _names_a_tokenizer(plan):
+        return ChatTokenizer(plan.recipe, None)
+    with contextlib.ExitStack() as stack:
+        with _about_the_model(plan):
+            folder = stack.enter_context(tokenizer_folder(model))
+        return ChatTokenizer(plan.recipe, folder)
 
 
 @contextlib.contextmanager

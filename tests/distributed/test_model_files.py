@@ -319,34 +319,3 @@ def test_the_export_keeps_the_bases_sampling_defaults_after_the_base_has_gone(ri
     assert json.loads((tmp_path / "out/generation_config.json").read_text()) == said | {
         "eos_token_id": [12, 11, 3]
     }
-
-
-def test_merging_in_bfloat16_says_what_rounding_lost_and_float32_keeps_it(rig, tiny, tmp_path):
-    small = [
-        *cfg(peft__enabled=True, optimizer__lr=1e-6),
-        "policy.precision=bfloat16",
-        "grpo.max_num_steps=2",
-    ]
-    run, _ = trained(rig, tmp_path / "run", tiny.override("llama"), *small)
-    said = export(run.checkpoints, tmp_path / "rounded")
-    assert "warning" not in export(run.checkpoints, tmp_path / "exact", "--dtype", "float32")
-    rounded, exact = (load(tmp_path / name).state_dict() for name in ("rounded", "exact"))
-    stored, base = (
-        run.tensors(2),
-        {key: w.bfloat16().float() for key, w in tiny.model("llama").state_dict().items()},
-    )
-
-    module = "model.layers.1.mlp.down_proj"
-    change = (
-        32 / 8 * stored[f"weight/{module}.lora_B.weight"] @ stored[f"weight/{module}.lora_A.weight"]
-    )
-    assert np.abs(change).max() > 1e-6
-    np.testing.assert_allclose(
-        exact[f"{module}.weight"] - base[f"{module}.weight"], change, atol=4e-8
-    )
-    lost, whole = (
-        torch.stack([(exact[key] - other[key]).norm() for key in base]).norm()
-        for other in (rounded, base)
-    )
-    assert lost / whole > 0.5
-    assert f"rounding to bfloat16 lost {lost / whole:.0%} of the change" in said

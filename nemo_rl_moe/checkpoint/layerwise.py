@@ -1,0 +1,162 @@
+"""A Transformers model on the CPU that holds the weights of one decoder layer at a time.
+
+It lets the driver run a model of any size on a few tokens, in float32.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nemo_rl_moe.checkpoint.base import BaseWeights, stack_experts
+from nemo_rl_moe.models.families import families
+from nemo_rl_moe.models.model import Model
+from nemo_rl_moe.models.naming import Stacking
+from nemo_rl_moe.models.source import read_json_object
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where Transformers keeps one tensor."""
+
+    path: str  # of the module in the model, before PEFT wraps it
+    module: nn.Module
+    attribute: str
+
+    @property
+    def tensor(self) -> Tensor:
+        return getattr(self.module, self.attribute)
+
+
+def transformers_config(folder: Path, model: Model) -> Any:
+    """Transformers' own reading of the folder's config.json. A model's own code is never run."""
+    from transformers import CONFIG_MAPPING
+
+    kind = read_json_object(folder / "config.json").get("model_type")
+    if kind not in CONFIG_MAPPING:
+        kind = families()[model.family].exported_type
+    return CONFIG_MAPPING[kind].from_pretrained(folder)
+
+
+def empty_model(config: Any, with_vision_tower: bool = False) -> Any:
+    """Build a model whose parameters are placeholders, which have a shape but take no memory.
+
+    They are not on the meta device, because PEFT moves an adapter to the device of its base layer.
+    """
+    from accelerate import init_empty_weights
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    auto = AutoModelForImageTextToText if with_vision_tower else AutoModelForCausalLM
+    with init_empty_weights(include_buffers=False):
+        model = auto.from_config(
+            config if with_vision_tower else config.get_text_config(),
+            dtype=torch.float32,
+            attn_implementation="eager",
+            experts_implementation="eager",
+        )
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, name, nn.Parameter(_placeholder(parameter), requires_grad=False))
+    return model.eval()
+
+
+def _placeholder(tensor: Tensor) -> Tensor:
+    """Vectors are small, so they stay real tensors that PEFT can load an adapter's biases into."""
+    return torch.zeros(tensor.shape) if tensor.dim() < 2 else torch.zeros(()).expand(tensor.shape)
+
+
+def is_placeholder(tensor: Tensor) -> bool:
+    return tensor.dim() > 1 and not any(tensor.stride())
+
+
+class LayerwiseModel:
+    """Reads each layer's matrices from `weights` just before the layer runs, and frees them after.
+
+    Tensors go by our names, with the routed experts stacked as Transformers has them. Vectors, the
+    embedding and the output layer are held throughout.
+    """
+
+    def __init__(self, config: Any, weights: BaseWeights, with_vision_tower: bool = False) -> None:
+        self.weights = weights
+        self.hf = empty_model(config, with_vision_tower)
+        self.decoder = self.hf.get_decoder()
+        self.parts = _parts_by_stack(weights)
+        self.slots = self._find_slots()
+        head, embedding = self.hf.get_output_embeddings(), self.hf.get_input_embeddings()
+        for name, slot in self.slots.items():
+            if not (name.startswith("model.layers.") and is_placeholder(slot.tensor)):
+                slot.tensor.data = self.read(name)
+        if weights.model.tied_embeddings:
+            head.weight = embedding.weight
+
+    def _find_slots(self) -> dict[str, Slot]:
+        present, slots = self.hf.state_dict(), {}
+        for name in self.parts:
+            found = [each for each in self.weights.model.naming.spellings(name) if each in present]
+            if not found:
+                raise LookupError(f"the installed Transformers has no tensor for {name}")
+            path, _, attribute = found[0].rpartition(".")
+            slots[name] = Slot(path, self.hf.get_submodule(path), attribute)
+        return slots
+
+    def read(self, name: str) -> Tensor:
+        """A new float32 copy of a tensor in the files."""
+        with self.weights:
+            parts = [self.weights.read(part) for part in self.parts[name]]
+            if self.parts[name] == [name]:
+                return parts[0].to(torch.float32, copy=True)
+            return stack_experts(parts, self.weights.model).float()
+
+    def names_in(self, layer: int | None) -> list[str]:
+        """The tensors of one decoder layer, or with None those outside the layers."""
+        if layer is None:
+            return [name for name in self.slots if not name.startswith("model.layers.")]
+        return [name for name in self.slots if name.startswith(f"model.layers.{layer}.")]
+
+    def load_all(self) -> None:
+        for index in range(len(self.decoder.layers)):
+            self._load(index)
+
+    def _load(self, layer: int) -> None:
+        for name in self.names_in(layer):
+            if is_placeholder(self.slots[name].tensor):
+                self.slots[name].tensor.data = self.read(name)
+
+    @torch.no_grad()
+    def run(self, tokens: Tensor, after_layer: Callable[[int, Tensor], Tensor]) -> Tensor:
+        """Return the logits. The model can run only once.
+
+        `after_layer` is given each layer's index and output while the layer still has its weights,
+        and returns the next layer's input.
+        """
+        index_of = {layer: index for index, layer in enumerate(self.decoder.layers)}
+
+        def finish(layer: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+            output = after_layer(index_of[layer], output)
+            for parameter in layer.parameters():
+                parameter.data = _placeholder(parameter)
+            return output
+
+        for layer in index_of:
+            layer.register_forward_pre_hook(lambda layer, _: self._load(index_of[layer]))
+            layer.register_forward_hook(finish)
+        return self.hf(input_ids=tokens, use_cache=False).logits
+
+    def tensors(self, layer: int | None) -> Iterator[tuple[str, Tensor]]:
+        """What the model now holds in a layer, also in modules that have replaced the base's."""
+        for name in self.names_in(layer):
+            slot = self.slots[name]
+            yield name, getattr(self.hf.get_submodule(slot.path), slot.attribute).detach()
+
+
+def _parts_by_stack(weights: BaseWeights) -> dict[str, list[str]]:
+    """Each tensor that Transformers holds, with those of ours that it consists of."""
+    parts = defaultdict(list)
+    for name in weights.shapes:
+        stacking = Stacking.of(name, weights.model.own_fields.gated_linear_unit)
+        parts[stacking.name if stacking else name].append(name)
+    return dict(parts)
