@@ -13,8 +13,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from nemo_rl_moe.cluster import scratch
 from nemo_rl_moe.cluster.actors import Cluster
 from nemo_rl_moe.config.schema.run import ClusterConfig
+from nemo_rl_moe.cpu import switches
 from nemo_rl_moe.errors import InputError, first_line
 from nemo_rl_moe.spec.placement import Placement, Pool
 from nemo_rl_moe.spec.vllm_install import PYTHON_VARIABLE
@@ -31,6 +33,8 @@ _FORWARDED = (
     "PYTORCH_CUDA_ALLOC_CONF",
     "CUDA_DEVICE_MAX_CONNECTIONS",
     PYTHON_VARIABLE,
+    switches.NATIVE,
+    switches.PRODUCTS,
 )
 _CONNECT_SECONDS = 10
 
@@ -106,6 +110,7 @@ class _Attached(Cluster):
     def occupy(self, ranks: int) -> None:
         """Have `ranks` processes, and refuse a node that cannot do its part before weights load."""
         super().occupy(ranks)
+        self.call(_use_own_tmpdir, [("GPU" in self.resources,)] * ranks)
         forwarded = {
             name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)
         }
@@ -126,6 +131,10 @@ def _versions() -> dict[str, str]:
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name).partition("+")[0]
     return found
+
+
+def _use_own_tmpdir(_worker: None, on_gpu: bool) -> None:
+    scratch.use_own_folder(on_gpu)
 
 
 def _check_node(

@@ -19,6 +19,7 @@ from typing import Any
 
 import psutil
 
+from nemo_rl_moe.cluster import scratch
 from nemo_rl_moe.cluster.reaper import end, with_descendants
 from nemo_rl_moe.errors import RunError
 
@@ -97,7 +98,9 @@ def embedded_ray(cpus: int, gpus: int) -> Iterator[Path]:
         daemons: set[psutil.Process] = set()
         reaper = None
         try:
-            with no_api_server():
+            # Ray's daemons inherit these variables, and pass them on to the ranks.
+            variables = scratch.variables_for(folder, on_gpu=gpus > 0)
+            with no_api_server(), scratch.with_variables(variables):
                 ray.init(
                     address="local",
                     _node_ip_address="127.0.0.1",

@@ -1,11 +1,13 @@
 """Running on a cluster that someone else started: two guarded nodes on loopback."""
 
 import json
+import os
 import socket
+from unittest import mock
 
 import pytest
 
-from nemo_rl_moe.cluster import attach
+from nemo_rl_moe.cluster import attach, guard
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.spec.layout import Layout
 from tests.support.runs import Driver, Run
@@ -15,8 +17,16 @@ EP2, ACROSS = Layout(2, ep=2), ["cluster.num_nodes=2", "cluster.gpus_per_node=1"
 
 
 @pytest.fixture(scope="module")
-def nodes():
-    nodes = Nodes()
+def temporary(tmp_path_factory):
+    """The TMPDIR of the nodes and of their drivers."""
+    return tmp_path_factory.mktemp("temporary")
+
+
+@pytest.fixture(scope="module")
+def nodes(temporary):
+    guard.guarded_ray()  # first, as its variables must outlast the patch
+    with mock.patch.dict(os.environ, TMPDIR=str(temporary)):
+        nodes = Nodes()
     yield nodes
     nodes.close()
 
@@ -69,7 +79,7 @@ def test_an_address_with_no_cluster_is_refused():
                 attach._check_reachable(address)
 
 
-def test_training_across_nodes_then_losing_one(rig, nodes, tmp_path):
+def test_training_across_nodes_then_losing_one(rig, nodes, temporary, tmp_path):
     """The lost node's rank moves to the other node, and the run goes on as if unbroken."""
     steps = ["grpo.max_num_steps=8", "checkpointing.save_period=2"]
     run = Run(rig, tmp_path / "run", *steps)
@@ -86,3 +96,4 @@ def test_training_across_nodes_then_losing_one(rig, nodes, tmp_path):
         # A rank alone on its node has more threads.
         assert found == pytest.approx(expected, abs=1e-4)
     assert driver.left_behind() == []
+    assert list(temporary.iterdir()) == []

@@ -28,7 +28,10 @@ def is_loopback(address):
     return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
 
 
-def test_the_quickstart_learns_on_loopback_and_leaves_no_process(tmp_path, monkeypatch):
+def test_the_quickstart_learns_on_loopback_and_leaves_nothing_behind(tmp_path, monkeypatch):
+    temporary = tmp_path / "temporary"
+    temporary.mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
     monkeypatch.setenv("NRM_SECRET", "hunter2-hunter2")
     log = tmp_path / "logs/quickstart"
     log.mkdir(parents=True)
@@ -48,6 +51,7 @@ def test_the_quickstart_learns_on_loopback_and_leaves_no_process(tmp_path, monke
     ) in driver.said
     assert len(driver.seen) > 4
     assert driver.left_behind() == []
+    assert list(temporary.iterdir()) == []
     assert addresses
     assert all(map(is_loopback, addresses)), addresses
 
