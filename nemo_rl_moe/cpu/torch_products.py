@@ -8,7 +8,6 @@ with every batch. So the rows are rounded up to one of a few sizes.
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -64,7 +63,7 @@ def _add_in_float32(gradient: Tensor, rows: Tensor, total: Tensor) -> None:
 
 @contextlib.contextmanager
 def _float32_products_in_bfloat16() -> Iterator[None]:
-    settings: Any = torch.backends.mkldnn.matmul
+    settings = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     earlier, settings.fp32_precision = settings.fp32_precision, "bf16"
     try:
         yield
