@@ -1,26 +1,24 @@
-"""A process that runs user code: `python -m nemo_rl_moe.usercode.child SOCKET PARENT_PID`.
+"""A process that runs user code: `python -m nemo_rl_moe.usercode.child SOCKET SHARED PARENT_PID`.
 
-A plain function is called on the main thread, one call after another. Calls of an `async def`
-function, and of a class's instances, overlap.
+It loads the code, and then answers calls in the way that suits what it has loaded.
 """
 
-import asyncio
-import contextlib
 import functools
 import inspect
 import os
-import resource
 import sys
+import traceback
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
 
-from nemo_rl_moe.usercode.loading import Unfit, describe, place_of, summary
-from nemo_rl_moe.usercode.protocol import CLOSE, Call, Interface, LoadFailure, Outcome, Setup
+from nemo_rl_moe.usercode.containment import ForkGuard, limit_memory, private_connection
+from nemo_rl_moe.usercode.loading import Unfit, describe
+from nemo_rl_moe.usercode.protocol import Interface, LoadFailure, RunningCall, Setup
+from nemo_rl_moe.usercode.serving import OverlappingServer, serve_in_turn
 from nemo_rl_moe.usercode.supervisor import fork_under_supervision
-
-_MEMORY_BYTES = 4 << 30
+from nemo_rl_moe.usercode.template import fork_on_request, unshareable_resources
 
 
 def _interface(target: Any) -> Interface:
@@ -56,106 +54,53 @@ def _built(factory: Any, kwargs: Mapping[str, Any]) -> Any:
     return target
 
 
-def _failed(error: BaseException) -> Outcome:
-    return Outcome(None, "error", summary(error), place_of(error))
-
-
-def _serve_in_turn(connection: Connection, function: Any) -> None:
-    with asyncio.Runner() as runner:
-        while True:
-            for number, call in connection.recv():
-                try:
-                    value = function(*call.args, **call.kwargs)
-                    if inspect.iscoroutine(value):  # from a plain wrapper around an async function
-                        value = runner.run(value)
-                    outcome = Outcome(call.convert(value))
-                except Exception as error:
-                    outcome = _failed(error)
-                connection.send((number, outcome))
-
-
-class _Instance:
-    """It has a thread of its own, as its methods may block, or hold what is bound to a thread."""
-
-    def __init__(self, cls: Any, setup: Setup) -> None:
-        self.cls, self.options = cls, setup.options
-        self.thread = ThreadPoolExecutor(1)
-        self.built: Any = None
-
-    def call(self, call: Call) -> Any:
-        if call.method == CLOSE and not hasattr(self.built, CLOSE):
-            return None
-        if self.built is None:
-            self.built = self.cls(**self.options)
-        return getattr(self.built, call.method or "")(*call.args, **call.kwargs)
-
-
-class _OverlappingServer:
-    def __init__(self, connection: Connection, target: Any, setup: Setup) -> None:
-        self.connection, self.target, self.setup = connection, target, setup
-        self.instances: dict[int, _Instance] = {}
-
-    async def serve(self) -> None:
-        loop, reader = asyncio.get_running_loop(), ThreadPoolExecutor(1)
-        async with asyncio.TaskGroup() as tasks:
-            while True:
-                for number, call in await loop.run_in_executor(reader, self.connection.recv):
-                    tasks.create_task(self._answer(number, call))
-
-    async def _answer(self, number: int, call: Call) -> None:
-        deadline = asyncio.timeout(self.setup.timeout)
-        try:
-            async with deadline:
-                outcome = Outcome(call.convert(await self._value(call)))
-        except BaseException as error:  # a SystemExit must not end the other calls
-            timed_out = deadline.expired()
-            outcome = Outcome.timed_out(self.setup.timeout) if timed_out else _failed(error)
-        if call.method == CLOSE:
-            self.instances.pop(call.instance).thread.shutdown(wait=False)
-        self.connection.send((number, outcome))
-
-    async def _value(self, call: Call) -> Any:
-        if call.method is None:
-            value = self.target(*call.args, **call.kwargs)
-        else:
-            if call.instance not in self.instances:
-                self.instances[call.instance] = _Instance(self.target, self.setup)
-            instance = self.instances[call.instance]
-            value = await asyncio.wrap_future(instance.thread.submit(instance.call, call))
-        return await value if inspect.isawaitable(value) else value
-
-
-def serve(connection: Connection) -> None:
-    setup: Setup = connection.recv()
+def _load(setup: Setup) -> tuple[Any, Interface | LoadFailure]:
     is_certain, context = False, ""
     try:
-        target = setup.code.load()
-        if setup.factory_kwargs is not None:
-            context = "called with `kwargs`, it raised "
-            target = _built(target, setup.factory_kwargs)
-            context = ""
-        is_certain = True
+        with ForkGuard():
+            target = setup.code.load()
+            if setup.factory_kwargs is not None:
+                context = "called with `kwargs`, it raised "
+                target = _built(target, setup.factory_kwargs)
+        is_certain, context = True, ""
         interface = _interface(target)
         if setup.inspection:
             setup.inspection(target)
     except Exception as error:
         is_certain |= isinstance(error, SyntaxError | Unfit)
         reason = str(error) if isinstance(error, Unfit) else context + describe(error)
-        return connection.send(LoadFailure(reason, is_certain))
-    connection.send(interface)
-    if inspect.isclass(target) or interface.is_async:
-        # Without a memory limit, which the threads' stacks would use up.
-        return asyncio.run(_OverlappingServer(connection, target, setup).serve())
-    with contextlib.suppress(ValueError):  # the limit is lower already
-        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
-    _serve_in_turn(connection, target)
+        return None, LoadFailure(reason, is_certain)
+    return target, interface
+
+
+def serve(connection: Connection, running: RunningCall) -> None:
+    setup: Setup = connection.recv()
+    resources_before = unshareable_resources()
+    target, loaded = _load(setup)
+    if isinstance(loaded, LoadFailure):
+        return connection.send(loaded)
+    if loaded.is_class:
+        loaded = replace(loaded, can_fork=unshareable_resources() <= resources_before)
+    limit_memory()
+    connection.send(loaded)
+    if loaded.can_fork:
+        serve_in_turn(fork_on_request(connection), target, setup)
+    elif loaded.is_async and not loaded.is_class:
+        OverlappingServer(connection, target, running).serve()
+    else:
+        serve_in_turn(connection, target, setup)
 
 
 if __name__ == "__main__":
-    socket, parent = map(int, sys.argv[1:])
-    fork_under_supervision(parent, socket)
-    os.set_inheritable(socket, False)
+    socket, shared, parent = map(int, sys.argv[1:])
+    fork_under_supervision(parent, socket, shared)
+    running = RunningCall(shared)
+    os.close(shared)
     try:
-        serve(Connection(socket))
-    except* (EOFError, ConnectionError):
+        serve(private_connection(socket), running)
+    except (EOFError, ConnectionError):
         pass  # the driver has gone
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)  # A normal exit would wait for the threads of the user's code.

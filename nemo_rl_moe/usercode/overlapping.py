@@ -1,49 +1,73 @@
-"""A pool for an `async def` function or a class. A process has many calls under way at once."""
+"""A pool for an `async def` function or a class, with many calls under way at once."""
 
 import itertools
-import threading
-import time
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from typing import Protocol
 
 from nemo_rl_moe.errors import RunError
-from nemo_rl_moe.usercode.pool import TICK_SECONDS, Limits, Pool
+from nemo_rl_moe.usercode.async_hosts import AsyncHosts
+from nemo_rl_moe.usercode.instance_hosts import InstanceHosts
+from nemo_rl_moe.usercode.pool import Limits, Pool
 from nemo_rl_moe.usercode.process import UserProcess
-from nemo_rl_moe.usercode.protocol import DIED, Call, Outcome
+from nemo_rl_moe.usercode.protocol import Call, Interface, Outcome
 
-# A process times its calls out itself. One that is this late with that is stuck as a whole.
-_GRACE_SECONDS = 2.0
+
+class Host(Protocol):
+    """The process in which a slot's calls run."""
+
+    def send(self, call: Call, future: Future[Outcome]) -> None:
+        """Start the call without blocking, and give `future` its outcome later."""
+
+    def release(self) -> None:
+        """Give up the place that `Hosts.take` gave."""
+
+
+class Hosts(Protocol):
+    """The processes of a pool."""
+
+    def take(self) -> Host | None:
+        """A place for one slot. After None, the hosts call `grant` once they have a place."""
+
+    def close(self) -> None: ...
 
 
 class Slot:
     """One of the pool's `limits.concurrency` places, and in a pool for a class, one instance."""
 
-    def __init__(self, pool: "OverlappingPool", host: "_Host", number: int) -> None:
+    def __init__(self, pool: "OverlappingPool", host: Host, number: int) -> None:
         self.pool, self.host, self.number = pool, host, number
 
     def call(self, call: Call) -> Future[Outcome]:
-        future = self.pool.new_future()
+        future = self.pool.new_call()
         self.host.send(call._replace(instance=self.number), future)
         return future
 
     def release(self) -> None:
         with self.pool.changed:
-            self.host.slots -= 1
+            self.host.release()
             self.pool.free += 1
         self.pool.grant()
 
 
 class OverlappingPool(Pool):
+    """Hands out slots in the order of the requests. Its `Hosts` decide where each one runs."""
+
     def __init__(self, title: str, first: UserProcess, limits: Limits) -> None:
         super().__init__(title, first, limits)
         self.numbers = itertools.count()
         self.free = limits.concurrency
         self.waiting: deque[Future[Slot]] = deque()
-        self.hosts = [_Host(self, first)]
-        self._start_hosts()
+        loaded = first.await_start()
+        self.hosts: Hosts
+        with self.changed:  # The hosts' threads must not call `grant` before `hosts` is set.
+            if isinstance(loaded, Interface) and loaded.is_class:
+                self.hosts = InstanceHosts(self, first, loaded.can_fork, self.grant)
+            else:
+                self.hosts = AsyncHosts(self, first)
 
     def submit(self, call: Call) -> Future[Outcome]:
-        future = self.new_future()
+        future = self.new_call()
 
         def send(granted: Future[Slot]) -> None:
             if not granted.exception():
@@ -62,13 +86,11 @@ class OverlappingPool(Pool):
         return future
 
     def grant(self) -> None:
+        """Give a slot to each request that there is now room for."""
         granted = []
         try:
             with self.changed:
-                while self.free and self.waiting:
-                    self._start_hosts()
-                    host = min(self.hosts, key=lambda host: host.slots)
-                    host.slots += 1
+                while self.free and self.waiting and (host := self.hosts.take()):
                     self.free -= 1
                     granted.append((self.waiting.popleft(), Slot(self, host, next(self.numbers))))
         except RunError as error:
@@ -76,65 +98,6 @@ class OverlappingPool(Pool):
         for future, slot in granted:
             self.resolve(future, slot)
 
-    def _start_hosts(self) -> None:
-        self.hosts = [host for host in self.hosts if not host.is_retired]
-        while len(self.hosts) < min(self.limits.processes, self.limits.concurrency):
-            self.hosts.append(_Host(self, self.spawn()))
-
-
-class _Host:
-    """One process. A method that times out cannot be stopped, so its process retires.
-
-    It then gets no new slots, and is ended once its others are released.
-    """
-
-    def __init__(self, pool: OverlappingPool, process: UserProcess) -> None:
-        self.pool, self.process = pool, process
-        self.under_way: dict[int, tuple[Future[Outcome], Call, float]] = {}  # oldest first
-        self.slots = 0
-        self.is_retired = self.is_gone = False
-        self.sender = ThreadPoolExecutor(1)  # a stuck process would block whoever sends to it
-        threading.Thread(target=self._serve, daemon=True).start()
-
-    def send(self, call: Call, future: Future[Outcome]) -> None:
-        with self.pool.changed:
-            if not self.is_gone:
-                number = next(self.pool.numbers)
-                self.under_way[number] = future, call, time.monotonic()
-                self.sender.submit(self.process.send, [(number, call)])
-                return
-        self.pool.resolve(future, DIED)
-
-    def _serve(self) -> None:
-        outcome = DIED
-        try:
-            self.pool.require_start(self.process)
-            outcome = self._receive()
-        except RunError as error:
-            self.pool.fail(error)
-        except (EOFError, OSError):
-            pass
-        with self.pool.changed:
-            self.is_retired = self.is_gone = True
-        self.pool.discard(self.process)
-        self.sender.shutdown()
-        # They count as one failure, as one of them may have taken the others with it.
-        for index, (future, _, _) in enumerate(self.under_way.values()):
-            (self.pool.resolve if index else self.pool.finish)(future, outcome)
-
-    def _receive(self) -> Outcome:
-        """Until the process must end. Gives the outcome of the calls that are then under way."""
-        started, timeout = time.monotonic(), self.pool.setup.timeout
-        while True:
-            if self.process.connection.poll(TICK_SECONDS):
-                number, outcome = self.process.receive()
-                with self.pool.changed:
-                    future, call, _ = self.under_way.pop(number)
-                    self.is_retired |= outcome.failure == "timeout" and call.method is not None
-                self.pool.finish(future, outcome)
-                continue
-            with self.pool.changed:
-                oldest = next((sent for _, _, sent in self.under_way.values()), time.monotonic())
-                is_stuck = time.monotonic() > max(oldest, started) + timeout + _GRACE_SECONDS
-                if is_stuck or (self.is_retired and not self.slots):
-                    return Outcome.timed_out(timeout)
+    def close(self) -> None:
+        super().close()
+        self.hosts.close()

@@ -1,15 +1,15 @@
 """What the two kinds of pool share: their processes, and how they give up."""
 
 import threading
+from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 from nemo_rl_moe.errors import RunError
-from nemo_rl_moe.usercode.process import UserProcess
+from nemo_rl_moe.usercode.process import UserProcess, Worker
 from nemo_rl_moe.usercode.protocol import Call, LoadFailure, Outcome
 
-TICK_SECONDS = 0.1
 # A function that fails this often in a row is broken, and waiting would only waste the cluster.
 _FAILURES_IN_A_ROW, _FAILURES_FROM_THE_START = 64, 8
 
@@ -22,7 +22,7 @@ class Limits:
 
 
 class Pool:
-    """Calls user code once for each `submit`, whatever hangs or dies. Any thread may use it.
+    """Gives each `submit` one outcome, whatever hangs or dies. Any thread may use it.
 
     A failed call has an `Outcome`. A future raises RunError only where the whole pool has failed.
     """
@@ -35,6 +35,8 @@ class Pool:
         self.unfinished: set[Future[Any]] = set()
         self.error: RunError | None = None
         self.failures_in_a_row, self.has_worked = 0, False
+        # Calls in the order of submission, from the oldest that has no outcome yet.
+        self.uncounted: OrderedDict[Future[Outcome], Outcome | None] = OrderedDict()
         self.spawner = ThreadPoolExecutor(1)  # as a process ends with the thread that started it
 
     def submit(self, call: Call) -> Future[Outcome]:
@@ -65,6 +67,14 @@ class Pool:
                 self.unfinished.add(future)
         return future
 
+    def new_call(self) -> Future[Outcome]:
+        """A future that `finish` will complete."""
+        future = self.new_future()
+        if self.limits.gives_up:
+            with self.changed:
+                self.uncounted[future] = None
+        return future
+
     def resolve(self, future: Future[Any], result: Any) -> None:
         with self.changed:
             if future not in self.unfinished:
@@ -73,14 +83,26 @@ class Pool:
         future.set_result(result)
 
     def finish(self, future: Future[Outcome], outcome: Outcome) -> None:
-        with self.changed:
-            self.has_worked |= not outcome.failure
-            self.failures_in_a_row = count = self.failures_in_a_row + 1 if outcome.failure else 0
-            limit = _FAILURES_IN_A_ROW if self.has_worked else _FAILURES_FROM_THE_START
-        if self.limits.gives_up and count >= limit:
-            last = f"last with: {outcome.detail}"
-            self.fail(RunError(f"{self.title} failed {count} times in a row, {last}"))
+        if self.limits.gives_up and (error := self._count(future, outcome)):
+            self.fail(error)
         self.resolve(future, outcome)
+
+    def _count(self, future: Future[Outcome], outcome: Outcome) -> RunError | None:
+        """Count failures in a row, and return an error if there are too many.
+
+        They are counted in the order of submission. In the order of completion, a few calls that
+        fail at once would all come before the many that take a while to succeed.
+        """
+        with self.changed:
+            self.uncounted[future] = outcome
+            while oldest := next(iter(self.uncounted.values()), None):
+                self.uncounted.popitem(last=False)
+                self.has_worked |= not oldest.failure
+                self.failures_in_a_row = count = self.failures_in_a_row + 1 if oldest.failure else 0
+                if count >= (_FAILURES_IN_A_ROW if self.has_worked else _FAILURES_FROM_THE_START):
+                    last = f"last with: {oldest.detail}"
+                    return RunError(f"{self.title} failed {count} times in a row, {last}")
+        return None
 
     def spawn(self) -> UserProcess:
         """Raises RunError where the pool has failed."""
@@ -98,7 +120,7 @@ class Pool:
         if isinstance(loaded := process.await_start(), LoadFailure):
             raise RunError(f"{self.title} could not be started: {loaded.reason}")
 
-    def discard(self, process: UserProcess) -> None:
+    def discard(self, process: Worker) -> None:
         process.end()
         with self.changed:
-            self.processes.discard(process)
+            self.processes -= {process}

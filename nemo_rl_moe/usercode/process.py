@@ -1,55 +1,110 @@
-"""The driver's handle on one process that runs `child`."""
+"""The driver's handles on the processes that run user code."""
 
 import contextlib
 import os
+import socket
+import struct
 import subprocess
 import sys
+import tempfile
 import threading
+from collections.abc import Callable
 from dataclasses import replace
-from multiprocessing.connection import Pipe
+from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import send_handle
+from typing import Literal
 
 from nemo_rl_moe.redaction import scrub
+from nemo_rl_moe.usercode.clock import Clock
 from nemo_rl_moe.usercode.output import relay
-from nemo_rl_moe.usercode.protocol import Interface, LoadFailure, Outcome, Setup
+from nemo_rl_moe.usercode.protocol import (
+    DIED,
+    FORK,
+    Answer,
+    Interface,
+    LoadFailure,
+    Outcome,
+    RunningCall,
+    Setup,
+)
 
 START_SECONDS = 120.0
 _END_SECONDS = 10.0
+_TICK_SECONDS = 0.1
+_SEND_TIMEOUT = struct.pack("ll", 60, 0)  # seconds and microseconds
+
+# The state of a process after a call. A lost one has died or is stuck, and must be ended.
+Condition = Literal["usable", "out of memory", "lost"]
 
 
-class UserProcess:
-    """It ends with the thread that constructs it, at the latest."""
+class Worker:
+    """A process that answers calls."""
 
-    def __init__(self, setup: Setup) -> None:
-        self.setup = setup
-        self.connection, theirs = Pipe()
-        arguments = [str(theirs.fileno()), str(os.getpid())]
-        self.process = subprocess.Popen(
-            # Unbuffered, so that a process that is killed has already sent what it printed.
-            [sys.executable, "-u", "-m", "nemo_rl_moe.usercode.child", *arguments],
-            pass_fds=[theirs.fileno()],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            # A signal to the driver's group must leave the supervisor time to clean up.
-            start_new_session=True,
-        )
-        theirs.close()
-        self.relay = threading.Thread(target=relay, args=[self.process.stdout], daemon=True)
-        self.relay.start()
-        self.loaded: Interface | LoadFailure | None = None
-        self.send(setup)
+    def __init__(self, setup: Setup, connection: Connection, pid: int) -> None:
+        self.setup, self.connection, self.pid = setup, connection, pid
 
     def send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # it has died, which the next read finds
             self.connection.send(message)
 
-    def receive(self) -> tuple[int, Outcome]:
-        """The next call's number and outcome, with secrets removed from an error's text."""
-        number, outcome = self.connection.recv()
+    def receive(self) -> Answer:
+        """The next answer, with secrets removed from an error's text."""
+        number, outcome, is_out_of_memory = self.connection.recv()
         if outcome.failure:
             outcome = outcome._replace(summary=scrub(outcome.summary), place=scrub(outcome.place))
-        return number, outcome
+        return number, outcome, is_out_of_memory
+
+    def await_outcome(self, on_tick: Callable[[], None] | None = None) -> tuple[Outcome, Condition]:
+        """Wait for the only call that the process is running, until its own time is up.
+
+        `on_tick` is called about ten times a second meanwhile.
+        """
+        clock, used = Clock(self.pid, self.setup.timeout), 0.0
+        longest_wait = _TICK_SECONDS if on_tick else self.setup.timeout
+        try:
+            while not self.connection.poll(min(clock.seconds_to_next_sample(used), longest_wait)):
+                if used > self.setup.timeout:
+                    return Outcome.timed_out(self.setup.timeout), "lost"
+                if not clock.seconds_to_next_sample(used):
+                    used += clock.sample()
+                if on_tick:
+                    on_tick()
+            _, outcome, is_out_of_memory = self.receive()
+        except (EOFError, OSError):
+            return DIED, "lost"
+        return outcome, "out of memory" if is_out_of_memory else "usable"
+
+    def end(self) -> None:
+        """End the process, and every process that the user's code has started."""
+        raise NotImplementedError
+
+
+class UserProcess(Worker):
+    """A new interpreter that runs `child`. It cannot outlive the thread that constructs it."""
+
+    def __init__(self, setup: Setup) -> None:
+        connection, theirs = Pipe()
+        with theirs, tempfile.TemporaryFile() as shared:
+            self.running = RunningCall(shared.fileno())
+            descriptors = [theirs.fileno(), shared.fileno()]
+            arguments = map(str, [*descriptors, os.getpid()])
+            self.process = subprocess.Popen(
+                # Unbuffered, so that a process that is killed has already sent what it printed.
+                [sys.executable, "-u", "-m", "nemo_rl_moe.usercode.child", *arguments],
+                pass_fds=descriptors,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                # A signal to the driver's group must leave the supervisor time to clean up.
+                start_new_session=True,
+            )
+        super().__init__(setup, connection, self.process.pid)
+        self.relay = threading.Thread(target=relay, args=[self.process.stdout], daemon=True)
+        self.relay.start()
+        self.request_lock = threading.Lock()  # of a template, to which several threads send
+        self.loaded: Interface | LoadFailure | None = None
+        self.send(setup)
 
     def await_start(self, seconds: float = START_SECONDS) -> Interface | LoadFailure:
         if self.loaded is None:
@@ -65,7 +120,6 @@ class UserProcess:
         return self.loaded
 
     def end(self) -> None:
-        """End the process, and every process that the user's code has started."""
         self.process.terminate()
         try:
             self.process.wait(_END_SECONDS)
@@ -73,3 +127,27 @@ class UserProcess:
             self.process.kill()
             self.process.wait()
         self.relay.join(_END_SECONDS)
+
+
+class ForkedProcess(Worker):
+    """A fork of a template. It prints through the template, and ends with it at the latest."""
+
+    def __init__(self, template: UserProcess) -> None:
+        """Raises EOFError or OSError if there is no fork."""
+        self.template = template
+        ours, theirs = socket.socketpair()
+        for end in (ours, theirs):
+            end.setblocking(True)  # whatever socket.setdefaulttimeout says
+        # If a background task has blocked the process, sending a large call must not hang.
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_TIMEOUT)
+        connection = Connection(ours.detach())
+        with theirs, template.request_lock:
+            template.connection.send(FORK)
+            send_handle(template.connection, theirs.fileno(), template.pid)
+        if not connection.poll(START_SECONDS):
+            raise TimeoutError
+        super().__init__(template.setup, connection, connection.recv())
+
+    def end(self) -> None:
+        with self.template.request_lock:
+            self.template.send(self.pid)

@@ -1,9 +1,15 @@
 """The messages between the driver and a process that runs user code.
 
 The driver sends a `Setup`, and gets an `Interface` or a `LoadFailure`. It then sends lists of
-numbered `Call`s, and gets each call's number and `Outcome` as soon as that call ends.
+numbered `Call`s, and gets an `Answer` as soon as each call ends. A number with None in place of a
+call cancels that call of an `async def` function.
+
+A template takes no calls. The driver sends it `FORK` and then a socket, on which the new process
+sends its id and takes calls. Sending that id to the template kills the process.
 """
 
+import mmap
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from inspect import Signature
@@ -28,6 +34,7 @@ class Interface:
     signature: Signature  # without annotations, and with None for each default
     is_async: bool
     is_class: bool = False
+    can_fork: bool = False  # it is a class, and its process now serves as a template
 
 
 @dataclass(frozen=True)
@@ -61,5 +68,30 @@ class Outcome(NamedTuple):
         return self.summary + self.place
 
 
+# A call's number, its outcome, and whether the process ran out of memory.
+Answer = tuple[int, Outcome, bool]
+
+
+class RunningCall:
+    """The number of the call whose code an event loop is running, in memory that the driver shares.
+
+    The driver can read it even when the process is stuck or dead.
+    """
+
+    NONE = -1
+
+    def __init__(self, descriptor: int) -> None:
+        os.ftruncate(descriptor, 8)
+        self.cell = memoryview(mmap.mmap(descriptor, 8)).cast("q")
+        self.set(self.NONE)
+
+    def get(self) -> int:
+        return self.cell[0]
+
+    def set(self, number: int) -> None:
+        self.cell[0] = number
+
+
+FORK = "fork"
 DIED = Outcome(None, "error", "its process died")
 CLOSE = "close"  # the last call of an instance, which need not have that method

@@ -7,9 +7,9 @@ from collections import deque
 from concurrent.futures import Future
 
 from nemo_rl_moe.errors import RunError
-from nemo_rl_moe.usercode.pool import TICK_SECONDS, Limits, Pool
+from nemo_rl_moe.usercode.pool import Limits, Pool
 from nemo_rl_moe.usercode.process import UserProcess
-from nemo_rl_moe.usercode.protocol import DIED, Call, Outcome
+from nemo_rl_moe.usercode.protocol import Call, Outcome
 
 _MESSAGE_SECONDS = 0.01  # quick calls travel together, in about this much work
 _Task = tuple[Call, Future[Outcome]]
@@ -28,7 +28,7 @@ class SerialPool(Pool):
             self._add_thread(None)
 
     def submit(self, call: Call) -> Future[Outcome]:
-        future = self.new_future()
+        future = self.new_call()
         with self.changed:
             self.waiting.append((call, future))
             self.changed.notify()
@@ -77,8 +77,8 @@ class SerialPool(Pool):
         else:
             self.discard(process)
         while tasks and lives:
-            outcome, lives = self._next_outcome(process)
-            if not lives:
+            outcome, condition = process.await_outcome(self._grow)
+            if not (lives := condition == "usable"):
                 self.discard(process)
             self.finish(tasks.popleft()[1], outcome)
         with self.changed:
@@ -87,16 +87,8 @@ class SerialPool(Pool):
             self.changed.notify(len(tasks))
         return lives
 
-    def _next_outcome(self, process: UserProcess) -> tuple[Outcome, bool]:
-        deadline = time.monotonic() + self.setup.timeout
-        try:
-            while not process.connection.poll(TICK_SECONDS):
-                if time.monotonic() > deadline:
-                    return Outcome.timed_out(self.setup.timeout), False
-                with self.changed:
-                    has_room = self.threads < self.limits.concurrency
-                    if self.waiting and has_room and not self.starting:
-                        self._add_thread(None)
-            return process.receive()[1], True
-        except (EOFError, OSError):
-            return DIED, False
+    def _grow(self) -> None:
+        """Add a process if calls are waiting behind a slow one."""
+        with self.changed:
+            if self.waiting and self.threads < self.limits.concurrency and not self.starting:
+                self._add_thread(None)
