@@ -88,7 +88,7 @@ class Pipeline:
         hidden = network.all_tokens(hidden)[own.sampled_rows]
         logits = network.logits(hidden, self.sampling.temperature)
         logits = tensor_parallel.gather_from_tensor_model_parallel_region(logits)
-        logits = logits[:, : network.spec.model.vocab_size]
+        logits = network.logits_for_choice(logits[:, : network.spec.model.vocab_size])
         results[0], results[1] = sample(logits, results.new_tensor(uniforms), self.sampling)
         return results
 

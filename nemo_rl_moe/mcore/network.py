@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from nemo_rl_moe.mcore.lora import Adapter
 from nemo_rl_moe.mcore.modules import modules_for, rebuild_output_layer
 from nemo_rl_moe.mcore.moe import fit_dispatchers, set_dispatcher, shard_experts
 from nemo_rl_moe.mcore.rope import Rope
-from nemo_rl_moe.mcore.router import Router, Routing, RoutingSlot
+from nemo_rl_moe.mcore.router import Router, Routing, RoutingSlot, unchanged
 from nemo_rl_moe.mcore.weights import load_weights
 from nemo_rl_moe.models.modules import is_adapted
 from nemo_rl_moe.moe.dispatchers import FixedShapeDispatcher
@@ -39,6 +39,9 @@ class Network:
         self.tp_rank = parallel_state.get_tensor_model_parallel_rank()
         self.layers = [layer.layer_number - 1 for layer in self.gpt.decoder.layers]
         self.rope = Rope(spec.model.rope, spec.model.rotary_width, device)
+        # Gives the logits that decide a draw, and the cut of top-k and top-p. `rehearse`
+        # substitutes its reference's.
+        self.logits_for_choice: Callable[[Tensor], Tensor] = unchanged
         self.slot = RoutingSlot()
         self.routers = [module for module in self.gpt.modules() if isinstance(module, Router)]
         for router in self.routers:

@@ -59,8 +59,14 @@ class RoutingSlot:
     current: Routing = field(default_factory=Routing)
 
 
+def unchanged(scores: Tensor) -> Tensor:
+    return scores
+
+
 class Router(TopKRouter):
     slot: RoutingSlot
+    # Gives the scores that decide which experts are chosen. `rehearse` substitutes its reference's.
+    scores_for_choice: Callable[[Tensor], Tensor] = staticmethod(unchanged)
     chosen: Tensor  # [token, top-k], of the latest call
     # Set for a dispatcher that takes the weights and the experts as [token, top-k], where
     # Megatron's take a weight and a flag for every expert.
@@ -125,9 +131,10 @@ class Router(TopKRouter):
 
         Under replay the weights still come from `scores`, so the router trains.
         """
-        best, chosen = self._within_best_groups(scores).topk(topk, dim=1)
+        deciding = self._within_best_groups(self.scores_for_choice(scores))
+        best, chosen = deciding.topk(topk, dim=1)
         self.chosen = self.once("chosen", lambda: self._replayed(chosen))
-        if self.chosen is not chosen or self.config.moe_router_group_topk:
+        if self.chosen is not chosen or deciding is not scores:
             best = scores.gather(1, self.chosen)
         return best, self.chosen
 

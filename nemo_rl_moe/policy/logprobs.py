@@ -91,16 +91,21 @@ def _logprobs(network: Network, logits: Tensor, targets: Tensor, sampling: Sampl
     """`logits` is [row, this rank's vocabulary], and is overwritten."""
     if not sampling.truncates:
         return _log_softmax_at(logits, targets).expand(2, -1)
-    floor = lowest_kept(
-        tensor_parallel.gather_from_tensor_model_parallel_region(logits.detach()), sampling
-    )
+    is_outside = _outside_the_cut(network, logits.detach(), sampling)
     ids = torch.arange(logits.shape[1], device=logits.device) + network.tp_rank * logits.shape[1]
     # After an update a sampled token may lie outside the cut. It stays in, or its ratio would be 0
     # for good.
-    cut = logits.masked_fill(
-        (logits < floor) & (ids != targets[:, None]), torch.finfo(logits.dtype).min
-    )
+    is_outside &= ids != targets[:, None]
+    cut = logits.masked_fill(is_outside, torch.finfo(logits.dtype).min)
     return torch.stack([_log_softmax_at(cut, targets), _log_softmax_at(logits, targets)])
+
+
+def _outside_the_cut(network: Network, logits: Tensor, sampling: Sampling) -> Tensor:
+    """A mask of the logits that top-k and top-p remove, in this rank's part of the vocabulary."""
+    whole = tensor_parallel.gather_from_tensor_model_parallel_region(logits)
+    whole = network.logits_for_choice(whole)
+    floor = lowest_kept(whole, sampling)
+    return whole.split(logits.shape[1], dim=1)[network.tp_rank] < floor
 
 
 def _log_softmax_at(logits: Tensor, targets: Tensor) -> Tensor:

@@ -20,6 +20,9 @@ DRIFT_TOLERANCE = 1e-3
 # A tensor is measured against its own gradient's norm, or this share of the whole gradient's where
 # that is more: some gradients, such as a key bias's, are nothing but rounding.
 _SMALLEST_SCALE = 1e-2
+# A larger loss or gradient norm is scaled down to this size. One outlying advantage can make them
+# so large that float32 cannot resolve the tolerance.
+_LARGE = 10
 
 
 @dataclass
@@ -28,6 +31,7 @@ class Trace:
     # Tokens and rewards, by group.
     samples: list[tuple[list[list[int]], list[float]]] = field(default_factory=list)
     gradients: list[list[Shard]] = field(default_factory=list)  # by optimizer step
+    expert_loads: list[dict[int, list[int]]] = field(default_factory=list)  # by step and layer
 
     def observe(self, metrics: Metrics, rollout: Rollout | None, result: TrainResult) -> None:
         self.metrics.append(metrics)
@@ -35,6 +39,7 @@ class Trace:
             tokens = [episode.tokens.tolist() for episode in group.episodes]
             self.samples.append((tokens, group.rewards.tolist()))
         self.gradients += result.gradients
+        self.expert_loads.append(result.expert_load)
 
 
 @dataclass(frozen=True)
@@ -81,17 +86,18 @@ def assemble(shards: list[Shard]) -> dict[str, NDArray[np.float32]]:
 
 
 def difference(reference: Trace, other: Trace) -> Difference:
-    def largest(name: str) -> float:
-        gaps = [
-            abs(a[name] - b[name]) for a, b in zip(reference.metrics, other.metrics, strict=False)
-        ]
-        return float(np.max(gaps))
+    def largest(*names: str) -> float:
+        if len(reference.metrics) != len(other.metrics):
+            return np.inf
+        steps = zip(reference.metrics, other.metrics, strict=True)
+        pairs = [(a[name], b.get(name, np.inf)) for a, b in steps for name in names if name in a]
+        return float(np.max([abs(a - b) / max(abs(a) / _LARGE, 1) for a, b in pairs]))
 
     steps = zip(reference.gradients, other.gradients, strict=False)
     (gradient, tensor), *later = (_worst_tensor(*step) for step in steps)
     return Difference(
         same_samples=reference.samples == other.samples,
-        loss=largest("train/loss"),
+        loss=largest("train/loss", "validation/loss"),
         grad_norm=largest("train/grad_norm"),
         gradient=gradient,
         tensor=tensor,
@@ -109,6 +115,7 @@ def _worst_tensor(reference: list[Shard], other: list[Shard]) -> tuple[float, st
         if (
             name not in expected
             or name not in found
+            or found[name].shape != expected[name].shape
             or np.isnan(found[name]).any()
             or np.isnan(expected[name]).any()
         ):

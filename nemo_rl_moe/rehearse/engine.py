@@ -15,6 +15,7 @@ from nemo_rl_moe.errors import EngineMismatch
 from nemo_rl_moe.models.mixers import GatedDeltaNet
 from nemo_rl_moe.rehearse.compare import trace
 from nemo_rl_moe.rehearse.hosts import most_ranks, open_hosts
+from nemo_rl_moe.rehearse.sampling import MOST_PROB_ERROR, MOST_PROB_ERROR_IN_FLOAT32, prob_error
 from nemo_rl_moe.rehearse.shrink import (
     AGE,
     STEPS,
@@ -34,10 +35,6 @@ from nemo_rl_moe.types import Metrics
 logger = logging.getLogger(__name__)
 
 _GENERATION = "policy.generation"
-# Generation and training use different attention kernels. In bfloat16 rounding parts them by a few
-# percent, a wrong kernel by more.
-MOST_PROB_ERROR = 1.2
-_MOST_PROB_ERROR_IN_FLOAT32 = 1.001
 
 
 @dataclass(frozen=True)
@@ -69,9 +66,10 @@ class EngineTrial:
         return True
 
     def _agrees(self, metrics: list[Metrics]) -> bool:
-        error = max(step["train/token_mult_prob_error"] for step in metrics)
+        error = prob_error(metrics)
+        assert error is not None, "a recipe that has an engine samples"
         exact = self.recipe.settings["policy"]["precision"] == "float32"
-        limit = _MOST_PROB_ERROR_IN_FLOAT32 if exact else MOST_PROB_ERROR
+        limit = MOST_PROB_ERROR_IN_FLOAT32 if exact else MOST_PROB_ERROR
         logger.info(
             f"  {'ok' if error <= limit else 'MISMATCH'}: {self.name}: token_mult_prob_error at "
             f"most {error:.5f} over {STEPS} steps (limit {limit:g})"

@@ -1,13 +1,14 @@
-"""Hold a run to a reference's gradients and weights, so that each step starts from the same.
+"""Run a recipe in lockstep with a reference, so that every stage starts from the same inputs.
 
-Left to itself, Adam turns rounding in a gradient near zero into a whole step of that weight, and
-two correct runs drift apart. Here a run computes its own gradients, and they are recorded. Its
-optimizer then steps on the reference's gradients, the resulting weights are recorded, and the
-reference's take their place.
+Left to themselves, two correct runs drift apart: rounding decides a tie between two tokens or
+experts, and Adam turns rounding in a gradient near zero into a whole step of that weight. So each
+stage's result is recorded for comparison, and then replaced by the reference's: the episodes that
+the run samples, its gradients, and its updated weights. `choices.py` does the same for the scores
+from which experts and tokens are chosen.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -17,9 +18,11 @@ from numpy.typing import NDArray
 from nemo_rl_moe.cluster.workers import Launcher, Poll, Ranks, WorkerGroup
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.policy.worker import Worker
+from nemo_rl_moe.rehearse.choices import Scores, record_scores, recorded_scores, replay_scores
 from nemo_rl_moe.rehearse.compare import TOLERANCE, Difference, Trace, assemble, difference, trace
+from nemo_rl_moe.rehearse.sampling import Episodes, sampling_difference
 from nemo_rl_moe.spec.policy_spec import PolicySpec
-from nemo_rl_moe.types import Rendezvous, Shard, StepReport, StepShare
+from nemo_rl_moe.types import Episode, Rendezvous, Request, Shard, StepReport, StepShare
 
 Tensors = dict[str, NDArray[np.float32]]  # whole, by Hugging Face name
 
@@ -44,6 +47,8 @@ class Target:
 class Recording:
     trace: Trace
     updates: list[Update]
+    episodes: Episodes  # that the run itself sampled, for training and validation
+    scores: Scores | None  # only a reference has them
     kernels: str  # what computed on rank 0
 
     @property
@@ -64,6 +69,8 @@ class Comparison:
     difference: Difference
     update: float  # of the worst tensor, as a share of the reference's change to it
     tensor: str
+    same_routes: bool  # in generation, and by the load on each expert in training
+    logprobs: float  # the largest difference in a sampled token's
 
     @property
     def agrees(self) -> bool:
@@ -71,24 +78,40 @@ class Comparison:
             self.difference.agrees
             and self.difference.later_gradient <= TOLERANCE
             and self.update <= TOLERANCE
+            and self.same_routes
+            and self.logprobs <= TOLERANCE
         )
 
     def __str__(self) -> str:
         where = "" if self.update <= TOLERANCE else f" ({self.tensor})"
-        return f"{self.difference}, update {self.update:.1e}{where}"
+        routes = "equal" if self.same_routes else "DIFFER"
+        text = f"{self.difference}, update {self.update:.1e}{where}, routes {routes}"
+        if not self.logprobs <= TOLERANCE:
+            text += f", the engine's log-probabilities DIFFER by {self.logprobs:.1e}"
+        return text
 
 
 def record(
     recipe: LoadedRecipe, cluster: Launcher, reference: Recording | None = None
 ) -> Recording:
-    """Run `recipe` freely, or in lockstep with `reference`."""
-    lockstep = _Lockstep(cluster, reference.targets if reference else [])
-    return Recording(trace(recipe, lockstep), lockstep.updates, lockstep.kernels)
+    """Run `recipe` in lockstep with `reference`, or without one as a reference, on one rank."""
+    lockstep = _Lockstep(cluster, reference)
+    traced = trace(recipe, lockstep)
+    scores = None if reference else lockstep.ranks.call(recorded_scores, [()])[0]
+    return Recording(traced, lockstep.updates, lockstep.episodes, scores, lockstep.kernels)
 
 
 def compare(reference: Recording, other: Recording) -> Comparison:
     errors = (_worst_update(*step) for step in zip(reference.updates, other.updates, strict=False))
-    return Comparison(difference(reference.trace, other.trace), *max(errors))
+    training = difference(reference.trace, other.trace)
+    sampling = sampling_difference(reference.episodes, other.episodes)
+    same_loads = reference.trace.expert_loads == other.trace.expert_loads
+    return Comparison(
+        replace(training, same_samples=training.same_samples and sampling.same_tokens),
+        *max(errors),
+        same_routes=sampling.same_routes and same_loads,
+        logprobs=sampling.logprobs,
+    )
 
 
 def _worst_update(reference: Update, other: Update) -> tuple[float, str]:
@@ -105,21 +128,27 @@ def _worst_update(reference: Update, other: Update) -> tuple[float, str]:
 
 
 class _Lockstep:
-    """A launcher, and its ranks, that differ from the real ones only in how they train."""
+    """A launcher, and its ranks, that record each stage's result and pass on the reference's."""
 
     ranks: Ranks
     kernels: str
 
-    def __init__(self, cluster: Launcher, targets: Iterable[Target]) -> None:
+    def __init__(self, cluster: Launcher, reference: Recording | None) -> None:
         self.cluster = cluster
-        self.targets = iter(targets)
+        self.reference = reference
+        self.targets = iter(reference.targets if reference else [])
         self.updates: list[Update] = []
+        self.episodes: dict[tuple[int, ...], Episode] = {}
 
     def start(
         self, spec: PolicySpec, heed_memory: Callable[[int], None] | None = None
     ) -> "_Lockstep":
         self.ranks = self.cluster.start(spec, heed_memory)
         self.kernels = WorkerGroup(self.ranks, spec).describe()[0].kernels
+        if self.reference:
+            self.ranks.call(replay_scores, [(self.reference.scores,)] * spec.layout.ranks)
+        else:
+            self.ranks.call(record_scores, [()] * spec.layout.ranks)
         return self
 
     def call_bare(
@@ -145,9 +174,27 @@ class _Lockstep:
         arguments: Sequence[tuple[Any, ...]],
         poll: Poll | None = None,
     ) -> list[Any]:
-        if function is not Worker.train:
-            return self.ranks.call(function, arguments, poll)
-        steps_by_rank = [steps for steps, _keep_gradients in arguments]
+        if function is Worker.train:
+            return self._train([steps for steps, _keep_gradients in arguments])
+        answers = self.ranks.call(function, arguments, poll)
+        if function is Worker.generate:  # only the leader of each replica answers
+            return [
+                groups and list(map(self._replayed, requests, groups))
+                for (requests, *_), groups in zip(arguments, answers, strict=True)
+            ]
+        return answers
+
+    def _replayed(self, request: Request, episodes: list[Episode]) -> list[Episode]:
+        """Record a request's episodes, and return the reference's in their place."""
+        own = {
+            (*request.stream, sample): episode
+            for sample, episode in zip(request.samples, episodes, strict=True)
+        }
+        self.episodes |= own
+        given = self.reference.episodes if self.reference else {}
+        return [given.get(stream, episode) for stream, episode in own.items()]
+
+    def _train(self, steps_by_rank: Sequence[Sequence[StepShare]]) -> list[list[StepReport]]:
         targets = list(islice(self.targets, len(steps_by_rank[0])))
         answers = self.ranks.call(train, [(steps, targets) for steps in steps_by_rank])
         for of_each_rank in zip(*(updates for _, updates in answers), strict=True):

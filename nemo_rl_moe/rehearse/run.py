@@ -1,6 +1,5 @@
 """Run a rehearsal and say what it showed."""
 
-import itertools
 import logging
 import math
 from collections.abc import Iterator
@@ -15,14 +14,16 @@ from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.errors import RecipeError, RunError
 from nemo_rl_moe.rehearse.compare import TOLERANCE, trace
-from nemo_rl_moe.rehearse.engine import MOST_PROB_ERROR, rehearse_engine
+from nemo_rl_moe.rehearse.engine import rehearse_engine
 from nemo_rl_moe.rehearse.hosts import most_ranks, open_hosts, record_on_one_cpu_rank
-from nemo_rl_moe.rehearse.lockstep import Comparison, Recording, compare, record
+from nemo_rl_moe.rehearse.lockstep import Recording, compare, record
+from nemo_rl_moe.rehearse.sampling import MOST_PROB_ERROR, MOST_PROB_ERROR_IN_FLOAT32, prob_error
 from nemo_rl_moe.rehearse.shrink import (
     AGE,
     STEPS,
     SYNCHRONOUS,
     covering_layouts,
+    long_completions,
     pairs_of_kinds,
     tiny_recipe,
 )
@@ -30,12 +31,11 @@ from nemo_rl_moe.spec.asynchrony import Lookahead
 from nemo_rl_moe.spec.effective import CFG
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.spec.plan import MODEL_KEY, Plan
-from nemo_rl_moe.types import Metrics
 
 logger = logging.getLogger(__name__)
 
 _SEEDS_FOR_A_GRADIENT = 6
-_PROB_ERROR = "train/token_mult_prob_error"  # which a supervised run lacks
+_ENGINE_DIFFERS = "the engine does not compute the policy's model"
 _VLLM_KWARGS = "policy.generation.vllm_kwargs"
 
 
@@ -51,19 +51,17 @@ def rehearse(recipe: LoadedRecipe, device: str = "cpu", verbose: bool = False) -
         layouts = covering_layouts(plan, most_ranks(plan, device))
         with open_hosts(plan, device, max(layout.ranks for layout in layouts)) as cluster:
             rehearsal = Rehearsal(plan, device, cluster)
-            layouts_agree = rehearsal.run(layouts, verbose)
-        engine_agrees = rehearse_engine(plan, device)
+            rehearsal.run(layouts, verbose)
+        if not rehearse_engine(plan, device):
+            rehearsal.failures.append(_ENGINE_DIFFERS)
     rehearsal.log_what_it_cannot_show(layouts)
-    if not layouts_agree:
-        cause = "the device or the layout" if device == "cuda" else "the layout"
-        logger.info(f"The rehearsal FAILED: {cause} changes the numbers.")
-        if plan.get(LOSS_KEY):
-            logger.info(f"  {LOSS_KEY} must not mix sequences: the layout decides which meet.")
-    elif not engine_agrees:
-        logger.info("The rehearsal FAILED: the engine does not compute the policy's model.")
-    else:
+    if not rehearsal.failures:
         logger.info("The rehearsal passed.")
-    return layouts_agree and engine_agrees
+        return True
+    logger.info(f"The rehearsal FAILED: {', and '.join(dict.fromkeys(rehearsal.failures))}.")
+    if rehearsal.layout_differs in rehearsal.failures and plan.get(LOSS_KEY):
+        logger.info(f"  {LOSS_KEY} must not mix sequences: the layout decides which meet.")
+    return False
 
 
 class Rehearsal:
@@ -73,8 +71,9 @@ class Rehearsal:
         self.cluster = cluster
         self.section = plan.recipe.section
         self.kernels: dict[str, None] = {}  # what has computed in the compared runs, in order
-        self.seeds = itertools.count(plan.get("grpo.seed"))
-        self.references: list[tuple[int, Recording]] = []  # each with its seed
+        self.failures: list[str] = []  # a clause for each run that failed
+        cause = "the device or the layout" if device == "cuda" else "the layout"
+        self.layout_differs = f"{cause} changes the numbers"
 
     def run(self, layouts: list[Layout], verbose: bool) -> bool:
         """Compare each layout with one CPU rank, log each verdict, and say whether all agreed."""
@@ -96,9 +95,12 @@ class Rehearsal:
         compared = list(layouts)
         if on_gpus and Layout(1) not in layouts:
             compared.append(Layout(1))  # one GPU alone tells a kernel's fault from a collective's
-        verdicts = [self._agrees(layout) for layout in compared]
-        verdicts.append(self._runs_in_low_precision(layouts[0]))
-        return all(verdicts)
+        self._compare(compared)
+        if long := long_completions(plan, self.device):
+            one_step = [*long, SYNCHRONOUS, "grpo.max_num_steps=1"]
+            self._compare(layouts[:1], *one_step, title=", one step with long completions")
+        self._run_in_low_precision(layouts[0], *long)
+        return not self.failures
 
     def log_what_it_cannot_show(self, layouts: list[Layout]) -> None:
         if left_out := pairs_of_kinds(self.plan.layout) - pairs_of_kinds(*layouts):
@@ -127,10 +129,11 @@ class Rehearsal:
     def _tiny(self, layout: Layout, *more: str) -> LoadedRecipe:
         return tiny_recipe(self.plan, layout, f"cluster.device={self.device}", *more)
 
-    def _next_reference(self) -> tuple[int, Recording]:
-        """One CPU rank's run, under the next seed that gives every optimizer step a gradient."""
-        for seed in itertools.islice(self.seeds, _SEEDS_FOR_A_GRADIENT):
-            recipe = self._tiny(Layout(1), f"{self.section}.seed={seed}")
+    def _reference(self, *more: str) -> tuple[int, Recording]:
+        """One CPU rank's run and its seed: the first that gives every optimizer step a gradient."""
+        first = self.plan.get("grpo.seed")
+        for seed in range(first, first + _SEEDS_FOR_A_GRADIENT):
+            recipe = self._tiny(Layout(1), *more, f"{self.section}.seed={seed}")
             if self.device == "cuda":
                 recording = record_on_one_cpu_rank(recipe)
             else:
@@ -141,38 +144,26 @@ class Rehearsal:
             "Gradients are zero, which would prove nothing. Do a group's completions differ?"
         )
 
-    def _compare(self, layout: Layout, index: int) -> Comparison:
-        """Run `layout` against the reference of that number."""
-        if index == len(self.references):
-            self.references.append(self._next_reference())
-        seed, reference = self.references[index]
-        recipe = self._tiny(layout, f"{self.section}.seed={seed}")
-        recording = record(recipe, self.cluster, reference)
-        self.kernels[recording.kernels] = None
-        return compare(reference, recording)
+    def _compare(self, layouts: list[Layout], *more: str, title: str = "") -> None:
+        """Run each layout once, in lockstep with one CPU rank. `more` are overrides for all."""
+        seed, reference = self._reference(*more)
+        for layout in layouts:
+            recipe = self._tiny(layout, *more, f"{self.section}.seed={seed}")
+            recording = record(recipe, self.cluster, reference)
+            self.kernels[recording.kernels] = None
+            found = compare(reference, recording)
+            figures, failure = str(found), None
+            if (error := prob_error(recording.trace.metrics)) is not None:
+                figures += f", token_mult_prob_error {error:.5f}"
+                if not error <= MOST_PROB_ERROR_IN_FLOAT32:
+                    figures += f" (limit {MOST_PROB_ERROR_IN_FLOAT32:g})"
+                    failure = _ENGINE_DIFFERS
+            if not found.agrees:
+                failure = self.layout_differs
+            self._report(failure, f"{layout}{title}: {figures}")
 
-    def _agrees(self, layout: Layout) -> bool:
-        """Whether it agrees under the first seed, or else under both of the next two.
-
-        Now and then rounding settles a tie between two tokens or experts otherwise. A fault does
-        not need a tie.
-        """
-        found = self._compare(layout, 0)
-        if not found.agrees and self._compare(layout, 1).agrees:
-            last = self._compare(layout, 2)
-            if last.agrees:
-                first, second, third = (seed for seed, _ in self.references)
-                logger.info(f"  ok: {layout}, with seeds {second} and {third}: {last}")
-                logger.info(
-                    f"      Seed {first} alone differed, as a tie in sampling or routing makes it: "
-                    f"{found}"
-                )
-                return True
-        logger.info(f"  {'ok' if found.agrees else 'MISMATCH'}: {layout}: {found}")
-        return found.agrees
-
-    def _runs_in_low_precision(self, layout: Layout) -> bool:
-        """Try the recipe's own precision. Rounding changes the samples, so it has no reference.
+    def _run_in_low_precision(self, layout: Layout, *more: str) -> None:
+        """Try the recipe's own precision, whose rounding is too coarse for a reference.
 
         It runs synchronously, as an older sample's error would not be rounding.
         """
@@ -181,20 +172,23 @@ class Rehearsal:
             name = "MXFP8" if self.device == "cuda" else "emulated MXFP8"
             overrides[name] = f"{CFG}.moe_expert_precision=mxfp8"
         if not overrides:
-            return True
-        short = [*overrides.values(), SYNCHRONOUS, f"{self.section}.max_num_steps=2"]
-        last = trace(self._tiny(layout, *short), self.cluster).metrics[-1]
-        verdict, figures = _verdict_alone(last), f"gradient norm {last['train/grad_norm']:.3g}"
-        if error := last.get(_PROB_ERROR):
-            figures += f", token_mult_prob_error {error:.3f} (limit {MOST_PROB_ERROR:g})"
-        logger.info(f"  {verdict}: {layout} in {' and '.join(overrides)}: {figures}")
-        return verdict == "ok"
+            return
+        short = [*overrides.values(), *more, SYNCHRONOUS, f"{self.section}.max_num_steps=2"]
+        steps = trace(self._tiny(layout, *short), self.cluster).metrics
+        precision = " and ".join(overrides)
+        text = f"{layout} in {precision}: gradient norm {steps[-1]['train/grad_norm']:.3g}"
+        if (error := prob_error(steps)) is not None:
+            text += f", token_mult_prob_error {error:.3f} (limit {MOST_PROB_ERROR:g})"
+        if not all(math.isfinite(step["train/loss"] + step["train/grad_norm"]) for step in steps):
+            self._report(f"training in {precision} is not finite", text, "NOT FINITE")
+        else:
+            agrees = error is None or error <= MOST_PROB_ERROR
+            self._report(None if agrees else _ENGINE_DIFFERS, text)
 
-
-def _verdict_alone(metrics: Metrics) -> str:
-    if not math.isfinite(metrics["train/loss"] + metrics["train/grad_norm"]):
-        return "NOT FINITE"
-    return "ok" if metrics.get(_PROB_ERROR, 1.0) <= MOST_PROB_ERROR else "MISMATCH"
+    def _report(self, failure: str | None, text: str, verdict: str = "MISMATCH") -> None:
+        logger.info(f"  {verdict if failure else 'ok'}: {text}")
+        if failure:
+            self.failures.append(failure)
 
 
 def _kept_and_shrunk(real: Plan, tiny: Plan) -> Iterator[str]:

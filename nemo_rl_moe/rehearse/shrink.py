@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from nemo_rl_moe.checks.classification import DEFINE_THE_MODEL
@@ -25,7 +26,20 @@ AGE = 1  # with more, no step would sample from updated weights
 SYNCHRONOUS = f"{ASYNC_GRPO}=null"
 _PROMPTS, _GENERATIONS, _NEW_TOKENS = 4, 4, 6
 _WINDOW = 4
-_DRILL = {"dataset_name": DIGIT_REVERSAL, "split_validation_size": 0.01}
+# Each prompt ends two tokens past a boundary that a shorter one would never reach. At 64 tokens a
+# recurrent chunk, a tile of windowed attention and the KV cache's largest block end, and at 128 a
+# chunk of Mamba's fused kernel. A file of digits pads the drill's four tokens to these lengths.
+_PROMPT_TOKENS = (66, 130)
+_DRILLS = [
+    {
+        "dataset_name": DIGIT_REVERSAL,
+        "prompt_file": str(Path(__file__).with_name(f"prompt_{length}_tokens.txt")),
+        "split_validation_size": 0.005,
+    }
+    for length in _PROMPT_TOKENS
+]
+# Completions that cross a recurrent chunk, by device. Only CUDA has the fused kernels.
+_LONG_NEW_TOKENS = {"cpu": 72, "cuda": 136}
 _REWARDS = [
     {"function": "nemo_rl_moe.rehearse.reward:checksum", "num_workers": 1},
     {"function": "position_match"},
@@ -88,6 +102,8 @@ def _model(plan: Plan) -> dict[str, Any]:
     if windows := [window for window in plan.model.options.windows if window]:
         is_everywhere = len(windows) == len(plan.model.options.windows)
         config |= {"sliding_window": _WINDOW, "max_window_layers": int(not is_everywhere)}
+        if is_everywhere and real.get("layer_types"):  # without it, some families alternate
+            config["layer_types"] = real["layer_types"][:1] * (_depth(plan) + _is_uneven(plan))
     if plan.layout.tp > fields.num_query_groups:
         config["num_key_value_heads"] = 1
     config |= {
@@ -132,15 +148,15 @@ def _workload(plan: Plan) -> dict[str, Any]:
         "logger": None,
         f"{section}.max_num_steps": STEPS,
         f"{section}.val_period": STEPS if plan.get("grpo.val_period") > 0 else 0,
-        "policy.max_total_sequence_length": 12,
+        "policy.max_total_sequence_length": max(_PROMPT_TOKENS) + _NEW_TOKENS + 2,
         "policy.train_micro_batch_size": 3,
-        "policy.sequence_packing.train_mb_tokens": 24,
+        "policy.sequence_packing.train_mb_tokens": sum(_PROMPT_TOKENS) + 32,
         "policy.logprob_chunk_size": plan.get("policy.logprob_chunk_size") and 5,
     }
 
 
 def _chats() -> dict[str, Any]:
-    return {"data": {"train": _DRILL}, "policy.train_global_batch_size": _PROMPTS * _GENERATIONS}
+    return {"data": {"train": _DRILLS}, "policy.train_global_batch_size": _PROMPTS * _GENERATIONS}
 
 
 def _rollouts(plan: Plan) -> dict[str, Any]:
@@ -150,7 +166,7 @@ def _rollouts(plan: Plan) -> dict[str, Any]:
         # The layouts are compared on the same samples; `rehearse/engine.py` tries the engine.
         "policy.generation.backend": "megatron",
         "policy.generation.colocated": None,
-        "data": {"train": {**_DRILL, "rewards": rewards}},
+        "data": {"train": [drill | {"rewards": rewards} for drill in _DRILLS]},
         "grpo.adv_estimator.reward_weights": None,
         "grpo.reward_scaling.source_min": 0,
         "grpo.reward_scaling.source_max": 1,
@@ -171,6 +187,32 @@ def _rollouts(plan: Plan) -> dict[str, Any]:
         "policy.generation.ignore_eos": False,
         "policy.generation.stop_strings": generation["stop_strings"] and ["=="],
     }
+
+
+def long_completions(plan: Plan, device: str) -> list[str]:
+    """Overrides under which every completion crosses a recurrent chunk, for a model that has any.
+
+    The engine decodes a token at a time where the trainer takes chunks. Only such completions show
+    a fault at a chunk's end that every layout has.
+    """
+    if plan.recipe.is_supervised or not plan.model.options.recurrent:
+        return []
+    tokens = _LONG_NEW_TOKENS[device]
+    longest = max(_PROMPT_TOKENS) + tokens
+    return as_overrides(
+        {
+            "grpo.overlong_filtering": False,
+            "grpo.reward_shaping.max_response_length": tokens,
+            "grpo.val_period": 0,
+            "grpo.val_at_start": False,
+            "grpo.val_at_end": False,
+            "policy.max_total_sequence_length": longest,
+            "policy.sequence_packing.train_mb_tokens": 2 * longest,
+            "policy.generation.max_new_tokens": tokens,
+            "policy.generation.ignore_eos": True,
+            "policy.generation.stop_strings": None,
+        }
+    )
 
 
 def _schedule(plan: Plan) -> dict[str, Any]:

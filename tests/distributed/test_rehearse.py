@@ -13,15 +13,24 @@ from nemo_rl_moe.config.catalog import shipped_recipes
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.metrics.terminal import terminal
 from nemo_rl_moe.rehearse import engine, run
+from nemo_rl_moe.rehearse.compare import TOLERANCE, trace
 from nemo_rl_moe.rehearse.lockstep import compare, record
-from nemo_rl_moe.rehearse.shrink import as_overrides, covering_layouts, layout_overrides, shrunk
+from nemo_rl_moe.rehearse.shrink import (
+    as_overrides,
+    covering_layouts,
+    layout_overrides,
+    shrunk,
+    tiny_recipe,
+)
 from nemo_rl_moe.spec.layout import FIELDS, Layout
 from nemo_rl_moe.spec.plan import Plan
 from nemo_rl_moe.spec.vllm_install import PYTHON_VARIABLE
 from tests.distributed.test_layouts import LORA
-from tests.support import probes
-from tests.support.rig import apart, cfg
+from tests.support import faults, probes
+from tests.support.rig import ONE, apart, cfg
 from tools.sweep_rehearsals import Sweep, runnable
+
+TWO = Layout(2, ep=2)
 
 
 def pairs_of_kinds(layout):
@@ -72,7 +81,6 @@ def test_a_performance_recipe_passes_in_a_few_lines(rig, monkeypatch):
     result = rehearse(monkeypatch, rig.cluster, "grpo-qwen3-30ba3b-4n8g-40K")
     assert result.exit_code == 0, result.output
     assert len(result.output.splitlines()) < 10
-    assert "alone differed" not in result.output
     assert "NCCL" in result.output
 
 
@@ -87,14 +95,17 @@ def test_without_vllm_the_built_in_engine_takes_its_place_apart(rig, monkeypatch
 
 
 class Planting:
-    """Calls a probe on the ranks of each run on several of them, or only of those with one seed."""
+    """Calls a probe on the ranks of each run that has `least_ranks`, and `seed` if one is given."""
 
-    def __init__(self, cluster, probe, argument, seed=None):
+    def __init__(self, cluster, probe, argument, seed=None, least_ranks=2):
         self.cluster, self.probe, self.argument, self.seed = cluster, probe, argument, seed
+        self.least_ranks = least_ranks
+        self.seeds = []  # of all runs
 
     def start(self, spec, _heed_memory):
         ranks = self.cluster.start(spec)
-        if spec.layout.ranks > 1 and self.seed in (None, spec.settings["grpo"]["seed"]):
+        self.seeds.append(spec.settings["grpo"]["seed"])
+        if spec.layout.ranks >= self.least_ranks and self.seed in (None, self.seeds[-1]):
             ranks.call(self.probe, [(self.argument,)] * spec.layout.ranks)
         return ranks
 
@@ -132,15 +143,85 @@ def test_lockstep_copies_the_adapters_alone_and_still_sees_a_wrong_update(rig):
     assert compare(reference, found).update == pytest.approx(0.01, rel=0.05)
 
 
-def test_a_difference_under_one_seed_alone_is_shown_and_passes(rig, monkeypatch):
-    result = rehearse(
-        monkeypatch,
-        Planting(rig.cluster, probes.scale_expert_gradients, 1.01, seed=42),
-        "quickstart",
+def test_a_fault_under_the_first_seed_alone_fails_it(rig, monkeypatch):
+    faulty = Planting(rig.cluster, probes.scale_expert_gradients, 1.01, seed=42)
+    result = rehearse(monkeypatch, faulty, "quickstart")
+    assert result.exit_code == 1
+    assert re.search(r"MISMATCH: .* worst tensor \S+e-02 \(\S+\.experts\.", result.output)
+    assert faulty.seeds == [42, 42]
+
+
+def one_step(layout, *overrides):
+    plan = Plan.of(read_recipe("quickstart", overrides))
+    return tiny_recipe(plan, layout, "grpo.max_num_steps=1", "grpo.val_at_end=false")
+
+
+@pytest.fixture(scope="module")
+def reference(rig):
+    return record(one_step(ONE), rig.cluster)
+
+
+def compared(rig, reference, probe, argument):
+    return compare(
+        reference, record(one_step(TWO), Planting(rig.cluster, probe, argument), reference)
     )
-    assert result.exit_code == 0
-    assert "with seeds 43 and 44" in result.output
-    assert "Seed 42 alone differed" in result.output
+
+
+def test_replay_hides_no_fault_in_the_routers_scores(rig, reference):
+    found = compared(rig, reference, faults.scale_router_logits, 1.001)
+    assert not found.agrees
+    assert found.difference.gradient > TOLERANCE
+
+
+def test_replay_hides_no_wrong_choice_of_experts(rig, reference):
+    found = compared(rig, reference, faults.never_choose_expert, 3)
+    assert not found.agrees
+    assert "routes DIFFER" in str(found)
+
+
+@pytest.mark.parametrize(
+    ("probe", "argument", "sign"),
+    [
+        (faults.shift_random_streams, 1, "tokens and rewards DIFFER"),
+        (faults.scale_the_engines_logits, 1.001, "log-probabilities DIFFER"),
+    ],
+    ids=["random numbers", "logits"],
+)
+def test_a_fault_in_sampling_is_told_apart_from_training(rig, reference, probe, argument, sign):
+    found = compared(rig, reference, probe, argument)
+    assert not found.agrees
+    assert sign in str(found)
+    assert max(found.difference.loss, found.difference.gradient, found.update) <= TOLERANCE
+
+
+def test_ties_between_experts_and_at_the_samplers_cut_cannot_fail_it(rig):
+    tied = Planting(rig.cluster, faults.tie_experts_and_tokens, 2e-7, least_ranks=1)
+    one, two = (one_step(layout, "policy.generation.top_k=6") for layout in (ONE, TWO))
+    reference = record(one, tied)
+    found = compare(reference, record(two, tied, reference))
+    assert found.agrees, str(found)
+    left_to_itself = trace(two, tied)
+    assert left_to_itself.samples != reference.trace.samples
+    assert left_to_itself.expert_loads != reference.trace.expert_loads
+
+
+def test_bfloat16_is_held_to_a_probability_error_of_1_1(rig, monkeypatch):
+    faulty = Planting(rig.cluster, faults.lower_bfloat16_logprobs, 0.14)
+    result = rehearse(monkeypatch, faulty, "quickstart", "policy.precision=bfloat16")
+    assert result.exit_code == 1
+    assert re.search(r"MISMATCH: .* in bfloat16: .* 1\.1[45]\d \(limit 1\.1\)", result.output)
+    assert "FAILED: the engine does not compute the policy's model." in result.output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "least_ranks"), [("qwen3_next", 1), ("nemotron_h", 2)])
+def test_a_fault_after_a_recurrent_chunk_fails_it(rig, monkeypatch, family, least_ranks):
+    """Where the reference has the fault too, the engine's decoding still shows it."""
+    faulty = Planting(rig.cluster, faults.spoil_later_chunks, -1, least_ranks=least_ranks)
+    result = rehearse(monkeypatch, faulty, "quickstart", f"policy.model_name=random:{family}")
+    assert result.exit_code == 1
+    assert "MISMATCH: 2 ranks (DP2 EP2), one step with long completions" in result.output
+    assert ("MISMATCH: 2 ranks (DP2 EP2): " in result.output) == (least_ranks == 2)
 
 
 def test_no_comparison_rests_on_a_zero_gradient(rig, monkeypatch):
