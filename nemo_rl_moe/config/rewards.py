@@ -71,6 +71,7 @@ class Convention:
 
     style: str  # plain, trl or verl
     keywords: tuple[str, ...] | None  # what it is given by name; None is all that its style has
+    unfilled: tuple[str, ...] = ()  # of EXTRAS: those that keep a default of their own
 
     @classmethod
     def of(cls, interface: Interface, style: str | None) -> "Convention":
@@ -101,12 +102,15 @@ class Convention:
         three, first = (None,) * 3, list(signature.parameters.values())[:3]
         by_position = [each.name for each in first if each.kind is not Parameter.KEYWORD_ONLY]
         extras = tuple(name for name in names if name in EXTRAS and name not in by_position)
+        # A default such as `step=5` shows that the parameter means something else than ours.
+        unfilled = tuple(name for name in extras if signature.parameters[name].default is ...)
+        extras = tuple(name for name in extras if name not in unfilled)
         wanted = (
             f"(prompt, completion, row), and then any of {', '.join(EXTRAS)}. "
             f"For one of TRL's or verl's, state the reward's `style`. {_FOR_A_FACTORY}"
         )
         _require(signature, three, extras, wanted)
-        return cls("plain", extras)
+        return cls("plain", extras, unfilled)
 
 
 def _require(

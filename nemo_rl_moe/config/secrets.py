@@ -42,7 +42,7 @@ _SECRET_PARTS = tuple(
         # A parameter of a URL, a connection string or a command line.
         r"(?:key|token|secret|password|passwd|pwd|auth|signature|credential|\bsig|\bpass)s?"
         r"""=\s*['"{]?([^\s&;'"}]+)""",
-        r"\b(?:bearer|basic) ((?=[a-z]*[\d_=+/.-])[\w+/=.~-]{8,})",
+        r"\b(?:bearer|basic) ((?=[\w+/~.-]*[\d_=])[\w+/=.~-]{8,})",
         r"\b(hf_[a-z0-9]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|sk-[\w-]{20,}|xox\w-[\w-]{10,})",
     )
 )
@@ -114,7 +114,7 @@ def register_secret(key: str, written: Any, value: Any) -> None:
         if from_outside == value:
             _register(key, from_outside, mask)
     if is_credential(key, written):
-        _register(key, str(value), reference_for(key))
+        _register(key, str(value), reference_for(key), whole=_has_a_credentials_name(key))
 
 
 def register_environment() -> None:
@@ -122,11 +122,11 @@ def register_environment() -> None:
     for variable, value in os.environ.items():
         key, is_path = f"env_vars.{variable}", value.startswith("/") and os.path.exists(value)
         if len(value) >= _SHORTEST_UNNAMED and not is_path and is_credential(key, value):
-            _register(key, value, f"${{oc.env:{variable}}}")
+            _register(key, value, f"${{oc.env:{variable}}}", whole=_has_a_credentials_name(key))
 
 
-def _register(key: str, value: str, mask: str) -> None:
-    """Register a value, and the parts of it that a message might quote alone.
+def _register(key: str, value: str, mask: str, whole: bool = True) -> None:
+    """Register a value that is secret as a `whole`, and the parts that a message may quote.
 
     An ordinary word or a short number is only registered as a password. Scrubbing `root` or `512`
     from what tools return would change the task.
@@ -134,7 +134,7 @@ def _register(key: str, value: str, mask: str) -> None:
     if _NEVER_SECRET_HEADERS.fullmatch(_names(key)[0][-1]):
         return
     is_named = _has_a_credentials_name(key)
-    if _is_a_password(key) or not _ORDINARY.fullmatch(value):
+    if whole and (_is_a_password(key) or not _ORDINARY.fullmatch(value)):
         redaction.register(value, mask, also_when_cut=is_named and "/" not in value)
     later_parts = _LATER_PART.findall(value) if is_named and "://" not in value else []
     for part in [*_secret_parts(value), *later_parts]:

@@ -48,7 +48,7 @@ def total(
     for name, weight, title, verdict in terms:
         if verdict.failure:
             if failure_score is None:
-                return Total.none(f"{title} failed: {verdict.detail}")
+                return Total.none(f"{title} failed: {verdict.detail:.1000}")
             parts[name], has_failed = failure_score, True
         elif (value := verdict.score.value) is not None:
             parts[name] = value

@@ -23,7 +23,10 @@ from nemo_rl_moe.usercode.template import fork_on_request, unshareable_resources
 
 def _interface(target: Any) -> Interface:
     def bare(parameter: inspect.Parameter) -> inspect.Parameter:
-        default = parameter.empty if parameter.default is parameter.empty else None
+        default = parameter.default
+        if default is not parameter.empty:
+            is_plain = default is None or type(default) in (bool, int, str, tuple, list)
+            default = None if is_plain and not default else ...
         return inspect.Parameter(parameter.name, parameter.kind, default=default)
 
     signature = inspect.Signature(list(map(bare, inspect.signature(target).parameters.values())))

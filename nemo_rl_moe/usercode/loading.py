@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import inspect
 import os
+import re
 import sys
 import traceback
 from dataclasses import dataclass
@@ -55,6 +56,12 @@ def _executed(path: str, source: bytes) -> ModuleType:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     exec(compile(source, path, "exec"), vars(module))
     return module
+
+
+def quoted(value: Any) -> str:
+    """A value for a message. It is cut between words, so that no secret is cut in two."""
+    text = repr(value)
+    return text if len(text) <= 80 else re.sub(r"[^\s'\"]*$", "...", text[:80], count=1)
 
 
 def summary(error: BaseException) -> str:

@@ -8,9 +8,10 @@ from typing import Any
 
 from nemo_rl_moe.errors import RunError
 from nemo_rl_moe.usercode.process import UserProcess, Worker
-from nemo_rl_moe.usercode.protocol import Call, LoadFailure, Outcome
+from nemo_rl_moe.usercode.protocol import DIED, Call, LoadFailure, Outcome
 
-# A function that fails this often in a row is broken, and waiting would only waste the cluster.
+# A function that hangs or crashes this often in a row is broken, and waiting for the rest of its
+# batch would only waste the cluster. Exceptions cost no time, so the caller judges those by batch.
 _FAILURES_IN_A_ROW, _FAILURES_FROM_THE_START = 64, 8
 
 
@@ -18,7 +19,7 @@ _FAILURES_IN_A_ROW, _FAILURES_FROM_THE_START = 64, 8
 class Limits:
     processes: int
     concurrency: int  # the most calls under way; of a class, the most instances
-    gives_up: bool = False  # after too many failures in a row
+    gives_up: bool = False  # after too many timeouts and crashes in a row
 
 
 class Pool:
@@ -88,7 +89,7 @@ class Pool:
         self.resolve(future, outcome)
 
     def _count(self, future: Future[Outcome], outcome: Outcome) -> RunError | None:
-        """Count failures in a row, and return an error if there are too many.
+        """Count timeouts and crashes in a row, and return an error if there are too many.
 
         They are counted in the order of submission. In the order of completion, a few calls that
         fail at once would all come before the many that take a while to succeed.
@@ -97,8 +98,9 @@ class Pool:
             self.uncounted[future] = outcome
             while oldest := next(iter(self.uncounted.values()), None):
                 self.uncounted.popitem(last=False)
-                self.has_worked |= not oldest.failure
-                self.failures_in_a_row = count = self.failures_in_a_row + 1 if oldest.failure else 0
+                is_lost = oldest.failure == "timeout" or oldest == DIED
+                self.has_worked |= not is_lost
+                self.failures_in_a_row = count = self.failures_in_a_row + 1 if is_lost else 0
                 if count >= (_FAILURES_IN_A_ROW if self.has_worked else _FAILURES_FROM_THE_START):
                     last = f"last with: {oldest.detail}"
                     return RunError(f"{self.title} failed {count} times in a row, {last}")

@@ -31,7 +31,8 @@ class Setup:
 
 @dataclass(frozen=True)
 class Interface:
-    signature: Signature  # without annotations, and with None for each default
+    # It has no annotations. A default is None where it was a placeholder such as 0, or else `...`.
+    signature: Signature
     is_async: bool
     is_class: bool = False
     can_fork: bool = False  # it is a class, and its process now serves as a template

@@ -90,7 +90,8 @@ def test_stuck_and_dead_workers_are_replaced_and_counted_apart_from_wrong_answer
             "nothing",
             "right",
         ]
-        assert score([("right", text) for text in texts]) == [0, 0, 0, 1, 0, 0, 0, 0, 0, 1]
+        expected = [{"right": 1, "wrong": 0}.get(text) for text in texts]
+        assert score([("right", text) for text in texts]) == expected
         assert scorer.failures == {"timeout": 3, "error": 4}
         assert not any(map(psutil.pid_exists, first))
         assert len(scorer.said) == 2
@@ -105,17 +106,19 @@ def test_stuck_and_dead_workers_are_replaced_and_counted_apart_from_wrong_answer
             [["1"], ["nothing"] * 4],
             "failed on all 4 completions.*returned None, which is not a number",
         ),
-        (
-            [["1"], *[["raise"] * 2] * 32],
-            r"64 times in a row.*the planted fault.*faulty_rewards\.py:\d+",
-        ),
-        ([["raise"] * 500], "8 times in a row"),
+        ([["raise"] * 500], r"all 500 completions.*the planted fault.*faulty_rewards\.py:\d+"),
+        ([["die"] * 500], "8 times in a row"),
     ],
 )
 def test_a_reward_that_keeps_failing_or_is_not_finite_stops_the_run(texts, message):
     with scoring(FAULTY) as (score, _), pytest.raises(RunError, match=message):
         for batch in texts:
             score([("1", text) for text in batch])
+
+
+def test_a_reward_that_fails_for_the_first_prompts_only_does_not():
+    with scoring(FAULTY) as (score, _):
+        assert score([("1", "raise")] * 80 + [("1", "1")]) == [None] * 80 + [1]
 
 
 def test_closing_does_not_wait_for_a_reward_that_hangs():

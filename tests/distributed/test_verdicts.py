@@ -2,25 +2,19 @@
 
 import json
 import runpy
-import shutil
 import subprocess
 import sys
 import time
 
-import numpy as np
 import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_rl_moe.config.loading import read_recipe
-from nemo_rl_moe.data.completions import CompletionDecoder
-from nemo_rl_moe.data.tokenizer import ChatTokenizer, digit_tokenizer
 from nemo_rl_moe.rewards.builtin import last_number
 from nemo_rl_moe.rewards.dapo import dapo_math_verify
 from nemo_rl_moe.rewards.verifiers import hf_math_verify
 from nemo_rl_moe.trainer.evaluation import evaluate
-from tests.support.rig import findings
 from tests.support.runs import Run, _is_alive
 from tests.support.scoring import scoring
 
@@ -196,49 +190,6 @@ def test_a_guess_inside_the_reasoning_is_not_paid(reward):
         assert not scorer.failures
 
 
-@pytest.mark.parametrize("place", ["chat_template.jinja", "tokenizer_config.json", "recipe"])
-def test_check_suggests_the_delimiter_where_the_template_thinks(tiny, tmp_path, place):
-    folder, template = (
-        shutil.copytree(tiny.folder("llama"), tmp_path / "model"),
-        "{{ messages }}<think>",
-    )
-    stated = [f"policy.model_name={folder}", "data.default.env_name=math"]
-    assert findings("quickstart", *stated, level="warning") == []
-    if place == "recipe":
-        stated.append(f"policy.tokenizer.chat_template={json.dumps(template)}")
-    else:
-        (folder / place).write_text(
-            template if place.endswith("jinja") else json.dumps({"chat_template": template})
-        )
-    (warning,) = findings("quickstart", *stated, level="warning")
-    assert "env.math.reasoning_delimiter='</think>'" in warning.message
-    for answered in (DELIMITER, "env.math.reasoning_delimiter=null"):
-        assert findings("quickstart", *stated, answered, level="warning") == []
-
-
-@pytest.mark.parametrize(
-    ("overrides", "text", "warnings"),
-    [
-        ([], "12", 1),
-        (["policy.tokenizer.keep_special_tokens=true"], "1</think><answer>2", 0),
-        ([DELIMITER], "1</think>2", 1),
-    ],
-)
-def test_special_tokens_that_rewards_do_not_see_get_one_warning(
-    tmp_path, caplog, overrides, text, warnings
-):
-    hf = digit_tokenizer()
-    hf.add_tokens(["<answer>", "</think>"], special_tokens=True)
-    hf.save_pretrained(tmp_path)
-    recipe = read_recipe("quickstart", [f"policy.tokenizer.name={tmp_path}", *overrides])
-    decoder = CompletionDecoder(ChatTokenizer(recipe, None), recipe.settings, {11})
-    assert decoder.decode([np.array([1, 2, 11])]) == ["12"]
-    assert not caplog.messages
-    assert decoder.decode([np.array([1, 14, 13, 2, 11])] * 2) == [text] * 2
-    assert len(caplog.messages) == warnings
-    assert all("<answer>" in line and "keep_special_tokens" in line for line in caplog.messages)
-
-
 SPAWNING = """
 import os, subprocess, time
 def score(prompt, text, row):
@@ -269,7 +220,7 @@ def test_no_process_outlives_a_reward_that_times_out_dies_or_returns(write, tmp_
         # A replacement still runs the code that the run began with.
         write("mine.py", "def score(*_): return 7")
         for text in ("hang", "die"):
-            assert score([("1", text)]) == [0]
+            assert score([("1", text)]) == [None]
             assert living(tmp_path) == []
         assert score([("1", "fine")]) == [1]
         assert len(living(tmp_path)) == 3

@@ -63,6 +63,40 @@ def test_trls_own_rewards_get_chats_as_messages(tmp_path):
     assert group.rewards.tolist() == [1, 0]
 
 
+def test_trls_factories_take_kwargs_and_need_no_wrapper(tmp_path):
+    trl = pytest.importorskip("trl.rewards")
+    stated = {
+        "get_soft_overlong_punishment": {"max_completion_len": 8, "soft_punish_cache": 4},
+        "get_repetition_penalty_reward": {"ngram_size": 2},
+    }
+    rewards = [
+        {"function": f"trl.rewards:{name}", "kwargs": kwargs, "num_workers": 1}
+        for name, kwargs in stated.items()
+    ]
+    source = {"tools": ["tests.support.agents:add"], "num_workers": 1}
+    group, _ = play(tmp_path, [["7"], ["121212"], ["1234567890"]], rewards=rewards, **source)
+    ids = [episode.tokens.tolist() for episode in group.episodes]
+    for name, kwargs in stated.items():
+        expected = getattr(trl, name)(**kwargs)(completion_ids=ids)
+        assert [parts[name] for parts in group.parts] == expected and any(expected)
+
+
+def test_one_factory_makes_a_reward_for_each_set_of_kwargs(write):
+    file = write("mine.py", "def worth(points): return lambda prompt, text, row: points")
+    rewards = [
+        {"function": f"{file}:worth", "name": name, "kwargs": {"points": points}, "num_workers": 1}
+        for name, points in (("one", 1), ("ten", 10))
+    ]
+    with scoring(listing(*rewards)) as (score, _):
+        assert score([("", "")]) == [11]
+
+
+def test_an_argument_whose_default_is_a_placeholder_gets_our_value(write):
+    file = write("mine.py", "def f(a, b, c, tokens=None, step=5): return len(tokens) + step")
+    with scoring(listing({"function": f"{file}:f", "num_workers": 1})) as (score, _):
+        assert score([("", "")]) == [6]
+
+
 MEETING = """
 import asyncio
 barrier, under_way = asyncio.Barrier(64), 0
@@ -105,7 +139,7 @@ def test_each_completion_is_scored_once_though_a_neighbour_overruns(write, tmp_p
     texts = list(map(str, range(300)))
     texts[250] = "hang"
     with scoring(listing(reward)) as (score, scorer):
-        assert score([("", text) for text in texts]) == [text != "hang" for text in texts]
+        assert score([("", text) for text in texts]) == [1] * 250 + [None] + [1] * 49
         assert scorer.failures == {"timeout": 1}
     assert sorted((tmp_path / "mine.py.calls").read_text().split()) == sorted(texts)
 
@@ -122,7 +156,8 @@ ENVIRONMENT, LOSS = "data.train.environment={}", "loss_fn.custom={}"
         (REWARD, "def f(solution_str, ground_truth, x): ...", "error", "(data_source, solution"),
         (REWARD, "def f(:", "error", "SyntaxError"),
         (REWARD, "import only_on_the_cluster", "warning", "does not load on this machine"),
-        (REWARD, "def f(a, b, c, step=0): ...", "warning", "keeps its own default for step"),
+        (REWARD, "def f(a, b, c, step=5): ...", "warning", "keeps its own default for step"),
+        (REWARD, "class f: ...", "error", "state the reward's `kwargs`"),
         (TOOL, "def f(x): ...", "error", "A tool needs an annotation on each argument"),
         (ENVIRONMENT, "class f:\n  def reset(self): ...\n  step = reset", "error", "its reset"),
         (ENVIRONMENT, "def f(): ...", "error", "a class with the methods reset(row) and step"),
@@ -146,5 +181,6 @@ def test_data_shows_what_each_reward_gives_an_answer(tmp_path, write):
     said = run(*arguments).stdout
     assert "reward only_sevens: does not apply" in said
     assert "compute_score failed: AssertionError" in said
-    assert "reward position_match: 0.5\n" in said and "weighted sum: 1.5\n" in said
-    assert json.loads(run(*arguments, "--json").stdout)["samples"][0]["reward"] == 1.5
+    assert "reward position_match: 0.5\n" in said and "--- unscored\n" in said
+    punished = run(*arguments, "data.train.rewards.1.failure_score=-1", "--json").stdout
+    assert json.loads(punished)["samples"][0]["reward"] == 0.5

@@ -64,7 +64,7 @@ def test_dead_and_hung_replicas_are_named_and_replaced_and_then_the_run_saves(ri
     assert "replica 1 (generation rank 1) died" in str(stopped.value)
     assert "resume after step 4" in str(stopped.value)
     assert run.saved() == ["step_4"]
-    assert [step["step"] for step in run.metrics()] == [1, 2, 3]
+    assert [step["step"] for step in run.metrics()] == [1, 2, 3, 4]
     assert_engines_agree(run.metrics())
     assert vllm_processes() == []
 
