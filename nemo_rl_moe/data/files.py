@@ -48,10 +48,12 @@ class FileRows:
         paths: Sequence[Path],
         columns: Sequence[str],
         check: Callable[[Row, str], object],
+        numeric_answer: str | None = None,
     ) -> None:
         """Read every file.
 
         `columns` identify a table's header. `check` gets every row and its place, and may raise.
+        `numeric_answer` is the column that a reward will read as a number, if one will.
         """
         self.paths = paths
         self.count = 0
@@ -60,7 +62,7 @@ class FileRows:
         self.name = display_name(paths[0])  # of the file that is being read
         try:
             self.copy = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the rows do)
-            rows = self._checked_rows(columns, check)
+            rows = self._checked_rows(columns, check, numeric_answer)
             while block := list(islice(rows, _BLOCK_ROWS)):
                 self.offsets.append(self.copy.tell())
                 pickle.dump(block, self.copy)
@@ -81,11 +83,14 @@ class FileRows:
             ) from None
 
     def _checked_rows(
-        self, columns: Sequence[str], check: Callable[[Row, str], object]
+        self,
+        columns: Sequence[str],
+        check: Callable[[Row, str], object],
+        numeric_answer: str | None,
     ) -> Iterator[tuple[Row, str]]:
         for path in self.paths:
             self.name = name = display_name(path)
-            for number, row in _read(path, name, columns):
+            for number, row in _read(path, name, columns, numeric_answer):
                 place = f"{name}:{number}" if isinstance(number, int) else f"{name}, {number}"
                 if not _NESTED.isdisjoint(map(type, row.values())) and is_too_deep(row):
                     raise InputError(f"{place}: this row {TOO_DEEP}. Write that value as a text.")
@@ -102,7 +107,9 @@ class FileRows:
         return self.latest[1][index % _BLOCK_ROWS]
 
 
-def _read(path: Path, name: str, columns: Sequence[str]) -> Iterator[Numbered]:
+def _read(
+    path: Path, name: str, columns: Sequence[str], numeric_answer: str | None
+) -> Iterator[Numbered]:
     """Read a file's rows. Its content decides its format, and its name does not."""
     with _unzipped(path) as file:
         head = file.read(1 << 16)
@@ -127,7 +134,7 @@ def _read(path: Path, name: str, columns: Sequence[str]) -> Iterator[Numbered]:
     text = TextFile(name, lambda: io.TextIOWrapper(_unzipped(path), encoding, errors))
     if looks_like_json(head.decode(encoding, "ignore")):
         return json_rows(text, columns)
-    return table_rows(text, columns)
+    return table_rows(text, columns, numeric_answer)
 
 
 def _unzipped(path: Path) -> Any:

@@ -13,6 +13,8 @@ from nemo_rl_moe.errors import InputError, first_line
 
 logger = logging.getLogger(__name__)
 
+_METADATA = ("state.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+
 
 def files_in(folder: Path, source: Source) -> list[Path]:
     """The files of the source's split. Raises InputError with a clause that follows the key."""
@@ -38,8 +40,14 @@ def files_in(folder: Path, source: Source) -> list[Path]:
         for parent in {file.parent for file in files}
         for path in parent.glob(f"*{files[0].suffix}")
     )
-    ignored = ("cache-", ".", "_")
+    ignored = ("cache-", ".", "_", *_METADATA)
     left_out = [path for path in beside if path not in known and not path.name.startswith(ignored)]
+    if left_out and not (stated or source.config.get("subset")):
+        others = f" and {len(left_out) - 1} more" if len(left_out) > 1 else ""
+        raise InputError(
+            f"has {left_out[0].name}{others} in no split, whose rows would be lost. Name every "
+            f"file with a glob, or set {source.path}.split={split or 'train'} to read only that."
+        )
     if left_out:
         logger.warning(
             f"{display_name(left_out[0])} is in no split of its folder, and is not read. "

@@ -6,19 +6,23 @@ from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nemo_rl_moe.config.datasets import sources, validation_labels
 from nemo_rl_moe.config.limits import MAX_REPEATED_ROWS
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.data.assistant_turns import encode_chat
 from nemo_rl_moe.data.chats import Chats
+from nemo_rl_moe.data.held_out import (
+    Rows,
+    as_keys,
+    drawn_rows,
+    held_out_by_prompt,
+    shares_a_prompt,
+)
 from nemo_rl_moe.data.sources import Examples, UnusableRow
 from nemo_rl_moe.data.tokenizer import ChatTokenizer
 from nemo_rl_moe.errors import RecipeError
 from nemo_rl_moe.types import DataPosition, Prompt
-
-Rows = NDArray[np.int64]
 
 
 class Selection(NamedTuple):
@@ -48,7 +52,7 @@ class PromptStream:
         self.seed = seed
         self.ends = np.cumsum([0, *(len(part.rows) for part in parts)])
         self.position = DataPosition()
-        self._order: tuple[int, NDArray[np.int64]] | None = None
+        self._order: tuple[int, Rows] | None = None
 
     def __len__(self) -> int:
         return int(self.ends[-1])
@@ -155,7 +159,7 @@ class Data:
     train: list[Examples]
     validation: list[Examples]
     held_out: list[Rows]
-    by_prompt: bool = False  # whether those follow an earlier run's prompts, rather than the seed
+    keys: list[str] | None = None  # of the prompts that chose those rows; None if the seed did
 
     @classmethod
     def open(cls, recipe: LoadedRecipe) -> "Data":
@@ -172,12 +176,13 @@ class Data:
                 raise RecipeError(
                     [recipe.finding("error", key, f"{message} Raise the epochs instead.")]
                 )
-        return cls(
-            recipe,
-            train,
-            validation,
-            [_drawn(examples, recipe.settings["grpo"]["seed"]) for examples in train],
-        )
+        data = cls(recipe, train, validation, list(map(drawn_rows, train)))
+        return data.holding_out([]) if shares_a_prompt(train, data.held_out) else data
+
+    @property
+    def by_prompt(self) -> bool:
+        """Whether the held-out rows were chosen by their prompts, rather than one by one."""
+        return self.keys is not None
 
     @property
     def holds_rows_out(self) -> bool:
@@ -185,26 +190,23 @@ class Data:
 
     def held_out_keys(self) -> list[str]:
         """The keys of the held-out prompts, in the order of validation."""
+        if self.keys is not None:
+            return self.keys
         parts = zip(self.train, self.held_out, strict=True)
-        keys = (examples.prompt_key(int(row)) for examples, rows in parts for row in rows)
-        return list(dict.fromkeys(filter(None, keys)))
+        hashes = [examples.hashes.key[rows] for examples, rows in parts if len(rows)]
+        return as_keys(np.concatenate(hashes)) if hashes else []
 
     def holding_out(self, keys: Sequence[str]) -> "Data":
         """With every row held out whose prompt is one of `keys`.
 
-        A source that has none keeps its own draw.
+        A source that has none draws prompts of its own.
         """
-        order, held_out = {key: at for at, key in enumerate(keys)}, []
-        for examples, drawn in zip(self.train, self.held_out, strict=True):
-            own = [examples.prompt_key(row) for row in range(len(examples))]
-            if order.keys().isdisjoint(own):
-                order |= {own[row]: len(order) + at for at, row in enumerate(drawn) if own[row]}
-            rows = sorted(
-                (row for row, key in enumerate(own) if key in order),
-                key=lambda row: order[own[row]],
-            )
-            held_out.append(np.array(rows, np.int64))
-        return replace(self, held_out=held_out, by_prompt=True)
+        held_out, all_keys = held_out_by_prompt(self.train, keys)
+        return replace(self, held_out=held_out, keys=all_keys)
+
+    def split_by_row(self) -> "Data":
+        """With rows held out one by one, even where that puts a prompt on both sides."""
+        return replace(self, held_out=list(map(drawn_rows, self.train)), keys=None)
 
     def streams(self, tokenizer: ChatTokenizer) -> tuple[PromptStream, PromptStream]:
         """The training prompts, and the validation prompts."""
@@ -233,13 +235,3 @@ class Data:
             PromptStream(train, tokenizer, longest, settings["grpo"]["max_num_epochs"], shuffle),
             PromptStream(validation, tokenizer, longest, 1, None),
         )
-
-
-def _drawn(examples: Examples, seed: int) -> Rows:
-    config, count = examples.source.config, len(examples)
-    if not (share := config.get("split_validation_size")):
-        return np.arange(0)
-    if config.get("seed") is not None:
-        seed = config["seed"]
-    order = np.random.default_rng(seed).permutation(count)
-    return order[: min(max(round(share * count), 1), count - 1)]

@@ -7,16 +7,21 @@ import json
 import logging
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from functools import cached_property
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from nemo_rl_moe.checkpoint.checksums import digest
 from nemo_rl_moe.config.datasets import DATASETS, OWN_DATA, Source
 from nemo_rl_moe.config.interactions import Interaction, interaction_of
 from nemo_rl_moe.config.limits import is_too_deep
-from nemo_rl_moe.config.rewards import Reward, rewards_of
+from nemo_rl_moe.config.rewards import MATH, Reward, rewards_of
 from nemo_rl_moe.config.text import decode
 from nemo_rl_moe.data.drills import DRILLS
 from nemo_rl_moe.data.files import FileRows
@@ -31,6 +36,9 @@ from nemo_rl_moe.usercode.roles import tool_schema
 logger = logging.getLogger(__name__)
 
 MAX_PROMPT = 8 << 20  # characters: about two million tokens
+NO_PROMPT = 0  # the hash of a row that cannot be used
+_BATCH_ROWS = 4096
+_READ_NUMBERS = (MATH, "last_number")
 _VERL_INPUT, _VERL_OUTPUT = "prompt", "reward_model.ground_truth"
 _CHAT_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value|tool_calls)["']""")
 
@@ -47,6 +55,16 @@ class Example:
     ground_truth: Any = None
     tools: Sequence[Mapping[str, Any]] = ()
     interaction: Interaction | None = None
+
+
+class RowHashes(NamedTuple):
+    """Two 64-bit hashes of each row, which stay the same wherever the row moves.
+
+    They differ only for a supervised chat, whose `key` also covers its last answer.
+    """
+
+    prompt: NDArray[np.uint64]  # equal for the rows that ask the same
+    key: NDArray[np.uint64]  # by which a checkpoint names a held-out row
 
 
 class NoColumn(InputError):
@@ -76,6 +94,26 @@ class _NamedRows:
 
             (row,) = as_rows(row)
         return row, f"{self.name}, row {index + 1}"
+
+    def in_order(self, keys: Sequence[str] | None) -> Iterator[tuple[Row, str]]:
+        """Every row, read in batches. With `keys`, only the columns that they name are read."""
+        batches: Iterable[list[Row]] = [self.rows]
+        if not isinstance(self.rows, list):
+            from nemo_rl_moe.data.arrow_rows import as_rows
+
+            table = self.rows
+            if keys is not None:
+                names = table.column_names
+                table = table.select_columns(
+                    [name for name in names if any(holds([name], key) for key in keys)]
+                )
+            batches = map(as_rows, table.iter(_BATCH_ROWS))
+        for number, row in enumerate(chain.from_iterable(batches), 1):
+            yield row, f"{self.name}, row {number}"
+
+
+def _hash(texts: list[str]) -> bytes:
+    return hashlib.blake2b(json.dumps(texts).encode(), digest_size=8).digest()
 
 
 def _parsed_chat(text: str) -> Any:
@@ -152,7 +190,11 @@ class Examples:
                 paths = files_in(paths[0], self.source) if paths[0].is_dir() else paths
             except InputError as error:
                 raise self._refuse("data_path", str(error)) from None
-            return FileRows(paths, self.header_columns, self._parts)
+            is_numeric = not self.source.recipe.is_supervised and any(
+                reward.function in _READ_NUMBERS for reward in self.rewards
+            )
+            numeric_answer = self.output_key if is_numeric else None
+            return FileRows(paths, self.header_columns, self._parts, numeric_answer)
         import datasets
 
         name = config.get("data_path") or self.dataset.hub_name
@@ -220,14 +262,29 @@ class Examples:
             interaction=self.interaction,
         )
 
-    def prompt_key(self, index: int) -> str:
-        """A hash of a row's prompt, the same wherever the row moves. Empty for an unusable row."""
-        try:
-            prompt, _ = self._parts(*self.rows[index])
-        except UnusableRow:
-            return ""
-        texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]
-        return hashlib.blake2b(json.dumps(texts).encode(), digest_size=8).hexdigest()
+    @cached_property
+    def hashes(self) -> RowHashes:
+        """The hashes of every row's prompt, from one pass over the rows."""
+        is_supervised = self.source.recipe.is_supervised
+        rows: Iterable[tuple[Row, str]]
+        if isinstance(self.rows, FileRows):
+            rows = map(self.rows.__getitem__, range(len(self)))
+        else:
+            rows = self.rows.in_order(None if is_supervised else self.header_columns)
+        pairs = bytearray()
+        for row, place in rows:
+            try:
+                prompt, _ = self._parts(row, place)
+            except InputError:  # a hub data set's row, which is judged when it is drawn
+                pairs += NO_PROMPT.to_bytes(8) * 2
+                continue
+            texts = [prompt] if isinstance(prompt, str) else [turn["content"] for turn in prompt]
+            key = _hash(texts)
+            is_answered = (
+                is_supervised and isinstance(prompt, list) and prompt[-1]["role"] == "assistant"
+            )
+            pairs += (_hash(texts[:-1]) if is_answered else key) + key
+        return RowHashes(*np.frombuffer(pairs, ">u8").astype(np.uint64).reshape(-1, 2).T)
 
     def rows_digest(self) -> str:
         """A checksum of the files' bytes.

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from nemo_rl_moe.data.rows import MAX_ROW, TOO_LARGE, Numbered, TextFile, folded, holds
+from nemo_rl_moe.data.rows import MAX_ROW, TOO_LARGE, Numbered, TextFile, folded, holds, matching
 from nemo_rl_moe.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -19,28 +19,26 @@ _LONGEST_HEADER = 1 << 20
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 
 
-def table_rows(file: TextFile, columns: Sequence[str]) -> Iterator[Numbered]:
+def table_rows(
+    file: TextFile, columns: Sequence[str], numeric_answer: str | None
+) -> Iterator[Numbered]:
+    """`numeric_answer` is the column that a reward will read as a number, if one will."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
     skipped, delimiter, header = _header(file, columns)
     width = len(header)
     named = [(at, name) for at, name in enumerate(header) if name]
     plain = delimiter in ("\t", _NO_DELIMITER) and _has_no_quoting(file, skipped, delimiter, width)
     reader = _reader(file, skipped, delimiter, plain)
-    watches_quotes, watches_commas = not plain, delimiter == ";"
+    quotes, watches_commas = _StrayQuotes(file.name, delimiter, width), delimiter == ";"
+    # Spreadsheets separate cells with semicolons where the comma is the decimal mark.
+    answers = matching(header, numeric_answer) if numeric_answer and delimiter == ";" else []
     line = skipped + 1  # where the next record starts
     try:
         for raw in reader:
             cells = list(map(str.strip, raw))
             here, line = line, skipped + reader.line_num + 1
-            if watches_quotes and (line > here + 1 or len(raw) < width):
-                if merges := _merges_rows(raw, delimiter, width):
-                    logger.warning(
-                        f"{file.name}:{here}: the quotation mark here joins what follows, up to "
-                        f"line {line - 1}, into one cell. If it is part of the text, put its cell "
-                        'inside "..." and double it.'
-                    )
-                # A cell with a line break that cannot be rows shows that the file's writer quotes.
-                watches_quotes = not merges and (line == here + 1 or delimiter == "\t")
+            if not plain and (line > here + 1 or len(raw) < width):
+                quotes.look_at(raw, here, line - 1)
             if len(cells) != width:
                 cells = _fitted(cells, width, f"{file.name}:{here}", delimiter)
             if not any(cells) or (
@@ -51,6 +49,14 @@ def table_rows(file: TextFile, columns: Sequence[str]) -> Iterator[Numbered]:
                 name: cells[at] if cells[at][:2] != '="' else _unguarded(cells[at])
                 for at, name in named
             }
+            for name in answers:
+                if _DECIMAL_COMMA.fullmatch(answer := row[name]):
+                    raise InputError(
+                        f"{file.name}:{here}: the answer {answer} has a comma, which the reward "
+                        f"never reads as a decimal mark. Write {answer.replace(',', '.')} for a "
+                        f"fraction, {answer.replace(',', '')} for a whole number, or "
+                        f"{answer.replace(',', ', ')} for a list."
+                    )
             if watches_commas and (odd := next(filter(_DECIMAL_COMMA.fullmatch, cells), None)):
                 watches_commas = False
                 logger.warning(
@@ -67,6 +73,43 @@ def table_rows(file: TextFile, columns: Sequence[str]) -> Iterator[Numbered]:
             f"{file.name}:{line}: this row's quotation marks do not pair up ({error}). "
             'Put a cell that holds one inside "...", and double each one within it.'
         ) from None
+    quotes.report()
+
+
+class _StrayQuotes:
+    """Finds the quoted cells that would be whole rows if their quotation marks were text."""
+
+    def __init__(self, name: str, delimiter: str, width: int) -> None:
+        self.name, self.delimiter, self.width = name, delimiter, width
+        self.suspect: tuple[int, int] | None = None  # its first and last line
+        self.is_certain = False
+        self.writer_quotes = False
+
+    def look_at(self, cells: list[str], first: int, last: int) -> None:
+        """Judge a record that spans several lines or lacks cells."""
+        if not _merges_rows(cells, self.delimiter, self.width):
+            # A cell with a line break that cannot be rows shows that the file's writer quotes.
+            self.writer_quotes |= last > first
+            return
+        if self.is_certain or (self.writer_quotes and self.delimiter != "\t"):
+            return
+        # A real cell's two lines may look like rows by chance, and with one column any line does.
+        self.is_certain = self.width > 1 and len(_lines(cells, self.delimiter)) > 2
+        if self.is_certain or self.suspect is None:
+            self.suspect = first, last
+
+    def report(self) -> None:
+        """Refuse the file where rows were surely merged, and warn where they may have been."""
+        if self.suspect is None:
+            return
+        first, last = self.suspect
+        message = (
+            f"{self.name}:{first}: the quotation mark here joins what follows, up to line {last}, "
+            'into one cell. If it is part of the text, put its cell inside "..." and double it.'
+        )
+        if self.is_certain and not self.writer_quotes:
+            raise InputError(f"{message} If that is one cell, save the rows as JSON Lines.")
+        logger.warning(message)
 
 
 def _reader(file: TextFile, skipped: int, delimiter: str, plain: bool = False) -> Any:
@@ -77,9 +120,13 @@ def _reader(file: TextFile, skipped: int, delimiter: str, plain: bool = False) -
     )
 
 
+def _lines(cells: list[str], delimiter: str) -> list[str]:
+    return [line for line in delimiter.join(cells).split("\n") if line.strip()]
+
+
 def _merges_rows(cells: list[str], delimiter: str, width: int) -> bool:
     """Whether each line of a record would be a whole row if its quotation marks were text."""
-    lines = [line for line in delimiter.join(cells).split("\n") if line.strip()]
+    lines = _lines(cells, delimiter)
     is_joined = len(lines) > 1 or 0 < len(cells) < width
     return is_joined and {line.count(delimiter) for line in lines} == {width - 1}
 

@@ -15,7 +15,7 @@ from nemo_rl_moe.checkpoint.checksums import (
     hash_blocks,
     shares,
 )
-from nemo_rl_moe.checkpoint.manifest import HELD_OUT, Checkpoint, Manifest, Verify
+from nemo_rl_moe.checkpoint.manifest import HELD_OUT, Checkpoint, Verify
 from nemo_rl_moe.cluster.workers import Launcher
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.config.keys import leaves
@@ -91,14 +91,15 @@ def require_same_model(
     checkpoint: Checkpoint, run: Prepared, sha256: str | None, advice: str
 ) -> None:
     """Refuse another model's checkpoint. `sha256` is that of the run's base weights."""
-    if reasons := list(_model_differences(checkpoint.manifest, run, sha256)):
+    if reasons := list(_model_differences(checkpoint, run, sha256)):
         raise InputError(
             f"{checkpoint.folder} belongs to another model ({checkpoint.manifest.model_name}): "
             f"{'; '.join(reasons)}.\n  {advice}"
         )
 
 
-def _model_differences(manifest: Manifest, run: Prepared, sha256: str | None) -> Iterator[str]:
+def _model_differences(checkpoint: Checkpoint, run: Prepared, sha256: str | None) -> Iterator[str]:
+    manifest = checkpoint.manifest
     changed = differences(describe(manifest.model_config).model, run.spec.model)
     if "family" not in changed:
         layers_then = BackendFields.of(manifest.backend).num_layers
@@ -109,7 +110,9 @@ def _model_differences(manifest: Manifest, run: Prepared, sha256: str | None) ->
         for name, (then, now) in changed.items()
         if then != now
     )
-    if manifest.base != run.base or manifest.base_sha256 not in (None, sha256):
+    # A warm start goes by its source: merged again on another CPU, its last bits can differ.
+    same_start = run.warm_start is not None and run.warm_start.is_start_of(checkpoint)
+    if not same_start and (manifest.base != run.base or manifest.base_sha256 not in (None, sha256)):
         hint = "" if run.spec.weights else " (grpo.seed draws them)"
         yield f"its base weights are other ones{hint}"
 
@@ -156,7 +159,7 @@ def pending_rollouts(checkpoint: Checkpoint | None, run: Prepared) -> list[Rollo
 
 @dataclass(frozen=True)
 class HeldOut:
-    """The prompts ever held out of training sources, as `Examples.prompt_key` gives them."""
+    """The prompts ever held out of training sources, as `Data.held_out_keys` gives them."""
 
     keys: list[str]
     by_prompt: bool  # whether the run chose its rows by these, rather than by the seed
@@ -180,13 +183,14 @@ def with_same_held_out(run: Prepared, checkpoint: Checkpoint) -> Prepared:
     trained ones.
     """
     held_out = HeldOut.of(checkpoint)
-    if not held_out.keys:
-        return run
     changed = any(
-        role.startswith("train.") and role.endswith((".rows", ".columns", ".split"))
+        (role.startswith("train.") and role.endswith((".rows", ".columns", ".split")))
+        or role.endswith(".split_validation_size")  # a version 1 checkpoint goes by its recipe
         for role in task_changes(checkpoint, run)
     )
     if not (changed or held_out.by_prompt):
+        return _split_by_row(run)
+    if not held_out.keys:
         return run
     if not run.data.holds_rows_out:
         if changed:
@@ -208,6 +212,17 @@ def with_same_held_out(run: Prepared, checkpoint: Checkpoint) -> Prepared:
             "whatever the split says."
         )
     return run
+
+
+def _split_by_row(run: Prepared) -> Prepared:
+    """The run with the rows that its seed drew one by one, as it began with those."""
+    if not run.data.keys:
+        return run
+    logger.warning(
+        "this run began with rows held out one by one, and keeps them, although some of their "
+        "prompts are also in training rows. A new run holds out whole prompts."
+    )
+    return run.with_data(run.data.split_by_row())
 
 
 def continued(run: Prepared, checkpoint: Checkpoint) -> Prepared:

@@ -163,7 +163,8 @@ def test_the_real_hub_loader_reads_a_data_sets_folder(write, tmp_path, monkeypat
 
 
 def test_data_previews_several_sources_their_lengths_and_what_is_dropped(write):
-    first, second = write("a.jsonl", ROWS), write("b.csv", "q,a\n3\x1b[2J,4\n" + "5,6\n" * 9)
+    rest = "".join(f"{number},6\n" for number in range(11, 20))
+    first, second = write("a.jsonl", ROWS), write("b.csv", "q,a\n3\x1b[2J,4\n" + rest)
     train = [
         {"data_path": first},
         {"data_path": second, "input_key": "q", "output_key": "a", "split_validation_size": 0.2},

@@ -80,8 +80,11 @@ def test_what_a_folder_or_a_glob_does_not_give_is_said(forms, write):
     with pytest.raises(InputError, match="cannot be read as a data set"):
         pairs(forms / "empty")
     write("repository/data/extra.parquet", parquet(ROWS))
+    write("repository/data/more.parquet", parquet(ROWS))
+    with pytest.raises(InputError, match=r"extra\.parquet and 1 more in no split.*split=train"):
+        pairs(forms / "repository")
     warnings = []
-    assert pairs(forms / "repository", warn=warnings.append) == PLAIN
+    assert pairs(forms / "repository", "data.train.split=train", warn=warnings.append) == PLAIN
     assert "extra.parquet is in no split" in warnings[0]
 
 
@@ -138,10 +141,7 @@ def test_a_merge_names_its_line_and_real_quoting_still_works(write):
         )
         == 4
     )
-    assert (
-        len(pairs(write("a.csv", 'input,output\n0,0\n"a,1\nb,2\nc",3\n'), warn=warnings.append))
-        == 2
-    )
+    assert len(pairs(write("a.csv", 'input,output\n0,0\n"a,1\nc",3\n'), warn=warnings.append)) == 2
     assert [line.partition(": ")[0][-7:] for line in warnings] == ["a.tsv:3", "a.csv:3"]
     code = [("def f():\n\treturn 1\n\nf()", "1")]
     assert (
@@ -151,6 +151,32 @@ def test_a_merge_names_its_line_and_real_quoting_still_works(write):
         code,
         2,
     )
+
+
+def test_a_quotation_mark_that_merges_three_rows_is_refused_unless_the_file_quotes(write):
+    merged, pair = '"a,1\nb,2\nc",3\n', '"Hi, you\nadd these",3\n'
+    for before, line in (("", 2), (pair, 4)):
+        with pytest.raises(InputError, match=rf"a\.csv:{line}: .* up to line {line + 2},"):
+            pairs(write("a.csv", f"input,output\n{before}{merged}"))
+    real = '"two\nlines",4\n'
+    for rows in (real + merged, merged + real):
+        assert ("a,1\nb,2\nc", "3") in pairs(write("a.csv", f"input,output\n{rows}"))
+    one_column = write("a.csv", 'input\n"a\nb\nc"\n')
+    assert pairs(one_column, "data.train.env_name=mine:score") == [("a\nb\nc", "")]
+
+
+@pytest.mark.parametrize("reward", ["math", "last_number"])
+def test_a_decimal_comma_is_refused_in_an_answer_that_is_read_as_a_number(write, reward):
+    named = f"data.train.env_name={reward}"
+    with pytest.raises(InputError, match=r"a\.csv:3: the answer -2,5 .* Write -2\.5"):
+        pairs(write("a.csv", "input;Output\n1,5;3\nhalf of -5;-2,5\n"), named)
+    assert pairs(write("a.csv", "input;output\n1,5;2, 5\n"), named) == [("1,5", "2, 5")]
+
+
+def test_a_json_folders_metadata_is_not_a_lost_file(write, tmp_path):
+    write("rows/train.json", lines(ROWS))
+    write("rows/dataset_infos.json", "{}")
+    assert pairs(tmp_path / "rows") == PLAIN
 
 
 def shown(write, chats, *overrides, as_parquet=False):
