@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from nemo_rl_moe.checks import async_rules
+from nemo_rl_moe.checks import async_rules, data_rules
 from nemo_rl_moe.config.dormant import ENGINE, VLLM_CFG, dormant_keys
 from nemo_rl_moe.config.functions import ESTIMATOR_KEY, LOSS_KEY
 from nemo_rl_moe.config.keys import Key, keys_of, leaves, lookup
@@ -16,7 +16,7 @@ from nemo_rl_moe.spec.effective import CFG
 from nemo_rl_moe.spec.engine_apart import ENGINE_FIELDS
 from nemo_rl_moe.spec.plan import Plan
 
-_REPORTED_WITH_THE_DATA = ("data.dataset_name", "data.prompt_file", "data.system_prompt_file")
+_REPORTED_WITH_THE_DATA = [f"data.{name}" for name in data_rules.MISPLACED]
 # With another value of one of these, the engine would sample from another model than the one
 # that trains.
 DEFINE_THE_MODEL = (
@@ -271,7 +271,10 @@ def _walk(
         path, mark = prefix + name, keys[name].mark if name in keys else _UNLISTED
         if value is None or path in _REPORTED_WITH_THE_DATA:
             continue
-        if disabled and name != "enabled":
+        if path == "checkpointing.checkpoint_dir" and not plan.stated("checkpointing.enabled"):
+            advice = "Set it to true, or to false to keep no weights."
+            yield plan.at(path, f"would stay empty: checkpointing.enabled is not stated. {advice}")
+        elif disabled and name != "enabled":
             yield no_effect(path, f"{prefix}enabled is false")
         elif path in unread:
             yield no_effect(path, unread[path])

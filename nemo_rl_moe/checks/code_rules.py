@@ -54,15 +54,25 @@ def turns(plan: Plan) -> Iterator[Finding]:
     yield from dict.fromkeys(found)
 
 
+def _has_an_environment(plan: Plan) -> bool:
+    return any(each.environment for each in interactions(plan.recipe))
+
+
 def _turns_of(plan: Plan, source: Source) -> Iterator[Finding]:
     config, interaction = source.config, interaction_of(source)
     idle = ["environment_kwargs"] if not (interaction and interaction.environment) else []
     if interaction is None:
         idle += ["timeout_seconds", "num_workers", "max_concurrency"]
     for name in (name for name in idle if config.get(name)):
-        why = "which has no environment" + ("" if name == "environment_kwargs" else " or tools")
-        level: Level = "note" if source.key(name).startswith("data.default") else "warning"
-        yield plan.at(source.key(name), f"has no effect for {source.path}, {why}.", level)
+        key, is_kwargs = source.key(name), name == "environment_kwargs"
+        if key.startswith("data.default") and (not is_kwargs or _has_an_environment(plan)):
+            level: Level = "note"  # it may be meant for another source
+        else:
+            level = "error" if is_kwargs else "warning"
+        why = "which has no environment" + (
+            ". Name one, or remove it" if is_kwargs else " or tools"
+        )
+        yield plan.at(key, f"has no effect for {source.path}, {why}.", level)
     if interaction is None:
         return
     for index, tool in enumerate(interaction.tools):
@@ -89,7 +99,8 @@ def gdpo(plan: Plan) -> Iterator[Finding]:
             yield plan.at(key, f"must have a weight for each of {', '.join(own)}, in that order.")
     if plan.get("grpo.reward_shaping.enabled"):
         why = "gdpo takes each reward by itself, and shaping only changes their sum."
-        yield plan.at("grpo.reward_shaping.enabled", f"has no effect: {why}", "warning")
+        advice = "Set it to false, and add the penalty as a reward of your own."
+        yield plan.at("grpo.reward_shaping.enabled", f"would penalise nothing: {why} {advice}")
 
 
 def loaded(plan: Plan) -> Iterator[Finding]:

@@ -16,11 +16,12 @@ from nemo_rl_moe.config.datasets import (
     validation_labels,
 )
 from nemo_rl_moe.config.keys import lookup
+from nemo_rl_moe.config.merging import COMMAND_LINE
 from nemo_rl_moe.config.reasoning import AUTO, KNOWN_TAGS
-from nemo_rl_moe.config.rewards import BUILT_IN, rewards_of
+from nemo_rl_moe.config.rewards import BUILT_IN, MATH, rewards_of
 from nemo_rl_moe.config.schema.run import TRACKER_OPTIONS
 from nemo_rl_moe.config.validation import show
-from nemo_rl_moe.errors import Finding, did_you_mean
+from nemo_rl_moe.errors import Finding, Level, did_you_mean
 from nemo_rl_moe.models.source import is_hub_name
 from nemo_rl_moe.spec.plan import Plan
 
@@ -38,6 +39,15 @@ _FILE_ENDINGS = (
 )
 _OF_SFT = ("chat_key", "tool_key", "system_key", "system_prompt")
 _OF_RL = ("env_name", "rewards", "tools", "environment", "last_assistant_turn", "failure_score")
+# Keys of the other kind of training that change what the model is shown, and what to do instead.
+_CHANGE_THE_PROMPT = {
+    "chat_key": "Name the prompt's column in input_key.",
+    "system_key": "Put the system message in the prompt's chat, or in a system_prompt_file.",
+    "system_prompt": "Put it in a file, and name that in system_prompt_file.",
+    "tools": "Put the tools' schemas in the column that tool_key names.",
+}
+# A source's keys that are also accepted directly under `data`, where nothing reads them.
+MISPLACED = ("dataset_name", "prompt_file", "system_prompt_file", "split", "env_name", "repeat")
 
 
 def data(plan: Plan) -> Iterator[Finding]:
@@ -52,9 +62,13 @@ def data(plan: Plan) -> Iterator[Finding]:
         seen += [finding for finding in _source(plan, source) if finding not in seen]
     yield from seen
     yield from _validation_sources(plan, train + validation)
-    for name in ("dataset_name", "prompt_file", "system_prompt_file"):
-        if train and (stated := lookup(recipe.values, f"data.{name}", ...)) is not ...:
-            yield _misplaced(plan, name, stated, train[0])
+    for source in validation:
+        yield from _validates_on_training_rows(plan, source, train)
+    for name in MISPLACED if train else ():
+        stated = lookup(recipe.values, f"data.{name}", ...)
+        # A null asks for something only where it would drop a file from the prompt.
+        if stated is not ... and (stated is not None or name.endswith("_file")):
+            yield _misplaced(plan, name, stated, train)
     if not validation and not any(source.config.get("split_validation_size") for source in train):
         for name in ("val_period", "val_at_start", "val_at_end"):
             if plan.stated(key := f"{recipe.section}.{name}") and plan.get(key) > 0:
@@ -64,15 +78,77 @@ def data(plan: Plan) -> Iterator[Finding]:
                 )
 
 
-def _misplaced(plan: Plan, name: str, stated: object, source: Source) -> Finding:
-    used, key = source.config.get(name), source.key(name)
-    place = plan.recipe.source(key) or "not stated"
+def _misplaced(plan: Plan, name: str, stated: object, train: list[Source]) -> Finding:
+    """Refuse an override that would change nothing. A file may hold one, as NeMo RL's do."""
+    source = next((each for each in train if _in_use(each, name) != stated), train[0])
+    used, key = _in_use(source, name), source.key(name)
+    level: Level = "error" if plan.recipe.source(f"data.{name}") == COMMAND_LINE else "warning"
+    if stated in (used, source.config.get(name)):
+        level = "note"
     return plan.recipe.finding(
-        "note" if used == stated else "warning",
+        level,
         f"data.{name}",
         f"data.{name} = {show(stated)} has no effect, as nothing reads it there.\n"
-        f"  The run would use {key} = {show(used)} ({place}). State it under that key.",
+        f"  The run would use {key} = {show(used)} ({plan.recipe.source(key) or 'not stated'}). "
+        "State it under that key.",
     )
+
+
+def _in_use(source: Source, name: str) -> object:
+    """The value of a source's key, or what stands for it where it is absent."""
+    defaults = {"dataset_name": OWN_DATA, "split": _split(source), "env_name": MATH, "repeat": 1}
+    return source.config.get(name) or defaults.get(name)
+
+
+def _split(source: Source) -> str:
+    return source.config.get("split") or DATASETS.get(source.name, DATASETS[OWN_DATA]).split
+
+
+def _validates_on_training_rows(
+    plan: Plan, validation: Source, train: list[Source]
+) -> Iterator[Finding]:
+    """Refuse a validation source that seems to be another part of a data set, and is not."""
+    if validation.name in (DIGIT_REVERSAL, ARITHMETIC):
+        return
+    instead = "or remove it and set split_validation_size on the training source"
+    for source in (each for each in train if _origin(each) == _origin(validation)):
+        differing = [
+            name
+            for name in ("split", "subset")
+            if validation.config.get(name) not in (None, source.config.get(name))
+        ]
+        if local := validation.local_paths():
+            # `save_to_disk` of one data set writes a state.json, and has no splits either.
+            if differing and (local[0].is_file() or (local[0] / "state.json").is_file()):
+                yield plan.at(
+                    validation.key(differing[0]),
+                    f"chooses no rows, so {validation.path} would validate on the rows that "
+                    f"{source.path} trains on. Give it a file of its own, {instead}.",
+                )
+                return
+        elif "subset" not in differing and _falls_back_on_the_split_of(validation, source):
+            yield plan.recipe.finding(
+                "error",
+                validation.path,
+                f"{validation.path} would validate on the split {_split(validation)}, which "
+                f"{source.path} trains on. Set {validation.path}.split, {instead}.",
+            )
+            return
+
+
+def _falls_back_on_the_split_of(validation: Source, train: Source) -> bool:
+    """Whether a hub source names no split, and so gets the training one, or a slice of it."""
+    if lookup(validation.recipe.values, f"{validation.path}.split"):
+        return False
+    return _split(validation).partition("[")[0] == _split(train).partition("[")[0]
+
+
+def _origin(source: Source) -> tuple[object, str | None]:
+    """Where a source's prompts come from: its files or its name on the hub, and their column."""
+    dataset = DATASETS.get(source.name, DATASETS[OWN_DATA])
+    files = [path.resolve() for path in source.local_paths()]
+    hub_name = source.config.get("data_path") or dataset.hub_name or source.path
+    return files or hub_name, source.config.get("input_key") or dataset.input_key
 
 
 def _source(plan: Plan, source: Source) -> Iterator[Finding]:
@@ -93,7 +169,10 @@ def _source(plan: Plan, source: Source) -> Iterator[Finding]:
         if config.get(name) not in (None, "", [])
     ):
         why = "`sft` samples nothing" if is_supervised else "it configures supervised data"
-        yield plan.at(source.key(name), f"has no effect: {why}.", "warning")
+        if advice := _CHANGE_THE_PROMPT.get(name):
+            yield plan.at(source.key(name), f"would never reach the model: {why}. {advice}")
+        else:
+            yield plan.at(source.key(name), f"has no effect: {why}.", "warning")
     if source.name == "squad" and not is_supervised:
         yield plan.at(source.key("dataset_name"), "is only read for `sft`.", "unsupported")
     path = config.get("data_path")

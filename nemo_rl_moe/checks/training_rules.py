@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 from nemo_rl_moe.config.functions import ESTIMATOR_KEY, LOSS_KEY
+from nemo_rl_moe.config.merging import COMMAND_LINE
 from nemo_rl_moe.config.schema.algorithm import ESTIMATORS, OTHER_ESTIMATORS
 from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.errors import Finding, did_you_mean
+from nemo_rl_moe.spec.correction import CORRECTION, settings_with_correction, why_the_engine_differs
 from nemo_rl_moe.spec.effective import CFG
 from nemo_rl_moe.spec.plan import Plan
 
@@ -117,7 +119,7 @@ def estimator(plan: Plan) -> Iterator[Finding]:
 
 
 def loss(plan: Plan) -> Iterator[Finding]:
-    cfg = plan.settings["loss_fn"]
+    cfg = settings_with_correction(plan)["loss_fn"]
     for name in ("reference_policy_kl_penalty", "use_importance_sampling_correction"):
         if cfg["custom"] and plan.stated(f"loss_fn.{name}") and cfg.get(name):
             why = f"{LOSS_KEY} is the whole loss, and its inputs have what that term needs."
@@ -157,6 +159,18 @@ def loss(plan: Plan) -> Iterator[Finding]:
         yield plan.at(
             "loss_fn.truncated_importance_sampling_ratio_min", f"is above the upper bound, {top}."
         )
+
+
+def uncorrected_engine(plan: Plan) -> Iterator[Finding]:
+    """Warn where the engine samples from other weights, and the recipe corrects for none of it."""
+    if not (why := why_the_engine_differs(plan)):
+        return
+    harm = f"samples are taken for the policy's own, although {why}."
+    if plan.get(LOSS_KEY):
+        advice = "Weight its loss by exp(old_logprobs - rollout_logprobs)."
+        yield plan.at(LOSS_KEY, f"must correct for the engine, or {harm} {advice}", "warning")
+    elif plan.stated(CORRECTION) and not plan.get(CORRECTION):
+        yield plan.at(CORRECTION, f"means that {harm} Set it to true.", "warning")
 
 
 def optimizer(plan: Plan) -> Iterator[Finding]:
@@ -212,6 +226,9 @@ def optimizer(plan: Plan) -> Iterator[Finding]:
     both = plan.stated("policy.max_grad_norm") and plan.stated(f"{CFG}.optimizer.clip_grad")
     if both and plan.get("policy.max_grad_norm") != fields.optimizer.clip_grad:
         clip = f"{CFG}.optimizer.clip_grad = {fields.optimizer.clip_grad}"
+        is_an_override = plan.recipe.source("policy.max_grad_norm") == COMMAND_LINE
         yield plan.at(
-            "policy.max_grad_norm", f"has no effect: {clip} wins. State one of them.", "warning"
+            "policy.max_grad_norm",
+            f"has no effect: {clip} wins. Change that key instead.",
+            "error" if is_an_override else "warning",
         )

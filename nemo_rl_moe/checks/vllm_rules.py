@@ -141,17 +141,6 @@ def routing_replay(plan: Plan, vllm: VllmSpec) -> Iterator[Finding]:
             )
 
 
-def quantised_experts(plan: Plan, vllm: VllmSpec) -> Iterator[Finding]:
-    if plan.fields.num_moe_experts and plan.fields.moe_expert_precision:
-        yield plan.at_field(
-            "moe_expert_precision",
-            "holds in training only: vLLM samples from unquantised experts, so "
-            "train/token_mult_prob_error rises.\n"
-            "  loss_fn.use_importance_sampling_correction=true corrects for that.",
-            "warning",
-        )
-
-
 def same_model(plan: Plan, _vllm: VllmSpec) -> Iterator[Finding]:
     assert plan.source is not None
     if plan.fields.num_layers > len(plan.layers):

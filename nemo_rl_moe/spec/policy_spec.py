@@ -10,6 +10,7 @@ from nemo_rl_moe.config.schema.policy import PolicyConfig
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.spec.capacity import CacheSize
+from nemo_rl_moe.spec.correction import settings_with_correction
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.spec.plan import Plan
 from nemo_rl_moe.spec.switches import in_force
@@ -56,7 +57,7 @@ class PolicySpec:
         cls, plan: Plan, weights: Path | None, schedule: Schedule, stop_tokens: frozenset[int]
     ) -> "PolicySpec":
         return cls(
-            settings=plan.settings,
+            settings=settings_with_correction(plan),
             stated=plan.recipe.values["policy"],
             model_overrides=plan.model_overrides,
             fields=in_force(plan.fields, plan.layout),

@@ -1,14 +1,16 @@
 """Start a run's rewards, tools and environments, which outlast its workers."""
 
 import contextlib
-import logging
+import re
 from collections.abc import Callable, Iterator
 
 from nemo_rl_moe.data.completions import CompletionDecoder
 from nemo_rl_moe.data.prompts import Data, PromptStream
+from nemo_rl_moe.data.tokenizer import ChatTokenizer
 from nemo_rl_moe.data.turns import TurnEncoder
 from nemo_rl_moe.envs.pools import InteractionPools
 from nemo_rl_moe.envs.tool_calls import ToolCallParser
+from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.rewards.scorer import Scorer
 from nemo_rl_moe.rollout.collector import Collector
 from nemo_rl_moe.rollout.conversations import Conversations
@@ -16,8 +18,6 @@ from nemo_rl_moe.rollout.engine import Engine
 from nemo_rl_moe.rollout.turns import Rules
 from nemo_rl_moe.trainer.prepare import Prepared
 from nemo_rl_moe.types import Prompt
-
-logger = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -52,11 +52,7 @@ def _rules(run: Prepared, decoder: CompletionDecoder, pools: InteractionPools) -
             encoder.require_observations(prompt, "user")
         if prompt.tools:
             encoder.require_observations(prompt, "tool")
-        if prompt.tools and tokenizer.template and prompt.text == tokenizer.render(prompt.messages):
-            logger.warning(
-                f"{prompt.place}: the chat template does not show the tools. Describe them in the "
-                "prompt, or name another policy.tokenizer.chat_template."
-            )
+            _require_tools_shown(prompt, tokenizer)
     return Rules(
         encoder,
         decode=lambda tokens: decoder.decode([tokens])[0],
@@ -65,6 +61,19 @@ def _rules(run: Prepared, decoder: CompletionDecoder, pools: InteractionPools) -
         max_turns=plan.settings["grpo"]["max_rollout_turns"],
         max_tokens=plan.longest_sequence,
     )
+
+
+def _require_tools_shown(prompt: Prompt, tokenizer: ChatTokenizer) -> None:
+    """Refuse a chat template that leaves the tools out, unless the prompt itself names one."""
+    if not tokenizer.template or prompt.text != tokenizer.render(prompt.messages):
+        return
+    names = [tool["function"]["name"] for tool in prompt.tools]
+    if not any(re.search(rf"\b{re.escape(name)}\b", prompt.text) for name in names):
+        raise InputError(
+            f"{prompt.place}: the model would never learn of its tools ({', '.join(names)}), as "
+            "the chat template does not show them and the prompt names none.\n  Describe them in "
+            "a system_prompt_file, or name another policy.tokenizer.chat_template."
+        )
 
 
 def _one_prompt_a_source(run: Prepared) -> Iterator[Prompt]:

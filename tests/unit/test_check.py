@@ -254,7 +254,7 @@ def test_a_wrong_choice_lists_only_the_values_that_run(path):
 
 
 def test_a_misplaced_data_key_names_what_would_be_used():
-    (finding,) = findings("quickstart", "data.dataset_name=gsm8k", level="warning")
+    (finding,) = findings("quickstart", "data.dataset_name=gsm8k", level="error")
     assert re.search(
         r"data\.train\.dataset_name = DigitReversal \(.*quickstart\.yaml:\d+\)", finding.message
     )

@@ -248,11 +248,6 @@ def test_routing_replay_on_a_gpu_turns_prefix_caching_back_on_with_a_warning():
     assert plan_of(*stated).vllm.arguments["enable_prefix_caching"] is False
 
 
-def test_mxfp8_experts_warn_that_vllm_samples_unquantised():
-    warnings = findings("quickstart", *VLLM, *cfg(moe_expert_precision="mxfp8"), level="warning")
-    assert sum("vLLM samples from unquantised experts" in each.message for each in warnings) == 1
-
-
 def test_check_names_the_engine():
     said = run("check", "quickstart", *VLLM).stdout
     assert said.endswith("can run on 2 ranks (DP2 EP2), with vLLM colocated: 2 replicas.\n")

@@ -24,7 +24,7 @@ from nemo_rl_moe.config.schema.marks import (
 _MISPLACED = NoEffect(
     "only the key of this name under data.train, data.validation or data.default is read", loud=True
 )
-_PREFERENCES = NoEffect("it configures preference data; a prompt's column is input_key", loud=True)
+_PREFERENCES = Unsupported("It is for preference data. Name columns in input_key and output_key.")
 _EVALUATION = NoEffect(
     "it configures NeMo RL's evaluation script; `eval` reads data.validation", loud=True
 )
@@ -203,7 +203,7 @@ class DataConfig(TypedDict, total=False):
     problem_key: Annotated[Text, _EVALUATION]
     solution_key: Annotated[Text, _EVALUATION]
     file_format: Annotated[Text, _EVALUATION]
-    add_system_prompt: Annotated[Flag, NoEffect("a source's system_prompt_file adds one")]
+    add_system_prompt: Annotated[Flag, Unsupported("Give the source a system_prompt_file.")]
     add_bos: Annotated[Flag, Honoured("For `sft`: a chat that lacks BOS gets it.", True)]
     add_eos: Annotated[Flag, Honoured("For `sft`: a chat that lacks EOS gets it, with loss.", True)]
     add_generation_prompt: Annotated[
@@ -234,9 +234,7 @@ class MathConfig(TypedDict, total=False):
             "auto",
         ),
     ]
-    stop_strings: Annotated[
-        Any, NoEffect("only policy.generation.stop_strings end a completion", loud=True)
-    ]
+    stop_strings: Annotated[Any, Unsupported("State policy.generation.stop_strings.")]
     verifier_type: Annotated[Text, Unsupported("Only the maths verifier is built.", ("math",))]
 
 
