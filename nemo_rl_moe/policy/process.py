@@ -58,7 +58,21 @@ def prepare_process(spec: PolicySpec, rank_info: RankInfo) -> "torch.device":
     from nemo_rl_moe.cpu import adapter
 
     adapter.install()
+    _initialise_vector_maths()
     return torch.device("cpu")
+
+
+def _initialise_vector_maths() -> None:
+    """Make the first call of each of MKL's vector functions on one thread.
+
+    MKL 2024 picks a kernel during that call. If several threads make it at once, one of them can
+    get a kernel of low accuracy, with errors of 1.5e-4 in a cosine (pytorch/pytorch#188792).
+    """
+    import torch
+
+    for dtype in (torch.float32, torch.float64):
+        for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.sqrt, torch.tanh):
+            function(torch.ones(1, dtype=dtype))
 
 
 def gpu_memory(spec: PolicySpec, rank_info: RankInfo) -> int:
