@@ -25,7 +25,7 @@ from nemo_rl_moe.models.as_trained import differences
 from nemo_rl_moe.models.derived import ADAPTER_CONFIG, checkpoint_in, is_adapter
 from nemo_rl_moe.models.mixers import Mamba2
 from nemo_rl_moe.models.naming import renamed
-from nemo_rl_moe.models.source import RANDOM, describe, find_model, is_hub_name
+from nemo_rl_moe.models.source import RANDOM, describe, find_model, is_hub_name, read_json_object
 
 _EXPORT_MERGED = "Export it merged, without --adapter."
 _EXCLUDE = "policy.megatron_cfg.peft.exclude_modules"
@@ -60,7 +60,7 @@ def adapted_modules(trained: TrainedWeights) -> list[str]:
 def loadable_base(trained: TrainedWeights) -> str | None:
     """The hub name or the absolute path by which PEFT can load the run's base model.
 
-    It is None for a random model, a checkpoint or an adapter, which Transformers cannot load.
+    It is None where Transformers cannot load that: a random model, a checkpoint or an adapter.
     """
     manifest, given = trained.manifest, trained.given_base
     if manifest.base.startswith(RANDOM):
@@ -82,7 +82,15 @@ def loadable_base(trained: TrainedWeights) -> str | None:
     elif checkpoint_in(given) or is_adapter(given):
         return None
     require_base_weights(manifest, given)
-    return str(given.absolute())
+    return str(given.absolute()) if _transformers_loads(given) else None
+
+
+def _transformers_loads(folder: Path) -> bool:
+    """Whether it knows the model's type, or the folder brings the model's own code."""
+    from transformers import CONFIG_MAPPING
+
+    config = read_json_object(folder / "config.json")
+    return config.get("model_type") in CONFIG_MAPPING or "auto_map" in config
 
 
 def beyond_an_adapter(checkpoint: Checkpoint, config: dict[str, Any], base_name: str) -> list[str]:

@@ -59,10 +59,12 @@ class BaseWeights(ExitStack):
     def read_as(self, name: str, dtype: torch.dtype, source: tuple[slice, ...] = ()) -> Tensor:
         """The values that training starts from in `dtype`. They are the same in every layout."""
         values = self.read(name, source)
-        if self.holds_merged_adapter and dtype == torch.bfloat16 and values.dtype != dtype:
+        nearest = values.to(dtype)
+        may_lose_it = self.holds_merged_adapter and dtype == torch.bfloat16
+        if may_lose_it and not torch.equal(nearest.to(values.dtype), values):
             noise = rounding_noise(self.shapes[name], _generator(f"rounding/{name}"))
             return round_stochastically(values, noise[source])
-        return values.to(dtype)
+        return nearest
 
     def read(self, name: str, source: tuple[slice, ...] = ()) -> Tensor:
         shape = self.shapes[name]

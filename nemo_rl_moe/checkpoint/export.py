@@ -58,7 +58,8 @@ def export(
         if not inexact:
             raise InputError(f"{message} Add --inexact to write it all the same.")
         logger.warning(message)
-    writer = _Writer(checkpoint, trained, config, dtype and getattr(torch, dtype), shard_bytes)
+    stated_dtype = getattr(torch, dtype) if dtype else None
+    writer = _Writer(checkpoint, trained, config, stated_dtype, shard_bytes)
     try:
         with new_folder(out) as draft:
             if adapter:

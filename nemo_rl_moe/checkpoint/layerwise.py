@@ -47,7 +47,7 @@ def empty_model(config: Any, with_vision_tower: bool = False) -> Any:
 
     They are not on the meta device, because PEFT moves an adapter to the device of its base layer.
     """
-    from accelerate import init_empty_weights
+    from accelerate import init_empty_weights  # type: ignore[import-untyped]
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
     auto = AutoModelForImageTextToText if with_vision_tower else AutoModelForCausalLM

@@ -50,7 +50,7 @@ class ShardWriter:
         if count == 1:
             (self.folder / "0").rename(self.folder / "model.safetensors")
             return
-        weight_map = {}
+        weight_map: dict[str, str] = {}
         for number, names in enumerate(self.shards):
             file = f"model-{number + 1:05}-of-{count:05}.safetensors"
             (self.folder / str(number)).rename(self.folder / file)

@@ -16,7 +16,7 @@ from nemo_rl_moe.checkpoint.boxes import BoxReader
 from nemo_rl_moe.checkpoint.checksums import digest_of_files
 from nemo_rl_moe.checkpoint.manifest import MERGED_ADAPTER, Checkpoint, Manifest
 from nemo_rl_moe.checkpoint.rounding import RoundingLoss
-from nemo_rl_moe.checkpoint.warm_start import WarmStart, is_whole_model
+from nemo_rl_moe.checkpoint.warm_start import WarmStart, is_whole_model, require_intact_copy
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.models.mlps import ROUTER_BIAS
 from nemo_rl_moe.models.naming import Stacking, renamed
@@ -93,7 +93,10 @@ class TrainedWeights:
                 f"The export needs {manifest.model_name}, but {str(error).rstrip('.')}. "
                 f"{NAME_THE_BASE}"
             ) from None
-        if folder and not start:
+        assert folder is not None
+        if start and start.is_recorded:
+            require_intact_copy(folder, digest_of_files(weight_files(folder)))
+        else:
             require_base_weights(manifest, folder)
         weights = BaseWeights(self.model, self.fields, folder, 0)
         weights.holds_merged_adapter = self.began_with_merged_adapter  # as the run found it

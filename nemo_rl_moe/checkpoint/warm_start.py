@@ -34,6 +34,7 @@ logger = logging.getLogger(__name__)
 _FORMAT_VERSION = 1
 _UNRECORDED = 0  # the version of a start whose run wrote no warm_start.json
 _CACHE = "nemo-rl-moe", "models"
+_CHECKSUM = "weights.sha256"  # in a copy, of its own weights
 _ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
 _VOCABULARIES = "tokenizer.json", "tokenizer.model", "vocab.json"
 _TEMPLATES = "chat_template.jinja", "additional_chat_templates"
@@ -89,7 +90,7 @@ class WarmStart:
 
     def record(self, folder: Path, with_source: bool) -> None:
         """Write the start into a checkpoint's folder."""
-        if self.version == _UNRECORDED:
+        if not self.is_recorded:
             return
         record = {
             "format_version": self.version,
@@ -101,8 +102,16 @@ class WarmStart:
         (folder / WARM_START).write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
 
     def is_start_of(self, checkpoint: Checkpoint) -> bool:
+        """Whether that run began from the same source.
+
+        The copies' own checksums cannot tell, since a merge on another CPU may round otherwise.
+        """
         recorded = WarmStart.recorded(checkpoint)
-        return recorded is not None and recorded.key == self.key
+        return self.is_recorded and recorded is not None and recorded.key == self.key
+
+    @property
+    def is_recorded(self) -> bool:
+        return self.version != _UNRECORDED
 
     def found_in(self, folder: Path) -> "WarmStart | None":
         """This start with its source in `folder`, if the same weights are there."""
@@ -119,7 +128,7 @@ class WarmStart:
 
     def _was_pruned_from(self, folder: Path, run: Manifest) -> bool:
         """Whether `folder` is the one that the start lay in, and has only other steps now."""
-        if self.version == _UNRECORDED:
+        if not self.is_recorded:
             was_there = Path(run.model_name).expanduser().resolve() == folder.resolve()
             return was_there and is_whole_model(self._copy())
         if self.step is None:
@@ -151,9 +160,9 @@ class WarmStart:
 
     def _write_copy(self, copy: Path) -> None:
         if (source := self.present_source) is None:
-            what = "weights" if self.step is None else f"step {self.step}"
+            what = "the weights" if self.step is None else f"step {self.step}"
             raise InputError(
-                f"it no longer holds the {what} that the run began from, and the assets cache has "
+                f"it no longer holds {what}, which the run began from, and the assets cache has "
                 "no copy. Restore it"
             )
         logger.info(f"Writing {source} as a whole model, into {copy}.")
@@ -164,8 +173,9 @@ class WarmStart:
             else:
                 from nemo_rl_moe.checkpoint.export import export
 
-                as_the_run = self.dtype == "float32" or self.version == _UNRECORDED
+                as_the_run = self.dtype == "float32" or not self.is_recorded
                 export(source, copy, dtype=self.dtype if as_the_run else None)
+            (copy / _CHECKSUM).write_text(digest_of_files(weight_files(copy)), encoding="ascii")
         except (OSError, RunError):
             if not is_whole_model(copy):  # or else another run has just written the same copy
                 raise
@@ -176,10 +186,10 @@ class WarmStart:
         from nemo_rl_moe.checkpoint.adapter_import import import_adapter
 
         base = _base_folder(adapter, weights=True)
-        if self.version == _UNRECORDED:
-            _merge_as_unrecorded_runs_did(adapter, base, self.dtype, copy)
-        else:
+        if self.is_recorded:
             import_adapter(adapter, base, copy)
+        else:
+            _merge_as_unrecorded_runs_did(adapter, base, self.dtype, copy)
 
     def __str__(self) -> str:
         if self.source and is_adapter(self.source):
@@ -196,8 +206,22 @@ def is_whole_model(folder: Path) -> bool:
         return False
 
 
+def require_intact_copy(copy: Path, sha256: str | None) -> None:
+    """Refuse a cached copy whose weights, with the checksum `sha256`, are not as first written."""
+    if (copy / _CHECKSUM).is_file() and (copy / _CHECKSUM).read_text("latin-1") != sha256:
+        raise InputError(f"The cached copy {copy} is damaged. Delete it to have it written again.")
+
+
 def _key(source: Path, dtype: str, version: int) -> str:
     """A checksum of all that the copy's weights depend on, wherever the source lies."""
+    try:
+        parts = _parts_of_key(source, dtype, version)
+    except OSError as error:
+        raise InputError(f"{error.filename} cannot be read ({error.strerror})") from None
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]
+
+
+def _parts_of_key(source: Path, dtype: str, version: int) -> list[str]:
     if not is_adapter(source):
         parts = [digest(source / MANIFEST), dtype]
     elif version == _UNRECORDED:
@@ -213,9 +237,7 @@ def _key(source: Path, dtype: str, version: int) -> str:
         options = read_json_object(source / ADAPTER_CONFIG) | {"base_model_name_or_path": None}
         files += [base / "config.json", *weight_files(base)]
         parts = [json.dumps(options, sort_keys=True), digest_of_files(files)]
-    if version != _UNRECORDED:
-        parts.append(str(version))
-    return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]
+    return parts if version == _UNRECORDED else [*parts, str(version)]
 
 
 def _base_folder(adapter: Path, weights: bool) -> Path:

@@ -10,6 +10,7 @@ from pathlib import Path
 from nemo_rl_moe.checkpoint.checksums import BLOCKS, digest, write_blocks
 from nemo_rl_moe.checkpoint.manifest import MERGED_ADAPTER, RECIPE, TOKENIZER, Checkpoint, Manifest
 from nemo_rl_moe.checkpoint.store import CheckpointStore
+from nemo_rl_moe.checkpoint.warm_start import require_intact_copy
 from nemo_rl_moe.cluster.workers import Launcher, WorkerGroup
 from nemo_rl_moe.errors import InputError, RunError, WorkerError
 from nemo_rl_moe.metrics.log import recipe_text
@@ -60,6 +61,8 @@ class CheckpointManager:
             return None
         checkpoint = self.store.latest(resume.on_ranks(launcher, self.run.spec.layout.ranks))
         self.base_sha256 = self.base_sha256 or resume.base_sha256(self.run, launcher)
+        if self.run.warm_start and self.run.spec.weights:
+            require_intact_copy(self.run.spec.weights, self.base_sha256)
         self.saved_step = checkpoint.manifest.step if checkpoint else None
         if checkpoint:
             advice = "Restore those settings, or name another checkpointing.checkpoint_dir."

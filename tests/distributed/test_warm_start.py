@@ -9,12 +9,15 @@ import numpy as np
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig
+from peft.tuners.lora import Linear
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from nemo_rl_moe.checkpoint.manifest import Manifest
 from nemo_rl_moe.cluster.in_process import driver_environment, open_in_process
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.models.families import families
+from nemo_rl_moe.trainer.evaluation import evaluate
 from nemo_rl_moe.trainer.launch import launch
 from nemo_rl_moe.trainer.prepare import open_tokenizer, prepare
 from tests.distributed.test_export import COMPLETION, PROMPT, assert_gives, export, load
@@ -139,11 +142,21 @@ def test_an_adapter_names_its_base_so_that_it_loads_from_any_directory(tiny, mon
     assert_gives(AutoPeftModelForCausalLM.from_pretrained("rl/second"), expected)
 
 
+@pytest.mark.slow
 def test_an_adapter_on_an_exported_sft_checkpoint_needs_no_copy_of_it(tiny):
     expected = grpo(sft(tiny.folder("llama")), *LORA)
     export("sft/checkpoints", "tuned")
     export("rl/checkpoints", "adapter", "--adapter", "--base", "tuned")
     assert not Path("adapter/base").exists()
+    assert_gives(AutoPeftModelForCausalLM.from_pretrained("adapter"), expected)
+
+
+@pytest.mark.slow
+def test_an_adapter_brings_a_base_whose_type_transformers_lacks(tiny):
+    config = shutil.copytree(tiny.folder("deepseek_v3"), Path("kimi")) / "config.json"
+    config.write_text(config.read_text().replace('"deepseek_v3"', '"kimi_k2"'))
+    expected = grpo("kimi", *LORA, *cfg(peft__target_modules=["linear_proj"]))
+    export("rl/checkpoints", "adapter", "--adapter")
     assert_gives(AutoPeftModelForCausalLM.from_pretrained("adapter"), expected)
 
 
@@ -205,9 +218,9 @@ def test_a_run_keeps_the_step_that_it_began_from(tiny, assets):
     assert_close(*final, atol=0)
 
     shutil.rmtree(assets)
-    with pytest.raises(InputError, match="no longer holds the step 1"):
+    with pytest.raises(InputError, match="no longer holds step 1"):
         grpo(start, *LORA, steps=4)
-    assert "no longer holds the step 1" in said(export("rl/checkpoints", "out", status=2))
+    assert "no longer holds step 1" in said(export("rl/checkpoints", "out", status=2))
     assert "does not hold" in said(export("rl/checkpoints", "out", "--base", start, status=2))
     export("rl/checkpoints", "moved", "--base", pruned)
     pruned.rename(Path(start, "step_1"))
@@ -217,6 +230,37 @@ def test_a_run_keeps_the_step_that_it_began_from(tiny, assets):
         assert_gives(load(folder), expected)
     with pytest.raises(InputError, match="its base weights are other ones"):
         grpo(f"{start}/step_2", *LORA, steps=4)
+
+
+@pytest.mark.slow
+def test_a_copy_may_round_otherwise_when_it_is_merged_again_but_may_not_be_damaged(
+    tiny, assets, monkeypatch
+):
+    adapted(tiny.folder("llama"), ATTENTION, "adapter")
+    grpo("adapter", *LORA)
+    shutil.rmtree(assets)
+    delta = Linear.get_delta_weight
+    monkeypatch.setattr(Linear, "get_delta_weight", lambda *given: delta(*given) * (1 + 2e-7))
+    expected = grpo("adapter", *LORA, steps=2)
+    first, second = (Manifest.read(Path(f"rl/checkpoints/step_{step}")) for step in (1, 2))
+    assert first.base_sha256 != second.base_sha256
+    export("rl/checkpoints", "out")
+    assert_gives(load("out"), expected)
+
+    weights = next(assets.rglob("model.safetensors"))
+    content = weights.read_bytes()
+    weights.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    assert "is damaged" in said(export("rl/checkpoints", "other", status=2))
+    with pytest.raises(InputError, match="is damaged"):
+        grpo("adapter", *LORA, steps=3)
+
+
+@pytest.mark.slow
+def test_eval_takes_the_step_that_the_checkpoints_run_began_from(tiny):
+    start = sft(tiny.folder("llama"))
+    grpo(start, *LORA)
+    sft(tiny.folder("llama"), steps=2)
+    assert evaluate(grpo_recipe(start, *LORA, folder="other"), Path("rl/checkpoints")).step == 1
 
 
 def test_a_damaged_latest_step_is_never_passed_over(tiny):
@@ -246,6 +290,8 @@ def test_an_adapters_edited_chat_template_trains(tiny, holder):
             )
         run = prepare(grpo_recipe("adapter", "policy.tokenizer.chat_template=default"))
         assert run.prompts.draw(1)[0].tokens[0] == digit
+        run.tokenizer.save(Path("saved"))
+        assert AutoTokenizer.from_pretrained("saved").chat_template == template
         assert run.tokenizer.template == open_tokenizer(run.plan).template == template
 
 

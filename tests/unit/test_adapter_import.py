@@ -10,6 +10,7 @@ import torch
 from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from nemo_rl_moe.checkpoint import layerwise
 from nemo_rl_moe.checkpoint.adapter_import import import_adapter
@@ -252,7 +253,32 @@ def test_a_base_under_a_name_that_transformers_lacks(tiny, tmp_path):
     )
     base = shutil.copytree(tiny.folder("deepseek_v3"), tmp_path / "kimi")
     config = json.loads((base / "config.json").read_text()) | {"model_type": "kimi_k2"}
+    config["auto_map"] = {"AutoConfig": "remote.Config", "AutoModelForCausalLM": "remote.Model"}
     (base / "config.json").write_text(json.dumps(config))
+    (base / "remote.py").write_text("raise SystemExit('remote code ran')")
+    import_adapter(tmp_path / "adapter", base, tmp_path / "merged")
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(logits(merged), logits(model), atol=2e-5, rtol=0)
+
+
+def test_a_quantised_base_is_adapted_as_transformers_dequantises_it(tiny, tmp_path):
+    base, plain = (shutil.copytree(tiny.folder("gpt_oss"), tmp_path / name) for name in "ab")
+    packed = load_file(tiny.folder("gpt_oss") / "model.safetensors")
+    unpacked = dict(packed)
+    torch.manual_seed(0)
+    for name in [name for name in packed if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, columns, rows = packed.pop(name).shape
+        blocks = torch.randint(256, (experts, rows, columns // 32, 16), dtype=torch.uint8)
+        scales = torch.full(blocks.shape[:-1], 122, dtype=torch.uint8)
+        packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        unpacked[name] = convert_moe_packed_tensors(blocks, scales).float().contiguous()
+    save_file(packed, base / "model.safetensors")
+    save_file(unpacked, plain / "model.safetensors")
+    config = json.loads((base / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "mxfp4"}
+    (base / "config.json").write_text(json.dumps(config))
+
+    model = adapted(plain, lora(target_parameters=["experts.down_proj"]), tmp_path / "adapter")
     import_adapter(tmp_path / "adapter", base, tmp_path / "merged")
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     torch.testing.assert_close(logits(merged), logits(model), atol=2e-5, rtol=0)
