@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -49,10 +50,11 @@ def adapted_modules(trained: TrainedWeights) -> list[str]:
     if is_mamba and any(module.endswith(".out_proj") for module in modules):
         excluded["Mamba's out_proj"] = "out_proj"
     if excluded:
+        patterns = json.dumps([*trained.manifest.peft["exclude_modules"], *excluded.values()])
         raise InputError(
             f"A PEFT adapter cannot hold this run's adapters on {' or '.join(excluded)}. "
             f"{_EXPORT_MERGED} For a run whose adapter PEFT can load, train with "
-            f"'{_EXCLUDE}=[{','.join(excluded.values())}]'."
+            f"'{_EXCLUDE}={patterns}'."
         )
     return modules
 
