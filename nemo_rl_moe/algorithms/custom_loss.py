@@ -1,7 +1,7 @@
 """The user's own loss: what it is given, and a trial of it before any worker starts."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -42,8 +42,8 @@ def token_losses(function: CustomLoss, inputs: LossInputs) -> Tensor:
     return losses
 
 
-def reads_the_reference(function: CustomLoss) -> bool:
-    """Call it on made-up tokens. Raises Unfit, or whatever the function does."""
+def inputs_read_by(function: CustomLoss) -> set[str]:
+    """The fields that it reads of made-up tokens. Raises Unfit, or whatever the function does."""
     read = set()
 
     class Watched(LossInputs):
@@ -56,4 +56,5 @@ def reads_the_reference(function: CustomLoss) -> bool:
     with torch.enable_grad():
         logprobs = (old + 0.1).requires_grad_()
         token_losses(function, Watched(logprobs, old, old - 0.1, old * 0.9, 1.0 - 2 * ids, ids))
-    return bool(read & {"reference_logprobs", "__dict__"})
+    names = {field.name for field in fields(LossInputs)}
+    return names if "__dict__" in read else names & read

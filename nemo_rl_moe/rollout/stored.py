@@ -66,6 +66,12 @@ def stored_steps(checkpoint: Checkpoint) -> list[int]:
     return list(itertools.takewhile(lambda step: _name(step) in checkpoint.manifest.files, steps))
 
 
+def defaults_when_stored(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The keys whose default was another when the checkpoint's rollouts were sampled."""
+    content = json.loads((checkpoint.folder / _name(checkpoint.manifest.step + 1)).read_bytes())
+    return {"policy.tokenizer.keep_special_tokens": False} if content["format_version"] == 1 else {}
+
+
 def read_rollouts(checkpoint: Checkpoint, prompts: PromptStream) -> Iterator[Rollout]:
     """In order, for as long as `prompts` gives the prompts that they were sampled from."""
     prompts = copy.copy(prompts)

@@ -66,7 +66,7 @@ def evaluate(
         stack.enter_context(driver_environment(recipe.settings))
         if out:
             _require_new(out)
-        run = prepare(recipe.for_command("eval"), training=False)
+        run = prepare(recipe.for_command("eval"), training=False, checkpoint=folder)
         if not run.validation:
             message = (
                 "There are no validation prompts. Set data.validation, or "

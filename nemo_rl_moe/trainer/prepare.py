@@ -173,11 +173,22 @@ def _custom_loss(plan: Plan) -> dict[str, Any]:
     """What it changes in the ranks' spec."""
     if not plan.get(LOSS_KEY):
         return {}
-    from nemo_rl_moe.algorithms.custom_loss import reads_the_reference
+    from nemo_rl_moe.algorithms.custom_loss import inputs_read_by
 
     named = Named.at(plan.recipe, LOSS_KEY)
-    needs_reference = named.load(plan.recipe, reads_the_reference)
-    return {"custom_loss": named.code(), "needs_reference": needs_reference}
+    read = named.load(plan.recipe, inputs_read_by)
+    terms = {
+        "loss_fn.reference_policy_kl_penalty": "reference_logprobs",
+        "loss_fn.use_importance_sampling_correction": "rollout_logprobs",
+    }
+    for key, needed in terms.items():
+        if plan.stated(key) and plan.get(key) and needed not in read:
+            message = (
+                f"would add nothing: {LOSS_KEY} is the whole loss, and never reads "
+                f"inputs.{needed}. Add that term to the function, or turn this off."
+            )
+            raise RecipeError([plan.at(key, message)])
+    return {"custom_loss": named.code(), "needs_reference": "reference_logprobs" in read}
 
 
 def _own_estimator(plan: Plan) -> Estimator | None:

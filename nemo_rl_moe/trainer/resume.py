@@ -26,7 +26,7 @@ from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.models.as_trained import differences
 from nemo_rl_moe.models.source import describe
 from nemo_rl_moe.models.stored import weight_files
-from nemo_rl_moe.rollout.stored import read_rollouts, stored_steps
+from nemo_rl_moe.rollout.stored import defaults_when_stored, read_rollouts, stored_steps
 from nemo_rl_moe.spec.asynchrony import Lookahead
 from nemo_rl_moe.trainer.prepare import TICK_KEY, Prepared
 from nemo_rl_moe.trainer.task import require_same_task
@@ -143,7 +143,11 @@ def pending_rollouts(checkpoint: Checkpoint | None, run: Prepared) -> list[Rollo
     if checkpoint is None or not (stored := stored_steps(checkpoint)):
         return []
     age, usable = Lookahead.of(run.plan.settings).steps, []
-    samples_otherwise = any(map(may_change_sampling, _recipe_changes(checkpoint, run)))
+    changes = _recipe_changes(checkpoint, run)
+    for key, default in defaults_when_stored(checkpoint).items():
+        if changes.get(key) == (None, default):
+            del changes[key]  # the recipe now states what the rollouts were sampled with
+    samples_otherwise = any(map(may_change_sampling, changes))
     then = (checkpoint.manifest.inputs or {}).get(FROM_THE_ENVIRONMENT)
     samples_otherwise |= then != run.inputs.get(FROM_THE_ENVIRONMENT)
     if not (samples_otherwise or task_changes(checkpoint, run)):

@@ -31,3 +31,4 @@ checkpointing:
   enabled: true
   keep_top_k: 3
   metric_name: val:accuracy
+  higher_is_better: true

@@ -62,7 +62,7 @@ def test_a_pruning_that_a_crash_cut_short_is_finished_and_a_linked_checkpoint_st
 def test_another_tasks_checkpoints_are_never_pruned(rig, tmp_path, write, capsys, other):
     first = own_data(write("first.jsonl", rows(range(40))))
     second = (
-        own_data(write("second.jsonl", rows(range(50, 90))))
+        own_data(write("second.jsonl", rows(range(50, 90))), "checkpointing.allow_other_task=true")
         if other == "data"
         else ["data.default.env_name=exact_match"]
     )

@@ -34,7 +34,7 @@ def test_the_built_in_loss_written_as_a_custom_one_gives_its_numbers(rig):
 
 @pytest.mark.parametrize("layout", [Layout(4, tp=2, cp=2), Layout(4, pp=2, ep=2)], ids=str)
 def test_a_custom_loss_with_entropy_gives_one_ranks_numbers(rig, layout):
-    stated = [OFF_POLICY, loss("by_sequence"), "loss_fn.entropy_coeff=0.1"]
+    stated = [OFF_POLICY, loss("by_sequence"), NO_KL, "loss_fn.entropy_coeff=0.1"]
     reference = rig.reference(*stated)
     assert "train/kl" not in reference.metrics[0]  # nothing reads the reference
     assert (found := difference(reference, rig.trace(*stated, layout=layout))).agrees, str(found)

@@ -37,6 +37,14 @@ CORRECTED = {
     "env.math.reasoning_delimiter": "auto",
     "policy.tokenizer.keep_special_tokens": True,
 }
+# Keys that the release ignored, although they would change what is learned.
+NOW_REFUSED = (
+    "env.math.stop_strings",
+    "data.add_system_prompt",
+    ".prompt_key",
+    ".chosen_key",
+    ".rejected_key",
+)
 each_run = pytest.mark.parametrize("name", RUNS)
 
 
@@ -66,7 +74,7 @@ def test_every_key_is_still_known_and_none_has_become_ignored_or_refused():
         assert key is not None, path
         if before["mark"] in ("Honoured", "Backend"):
             assert isinstance(key.mark, Honoured), path
-        elif before["mark"] != "Unsupported":
+        elif before["mark"] != "Unsupported" and not path.endswith(NOW_REFUSED):
             assert not isinstance(key.mark, Unsupported), path
 
 

@@ -135,6 +135,23 @@ def test_the_loss_is_corrected_where_the_engine_has_other_weights(overrides, dif
     assert on_the_ranks(f"{CORRECTION}=false") == (False, differs)
 
 
+@pytest.mark.parametrize(
+    ("term", "with_it", "without_it"),
+    [
+        ("loss_fn.reference_policy_kl_penalty=0.1", "grpo_with_kl", "by_sequence"),
+        (f"{CORRECTION}=true", "by_sequence", "grpo_with_kl"),
+    ],
+)
+def test_a_stated_term_is_refused_where_a_custom_loss_cannot_have_it(term, with_it, without_it):
+    def prepared(name):
+        custom = f"loss_fn.custom=tests.support.losses:{name}"
+        return prepare(read_recipe("quickstart", [custom, term]))
+
+    assert prepared(with_it).spec.needs_reference == (with_it == "grpo_with_kl")
+    with pytest.raises(InputError, match="would add nothing"):
+        prepared(without_it)
+
+
 def test_tools_that_the_model_is_never_told_of_are_refused(write):
     template = "{% for m in messages %}{{ m.content }}<eos>{% endfor %}"
     stated = [f"policy.tokenizer.chat_template={json.dumps(template)}", "grpo.max_val_samples=1"]

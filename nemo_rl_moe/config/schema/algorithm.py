@@ -206,7 +206,12 @@ class LossConfig(TypedDict, total=False):
         Flag, Honoured("Weight the KL by exp(logp - logp_rollout).", False)
     ]
     use_importance_sampling_correction: Annotated[
-        Flag, Honoured("Weight the loss by exp(logp_old - logp_rollout).", False)
+        Flag,
+        Honoured(
+            "Weight the loss by exp(logp_old - logp_rollout). When absent, it is on where the "
+            "engine samples from a 16-bit merge of the adapter, or from unquantised experts.",
+            False,
+        ),
     ]
     truncated_importance_sampling_type: Annotated[
         Literal["tis", "icepop", "seq-mask-tis"] | None,
