@@ -22,6 +22,7 @@ from nemo_rl_moe.rehearse.shrink import (
     SYNCHRONOUS,
     as_overrides,
     covering_layouts,
+    long_completions,
     tiny_recipe,
 )
 from nemo_rl_moe.spec.asynchrony import Lookahead
@@ -142,7 +143,9 @@ def tiny_with_engine(
         f"{CFG}.scheduler.lr_warmup_iters": 0,
         "policy.refit_buffer_size_gb": 1e-4,  # several buckets
     }
-    return tiny_recipe(plan, layout, *as_overrides(engine.values | placement))
+    is_rounded = engine.values.get("policy.precision") == "bfloat16"
+    long = long_completions(plan, device) if is_rounded else []
+    return tiny_recipe(plan, layout, *as_overrides(engine.values | placement), *long)
 
 
 def _built_in(plan: Plan, room: int) -> _Engine:

@@ -96,7 +96,8 @@ class Rehearsal:
         if on_gpus and Layout(1) not in layouts:
             compared.append(Layout(1))  # one GPU alone tells a kernel's fault from a collective's
         self._compare(compared)
-        if long := long_completions(plan, self.device):
+        long = long_completions(plan, self.device)
+        if long and plan.model.options.recurrent:
             one_step = [*long, SYNCHRONOUS, "grpo.max_num_steps=1"]
             self._compare(layouts[:1], *one_step, title=", one step with long completions")
         self._run_in_low_precision(layouts[0], *long)

@@ -39,7 +39,8 @@ _DRILLS = [
     for length in _PROMPT_TOKENS
 ]
 # Completions that cross a recurrent chunk, by device. Only CUDA has the fused kernels.
-_LONG_NEW_TOKENS = {"cpu": 72, "cuda": 136}
+_NEW_TOKENS_PAST_A_CHUNK = {"cpu": 72, "cuda": 136}
+_NEW_TOKENS_IN_LOW_PRECISION = 24
 _REWARDS = [
     {"function": "nemo_rl_moe.rehearse.reward:checksum", "num_workers": 1},
     {"function": "position_match"},
@@ -190,14 +191,16 @@ def _rollouts(plan: Plan) -> dict[str, Any]:
 
 
 def long_completions(plan: Plan, device: str) -> list[str]:
-    """Overrides under which every completion crosses a recurrent chunk, for a model that has any.
+    """Overrides for longer completions, on which the engine is held to the trainer.
 
-    The engine decodes a token at a time where the trainer takes chunks. Only such completions show
-    a fault at a chunk's end that every layout has.
+    In bfloat16 the two often route a token differently, and a mean over a few dozen tokens could
+    pass its limit for that alone. A recurrent model's completions also cross a chunk: the engine
+    decodes a token at a time, so it shows a fault at a chunk's end that every layout has.
     """
-    if plan.recipe.is_supervised or not plan.model.options.recurrent:
+    if plan.recipe.is_supervised:
         return []
-    tokens = _LONG_NEW_TOKENS[device]
+    is_recurrent = plan.model.options.recurrent is not None
+    tokens = _NEW_TOKENS_PAST_A_CHUNK[device] if is_recurrent else _NEW_TOKENS_IN_LOW_PRECISION
     longest = max(_PROMPT_TOKENS) + tokens
     return as_overrides(
         {
