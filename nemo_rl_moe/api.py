@@ -11,6 +11,7 @@ from typing import Any
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.errors import InputError, RunError
 from nemo_rl_moe.metrics.terminal import terminal
+from nemo_rl_moe.redaction import for_one_run
 from nemo_rl_moe.trainer import evaluation
 from nemo_rl_moe.trainer.callbacks import Callback, Step
 from nemo_rl_moe.trainer.evaluation import Evaluation
@@ -19,6 +20,7 @@ from nemo_rl_moe.trainer.launch import launch
 __all__ = ["Evaluation", "InputError", "RunError", "Step", "evaluate", "sft", "train"]
 
 
+@for_one_run()
 def train(
     recipe: str | os.PathLike[str],
     overrides: Sequence[str] = (),
@@ -35,6 +37,7 @@ def train(
     )
 
 
+@for_one_run()
 def sft(
     recipe: str | os.PathLike[str],
     overrides: Sequence[str] = (),
@@ -48,6 +51,7 @@ def sft(
     )
 
 
+@for_one_run()
 def evaluate(
     recipe: str | os.PathLike[str],
     overrides: Sequence[str] = (),

@@ -4,9 +4,10 @@ Loading a recipe registers its secrets. Text passes through `scrub` where it com
 user's code, and again where it is printed or stored.
 """
 
+import contextlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -19,6 +20,7 @@ class _Registry:
     def __init__(self) -> None:
         self.entries: dict[str, tuple[str, str]] = {}  # a pattern and a mask, by spelling
         self.compiled: tuple[re.Pattern[str], list[str]] | None = None
+        self.runs = 0  # that are under way in this process
 
     def add(self, spelling: str, pattern: str, mask: str) -> None:
         if spelling not in self.entries:
@@ -57,6 +59,18 @@ def register(value: str, mask: str, also_when_cut: bool = False) -> None:
 def forget() -> None:
     """Drop every registered secret."""
     _registry.entries, _registry.compiled = {}, None
+
+
+@contextlib.contextmanager
+def for_one_run() -> Iterator[None]:
+    """Forget the secrets when the last run ends, so that they cannot alter a later run's text."""
+    _registry.runs += 1
+    try:
+        yield
+    finally:
+        _registry.runs -= 1
+        if not _registry.runs:
+            forget()
 
 
 def scrub(text: str) -> str:

@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_rl_moe.config.keys import lookup
-from nemo_rl_moe.config.secrets import is_credential, reference_for, register_secret
+from nemo_rl_moe.config.secrets import References, is_credential, labelled, register_secret
 from nemo_rl_moe.errors import did_you_mean
 
 MAX_EXPANDED_CHARACTERS = 100_000
@@ -95,6 +95,7 @@ class _Resolver:
         self.result = Resolved()
         self.costs: dict[str, _Cost] = {}
         self.total = _Cost()
+        self.masks = References()
 
     def run(self) -> Resolved:
         self.result.values, self.result.shown = self.walk(self.raw, self.tree, "")
@@ -113,10 +114,11 @@ class _Resolver:
             elif isinstance(item, str) and "${" in item:
                 values[name] = self.value(path, item, node, name)
                 shown[name] = item if path in self.result.secrets else values[name]
-            if is_credential(path, item):
-                self.result.secrets[path], shown[name] = values[name], reference_for(path)
+            key = labelled(path, raw, name)
+            if is_credential(key, item):
+                self.result.secrets[path], shown[name] = values[name], self.masks.of(key, item)
             if path in self.result.secrets:
-                register_secret(path, item, values[name])
+                register_secret(key, item, values[name], str(shown[name]))
         return values, shown
 
     def value(self, path: str, text: str, node: Any, name: Any) -> Any:

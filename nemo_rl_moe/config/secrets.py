@@ -20,7 +20,7 @@ _CREDENTIAL = (
 )
 _IN_ANY_SECTION = re.compile(rf"({_CREDENTIAL})$")
 _IN_A_FREE_SECTION = re.compile(
-    rf"({_CREDENTIAL})s?(_|$)|(^|_)(headers?|cookies?|bearer|dsn|jwt|webhook)(_|$)"
+    rf"({_CREDENTIAL})s?(_|$)|(^|_)(headers?|cookies?|bearer|dsn|jwt|webhook|session_id)(_|$)"
     r"|(^|_)(keys?|pass|pwd?|pin|o?auth|authentication|creds?|login|pat|sig|signature)(_?\d+)?$"
 )
 _OF_A_VOCABULARY = re.compile(
@@ -33,15 +33,18 @@ _OF_A_COLUMN = re.compile(
 )
 _NEVER_SECRET_HEADERS = re.compile(r"accept(_\w+)?|content_type|user_agent")
 
+_PARAMETER = r"(?:key|token|secret|password|passwd|pwd|auth|signature|credential|\bsig|\bpass)s?"
 # Each pattern's group is the secret part of a longer value.
 _SECRET_PARTS = tuple(
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         r"\b[a-z][\w+.-]{0,30}://[^\s/:@]*:([^\s/]+)@",  # a URL's password
         r"\b[a-z][\w+.-]{0,30}://([^\s/:@]+)@",  # a token in the place of a URL's user
-        # A parameter of a URL, a connection string or a command line.
-        r"(?:key|token|secret|password|passwd|pwd|auth|signature|credential|\bsig|\bpass)s?"
-        r"""=\s*['"{]?([^\s&;'"}]+)""",
+        r"(?:^|\s)\w+:([^\s/@]+)@[\w.-]+[(:/]",  # a connection string without a scheme
+        rf"""{_PARAMETER}=\s*['"{{]?([^\s&;'"}}]+)""",  # in a URL or a connection string
+        rf"""{_PARAMETER}['"]\s*:\s*['"]([^'"]+)""",  # in JSON
+        rf"""(?:^|\s)--[\w-]*{_PARAMETER}\s+['"]?([^\s'"-][^\s'"]*)""",  # on a command line
+        r"""\s(?:-u|--user)[\s=]+['"]?[^\s:]+:([^\s'"]+)""",  # as curl takes a password
         r"\b(?:bearer|basic) ((?=[\w+/~.-]*[\d_=])[\w+/=.~-]{8,})",
         r"\b(hf_[a-z0-9]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|sk-[\w-]{20,}|xox\w-[\w-]{10,})",
     )
@@ -50,6 +53,18 @@ _LATER_PART = re.compile(r"[\s=:]([^\s=:;,]{8,})")  # as in `Token abc` and `a=a
 _ORDINARY = re.compile(r"[A-Za-z][a-z_]{0,11}|[-+\d.e]{1,7}")  # a word, or a short number
 _ONE_REFERENCE = re.compile(r"\$\{[^{},]*\}")
 _VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*(\w+)")
+_SET_BY_SHELLS = (
+    "HOME",
+    "HOST",
+    "HOSTNAME",
+    "LANG",
+    "MAIL",
+    "NAME",
+    "PATH",
+    "PWD",
+    "SHELL",
+    "USER",
+)
 _SHORTEST_UNNAMED = 8  # of a value in the environment that the recipe does not refer to
 
 
@@ -76,12 +91,26 @@ def _has_a_credentials_name(key: str) -> bool:
 
 
 def _is_a_password(key: str) -> bool:
-    return any(re.search(_PASSWORD, name) for name in _names(key)[0][-1:])
+    return any(re.search(rf"({_PASSWORD})s?$", name) for name in _names(key)[0][-1:])
 
 
 def _secret_parts(value: str) -> Iterator[str]:
     for pattern in _SECRET_PARTS:
         yield from pattern.findall(value)
+
+
+def labelled(key: str, container: Any, name: Any) -> str:
+    """The key of `container[name]`, followed by the label that a neighbour gives that value.
+
+    The label is the flag before it in a command line, or the `name` beside a `value`.
+    """
+    label = None
+    if isinstance(container, list) and name and str(container[name - 1]).startswith("--"):
+        label = None if str(container[name]).startswith("-") else container[name - 1]
+    elif isinstance(container, Mapping) and name == "value":
+        label = container.get("name")
+    is_label = isinstance(label, str) and re.fullmatch(r"[\w-]+", label)
+    return f"{key}.{str(label).lstrip('-')}" if is_label else key
 
 
 def is_credential(key: str, value: Any) -> bool:
@@ -97,24 +126,41 @@ def is_credential(key: str, value: Any) -> bool:
     return _has_a_credentials_name(key) or any("${" not in part for part in _secret_parts(value))
 
 
-def reference_for(key: str) -> str:
-    """The reference that replaces a credential. The recipe runs once its variable is exported."""
-    *sections, name = key.split(".")
-    while name.partition("_")[0].isdigit() and sections:  # an item of a list
-        name = f"{sections.pop()}_{name}"
-    variable = re.sub(r"\W", "_", name if sections[-1:] == ["env_vars"] else name.upper())
-    return f"${{oc.env:{variable}}}"
+class References:
+    """The references that replace one recipe's credentials.
+
+    The recipe runs once their variables are exported, so different values get different names.
+    """
+
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}  # by variable
+
+    def of(self, key: str, value: Any) -> str:
+        *sections, name = key.split(".")
+        in_env_vars = sections[-1:] == ["env_vars"]
+        variable = re.sub(r"\W", "_", name if in_env_vars else name.upper())
+        while sections and not self._is_free(variable, value):
+            variable = re.sub(r"\W", "_", f"{sections.pop().upper()}_{variable}")
+        self.values[variable] = value
+        return f"${{oc.env:{variable}}}"
+
+    def _is_free(self, variable: str, value: Any) -> bool:
+        is_usable = not (variable[:1].isdigit() or variable in _SET_BY_SHELLS)
+        return is_usable and self.values.get(variable, value) == value
 
 
-def register_secret(key: str, written: Any, value: Any) -> None:
-    """Have a secret of the recipe scrubbed from all text. `written` is how the recipe states it."""
+def register_secret(key: str, written: Any, value: Any, reference: str) -> None:
+    """Have a secret of the recipe scrubbed from all text.
+
+    `written` is how the recipe states it, and `reference` is shown in its place.
+    """
     for variable in _VARIABLE.findall(str(written)):
         from_outside, mask = os.environ.get(variable, ""), f"${{oc.env:{variable}}}"
         _register(f"env_vars.{variable}", from_outside, mask)
         if from_outside == value:
             _register(key, from_outside, mask)
     if is_credential(key, written):
-        _register(key, str(value), reference_for(key), whole=_has_a_credentials_name(key))
+        _register(key, str(value), reference, whole=_has_a_credentials_name(key))
 
 
 def register_environment() -> None:
@@ -144,15 +190,17 @@ def _register(key: str, value: str, mask: str, whole: bool = True) -> None:
 
 def masked(values: Mapping[str, Any]) -> dict[str, Any]:
     """Mask the credentials among values by dotted key. An earlier release saved them as typed."""
-    return {key: _masked(key, value) for key, value in values.items()}
+    references = References()
 
+    def walk(container: Any, prefix: str) -> Any:
+        result = dict(container) if isinstance(container, Mapping) else list(container)
+        for name in result if isinstance(result, dict) else range(len(result)):
+            key, value = labelled(f"{prefix}{name}", container, name), container[name]
+            if isinstance(value, Mapping | list):
+                result[name] = walk(value, f"{prefix}{name}.")
+            elif is_credential(key, value):
+                result[name] = references.of(key, value)
+                register_secret(key, value, value, result[name])
+        return result
 
-def _masked(key: str, value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {name: _masked(f"{key}.{name}", item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_masked(f"{key}.{index}", item) for index, item in enumerate(value)]
-    if not is_credential(key, value):
-        return value
-    register_secret(key, value, value)
-    return reference_for(key)
+    return walk(values, "")

@@ -6,6 +6,7 @@ from nemo_rl_moe.data.rows import with_numbers
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.types import Message
 
+USUAL_ROLES = ("system", "user", "assistant", "tool")
 _SHAREGPT_ROLES = {
     "human": "user",
     "gpt": "assistant",
@@ -27,10 +28,13 @@ def _message(written: dict[str, Any]) -> Message:
     # Parquet gives every message every key, and a template may ask only whether a key is there.
     message = {name: value for name, value in written.items() if value is not None}
     if "role" not in message and isinstance(speaker := message.pop("from", None), str):
+        speaker = speaker.strip().lower()
         message |= {
-            "role": _SHAREGPT_ROLES.get(speaker.lower(), speaker.lower()),
+            "role": _SHAREGPT_ROLES.get(speaker, speaker),
             "content": message.pop("value", None),
         }
+    if isinstance(role := message.get("role"), str) and role.strip().lower() in USUAL_ROLES:
+        message["role"] = role.strip().lower()
     content = message.pop("content", None)
     if content is None and message.get("role") == "assistant":  # it only calls a tool
         content = ""

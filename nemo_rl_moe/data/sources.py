@@ -333,9 +333,13 @@ class Examples:
     def _recognise_verl(self, row: Row) -> None:
         """Use verl's columns where the first row has them, and the recipe names no others."""
         self.has_seen_a_row = True
-        if self.source.name != OWN_DATA or not holds(row, _VERL_OUTPUT.partition(".")[0]):
+        is_verls = holds(row, _VERL_OUTPUT) or (
+            holds(row, "data_source") and holds(row, _VERL_INPUT)
+        )
+        if self.source.name != OWN_DATA or not is_verls:
             return
-        if not (self.source.config.get("output_key") or holds(row, self.output_key)):
+        is_named = self.source.config.get("output_key") or holds(row, self.output_key)
+        if holds(row, _VERL_OUTPUT) and not is_named:
             self.output_key = _VERL_OUTPUT
         if not (self.source.config.get("input_key") or holds(row, self.input_key)):
             self.input_key = _VERL_INPUT

@@ -11,6 +11,7 @@ import numpy as np
 
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.text import decode
+from nemo_rl_moe.data.messages import USUAL_ROLES
 from nemo_rl_moe.data.sources import Example
 from nemo_rl_moe.errors import InputError, RecipeError, first_line
 from nemo_rl_moe.models.source import RANDOM, generation_config
@@ -106,6 +107,12 @@ class ChatTokenizer:
             raise InputError(
                 f"{example.place}: the chat template or the tokenizer refused this prompt: {error}"
             ) from None
+        for message in example.messages:
+            if message["role"] not in USUAL_ROLES and message["content"].strip() not in text:
+                raise InputError(
+                    f"{example.place}: the chat template leaves out the message whose role is "
+                    f"{message['role']!r:.40}. Use one of {', '.join(USUAL_ROLES)}."
+                )
         if not tokens:
             raise InputError(f"{example.place}: this prompt has no tokens. Check {_TEMPLATE_KEY}.")
         return text, np.array(tokens, np.int32)

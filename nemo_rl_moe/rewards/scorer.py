@@ -32,6 +32,10 @@ _VERIFIERS = {
 }
 _MIN_FAILED_BATCH = 4  # a smaller batch may fail whole by chance
 _ASYNC_CONCURRENCY = 64
+_BY_GROUP = (
+    "\n  It scores a whole group in one call, so one exception fails them all. Catch it, and "
+    "return None or a number for that completion."
+)
 # These look for a number, and must not find one in a token such as <|reserved_7|>.
 _SEARCH_THE_TEXT = (MATH, "last_number")
 
@@ -162,9 +166,11 @@ class Scorer:
         for reward, judged in by_reward.items():
             if len(judged) >= _MIN_FAILED_BATCH and all(verdict.failure for _, verdict in judged):
                 sample, verdict = judged[0]
+                by_group = reward.is_own and self.conventions[reward].style == "trl"
                 raise RunError(
                     f"The reward {reward.function} failed on all {len(judged)} completions of a "
                     f"batch, first for {sample.prompt.place}: {verdict.detail}"
+                    f"{_BY_GROUP if by_group else ''}"
                 )
         return verdicts
 
@@ -173,7 +179,7 @@ class Scorer:
         if not math.isfinite(verdict.score.value or 0.0):
             raise RunError(
                 f"The reward {reward.function} is {verdict.score.value} for {place}, "
-                f"on {sample.text[:200]!r}."
+                f"on {sample.text[:200]!r}. Return a finite number, or raise to leave it unscored."
             )
         if verdict.failure:
             self.failures[verdict.failure] += 1

@@ -5,7 +5,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from nemo_rl_moe.config.rewards import ENVIRONMENT, Reward
+from nemo_rl_moe.redaction import scrub
 from nemo_rl_moe.rewards.results import Score
+
+NO_REWARD_APPLIES = "every reward returned None"
 
 
 class Verdict(NamedTuple):
@@ -54,10 +57,10 @@ def total(
             parts[name] = value
             weighted.append(weight * value)
         extras = verdict.score.extras.items()
-        parts |= {f"{name}/{extra}": each for extra, each in extras if math.isfinite(each)}
+        parts |= {f"{name}/{scrub(extra)}": each for extra, each in extras if math.isfinite(each)}
     if has_failed and failure_score is not None:
         return Total(failure_score, parts)
-    return Total(sum(weighted), parts) if weighted else Total.none("every reward returned None")
+    return Total(sum(weighted), parts) if weighted else Total.none(NO_REWARD_APPLIES)
 
 
 def _with_failures_scored(verdicts: Verdicts, of_the_source: float | None) -> Verdicts:

@@ -59,6 +59,13 @@ class Conversations:
         return groups
 
     def _warn(self, conversation: Conversation) -> None:
+        if conversation.masked and ("secret", None) not in self.warned:
+            self.warned.add(("secret", None))
+            logger.warning(
+                f"for {conversation.prompt.place}, the model was shown a reference in the place of "
+                f"a secret: {conversation.masked!r}. If that value is part of the task, type it "
+                "into the recipe under a name that does not suggest a credential."
+            )
         for metric, outcome in conversation.failures:
             if (metric, outcome.failure) not in self.warned:
                 self.warned.add((metric, outcome.failure))

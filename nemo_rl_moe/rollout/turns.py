@@ -57,6 +57,7 @@ class Conversation:
     stop_reason: str = ""
     failures: list[tuple[str, Outcome]] = field(default_factory=list)  # each with its metric
     tool_runs: list[tuple[str, str]] = field(default_factory=list)  # as `Transcript` has them
+    masked: str = ""  # the text around the first secret that was taken out of an observation
     slot: Slot | None = None
 
     @property
@@ -157,7 +158,11 @@ class Conversation:
 
     def _for_the_model(self, observation: str) -> str:
         """An observation without secrets, and without what lies far past the token limit."""
-        return self.rules.encoder.cut(scrub(observation), self.rules.max_tokens)
+        scrubbed = scrub(observation)
+        if scrubbed != observation and not self.masked:
+            at = scrubbed.find("${oc.env:")
+            self.masked = scrubbed[max(at - 30, 0) : at + 60]
+        return self.rules.encoder.cut(scrubbed, self.rules.max_tokens)
 
     def _ask(self, call: Call) -> Steps:
         assert self.slot is not None

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from nemo_rl_moe.errors import RunError
 from nemo_rl_moe.metrics.summary import first_unscored, unscored_share
+from nemo_rl_moe.rewards.totals import NO_REWARD_APPLIES
 from nemo_rl_moe.types import Group
 
 _UNSCORED_STEPS, _UNSCORED_SHARE = 3, 0.6
@@ -43,9 +44,12 @@ class FailureWatch:
         mean = sum(step.share for step in self.recent) / len(self.recent)
         if len(self.recent) == _UNSCORED_STEPS and mean > _UNSCORED_SHARE:
             first = next(step.first for step in self.recent if step.first)
+            advice = "Mend that, or state a failure_score to train on failures."
+            if first.endswith(NO_REWARD_APPLIES):
+                advice = "Have a reward return a number for those episodes."
             raise RunError(
                 f"{mean:.0%} of the episodes of the last {_UNSCORED_STEPS} steps were unscored, "
-                f"first for {first}\n  Mend that, or state a failure_score to train on failures."
+                f"first for {first}\n  {advice}"
             )
 
     def _check_tools(self, groups: Sequence[Group]) -> None:

@@ -29,8 +29,7 @@ class _Source(NamedTuple):
         """An edited file of the same name is the same source, and so is one that only moved."""
         if self.sha256 and self.sha256 == other.sha256:
             return True
-        shorter, longer = sorted((_as_path(self.name), _as_path(other.name)), key=len)
-        is_same_name = longer.endswith(shorter)  # one may be relative, and the other absolute
+        is_same_name = _as_path(self.name) == _as_path(other.name)
         return is_same_name and (self.subset, self.split) == (other.subset, other.split)
 
     def __str__(self) -> str:
@@ -79,5 +78,4 @@ def _are_among(these: list[_Source], those: list[_Source]) -> bool:
 
 
 def _as_path(name: str) -> str:
-    """The name with a leading separator, so that `endswith` compares whole parts."""
-    return os.path.normpath(os.path.join(os.sep, os.path.expanduser(name)))
+    return os.path.abspath(os.path.expanduser(name))

@@ -65,7 +65,7 @@ def quoted(value: Any) -> str:
 
 
 def summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
+    return str(error) if isinstance(error, Unfit) else f"{type(error).__name__}: {error}"
 
 
 def place_of(error: BaseException) -> str:

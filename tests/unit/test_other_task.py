@@ -48,8 +48,8 @@ def test_other_data_is_refused_and_an_edited_or_moved_file_is_not(write, tmp_pat
     require_same_task(checkpoint, on("./sums/train.jsonl"))
 
     other = write("words/train.jsonl", EDITED)
-    for paths in ([other], ["sums/train.jsonl", other]):
-        with pytest.raises(InputError, match=r"(?s)on sums/train\.jsonl, and.*words.*model_name="):
+    for paths in ([other], ["sums/train.jsonl", other], [Path(write("train.jsonl", EDITED)).name]):
+        with pytest.raises(InputError, match=r"(?s)on sums/train\.jsonl, and.*train.*model_name="):
             require_same_task(checkpoint, on(*paths))
     require_same_task(checkpoint, on(other, more=["checkpointing.allow_other_task=true"]))
 

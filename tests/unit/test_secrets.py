@@ -5,6 +5,7 @@ from urllib.parse import quote
 
 import pytest
 
+from nemo_rl_moe import api
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.metrics.samples import sample_record
 from nemo_rl_moe.redaction import scrub
@@ -31,6 +32,12 @@ KWARGS = "data.train.environment_kwargs"
         ({"db": "postgresql://me:zx81qq77@db.test/a"}, "zx81qq77"),
         ({"db": "host=db.test user=me password=zx81qq77"}, "zx81qq77"),
         ({"db": "Server=db.test;Uid=me;Pwd=zx81qq77;"}, "zx81qq77"),
+        ({"db": "root:zx81qq77@tcp(db.test:3306)/a"}, "zx81qq77"),
+        ({"cmd": ["serve", "--api-key", "zx81qq77"]}, "zx81qq77"),
+        ({"cmd": "serve --api-key zx81qq77 --fast"}, "zx81qq77"),
+        ({"cmd": "curl -u me:zx81qq77 judge.test"}, "zx81qq77"),
+        ({"body": '{"api_key": "zx81qq77"}'}, "zx81qq77"),
+        ({"env": [{"name": "API_KEY", "value": "zx81qq77"}]}, "zx81qq77"),
         ({"servers": [{"name": "a", "credentials": {"id": "zx81qq77"}}]}, "zx81qq77"),
     ],
 )
@@ -56,12 +63,27 @@ def test_what_is_no_secret_stays_in_the_recipe_and_in_what_tools_return(monkeypa
 
 
 def test_a_saved_recipe_runs_with_its_variables(monkeypatch, write):
-    kwargs = {"api_keys": ["first-one", "second-one"]}
+    kwargs = {"api_keys": ["first-one", "second-one"], "pwd": "third-one"}
+    kwargs |= {"a": {"token": "fourth-one"}, "b": {"token": "fifth-one"}}
     shown = read_recipe("quickstart", [f"{KWARGS}={json.dumps(kwargs)}"]).shown
     monkeypatch.setenv("API_KEYS_0", "first-one")
     monkeypatch.setenv("API_KEYS_1", "second-one")
+    monkeypatch.setenv("ENVIRONMENT_KWARGS_PWD", "third-one")
+    monkeypatch.setenv("TOKEN", "fourth-one")
+    monkeypatch.setenv("B_TOKEN", "fifth-one")
     saved = read_recipe(write("saved.yaml", json.dumps(shown)))
     assert saved.values["data"]["train"]["environment_kwargs"] == kwargs
+
+
+def test_a_games_secret_word_is_not_taken_out_of_the_game():
+    read_recipe("quickstart", [f"{KWARGS}.secret_word=crane"])
+    assert scrub("apple, crane") == "apple, crane"
+
+
+def test_one_runs_secrets_do_not_alter_the_next():
+    with pytest.raises(api.InputError):
+        api.train("quickstart", [f"{KWARGS}.token=zx81qq77", "grpo.no_such_key=1"])
+    assert scrub("zx81qq77") == "zx81qq77"
 
 
 def test_a_secret_is_found_as_a_message_may_spell_it(monkeypatch):
@@ -111,6 +133,7 @@ def test_the_model_and_the_log_never_see_what_the_users_code_quotes(
     )
     seen = "".join(before for _, before in engine.requests)
     assert "PermissionError: ${oc.env:OUTSIDE} was" in seen and "I used ${oc.env:OUTSIDE}" in seen
+    assert caplog.text.count("shown a reference in the place of a secret") == 1
     printed = "".join(capfd.readouterr())
     assert "printing ${oc.env:OUTSIDE}" in printed
     everything = repr([seen, printed, caplog.text, group.transcripts, sample_record(group, 0)])

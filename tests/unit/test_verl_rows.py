@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.support.chats import with_chat_tokenizer
+from tests.support.chats import PLAIN, on_rows, with_chat_tokenizer
 from tests.support.commands import document
 
 REWARD = "def compute_score(solution_str, ground_truth): return float(solution_str == ground_truth)"
@@ -29,6 +29,18 @@ def test_the_answer_is_the_reward_models_ground_truth(tmp_path, write, source):
     answers = [{"style": "rule", "ground_truth": text} for text in ("72", "10")]
     found = scored(tmp_path, write, answers, **source)
     assert [sample["reward"] for sample in found["samples"]] == [1, 0]
+
+
+def test_a_message_is_never_dropped_for_its_role(tmp_path):
+    template = PLAIN.replace("in messages", "in messages if m.role == 'user'")
+
+    def shown(role, status):
+        row = {"input": [{"role": role, "content": "Hi"}], "output": "1"}
+        stated = [*on_rows(tmp_path, [row]), *with_chat_tokenizer(tmp_path, template)]
+        return document("data", "quickstart", *stated, status=status)
+
+    assert "Hi" in shown(" USER ", 0)["samples"][0]["prompt"]
+    assert "leaves out the message" in shown("customer", 2)["findings"][0]["message"]
 
 
 @pytest.mark.parametrize("answer", [{"style": "rule"}, {"ground_truth": ""}])
