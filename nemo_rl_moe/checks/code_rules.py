@@ -138,6 +138,10 @@ def _load(named: Named, inspection: Inspection) -> Interface | LoadFailure:
 
 def _signature(plan: Plan, reward: Reward, interface: Interface) -> Iterator[Finding]:
     try:
-        Convention.of(interface, reward.style)
+        unfilled = Convention.of(interface, reward.style).unfilled
     except Unfit as error:
         yield plan.at(reward.key, f"cannot be called: {error}.")
+        return
+    if unfilled:
+        message = f"keeps its own default for {', '.join(unfilled)}. To be given ours, remove that."
+        yield plan.at(reward.key, message, "warning")

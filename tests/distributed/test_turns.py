@@ -1,5 +1,6 @@
 """Episodes of several turns on real ranks."""
 
+import html
 import json
 
 import numpy as np
@@ -89,7 +90,9 @@ def test_the_report_and_eval_show_every_turn(rig, tmp_path, shared_cluster):
     sample = json.loads((tmp_path / "samples.jsonl").read_text().splitlines()[0])
     text = page([read_run(tmp_path)])
     assert all(
-        f"<samp>{turn['content']}</samp>" in text for turn in sample["turns"] if turn["content"]
+        f"<samp>{html.escape(turn['content'])}</samp>" in text
+        for turn in sample["turns"]
+        if turn["content"]
     )
     for shown in ("Turns an episode", sample["stop_reason"], "<small>environment "):
         assert shown in text
