@@ -2,7 +2,7 @@
 
 import os
 
-from tests.e2e.test_attach import nodes  # noqa: F401
+from tests.e2e.test_attach import nodes, temporary  # noqa: F401
 from tests.support.runs import Driver
 from tests.support.simulated_cuda import GPUS
 
