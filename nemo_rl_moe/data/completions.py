@@ -35,8 +35,7 @@ class CompletionDecoder:
         return self.backend.decode_batch(shown, skip_special_tokens=False)
 
     def without_special_tokens(self, text: str) -> str:
-        """With a space in the place of each."""
-        return self.any_special.sub(" ", text)
+        return self.any_special.sub("", text)
 
     def _shown(self, tokens: list[int]) -> list[int]:
         if tokens and tokens[-1] in self.closing:

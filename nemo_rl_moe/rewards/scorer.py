@@ -36,8 +36,6 @@ _BY_GROUP = (
     "\n  It scores a whole group in one call, so one exception fails them all. Catch it, and "
     "return None or a number for that completion."
 )
-# These look for a number, and must not find one in a token such as <|reserved_7|>.
-_SEARCH_THE_TEXT = (MATH, "last_number")
 
 
 class _Share(NamedTuple):
@@ -143,8 +141,8 @@ class Scorer:
         text = self.chat_format.reasoning.answer(sample.text, sample.context, sample.prefill)
         if text is None:
             return Verdict(Score(0.0))
-        if reward.function in _SEARCH_THE_TEXT:
-            text = self.chat_format.without_special_tokens(text)
+        # They judge the answer as a reader gets it, and must find no number in <|reserved_7|>.
+        text = self.chat_format.without_special_tokens(text)
         if reward.function == MATH:
             return _Share(self.pools[reward].submit(Call(one_score, (text, answer))))
         return Verdict(Score(getattr(built_in, reward.function)(text, answer)))

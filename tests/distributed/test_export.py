@@ -21,8 +21,6 @@ PROMPT, COMPLETION = [1, 2, 3, 10], [4, 0, 9, 7, 7, 12, 5]
 QUICK = [
     "grpo.max_num_steps=1",
     "grpo.num_generations_per_prompt=16",
-    # With `<unk>` hidden, even a model with a large vocabulary gets some digit in place.
-    "policy.tokenizer.keep_special_tokens=false",
     *cfg(scheduler=None, optimizer__lr=0.02),
 ]
 

@@ -284,7 +284,7 @@ def test_the_checkpoint_of_format_1_resumes_as_it_did_when_written(rig, tmp_path
     )
     recipe = read_recipe(
         folder / "checkpoints/step_2/recipe.yaml", [f"logger.log_dir={folder}", *ONE.overrides()]
-    ).with_overrides(["policy.tokenizer.keep_special_tokens=false"])  # as was the default
+    )
     (found,) = launch(recipe, rig.cluster, quiet=True)
     expected = json.loads((FIXTURE / "metrics.jsonl").read_text().splitlines()[2])
     for key in ("step", "train/reward", "train/loss", "train/kl", "train/lr"):

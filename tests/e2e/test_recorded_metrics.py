@@ -8,8 +8,6 @@ import pytest
 from tests.fixtures.metrics import record
 
 RECORDED = json.loads(Path(record.__file__).with_name("steps.json").read_text())
-# The releases hid special tokens from rewards, and the random models sample `<unk>`.
-AS_RELEASED = "policy.tokenizer.keep_special_tokens=false"
 
 
 def assert_same_steps(found, expected):
@@ -24,4 +22,4 @@ def assert_same_steps(found, expected):
 @pytest.mark.usefixtures("shared_cluster")
 @pytest.mark.parametrize("name", record.RUNS)
 def test_a_run_gives_its_recorded_metrics(name):
-    assert_same_steps(record.run(name, AS_RELEASED), RECORDED[name])
+    assert_same_steps(record.run(name), RECORDED[name])

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from nemo_rl_moe import api, config
 from nemo_rl_moe.config.keys import key_at
 from nemo_rl_moe.config.schema.marks import UNSET, Honoured, Unsupported
-from tests.e2e.test_recorded_metrics import AS_RELEASED, assert_same_steps
+from tests.e2e.test_recorded_metrics import assert_same_steps
 from tests.fixtures.released import record
 from tests.support.commands import document, run
 from tests.support.rig import findings
@@ -124,7 +124,7 @@ def test_the_python_calls_on_recipes():
 
 @pytest.mark.usefixtures("folders", "shared_cluster")
 def test_the_python_calls_that_train_and_evaluate():
-    settings = ["logger.log_dir=logs/api", AS_RELEASED]
+    settings = ["logger.log_dir=logs/api"]
     steps = api.train("run.yaml", settings, quiet=True)
     result = api.evaluate("run.yaml", settings, checkpoint="logs/api/checkpoints", quiet=True)
 
@@ -145,7 +145,7 @@ def test_the_python_calls_that_train_and_evaluate():
 def test_a_run_resumes_as_it_did_in_the_release(name):
     log = Path(name, "metrics.jsonl")
     earlier = log.read_text()
-    run("train", "run.yaml", *record.RUNS[name], "grpo.max_num_steps=4", AS_RELEASED)
+    run("train", "run.yaml", *record.RUNS[name], "grpo.max_num_steps=4")
     assert log.read_text().startswith(earlier)
     steps = [json.loads(line) for line in log.read_text().removeprefix(earlier).splitlines()]
     assert_same_steps(steps, RUNS[name]["resumed"])
@@ -156,9 +156,7 @@ def test_a_run_resumes_as_it_did_in_the_release(name):
 @pytest.mark.usefixtures("folders", "shared_cluster")
 def test_eval_gives_the_releases_document(name):
     saved = f"{name}/checkpoints"
-    found = document(
-        "eval", f"{saved}/step_2/recipe.yaml", AS_RELEASED, "--checkpoint", saved, "-k", 4
-    )
+    found = document("eval", f"{saved}/step_2/recipe.yaml", "--checkpoint", saved, "-k", 4)
     before = dict(RUNS[name]["eval"])
     assert record.json_types(found) >= record.json_types(before)
     for k, estimate in before.pop("pass_at").items():

@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.e2e.test_recorded_metrics import AS_RELEASED, assert_same_steps
+from tests.e2e.test_recorded_metrics import assert_same_steps
 from tests.fixtures.released_54a6740 import record
 from tests.support.commands import run
 from tests.support.tiny_models import hf_logprobs
@@ -34,7 +34,7 @@ def test_a_run_resumes_as_it_did_in_the_release(name):
     if name == "sft":
         run("sft", *record.RUNS[name], "sft.max_num_steps=4")
     else:
-        run("train", *record.RUNS[name], "grpo.max_num_steps=4", AS_RELEASED)
+        run("train", *record.RUNS[name], "grpo.max_num_steps=4")
     assert log.read_text().startswith(earlier)
     steps = [json.loads(line) for line in log.read_text().removeprefix(earlier).splitlines()]
     assert_same_steps(steps, RUNS[name]["resumed"])

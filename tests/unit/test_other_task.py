@@ -78,6 +78,7 @@ def ahead(*more):
     [
         ("grpo.max_num_steps=9", True),
         ("policy.megatron_cfg.optimizer.lr=0.5", True),
+        ("policy.tokenizer.keep_special_tokens=false", True),  # the default when it was sampled
         ("policy.generation.ignore_eos=true", False),
         ("policy.precision=bfloat16", False),
         ("policy.megatron_cfg.moe_router_dtype=fp32", False),

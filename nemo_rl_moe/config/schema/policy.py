@@ -62,7 +62,8 @@ class TokenizerConfig(TypedDict, total=False):
         Open, Honoured("Variables for the template, such as enable_thinking.", None)
     ]
     keep_special_tokens: Annotated[
-        Flag, Honoured("Rewards see special tokens, apart from the one that ends the turn.", True)
+        Flag,
+        Honoured("Your rewards see special tokens, apart from the one that ends the turn.", True),
     ]
     response_template: Annotated[
         Text | None,
