@@ -1,8 +1,9 @@
 """What can go wrong, in the forms that the command line reports without a traceback."""
 
+import contextlib
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -85,6 +86,19 @@ class EngineMismatch(RunError):
 
 class OutOfMemory(RuntimeError):
     """Raised on a rank. The message names the phase and the keys to change."""
+
+
+@contextlib.contextmanager
+def afterwards_if_ranks_live(action: Callable[[], object]) -> Iterator[None]:
+    """Call `action` when the block ends, also where it ends by an error that the ranks survive."""
+    try:
+        yield
+    except WorkerError:
+        raise
+    except (RunError, InputError):
+        action()
+        raise
+    action()
 
 
 def inert(text: str) -> str:

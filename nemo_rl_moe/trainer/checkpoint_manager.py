@@ -12,7 +12,7 @@ from nemo_rl_moe.checkpoint.manifest import MERGED_ADAPTER, RECIPE, TOKENIZER, C
 from nemo_rl_moe.checkpoint.store import CheckpointStore
 from nemo_rl_moe.checkpoint.warm_start import require_intact_copy
 from nemo_rl_moe.cluster.workers import Launcher, WorkerGroup
-from nemo_rl_moe.errors import InputError, RunError, WorkerError
+from nemo_rl_moe.errors import RunError, afterwards_if_ranks_live
 from nemo_rl_moe.metrics.log import recipe_text
 from nemo_rl_moe.models.source import generation_config
 from nemo_rl_moe.rollout.stored import write_rollout
@@ -87,14 +87,8 @@ class CheckpointManager:
     def saving_at_the_end(self, workers: WorkerGroup) -> Iterator[None]:
         """Save the last whole step when the block ends, also by an error that the ranks survive."""
         try:
-            yield
-        except WorkerError:
-            raise
-        except (RunError, InputError):
-            self._save(workers)
-            raise
-        else:
-            self._save(workers)
+            with afterwards_if_ranks_live(lambda: self._save(workers)):
+                yield
         finally:
             if self.background:
                 self.background.abandon()

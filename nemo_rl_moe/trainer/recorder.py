@@ -12,7 +12,7 @@ import numpy as np
 
 from nemo_rl_moe.algorithms.advantages import TrainBatch
 from nemo_rl_moe.algorithms.rewards import scored_mean, vary
-from nemo_rl_moe.errors import InputError, RunError, WorkerError
+from nemo_rl_moe.errors import RunError, afterwards_if_ranks_live
 from nemo_rl_moe.metrics.log import SAMPLES, RunLog
 from nemo_rl_moe.metrics.samples import samples_of
 from nemo_rl_moe.metrics.summary import (
@@ -146,14 +146,8 @@ class Recorder:
     @contextlib.contextmanager
     def writing(self, metrics: Metrics) -> Iterator[None]:
         """Write the step's metrics after the block, also where an error lets the step be saved."""
-        try:
+        with afterwards_if_ranks_live(lambda: self._write(metrics)):
             yield
-        except WorkerError:
-            raise
-        except (RunError, InputError):
-            self._write(metrics)
-            raise
-        self._write(metrics)
         if len(self.history) == 1:
             self.after_first_step()
         if self.steps_without_update >= _STEPS_WITHOUT_UPDATE:
