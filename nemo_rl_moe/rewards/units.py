@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-# Each line has one unit's spellings. A plural's `s` and a spelling in -re are recognised as well.
+# Commas separate the units, and spaces their spellings. Plurals and -re are recognised as well.
 _SPELLINGS = """
     nm nanometer, mm millimeter, cm centimeter, dm decimeter, m meter, km kilometer,
     in inch inches, ft foot feet, yd yard, mi mile, ha hectare, acre,

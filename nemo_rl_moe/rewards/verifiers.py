@@ -35,12 +35,12 @@ def hf_math_verify(completion: str, answer: str) -> float:
     if not re.search(r"\\boxed|^\$.*\$$", answer):
         answer = f"\\boxed{{{answer}}}"
     (given, after), (wanted, _) = _final_answer(completion), _final_answer(answer)
-    units = unit_of(given) or unit_of(given + re.split(r"\d", after)[0]), unit_of(wanted)
-    if all(units) and units[0] != units[1]:
+    # The unit may stand just outside the box, as in `\boxed{5} cm`.
+    given_unit = unit_of(given) or unit_of(given + re.split(r"\d", after)[0])
+    if given_unit and (wanted_unit := unit_of(wanted)) and given_unit != wanted_unit:
         return 0.0
-    if not (
-        _EULERS_NUMBER.search(wanted) or (given != completion and _EULERS_NUMBER.search(given))
-    ):
+    is_boxed = given != completion  # in prose, an `e` by itself says nothing of the answer
+    if not (_EULERS_NUMBER.search(wanted) or (is_boxed and _EULERS_NUMBER.search(given))):
         given, wanted = _written_out(given), _written_out(wanted)
     # Its own timeouts look like wrong answers, so the pool's deadline takes their place.
     found, gold = parse(given, parsing_timeout=None), parse(wanted, parsing_timeout=None)

@@ -254,12 +254,12 @@ def continued(run: Prepared, checkpoint: Checkpoint) -> Prepared:
                 f"The schedule goes on counting optimizer steps, as it began. {TICK_KEY}=rollout "
                 "would change that."
             )
-    _require_a_word_on_held_out_rows(run, checkpoint)
+    _refuse_training_on_held_out_rows(run, checkpoint)
     return with_same_held_out(run, checkpoint)
 
 
-def _require_a_word_on_held_out_rows(run: Prepared, checkpoint: Checkpoint) -> None:
-    """Rows that were held out only become training rows where the recipe says so."""
+def _refuse_training_on_held_out_rows(run: Prepared, checkpoint: Checkpoint) -> None:
+    """Refuse a resume that omits `split_validation_size`, where the checkpoint's run had one."""
     was_stated = any(role.endswith(".split") for role in checkpoint.manifest.inputs or ())
     is_stated = any("split_validation_size" in each.source.config for each in run.data.train)
     if was_stated and not (is_stated or run.plan.get("checkpointing.allow_other_task")):
