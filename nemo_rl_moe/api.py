@@ -32,9 +32,7 @@ def train(
 
     Each of `callbacks` is given a `Step` after each step.
     """
-    return launch(
-        read_recipe(recipe, overrides).for_command("train"), quiet=quiet, callbacks=callbacks
-    )
+    return launch(read_recipe(recipe, overrides), quiet=quiet, callbacks=callbacks)
 
 
 @for_one_run()

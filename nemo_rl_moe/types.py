@@ -17,6 +17,7 @@ from nemo_rl_moe.spec.asynchrony import MaxStaleness
 
 Tokens = NDArray[np.int32]
 Routes = NDArray[np.integer]  # [token, layer, top-k]: the experts that the rollout chose
+Advantage = float | NDArray[np.float32]  # of an episode, or of each of its tokens
 Metrics = dict[str, Any]
 Message = dict[str, Any]  # `role` and `content` are texts
 # Where ranks find each other: a file, or the first one's address, port and listening socket.
@@ -157,6 +158,8 @@ class Episode:
     weight_versions: NDArray[np.int32]  # the training steps that those weights had taken
     truncated: bool
     routes: Routes | None = None  # of the prompt and all but the last token
+    # What an algorithm adds for its loss, such as a teacher's logits. Each is [token, ...].
+    columns: Mapping[str, NDArray[Any]] = field(default_factory=dict)
 
     @classmethod
     def sampled(
@@ -189,7 +192,8 @@ class Episode:
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle tokens and logprobs as bytes, which is cheaper than Ray's buffer per array."""
         own = [(each.tobytes(), each.dtype) for each in (self.tokens, self.logprobs)]
-        return _unpickled, (*own, self.loss_mask, self.weight_versions, self.truncated, self.routes)
+        others = (self.weight_versions, self.truncated, self.routes, self.columns)
+        return _unpickled, (*own, self.loss_mask, *others)
 
 
 def _unpickled(tokens: Any, logprobs: Any, loss_mask: Any, *others: Any) -> Episode:
@@ -268,7 +272,10 @@ class TrainGroup:
 
     prompt: Tokens
     episodes: Sequence[Episode]
-    advantages: Sequence[float]
+    advantages: Sequence[Advantage]
+    # Whether the loss compares the episodes, as it does a preference pair. They then stay together
+    # in one microbatch, in order.
+    is_indivisible: bool = False
 
     @property
     def length(self) -> int:
@@ -280,6 +287,8 @@ class TrainGroup:
 class Microbatch:
     groups: Sequence[TrainGroup]
     length: int  # with padding
+    # The episodes' named columns with no tokens in them, for a microbatch that is all padding.
+    columns: Mapping[str, NDArray[Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,20 @@
-"""The clipped policy-gradient loss of GRPO and DAPO, and the supervised one."""
+"""The interface of a loss, and what a loss is given for each microbatch."""
 
-from dataclasses import dataclass
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
 
-import torch
 from torch import Tensor
 
-from nemo_rl_moe.algorithms.custom_loss import CustomLoss, LossInputs, token_losses
-from nemo_rl_moe.config.schema.algorithm import LossConfig
+from nemo_rl_moe.spec.policy_spec import PolicySpec
 from nemo_rl_moe.types import Totals
 
 
 @dataclass(frozen=True)
 class LossTokens:
-    """The loss tokens of whole episodes, flattened. Every tensor but `lengths` is [token]."""
+    """The loss tokens of whole episodes, flattened. Every tensor but `lengths` is [token, ...]."""
 
     sequence: Tensor
     lengths: Tensor  # [sequence]
@@ -20,142 +22,61 @@ class LossTokens:
     rollout: Tensor  # the engine's log-probabilities; `old` and `reference` are the trainer's
     old: Tensor | None = None  # None in a step's first optimizer step, where it equals `logp`
     reference: Tensor | None = None
-    weight_versions: Tensor | None = None  # the version that sampled each token; on the host
+    columns: Mapping[str, Tensor] = field(default_factory=dict)  # the episodes' named columns
+
+    def by_sequence(self, values: Tensor) -> Tensor:
+        """Sum per-token values over each sequence."""
+        return values.new_zeros(len(self.lengths)).index_add(0, self.sequence, values)
 
     def sequence_sum(self, values: Tensor) -> Tensor:
         """Give each token its sequence's sum."""
-        sums = values.new_zeros(len(self.lengths)).index_add(0, self.sequence, values)
-        return sums[self.sequence]
+        return self.by_sequence(values)[self.sequence]
 
     def sequence_mean(self, values: Tensor) -> Tensor:
         return self.sequence_sum(values) / self.lengths[self.sequence]
 
 
-def supervised_loss(
-    logp: Tensor,
-    unfiltered: Tensor,
-    tokens: LossTokens,
-    cfg: LossConfig,
-    totals: Totals,
-    entropy: Tensor | None = None,
-    custom: CustomLoss | None = None,
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """Return these tokens' share of the step's mean cross-entropy.
+class Outputs(Protocol):
+    """The model's outputs at a microbatch's loss tokens, which are computed when asked for.
 
-    It takes the same arguments as every loss in `LOSSES`, and reads only `logp` and `totals`.
+    Every TP and CP rank gets all tokens' values, so a loss need not know the layout.
     """
-    loss = -logp.sum() / totals.loss_tokens
-    return loss, {"loss": loss.detach().double()}
+
+    def logprobs(self, with_entropy: bool = False) -> Tensor:
+        """Return [2, token]: the log-probabilities after top-k and top-p, and unfiltered.
+
+        With `with_entropy`, a third row holds the entropy of the unfiltered distribution.
+        """
 
 
-def policy_loss(
-    logp: Tensor,
-    unfiltered: Tensor,
-    tokens: LossTokens,
-    cfg: LossConfig,
-    totals: Totals,
-    entropy: Tensor | None = None,
-    custom: CustomLoss | None = None,
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """Return these tokens' share of the step's policy-gradient loss and metrics.
-
-    The shares add up over microbatches and ranks. `unfiltered` holds the log-probabilities
-    before top-k and top-p. The KL uses those, since filtering the reference model could exclude a
-    sampled token. A `custom` loss replaces the surrogate, its importance-sampling correction and
-    the KL term.
-    """
-    old = logp.detach() if tokens.old is None else tokens.old
-    log_ratio = logp - old
-    if cfg["sequence_level_importance_ratios"]:
-        log_ratio = tokens.sequence_mean(log_ratio)
-    ratio = log_ratio.exp()
-    clipped = ratio.clamp(1 - cfg["ratio_clip_min"], 1 + cfg["ratio_clip_max"])
-    if custom:
-        reference, ids = tokens.reference, tokens.sequence
-        inputs = LossInputs(logp, old, tokens.rollout, reference, tokens.advantages, ids)
-        losses = token_losses(custom, inputs) if len(logp) else logp
-    else:
-        losses = _surrogate(logp, ratio, clipped, tokens.advantages, cfg)
-        if cfg["use_importance_sampling_correction"]:
-            losses = losses * _importance_weights(old - tokens.rollout, tokens, cfg)
-    per_token = {
-        "token_mult_prob_error": (old - tokens.rollout).abs().double().exp(),
-        "approx_entropy": -old,
-        "probs_ratio": ratio,
-        "clip_fraction": ratio != clipped,
-    }
-    if tokens.reference is not None:
-        penalty, per_token["kl"] = _kl(unfiltered, tokens.reference, tokens.rollout, cfg)
-        if not custom:
-            losses = losses + cfg["reference_policy_kl_penalty"] * penalty
-    if entropy is not None:
-        losses, per_token["entropy"] = losses - cfg["entropy_coeff"] * entropy, entropy
-    if cfg["token_level_loss"]:
-        loss = losses.sum() / totals.loss_tokens
-    else:
-        loss = (losses / tokens.lengths[tokens.sequence]).sum() / totals.sequences
-    metrics = {
-        name: values.detach().sum(dtype=torch.float64) / totals.loss_tokens
-        for name, values in per_token.items()
-    }
-    return loss, metrics | {"loss": loss.detach().double()}
+# Computes [token, ...] from a forward pass, for `Policy.score`. It must be picklable.
+Readout = Callable[[Outputs], Tensor]
 
 
-LOSSES = {"grpo": policy_loss, "sft": supervised_loss}  # by the algorithm's section
+def filtered_logprobs(outputs: Outputs) -> Tensor:
+    return outputs.logprobs()[0]
 
 
-def _surrogate(
-    logp: Tensor, ratio: Tensor, clipped: Tensor, advantages: Tensor, cfg: LossConfig
-) -> Tensor:
-    if cfg["disable_ppo_ratio"]:
-        return -advantages * logp
-    if cfg["use_cispo"]:
-        return -advantages * clipped.detach() * logp
-    losses = torch.maximum(-advantages * ratio, -advantages * clipped)
-    if (bound := cfg["ratio_clip_c"]) is not None:
-        losses = torch.where(advantages < 0, torch.minimum(losses, -advantages * bound), losses)
-    return losses
+def unfiltered_logprobs(outputs: Outputs) -> Tensor:
+    return outputs.logprobs()[1]
 
 
-def _importance_weights(drift: Tensor, tokens: LossTokens, cfg: LossConfig) -> Tensor:
-    """Return the importance weights that correct for the engine-trainer log-probability gap."""
-    log_weights = tokens.sequence_sum(drift) if cfg["sequence_level_importance_ratios"] else drift
-    weights = log_weights.exp().nan_to_num(0.0, 0.0, 0.0)
-    kind = cfg["truncated_importance_sampling_type"]
-    high = cfg["truncated_importance_sampling_ratio"]
-    if kind is None or high is None:
-        return weights
-    low = cfg["truncated_importance_sampling_ratio_min"] or 0.0
-    if kind == "tis":
-        return weights.clamp(low, high)
-    judged = tokens.sequence_mean(drift).exp() if kind == "seq-mask-tis" else weights
-    return weights * ((low <= judged) & (judged <= high))
+class Loss(ABC):
+    """An algorithm's loss, which runs on the last pipeline stage."""
+
+    def __init__(self, spec: PolicySpec) -> None:
+        self.spec = spec
+
+    @abstractmethod
+    def __call__(
+        self, outputs: Outputs, tokens: LossTokens, totals: Totals
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return a microbatch's share of the step's loss and metrics.
+
+        The shares add up over microbatches and data-parallel ranks, so each divides by `totals`.
+        """
 
 
-def _kl(logp: Tensor, reference: Tensor, rollout: Tensor, cfg: LossConfig) -> tuple[Tensor, Tensor]:
-    """Return each token's KL term for the loss, and its unweighted estimate for the metrics.
-
-    The tokens were sampled from the policy, so the KL also depends on the parameters through each
-    token's sampling probability. `weight` carries that part of the gradient. Without it, k1's
-    expected gradient is zero.
-    """
-    log_ratio = reference - logp
-    d = _within(log_ratio, cfg["kl_input_clamp_value"])
-    kind = cfg["reference_policy_kl_type"]
-    if kind == "k1":
-        estimate = -d
-    elif kind == "k2":
-        estimate = d.square() / 2
-    else:
-        estimate = d.expm1() - d
-
-    log_weight = logp - (rollout if cfg["use_on_policy_kl_approximation"] else logp.detach())
-    log_weight = torch.where(d == log_ratio, log_weight, log_weight.detach())
-    # Masked before exp, whose gradient at an overflow would be NaN.
-    weight = log_weight.masked_fill(~log_weight.detach().exp().isfinite(), -torch.inf).exp()
-    bound = cfg["kl_output_clamp_value"]
-    return _within(weight * estimate, bound), _within(estimate, bound)
-
-
-def _within(values: Tensor, bound: float | None) -> Tensor:
-    return values if bound is None else values.clamp(-bound, bound)
+def load_loss(spec: PolicySpec) -> Loss:
+    """Build the `LOSS` of the module in `losses/` that the algorithm names."""
+    return importlib.import_module(f"..losses.{spec.algorithm.loss}", __name__).LOSS(spec)

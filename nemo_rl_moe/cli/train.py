@@ -1,4 +1,4 @@
-"""The `train` command, which runs RL training."""
+"""The `train` command, which runs the algorithm that a recipe names."""
 
 from nemo_rl_moe.cli.common import Overrides, RecipeName, reporting
 from nemo_rl_moe.config.loading import read_recipe
@@ -9,4 +9,4 @@ def train(recipe: RecipeName, overrides: Overrides = None) -> None:
     from nemo_rl_moe.trainer.launch import launch
 
     with reporting():
-        launch(read_recipe(recipe, overrides or ()).for_command("train"))
+        launch(read_recipe(recipe, overrides or ()))

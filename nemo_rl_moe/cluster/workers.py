@@ -3,13 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar
+
+from numpy.typing import NDArray
 
 from nemo_rl_moe.checkpoint.manifest import Checkpoint
 from nemo_rl_moe.policy.snapshot import SavedShard
 from nemo_rl_moe.policy.worker import Worker, WorkerInfo
 from nemo_rl_moe.spec.policy_spec import PolicySpec
-from nemo_rl_moe.types import Rendezvous, StepReport, StepShare
+from nemo_rl_moe.types import Microbatch, Rendezvous, Sampling, StepReport, StepShare
+
+if TYPE_CHECKING:
+    from nemo_rl_moe.algorithms.loss import Readout
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -93,18 +98,28 @@ class WorkerGroup:
         ]
         return list(zip(*self.ranks.call(Worker.train, arguments), strict=True))
 
-    def logprob_gaps(self, shares: Sequence[StepShare]) -> list[tuple[float, float]]:
-        """Collect the gaps of `shares[DP rank]`. Each rank that computed a token lists it."""
-        return [gap for gaps in self._on_shares(Worker.logprob_gaps, shares) for gap in gaps]
+    def evaluate(self, shares: Sequence[StepShare]) -> list[dict[str, float]]:
+        return self._on_shares(Worker.evaluate, shares)
 
-    def loss(self, shares: Sequence[StepShare]) -> float:
-        return sum(self._on_shares(Worker.loss, shares))
+    def score(
+        self,
+        microbatches: Sequence[Sequence[Microbatch]],
+        readout: "Readout",
+        sampling: Sampling,
+        replay: bool,
+    ) -> list[list[NDArray[Any]]]:
+        """Return the readout of each of `microbatches[DP rank]`."""
+        results: list[list[NDArray[Any]]] = [[] for _ in microbatches]
+        by_rank = self._on_shares(Worker.score, microbatches, readout, sampling, replay)
+        for rank, own in enumerate(by_rank):
+            results[self.spec.layout.dp_of(rank)] += own
+        return results
 
-    def _on_shares(
-        self, function: Callable[[Worker, StepShare], T], shares: Sequence[StepShare]
-    ) -> list[T]:
+    def _on_shares(self, function: Callable[..., T], shares: Sequence[Any], *more: Any) -> list[T]:
+        """Give each rank the share of its DP rank."""
         layout = self.spec.layout
-        return self.ranks.call(function, [(shares[layout.dp_of(r)],) for r in range(layout.ranks)])
+        arguments = [(shares[layout.dp_of(rank)], *more) for rank in range(layout.ranks)]
+        return self.ranks.call(function, arguments)
 
     def send_weights(self) -> None:
         self._on_every_rank(Worker.send_weights)

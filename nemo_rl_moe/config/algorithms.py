@@ -16,8 +16,8 @@ _SFT_BATCH = 32  # the batch size if policy.train_global_batch_size is null
 class AlgorithmConfig:
     """The settings that the loop, the data loader, `check` and `plan` need from any algorithm."""
 
-    section: ClassVar[str]  # its section of the recipe, and also the name of its loss
-    command: ClassVar[str]
+    section: ClassVar[str]  # its section of the recipe, and its module in `trainer/algorithms/`
+    loss: ClassVar[str]  # its module in `algorithms/losses/`
     generates: ClassVar[bool]  # whether it samples completions, and so needs an engine and rewards
     rows_key: ClassVar[str]  # the recipe key that sets `rows_per_step`
 
@@ -68,7 +68,8 @@ def _shared_keys(section: Mapping[str, Any]) -> dict[str, Any]:
 class GRPOAlgorithm(AlgorithmConfig):
     """GRPO's settings. DAPO is GRPO with other values."""
 
-    section, command, generates, rows_key = "grpo", "train", True, "grpo.num_prompts_per_step"
+    section, loss, generates = "grpo", "policy_gradient", True
+    rows_key = "grpo.num_prompts_per_step"
 
     @classmethod
     def of(cls, settings: Recipe) -> AlgorithmConfig:
@@ -90,7 +91,8 @@ class GRPOAlgorithm(AlgorithmConfig):
 class SFTAlgorithm(AlgorithmConfig):
     """The settings of supervised fine-tuning."""
 
-    section, command, generates, rows_key = "sft", "sft", False, "policy.train_global_batch_size"
+    section, loss, generates = "sft", "cross_entropy", False
+    rows_key = "policy.train_global_batch_size"
 
     @classmethod
     def of(cls, settings: Recipe) -> AlgorithmConfig:

@@ -44,16 +44,19 @@ class LoadedRecipe:
         return algorithm_of(self.shown).of(self.settings)
 
     def for_command(self, command: str) -> "LoadedRecipe":
-        """Return this recipe, or raise RecipeError if `command` cannot run its algorithm."""
-        if self.algorithm.generates == (command != "sft"):
-            return self
-        message = f"{self.name} has no `sft` section. Add one, or run it with `train`."
-        if not self.algorithm.generates:
+        """Return this recipe, if it suits `sft` or a command that needs to sample."""
+        section = self.algorithm.section
+        if command == "sft" and section != "sft":
+            message = f"{self.name} has no `sft` section. Add one, or run it with `train`."
+            raise RecipeError([self.finding("unsupported", "sft", message)])
+        if command != "sft" and not self.algorithm.generates:
             message = (
-                f"{self.name} has an `sft` section, which `{command}` does not take. Run it with "
-                "`sft`, and name its checkpoint as a GRPO recipe's policy.model_name."
+                f"`{command}` scores sampled completions, and the `{section}` section of "
+                f"{self.name} samples none. Train it, and name its checkpoint as a GRPO recipe's "
+                "policy.model_name."
             )
-        raise RecipeError([self.finding("unsupported", "sft", message)])
+            raise RecipeError([self.finding("unsupported", section, message)])
+        return self
 
     def with_overrides(self, overrides: Sequence[str]) -> "LoadedRecipe":
         return read_recipe(self.name, (*self.overrides, *overrides))

@@ -141,8 +141,6 @@ class ClusterJob:
     @property
     def command(self) -> list[str]:
         recipe, action = self.resolved.recipe, self.action
-        if action == "train":
-            action = recipe.algorithm.command
         flags = ["--device", "cuda"] if action == "rehearse" else []
         arguments = [recipe.name, *self.overrides, *self.added_overrides]
         if any(argument.startswith("-") for argument in arguments):

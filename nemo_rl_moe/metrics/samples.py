@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nemo_rl_moe.redaction import scrub_document
-from nemo_rl_moe.types import Group
+from nemo_rl_moe.types import Advantage, Group
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def sample_record(group: Group, index: int) -> dict[str, Any]:
 
 
 def samples_of(
-    groups: Sequence[Group], count: int, advantages: Mapping[int, Sequence[float]]
+    groups: Sequence[Group], count: int, advantages: Mapping[int, Sequence[Advantage]]
 ) -> list[dict[str, Any]]:
     """Pick `count` samples: the best and worst episodes of the groups whose rewards differ most.
 
@@ -46,8 +46,7 @@ def samples_of(
     ]
     unscored = [(group, index) for group in groups for index in group.unscored]
     return [
-        sample_record(group, index)
-        | ({"advantage": advantages[id(group)][index]} if id(group) in advantages else {})
+        sample_record(group, index) | _mean_advantage(group, index, advantages.get(id(group)))
         for group, index in picks[:count] + unscored[: min(count, 1)]
     ]
 
@@ -61,3 +60,16 @@ def log_samples(groups: Sequence[Group]) -> None:
         reason = group.unscored.get(0)
         result = f"unscored: {reason}" if reason else f"reward {group.rewards[0]:.3g}"
         logger.info(f"--- {group.prompt.text}{text}\n--- {result}")
+
+
+def _mean_advantage(
+    group: Group, index: int, advantages: Sequence[Advantage] | None
+) -> dict[str, float]:
+    """The episode's advantage if it was trained on. Where each token has its own, their mean."""
+    if advantages is None:
+        return {}
+    own = advantages[index]
+    if isinstance(own, np.ndarray):
+        episode = group.episodes[index]
+        own = own[episode.loss_mask].sum() / max(episode.num_loss_tokens, 1)
+    return {"advantage": float(own)}

@@ -1,10 +1,12 @@
 """Vocab-parallel log-probabilities of the tokens that have loss, computed in chunks."""
 
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -16,52 +18,49 @@ from nemo_rl_moe.policy.packed_batch import PackedBatch
 from nemo_rl_moe.types import Sampling
 
 
-def token_logprobs(
-    model: PolicyModel,
-    hidden: Tensor,
-    batch: PackedBatch,
-    sampling: Sampling,
-    entropy: bool = False,
-) -> Tensor:
-    """Return [2, token with loss]: log-probabilities after top-k and top-p, and unfiltered.
+@dataclass(frozen=True)
+class ModelOutputs:
+    """The `Outputs` of one microbatch, computed from the last stage's hidden states."""
 
-    With `entropy`, a third row holds the entropy of the unfiltered distribution. Every CP rank gets
-    all tokens' values, so it can compute sequence-level losses; its gradient covers its own tokens.
-    """
-    count = len(batch.targets)
-    # A rank with nothing to predict runs one row, or its peers would wait for it in the backward
-    # pass.
-    rows, targets = (F.pad(x, (0, int(count == 0))) for x in (batch.predictors, batch.targets))
-    hidden = select_rows(model.all_tokens(hidden), rows)
-    size = model.spec.settings["policy"]["logprob_chunk_size"]
-    recompute = size is not None and torch.is_grad_enabled()
-    chunk = _chunk_with_entropy if entropy else _chunk
-    chunks = [
-        checkpoint(chunk, model, *part, sampling, use_reentrant=False, preserve_rng_state=False)
-        if recompute
-        else chunk(model, *part, sampling)
-        for part in zip(
-            hidden.split(size or len(rows)), targets.split(size or len(rows)), strict=True
+    model: PolicyModel
+    hidden: Tensor
+    batch: PackedBatch
+    sampling: Sampling
+
+    def logprobs(self, with_entropy: bool = False) -> Tensor:
+        def of_chunk(hidden: Tensor, targets: Tensor) -> Tensor:
+            logits = self.model.logits(hidden, self.sampling.temperature)
+            entropy = [_Entropy.apply(logits)[None]] if with_entropy else []
+            return torch.cat([_logprobs(self.model, logits, targets, self.sampling), *entropy])
+
+        return self._per_token(of_chunk, self.batch.targets)
+
+    def _per_token(self, function: Callable[..., Tensor], *columns: Tensor) -> Tensor:
+        """Apply `function(hidden, *columns)`, which gives [value, row], to chunks of the rows.
+
+        The columns hold the loss tokens that this CP rank predicts. The result holds all of the
+        microbatch's, so that a loss can sum over sequences; its gradient covers this rank's.
+        """
+        model, batch = self.model, self.batch
+        count = len(batch.targets)
+        # A rank with nothing to predict runs one row, or its peers would wait for it in the
+        # backward pass.
+        rows, *padded = (
+            x if count else x.new_zeros(1, *x.shape[1:]) for x in (batch.predictors, *columns)
         )
-    ]
-    own = torch.cat(chunks, dim=1)[:, :count]
-    if batch.cp_group.size() == 1:
-        return own
-    spread = own.new_zeros(len(own), len(batch.loss_tokens.rollout))
-    spread = spread.index_copy(1, batch.predicted, own)
-    return tensor_parallel.reduce_from_tensor_model_parallel_region(spread, batch.cp_group)
-
-
-def _chunk(model: PolicyModel, hidden: Tensor, targets: Tensor, sampling: Sampling) -> Tensor:
-    return _logprobs(model, model.logits(hidden, sampling.temperature), targets, sampling)
-
-
-def _chunk_with_entropy(
-    model: PolicyModel, hidden: Tensor, targets: Tensor, sampling: Sampling
-) -> Tensor:
-    logits = model.logits(hidden, sampling.temperature)
-    entropy = _Entropy.apply(logits)
-    return torch.cat([_logprobs(model, logits, targets, sampling), entropy[None]])
+        hidden = select_rows(model.all_tokens(self.hidden), rows)
+        size = model.spec.settings["policy"]["logprob_chunk_size"]
+        if size is not None and torch.is_grad_enabled():
+            function = functools.partial(
+                checkpoint, function, use_reentrant=False, preserve_rng_state=False
+            )
+        chunks = zip(*(x.split(size or len(rows)) for x in (hidden, *padded)), strict=True)
+        own = torch.cat([function(*chunk) for chunk in chunks], dim=1)[:, :count]
+        if batch.cp_group.size() == 1:
+            return own
+        spread = own.new_zeros(len(own), len(batch.loss_tokens.rollout))
+        spread = spread.index_copy(1, batch.predicted, own)
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(spread, batch.cp_group)
 
 
 class _Entropy(torch.autograd.Function):

@@ -128,17 +128,19 @@ class PackedBatch:
     ) -> LossTokens:
         lengths = np.array([len(episode.tokens) for episode in episodes], np.int64)
         sequence = np.repeat(np.arange(len(episodes)), lengths)[mask]
-        advantages = np.array(
-            [a for group in microbatch.groups for a in group.advantages], np.float32
-        )
+        advantages = [a for group in microbatch.groups for a in group.advantages]
+        per_token = [np.full(n, a, np.float32) for n, a in zip(lengths, advantages, strict=True)]
         logprobs = _joined([episode.logprobs for episode in episodes], np.float32)
-        versions = _joined([episode.weight_versions for episode in episodes], np.int32)
+        columns = {
+            name: np.concatenate([empty, *(episode.columns[name] for episode in episodes)])
+            for name, empty in microbatch.columns.items()
+        }
         return LossTokens(
             sequence=self._tensor(sequence),
             lengths=self._tensor(np.bincount(sequence, minlength=len(episodes))),
-            advantages=self._tensor(advantages[sequence]),
+            advantages=self._tensor(_joined(per_token, np.float32)[mask]),
             rollout=self._tensor(logprobs[mask]),
-            weight_versions=torch.from_numpy(versions[mask]),
+            columns={name: self._tensor(column[mask]) for name, column in columns.items()},
         )
 
     def _tensor(self, array: Any) -> Tensor:

@@ -10,7 +10,9 @@ import queue
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
 
 from nemo_rl_moe.checkpoint.manifest import Checkpoint
 from nemo_rl_moe.policy.process import prepare_process
@@ -20,15 +22,18 @@ from nemo_rl_moe.types import (
     EngineFault,
     Episode,
     Finished,
+    Microbatch,
     RankInfo,
     Rendezvous,
     Request,
+    Sampling,
     StepReport,
     StepShare,
     TimeSlice,
 )
 
 if TYPE_CHECKING:
+    from nemo_rl_moe.algorithms.loss import Readout
     from nemo_rl_moe.engines.backend import Backend
     from nemo_rl_moe.transfer import Broadcast, Gather
 
@@ -181,13 +186,21 @@ class Worker:
         self.release_memory()
         return reports
 
-    def logprob_gaps(self, share: StepShare) -> list[tuple[float, float]]:
+    def evaluate(self, share: StepShare) -> dict[str, float]:
         self._take_the_gpu()
-        return self.trainer.logprob_gaps(share)
-
-    def loss(self, share: StepShare) -> float:
         with self.memory.phase("log-probabilities"):
-            return self.trainer.loss(share)
+            return self.trainer.evaluate(share)
+
+    def score(
+        self,
+        microbatches: Sequence[Microbatch],
+        readout: "Readout",
+        sampling: Sampling,
+        replay: bool,
+    ) -> list[NDArray[Any]]:
+        self._take_the_gpu()
+        with self.memory.phase("log-probabilities"):
+            return self.trainer.passes.score(microbatches, readout, sampling, replay)
 
     def send_weights(self) -> None:
         """Gather the policy's weights and send them to the engine. Every policy rank calls this.

@@ -4,12 +4,12 @@ import contextlib
 import copy
 import functools
 import logging
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from nemo_rl_moe.algorithms.loss import filtered_logprobs
 from nemo_rl_moe.cluster.engine_group import EngineGroup
 from nemo_rl_moe.cluster.workers import Launcher, WorkerGroup
 from nemo_rl_moe.errors import EngineError, EngineMismatch
@@ -18,9 +18,9 @@ from nemo_rl_moe.rollout.engine import Engine, SyncEngine
 from nemo_rl_moe.spec.asynchrony import MaxStaleness
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.spec.policy_spec import PolicySpec
-from nemo_rl_moe.trainer.packing import share_step
 from nemo_rl_moe.trainer.prepare import Prepared
-from nemo_rl_moe.types import DataPosition, TrainGroup
+from nemo_rl_moe.trainer.scoring import score
+from nemo_rl_moe.types import DataPosition, Sampling, TrainGroup
 
 logger = logging.getLogger(__name__)
 
@@ -76,15 +76,10 @@ def rounding_limit(spec: PolicySpec) -> float:
 
 def require_agreement(workers: WorkerGroup, groups: Sequence[TrainGroup]) -> None:
     """Stop if the policy and the engine give one replica's samples different probabilities."""
-    # Packing reorders episodes, so each one's replica number travels as its advantage.
-    marked = [
-        replace(group, advantages=[replica + 1.0] * len(group.episodes))
-        for replica, group in enumerate(groups)
-    ]
-    by_replica = defaultdict(list)
-    for advantage, gap in workers.logprob_gaps(share_step(marked, workers.spec)):
-        by_replica[round(advantage) - 1].append(gap)
-    gaps = np.array([np.mean(by_replica[replica]) for replica in range(len(groups))])
+    ours = score(workers, groups, filtered_logprobs, Sampling(), workers.spec.replays_routes)
+    theirs = [[episode.logprobs for episode in group.episodes] for group in groups]
+    pairs = zip(map(np.concatenate, ours), map(np.concatenate, theirs), strict=True)
+    gaps = np.array([np.abs(own - sampled).mean() for own, sampled in pairs])
     limit, worst = rounding_limit(workers.spec), int(gaps.argmax())
     if not gaps[worst] <= limit:
         raise EngineMismatch(

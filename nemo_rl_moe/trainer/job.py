@@ -18,7 +18,7 @@ from nemo_rl_moe.metrics.trackers import Trackers
 from nemo_rl_moe.policy.worker import WorkerInfo
 from nemo_rl_moe.rollout.collector import Collector
 from nemo_rl_moe.rollout.engine import Engine
-from nemo_rl_moe.trainer.algorithms import ALGORITHMS
+from nemo_rl_moe.trainer.algorithms import start_algorithm
 from nemo_rl_moe.trainer.callbacks import Callback, Callbacks
 from nemo_rl_moe.trainer.checkpoint_manager import CheckpointManager
 from nemo_rl_moe.trainer.headroom import Headroom
@@ -108,7 +108,7 @@ class Job:
             restarts.allow,
             stack,
         )
-        algorithm = ALGORITHMS[run.algorithm.section](setup)
+        algorithm = start_algorithm(setup)
         stopping = Stopping(run, self.stop, self.launched)
         callbacks = Callbacks(self.callbacks, self.checkpoints, self.stop)
         loop = Loop(algorithm, self.checkpoints, stopping, callbacks)

@@ -58,7 +58,7 @@ class AlgorithmSetup:
 class Algorithm(ABC, Generic[Source]):
     """A training algorithm, which supplies each step's batch, metrics and validation.
 
-    Its loss runs on the ranks, and is its entry in `algorithms.loss.LOSSES`.
+    Its loss runs on the ranks, and is the `Loss` that its `AlgorithmConfig` names.
     """
 
     rows: PromptStream  # the stream that it draws from

@@ -1,8 +1,8 @@
 """The driver's side of training: hand a rollout to the ranks once, and add up their reports."""
 
 import time
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,9 +53,9 @@ class Policy:
             seconds=time.perf_counter() - started,
         )
 
-    def loss(self, groups: Sequence[TrainGroup]) -> float:
-        """Compute the loss on `groups`, without updating the weights."""
-        return self.workers.loss(share_step(groups, self.spec))
+    def evaluate(self, groups: Sequence[TrainGroup]) -> Metrics:
+        """Compute the loss and its metrics on `groups`, without updating the weights."""
+        return _summed(self.workers.evaluate(share_step(groups, self.spec)))
 
     def _optimizer_batches(self, groups: Sequence[TrainGroup]) -> Iterator[list[TrainGroup]]:
         """Split into batches of `train_global_batch_size` episodes, and drop any without loss."""
@@ -132,11 +132,17 @@ def _expert_load(reports: Sequence[StepReport]) -> dict[int, list[int]]:
     return {layer: row.astype(int).tolist() for layer, row in enumerate(by_layer) if row.any()}
 
 
+def _summed(by_rank: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    sums: dict[str, float] = defaultdict(float)
+    for own in by_rank:
+        for name, value in own.items():
+            sums[name] += value
+    return dict(sums)
+
+
 def _step_metrics(reports: Sequence[StepReport]) -> dict[str, float]:
     """Combine every rank's report into the metrics of one optimizer step."""
-    sums: Counter[str] = Counter()
-    for report in reports:
-        sums.update(report.sums)
+    sums = _summed(report.sums for report in reports)
     metrics: dict[str, float] = {**sums, "grad_norm": reports[0].grad_norm, "lr": reports[0].lr}
     compared, differing = metrics.pop("routes_compared", 0), metrics.pop("routes_differing", 0)
     if compared:

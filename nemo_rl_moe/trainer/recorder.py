@@ -13,7 +13,7 @@ from nemo_rl_moe.metrics.terminal import ProgressBar
 from nemo_rl_moe.metrics.throughput import Throughput, memory_metrics
 from nemo_rl_moe.metrics.trackers import Trackers
 from nemo_rl_moe.trainer.policy import TrainResult
-from nemo_rl_moe.types import Group, Metrics, Rollout
+from nemo_rl_moe.types import Advantage, Group, Metrics, Rollout
 
 Observer = Callable[[Metrics, Rollout | None, TrainResult], None]
 _STEPS_WITHOUT_UPDATE = 3
@@ -83,7 +83,7 @@ class Recorder:
         groups: Sequence[Group],
         step: int,
         split: str,
-        advantages: Mapping[int, Sequence[float]] | None = None,
+        advantages: Mapping[int, Sequence[Advantage]] | None = None,
     ) -> None:
         for sample in samples_of(groups, self.samples_to_save, advantages or {}):
             self.samples.append({"step": step, "split": split, **sample})

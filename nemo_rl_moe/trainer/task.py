@@ -43,7 +43,7 @@ def require_same_task(checkpoint: Checkpoint, run: Prepared) -> None:
         return
     saved = masked(yaml.safe_load((checkpoint.folder / RECIPE).read_bytes()))
     if (earlier := algorithm_of(saved)).section != run.algorithm.section:
-        then, now = earlier.command, run.algorithm.command
+        then, now = earlier.section, run.algorithm.section
         difference = f"it was written by `{then}`, and this run is `{now}`"
     else:
         before = _sources(saved, checkpoint.manifest.inputs or {})

@@ -113,7 +113,7 @@ def test_it_resumes_and_grpo_starts_from_its_checkpoint(
     )
     expected = api.sft("quickstart-sft", whole, quiet=True)
     api.sft("quickstart-sft", parted, quiet=True, callbacks=[api.Step.stop])
-    run("sft", "quickstart-sft", *parted)
+    run("train", "quickstart-sft", *parted)
     steps = list(map(json.loads, (tmp_path / "b/metrics.jsonl").read_text().splitlines()))
     assert [step["train/loss"] for step in steps] == [step["train/loss"] for step in expected]
     from nemo_rl_moe.report.page import page  # tests/gpu imports this file without matplotlib

@@ -38,8 +38,6 @@ def saved_bytes(worker, microbatch, totals):
     """What autograd holds after a microbatch's forward pass and loss, on a stage of all layers."""
     import weakref
 
-    from nemo_rl_moe.algorithms.loss import policy_loss
-    from nemo_rl_moe.policy.logprobs import token_logprobs
     from nemo_rl_moe.policy.packed_batch import PackedBatch
 
     class Held:
@@ -53,11 +51,10 @@ def saved_bytes(worker, microbatch, totals):
         hidden = model.forward(
             batch.tokens, batch.positions, batch.attention_backend, batch.routing(totals=totals)
         )
-        logp = token_logprobs(model, hidden, batch, worker.trainer.sampling)
-        loss = policy_loss(*logp, batch.loss_tokens, model.spec.settings["loss_fn"], totals)
+        loss = worker.trainer._loss(totals, {}, batch, hidden)
     weights, saved = _resting(worker)[0], _storages(held.tensor for held in alive)
     shapes = {held.tensor.untyped_storage().data_ptr(): tuple(held.tensor.shape) for held in alive}
-    assert loss[0].requires_grad
+    assert loss.requires_grad
     return sorted(
         ((size, shapes[at]) for at, size in saved.items() if at not in weights), reverse=True
     )

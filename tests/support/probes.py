@@ -18,14 +18,8 @@ def logprobs(worker, microbatch):
     from nemo_rl_moe.policy.packed_batch import PackedBatch
 
     batch = PackedBatch(microbatch, worker.model)
-    worker.trainer._run([batch], worker.trainer._keep_old_logprobs)
+    worker.trainer._add_old_logprobs([batch])
     return None if batch.loss_tokens.old is None else batch.loss_tokens.old.cpu().numpy()
-
-
-def loss_versions(worker, microbatch):
-    from nemo_rl_moe.policy.packed_batch import PackedBatch
-
-    return PackedBatch(microbatch, worker.model).loss_tokens.weight_versions.tolist()
 
 
 def add_mistral(_worker=None):
@@ -151,11 +145,11 @@ def watch_saved_tensors(worker):
             worker.saved.append(tuple(tensor.shape))
         return tensor
 
-    def watched(*arguments, run=worker.trainer._run, **more):
+    def watched(*arguments, run=worker.trainer.passes.run, **more):
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             run(*arguments, **more)
 
-    worker.trainer._run = watched
+    worker.trainer.passes.run = watched
 
 
 def saved_shapes(worker):

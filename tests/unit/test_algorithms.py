@@ -8,7 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nemo_rl_moe.algorithms.loss import LossTokens, policy_loss
+from nemo_rl_moe.algorithms.loss import LossTokens
+from nemo_rl_moe.algorithms.losses.policy_gradient import policy_loss
 from nemo_rl_moe.algorithms.rewards import is_informative, shaped
 from nemo_rl_moe.algorithms.sampling import sample
 from nemo_rl_moe.config.keys import with_defaults

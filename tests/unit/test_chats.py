@@ -74,8 +74,7 @@ def test_a_chat_without_an_answer_is_refused_with_its_line(tmp_path):
 @pytest.mark.parametrize(
     ("command", "recipe", "message"),
     [
-        ("train", "quickstart-sft", "Run it with `sft`"),
-        ("eval", "quickstart-sft", "Run it with `sft`"),
+        ("eval", "quickstart-sft", "`sft` section of quickstart-sft samples none"),
         ("sft", "quickstart", "has no `sft` section"),
     ],
 )

@@ -224,7 +224,7 @@ def test_a_supervised_run_on_one_node_without_gpus_ends_without_a_requeue(sbatch
     job = sbatch(script, SLURM_JOB_NODELIST="one", STATUS="0")
     assert job.wait() == 0, job.said
     assert len(job.calls("srun")) == len(job.calls("scontrol")) == 1
-    assert job.calls("nemo-rl-moe")[0][:2] == ["sft", "quickstart-sft"]
+    assert job.calls("nemo-rl-moe")[0][:2] == ["train", "quickstart-sft"]
 
 
 def test_shellcheck_finds_nothing():

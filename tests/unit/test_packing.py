@@ -61,6 +61,26 @@ def test_every_sequence_is_packed_once(shapes, layout, overrides):
         )
 
 
+@given(
+    st.lists(st.tuples(*[st.integers(1, 20)] * 3), min_size=1, max_size=6),
+    st.sampled_from([Layout(1), Layout(8)]),
+    st.sampled_from(
+        [(), ("policy.sequence_packing.enabled=false",), ("policy.share_prompts=false",)]
+    ),
+)
+def test_an_indivisible_group_stays_in_one_microbatch_and_in_order(shapes, layout, overrides):
+    spec = replace(spec_with(*overrides), layout=layout)
+    pairs = [
+        replace(train_group([1] * prompt, [[2] * first, [3] * second]), is_indivisible=True)
+        for prompt, first, second in shapes
+    ]
+    found = []
+    for microbatch in (each for share in share_step(pairs, spec) for each in share.trained):
+        episodes = [id(episode) for group in microbatch.groups for episode in group.episodes]
+        found += zip(episodes[::2], episodes[1::2], strict=True)
+    assert sorted(found) == sorted(tuple(map(id, pair.episodes)) for pair in pairs)
+
+
 def test_a_group_stays_together_and_its_prompt_counts_once():
     groups = [train_group([1] * 6, [[2, 2]] * 4), train_group([3] * 6, [[2, 2]] * 4)]
     shares = share_step(groups, replace(spec_with(), layout=Layout(2)))

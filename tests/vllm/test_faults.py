@@ -91,7 +91,7 @@ def test_an_update_that_misses_a_tensor_is_an_error(rig, tmp_path):
 
     with pytest.raises(RunError, match=r"missed 1 of .*: model.layers.1.mlp.experts.5.up_proj"):
         Run(rig, tmp_path, *VLLM, *apart(1)).train(
-            cluster=Interfering(rig.cluster, "logprob_gaps", 1, spoil)
+            cluster=Interfering(rig.cluster, "score", 1, spoil)
         )
     assert vllm_processes() == []
 

@@ -1,9 +1,11 @@
-"""What each training algorithm does in a step, by the name of its section in a recipe."""
+"""What each training algorithm does in a step. A module has the name of its recipe section."""
 
+import importlib
 from typing import Any
 
-from nemo_rl_moe.trainer.algorithms.grpo import GRPO
-from nemo_rl_moe.trainer.algorithms.sft import SFT
-from nemo_rl_moe.trainer.loop import Algorithm
+from nemo_rl_moe.trainer.loop import Algorithm, AlgorithmSetup
 
-ALGORITHMS: dict[str, type[Algorithm[Any]]] = {"grpo": GRPO, "sft": SFT}
+
+def start_algorithm(setup: AlgorithmSetup) -> Algorithm[Any]:
+    """Build the `ALGORITHM` of the run's module."""
+    return importlib.import_module(f".{setup.run.algorithm.section}", __name__).ALGORITHM(setup)

@@ -27,6 +27,7 @@ from nemo_rl_moe.trainer import resume
 from nemo_rl_moe.trainer.engines import open_engine, running_ahead
 from nemo_rl_moe.trainer.failures import FailureWatch
 from nemo_rl_moe.trainer.loop import Algorithm, AlgorithmSetup, StepBatch
+from nemo_rl_moe.trainer.packing import has_advantage
 from nemo_rl_moe.trainer.policy import TrainResult
 from nemo_rl_moe.types import Metrics, Rollout
 
@@ -122,7 +123,7 @@ class GRPO(Algorithm[Scored]):
         }
 
     def _warn_of_flat_rewards(self, batch: StepBatch[Scored], mean: float) -> None:
-        varied = any(any(group.advantages) for group in batch.groups)
+        varied = any(map(has_advantage, batch.groups))
         self.flat_steps = 0 if varied else self.flat_steps + 1
         if self.flat_steps == _FLAT_STEPS:
             logger.warning(
@@ -157,3 +158,6 @@ def _train_metrics(batch: StepBatch[Scored], result: TrainResult) -> Metrics:
         "reward_errors": rollout.reward_failures.get("error", 0),
         "prompts_too_long": rollout.position.too_long,
     }
+
+
+ALGORITHM = GRPO

@@ -43,7 +43,7 @@ class SFT(Algorithm[list[Prompt]]):
 
     def validate(self, step: int) -> Metrics:
         chats = self.run.validation
-        loss = self.policy.loss(list(map(as_train_group, chats)))
+        loss = self.policy.evaluate(list(map(as_train_group, chats)))["loss"]
         logger.info(f"validation after step {step}: loss {loss:.4g} on {len(chats)} chats")
         return {"loss": loss}
 
@@ -54,3 +54,6 @@ def as_train_group(chat: Prompt) -> TrainGroup:
     first = int(chat.loss_mask.argmax())
     episode = Episode.given(chat.tokens[first:], chat.loss_mask[first:])
     return TrainGroup(chat.tokens[:first], [episode], [1.0])
+
+
+ALGORITHM = SFT

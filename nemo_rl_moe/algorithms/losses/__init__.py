@@ -1,0 +1,1 @@
+"""One module for each loss. An algorithm's `AlgorithmConfig.loss` names it."""

@@ -1,0 +1,38 @@
+"""Compute a per-token column of episodes with a forward pass, such as their log-probabilities."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nemo_rl_moe.algorithms.loss import Readout
+from nemo_rl_moe.cluster.workers import WorkerGroup
+from nemo_rl_moe.trainer.packing import pack
+from nemo_rl_moe.types import Sampling, TrainGroup
+
+
+def score(
+    workers: WorkerGroup,
+    groups: Sequence[TrainGroup],
+    readout: Readout,
+    sampling: Sampling,
+    replay: bool = False,
+) -> list[list[NDArray[Any]]]:
+    """Return `readout` by group and episode, as [token, ...] with zeros where there is no loss.
+
+    With `replay`, the routers choose the experts that the episodes recorded.
+    """
+    # Packing reorders the episodes, so each is found again by the identity of a copy.
+    groups = [replace(g, episodes=[replace(e, columns={}) for e in g.episodes]) for g in groups]
+    packed = pack(groups, workers.spec, {}, at_least=0)
+    results = workers.score(packed, readout, sampling, replay)
+    found = {}
+    for microbatches, own in zip(packed, results, strict=True):
+        for microbatch, values in zip(microbatches, own, strict=True):
+            for episode in (each for group in microbatch.groups for each in group.episodes):
+                column = np.zeros((len(episode.tokens), *values.shape[1:]), values.dtype)
+                column[episode.loss_mask], values = np.split(values, [episode.num_loss_tokens])
+                found[id(episode)] = column
+    return [[found[id(episode)] for episode in group.episodes] for group in groups]
