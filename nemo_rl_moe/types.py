@@ -148,18 +148,30 @@ class EngineFault:
     details: str
 
 
+class Branch(NamedTuple):
+    """A run of an episode's tokens, up to the next branch. Nothing continues its last token."""
+
+    start: int
+    parent: int | None  # the earlier token that it continues; None if it starts a context anew
+
+
 @dataclass(frozen=True)
 class Episode:
-    """The tokens that follow a prompt. Every array but `routes` has one entry for each."""
+    """The tokens that follow a prompt. Every array but `routes` has one entry for each.
+
+    An episode with `branches` is a tree, such as an agent's that retries or rewrites its history.
+    It holds its own prompts, as tokens without loss, and does not follow its group's.
+    """
 
     tokens: Tokens  # with the stop token
     loss_mask: NDArray[np.bool_]  # true where the policy sampled the token
     logprobs: NDArray[np.float32]  # under the weights that sampled it
     weight_versions: NDArray[np.int32]  # the training steps that those weights had taken
     truncated: bool
-    routes: Routes | None = None  # of the prompt and all but the last token
+    routes: Routes | None = None  # of the prompt and all tokens but the last of each branch
     # What an algorithm adds for its loss, such as a teacher's logits. Each is [token, ...].
     columns: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    branches: tuple[Branch, ...] = ()
 
     @classmethod
     def sampled(
@@ -185,6 +197,17 @@ class Episode:
         loss_mask = np.full(count, has_loss, np.bool_)
         return cls(tokens, loss_mask, np.zeros(count, np.float32), np.zeros(count, np.int32), False)
 
+    @classmethod
+    def joined(cls, parts: Sequence["Episode"], truncated: bool) -> "Episode":
+        """Concatenate turns and the tokens between them. The caller joins their routes."""
+        return cls(
+            tokens=np.concatenate([part.tokens for part in parts]),
+            loss_mask=np.concatenate([part.loss_mask for part in parts]),
+            logprobs=np.concatenate([part.logprobs for part in parts]),
+            weight_versions=np.concatenate([part.weight_versions for part in parts]),
+            truncated=truncated,
+        )
+
     @property
     def num_loss_tokens(self) -> int:
         return int(np.count_nonzero(self.loss_mask))
@@ -192,7 +215,7 @@ class Episode:
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle tokens and logprobs as bytes, which is cheaper than Ray's buffer per array."""
         own = [(each.tobytes(), each.dtype) for each in (self.tokens, self.logprobs)]
-        others = (self.weight_versions, self.truncated, self.routes, self.columns)
+        others = (self.weight_versions, self.truncated, self.routes, self.columns, self.branches)
         return _unpickled, (*own, self.loss_mask, *others)
 
 
