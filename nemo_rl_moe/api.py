@@ -55,15 +55,20 @@ def evaluate(
     overrides: Sequence[str] = (),
     *,
     checkpoint: str | os.PathLike[str] | None = None,
+    against: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     quiet: bool = False,
 ) -> Evaluation:
     """Score a model on the validation data, as `nemo-rl-moe eval` does.
 
     `checkpoint` is a `step_N` folder, or the folder that holds them for the latest.
+    `against` is another such folder, or "base", and gives the result its `comparison`.
     """
     folder = None if checkpoint is None else Path(checkpoint)
     with terminal(quiet):
         return evaluation.evaluate(
-            read_recipe(recipe, overrides), folder, out=None if out is None else Path(out)
+            read_recipe(recipe, overrides),
+            folder,
+            out=None if out is None else Path(out),
+            against=against,
         )

@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,10 +10,20 @@ from nemo_rl_moe.cli.common import AsJson, Overrides, RecipeName, print_json, re
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.errors import inert
 
+if TYPE_CHECKING:
+    from nemo_rl_moe.trainer.evaluation import Comparison, Evaluation
+
 CheckpointFolder = Annotated[
     Path | None,
     typer.Option(
         help="A step_N folder, or the folder that holds them. Without it, the base model."
+    ),
+]
+Against = Annotated[
+    str | None,
+    typer.Option(
+        metavar="PATH|base",
+        help="Another checkpoint, or `base`, to compare --checkpoint with on the same prompts.",
     ),
 ]
 Samples = Annotated[
@@ -27,37 +37,42 @@ def evaluate(
     recipe: RecipeName,
     overrides: Overrides = None,
     checkpoint: CheckpointFolder = None,
+    against: Against = None,
     samples: Samples = None,
     out: Out = None,
     as_json: AsJson = False,
 ) -> None:
     """Accuracy and pass@k on the validation data, with 95% intervals."""
-    from nemo_rl_moe.metrics.terminal import percent, terminal
+    from nemo_rl_moe.metrics.terminal import terminal
     from nemo_rl_moe.trainer.evaluation import evaluate as run
 
     stated = list(overrides or ())
     if samples:
         stated.append(f"grpo.val_num_generations_per_prompt={samples}")
     with reporting(as_json), terminal(stderr=as_json):
-        found = run(read_recipe(recipe, stated), checkpoint, out=out)
+        found = run(read_recipe(recipe, stated), checkpoint, out=out, against=against)
     if as_json:
         print_json(dataclasses.asdict(found))
         return
-    model = f"Step {found.step}" if checkpoint else "The base model"
+    _print_scores(found)
+    if found.comparison:
+        _print_scores(found.comparison.baseline)
+        _print_comparison(found.comparison, found.is_pass_rate)
+
+
+def _print_scores(found: "Evaluation") -> None:
+    from nemo_rl_moe.metrics.terminal import percent
+
+    model = f"Step {found.step}" if found.step else "The base model"
     print(
         f"{model} on {found.prompts} prompts x {found.samples_per_prompt} samples, "
         "with 95% intervals:"
     )
-    mean, best = ("accuracy", "pass@") if found.is_pass_rate else ("reward", "best of ")
-    estimates = {mean: found.accuracy, **{f"{best}{k}": each for k, each in found.pass_at.items()}}
-    for name, each in estimates.items():
-        print(f"  {name:9} {each.value:.3f}  [{each.low:.3f}, {each.high:.3f}]")
+    _print_estimates(found, found.is_pass_rate, ".3f")
     if found.unscored:
         print(
             f"  unscored  {percent(found.unscored)} of the episodes, which these figures leave out"
         )
-    for name, each in found.sources.items():
-        print(inert(f"  {mean} on {name}: {each.value:.3f}  [{each.low:.3f}, {each.high:.3f}]"))
     for name, value in found.rewards.items():
         print(inert(f"  reward {name}: {value:.3f}"))
     print(
@@ -66,3 +81,23 @@ def evaluate(
     )
     if found.reward_failures:
         print(f"warning: a reward failed {found.reward_failures} times.")
+
+
+def _print_comparison(found: "Comparison", is_pass_rate: bool) -> None:
+    print(f"The first minus the second on {found.prompts} prompts, with paired 95% intervals:")
+    _print_estimates(found, is_pass_rate and found.baseline.is_pass_rate, "+.3f")
+    verdict = "The interval includes 0, so these prompts do not show which is better."
+    if found.accuracy.low > 0 or found.accuracy.high < 0:
+        verdict = f"The {'first' if found.accuracy.low > 0 else 'second'} is better."
+    print(f"The first wins on {found.better} prompts, and loses on {found.worse}. {verdict}")
+
+
+def _print_estimates(found: "Evaluation | Comparison", is_pass_rate: bool, form: str) -> None:
+    mean, best = ("accuracy", "pass@") if is_pass_rate else ("reward", "best of ")
+    estimates = {
+        mean: found.accuracy,
+        **{f"{best}{k}": each for k, each in found.pass_at.items()},
+        **{f"{mean} on {name}:": each for name, each in found.sources.items()},
+    }
+    for name, each in estimates.items():
+        print(inert(f"  {name:9} {each.value:{form}}  [{each.low:{form}}, {each.high:{form}}]"))

@@ -44,6 +44,18 @@ class Estimate:
             mean, max((centre - margin) / (1 + pull), 0.0), min((centre + margin) / (1 + pull), 1.0)
         )
 
+    @classmethod
+    def of_differences(cls, differences: NDArray[np.float64]) -> "Estimate":
+        """Estimate the mean of paired differences, with Bonett and Price's interval.
+
+        That is the normal interval after one more pair is added in each direction, so that a few
+        pairs which all agree prove nothing. The added pairs are as large as the largest real one.
+        """
+        largest = float(np.abs(differences).max()) or 1.0
+        padded = np.append(differences, [largest, -largest])
+        centre, margin = float(padded.mean()), _Z * math.sqrt(padded.var() / len(padded))
+        return cls(float(differences.mean()), centre - margin, centre + margin)
+
 
 def mean_reward(rewards: NDArray[np.float64]) -> Estimate:
     """Average the scored rewards in a [prompt, sample] array, which must have at least one."""

@@ -1,12 +1,17 @@
-"""Score a recipe's model, or a checkpoint of it, on the validation prompts."""
+"""Score a recipe's model, or a checkpoint of it, on the validation prompts, or compare two."""
 
 import contextlib
 import json
-from dataclasses import dataclass, field
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from nemo_rl_moe.algorithms.rewards import vary
+from nemo_rl_moe.checkpoint.manifest import Checkpoint
 from nemo_rl_moe.checkpoint.store import open_checkpoint
 from nemo_rl_moe.cluster.in_process import driver_environment
 from nemo_rl_moe.cluster.workers import Launcher, WorkerGroup
@@ -30,7 +35,7 @@ from nemo_rl_moe.trainer.engines import open_engine
 from nemo_rl_moe.trainer.failures import FailureWatch
 from nemo_rl_moe.trainer.launch import on_demand
 from nemo_rl_moe.trainer.policy import Policy
-from nemo_rl_moe.trainer.prepare import prepare
+from nemo_rl_moe.trainer.prepare import Prepared, prepare
 from nemo_rl_moe.trainer.restarts import Restarts
 from nemo_rl_moe.trainer.resume import base_sha256, on_ranks, require_same_model, with_same_held_out
 from nemo_rl_moe.types import Group
@@ -52,6 +57,35 @@ class Evaluation:
     sources: dict[str, Estimate] = field(default_factory=dict)  # accuracy, where there are several
     is_pass_rate: bool = True  # false where a reward is outside [0, 1]: `pass_at` is best of k
     unscored: float = 0.0  # the share of episodes that are in none of the rewards above
+    comparison: "Comparison | None" = None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A model's scores minus a baseline's, paired by prompt."""
+
+    baseline: Evaluation
+    prompts: int  # that have a scored episode of both models
+    better: int  # of those prompts, by their mean reward
+    worse: int
+    accuracy: Estimate
+    pass_at: dict[int, Estimate]
+    sources: dict[str, Estimate]
+
+
+class _Model(NamedTuple):
+    """A model that has been checked against the recipe. Without a checkpoint, it is the base."""
+
+    run: Prepared
+    checkpoint: Checkpoint | None
+
+
+class _Scored(NamedTuple):
+    """A model's episodes on the validation prompts."""
+
+    step: int
+    groups: list[Group]
+    reward_failures: int
 
 
 def evaluate(
@@ -59,47 +93,80 @@ def evaluate(
     folder: Path | None,
     cluster: Launcher | None = None,
     out: Path | None = None,
+    against: str | os.PathLike[str] | None = None,
 ) -> Evaluation:
     """Score the checkpoint in `folder`, or else the base model, and write nothing but `out`.
 
     It uses a validation's random streams, so it gives what training logged for that step.
+    `against` is another checkpoint, or the text "base", to compare with on the same prompts.
     """
+    if against and not folder:
+        raise InputError(
+            "--against names the second of two models. Add --checkpoint for the first."
+        )
     with contextlib.ExitStack() as stack:
         stack.enter_context(driver_environment(recipe.settings))
         if out:
             _require_new(out)
-        run = prepare(recipe.for_command("eval"), training=False, checkpoint=folder)
-        if not run.validation:
-            message = (
-                "There are no validation prompts. Set data.validation, or "
-                "data.train.split_validation_size; and grpo.max_val_samples above 0."
-            )
-            raise RecipeError([recipe.finding("error", "data.validation", message)])
+        run = _prepare(recipe, folder)
         launcher = on_demand(cluster, stack, run, None)
-        checkpoint = None
-        if folder:
-            checkpoint = open_checkpoint(folder, on_ranks(launcher, run.spec.layout.ranks))
-            sha256 = base_sha256(run, launcher) if checkpoint.manifest.base_sha256 else None
-            advice = "Give the recipe and the overrides that it was trained with."
-            require_same_model(checkpoint, run, sha256, advice)
-            run = with_same_held_out(run, checkpoint)
-        step = checkpoint.manifest.step if checkpoint else 0
+        models = [_open(run, folder, launcher)]
+        if against == "base":
+            models.append(_Model(models[0].run, None))
+        elif against:
+            models.append(_open(_prepare(recipe, Path(against)), Path(against), launcher))
+            _require_same_prompts(*models)
+        scored = [_score(each, launcher()) for each in models]
+    log_samples(scored[0].groups[: run.resolved.settings["logger"]["num_val_samples_to_print"]])
+    if out:
+        _write_completions(scored, out)
+    found = _summary(scored[0])
+    return replace(found, comparison=_compare(*scored)) if against else found
 
-        collector_for = stack.enter_context(open_collectors(run))
-        workers = WorkerGroup(launcher().start(run.spec), run.spec)
+
+def _prepare(recipe: LoadedRecipe, folder: Path | None) -> Prepared:
+    run = prepare(recipe.for_command("eval"), training=False, checkpoint=folder)
+    if not run.validation:
+        message = (
+            "There are no validation prompts. Set data.validation, or "
+            "data.train.split_validation_size; and grpo.max_val_samples above 0."
+        )
+        raise RecipeError([recipe.finding("error", "data.validation", message)])
+    return run
+
+
+def _open(run: Prepared, folder: Path | None, launcher: Callable[[], Launcher]) -> _Model:
+    if folder is None:
+        return _Model(run, None)
+    checkpoint = open_checkpoint(folder, on_ranks(launcher, run.spec.layout.ranks))
+    sha256 = base_sha256(run, launcher) if checkpoint.manifest.base_sha256 else None
+    advice = "Give the recipe and the overrides that it was trained with."
+    require_same_model(checkpoint, run, sha256, advice)
+    return _Model(with_same_held_out(run, checkpoint), checkpoint)
+
+
+def _require_same_prompts(model: _Model, baseline: _Model) -> None:
+    own, others = ([prompt.text for prompt in each.run.validation] for each in (model, baseline))
+    if own != others:
+        raise InputError(
+            "The two checkpoints held out different validation prompts, so one may have trained on "
+            "the other's.\n  Name prompts that neither trained on in data.validation, and set "
+            "data.train.split_validation_size=0."
+        )
+
+
+def _score(model: _Model, launcher: Launcher) -> _Scored:
+    run, checkpoint = model
+    step, restarts = checkpoint.manifest.step if checkpoint else 0, Restarts(run.resolved.recipe)
+    with open_collectors(run) as collector_for:
+        workers = WorkerGroup(launcher.start(run.spec), run.spec)
         if checkpoint:
             workers.restore(checkpoint)
-        engine = stack.enter_context(open_engine(run, launcher(), workers, Restarts(recipe).allow))
-        engine.update_weights(Policy(workers, version=step))
-        collector = collector_for(engine)
-        groups = collector.validation_groups(run.validation, step)
-    log_samples(groups[: run.resolved.settings["logger"]["num_val_samples_to_print"]])
-    if out:
-        _write_completions(groups, out)
-    FailureWatch().check(groups)
-    if unscored_share(groups) == 1:
-        raise RunError(f"Every episode is unscored, first for {first_unscored(groups)}")
-    return _summary(groups, step, collector.scorer.failures.total())
+        with open_engine(run, launcher, workers, restarts.allow) as engine:
+            engine.update_weights(Policy(workers, version=step))
+            collector = collector_for(engine)
+            groups = collector.validation_groups(run.validation, step)
+    return _Scored(step, groups, collector.scorer.failures.total())
 
 
 def _require_new(out: Path) -> None:
@@ -114,19 +181,25 @@ def _require_new(out: Path) -> None:
         ) from None
 
 
-def _write_completions(groups: list[Group], out: Path) -> None:
+def _write_completions(scored: Sequence[_Scored], out: Path) -> None:
+    """Write the first model's completions, and then those of the baseline if there is one."""
     try:
         with out.open("x", encoding="utf-8") as file:
-            for group in groups:
-                origin = {"source": group.prompt.source, "place": scrub(group.prompt.place)}
-                for sample in range(len(group.episodes)):
-                    record = {**origin, "sample": sample, **sample_record(group, sample)}
-                    print(json.dumps({**record, "format_version": 1}), file=file)
+            for model, mark in zip(scored, ({}, {"baseline": True}), strict=False):
+                for group in model.groups:
+                    origin = {"source": group.prompt.source, "place": scrub(group.prompt.place)}
+                    for sample in range(len(group.episodes)):
+                        record = {**origin, "sample": sample, **sample_record(group, sample)}
+                        print(json.dumps({**record, **mark, "format_version": 1}), file=file)
     except OSError as error:
         raise RunError(f"{out} cannot be written: {error.strerror}.") from None
 
 
-def _summary(groups: list[Group], step: int, reward_failures: int) -> Evaluation:
+def _summary(scored: _Scored) -> Evaluation:
+    step, groups, reward_failures = scored
+    FailureWatch().check(groups)
+    if unscored_share(groups) == 1:
+        raise RunError(f"Every episode is unscored, first for {first_unscored(groups)}")
     rewards = np.array([group.rewards for group in groups])
     count, sources = rewards.shape[1], by_source(groups)
     ks = [k for k in range(1, count + 1) if k.bit_count() == 1 or k == count]
@@ -147,4 +220,34 @@ def _summary(groups: list[Group], step: int, reward_failures: int) -> Evaluation
         },
         is_pass_rate=bool(np.nanmin(rewards) >= 0 and np.nanmax(rewards) <= 1),
         unscored=unscored_share(groups),
+    )
+
+
+def _compare(model: _Scored, baseline: _Scored) -> Comparison:
+    summary = _summary(baseline)
+    pairs = [
+        (own, other)
+        for own, other in zip(model.groups, baseline.groups, strict=True)
+        if own.is_scored.any() and other.is_scored.any()
+    ]
+    if not pairs:
+        raise RunError("No prompt has a scored episode of both models, so they cannot be compared.")
+    own, other = (np.array([group.rewards for group in side]) for side in zip(*pairs, strict=True))
+    means = np.stack([np.nanmean(own, axis=1), np.nanmean(other, axis=1)], axis=1)
+    gains = np.where(vary(means), means[:, 0] - means[:, 1], 0.0)  # rounding makes no winner
+    sources = np.array([group.prompt.source for group, _ in pairs])
+    return Comparison(
+        baseline=summary,
+        prompts=len(pairs),
+        better=int((gains > 0).sum()),
+        worse=int((gains < 0).sum()),
+        accuracy=Estimate.of_differences(gains),
+        pass_at={
+            k: Estimate.of_differences(best_of(own, k) - best_of(other, k)) for k in summary.pass_at
+        },
+        sources={
+            name: Estimate.of_differences(gains[sources == name])
+            for name in summary.sources
+            if name in sources
+        },
     )

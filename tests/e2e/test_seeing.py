@@ -61,6 +61,26 @@ def test_the_intervals_equal_hand_calculations(scores, expected):
     assert (found.value, found.low, found.high) == pytest.approx(expected, abs=1e-4)
 
 
+def test_the_paired_interval_is_bonett_and_prices_for_right_and_wrong_answers():
+    wins, losses, count = 26, 4, 48
+    up, down = (wins + 1) / (count + 2), (losses + 1) / (count + 2)
+    margin = 1.959964 * np.sqrt((up + down - (up - down) ** 2) / (count + 2))
+    found = Estimate.of_differences(np.repeat([1.0, -1, 0], [wins, losses, count - wins - losses]))
+    expected = (wins - losses) / count, up - down - margin, up - down + margin
+    assert (found.value, found.low, found.high) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("prompts", "samples"), [(10, 1), (100, 1), (30, 8), (200, 8)])
+def test_the_paired_interval_covers_the_true_gain_without_being_much_too_wide(prompts, samples):
+    random, covered = np.random.default_rng(0), []
+    for _ in range(1000):
+        chance = random.uniform(0, 0.9, prompts)
+        own, other = (random.binomial(samples, chance + gain) / samples for gain in (0.1, 0))
+        found = Estimate.of_differences(own - other)
+        covered.append(found.low <= 0.1 <= found.high)
+    assert 0.935 < np.mean(covered) < 0.99
+
+
 def test_eval_gives_what_training_logged_for_the_base_model_and_a_checkpoint(trained, shared_ranks):
     steps, before = trained.metrics(), sorted(trained.folder.rglob("*"))
     arguments = trained.arguments(layout=Layout(2, ep=2))[1:]
@@ -80,6 +100,29 @@ def test_eval_gives_what_training_logged_for_the_base_model_and_a_checkpoint(tra
     assert sorted(trained.folder.rglob("*")) == before
 
 
+def test_eval_compares_two_checkpoints_on_the_same_prompts(trained, shared_ranks, tmp_path):
+    arguments = ["eval", *trained.arguments()[1:], "--checkpoint", trained.checkpoints]
+    steps, out = trained.metrics(), tmp_path / "both.jsonl"
+    found = document(*arguments, "--against", trained.checkpoints / "step_2", "--out", out)
+    paired = found["comparison"]
+    assert (found["step"], paired["baseline"]["step"], paired["prompts"]) == (4, 2, 20)
+    gain = steps[3]["validation/accuracy"] - steps[1]["validation/accuracy"]
+    assert paired["accuracy"]["value"] == pytest.approx(gain)
+
+    lines = [json.loads(line) for line in out.read_text().splitlines()]
+    assert [line.get("baseline", False) for line in lines] == [False] * 60 + [True] * 60
+    assert [line["prompt"] for line in lines[:60]] == [line["prompt"] for line in lines[60:]]
+    own, other = np.array([round(3 * line["reward"]) for line in lines]).reshape(2, 20, 3).sum(2)
+    assert (paired["better"], paired["worse"]) == ((own > other).sum(), (own < other).sum())
+    assert paired["accuracy"] == pytest.approx(vars(Estimate.of_differences((own - other) / 9)))
+
+    output = run(*arguments, "--against", "base").stdout
+    gain = steps[3]["validation/accuracy"] - steps[0]["validation_at_start/accuracy"]
+    assert "The base model on 20 prompts" in output
+    assert f"paired 95% intervals:\n  accuracy  {gain:+.3f}" in output
+    assert "do not show which is better" in output
+
+
 def test_eval_refuses_another_model_a_missing_checkpoint_and_a_recipe_without_validation_data(
     trained, shared_ranks
 ):
@@ -87,6 +130,8 @@ def test_eval_refuses_another_model_a_missing_checkpoint_and_a_recipe_without_va
     for more, message in [
         (["grpo.seed=1", "--checkpoint", trained.checkpoints], "belongs to another model"),
         (["--checkpoint", trained.folder / "nowhere"], "neither a checkpoint"),
+        (["--against", "base"], "Add --checkpoint"),
+        (["--checkpoint", trained.checkpoints, "--against", "./base"], "neither a checkpoint"),
         (["data.train.split_validation_size=0"], "There are no validation prompts"),
     ]:
         assert message in run("eval", *arguments, *more, status=2).stderr
