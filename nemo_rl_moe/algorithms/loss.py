@@ -48,6 +48,12 @@ class Outputs(Protocol):
         With `with_entropy`, a third row holds the entropy of the unfiltered distribution.
         """
 
+    def values(self) -> Tensor:
+        """Return [token]: a scalar head's output at the row that predicts each token, in float32.
+
+        That row has seen what precedes the token, and not the token itself.
+        """
+
 
 # Computes [token, ...] from a forward pass, for `Policy.score`. It must be picklable.
 Readout = Callable[[Outputs], Tensor]
@@ -59,6 +65,10 @@ def filtered_logprobs(outputs: Outputs) -> Tensor:
 
 def unfiltered_logprobs(outputs: Outputs) -> Tensor:
     return outputs.logprobs()[1]
+
+
+def head_values(outputs: Outputs) -> Tensor:
+    return outputs.values()
 
 
 class Loss(ABC):

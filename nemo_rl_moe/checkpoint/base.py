@@ -71,7 +71,7 @@ class BaseWeights(ExitStack):
 
     def read(self, name: str, source: tuple[slice, ...] = ()) -> Tensor:
         shape = self.shapes[name]
-        if self.stored is None:
+        if self.stored is None or self.stored.is_left_to_draw(name):
             return self._draw(name, shape)[source]
         at = self.stored.locate(name, shape)
         parts = zip(shape, source or [slice(None)] * len(shape), strict=True)

@@ -20,6 +20,7 @@ class AlgorithmConfig:
     loss: ClassVar[str]  # its module in `algorithms/losses/`
     generates: ClassVar[bool]  # whether it samples completions, and so needs an engine and rewards
     rows_key: ClassVar[str]  # the recipe key that sets `rows_per_step`
+    scalar_head: ClassVar[bool] = False  # whether its model gives one number in place of logits
 
     seed: int
     max_num_steps: int

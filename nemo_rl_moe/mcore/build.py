@@ -75,7 +75,7 @@ def build_gpt(config: Any, model: Model, max_length: int) -> Any:
         max_sequence_length=max_length,
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
-        share_embeddings_and_output_weights=model.tied_embeddings,
+        share_embeddings_and_output_weights=model.head_is_embedding,
         # The attention core rotates queries and keys, by the positions in its AttentionPlan.
         position_embedding_type="none",
     )

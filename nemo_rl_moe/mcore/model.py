@@ -18,6 +18,7 @@ from nemo_rl_moe.mcore.cpu_modules import FastGeneration
 from nemo_rl_moe.mcore.lora import Adapter
 from nemo_rl_moe.mcore.modules import modules_for, rebuild_output_layer
 from nemo_rl_moe.mcore.moe import install_dispatchers, set_dispatcher, shard_experts
+from nemo_rl_moe.mcore.parameters import ScalarHead
 from nemo_rl_moe.mcore.rope import Rope
 from nemo_rl_moe.mcore.router import Router, Routing, RoutingSlot, unchanged
 from nemo_rl_moe.mcore.weights import load_weights
@@ -36,7 +37,9 @@ class PolicyModel:
         self.gpt = build_gpt(
             config, spec.model, spec.settings["policy"]["max_total_sequence_length"]
         ).to(device)
-        if self.gpt.post_process:
+        if self.gpt.post_process and spec.model.scalar_head:
+            self.gpt.output_layer = ScalarHead(config)
+        elif self.gpt.post_process:
             rebuild_output_layer(self.gpt)
         self.tp_rank = parallel_state.get_tensor_model_parallel_rank()
         self.layers = [layer.layer_number - 1 for layer in self.gpt.decoder.layers]
@@ -87,6 +90,8 @@ class PolicyModel:
         if not peft["enabled"]:
             return []
         self.gpt.requires_grad_(False)
+        if self.gpt.post_process and self.spec.model.scalar_head:
+            self.gpt.output_layer.requires_grad_(True)
         return [
             Adapter(
                 projection.module,

@@ -31,3 +31,17 @@ class ReplicatedLinear(nn.Module):
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
         return linear(hidden, self.weight), None
+
+
+class ScalarHead(nn.Module):
+    """An output layer that gives one float32 number for each row.
+
+    Every TP rank applies it to all rows, so each already has its whole gradient.
+    """
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.weight = local_parameter(config, 1, config.hidden_size)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return (hidden.float() @ self.weight.float().t())[:, 0]

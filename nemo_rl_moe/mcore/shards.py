@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.modules import projection_name
-from nemo_rl_moe.models.tensors import EMBEDDING, FINAL_NORM, HEAD, layer_prefix
+from nemo_rl_moe.models.tensors import EMBEDDING, FINAL_NORM, HEAD, SCORE, layer_prefix
 from nemo_rl_moe.models.weights import Linear, PerHead, RowRange, Split
 
 ALL = slice(None)
@@ -82,7 +82,9 @@ def sharded_params(gpt: Any, model: Model) -> Iterator[ShardedParam]:
     tables = [(gpt.embedding.word_embeddings.weight, EMBEDDING)] if gpt.pre_process else []
     if gpt.post_process:
         yield _whole(gpt.decoder.final_layernorm.weight, FINAL_NORM)
-        if gpt.output_layer.weight is not None:
+        if model.scalar_head:
+            yield _whole(gpt.output_layer.weight, SCORE)
+        elif gpt.output_layer.weight is not None:
             tables.append((gpt.output_layer.weight, EMBEDDING if model.tied_embeddings else HEAD))
     for table, name in tables:
         start = min(parallel_state.get_tensor_model_parallel_rank() * len(table), model.vocab_size)

@@ -17,13 +17,12 @@ class Throughput:
         self.ranks = self.policy_ranks + (case.non_colocated.ranks if case.non_colocated else 0)
         self.peak_flops = gpu.flops if gpu and fields.bf16 else None
         table = case.model.vocab_size * fields.hidden_size
-        in_layers = counts.dense - table * (1 if case.model.tied_embeddings else 2)
+        head = fields.hidden_size if case.model.scalar_head else table
+        in_layers = counts.dense - table - (0 if case.model.head_is_embedding else head)
         chosen = counts.expert * fields.moe_router_topk / (fields.num_moe_experts or 1)
         # Only full-attention layers' scores are counted, not those of sliding-window layers.
         attention = sum(mixer.heads * sum(mixer.head_widths) for mixer in case.full_attention)
-        self.flops_of = Work(
-            tokens=2 * (in_layers + chosen), scores=2 * attention, logits=2 * table
-        )
+        self.flops_of = Work(tokens=2 * (in_layers + chosen), scores=2 * attention, logits=2 * head)
 
     def flops(self, work: Work) -> float:
         return sum(amount * each for amount, each in zip(work, self.flops_of, strict=True))

@@ -49,6 +49,7 @@ class Model:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    scalar_head: bool = False  # it ends in a linear layer of one output, and has no vocabulary head
     fp8_block: tuple[int, int] | None = None
     naming: Naming = field(default_factory=Naming)
     options: Options = field(default_factory=Options)
@@ -57,6 +58,11 @@ class Model:
     def own_fields(self) -> BackendFields:
         """The model's `fields` as attributes, before the recipe. Omitted ones are None or 0."""
         return BackendFields.of({"moe_layer_freq": 1, **self.fields})
+
+    @property
+    def head_is_embedding(self) -> bool:
+        """Whether the output layer shares the embedding's weight."""
+        return self.tied_embeddings and not self.scalar_head
 
     @property
     def rotary_width(self) -> int:

@@ -8,7 +8,7 @@ import re
 import threading
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,7 @@ RANDOM = "random:"
 HUB_DEADLINE_SECONDS = 4.0
 MAX_JSON_BYTES = 128 << 20  # ten times the index of a model with 400 experts per layer
 _SHAPES = Path(__file__).parent / "shapes"
+_CLASSIFIER = "ForSequenceClassification"  # how a classifier's architecture ends
 _BASE_HAS_THE_SAME_SHAPE = ("Qwen/Qwen3.5-", "nvidia/NVIDIA-Nemotron-")
 
 Commits = dict[str, str]  # maps a repository's redacted hub name to its commit
@@ -51,6 +52,18 @@ class ModelSource:
     # config.json with the overrides applied, in a form from which every library builds `model`.
     config: Mapping[str, Any]
     unread_overrides: tuple[str, ...]
+    is_classifier: bool  # whether its own files have a scalar head
+
+    def with_scalar_head(self) -> "ModelSource":
+        """Put a scalar head in the place of any vocabulary head. `config` then says so too."""
+        config = {**self.config, "architectures": [f"Generic{_CLASSIFIER}"]}
+        return replace(self, model=replace(self.model, scalar_head=True), config=config)
+
+
+def names_a_classifier(config: Mapping[str, Any]) -> bool:
+    """Whether a `config.json` is that of a Transformers sequence classifier."""
+    named = config.get("architectures")
+    return isinstance(named, list) and any(str(each).endswith(_CLASSIFIER) for each in named)
 
 
 def is_hub_name(name: str) -> bool:
@@ -81,7 +94,7 @@ def describe(file: Mapping[str, Any], overrides: Mapping[str, Any] | None = None
             f"its model_type is {kind} (architecture {architecture}), "
             f"and only {', '.join(families())} are built"
         )
-    family = families()[kind]
+    family, is_classifier = families()[kind], names_a_classifier({**file, **overrides})
     file = family.respell(file)
     overrides, nested = _flattened(overrides, family)
     config = {**family.defaults, **_respelled(file, family), **_respelled(overrides, family)}
@@ -106,7 +119,8 @@ def describe(file: Mapping[str, Any], overrides: Mapping[str, Any] | None = None
         f"{family.text_section}.{name}" if name.partition(".")[0] in nested else name
         for name in unread
     )
-    return ModelSource(model, explicit, tuple(as_written))
+    source = ModelSource(model, explicit, tuple(as_written), is_classifier)
+    return source.with_scalar_head() if is_classifier else source
 
 
 def _flattened(overrides: Mapping[str, Any], family: Family) -> tuple[dict[str, Any], set[str]]:

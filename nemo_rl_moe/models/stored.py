@@ -11,8 +11,8 @@ from safetensors import SafetensorError, safe_open
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.naming import Stacking
-from nemo_rl_moe.models.source import RANDOM, read_json_object
-from nemo_rl_moe.models.tensors import EMBEDDING, HEAD, Shape
+from nemo_rl_moe.models.source import RANDOM, names_a_classifier, read_json_object
+from nemo_rl_moe.models.tensors import EMBEDDING, HEAD, SCORE, Shape
 
 MXFP4_BLOCK = 32  # values that share a scale
 _PLAIN = ("F64", "F32", "F16", "BF16")
@@ -75,10 +75,23 @@ class StoredWeights:
             "Fetch or export them again."
         )
 
+    def is_left_to_draw(self, name: str) -> bool:
+        """Whether `name` is a new scalar head, on a model whose files are not a classifier's."""
+        if name != SCORE or name in self.tensors:
+            return False
+        return not names_a_classifier(read_json_object(self.folder / "config.json"))
+
     def verify(self, shapes: Mapping[str, Shape]) -> list[str]:
         """Check that every tensor in `shapes` is stored, and return the unused tensors' names."""
+        if SCORE in shapes and "score.bias" in self.tensors:
+            raise InputError(
+                f"The head in {self.folder} has a bias, and only a head without one is built. Use "
+                "a model that Transformers loads with AutoModelForSequenceClassification."
+            )
         used = {HEAD}
         for name, shape in shapes.items():
+            if self.is_left_to_draw(name):
+                continue
             at = self.locate(name, shape)
             used |= {each.name for each in (at.tensor, at.scales) if each}
         return [name for name in self.tensors if name not in used and "inv_freq" not in name]

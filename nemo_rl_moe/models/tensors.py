@@ -13,6 +13,7 @@ from nemo_rl_moe.models.weights import Shape as Shape
 EMBEDDING = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"
 HEAD = "lm_head.weight"
+SCORE = "score.weight"  # a scalar head, as Transformers' sequence classifiers name it
 _STACKS = QKV, GATE_UP, DELTA_INPUTS, FUSED_DELTA_INPUTS
 _FIRST_OF_STACK = {name: stack[0] for stack in _STACKS for name in stack}
 
@@ -25,7 +26,9 @@ def layer_prefix(index: int) -> str:
 def tensor_shapes(model: Model, fields: BackendFields) -> dict[str, Shape]:
     hidden = fields.hidden_size
     shapes: dict[str, Shape] = {EMBEDDING: (model.vocab_size, hidden), FINAL_NORM: (hidden,)}
-    if not model.tied_embeddings:
+    if model.scalar_head:
+        shapes[SCORE] = (1, hidden)
+    elif not model.tied_embeddings:
         shapes[HEAD] = shapes[EMBEDDING]
     for index, layer in enumerate(model.layers(fields)):
         prefix = layer_prefix(index)

@@ -13,7 +13,7 @@ from nemo_rl_moe.models.mixers import (
 )
 from nemo_rl_moe.models.mlps import DenseMLP, MixtureOfExperts
 from nemo_rl_moe.planner.case import Case, LayerKind
-from nemo_rl_moe.planner.parameters import layer_counts, vocabulary_rows
+from nemo_rl_moe.planner.parameters import head_rows, layer_counts, vocabulary_rows
 
 _INDEX = 8  # bytes
 _CHUNK = 64  # tokens, of a recurrence
@@ -253,7 +253,7 @@ def logits_at_peak(case: Case) -> float:
     batch, chunk = case.microbatch, case.settings["policy"]["logprob_chunk_size"]
     sorted_for_cut = case.model.vocab_size * 24 if _cuts(case) else 0
     rows = min(chunk or batch.loss_tokens, batch.loss_tokens)
-    copies = vocabulary_rows(case) * (8 if _has_entropy(case) else 4)
+    copies = head_rows(case) * (8 if _has_entropy(case) else 4)
     return rows * (_saved_by_logits(case) + copies + sorted_for_cut)
 
 
@@ -276,6 +276,8 @@ def _cuts(case: Case) -> bool:
 
 def _saved_by_logits(case: Case) -> int:
     """The bytes that a token's logits save: a float32 softmax, more for top-k/p or entropy."""
+    if case.model.scalar_head:
+        return 4 * case.fields.hidden_size  # its input, in float32
     return vocabulary_rows(case) * ((9 if _cuts(case) else 4) + 4 * _has_entropy(case))
 
 

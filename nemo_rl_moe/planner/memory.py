@@ -95,8 +95,8 @@ def _largest_tensor(case: Case, stage: int) -> float:
     That is a layer's first expert projection, or else the embedding or the output layer.
     """
     layers = (layer_counts(case, kind) for kind in case.stage_kinds(stage))
-    trains_a_table = stage in (0, len(case.stages) - 1) and not case.lora_rank
-    table = vocabulary_rows(case) if trains_a_table else 0
+    has_a_table = stage == 0 or (stage == len(case.stages) - 1 and not case.model.scalar_head)
+    table = vocabulary_rows(case) if has_a_table and not case.lora_rank else 0
     return max(
         table * case.fields.hidden_size,
         *(2 / 3 * (each.trained_expert or each.trained) for each in layers),

@@ -71,18 +71,23 @@ def vocabulary_rows(case: Case) -> int:
     return math.ceil(case.model.vocab_size / case.layout.tp)
 
 
+def head_rows(case: Case) -> int:
+    """The outputs of one rank's part of the output layer."""
+    return 1 if case.model.scalar_head else vocabulary_rows(case)
+
+
 def stage_counts(case: Case, stage: int) -> Counts:
     """Count one rank's parameters in a stage. With PP, tied embeddings are held at both ends."""
     first = stage == 0
     last = stage == len(case.stages) - 1
     hidden = case.fields.hidden_size
-    table = vocabulary_rows(case) * hidden
-    ends = table if first else 0
+    ends = vocabulary_rows(case) * hidden if first else 0
     if last:
         ends += hidden  # the final norm
-        if not (first and case.model.tied_embeddings):
-            ends += table
-    counts = Counts(dense=ends, trained_dense=0 if case.lora_rank else ends)
+        if not (first and case.model.head_is_embedding):
+            ends += head_rows(case) * hidden
+    with_lora = hidden if last and case.model.scalar_head else 0  # such a head trains whole
+    counts = Counts(dense=ends, trained_dense=with_lora if case.lora_rank else ends)
     for kind, times in case.stage_kinds(stage).items():
         counts = counts.plus(layer_counts(case, kind), times)
     return counts

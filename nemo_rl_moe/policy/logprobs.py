@@ -35,6 +35,9 @@ class ModelOutputs:
 
         return self._per_token(of_chunk, self.batch.targets)
 
+    def values(self) -> Tensor:
+        return self._per_token(lambda hidden: self.model.gpt.output_layer(hidden)[None])[0]
+
     def _per_token(self, function: Callable[..., Tensor], *columns: Tensor) -> Tensor:
         """Apply `function(hidden, *columns)`, which gives [value, row], to chunks of the rows.
 

@@ -203,7 +203,7 @@ def _find_model(
             return None, []  # already reported
         return None, [recipe.finding("error", MODEL_KEY, f"{MODEL_KEY} is required.")]
     try:
-        source = find_model(folder or name, overrides)
+        source = _with_its_head(find_model(folder or name, overrides), recipe.algorithm)
     except HubUnavailable as error:
         message = (
             f"The shape of {name} is unknown: {error}.\n"
@@ -226,7 +226,20 @@ def _find_model(
         # The config goes into checkpoints and exports, so a secret that the model does not need
         # stays out of it.
         source = find_model(folder or name, _without(overrides, private))
+        source = _with_its_head(source, recipe.algorithm)
     return source, findings
+
+
+def _with_its_head(source: ModelSource, algorithm: AlgorithmConfig) -> ModelSource:
+    """Give the model the head that the algorithm needs. Only a scalar one can be a new one."""
+    if algorithm.scalar_head:
+        return source.with_scalar_head()
+    if source.is_classifier:
+        raise InputError(
+            "it is a sequence classifier, which has no head over the vocabulary. Name a causal "
+            "language model"
+        )
+    return source
 
 
 def _without(values: dict[str, Any], paths: list[str], prefix: str = "") -> dict[str, Any]:
