@@ -1,9 +1,9 @@
-"""Rules on asynchronous rollouts, which `grpo.async_grpo` and `async_rl` can each ask for."""
+"""Rules on asynchronous rollouts, which `async_rl` or a section such as `async_grpo` asks for."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from nemo_rl_moe.config.inactive import ASYNC_GRPO, ASYNC_RL, COLOCATED
+from nemo_rl_moe.config.inactive import ASYNC_RL, COLOCATED
 from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.errors import Finding
 from nemo_rl_moe.spec.asynchrony import (
@@ -13,29 +13,29 @@ from nemo_rl_moe.spec.asynchrony import (
     RECOMPUTE,
     STALENESS,
     MaxStaleness,
-    asked_by_async_grpo,
     asked_by_async_rl,
+    asked_by_the_algorithm,
     sampler_age_key,
 )
 from nemo_rl_moe.spec.resolved import ResolvedConfig
 
-_ENABLED = f"{ASYNC_GRPO}.enabled"
 _CORRECTION = "loss_fn.use_importance_sampling_correction"
 
 
 def correction(resolved: ResolvedConfig) -> Iterator[Finding]:
     """Require the importance-sampling correction, as nothing else accounts for stale samples."""
-    asked = asked_by_async_grpo(resolved.settings) or asked_by_async_rl(resolved.settings)
+    asked = asked_by_the_algorithm(resolved.settings) or asked_by_async_rl(resolved.settings)
     if not (asked and asked.steps) or resolved.get(_CORRECTION):
         return
-    if resolved.get(_ENABLED):
-        place = resolved.recipe.source(_ENABLED)
+    enabled = f"{resolved.algorithm.async_key}.enabled"
+    if resolved.get(enabled):
+        place = resolved.recipe.source(enabled)
         finding = resolved.at(
             _CORRECTION,
             "would train on older weights' samples as if they were the policy's own.\n"
-            f"  {_ENABLED} ({place}) lets them be {asked.steps} "
+            f"  {enabled} ({place}) lets them be {asked.steps} "
             f"{'step' if asked.steps == 1 else 'steps'} old. "
-            f"Set {_CORRECTION}=true, or {_ENABLED}=false.",
+            f"Set {_CORRECTION}=true, or {enabled}=false.",
         )
     else:
         place = resolved.recipe.source(ASYNC_RL)
@@ -49,23 +49,24 @@ def correction(resolved: ResolvedConfig) -> Iterator[Finding]:
 
 
 def both_sections(resolved: ResolvedConfig) -> Iterator[Finding]:
-    """Require `async_grpo` and `async_rl` to agree where both are on."""
-    ours, theirs = asked_by_async_grpo(resolved.settings), asked_by_async_rl(resolved.settings)
+    """Require the algorithm's own section and `async_rl` to agree where both are on."""
+    ours, theirs = asked_by_the_algorithm(resolved.settings), asked_by_async_rl(resolved.settings)
     if theirs is None:
         return
-    place = resolved.recipe.source(ASYNC_RL)
+    place, section = resolved.recipe.source(ASYNC_RL), resolved.algorithm.async_key
+    enabled = f"{section}.enabled"
     if ours is None:
-        if MaxStaleness.of(resolved.settings).steps and resolved.stated(_ENABLED):
+        if MaxStaleness.of(resolved.settings).steps and resolved.stated(enabled):
             yield resolved.at(
-                _ENABLED,
+                enabled,
                 f"has no effect: {ASYNC_RL} ({place}) makes rollouts asynchronous.\n"
-                f"  Set {ASYNC_RL}=null for synchronous ones, or else {ASYNC_GRPO}=null.",
+                f"  Set {ASYNC_RL}=null for synchronous ones, or else {section}=null.",
                 "warning",
             )
         return
-    pairs = {(AGE, sampler_age_key(resolved.settings)): (ours.steps, theirs.steps)}
+    pairs = {(f"{section}.{AGE}", sampler_age_key(resolved.settings)): (ours.steps, theirs.steps)}
     if resolved.stated(f"{ASYNC_RL}.{RECOMPUTE}"):
-        keys = f"{ASYNC_GRPO}.{RECOMPUTE}", f"{ASYNC_RL}.{RECOMPUTE}"
+        keys = f"{section}.{RECOMPUTE}", f"{ASYNC_RL}.{RECOMPUTE}"
         pairs[keys] = ours.recompute_kv_cache, theirs.recompute_kv_cache
     for (key, other_key), (value, other) in pairs.items():
         if value != other:
@@ -73,33 +74,37 @@ def both_sections(resolved: ResolvedConfig) -> Iterator[Finding]:
                 key,
                 f"conflicts with {other_key} = {show(other)} "
                 f"({resolved.recipe.source(other_key) or place}).\n"
-                f"  Give both the same value, or set {ASYNC_RL}=null or {ASYNC_GRPO}=null.",
+                f"  Give both the same value, or set {ASYNC_RL}=null or {section}=null.",
             )
-            yield replace(finding, source=finding.source or resolved.recipe.source(_ENABLED))
+            yield replace(finding, source=finding.source or resolved.recipe.source(enabled))
 
 
 def needless_age(resolved: ResolvedConfig) -> Iterator[Finding]:
-    staleness = MaxStaleness.of(resolved.settings)
+    staleness, section = MaxStaleness.of(resolved.settings), resolved.algorithm.async_key
     if staleness.steps > 1 and not staleness.in_flight and not resolved.get(COLOCATED):
         yield resolved.at(
-            AGE,
+            f"{section}.{AGE}",
             "makes samples older for little gain, as each update waits for the completions "
-            f"under way.\n  Use 1, or set {IN_FLIGHT}=true.",
+            f"under way.\n  Use 1, or set {section}.{IN_FLIGHT}=true.",
             "warning",
         )
 
 
 def idle_keys(resolved: ResolvedConfig) -> dict[str, str]:
     """The asynchronous keys that the recipe's other settings leave without effect, and why."""
-    recomputes = [f"{section}.{RECOMPUTE}" for section in (ASYNC_GRPO, ASYNC_RL)]
+    if not resolved.algorithm.generates:
+        return {}
+    section = resolved.algorithm.async_key
+    in_flight = f"{section}.{IN_FLIGHT}"
+    recomputes = [f"{each}.{RECOMPUTE}" for each in (section, ASYNC_RL)]
     idle: dict[str, str] = {}
     if not MaxStaleness.of(resolved.settings).steps:
-        idle = dict.fromkeys([IN_FLIGHT, *recomputes], "with an age of 0, rollouts are synchronous")
+        idle = dict.fromkeys([in_flight, *recomputes], "with an age of 0, rollouts are synchronous")
     elif resolved.get(COLOCATED):
         reason = "on shared ranks, generation and training take turns, so no update is in flight"
-        idle = dict.fromkeys([IN_FLIGHT, *recomputes], reason)
+        idle = dict.fromkeys([in_flight, *recomputes], reason)
     elif not MaxStaleness.of(resolved.settings).in_flight:
-        idle = dict.fromkeys(recomputes, f"{IN_FLIGHT} is false")
+        idle = dict.fromkeys(recomputes, f"{in_flight} is false")
     read = sampler_age_key(resolved.settings)
     idle[STALENESS if read == LOOKAHEAD else LOOKAHEAD] = f"this sampler reads {read}"
     return idle

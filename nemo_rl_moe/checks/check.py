@@ -28,19 +28,20 @@ _FOR_ANY_MODEL = (
     layout_rules.sequence_parallelism,
     training_rules.lengths,
     training_rules.optimizer,
+    training_rules.other_algorithms,
     data_rules.trackers,
 )
-_OF_GRPO = (
-    training_rules.batch_sizes,
+_ON_POLICY = (training_rules.batch_sizes, async_rules.both_sections, async_rules.needless_age)
+_POLICY_GRADIENT = (
+    *_ON_POLICY,
     training_rules.rewards,
-    training_rules.estimator,
     training_rules.loss,
     training_rules.uncorrected_engine,
     async_rules.correction,
-    async_rules.both_sections,
-    async_rules.needless_age,
 )
-_OF_THE_ALGORITHM = {"grpo": _OF_GRPO, "sft": (training_rules.supervised,)}
+_OF_THE_ALGORITHM = {
+    "grpo": (*_POLICY_GRADIENT, training_rules.groups, training_rules.estimator),
+}
 _ON_THE_DATA = (
     data_rules.data,
     data_rules.reasoning,
@@ -74,7 +75,7 @@ def check(
     """
     rules = (
         *_FOR_ANY_MODEL,
-        *_OF_THE_ALGORITHM[resolved.algorithm.section],
+        *_OF_THE_ALGORITHM.get(resolved.algorithm.section, ()),
         *((code_rules.loaded,) if loading_code else ()),
         *(_ON_THE_DATA if with_the_data else ()),
         *(_WITH_THE_SHAPE if resolved.source else ()),

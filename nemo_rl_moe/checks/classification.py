@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from nemo_rl_moe.checks import async_rules, data_rules
+from nemo_rl_moe.config.algorithms import ALGORITHMS
 from nemo_rl_moe.config.functions import ESTIMATOR_KEY, LOSS_KEY
 from nemo_rl_moe.config.inactive import VLLM_CFG, inactive_keys
 from nemo_rl_moe.config.keys import Key, keys_of, leaves, lookup
@@ -44,9 +45,8 @@ _OF_THE_SURROGATE = (
 )
 _SWITCHED_SECTIONS = (
     f"{CFG}.peft",
-    "grpo.async_grpo",
-    "grpo.reward_scaling",
-    "grpo.reward_shaping",
+    *(each.async_key for each in ALGORITHMS if each.generates),
+    *(each.key(name) for each in ALGORITHMS for name in ("reward_scaling", "reward_shaping")),
     "policy.sequence_packing",
     "checkpointing",
 )
@@ -54,6 +54,10 @@ _SWITCHED_SECTIONS = (
 
 def _under(section: str, *names: str) -> list[str]:
     return [f"{section}.{name}" for name in names]
+
+
+def _in_any_algorithm(*names: str) -> list[str]:
+    return [each.key(name) for each in ALGORITHMS for name in names]
 
 
 # Honoured keys that another setting can leave without effect: the keys, when, and why.
@@ -64,7 +68,7 @@ _IDLE: list[tuple[list[str], Callable[[ResolvedConfig], Any], str]] = [
         "it configures supervised data",
     ),
     (
-        ["grpo.max_rollout_turns", "policy.tokenizer.response_template"],
+        [*_in_any_algorithm("max_rollout_turns"), "policy.tokenizer.response_template"],
         lambda resolved: not resolved.has_turns,
         "no source has tools or an environment",
     ),
@@ -90,18 +94,20 @@ _IDLE: list[tuple[list[str], Callable[[ResolvedConfig], Any], str]] = [
         "loss_fn.custom is the whole loss",
     ),
     (
-        _under("grpo", "batch_multiplier", "dynamic_sampling_max_gen_batches"),
-        lambda resolved: not resolved.get("grpo.use_dynamic_sampling"),
-        "grpo.use_dynamic_sampling is off",
+        _in_any_algorithm("batch_multiplier", "dynamic_sampling_max_gen_batches"),
+        lambda resolved: not resolved.algorithm.max_rounds,
+        "use_dynamic_sampling is off",
     ),
     (
-        _under(
-            "grpo.reward_shaping",
-            "max_response_length",
-            "overlong_buffer_length",
-            "overlong_buffer_penalty",
+        _in_any_algorithm(
+            "reward_shaping.max_response_length",
+            "reward_shaping.overlong_buffer_length",
+            "reward_shaping.overlong_buffer_penalty",
         ),
-        lambda resolved: resolved.get("grpo.reward_shaping.stop_properly_penalty_coef") is not None,
+        lambda resolved: (
+            resolved.get(resolved.algorithm.key("reward_shaping.stop_properly_penalty_coef"))
+            is not None
+        ),
         "stop_properly_penalty_coef replaces the length penalty",
     ),
     (

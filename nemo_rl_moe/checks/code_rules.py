@@ -85,10 +85,9 @@ def _turns_of(resolved: ResolvedConfig, source: Source) -> Iterator[Finding]:
     for index, tool in enumerate(interaction.tools):
         if tool.attribute in (earlier.attribute for earlier in interaction.tools[:index]):
             yield resolved.at(tool.key, f"is the second tool called {tool.attribute}. Rename one.")
-    if interaction.tools and resolved.get("grpo.max_rollout_turns") == 1:
-        yield resolved.at(
-            "grpo.max_rollout_turns", "leaves no turn after a tool call. Use 2 or more."
-        )
+    if interaction.tools and resolved.algorithm.max_turns == 1:
+        key = resolved.algorithm.key("max_rollout_turns")
+        yield resolved.at(key, "leaves no turn after a tool call. Use 2 or more.")
     for reward in rewards_of(source) if interaction.environment else ():
         if reward.name == ENVIRONMENT:
             yield resolved.at(

@@ -228,7 +228,9 @@ def _validation_sources(resolved: ResolvedConfig, every: list[Source]) -> Iterat
             yield resolved.recipe.finding("warning", source.path, message)
     if 0 < (resolved.algorithm.max_val_rows or 0) < len(labels):
         yield resolved.at(
-            "grpo.max_val_samples" if resolved.algorithm.generates else "sft.val_batches",
+            resolved.algorithm.key(
+                "max_val_samples" if resolved.algorithm.generates else "val_batches"
+            ),
             f"leaves out some of the {len(labels)} validation sources.",
             "warning",
         )

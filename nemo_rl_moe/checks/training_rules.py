@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
+from nemo_rl_moe.config.algorithms import ALGORITHMS
 from nemo_rl_moe.config.functions import ESTIMATOR_KEY, LOSS_KEY
+from nemo_rl_moe.config.inactive import OFF, inactive_keys
 from nemo_rl_moe.config.merging import COMMAND_LINE
 from nemo_rl_moe.config.schema.algorithm import ESTIMATORS, OTHER_ESTIMATORS
 from nemo_rl_moe.config.validation import show
@@ -17,11 +19,8 @@ from nemo_rl_moe.spec.resolved import ResolvedConfig
 
 
 def batch_sizes(resolved: ResolvedConfig) -> Iterator[Finding]:
-    grpo, rollout, batch = resolved.settings["grpo"], resolved.rollout_size, resolved.batch_size
-    product = (
-        f"{grpo['num_prompts_per_step']} prompts x "
-        f"{grpo['num_generations_per_prompt']} generations = {rollout}"
-    )
+    config, rollout, batch = resolved.algorithm, resolved.rollout_size, resolved.batch_size
+    product = f"{config.rows_per_step} prompts x {config.sequences_per_row} generations = {rollout}"
     if rollout % batch:
         yield resolved.at(
             "policy.train_global_batch_size",
@@ -34,6 +33,11 @@ def batch_sizes(resolved: ResolvedConfig) -> Iterator[Finding]:
             f"  {product}, and policy.train_global_batch_size = {batch}. "
             f"Set that to {rollout}, or this to false.",
         )
+
+
+def groups(resolved: ResolvedConfig) -> Iterator[Finding]:
+    """Report the settings with which a group's completions cannot be compared."""
+    grpo = resolved.settings["grpo"]
     name, estimator = resolved.get(ESTIMATOR_KEY), grpo["adv_estimator"]
     needs_no_peer = ":" in name or (
         name == "reinforce_plus_plus" and not estimator["minus_baseline"]
@@ -55,7 +59,7 @@ def batch_sizes(resolved: ResolvedConfig) -> Iterator[Finding]:
 
 
 def lengths(resolved: ResolvedConfig) -> Iterator[Finding]:
-    policy, shaping = resolved.settings["policy"], resolved.settings["grpo"]["reward_shaping"]
+    policy = resolved.settings["policy"]
     total = policy["max_total_sequence_length"]
     if total < 2:
         yield resolved.at(
@@ -73,6 +77,12 @@ def lengths(resolved: ResolvedConfig) -> Iterator[Finding]:
             f"cannot hold a sequence of policy.max_total_sequence_length = {total}. "
             f"Use {total} or more.",
         )
+
+
+def rewards(resolved: ResolvedConfig) -> Iterator[Finding]:
+    """Rules on the keys that scale, shape and compare rewards, in the algorithm's section."""
+    key, cfg = resolved.algorithm.key, resolved.get(resolved.algorithm.section)
+    scaling, shaping = cfg["reward_scaling"], cfg["reward_shaping"]
     limit = shaping["max_response_length"] or resolved.longest_episode
     if (
         shaping["enabled"]
@@ -80,41 +90,38 @@ def lengths(resolved: ResolvedConfig) -> Iterator[Finding]:
         and shaping["overlong_buffer_length"] > limit
     ):
         yield resolved.at(
-            "grpo.reward_shaping.overlong_buffer_length",
+            key("reward_shaping.overlong_buffer_length"),
             f"is more than the longest response, {limit}, "
             f"so every completion is penalised. Use {limit} or less.",
         )
-
-
-def rewards(resolved: ResolvedConfig) -> Iterator[Finding]:
-    grpo, scaling = resolved.settings["grpo"], resolved.settings["grpo"]["reward_scaling"]
     if scaling["enabled"] and scaling["source_min"] >= scaling["source_max"]:
         yield resolved.at(
-            "grpo.reward_scaling.source_max", f"must be above source_min = {scaling['source_min']}."
+            key("reward_scaling.source_max"), f"must be above source_min = {scaling['source_min']}."
         )
-    low, high = grpo["advantage_clip_low"], grpo["advantage_clip_high"]
+    low, high = cfg.get("advantage_clip_low"), cfg.get("advantage_clip_high")
     if low is not None and high is not None and low > high:
         yield resolved.at(
-            "grpo.advantage_clip_high", f"must not be below advantage_clip_low = {low}."
+            key("advantage_clip_high"), f"must not be below advantage_clip_low = {low}."
         )
-    if grpo["stop_at_validation_metric"] and grpo["stop_at_validation_threshold"] is None:
+    if cfg.get("stop_at_validation_metric") and cfg["stop_at_validation_threshold"] is None:
         yield resolved.at(
-            "grpo.stop_at_validation_metric", "needs grpo.stop_at_validation_threshold."
+            key("stop_at_validation_metric"), f"needs {key('stop_at_validation_threshold')}."
         )
-    if (
-        grpo["use_dynamic_sampling"]
-        and grpo["batch_multiplier"] * grpo["dynamic_sampling_max_gen_batches"] < 1
-    ):
+    if 0 < resolved.algorithm.oversampling * resolved.algorithm.max_rounds < 1:
         yield resolved.at(
-            "grpo.batch_multiplier",
+            key("batch_multiplier"),
             "can never fill a step within dynamic_sampling_max_gen_batches rounds.",
         )
 
 
-def supervised(resolved: ResolvedConfig) -> Iterator[Finding]:
-    if resolved.stated("grpo"):
-        message = "grpo has no effect beside `sft`, which has its own steps, epochs and seed."
-        yield resolved.recipe.finding("warning", "grpo", message)
+def other_algorithms(resolved: ResolvedConfig) -> Iterator[Finding]:
+    """Warn of another algorithm's section that is switched on, as it would be beside `sft`."""
+    section = resolved.algorithm.section
+    for other in (each.section for each in ALGORITHMS if each.section != section):
+        if resolved.stated(other) and inactive_keys(resolved.recipe.values)[other] != OFF:
+            why = "which has its own steps, epochs and seed"
+            message = f"{other} has no effect beside `{section}`, {why}."
+            yield resolved.recipe.finding("warning", other, message)
 
 
 def estimator(resolved: ResolvedConfig) -> Iterator[Finding]:

@@ -46,11 +46,12 @@ def evaluate(
     from nemo_rl_moe.metrics.terminal import terminal
     from nemo_rl_moe.trainer.evaluation import evaluate as run
 
-    stated = list(overrides or ())
-    if samples:
-        stated.append(f"grpo.val_num_generations_per_prompt={samples}")
     with reporting(as_json), terminal(stderr=as_json):
-        found = run(read_recipe(recipe, stated), checkpoint, out=out, against=against)
+        loaded = read_recipe(recipe, overrides or ()).for_command("eval")
+        if samples:
+            key = loaded.algorithm.key("val_num_generations_per_prompt")
+            loaded = loaded.with_overrides([f"{key}={samples}"])
+        found = run(loaded, checkpoint, out=out, against=against)
     if as_json:
         print_json(dataclasses.asdict(found))
         return

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from nemo_rl_moe.config.keys import lookup
 from nemo_rl_moe.config.schema.run import Recipe
 
 _SFT_BATCH = 32  # the batch size if policy.train_global_batch_size is null
@@ -20,6 +21,8 @@ class AlgorithmConfig:
     loss: ClassVar[str]  # its module in `algorithms/losses/`
     generates: ClassVar[bool]  # whether it samples completions, and so needs an engine and rewards
     rows_key: ClassVar[str]  # the recipe key that sets `rows_per_step`
+    async_key: ClassVar[str]  # the section that lets generation run ahead, if it generates
+    other_keys: ClassVar[tuple[str, ...]] = ()  # those outside its section that only it reads
     scalar_head: ClassVar[bool] = False  # whether its model gives one number in place of logits
 
     seed: int
@@ -32,6 +35,10 @@ class AlgorithmConfig:
     max_val_rows: int | None
     val_start_at: int = -1
     sequences_per_row: int = 1
+    val_sequences_per_row: int = 1
+    val_rows_at_once: int | None = None  # None is all of them
+    max_turns: int = 1
+    max_rounds: int = 0  # of dynamic sampling in a step; 0 is no dynamic sampling
     oversampling: float = 1.0  # rows drawn in a round of dynamic sampling, per row that trains
     drops_truncated: bool = False
     kl_penalty: float = 0.0
@@ -40,6 +47,11 @@ class AlgorithmConfig:
     @classmethod
     def of(cls, settings: Recipe) -> "AlgorithmConfig":
         raise NotImplementedError
+
+    @classmethod
+    def key(cls, name: str) -> str:
+        """The dotted key of `name` in the algorithm's section."""
+        return f"{cls.section}.{name}"
 
     @property
     def sequences_per_step(self) -> int:
@@ -66,27 +78,42 @@ def _shared_keys(section: Mapping[str, Any]) -> dict[str, Any]:
     return {name: section[name] for name in names}
 
 
-class GRPOAlgorithm(AlgorithmConfig):
-    """GRPO's settings. DAPO is GRPO with other values."""
+class OnPolicyAlgorithm(AlgorithmConfig):
+    """The settings of an algorithm that trains on its own samples.
 
-    section, loss, generates = "grpo", "policy_gradient", True
-    rows_key = "grpo.num_prompts_per_step"
+    Its section has GRPO's names for its keys. It need not have those that `of` reads with `get`.
+    """
+
+    generates = True
 
     @classmethod
     def of(cls, settings: Recipe) -> AlgorithmConfig:
-        grpo = settings["grpo"]
-        metric, threshold = grpo["stop_at_validation_metric"], grpo["stop_at_validation_threshold"]
+        cfg = lookup(settings, cls.section)
+        metric = cfg.get("stop_at_validation_metric")
+        threshold = cfg.get("stop_at_validation_threshold")
+        is_dynamic = cfg.get("use_dynamic_sampling", False)
         return cls(
-            **_shared_keys(grpo),
-            rows_per_step=grpo["num_prompts_per_step"],
-            max_val_rows=grpo["max_val_samples"],
-            val_start_at=grpo["val_start_at"],
-            sequences_per_row=grpo["num_generations_per_prompt"],
-            oversampling=grpo["batch_multiplier"] if grpo["use_dynamic_sampling"] else 1.0,
-            drops_truncated=grpo["overlong_filtering"],
+            **_shared_keys(cfg),
+            rows_per_step=cfg["num_prompts_per_step"],
+            max_val_rows=cfg["max_val_samples"],
+            val_start_at=cfg.get("val_start_at", -1),
+            sequences_per_row=cfg["num_generations_per_prompt"],
+            val_sequences_per_row=cfg["val_num_generations_per_prompt"],
+            val_rows_at_once=cfg["val_batch_size"],
+            max_turns=cfg["max_rollout_turns"],
+            max_rounds=cfg["dynamic_sampling_max_gen_batches"] if is_dynamic else 0,
+            oversampling=cfg["batch_multiplier"] if is_dynamic else 1.0,
+            drops_truncated=cfg.get("overlong_filtering", False),
             kl_penalty=settings["loss_fn"]["reference_policy_kl_penalty"],
             stop_at=(metric, threshold) if metric and threshold is not None else None,
         )
+
+
+class GRPOAlgorithm(OnPolicyAlgorithm):
+    """GRPO's settings. DAPO is GRPO with other values."""
+
+    section, loss = "grpo", "policy_gradient"
+    rows_key, async_key = "grpo.num_prompts_per_step", "grpo.async_grpo"
 
 
 class SFTAlgorithm(AlgorithmConfig):

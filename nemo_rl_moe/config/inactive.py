@@ -17,9 +17,10 @@ VLLM_KWARGS = f"{GENERATION}.vllm_kwargs"
 COLOCATED = f"{GENERATION}.colocated.enabled"
 RESOURCES = f"{GENERATION}.colocated.resources"
 BUCKET = "policy.refit_buffer_size_gb"
-ASYNC_GRPO, ASYNC_RL = "grpo.async_grpo", "async_rl"
+ASYNC_RL = "async_rl"
+OFF = "it is off"
 _WEIGHT_TRANSFER_KEYS = (BUCKET, f"{GENERATION}.refit_transport", f"{GENERATION}.refit_cfg")
-_RL_KEYS = ("grpo", "loss_fn", "env", ASYNC_RL, GENERATION, BUCKET, "policy.router_replay")
+_RL_KEYS = ("loss_fn", "env", ASYNC_RL, GENERATION, BUCKET, "policy.router_replay")
 
 
 def algorithm_of(values: Mapping[str, Any]) -> type[AlgorithmConfig]:
@@ -33,12 +34,13 @@ def algorithm_of(values: Mapping[str, Any]) -> type[AlgorithmConfig]:
 
 def inactive_keys(values: Mapping[str, Any]) -> dict[str, str]:
     """Map each inactive key to the reason why nothing reads it. `values` need not be validated."""
-    if not (algorithm := algorithm_of(values)).generates:
+    algorithm = algorithm_of(values)
+    reasons = _of_other_algorithms(values, algorithm)
+    if not algorithm.generates:
         why = f"the recipe has an `{algorithm.section}` section, and so samples nothing"
-        return dict.fromkeys(_RL_KEYS, why)
+        return reasons | dict.fromkeys(_RL_KEYS, why)
     uses_vllm = lookup(values, f"{GENERATION}.backend") == "vllm"
     colocated = as_bool(lookup(values, COLOCATED)) is not False
-    reasons = {"sft": "it is off"}
     if not uses_vllm:
         reasons |= dict.fromkeys((VLLM_CFG, VLLM_KWARGS), "it configures another generation engine")
     if colocated:
@@ -48,14 +50,28 @@ def inactive_keys(values: Mapping[str, Any]) -> dict[str, str]:
             _WEIGHT_TRANSFER_KEYS,
             "generation runs on the policy's own weights, so nothing is transferred",
         )
-    if _is_switched_off(lookup(values, ASYNC_GRPO)):
-        reasons[ASYNC_GRPO] = "it is off"
-    must_agree = as_bool(lookup(values, f"{ASYNC_GRPO}.enabled"))
+    if _is_switched_off(lookup(values, algorithm.async_key)):
+        reasons[algorithm.async_key] = OFF
+    must_agree = as_bool(lookup(values, f"{algorithm.async_key}.enabled"))
     if lookup(values, "grpo.adv_estimator.name") != "gdpo":
         reasons["grpo.adv_estimator.reward_weights"] = "it configures gdpo"
     if not must_agree and _is_switched_off(lookup(values, ASYNC_RL)):
-        reasons[ASYNC_RL] = "it is off"
+        reasons[ASYNC_RL] = OFF
     return reasons
+
+
+def _of_other_algorithms(
+    values: Mapping[str, Any], algorithm: type[AlgorithmConfig]
+) -> dict[str, str]:
+    """The sections that only the algorithms which do not run would read."""
+    reasons = {}
+    for other in ALGORITHMS:
+        if other is not algorithm:
+            is_off = _is_switched_off(values.get(other.section))
+            instead = f"the recipe runs its `{algorithm.section}` section"
+            reasons[other.section] = OFF if is_off else instead
+            reasons |= dict.fromkeys(other.other_keys, f"it configures `{other.section}`")
+    return {key: why for key, why in reasons.items() if key not in algorithm.other_keys}
 
 
 def _is_switched_off(section: Any) -> bool:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from nemo_rl_moe.config.algorithms import AlgorithmConfig
 from nemo_rl_moe.config.keys import lookup
 
 MAX_DEPTH = 100
@@ -19,36 +20,42 @@ MAX_REPEAT, MAX_REPEATED_ROWS = 1_000_000, 50_000_000
 _LIMITS = {
     "cluster.num_nodes": 1 << 16,
     "cluster.gpus_per_node": 1 << 12,
-    "grpo.num_prompts_per_step": 1 << 20,
-    "grpo.num_generations_per_prompt": 1 << 16,
-    "grpo.val_num_generations_per_prompt": 1 << 14,
-    "grpo.async_grpo.max_trajectory_age_steps": MAX_AGE,
     "async_rl.sampler.max_lookahead_versions": MAX_AGE,
     "async_rl.sampler.max_staleness_versions": MAX_AGE,
-    "grpo.seed": (1 << 63) - 1,
-    "sft.seed": (1 << 63) - 1,
     "policy.train_global_batch_size": MAX_SEQUENCES,
     "policy.max_total_sequence_length": 1 << 24,
     "policy.generation.mcore_generation_config.buffer_size_gb": 1 << 30,
     "policy.refit_buffer_size_gb": 1 << 10,
     "policy.megatron_cfg.peft.dim": 1 << 14,
 }
+_IN_THE_ALGORITHMS_SECTION = {
+    "num_prompts_per_step": 1 << 20,
+    "num_generations_per_prompt": 1 << 16,
+    "val_num_generations_per_prompt": 1 << 14,
+    "seed": (1 << 63) - 1,
+}
 
 
-def exceeded_limits(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def exceeded_limits(
+    settings: Mapping[str, Any], algorithm: type[AlgorithmConfig]
+) -> Iterator[tuple[str, str]]:
     """Yield each key whose value is too large, with an error message."""
+    own = {algorithm.key(name): limit for name, limit in _IN_THE_ALGORITHMS_SECTION.items()}
+    if algorithm.generates:
+        own[f"{algorithm.async_key}.max_trajectory_age_steps"] = MAX_AGE
     alone = {
         key: limit
-        for key, limit in (_LIMITS | _repeats(settings)).items()
+        for key, limit in (_LIMITS | own | _repeats(settings)).items()
         if (lookup(settings, key) or 0) > limit
     }
     for key, limit in alone.items():
         yield key, f"{key} = {lookup(settings, key):,} is past the limit of {limit:,}. Lower it."
     if alone:
         return
-    sequences = ["grpo.num_prompts_per_step", "grpo.num_generations_per_prompt"]
-    if settings["grpo"]["use_dynamic_sampling"]:
-        sequences.insert(0, "grpo.batch_multiplier")
+    names = ["num_prompts_per_step", "num_generations_per_prompt"] if algorithm.generates else []
+    if lookup(settings, algorithm.key("use_dynamic_sampling")):
+        names.insert(0, "batch_multiplier")
+    sequences = list(map(algorithm.key, names))
     products = [
         (["cluster.num_nodes", "cluster.gpus_per_node"], MAX_RANKS, "ranks"),
         (sequences, MAX_SEQUENCES, "sequences"),

@@ -123,7 +123,8 @@ def read_recipe(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
         recipe.finding("error", key, message) for key, message in (problems | invalid).items()
     ]
     recipe.findings += [
-        recipe.finding("error", key, message) for key, message in exceeded_limits(recipe.settings)
+        recipe.finding("error", key, message)
+        for key, message in exceeded_limits(recipe.settings, algorithm_of(recipe.shown))
     ]
     return recipe
 

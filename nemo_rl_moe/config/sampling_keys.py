@@ -2,7 +2,20 @@
 
 from fnmatch import fnmatchcase
 
+from nemo_rl_moe.config.algorithms import ALGORITHMS
+
 _CFG = "policy.megatron_cfg"
+_IN_AN_ALGORITHMS_SECTION = (
+    "adv*",
+    "async_*",
+    "max_num_*",
+    "max_val_samples",
+    "normalize_rewards",
+    "overlong_filtering",
+    "stop_at_validation_*",
+    "use_leave_one_out_baseline",
+    "val_*",
+)
 # These keys cannot change a rollout. If one is missing here, a resume only samples again.
 _KEYS_NOT_AFFECTING_ROLLOUTS = (
     "checkpointing.*",
@@ -10,15 +23,8 @@ _KEYS_NOT_AFFECTING_ROLLOUTS = (
     "logger.*",
     "loss_fn.*",
     "async_rl.*",
-    "grpo.adv*",
-    "grpo.async_grpo.*",
-    "grpo.max_num_*",
-    "grpo.max_val_samples",
-    "grpo.normalize_rewards",
-    "grpo.overlong_filtering",
-    "grpo.stop_at_validation_*",
-    "grpo.use_leave_one_out_baseline",
-    "grpo.val_*",
+    *(each.key(name) for each in ALGORITHMS for name in _IN_AN_ALGORITHMS_SECTION),
+    *(f"{key}*" for each in ALGORITHMS for key in each.other_keys),
     "policy.generation.colocated.*",
     "policy.generation.val_*",
     "policy.generation.*_parallel_size",

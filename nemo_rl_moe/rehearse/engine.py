@@ -21,10 +21,10 @@ from nemo_rl_moe.rehearse.hosts import most_ranks, open_hosts
 from nemo_rl_moe.rehearse.shrink import (
     AGE,
     STEPS,
-    SYNCHRONOUS,
     as_overrides,
     covering_layouts,
     long_completions,
+    synchronous,
     tiny_recipe,
 )
 from nemo_rl_moe.spec.asynchrony import MaxStaleness
@@ -50,8 +50,9 @@ class EngineTrial:
 
     def passes(self, cluster: Launcher) -> bool:
         """Run the trial and log each verdict. Only a synchronous run checks log-probabilities."""
+        in_turn = self.recipe.with_overrides(synchronous(self.recipe))
         try:
-            if not self._agrees(trace(self.recipe.with_overrides([SYNCHRONOUS]), cluster).metrics):
+            if not self._agrees(trace(in_turn, cluster).metrics):
                 return False
             if MaxStaleness.of(self.recipe.settings).steps:
                 return self._stays_young(trace(self.recipe, cluster).metrics)

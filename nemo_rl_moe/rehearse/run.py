@@ -26,10 +26,10 @@ from nemo_rl_moe.rehearse.lockstep import Recording, compare, record
 from nemo_rl_moe.rehearse.shrink import (
     AGE,
     STEPS,
-    SYNCHRONOUS,
     covering_layouts,
     long_completions,
     pairs_of_kinds,
+    synchronous,
     tiny_recipe,
 )
 from nemo_rl_moe.spec.asynchrony import MaxStaleness
@@ -112,7 +112,7 @@ class Rehearsal:
         self._compare(compared)
         long = long_completions(resolved, self.device)
         if long and resolved.model.options.recurrent:
-            one_step = [*long, SYNCHRONOUS, "grpo.max_num_steps=1"]
+            one_step = [*long, *synchronous(resolved.recipe), f"{self.section}.max_num_steps=1"]
             self._compare(layouts[:1], *one_step, title=", one step with long completions")
         self._run_in_low_precision(layouts[0], *long)
         return not self.failures
@@ -190,7 +190,8 @@ class Rehearsal:
             overrides[name] = f"{CFG}.moe_expert_precision=mxfp8"
         if not overrides:
             return
-        short = [*overrides.values(), *more, SYNCHRONOUS, f"{self.section}.max_num_steps=2"]
+        short = [*overrides.values(), *more, f"{self.section}.max_num_steps=2"]
+        short += synchronous(self.resolved.recipe)
         steps = trace(self._tiny(layout, *short), self.cluster).metrics
         precision = " and ".join(overrides)
         text = f"{layout} in {precision}: gradient norm {steps[-1]['train/grad_norm']:.3g}"

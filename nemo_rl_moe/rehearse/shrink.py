@@ -10,7 +10,8 @@ from typing import Any
 from nemo_rl_moe.checks.classification import DEFINE_THE_MODEL
 from nemo_rl_moe.config.datasets import DIGIT_REVERSAL
 from nemo_rl_moe.config.functions import ESTIMATOR_KEY
-from nemo_rl_moe.config.inactive import ASYNC_GRPO, ASYNC_RL
+from nemo_rl_moe.config.inactive import ASYNC_RL
+from nemo_rl_moe.config.keys import key_at
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.models.families import families
 from nemo_rl_moe.models.model import TINY
@@ -23,7 +24,6 @@ from nemo_rl_moe.spec.resolved import ResolvedConfig
 MOST_RANKS = 8
 STEPS = 3
 AGE = 1  # the max staleness; with more, no step would sample from updated weights
-SYNCHRONOUS = f"{ASYNC_GRPO}=null"
 _PROMPTS, _GENERATIONS, _NEW_TOKENS = 4, 4, 6
 _WINDOW = 4
 # Each prompt ends two tokens past a boundary that a shorter one would never reach. At 64 tokens a
@@ -59,6 +59,17 @@ def as_overrides(values: Mapping[str, Any]) -> list[str]:
             lines.append(f"{key}=null")
         lines.append(f"{key}={json.dumps(value)}")
     return lines
+
+
+def synchronous(recipe: LoadedRecipe) -> list[str]:
+    """The overrides with which a tiny recipe's generation no longer runs ahead."""
+    return [f"{recipe.algorithm.async_key}=null"] if recipe.algorithm.generates else []
+
+
+def _in_the_section(resolved: ResolvedConfig, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `values` for which the algorithm's section has a key, under their dotted keys."""
+    dotted = {resolved.algorithm.key(name): value for name, value in values.items()}
+    return {key: value for key, value in dotted.items() if key_at(key)}
 
 
 def shrunk(resolved: ResolvedConfig) -> dict[str, Any]:
@@ -167,22 +178,24 @@ def _chats() -> dict[str, Any]:
 def _rollouts(resolved: ResolvedConfig) -> dict[str, Any]:
     generation = resolved.settings["policy"]["generation"]
     rewards = _REWARDS if resolved.get(ESTIMATOR_KEY) == "gdpo" else _REWARDS[:1]
-    return {
+    own = {
+        "adv_estimator.reward_weights": None,
+        "reward_scaling.source_min": 0,
+        "reward_scaling.source_max": 1,
+        "num_prompts_per_step": _PROMPTS,
+        "num_generations_per_prompt": _GENERATIONS,
+        "batch_multiplier": 2,
+        "dynamic_sampling_max_gen_batches": 20,
+        "val_start_at": -1,
+        "stop_at_validation_metric": None,
+        "reward_shaping.max_response_length": _NEW_TOKENS,
+        "reward_shaping.overlong_buffer_length": 2,
+    }
+    return _in_the_section(resolved, own) | {
         # The layouts are compared on the same samples; `rehearse/engine.py` tries the engine.
         "policy.generation.backend": "megatron",
         "policy.generation.colocated": None,
         "data": {"train": [drill | {"rewards": rewards} for drill in _DRILLS]},
-        "grpo.adv_estimator.reward_weights": None,
-        "grpo.reward_scaling.source_min": 0,
-        "grpo.reward_scaling.source_max": 1,
-        "grpo.num_prompts_per_step": _PROMPTS,
-        "grpo.num_generations_per_prompt": _GENERATIONS,
-        "grpo.batch_multiplier": 2,
-        "grpo.dynamic_sampling_max_gen_batches": 20,
-        "grpo.val_start_at": -1,
-        "grpo.stop_at_validation_metric": None,
-        "grpo.reward_shaping.max_response_length": _NEW_TOKENS,
-        "grpo.reward_shaping.overlong_buffer_length": 2,
         "policy.train_global_batch_size": _PROMPTS
         * _GENERATIONS
         // min(resolved.rollout_size // resolved.batch_size, 2),
@@ -206,13 +219,16 @@ def long_completions(resolved: ResolvedConfig, device: str) -> list[str]:
     is_recurrent = resolved.model.options.recurrent is not None
     tokens = _NEW_TOKENS_PAST_A_CHUNK[device] if is_recurrent else _NEW_TOKENS_IN_LOW_PRECISION
     longest = max(_PROMPT_TOKENS) + tokens
+    own = {
+        "overlong_filtering": False,
+        "reward_shaping.max_response_length": tokens,
+        "val_period": 0,
+        "val_at_start": False,
+        "val_at_end": False,
+    }
     return as_overrides(
         {
-            "grpo.overlong_filtering": False,
-            "grpo.reward_shaping.max_response_length": tokens,
-            "grpo.val_period": 0,
-            "grpo.val_at_start": False,
-            "grpo.val_at_end": False,
+            **_in_the_section(resolved, own),
             "policy.max_total_sequence_length": longest,
             "policy.sequence_packing.train_mb_tokens": 2 * longest,
             "policy.generation.max_new_tokens": tokens,
@@ -238,7 +254,8 @@ def _schedule(resolved: ResolvedConfig) -> dict[str, Any]:
 def _asynchrony(resolved: ResolvedConfig) -> dict[str, Any]:
     """Overrides for async RL. In-flight updates are off, as they make sampling depend on a race."""
     ahead = {"enabled": True, "max_trajectory_age_steps": AGE}
-    return {ASYNC_RL: None, ASYNC_GRPO: ahead if MaxStaleness.of(resolved.settings).steps else None}
+    is_ahead = MaxStaleness.of(resolved.settings).steps
+    return {ASYNC_RL: None, resolved.algorithm.async_key: ahead if is_ahead else None}
 
 
 def covering_layouts(resolved: ResolvedConfig, most: int = MOST_RANKS) -> list[Layout]:

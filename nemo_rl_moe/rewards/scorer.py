@@ -130,7 +130,7 @@ class Scorer:
         pending: list[Pending] = [{} for _ in group]
         for reward in group[0].prompt.rewards:
             if reward.is_own and (convention := self.conventions[reward]).style == "trl":
-                call = trl_call(convention, group, self.recipe.settings["grpo"]["max_num_steps"])
+                call = trl_call(convention, group, self.recipe.algorithm.max_num_steps)
                 future = self.pools[reward].submit(call)
                 for place, own in enumerate(pending):
                     own[reward] = _PendingScore(future, place)

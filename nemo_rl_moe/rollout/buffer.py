@@ -27,7 +27,7 @@ class RolloutBuffer:
         settings, engine = sampler.collector.settings, sampler.collector.engine
         self.sampler = sampler
         self.staleness = staleness = MaxStaleness.of(settings)
-        self.after, self.last = after, settings["grpo"]["max_num_steps"]
+        self.after, self.last = after, sampler.collector.algorithm.max_num_steps
         # The last checkpoint is like any other, so that a run that is extended goes on exactly.
         is_exact = settings["checkpointing"]["enabled"] and not staleness.in_flight
         self.last_sampled = self.last + (staleness.steps if is_exact else 0)

@@ -11,7 +11,7 @@ from itertools import product
 import numpy as np
 
 from nemo_rl_moe.chat.completions import CompletionDecoder
-from nemo_rl_moe.config.schema.run import Recipe
+from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.rewards.calls import Sample
 from nemo_rl_moe.rewards.results import Score
 from nemo_rl_moe.rewards.scorer import Pending, Scorer
@@ -77,14 +77,14 @@ class Collector:
 
     def __init__(
         self,
-        settings: Recipe,
+        recipe: LoadedRecipe,
         engine: Engine,
         decoder: CompletionDecoder,
         scorer: Scorer,
         conversations: Conversations | None = None,
     ) -> None:
         """`conversations` plays every episode of a run that has tools or an environment."""
-        self.settings = settings
+        self.settings, self.algorithm = recipe.settings, recipe.algorithm
         self.engine = engine
         self.decoder = decoder
         self.scorer = scorer
@@ -92,7 +92,7 @@ class Collector:
         self.clock = BusyClock()
 
     def validation_groups(self, prompts: Sequence[Prompt], step: int) -> list[Group]:
-        size = self.settings["grpo"]["val_batch_size"] or len(prompts)
+        size = self.algorithm.val_rows_at_once or len(prompts)
         groups: list[Group] = []
         for first in range(0, len(prompts), size):
             groups += self.groups(prompts[first : first + size], step, first, Tally(), True)
@@ -107,12 +107,10 @@ class Collector:
         validation: bool = False,
     ) -> list[Group]:
         """Generate and score one group per prompt. `first` counts the step's earlier groups."""
-        grpo = self.settings["grpo"]
-        count = grpo["num_generations_per_prompt"]
-        if validation:
-            count = grpo["val_num_generations_per_prompt"]
+        config = self.algorithm
+        count = config.val_sequences_per_row if validation else config.sequences_per_row
         requests = [
-            Request(prompt.tokens, (grpo["seed"], int(validation), step, number), range(count))
+            Request(prompt.tokens, (config.seed, int(validation), step, number), range(count))
             for number, prompt in enumerate(prompts, first)
         ]
         sampling = sampling_of(self.settings["policy"]["generation"], validation)

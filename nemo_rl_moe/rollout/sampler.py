@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from nemo_rl_moe.algorithms.rewards import is_informative
-from nemo_rl_moe.config.algorithms import GRPOAlgorithm
+from nemo_rl_moe.config.keys import lookup
 from nemo_rl_moe.data.prompts import PromptStream
 from nemo_rl_moe.errors import RunError
 from nemo_rl_moe.metrics.summary import first_unscored, unscored_share
@@ -49,8 +49,8 @@ class StepSampler:
 
     def __init__(self, collector: Collector, prompts: PromptStream, position: DataPosition) -> None:
         self.collector = collector
-        self.grpo = collector.settings["grpo"]
-        self.wanted = self.grpo["num_prompts_per_step"]
+        self.algorithm = collector.algorithm
+        self.wanted = self.algorithm.rows_per_step
         self.prompts = copy.copy(prompts)  # a job may outlive a failed attempt and keep drawing
         self.prompts.position = position
         self.has_ended = False
@@ -58,7 +58,7 @@ class StepSampler:
     @property
     def jobs_may_overlap(self) -> bool:
         """Whether steps can be sampled concurrently. Dynamic sampling must fill them in order."""
-        return not self.grpo["use_dynamic_sampling"]
+        return not self.algorithm.max_rounds
 
     def begin(self, step: int) -> Job:
         """Return the job that samples `step`. Call it in order; see also `jobs_may_overlap`."""
@@ -83,13 +83,13 @@ class StepSampler:
             return None
         self.has_ended = True  # unless this step is filled
         rounds = _Rounds()
-        round_size = GRPOAlgorithm.of(self.collector.settings).rows_per_round
-        for _ in range(self.grpo["dynamic_sampling_max_gen_batches"]):
-            prompts = self.prompts.draw(round_size)
+        cfg = lookup(self.collector.settings, self.algorithm.section)
+        for _ in range(self.algorithm.max_rounds):
+            prompts = self.prompts.draw(self.algorithm.rows_per_round)
             if not prompts:
                 break
             groups = self.collector.groups(prompts, step, len(rounds.generated), rounds.tally)
-            informative = [group for group in groups if is_informative(group, self.grpo)]
+            informative = [group for group in groups if is_informative(group, cfg)]
             rounds.count += 1
             rounds.generated += groups
             rounds.dropped += len(groups) - len(informative)
@@ -112,7 +112,7 @@ class StepSampler:
         if step == 1 or self.prompts.has(1, self.prompts.position):
             raise RunError(
                 f"Dynamic sampling could not fill step {step}: {counts}. The prompts are too hard "
-                "or too easy for this model, or grpo.batch_multiplier and "
+                f"or too easy for this model, or {self.algorithm.key('batch_multiplier')} and "
                 "dynamic_sampling_max_gen_batches are too low."
             )
         if rounds.count:

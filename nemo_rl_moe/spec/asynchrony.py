@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from nemo_rl_moe.config.inactive import ASYNC_GRPO, ASYNC_RL
+from nemo_rl_moe.config.algorithms import ALGORITHMS
+from nemo_rl_moe.config.inactive import ASYNC_RL
 from nemo_rl_moe.config.keys import leaves, lookup
 from nemo_rl_moe.config.schema.run import Recipe
 
-AGE, IN_FLIGHT = f"{ASYNC_GRPO}.max_trajectory_age_steps", f"{ASYNC_GRPO}.in_flight_weight_updates"
+AGE, IN_FLIGHT = "max_trajectory_age_steps", "in_flight_weight_updates"  # under an `async_key`
 RECOMPUTE = "recompute_kv_cache_after_weight_updates"  # in both sections
 SAMPLER = f"{ASYNC_RL}.sampler"
 LOOKAHEAD, STALENESS = f"{SAMPLER}.max_lookahead_versions", f"{SAMPLER}.max_staleness_versions"
@@ -23,7 +24,7 @@ class MaxStaleness:
     @classmethod
     def of(cls, settings: Recipe) -> "MaxStaleness":
         """The staleness in force. A colocated engine never gets in-flight updates."""
-        asked = asked_by_async_grpo(settings)
+        asked = asked_by_the_algorithm(settings)
         # A sampler's limit is an upper bound, and without the correction only age 0 is sound.
         if asked is None and settings["loss_fn"]["use_importance_sampling_correction"]:
             asked = asked_by_async_rl(settings)
@@ -33,16 +34,15 @@ class MaxStaleness:
         return cls(asked.steps, in_flight, in_flight and asked.recompute_kv_cache)
 
 
-def asked_by_async_grpo(settings: Recipe) -> MaxStaleness | None:
-    """The staleness that `grpo.async_grpo` asks for, or None if that section is off."""
-    cfg = settings["grpo"]["async_grpo"]
-    if not cfg["enabled"]:
-        return None
-    return MaxStaleness(
-        cfg["max_trajectory_age_steps"],
-        cfg["in_flight_weight_updates"],
-        cfg["recompute_kv_cache_after_weight_updates"],
-    )
+def asked_by_the_algorithm(settings: Recipe) -> MaxStaleness | None:
+    """The staleness that a section such as `grpo.async_grpo` asks for, or None if it is off.
+
+    Only the running algorithm's can be on, as the settings hold no inactive key.
+    """
+    for cfg in (lookup(settings, each.async_key) for each in ALGORITHMS if each.generates):
+        if cfg["enabled"]:
+            return MaxStaleness(cfg[AGE], cfg[IN_FLIGHT], cfg[RECOMPUTE])
+    return None
 
 
 def asked_by_async_rl(settings: Recipe) -> MaxStaleness | None:

@@ -23,9 +23,7 @@ def open_collectors(run: Prepared) -> Iterator[Callable[[Engine], Collector]]:
         if run.spec.has_turns:
             pools = stack.enter_context(contextlib.closing(InteractionPools(run.resolved.recipe)))
             conversations = Conversations(_rules(run, decoder, pools))
-        yield lambda engine: Collector(
-            run.resolved.settings, engine, decoder, scorer, conversations
-        )
+        yield lambda engine: Collector(run.resolved.recipe, engine, decoder, scorer, conversations)
 
 
 @contextlib.contextmanager
@@ -44,6 +42,6 @@ def _rules(run: Prepared, decoder: CompletionDecoder, pools: InteractionPools) -
         run.spec.stop_tokens,
         decode=lambda tokens: decoder.decode([tokens])[0],
         pools=pools,
-        max_turns=run.resolved.settings["grpo"]["max_rollout_turns"],
+        max_turns=run.algorithm.max_turns,
         max_tokens=run.resolved.longest_sequence,
     )

@@ -129,7 +129,7 @@ def _prepare(recipe: LoadedRecipe, folder: Path | None) -> Prepared:
     if not run.validation:
         message = (
             "There are no validation prompts. Set data.validation, or "
-            "data.train.split_validation_size; and grpo.max_val_samples above 0."
+            f"data.train.split_validation_size; and {run.algorithm.key('max_val_samples')} above 0."
         )
         raise RecipeError([recipe.finding("error", "data.validation", message)])
     return run

@@ -132,7 +132,7 @@ def test_each_split_that_plan_proposes_starts_and_fits():
     age=st.integers(0, 4), after=st.integers(0, 3), last=st.integers(4, 9), data=st.integers(3, 12)
 )
 def test_the_buffer_samples_each_step_once_and_as_early_as_its_age_allows(age, after, last, data):
-    settings = {**SETTINGS, "grpo": {**SETTINGS["grpo"], "max_num_steps": last}}
+    settings = {**SETTINGS, "grpo": dict(SETTINGS["grpo"])}
     settings["grpo"]["async_grpo"] = {
         **SETTINGS["grpo"]["async_grpo"],
         "max_trajectory_age_steps": age,
@@ -144,7 +144,10 @@ def test_the_buffer_samples_each_step_once_and_as_early_as_its_age_allows(age, a
         sampled_by[step] = version
         return lambda: Rollout(step, (), (), 0, DataPosition(), {}, {}) if step <= data else None
 
-    collector = SimpleNamespace(settings=settings, engine=None, clock=BusyClock())
+    algorithm = SimpleNamespace(max_num_steps=last)
+    collector = SimpleNamespace(
+        settings=settings, algorithm=algorithm, engine=None, clock=BusyClock()
+    )
     buffer = RolloutBuffer(SimpleNamespace(collector=collector, begin=begin), after)
     end = min(last, data)
     for rollout in buffer:

@@ -83,12 +83,12 @@ def demands_of(spec: PolicySpec, requests: Collection[Request]) -> list[Demand]:
 
 def greatest_demand(spec: PolicySpec, staleness: MaxStaleness) -> Demand:
     """The cache that a replica can need if it is given further requests while it works."""
-    grpo = spec.settings["grpo"]
-    steps = grpo["batch_multiplier"] if grpo["use_dynamic_sampling"] else staleness.steps + 1
+    config = spec.algorithm
+    steps = config.oversampling if config.max_rounds else staleness.steps + 1
     return Demand(
-        math.ceil(steps * grpo["num_prompts_per_step"] / spec.layout.replicas),
+        math.ceil(steps * config.rows_per_step / spec.layout.replicas),
         spec.settings["policy"]["max_total_sequence_length"] - 1,
-        grpo["num_generations_per_prompt"],
+        config.sequences_per_row,
         spec.longest_episode - 1,
     )
 

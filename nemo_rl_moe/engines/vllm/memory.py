@@ -149,7 +149,7 @@ class VllmEstimate(EngineEstimate):
             return int(stated)
         if self.case.on_cpu:
             return self.vllm.cpu_cache_bytes(
-                self.case.settings, (kind.spec for kind in self.case.layers)
+                self.case.settings, (kind.spec for kind in self.case.layers), self.case.rollout
             )
         share = math.ceil(self.vllm.arguments["gpu_memory_utilization"] * gpu_bytes)
         return share - rank.weights - rank.workspace

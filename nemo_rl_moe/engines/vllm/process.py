@@ -128,7 +128,8 @@ def engine_arguments(spec: PolicySpec, vllm: VllmSpec) -> dict[str, Any]:
         arguments["enable_return_routed_experts"] = spec.replays_routes
         return arguments
     layers = spec.model.layers(spec.fields)
-    arguments.setdefault("kv_cache_memory_bytes", vllm.cpu_cache_bytes(settings, layers))
+    cache_bytes = vllm.cpu_cache_bytes(settings, layers, spec.algorithm.sequences_per_step)
+    arguments.setdefault("kv_cache_memory_bytes", cache_bytes)
     if spec.fields.multi_latent_attention:
         # The CPU's own norm and rotary kernels give wrong results for its slices of a projection.
         arguments.setdefault("compilation_config", {"custom_ops": ["none"]})

@@ -328,12 +328,11 @@ class VllmSpec(EngineSpec):
                 states += mixer.state_values // self.layout.tp
         return CacheSize(values * self.width, states * 4)
 
-    def cpu_cache_bytes(self, settings: Recipe, layers: Iterable[LayerSpec]) -> int:
+    def cpu_cache_bytes(self, settings: Recipe, layers: Iterable[LayerSpec], sequences: int) -> int:
         """The KV cache of a CPU rank, which vLLM takes all at once, unless `arguments` size it.
 
-        It holds a step's sequences within `buffer_size_gb`, and never fewer than two.
+        It holds a step's `sequences` within `buffer_size_gb`, and never fewer than two.
         """
-        grpo = settings["grpo"]
         tokens = self.max_model_len + 2 * _CPU_BLOCK_TOKENS
         sequence = 0
         for mixer in (layer.mixer for layer in layers):
@@ -341,8 +340,7 @@ class VllmSpec(EngineSpec):
                 sequence += tokens * mixer.kv_heads * sum(mixer.head_widths) * self.width
             elif mixer:  # a page is as large as a state, also for attention
                 sequence += 4 * mixer.state_values * 4
-        step = sequence * grpo["num_prompts_per_step"] * grpo["num_generations_per_prompt"]
-        return max(min(step, cache_budget(settings)), 2 * sequence)
+        return max(min(sequence * sequences, cache_budget(settings)), 2 * sequence)
 
 
 def _cut(real: VllmLayout, room: int) -> VllmLayout:
