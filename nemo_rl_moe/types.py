@@ -300,11 +300,6 @@ class TrainGroup:
     # in one microbatch, in order.
     is_indivisible: bool = False
 
-    @property
-    def length(self) -> int:
-        """Tokens that enter the model. An episode's last token is only ever a target."""
-        return len(self.prompt) + sum(len(episode.tokens) - 1 for episode in self.episodes)
-
 
 @dataclass(frozen=True)
 class Microbatch:
@@ -312,6 +307,10 @@ class Microbatch:
     length: int  # with padding
     # The episodes' named columns with no tokens in them, for a microbatch that is all padding.
     columns: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    # An episode too large for one microbatch takes several in a row, with nothing else in them.
+    # This is the branches that one of them computes.
+    part: range | None = None
+    is_later_part: bool = False  # here, or on any other data-parallel rank at the same time
 
 
 @dataclass(frozen=True)
@@ -320,7 +319,8 @@ class Totals:
 
     sequences: int
     loss_tokens: int
-    tokens: int  # that enter the model, counting a shared prompt for each of its episodes
+    tokens: int  # that enter the model, counting a shared prefix for each path through it
+    paths: int = 1  # the sequences, counting each branch as one
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,14 @@ class Loss(ABC):
     def __init__(self, spec: PolicySpec) -> None:
         self.spec = spec
 
+    @property
+    def couples_tokens(self) -> bool:
+        """Whether a token's gradient depends on other tokens' outputs, as through a sequence's sum.
+
+        An episode that takes several microbatches then needs an extra forward pass.
+        """
+        return True
+
     @abstractmethod
     def __call__(
         self, outputs: Outputs, tokens: LossTokens, totals: Totals

@@ -207,4 +207,4 @@ class Router(TopKRouter):
         load.index_add_(0, routing.sequences, routed * routing.weights[:, None])
         dist.all_reduce(load, group=self.tp_cp_group)
         lengths = (load.sum(dim=1, keepdim=True) / topk).clamp(min=1)
-        return (load * experts / (topk * lengths.square() * totals.sequences))[routing.sequences]
+        return (load * experts / (topk * lengths.square() * totals.paths))[routing.sequences]

@@ -3,9 +3,11 @@
 A segment is a run of tokens that continues one recurrent state, such as a prompt or a completion.
 """
 
+import bisect
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import chain
+from itertools import chain, pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -115,31 +117,45 @@ Recur = Callable[[int, Tensor, Scan], Tensor]  # (layer, inputs, mixer) -> outpu
 
 
 class SpanScan:
-    """Runs a recurrence over a microbatch's spans: first the prompts, then the completions.
+    """Runs a recurrence over a microbatch's spans, which form trees, one level after another.
 
-    A completion starts from its prompt's final state, so its gradient reaches the prompt. `rows`
-    maps each token to its row in the inputs.
+    A span is cut wherever another continues it. Each segment starts from its parent's final state,
+    so its gradient reaches what it shares. `rows` maps each token to its row in the inputs.
     """
 
     def __init__(
         self, spans: Sequence[Span], rows: NDArray[np.int64], device: torch.device
     ) -> None:
-        prompts = [span.queries for span in spans if len(span.keys) == 1]
-        branches = [span for span in spans if len(span.keys) > 1]
-        numbers = {prompt: number for number, prompt in enumerate(prompts)}
-        levels = [prompts, [span.queries for span in branches]] if branches else [prompts]
+        levels, parents = _levels(spans)
         self.levels = [Segments(list(map(len, runs)), device) for runs in levels]
         order = rows[list(chain.from_iterable(chain(*levels)))]
-        parents = [numbers[span.keys[0]] for span in branches]
-        self.order, self.restore, self.parents = to_device(
-            device, order, np.argsort(order), parents
+        self.order, self.restore, *self.parents = to_device(
+            device, order, np.argsort(order), *parents
         )
 
     def __call__(self, inputs: Tensor, mixer: Scan, groups: slice) -> Tensor:
         sizes = [len(segments.positions) for segments in self.levels]
         parts = inputs.index_select(0, self.order).split(sizes)
         output, state = mixer.scan(parts[0], self.levels[0], None, groups)
-        if len(parts) > 1:
-            rest, _ = mixer.scan(parts[1], self.levels[1], state.select(self.parents), groups)
-            output = torch.cat([output, rest])
-        return output.index_select(0, self.restore)
+        outputs = [output]
+        for part, segments, parents in zip(parts[1:], self.levels[1:], self.parents, strict=True):
+            output, state = mixer.scan(part, segments, state.select(parents), groups)
+            outputs.append(output)
+        return torch.cat(outputs).index_select(0, self.restore)
+
+
+def _levels(spans: Sequence[Span]) -> tuple[list[list[range]], list[list[int]]]:
+    """Return each level's segments, and for those after the first level their parents' indices."""
+    forks = sorted({span.keys[-2].stop for span in spans if len(span.keys) > 1})
+    levels: dict[int, list[range]] = defaultdict(list)
+    parents: dict[int, list[int]] = defaultdict(list)
+    ending_at: dict[int, tuple[int, int]] = {}  # a segment's level and index
+    for span in spans:
+        first, last = span.queries.start, span.queries.stop
+        inside = forks[bisect.bisect_right(forks, first) : bisect.bisect_left(forks, last)]
+        level, index = ending_at[span.keys[-2].stop] if len(span.keys) > 1 else (-1, 0)
+        for start, stop in pairwise([first, *inside, last]):
+            parents[level + 1].append(index)
+            level, index = ending_at[stop] = level + 1, len(levels[level + 1])
+            levels[level].append(range(start, stop))
+    return list(levels.values()), list(parents.values())[1:]

@@ -35,7 +35,7 @@ class Throughput:
         seconds: Mapping[str, float],
     ) -> dict[str, float]:
         tokens = sum(
-            len(group.prompt.tokens) + len(each.tokens)
+            len(each.tokens) + (0 if each.branches else len(group.prompt.tokens))
             for group in trained
             for each in group.episodes
         )

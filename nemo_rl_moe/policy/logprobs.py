@@ -1,8 +1,9 @@
 """Vocab-parallel log-probabilities of the tokens that have loss, computed in chunks."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ class ModelOutputs:
     hidden: Tensor
     batch: PackedBatch
     sampling: Sampling
+    _calls: Iterator[int] = field(default_factory=itertools.count)
 
     def logprobs(self, with_entropy: bool = False) -> Tensor:
         def of_chunk(hidden: Tensor, targets: Tensor) -> Tensor:
@@ -59,11 +61,7 @@ class ModelOutputs:
             )
         chunks = zip(*(x.split(size or len(rows)) for x in (hidden, *padded)), strict=True)
         own = torch.cat([function(*chunk) for chunk in chunks], dim=1)[:, :count]
-        if batch.cp_group.size() == 1:
-            return own
-        spread = own.new_zeros(len(own), len(batch.loss_tokens.rollout))
-        spread = spread.index_copy(1, batch.predicted, own)
-        return tensor_parallel.reduce_from_tensor_model_parallel_region(spread, batch.cp_group)
+        return batch.for_every_token(own, next(self._calls))
 
 
 class _Entropy(torch.autograd.Function):

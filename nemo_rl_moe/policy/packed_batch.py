@@ -1,6 +1,7 @@
-"""A microbatch as one rank's tensors: a flat list of tokens, with each prompt once."""
+"""A microbatch as one rank's tensors: a flat list of tokens, with each shared prefix once."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,56 +11,63 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nemo_rl_moe.algorithms.loss import LossTokens
+from nemo_rl_moe.algorithms.prefix_tree import GroupRows, Path, Runs, indices
 from nemo_rl_moe.mcore.attention import AttentionBackend
 from nemo_rl_moe.mcore.model import PolicyModel
 from nemo_rl_moe.mcore.router import Routing
 from nemo_rl_moe.mcore.rows import to_device
 from nemo_rl_moe.mcore.segments import EVERY_GROUP, Scan, SpanScan
 from nemo_rl_moe.mcore.spans import AttentionOptions, Span, SpanAttention
-from nemo_rl_moe.types import Episode, Microbatch
+from nemo_rl_moe.spec.batching import shares_prompts
+from nemo_rl_moe.types import Microbatch
 
 
 class _Rows:
     """The whole microbatch, before context parallelism splits it."""
 
-    def __init__(self, microbatch: Microbatch) -> None:
+    def __init__(self, microbatch: Microbatch, shares: bool) -> None:
         size = microbatch.length
         self.tokens, self.positions, self.sequences = (np.zeros(size, np.int64) for _ in range(3))
         self.weights, self.recorded = np.zeros(size, np.float32), np.zeros(size, np.float32)
         self.routes: Any = None
         self.spans: list[Span] = []
-        self.predictors: list[int] = []  # for each episode's token, the row whose logits give it
-        at = count = 0
+        self.paths: list[Path] = []
+        self._predictors: list[NDArray[np.int64]] = []
+        self._targets: list[NDArray[np.int32]] = []
+        at = 0
         for group in microbatch.groups:
-            prompt = range(at, at + len(group.prompt))
-            self._place(prompt, group.prompt, 0, (), count + 1)
-            at = prompt.stop
-            for episode in group.episodes:
-                count += 1
-                rows = range(at, at + len(episode.tokens) - 1)
-                self._place(rows, episode.tokens[:-1], len(prompt), (prompt,), count)
-                self._count(prompt, rows, episode.routes)
-                self.predictors += [prompt[-1], *rows]
-                at = rows.stop
-        self._place(range(at, size), 0, 0, (), 0)
+            rows = GroupRows.of(group, shares, at, microbatch.part)
+            for tokens, seen in rows.spans:
+                self._place(tokens, seen)
+            for path in rows.paths:
+                self._count(path)
+            at += rows.length
+        if at < size:
+            self._place(0, (range(at, size),))
+        # Each token with loss: the row whose logits give it, and its id.
+        self.predictors = _joined(self._predictors, np.int64)
+        self.targets = _joined(self._targets, np.int64)
 
-    def _place(
-        self, rows: range, tokens: Any, position: int, seen: tuple[range, ...], sequence: int
-    ) -> None:
-        if rows:
-            part = slice(rows.start, rows.stop)
-            self.tokens[part], self.sequences[part] = tokens, sequence
-            self.positions[part] = np.arange(position, position + len(rows))
-            self.spans.append(Span(rows, (*seen, rows)))
+    def _place(self, tokens: Any, seen: Runs) -> None:
+        rows, end = seen[-1], sum(map(len, seen))
+        self.tokens[rows.start : rows.stop] = tokens
+        self.positions[rows.start : rows.stop] = np.arange(end - len(rows), end)
+        self.spans.append(Span(rows, seen))
 
-    def _count(self, prompt: range, own: range, routes: Any) -> None:
-        if routes is not None and self.routes is None:
-            self.routes = np.zeros((len(self.tokens), *routes.shape[1:]), routes.dtype)
-        for rows, first in ((prompt, 0), (own, len(prompt))):
-            self.weights[rows.start : rows.stop] += 1
-            if routes is not None:
-                self.recorded[rows.start : rows.stop] += 1
-                self.routes[rows.start : rows.stop] = routes[first : first + len(rows)]
+    def _count(self, path: Path) -> None:
+        episode, rows = path.episode, indices(path.rows)
+        self.paths.append(path)
+        self.weights[rows] += 1
+        self.sequences[rows] = len(self.paths)
+        if episode.routes is not None:
+            if self.routes is None:
+                shape = len(self.tokens), *episode.routes.shape[1:]
+                self.routes = np.zeros(shape, episode.routes.dtype)
+            self.recorded[rows] += 1
+            self.routes[rows] = episode.routes[indices(path.routes)]
+        with_loss = path.with_loss
+        self._predictors.append(rows[len(rows) - len(path.own) + with_loss])
+        self._targets.append(episode.tokens[path.own.start + with_loss])
 
 
 def _context_chunks(length: int, ranks: int, rank: int) -> list[range]:
@@ -87,19 +95,28 @@ def _joined(arrays: list[Any], dtype: type) -> NDArray[Any]:
     return np.concatenate([np.empty(0, dtype), *arrays])
 
 
+@dataclass
+class _LossState:
+    """What the loss reads. All parts of an episode have the same object, which covers all of it."""
+
+    tokens: LossTokens
+    outputs: dict[object, Tensor] = field(default_factory=dict)  # each part's latest, detached
+
+
 class PackedBatch:
     """One rank's inputs for a microbatch: tokens, attention spans, routes and loss targets."""
 
-    def __init__(self, microbatch: Microbatch, model: PolicyModel) -> None:
-        self.model = model
+    def __init__(
+        self, microbatch: Microbatch, model: PolicyModel, previous: "PackedBatch | None" = None
+    ) -> None:
+        self.model, self.microbatch = model, microbatch
         self.cp_group = parallel_state.get_context_parallel_group()
         cp_size, cp_rank = self.cp_group.size(), self.cp_group.rank()
-        self._rows = rows = _Rows(microbatch)
+        shares = shares_prompts(model.spec.settings, model.spec.fields)
+        self._rows = rows = _Rows(microbatch, shares)
 
         chunks = [_context_chunks(microbatch.length, cp_size, rank) for rank in range(cp_size)]
-        rows_by_rank = [
-            np.concatenate([np.arange(c.start, c.stop) for c in each]) for each in chunks
-        ]
+        rows_by_rank = [indices(tuple(each)) for each in chunks]
         own = rows_by_rank[cp_rank]
         # Where CP's all-gather puts each row.
         gathered_at = np.argsort(np.concatenate(rows_by_rank))
@@ -110,22 +127,65 @@ class PackedBatch:
             self.scan = SpanScan(rows.spans, gathered_at, model.device)
         self._routed = model.own_tokens(torch.from_numpy(own)).numpy()
 
-        episodes = [episode for group in microbatch.groups for episode in group.episodes]
-        mask = _joined([episode.loss_mask for episode in episodes], np.bool_)
-        self.loss_tokens = self._loss_tokens(microbatch, episodes, mask)
+        self._state: _LossState
+        self._computed: range  # the loss tokens that this microbatch computes
+        if previous and microbatch.part and microbatch.part.start:
+            self._state, first = previous._state, previous._computed.stop
+        else:
+            self._state, first = _LossState(self._loss_tokens(microbatch)), 0
+        self._computed = range(first, first + len(rows.targets))
 
         # The tokens with loss that this CP rank predicts: their places among all, rows and ids.
-        targets = _joined([episode.tokens for episode in episodes], np.int64)[mask]
-        predictors = np.array(rows.predictors, np.int64)[mask]
-        holder, row = np.divmod(gathered_at[predictors], len(own))
+        holder, row = np.divmod(gathered_at[rows.predictors], len(own))
         here = np.flatnonzero(holder == cp_rank)
+        inputs = rows.tokens[own], rows.positions[own]
         self.tokens, self.positions, self.predicted, self.predictors, self.targets = to_device(
-            model.device, rows.tokens[own], rows.positions[own], here, row[here], targets[here]
+            model.device, *inputs, first + here, row[here], rows.targets[here]
         )
 
-    def _loss_tokens(
-        self, microbatch: Microbatch, episodes: list[Episode], mask: NDArray[np.bool_]
-    ) -> LossTokens:
+    @classmethod
+    def each_of(cls, microbatches: Sequence[Microbatch], model: PolicyModel) -> list["PackedBatch"]:
+        batches: list[PackedBatch] = []
+        for microbatch in microbatches:
+            batches.append(cls(microbatch, model, batches[-1] if batches else None))
+        return batches
+
+    @property
+    def loss_tokens(self) -> LossTokens:
+        return self._state.tokens
+
+    @loss_tokens.setter
+    def loss_tokens(self, tokens: LossTokens) -> None:
+        self._state.tokens = tokens
+
+    @property
+    def ends_its_episodes(self) -> bool:
+        """False for a part that is not the last, whose loss may have read outputs not yet known."""
+        part, groups = self.microbatch.part, self.microbatch.groups
+        return part is None or part.stop == len(groups[0].episodes[0].branches)
+
+    def for_every_token(self, own: Tensor, call: int) -> Tensor:
+        """Extend [value, token] from the tokens that this rank predicts to all `loss_tokens`.
+
+        Other CP ranks and an episode's other parts give the rest, so the gradient covers only
+        `own`. `call` numbers the outputs that a loss asks for.
+        """
+        if self.cp_group.size() == 1 and self.microbatch.part is None:
+            return own
+        spread = own.new_zeros(len(own), len(self.loss_tokens.rollout))
+        spread = spread.index_copy(1, self.predicted, own)
+        spread = tensor_parallel.reduce_from_tensor_model_parallel_region(spread, self.cp_group)
+        if self.microbatch.part is None:
+            return spread
+        key, start, stop = (call, own.dtype, len(own)), self._computed.start, self._computed.stop
+        others = self._state.outputs.get(key, spread.detach())
+        whole = torch.cat([others[:, :start], spread[:, start:stop], others[:, stop:]], dim=1)
+        self._state.outputs[key] = whole.detach()
+        return whole
+
+    def _loss_tokens(self, microbatch: Microbatch) -> LossTokens:
+        episodes = [episode for group in microbatch.groups for episode in group.episodes]
+        mask = _joined([episode.loss_mask for episode in episodes], np.bool_)
         lengths = np.array([len(episode.tokens) for episode in episodes], np.int64)
         sequence = np.repeat(np.arange(len(episodes)), lengths)[mask]
         advantages = [a for group in microbatch.groups for a in group.advantages]
@@ -154,7 +214,7 @@ class PackedBatch:
             recorded=recorded,
             rollout=None if rows.routes is None else self._tensor(rows.routes[own]),
             sequences=self._tensor(rows.sequences[own]) if by_sequence else None,
-            sequence_count=len(self.loss_tokens.lengths),
+            sequence_count=len(rows.paths),
             **more,
         )
 

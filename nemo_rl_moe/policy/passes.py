@@ -41,7 +41,7 @@ class Passes:
         def read(batch: PackedBatch, hidden: Tensor) -> None:
             results.append(readout(ModelOutputs(self.model, hidden, batch, sampling)))
 
-        self.run([PackedBatch(each, self.model) for each in microbatches], read, replay=replay)
+        self.run(PackedBatch.each_of(microbatches, self.model), read, replay=replay)
         return [result.cpu().numpy() for result in results] if self.reports else []
 
     def run(

@@ -34,9 +34,8 @@ class _PackedStep:
 
     @classmethod
     def of(cls, step: StepShare, model: PolicyModel) -> "_PackedStep":
-        trained = [PackedBatch(microbatch, model) for microbatch in step.trained]
-        observed = [PackedBatch(microbatch, model) for microbatch in step.observed]
-        return cls(trained, observed, step.totals)
+        trained = PackedBatch.each_of(step.trained, model)
+        return cls(trained, PackedBatch.each_of(step.observed, model), step.totals)
 
 
 class TrainStep:
@@ -93,8 +92,9 @@ class TrainStep:
     ) -> Tensor:
         """A microbatch's loss. Its metrics are added to `sums`."""
         loss, metrics = self.loss(self._outputs(batch, hidden), batch.loss_tokens, totals)
-        for name, value in metrics.items():
-            sums[name] = sums.get(name, 0) + value
+        if batch.ends_its_episodes:
+            for name, value in metrics.items():
+                sums[name] = sums.get(name, 0) + value
         return loss
 
     def _add_old_logprobs(self, batches: Sequence[PackedBatch]) -> None:
@@ -147,6 +147,12 @@ class TrainStep:
         loss_of = functools.partial(self._loss, step.totals, sums)
         load = self._step_load(step.trained) if self.spec.balancing == "step" else None
         self.optimizer.zero_grad()
+        if self.loss.couples_tokens:
+            # The gradient of an episode's first part depends on the outputs of its later ones.
+            later = [batch for batch in step.trained if batch.microbatch.is_later_part]
+            self.passes.run(
+                later, functools.partial(self._loss, step.totals, {}), replay=self.replay
+            )
         self.passes.run(step.observed, loss_of, replay=self.replay, tally=tally)
         self.passes.run(
             step.trained,

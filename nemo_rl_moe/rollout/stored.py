@@ -20,11 +20,12 @@ from numpy.typing import NDArray
 from nemo_rl_moe.checkpoint import migrations
 from nemo_rl_moe.checkpoint.manifest import Checkpoint
 from nemo_rl_moe.data.prompts import PromptStream
-from nemo_rl_moe.types import DataPosition, Episode, Group, Prompt, Rollout, Transcript
+from nemo_rl_moe.types import Branch, DataPosition, Episode, Group, Prompt, Rollout, Transcript
 
-FORMAT_VERSION = 2  # version 1 had no unscored episodes, and no `tool_runs`
+# Version 2 had no branches and no named columns; version 1 no unscored episodes and no `tool_runs`.
+FORMAT_VERSION = 3
 _FOLDER = "pending"
-_COLUMNS = ("tokens", "loss_mask", "logprobs", "weight_versions", "routes")
+_FIELDS = ("tokens", "loss_mask", "logprobs", "weight_versions", "routes")
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -33,9 +34,12 @@ def write_rollout(rollout: Rollout, checkpoint: Path) -> None:
     arrays: Arrays = {}
     for g, group in enumerate(rollout.generated):
         arrays[f"{g}.prompt"] = group.prompt.tokens
-        for (s, episode), name in itertools.product(enumerate(group.episodes), _COLUMNS):
-            if (column := getattr(episode, name)) is not None:
-                arrays[f"{g}.{s}.{name}"] = np.ascontiguousarray(column)
+        for s, episode in enumerate(group.episodes):
+            own = {name: getattr(episode, name) for name in _FIELDS}
+            own |= {f"columns.{name}": column for name, column in episode.columns.items()}
+            for name, array in own.items():
+                if array is not None:
+                    arrays[f"{g}.{s}.{name}"] = np.ascontiguousarray(array)
     kept = {id(group) for group in rollout.groups}
     content = {
         "format_version": FORMAT_VERSION,
@@ -48,6 +52,8 @@ def write_rollout(rollout: Rollout, checkpoint: Path) -> None:
                 "kept": id(group) in kept,
                 "texts": list(group.texts),
                 "truncated": [bool(episode.truncated) for episode in group.episodes],
+                "branches": [episode.branches for episode in group.episodes],
+                "columns": [list(episode.columns) for episode in group.episodes],
                 "rewards": [None if math.isnan(each) else each for each in group.rewards.tolist()],
                 "unscored": group.unscored,
                 "parts": [dict(parts) for parts in group.parts],
@@ -104,6 +110,8 @@ def read_rollouts(checkpoint: Checkpoint, prompts: PromptStream) -> Iterator[Rol
 
 
 def _group(g: int, prompt: Prompt, stored: dict[str, Any], arrays: Arrays) -> Group:
+    nothing: list[Any] = [()] * len(stored["truncated"])
+    branches, columns = stored.get("branches", nothing), stored.get("columns", nothing)
     episodes = [
         Episode(
             tokens=arrays[f"{g}.{s}.tokens"],
@@ -112,6 +120,8 @@ def _group(g: int, prompt: Prompt, stored: dict[str, Any], arrays: Arrays) -> Gr
             weight_versions=arrays[f"{g}.{s}.weight_versions"],
             truncated=truncated,
             routes=arrays.get(f"{g}.{s}.routes"),
+            columns={name: arrays[f"{g}.{s}.columns.{name}"] for name in columns[s]},
+            branches=tuple(Branch(*each) for each in branches[s]),
         )
         for s, truncated in enumerate(stored["truncated"])
     ]

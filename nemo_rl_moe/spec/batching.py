@@ -3,6 +3,10 @@
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.config.schema.run import Recipe
 
+# Attention gathers a shared prefix's keys once for each branch. So that this memory is bounded,
+# branches may gather this many keys for each token that a microbatch may hold.
+KEYS_PER_TOKEN = 8
+
 
 def parts_per_group(prompts: int, samples: int, replicas: int) -> int:
     """The replicas that share one prompt's samples: one, unless others would stand idle."""
@@ -30,5 +34,5 @@ def balancing(fields: BackendFields) -> str | None:
 
 
 def shares_prompts(settings: Recipe, fields: BackendFields) -> bool:
-    """Whether training computes a prompt once for its group. A per-sequence loss forbids that."""
+    """Whether training computes shared prefixes once. A per-sequence balancing loss cannot."""
     return settings["policy"]["share_prompts"] and balancing(fields) != "sequence"

@@ -1,28 +1,27 @@
 """Share an optimizer step's episodes among data-parallel ranks, and pack their microbatches."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_rl_moe.spec.batching import microbatch_tokens, shares_prompts
+from nemo_rl_moe.algorithms.prefix_tree import GroupRows
+from nemo_rl_moe.spec.batching import KEYS_PER_TOKEN, microbatch_tokens, shares_prompts
 from nemo_rl_moe.spec.policy_spec import PolicySpec
-from nemo_rl_moe.types import Microbatch, StepShare, Totals, TrainGroup
-
-_Unit = list[TrainGroup]  # groups that must go into one microbatch
+from nemo_rl_moe.types import Episode, Microbatch, StepShare, Tokens, Totals, TrainGroup
 
 
 def share_step(groups: Sequence[TrainGroup], spec: PolicySpec) -> list[StepShare]:
     """Split an optimizer step into packed microbatches, one share per data-parallel rank."""
     episodes = [episode for group in groups for episode in group.episodes]
-    prompt_tokens = sum(len(group.prompt) * len(group.episodes) for group in groups)
     totals = Totals(
         sequences=max(len(episodes), 1),
         loss_tokens=max(sum(episode.num_loss_tokens for episode in episodes), 1),
-        tokens=max(prompt_tokens + sum(len(episode.tokens) - 1 for episode in episodes), 1),
+        tokens=max(sum(GroupRows.of(group).separate_length for group in groups), 1),
+        paths=max(sum(len(episode.branches) or 1 for episode in episodes), 1),
     )
     trained, observed = list(groups), []
     if spec.loss_needs_an_advantage:
@@ -63,9 +62,23 @@ def _split_off_zeros(group: TrainGroup) -> list[TrainGroup]:
     """
     zeros = chosen_of(group, [not np.any(advantage) for advantage in group.advantages])
     others = chosen_of(group, [bool(np.any(advantage)) for advantage in group.advantages])
-    if others.episodes and not group.is_indivisible and zeros.length > 2 * len(group.prompt):
-        return [others, zeros]
-    return [group]
+    if group.is_indivisible or not (zeros.episodes and others.episodes):
+        return [group]
+    spared, rest, together = (GroupRows.of(each).length for each in (zeros, others, group))
+    return [others, zeros] if spared > 2 * (spared + rest - together) else [group]
+
+
+@dataclass(frozen=True)
+class _Load:
+    """What goes into one microbatch, alone or with other loads."""
+
+    groups: Sequence[TrainGroup] = ()
+    length: int = 0
+    cost: int = 0  # against the budget
+    part: range | None = None  # as `Microbatch` has it
+
+
+_Unit = list[_Load]  # what one rank must take: one load, or all parts of an episode
 
 
 class _Budget:
@@ -73,38 +86,68 @@ class _Budget:
 
     def __init__(self, spec: PolicySpec) -> None:
         policy = spec.settings["policy"]
+        self.shares = shares_prompts(spec.settings, spec.fields)
         self.by_tokens = policy["sequence_packing"]["enabled"]
+        self.longest = policy["max_total_sequence_length"]
         self.limit = policy["train_micro_batch_size"]
         if self.by_tokens:
             self.limit = microbatch_tokens(spec.settings)
 
-    def cost(self, unit: _Unit) -> int:
-        return _length(unit) if self.by_tokens else sum(len(group.episodes) for group in unit)
+    def cost(self, rows: GroupRows) -> int:
+        tokens = max(rows.length, rows.branch_keys // KEYS_PER_TOKEN)
+        return tokens if self.by_tokens else max(rows.episodes, -(-tokens // self.longest))
 
-    def cut(self, group: TrainGroup) -> Iterator[TrainGroup]:
-        """Cut a group into runs of episodes that fit. Each run repeats the prompt."""
-        prompt_cost = len(group.prompt) if self.by_tokens else 0
-        start, used = 0, prompt_cost
-        for index, episode in enumerate(group.episodes):
-            cost = len(episode.tokens) - 1 if self.by_tokens else 1
-            if used + cost > self.limit and index > start:
-                yield part_of(group, start, index)
-                start, used = index, prompt_cost
-            used += cost
-        yield part_of(group, start, len(group.episodes))
+    def load(self, groups: Sequence[TrainGroup], part: range | None = None) -> _Load:
+        rows = [GroupRows.of(group, self.shares, part=part) for group in groups]
+        return _Load(groups, sum(each.length for each in rows), sum(map(self.cost, rows)), part)
 
-    def first_fit(self, units: Sequence[_Unit]) -> list[list[TrainGroup]]:
-        bins: list[list[TrainGroup]] = []
-        room: list[int] = []
-        for unit in units:
-            cost = self.cost(unit)
-            index = next((index for index, free in enumerate(room) if cost <= free), len(bins))
-            if index == len(bins):
-                bins.append([])
-                room.append(self.limit)
-            bins[index] += unit
-            room[index] -= cost
-        return bins
+    def units(self, group: TrainGroup) -> list[_Unit]:
+        """Cut a group into runs of episodes that fit. Each run repeats what they share."""
+        count = len(group.episodes)
+        if not self.shares:
+            parts = [part_of(group, index, index + 1) for index in range(count)]
+        elif group.is_indivisible:
+            parts = [group]
+        else:
+            runs = self._runs(group.prompt, [(episode, None) for episode in group.episodes])
+            parts = [part_of(group, run.start, run.stop) for run in runs]
+        return [[self.load(parts)]] if group.is_indivisible else list(map(self._unit, parts))
+
+    def _unit(self, group: TrainGroup) -> _Unit:
+        """The group as one load, or its one episode in parts if that is a tree too large to fit."""
+        whole = self.load([group])
+        if whole.cost <= self.limit or len(group.episodes[0].branches) < 2:
+            return [whole]
+        (episode,) = group.episodes
+        branches = [(episode, range(index, index + 1)) for index in range(len(episode.branches))]
+        return [self.load([group], run) for run in self._runs(group.prompt, branches)]
+
+    def _runs(
+        self, prompt: Tokens, items: Sequence[tuple[Episode, range | None]]
+    ) -> Iterator[range]:
+        """Cut episodes, or branches of one, into runs that fit."""
+        start, rows = 0, GroupRows(prompt, self.shares)
+        for index, item in enumerate(items):
+            rows.add(*item)
+            if self.cost(rows) > self.limit and index > start:
+                yield range(start, index)
+                start, rows = index, GroupRows(prompt, self.shares)
+                rows.add(*item)
+        yield range(start, len(items))
+
+    def first_fit(self, units: Sequence[_Unit]) -> list[_Load]:
+        """Fill microbatches. An episode's parts come first, each by itself and in order."""
+        loads = [load for unit in units for load in unit]
+        bins: list[_Load] = []
+        for load in (each for each in loads if each.part is None):
+            fitting = (n for n, each in enumerate(bins) if each.cost + load.cost <= self.limit)
+            if (index := next(fitting, None)) is None:
+                bins.append(load)
+            else:
+                held = bins[index]
+                groups = [*held.groups, *load.groups]
+                bins[index] = _Load(groups, held.length + load.length, held.cost + load.cost)
+        return [each for each in loads if each.part is not None] + bins
 
 
 def pack(
@@ -115,38 +158,27 @@ def pack(
 ) -> list[list[Microbatch]]:
     """Pack the groups into equally many microbatches for each data-parallel rank."""
     budget, ranks = _Budget(spec), spec.layout.dp
-    shares_prompt = shares_prompts(spec.settings, spec.fields)
-    units = [unit for group in groups for unit in _units(group, budget, shares_prompt)]
-    packed = [budget.first_fit(share) for share in _balance(units, ranks)]
+    units = [unit for group in groups for unit in budget.units(group)]
+    packed = [budget.first_fit(share) for share in _balance(units, ranks, budget)]
     # Ranks run their collectives together, so one with fewer microbatches runs padding.
     count = max(at_least, *map(len, packed))
-    packed = [bins + [[]] * (count - len(bins)) for bins in packed]
-    lengths = [list(map(_length, bins)) for bins in packed]
-    if spec.needs_equal_lengths:
-        lengths = [list(map(max, zip(*lengths, strict=True)))] * ranks
+    packed = [loads + [_Load()] * (count - len(loads)) for loads in packed]
     multiple = spec.token_multiple * (2 * spec.layout.cp if spec.layout.cp > 1 else 1)
-    return [
-        [
-            Microbatch(own, -(-max(length, 1) // multiple) * multiple, columns)
-            for own, length in zip(*rank, strict=True)
-        ]
-        for rank in zip(packed, lengths, strict=True)
-    ]
+    by_rank: list[list[Microbatch]] = [[] for _ in range(ranks)]
+    for at_once in zip(*packed, strict=True):
+        longest = max(load.length for load in at_once) if spec.needs_equal_lengths else 0
+        is_later_part = any(load.part and load.part.start for load in at_once)
+        for own, load in zip(by_rank, at_once, strict=True):
+            length = -(-max(load.length, longest, 1) // multiple) * multiple
+            own.append(Microbatch(load.groups, length, columns, load.part, is_later_part))
+    return by_rank
 
 
-def _units(group: TrainGroup, budget: _Budget, shares_prompt: bool) -> list[_Unit]:
-    if shares_prompt:
-        parts = [group] if group.is_indivisible else list(budget.cut(group))
-    else:
-        parts = [part_of(group, i, i + 1) for i in range(len(group.episodes))]
-    return [parts] if group.is_indivisible else [[part] for part in parts]
+def _length(unit: _Unit) -> int:
+    return sum(load.length for load in unit)
 
 
-def _length(groups: Sequence[TrainGroup]) -> int:
-    return sum(group.length for group in groups)
-
-
-def _balance(units: list[_Unit], ranks: int) -> list[list[_Unit]]:
+def _balance(units: list[_Unit], ranks: int, budget: _Budget) -> list[list[_Unit]]:
     """Assign the units, longest first, each to the rank with the fewest tokens.
 
     A unit is halved only where a rank would stand idle.
@@ -155,14 +187,15 @@ def _balance(units: list[_Unit], ranks: int) -> list[list[_Unit]]:
     while len(units) < ranks:
         divisible = [
             index
-            for index, (first, *_) in enumerate(units)
-            if len(first.episodes) > 1 and not first.is_indivisible
+            for index, group in enumerate(unit[0].groups[0] for unit in units)
+            if len(group.episodes) > 1 and not group.is_indivisible
         ]
         if not divisible:
             break
-        (group,) = units.pop(divisible[0])
+        (group,) = units.pop(divisible[0])[0].groups
         count = len(group.episodes)
-        units += [[part_of(group, 0, count // 2)], [part_of(group, count // 2, count)]]
+        halves = part_of(group, 0, count // 2), part_of(group, count // 2, count)
+        units += [[budget.load([half])] for half in halves]
         units.sort(key=_length, reverse=True)
     shares: list[list[_Unit]] = [[] for _ in range(ranks)]
     tokens = [0] * ranks

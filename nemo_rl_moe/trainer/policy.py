@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nemo_rl_moe.algorithms.prefix_tree import GroupRows
 from nemo_rl_moe.cluster.workers import WorkerGroup
+from nemo_rl_moe.spec.batching import shares_prompts
 from nemo_rl_moe.trainer.packing import chosen_of, part_of, share_step
 from nemo_rl_moe.types import Metrics, Microbatch, Shard, StepReport, StepShare, TrainGroup, Work
 
@@ -75,12 +77,12 @@ class Policy:
         settings = self.spec.settings
         backward = 1 if settings["policy"]["megatron_cfg"]["peft"]["enabled"] else 2
         reference = 1 if self.spec.needs_reference else 0
-        total = np.zeros(3)
+        total, is_shared = np.zeros(3), shares_prompts(settings, self.spec.fields)
         for index, shares in enumerate(steps):
             forward = 2 if index else 1  # later steps take the old log-probabilities first
             for share in shares:
-                total += (forward + reference + backward) * _forward_work(share.trained)
-                total += forward * _forward_work(share.observed)
+                total += (forward + reference + backward) * _forward_work(share.trained, is_shared)
+                total += forward * _forward_work(share.observed, is_shared)
         return Work(*total.tolist())
 
     def _load_metrics(self, load: dict[int, list[int]]) -> Metrics:
@@ -104,15 +106,13 @@ def _with_loss(group: TrainGroup, filters_truncated: bool) -> TrainGroup:
     return chosen_of(group, kept)
 
 
-def _forward_work(microbatches: Sequence[Microbatch]) -> np.ndarray:
+def _forward_work(microbatches: Sequence[Microbatch], is_shared: bool) -> np.ndarray:
     """The work of one forward pass over the microbatches, in the order of `Work`'s fields."""
     total = np.zeros(3)
-    for group in (group for microbatch in microbatches for group in microbatch.groups):
-        prompt = len(group.prompt)
-        own = [len(episode.tokens) - 1 for episode in group.episodes]
-        scores = prompt * (prompt + 1) / 2 + sum(n * (prompt + (n + 1) / 2) for n in own)
-        logits = sum(episode.num_loss_tokens for episode in group.episodes)
-        total += Work(group.length, scores, logits)
+    for microbatch in microbatches:
+        for group in microbatch.groups:
+            rows = GroupRows.of(group, is_shared, part=microbatch.part)
+            total += Work(rows.length, rows.scores, sum(len(path.with_loss) for path in rows.paths))
     return total
 
 

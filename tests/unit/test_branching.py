@@ -7,6 +7,7 @@ import pytest
 
 from nemo_rl_moe.rollout.branching import EpisodeBuilder
 from nemo_rl_moe.types import Branch, Episode
+from tests.support.trees import path_to
 
 
 def built(*turns):
@@ -22,13 +23,8 @@ def built(*turns):
     return builder.episode(truncated=False)
 
 
-def path_to(episode, index):
-    parents = dict(episode.branches)
-    path = []
-    while index is not None:
-        path.append(int(episode.tokens[index]))
-        index = parents.get(index, index - 1)
-    return path[::-1]
+def tokens_to(episode, index):
+    return episode.tokens[path_to(episode, index)].tolist()
 
 
 def test_a_continued_turn_extends_its_branch_across_a_sub_agents_turn():
@@ -58,13 +54,13 @@ def test_every_sampled_token_has_loss_once_after_its_own_context(seed):
         seen.append(context + sampled)
     episode = built(*turns)
 
-    with_loss = [path_to(episode, index) for index in np.flatnonzero(episode.loss_mask)]
+    with_loss = [tokens_to(episode, index) for index in np.flatnonzero(episode.loss_mask)]
     wanted = [context + own[: n + 1] for context, own in turns for n in range(len(own))]
     assert sorted(with_loss) == sorted(wanted)
     assert (-episode.logprobs[episode.loss_mask]).tolist() == list(map(sum, with_loss))
-    given = [tuple(path_to(episode, index)) for index in np.flatnonzero(~episode.loss_mask)]
+    given = [tuple(tokens_to(episode, index)) for index in np.flatnonzero(~episode.loss_mask)]
     assert len(set(given)) == len(given)
     leaves = {branch.start - 1 for branch in episode.branches[1:]} | {len(episode.tokens) - 1}
     assert not leaves & {branch.parent for branch in episode.branches}
     inputs = [index for index in range(len(episode.tokens)) if index not in leaves]
-    assert episode.routes.ravel().tolist() == [sum(path_to(episode, index)) for index in inputs]
+    assert episode.routes.ravel().tolist() == [sum(tokens_to(episode, index)) for index in inputs]

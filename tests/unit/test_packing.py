@@ -3,15 +3,20 @@
 import functools
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nemo_rl_moe.algorithms.prefix_tree import GroupRows
 from nemo_rl_moe.config.loading import read_recipe
+from nemo_rl_moe.rollout.branching import EpisodeBuilder
+from nemo_rl_moe.spec.batching import KEYS_PER_TOKEN
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.trainer.packing import share_step
 from nemo_rl_moe.trainer.prepare import prepare
 from tests.support.rig import SMALL, cfg, train_group
+from tests.support.trees import paths, random_groups
 
 
 @functools.cache
@@ -48,7 +53,7 @@ def test_every_sequence_is_packed_once(shapes, layout, overrides):
     assert len({len(share.trained) for share in shares}) == 1
     assert shares[0].totals.loss_tokens == sum(sum(lengths) for _, *lengths in shapes)
     for microbatch in microbatches:
-        tokens = sum(unit.length for unit in microbatch.groups)
+        tokens = sum(GroupRows.of(unit).length for unit in microbatch.groups)
         assert tokens <= microbatch.length
         assert layout.cp == 1 or microbatch.length % 4 == 0
         if spec.settings["policy"]["sequence_packing"]["enabled"]:
@@ -108,3 +113,40 @@ def test_one_sequence_without_advantage_is_spared_where_that_is_worth_a_second_p
     (share,) = share_step([group], spec_with("loss_fn.reference_policy_kl_penalty=0"))
     assert [unit.advantages for part in share.observed for unit in part.groups] == spared
     assert share.totals.loss_tokens == 12
+
+
+@given(
+    st.integers(0, 1000),
+    st.sampled_from([Layout(1), Layout(3), Layout(8)]),
+    st.sampled_from(
+        [
+            (),
+            ("policy.sequence_packing.enabled=false", "policy.train_micro_batch_size=1"),
+            ("policy.share_prompts=false",),
+        ]
+    ),
+)
+def test_every_branch_is_packed_once_within_the_budget_and_in_order(seed, layout, overrides):
+    spec, groups = replace(spec_with(*overrides), layout=layout), random_groups(seed, turns=12)
+    episodes = [episode for group in groups for episode in group.episodes]
+    shares, found = share_step(groups, spec), []
+    for microbatch in (each for share in shares for each in share.trained):
+        assert microbatch.length <= 25
+        assert microbatch.is_later_part or not (microbatch.part and microbatch.part.start)
+        for episode in (each for group in microbatch.groups for each in group.episodes):
+            found += [(id(episode), n) for n in microbatch.part or range(len(episode.branches))]
+    assert len(found) == shares[0].totals.paths
+    for episode in episodes:
+        first, count = found.index((id(episode), 0)), len(episode.branches)
+        assert found[first : first + count] == [(id(episode), n) for n in range(count)]
+    assert len({tuple(each.is_later_part for each in share.trained) for share in shares}) == 1
+    assert shares[0].totals.tokens == sum(len(p) - 1 for e in episodes for p, _ in paths(e))
+
+
+def test_many_short_branches_of_a_long_prefix_gather_a_bounded_number_of_keys():
+    group, builder = train_group([1] * 100, [[2, 2]] * 100), EpisodeBuilder()
+    for retry in group.episodes:
+        builder.add(group.prompt, retry)
+    group = replace(group, prompt=np.empty(0), episodes=[builder.episode(False)], advantages=[1.0])
+    (share,) = share_step([group], spec_with("policy.sequence_packing.train_mb_tokens=256"))
+    assert [len(each.part) for each in share.trained] == [256 * KEYS_PER_TOKEN // 101] * 5

@@ -16,6 +16,11 @@ class PolicyGradient(Loss):
         self.cfg = spec.settings["loss_fn"]
         self.custom = spec.custom_loss.load() if spec.custom_loss else None
 
+    @property
+    def couples_tokens(self) -> bool:
+        masks_sequences = self.cfg["truncated_importance_sampling_type"] == "seq-mask-tis"
+        return bool(self.custom or masks_sequences or self.cfg["sequence_level_importance_ratios"])
+
     def __call__(
         self, outputs: Outputs, tokens: LossTokens, totals: Totals
     ) -> tuple[Tensor, dict[str, Tensor]]:
