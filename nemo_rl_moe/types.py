@@ -105,6 +105,7 @@ class Request:
     group: int | None = None
     history: Tokens = field(default_factory=lambda: np.empty(0, np.int32))  # after the prompt
     ends: range = range(0)
+    routes_from: int = 0  # of a turn: the first position whose routes no earlier turn gave
 
     @property
     def length(self) -> int:

@@ -2,7 +2,8 @@
 
 The chat template is given a stand-in for each sampled turn: a placeholder message with the names
 and ids of its tool calls. What the template writes after the last stand-in is the turn's end, the
-observations and the next header.
+observations and the next header. Of the earlier turns it is given only a few, so that a turn costs
+the same however long its episode is.
 """
 
 import re
@@ -18,8 +19,8 @@ from nemo_rl_moe.chat.template import (
     Template,
     TemplateError,
     any_of,
+    new_call_id,
     new_mark,
-    numbered_id,
     stand_in_for,
     tool_call,
 )
@@ -105,11 +106,15 @@ class Dialogue:
         self.template, self.encoder, self.parser = template, encoder, parser
         self.chat, self.stop_tokens = prompt, stop_tokens
         self.before = text  # the text between the previous turn and the next
+        self.calls_made = sum(message["role"] == "tool" for message in prompt.messages)
+        # A turn's kind is whether it has no call, one or several, and the roles that answer it.
+        self.kinds_seen: frozenset[tuple[int, frozenset[str]]] = frozenset()
+        self.kept_messages = 0  # those after them in `chat` give way to the next turn's
 
-    def open(self, observation: str) -> Tokens:
+    def open(self, observation: str, separator: str = "\n\n") -> Tokens:
         """Append an environment's first observation to the prompt, and return the new tokens."""
         if observation and self.template.source:
-            observation = f"\n\n{observation}"
+            observation = separator + observation
         observation, messages = self.encoder.escaped(observation), self.chat.messages
         marked = self._after_the_mark(with_text_appended(messages, MARK + observation))
         self.chat = replace(self.chat, messages=with_text_appended(messages, observation))
@@ -142,23 +147,33 @@ class Dialogue:
             history.pop()
         escaped = self.encoder.escaped
         following = [{**each, "content": escaped(each["content"])} for each in observations]
-        earlier = sum(message["role"] == "tool" for message in history)
-        written = []
-        for number, (call, result) in enumerate(zip(calls, following, strict=False), earlier):
+        written, id_form = [], self.parser.format.call_id if self.parser else None
+        for call, result in zip(calls, following, strict=False):
             name = escaped(call.name[:200]) or "unknown"
-            written.append(tool_call(name, {}, escaped(call.id) or self._new_id(name, number)))
-            result.update(name=name, tool_call_id=written[-1]["id"])
+            call_id = escaped(call.id) or new_call_id(name, self.calls_made, id_form)
+            written.append(tool_call(name, {}, call_id))
+            result.update(name=name, tool_call_id=call_id)
+            self.calls_made += 1
         shown = len(written) if self.template.writes_parallel_calls else 1
         written = written[:shown] if self.template.writes_calls else []
         rendered = self._after_the_mark([*history, stand_in_for(written), *following])
-        self.chat = self.chat.of(*history, stand_in_for(written, mark="a"), *following)
+        self._remember(history, stand_in_for(written, mark="a"), following)
         text = self.template.after_the_turn(rendered, len(written), self._stop_token_of(turn))
         self.before, tokens = self.encoder.encode(text)
         return tokens
 
-    def _new_id(self, name: str, number: int) -> str:
-        form = self.parser and self.parser.format.call_id
-        return form.format(name=name, number=number) if form else numbered_id(number)
+    def _remember(self, history: list[Message], turn: Message, following: list[Message]) -> None:
+        """Keep the prompt, this turn, and the first turn of each kind with the one before it.
+
+        A template may treat the first specially, as DeepSeek-R1's does a chat's first tool result.
+        """
+        roles = frozenset(message["role"] for message in following)
+        kind = min(len(turn.get("tool_calls", ())), 2), roles
+        if kind in self.kinds_seen and not self.template.counts_turns:
+            self.chat = self.chat.of(*history[: self.kept_messages], turn, *following)
+        else:
+            self.chat = self.chat.of(*history, turn, *following)
+            self.kinds_seen, self.kept_messages = self.kinds_seen | {kind}, len(self.chat.messages)
 
     def _stop_token_of(self, turn: Tokens) -> str | None:
         """Return the stop token that ended the turn, or None if the template must end it."""

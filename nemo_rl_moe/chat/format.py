@@ -26,6 +26,7 @@ from nemo_rl_moe.chat.template import (
     Chat,
     Template,
     TemplateError,
+    new_call_id,
     numbered_id,
     stand_in_for,
     tool_call,
@@ -366,9 +367,9 @@ def _results_in_the_order_of_their_calls(messages: Sequence[Message]) -> Iterato
 
 
 def _id_of(call: Mapping[str, Any], number: int, form: str | None) -> str:
-    if form:
-        return form.format(name=call["function"].get("name"), number=number)
-    return str(call.get("id") or numbered_id(number))
+    """The call's id in the data, unless it has none or the format prescribes one."""
+    stated = None if form else call.get("id")
+    return str(stated or new_call_id(call["function"].get("name"), number, form))
 
 
 @contextlib.contextmanager

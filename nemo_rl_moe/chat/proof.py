@@ -16,6 +16,7 @@ from nemo_rl_moe.chat.template import (
     Template,
     TemplateError,
     any_of,
+    new_call_id,
     numbered_id,
     stand_in,
     tool_call,
@@ -58,11 +59,10 @@ def _message_with_calls(
     """Build the assistant message that makes `calls`, or plain text if the template has none."""
     if not template.writes_calls:
         return {"role": "assistant", "content": f"(a call of {calls[0].name})"}
-    ids = [
-        call.id or (id_form.format(name=call.name, number=n) if id_form else numbered_id(n))
-        for n, call in enumerate(calls)
+    written = [
+        tool_call(call.name, call.arguments, call.id or new_call_id(call.name, number, id_form))
+        for number, call in enumerate(calls)
     ]
-    written = [tool_call(c.name, c.arguments, id) for c, id in zip(calls, ids, strict=True)]
     return {"role": "assistant", "content": "", "tool_calls": written}
 
 

@@ -72,6 +72,11 @@ def numbered_id(number: int) -> str:
     return f"call{number:05d}"
 
 
+def new_call_id(name: str, number: int, form: str | None) -> str:
+    """Make the id of a chat's call number `number`. `form` is its format's `call_id`."""
+    return form.format(name=name, number=number) if form else numbered_id(number)
+
+
 def any_of(texts: Collection[str]) -> re.Pattern[str]:
     """Compile a pattern that matches any of the texts, and prefers the longest."""
     longest_first = sorted(texts, key=len, reverse=True)
@@ -304,6 +309,21 @@ class Template:
     @cached_property
     def writes_parallel_calls(self) -> bool:
         return MARK in self._try_render(USER, stand_in(2), tools=True)
+
+    @cached_property
+    def counts_turns(self) -> bool:
+        """Whether the text after a turn depends on how many like it came before.
+
+        It does where a template numbers its rounds, or its tool calls as some of Kimi's do.
+        """
+
+        def after_the_last(turns: int, calls: int) -> str:
+            reply = _sample_result("a") if calls else USER
+            messages = [USER, *[stand_in(calls, "a"), reply] * turns, stand_in(calls), reply]
+            text = self._try_render(*messages, tools=bool(calls), add_generation_prompt=True)
+            return text.partition(MARK)[2]
+
+        return any(len({after_the_last(n, calls) for n in (1, 2, 40)}) > 1 for calls in (0, 1))
 
     @cached_property
     def reasoning_tags(self) -> Tags | None:

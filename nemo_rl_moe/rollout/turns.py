@@ -51,6 +51,8 @@ class Conversation:
     send: Send
 
     parts: list[Episode] = field(default_factory=list)  # turns, and the tokens between them
+    history: Tokens = field(default_factory=lambda: np.empty(0, np.int32))  # their tokens
+    routed: int = 0  # the positions that their routes cover
     messages: list[Message] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     text: str = ""  # of the last turn
@@ -121,10 +123,11 @@ class Conversation:
         return "max_rollout_turns"
 
     def _sample(self, number: int) -> Steps:
-        history = np.concatenate([np.empty(0, np.int32), *(part.tokens for part in self.parts)])
         stream = (*self.request.stream, number) if number else self.request.stream
-        (turn,) = yield self.send(replace(self.request, stream=stream, history=history))
-        self.parts.append(turn)
+        (turn,) = yield self.send(
+            replace(self.request, stream=stream, history=self.history, routes_from=self.routed)
+        )
+        self._append(turn)
         self.text = self.rules.decode(turn.tokens)
         self.messages.append({"role": "assistant", "content": self.text})
         return turn
@@ -178,8 +181,12 @@ class Conversation:
 
     def _has_room(self, more: int) -> bool:
         """Whether `more` tokens, and one sampled token after them, fit in the sequence."""
-        used = len(self.prompt.tokens) + sum(len(part.tokens) for part in self.parts)
-        return used + more < self.rules.max_tokens
+        return len(self.prompt.tokens) + len(self.history) + more < self.rules.max_tokens
+
+    def _append(self, part: Episode) -> None:
+        self.parts.append(part)
+        self.history = np.concatenate([self.history, part.tokens])
+        self.routed += 0 if part.routes is None else len(part.routes)
 
     def _observe(self, observations: list[Message], tokens: Tokens) -> bool:
         """Append the observations to the episode. Returns False if their tokens do not fit."""
@@ -189,27 +196,16 @@ class Conversation:
             ]
             return False
         self.messages += observations
-        self.parts.append(Episode.given(tokens, has_loss=False))
+        self._append(Episode.given(tokens, has_loss=False))
         return True
 
     @cached_property
     def episode(self) -> Episode:
         """All the parts joined as one Episode. With no parts, it is one token without loss."""
         parts = self.parts or [Episode.given(self.prompt.tokens[-1:], has_loss=False)]
-        routes = None
-        for part in parts:  # a turn's routes cover its whole prefix; keep the earlier turns' own
-            if routes is None:
-                routes = part.routes
-            elif part.routes is not None:
-                routes = np.concatenate([routes, part.routes[len(routes) :]])
-        return Episode(
-            tokens=np.concatenate([part.tokens for part in parts]),
-            loss_mask=np.concatenate([part.loss_mask for part in parts]),
-            logprobs=np.concatenate([part.logprobs for part in parts]),
-            weight_versions=np.concatenate([part.weight_versions for part in parts]),
-            truncated=self.stop_reason in ("length", "max_total_sequence_length"),
-            routes=routes,
-        )
+        joined = Episode.joined(parts, self.stop_reason in ("length", "max_total_sequence_length"))
+        routes = [part.routes for part in parts if part.routes is not None]
+        return replace(joined, routes=np.concatenate(routes)) if routes else joined
 
     @property
     def transcript(self) -> Transcript:

@@ -62,11 +62,13 @@ def test_the_cache_is_kept_between_turns(rig, tiny):
         return future.result()
 
     policy.each(probes.count_embedded_tokens)
+    routed = 0
     for observation in ([7, 8, 9], [], []):
-        (turn,) = ask(range(1), history=np.array(history, np.int32))
+        (turn,) = ask(range(1), history=np.array(history, np.int32), routes_from=routed)
+        routed += len(turn.routes)
         assert turn.tokens.tolist() == hf_greedy(tiny.model("qwen3_moe"), prompt + history, 5, ())
         history += [*turn.tokens.tolist(), *observation]
-    assert policy.each(probes.embedded_tokens) == [len(prompt + history) - 1]
+    assert policy.each(probes.embedded_tokens) == [len(prompt + history) - 1] == [routed]
     ask(range(0), ends=range(1))
     assert policy.each(probes.holds_a_cache) == [False]
 

@@ -75,6 +75,15 @@ def test_both_trainers_take_the_tiny_workload():
 
 
 @pytest.mark.slow
+def test_the_benchmark_of_turns_tells_the_driver_from_the_engine():
+    done = tool("bench_turns.py", "--turns", 2, 3, "--steps", 1, "--prompts", 1, "--json")
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert list(found) == ["2", "3"]
+    assert all(figure > 0 for each in found.values() for figure in each.values())
+
+
+@pytest.mark.slow
 def test_the_asynchronous_benchmark_times_both_runs():
     done = tool("bench_async.py", "--steps", 1, "--tokens", 8, "--json")
     assert done.returncode == 0, done.stderr

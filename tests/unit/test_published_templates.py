@@ -8,6 +8,7 @@ import copy
 import fnmatch
 import functools
 import json
+import random
 import re
 
 import numpy as np
@@ -22,7 +23,7 @@ from nemo_rl_moe.data.messages import as_messages
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.usercode.roles import tool_schema
 from tests.support.agents import add
-from tests.support.chats import play
+from tests.support.chats import PLAIN, play, with_chat_tokenizer
 from tests.support.published_templates import LLAMA_CPP, PUBLISHED, Family, Published
 
 TOOLS = [tool_schema(add)]
@@ -272,6 +273,35 @@ def test_an_episode_with_an_environment_after_each_stop_token(chat_format, name)
         if stop and not is_a_header:  # the model has closed the turn
             expected = re.sub(r"\A\s*(<[^<>]+>|\[e~\[)", "", expected)
         assert following == expected
+
+
+def between_random_turns(ours, has_tools):
+    """The text after each of 15 turns of every kind, and the most messages that were rendered."""
+    chat, rng = Chat([user("Q1")], TOOLS if has_tools else ()), random.Random(0)
+    dialogue = ours.dialogue(chat, ours.encode_prompt(chat)[0])
+    turn, texts, most = np.array([ours.hf.eos_token_id]), [], 0
+    for count in [0, 0, 0, *rng.choices([0, 1, 1, 2] if has_tools else [0], k=12)]:
+        dialogue.observe(turn, [ToolCall("add", {})] * count, results(count) or [user("O")])
+        texts.append(dialogue.before)
+        most = max(most, len(dialogue.chat.messages))
+    return texts, most
+
+
+@pytest.mark.rotating(core=["qwen3", "deepseekv3"])
+@every_template
+def test_leaving_out_earlier_turns_changes_no_text(chat_format, name, monkeypatch):
+    ours, has_tools = chat_format(name), not among(name, WITHOUT_TOOLS)
+    texts, rendered = between_random_turns(ours, has_tools)
+    assert not ours.template.counts_turns
+    monkeypatch.setattr(ours.template, "counts_turns", True)
+    expected, whole = between_random_turns(ours, has_tools)
+    assert texts == expected and rendered < whole * 2 / 3
+
+
+def test_a_template_that_numbers_its_turns_is_given_them_all(tmp_path):
+    numbering = PLAIN.replace("<s>{{ m.role }}", "<s>{{ loop.index }} {{ m.role }}")
+    ours = ChatFormat(read_recipe("quickstart", with_chat_tokenizer(tmp_path, numbering)), None)
+    assert "<s>31 user" in between_random_turns(ours, has_tools=False)[0][-1]
 
 
 ONE_OF_EACH_FORMAT = (

@@ -81,7 +81,7 @@ class BuiltInEngine:
                 if has_routes and (replay or index == 0):
                     known[index].route_rows = []
             if has_turns:
-                known[index].begin_turn(request.history.tolist(), uniforms)
+                known[index].begin_turn(request.history, uniforms, request.routes_from)
             if not known[index].tokens:
                 self.unstarted.setdefault(prefix, []).append(known[index])
                 prefix.is_cached = False  # its last row's logits are needed, perhaps once more
@@ -264,14 +264,11 @@ def _uniforms(seed: tuple[int, ...], count: int) -> NDArray[np.float64]:
 
 
 def _episode(sequence: Sequence, weight_version: int) -> Episode:
-    routes = None
-    if sequence.prefix.routes is not None and sequence.route_rows is not None:
-        routes = np.concatenate([sequence.prefix.routes, *sequence.routes])
     return Episode.sampled(
         np.array(sequence.tokens[sequence.turn_start :], np.int32),
         np.array(sequence.logprobs, np.float32),
         truncated=not sequence.stopped,
-        routes=routes,
+        routes=sequence.wanted_routes(),
         weight_version=weight_version,
         earlier_versions=sequence.earlier_versions,
     )

@@ -6,6 +6,7 @@ Nothing here points back, so nothing forms a cycle.
 from collections.abc import Iterable
 from collections.abc import Sequence as Many
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 import torch
@@ -69,6 +70,7 @@ class Sequence:
     route_rows: list[int] | None = None  # None where its routes are not kept
     routes: list[Routes] = field(default_factory=list)  # rows that were taken from the record
     routed: int = 0  # how many of its first tokens have their routes recorded
+    routes_from: int = 0  # the first position whose routes this turn's request wants
     tokens: list[int] = field(default_factory=list)
     turn_start: int = 0  # the tokens before it were given, or sampled in earlier turns
     logprobs: list[float] = field(default_factory=list)  # of this turn's tokens
@@ -79,11 +81,23 @@ class Sequence:
     stopped: bool = False
     has_turns: bool = False  # it keeps its blocks when it has finished, as long as there is room
 
-    def begin_turn(self, history: list[int], uniforms: NDArray[np.float64]) -> None:
+    def begin_turn(self, history: Tokens, uniforms: NDArray[np.float64], routes_from: int) -> None:
         """Start a turn. `history` begins with the tokens that the sequence already has."""
         self.uncached += max(len(history) - max(len(self.tokens), 1), 0)
-        self.tokens, self.turn_start, self.uniforms = history, len(history), uniforms
+        self.tokens += history[len(self.tokens) :].tolist()
+        self.turn_start, self.uniforms, self.routes_from = len(history), uniforms, routes_from
         self.logprobs, self.earlier_versions, self.stopped = [], [], False
+
+    def wanted_routes(self) -> Routes | None:
+        """The routes from `routes_from` on, without joining those of the earlier turns."""
+        if self.prefix.routes is None or self.route_rows is None:
+            return None
+        parts, start = [], len(self.prefix.routes) + self.routed
+        for part in chain(reversed(self.routes), [self.prefix.routes]):
+            parts.append(part)
+            if (start := start - len(part)) <= self.routes_from:
+                break
+        return np.concatenate(parts[::-1])[self.routes_from - start :]
 
     @property
     def finished(self) -> bool:

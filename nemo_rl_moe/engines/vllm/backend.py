@@ -165,6 +165,7 @@ class VllmBackend(Backend):
         self.first_version: int | None = None  # the weight version of its first time slice
         # On the leader, the episodes under way by request and sample. Each is None until it ends.
         self.episodes: dict[int, dict[int, Episode | None]] = {}
+        self.routes_from: dict[int, int] = {}  # of those requests
 
         self.memory_file = os.fdopen(os.memfd_create("weights"), "rb")
         with contextlib.ExitStack() as stack:
@@ -237,12 +238,15 @@ class VllmBackend(Backend):
         def keep(completions: list[Completion]) -> None:
             for completion in completions:
                 number, sample = completion.id
-                self.episodes[number][sample] = episode = _episode(completion, weight_version)
+                episode = _episode(completion, weight_version, self.routes_from[number])
+                self.episodes[number][sample] = episode
                 if on_finished:
                     on_finished(Finished.of(number, sample, episode))
 
         if self.is_leader:
             self.episodes |= {number: dict.fromkeys(each.samples) for number, each in new.items()}
+            self.routes_from |= {number: each.routes_from for number, each in new.items()}
+            self.routes_from = {number: self.routes_from[number] for number in self.episodes}
         samples = [
             each for number, request in new.items() for each in self._samples(number, request)
         ]
@@ -297,7 +301,7 @@ def _seed(*stream: int) -> int:
     return int(np.random.SeedSequence(stream).generate_state(1, np.uint64)[0]) >> 1
 
 
-def _episode(completion: Completion, weight_version: int) -> Episode:
+def _episode(completion: Completion, weight_version: int, routes_from: int) -> Episode:
     logprobs = np.array(completion.logprobs, np.float32)
     if not np.isfinite(logprobs).all():
         raise FloatingPointError(
@@ -305,7 +309,7 @@ def _episode(completion: Completion, weight_version: int) -> Episode:
         )
     routes = None
     if completion.routes is not None:
-        routes = np.load(io.BytesIO(completion.routes))
+        routes = np.load(io.BytesIO(completion.routes))[routes_from:].copy()
         if routes.dtype != np.uint8:
             routes = routes.astype(np.int32)  # torch cannot index with uint16
     tokens = np.array(completion.tokens, np.int32)
