@@ -15,7 +15,7 @@ from nemo_rl_moe.errors import RunError
 from nemo_rl_moe.usercode.clock import Clock
 from nemo_rl_moe.usercode.pool import Limits, Pool
 from nemo_rl_moe.usercode.process import UserProcess
-from nemo_rl_moe.usercode.protocol import DIED, Call, Outcome
+from nemo_rl_moe.usercode.protocol import DIED, INTERRUPTED, Call, Outcome
 from nemo_rl_moe.usercode.serial import SerialPool
 
 # A process that takes longer than this to cancel an overdue call is stuck as a whole.
@@ -49,6 +49,8 @@ class AsyncHosts:
             except RunError as error:
                 self.pool.fail(error)
 
+        if not self.pool.limits.reruns:
+            return self.pool.finish(future, INTERRUPTED)
         try:
             with self.pool.changed:
                 self.isolation = self.isolation or SerialPool(
@@ -162,7 +164,8 @@ class _Host:
         with self.pool.changed:
             for number in [running] if running in self.pending else self.pending:
                 pending = self.pending[number]
-                pending.own_seconds += min(seconds, now - pending.sent_at)
+                used = pending.own_seconds + min(seconds, now - pending.sent_at)
+                pending.own_seconds = min(used, self.pool.idle_of(pending.future)())
                 if pending.own_seconds > self.timeout and not pending.is_overdue:
                     pending.is_overdue = self.is_retired = True
                     self.sender.submit(self.process.send, [(number, None)])

@@ -72,6 +72,9 @@ def _load(setup: Setup) -> tuple[Any, Interface | LoadFailure]:
         interface = _interface(target)
         if setup.inspection:
             setup.inspection(target)
+        if setup.adapter:
+            target = setup.adapter(target)
+            interface = _interface(target)
     except Exception as error:
         is_certain |= isinstance(error, SyntaxError | InvalidUserCode)
         reason = str(error) if isinstance(error, InvalidUserCode) else context + describe(error)

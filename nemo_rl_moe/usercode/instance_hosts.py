@@ -6,7 +6,6 @@ instance.
 """
 
 import logging
-import resource
 import sys
 import threading
 import time
@@ -18,13 +17,12 @@ import psutil
 
 from nemo_rl_moe.errors import RunError
 from nemo_rl_moe.usercode.pool import Pool
-from nemo_rl_moe.usercode.process import ForkedProcess, UserProcess, Worker
+from nemo_rl_moe.usercode.process import ForkedProcess, UserProcess, Worker, raise_descriptor_limit
 from nemo_rl_moe.usercode.protocol import DIED, Call, Outcome
 
 logger = logging.getLogger(__name__)
 
 _MIN_AVAILABLE_MEMORY = 0.1  # the share of the machine's memory below which no process is added
-_DESCRIPTORS_WANTED = 1 << 16
 _RETRY_SECONDS = 1.0
 
 
@@ -44,7 +42,7 @@ class InstanceHosts:
         self.idle = [] if can_fork else [_Host(self, first)]
         self.count = len(self.idle)  # all hosts, idle or not
         # A fork costs the driver one descriptor, and a new interpreter three. Most stay free.
-        self.max_count = _raise_descriptor_limit() // (2 if can_fork else 6)
+        self.max_count = raise_descriptor_limit() // (2 if can_fork else 6)
         self.is_host_wanted = self.has_warned = False
         self.callers = ThreadPoolExecutor(sys.maxsize)  # one thread for each call under way
         threading.Thread(target=self._add_hosts, daemon=True).start()
@@ -160,7 +158,7 @@ class _Host:
         outcome = DIED
         if not self.is_gone:
             self.process.send([(0, call)])
-            outcome, condition = self.process.await_outcome()
+            outcome, condition = self.process.await_outcome(idle=self.pool.idle_of(future))
             if condition == "lost":  # One that is out of memory may still close its instance.
                 self.end()
         with self.pool.changed:
@@ -168,12 +166,3 @@ class _Host:
             self.calls.popleft()
             self._start_next()
         self.pool.finish(future, outcome)
-
-
-def _raise_descriptor_limit() -> int:
-    """Raise the soft limit on open files, which is often only 1,024, and return it."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _DESCRIPTORS_WANTED if hard < 0 else min(hard, _DESCRIPTORS_WANTED)  # -1: unlimited
-    if 0 <= soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    return max(soft, wanted)

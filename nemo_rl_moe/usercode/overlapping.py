@@ -10,7 +10,7 @@ from nemo_rl_moe.usercode.async_hosts import AsyncHosts
 from nemo_rl_moe.usercode.instance_hosts import InstanceHosts
 from nemo_rl_moe.usercode.pool import Limits, Pool
 from nemo_rl_moe.usercode.process import UserProcess
-from nemo_rl_moe.usercode.protocol import Call, Interface, Outcome
+from nemo_rl_moe.usercode.protocol import Call, IdleSeconds, Interface, Outcome, never_waits
 
 
 class HostProcess(Protocol):
@@ -38,8 +38,10 @@ class Slot:
     def __init__(self, pool: "OverlappingPool", host: HostProcess, number: int) -> None:
         self.pool, self.host, self.number = pool, host, number
 
-    def call(self, call: Call) -> Future[Outcome]:
+    def call(self, call: Call, idle_seconds: IdleSeconds = never_waits) -> Future[Outcome]:
         future = self.pool.new_call()
+        self.pool.idle_seconds[future] = idle_seconds
+        future.add_done_callback(self.pool.idle_seconds.pop)
         self.host.send(call._replace(instance=self.number), future)
         return future
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from nemo_rl_moe.errors import RunError
 from nemo_rl_moe.usercode.process import UserProcess, Worker
-from nemo_rl_moe.usercode.protocol import DIED, Call, LoadFailure, Outcome
+from nemo_rl_moe.usercode.protocol import DIED, Call, IdleSeconds, LoadFailure, Outcome, never_waits
 
 # A function that hangs or crashes this often in a row is broken, and waiting for the rest of its
 # batch would waste the cluster. Exceptions cost no time, so the caller counts those by batch.
@@ -22,6 +22,8 @@ class Limits:
     processes: int
     concurrency: int  # the most calls under way or, for a class, the most instances
     gives_up: bool = False  # whether too many timeouts and crashes in a row fail the pool
+    # Whether a call that another may have harmed runs again, alone. If not, it is INTERRUPTED.
+    reruns: bool = True
 
 
 class Pool:
@@ -41,6 +43,7 @@ class Pool:
         self.failures_in_a_row, self.has_worked = 0, False
         # Calls in the order of submission, from the oldest that has no outcome yet.
         self.uncounted: OrderedDict[Future[Outcome], Outcome | None] = OrderedDict()
+        self.idle_seconds: dict[Future[Outcome], IdleSeconds] = {}  # of calls under way
         self.spawner = ThreadPoolExecutor(1)  # a process dies with the thread that started it
 
     def submit(self, call: Call) -> Future[Outcome]:
@@ -78,6 +81,9 @@ class Pool:
             with self.changed:
                 self.uncounted[future] = None
         return future
+
+    def idle_of(self, future: Future[Outcome]) -> IdleSeconds:
+        return self.idle_seconds.get(future, never_waits)
 
     def resolve(self, future: Future[Any], result: Any) -> None:
         with self.changed:

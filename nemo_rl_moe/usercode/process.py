@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import socket
 import struct
 import subprocess
@@ -21,15 +22,18 @@ from nemo_rl_moe.usercode.protocol import (
     DIED,
     FORK,
     Answer,
+    IdleSeconds,
     Interface,
     LoadFailure,
     Outcome,
     RunningCall,
     Setup,
+    never_waits,
 )
 
 START_SECONDS = 120.0
 _END_SECONDS = 10.0
+_DESCRIPTORS_WANTED = 1 << 16
 _TICK_SECONDS = 0.1
 _SEND_TIMEOUT = struct.pack("ll", 60, 0)  # seconds and microseconds
 
@@ -54,7 +58,9 @@ class Worker:
             outcome = outcome._replace(summary=scrub(outcome.summary), place=scrub(outcome.place))
         return number, outcome, is_out_of_memory
 
-    def await_outcome(self, on_tick: Callable[[], None] | None = None) -> tuple[Outcome, Condition]:
+    def await_outcome(
+        self, on_tick: Callable[[], None] | None = None, idle: IdleSeconds = never_waits
+    ) -> tuple[Outcome, Condition]:
         """Wait for the outcome of the process's only running call, or until that times out.
 
         `on_tick` is called about ten times a second meanwhile.
@@ -66,7 +72,7 @@ class Worker:
                 if used > self.setup.timeout:
                     return Outcome.timed_out(self.setup.timeout), "lost"
                 if not clock.seconds_to_next_sample(used):
-                    used += clock.sample()
+                    used = min(used + clock.sample(), idle())
                 if on_tick:
                     on_tick()
             _, outcome, is_out_of_memory = self.receive()
@@ -87,12 +93,13 @@ class UserProcess(Worker):
         with theirs, tempfile.TemporaryFile() as shared:
             self.running = RunningCall(shared.fileno())
             descriptors = [theirs.fileno(), shared.fileno()]
+            ours = {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
             arguments = map(str, [*descriptors, os.getpid()])
             self.process = subprocess.Popen(
                 # Unbuffered, so that a process that is killed has already sent what it printed.
                 [sys.executable, "-u", "-m", "nemo_rl_moe.usercode.child", *arguments],
                 pass_fds=descriptors,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
+                env={**os.environ, **setup.environment, **ours},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -151,3 +158,12 @@ class ForkedProcess(Worker):
     def end(self) -> None:
         with self.fork_server.request_lock:
             self.fork_server.send(self.pid)
+
+
+def raise_descriptor_limit() -> int:
+    """Raise the soft limit on open files, which is often only 1,024, and return it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _DESCRIPTORS_WANTED if hard < 0 else min(hard, _DESCRIPTORS_WANTED)  # -1: unlimited
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return max(soft, wanted)

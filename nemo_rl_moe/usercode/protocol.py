@@ -8,6 +8,7 @@ A fork server takes no calls. The driver sends it `FORK` and then a socket, on w
 sends its id and takes calls. Sending that id to the fork server kills the process.
 """
 
+import math
 import mmap
 import os
 from collections.abc import Callable, Mapping
@@ -29,6 +30,8 @@ class Setup:
     # If given, `code` is a factory or a class. Each process calls it once with these keywords,
     # and then uses what it returns in place of `code`.
     factory_kwargs: Mapping[str, Any] | None = None
+    adapter: Callable[[Any], Any] | None = None  # wraps the code, once that has been inspected
+    environment: Mapping[str, str] = field(default_factory=dict)  # added to the driver's variables
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,15 @@ class Outcome(NamedTuple):
 Answer = tuple[int, Outcome, bool]
 
 
+# For a call that waits on the driver, as an agent does for the model: how long it has not waited.
+# Only that time counts against its timeout.
+IdleSeconds = Callable[[], float]
+
+
+def never_waits() -> float:
+    return math.inf
+
+
 class RunningCall:
     """A shared-memory cell with the number of the call that an event loop is now running.
 
@@ -107,4 +119,5 @@ class RunningCall:
 
 FORK = "fork"
 DIED = Outcome(None, "error", "its process died")
+INTERRUPTED = Outcome(None, "error", "its process failed, perhaps through another call")
 CLOSE = "close"  # the last method called on an instance, if it has one

@@ -1,4 +1,4 @@
-"""Check that user code fits its role: loss, advantage estimator, environment or tool.
+"""Check that user code fits its role: loss, advantage estimator, agent, environment or tool.
 
 Each function raises InvalidUserCode if it does not.
 """
@@ -25,6 +25,12 @@ def require_loss(function: Any) -> None:
 
 def require_estimator(function: Any) -> None:
     require_arguments(function, "it", "rewards")
+
+
+def require_agent(function: Any) -> None:
+    if inspect.isclass(function):
+        raise InvalidUserCode("it is a class, and must be a function of (row, base_url, api_key)")
+    require_arguments(function, "it", "row", "base_url", "api_key")
 
 
 def require_environment(options: Mapping[str, Any], cls: Any) -> None:
