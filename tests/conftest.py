@@ -42,8 +42,8 @@ def _no_secrets_of_other_tests():
 
 @pytest.fixture(scope="session")
 def rig():
-    """One guarded Ray with eight ranks, and four for an engine, shared by all that train."""
-    with open_cluster(8, "cpu", engine_ranks=4) as cluster:
+    """One guarded Ray with eight ranks, four for an engine and two for a role, for all tests."""
+    with open_cluster(8, "cpu", engine_ranks=4, role_ranks=[2]) as cluster:
         yield Rig(cluster, "cpu", 8, references_in_process=True)
 
 

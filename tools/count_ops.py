@@ -22,8 +22,8 @@ from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.policy.worker import Worker
 from nemo_rl_moe.spec.policy_spec import PolicySpec, Schedule
 from nemo_rl_moe.spec.resolved import ResolvedConfig
+from nemo_rl_moe.trainer.model_files import model_folder
 from nemo_rl_moe.trainer.packing import share_step
-from nemo_rl_moe.trainer.prepare import model_folder
 from nemo_rl_moe.types import Episode, RankInfo, Request, TimeSlice, TrainGroup, sampling_of
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))

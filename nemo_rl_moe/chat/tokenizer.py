@@ -30,10 +30,11 @@ def load_tokenizer(recipe: LoadedRecipe, model_folder: Path | None) -> Any:
     name, key = policy["tokenizer"]["name"], "policy.tokenizer.name"
     if name in (None, policy["model_name"]):
         name, key = str(model_folder or policy["model_name"]), "policy.model_name"
-    return _load(recipe, name, key)
+    return tokenizer_in(recipe, name, key)
 
 
-def _load(recipe: LoadedRecipe, name: str, key: str) -> Any:
+def tokenizer_in(recipe: LoadedRecipe, name: str, key: str) -> Any:
+    """Load the tokenizer of a folder or a hub model. An error is blamed on `key`."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores belong to the ranks
     if name.startswith(RANDOM):
         return digit_tokenizer()

@@ -274,7 +274,7 @@ def tokenizer_folder(folder: Path) -> Iterator[Path]:
     if checkpoint := checkpoint_in(folder):
         _require_unedited_tokenizer(checkpoint)
         yield checkpoint / TOKENIZER
-    elif not is_adapter(folder) or any((folder / name).exists() for name in _VOCABULARIES):
+    elif not is_adapter(folder) or has_vocabulary(folder):
         yield folder
     elif own := [folder / name for name in _TOKENIZER_SETTINGS if (folder / name).exists()]:
         files = {path.name: path for path in _base_folder(folder, weights=False).iterdir()}
@@ -288,6 +288,10 @@ def tokenizer_folder(folder: Path) -> Iterator[Path]:
             yield Path(combined)
     else:
         yield _base_folder(folder, weights=False)
+
+
+def has_vocabulary(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _VOCABULARIES)
 
 
 def _require_unedited_tokenizer(checkpoint: Path) -> None:

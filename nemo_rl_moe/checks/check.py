@@ -10,6 +10,7 @@ from nemo_rl_moe.checks import (
     layout_rules,
     model_rules,
     override_rules,
+    role_rules,
     training_rules,
 )
 from nemo_rl_moe.checks.classification import classify
@@ -21,6 +22,8 @@ from nemo_rl_moe.spec.resolved import ResolvedConfig
 
 _FOR_ANY_MODEL = (
     classify,
+    role_rules.resources,
+    role_rules.vocabularies,
     layout_rules.split,
     layout_rules.engine_layout,
     layout_rules.rank_grids,
@@ -62,6 +65,7 @@ _WITH_THE_SHAPE = (
     model_rules.exportability,
     model_rules.recurrent_kernels,
 )
+_OF_A_ROLE = (layout_rules.rank_grids, layout_rules.sequence_parallelism)
 _ORDER = ("unsupported", "error", "warning", "note")
 
 
@@ -88,7 +92,24 @@ def check(
     ]
     if resolved.source:
         findings += resolved.engine.findings(resolved, "with_the_shape")
+    for role in resolved.roles.values():
+        findings += check_role(role)
     return most_serious_first(findings)
+
+
+def check_role(role: ResolvedConfig) -> list[Finding]:
+    """Run the rules on a model and its layout for one of a recipe's roles."""
+    rules = (
+        *_OF_A_ROLE,
+        *((training_rules.optimizer,) if role.algorithm.trains else ()),
+        *(_WITH_THE_SHAPE if role.source else ()),
+    )
+    return [
+        *role.recipe.findings,
+        *role.findings,
+        *(finding for finding in classify(role) if role.as_role.is_its_own(finding.key)),
+        *(finding for rule in rules for finding in rule(role)),
+    ]
 
 
 def most_serious_first(findings: list[Finding]) -> list[Finding]:
@@ -102,7 +123,7 @@ def most_serious_first(findings: list[Finding]) -> list[Finding]:
 
 def require_runnable(resolved: ResolvedConfig) -> list[Finding]:
     """The warnings and notes of a recipe that can run. Raises RecipeError for one that cannot."""
-    findings = check(resolved)
+    findings = check_role(resolved) if resolved.is_a_role else check(resolved)
     if blocking := [finding for finding in findings if finding.blocks]:
         raise RecipeError(blocking)
     return findings

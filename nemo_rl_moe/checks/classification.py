@@ -8,7 +8,14 @@ from nemo_rl_moe.config.algorithms import ALGORITHMS
 from nemo_rl_moe.config.functions import ESTIMATOR_KEY, LOSS_KEY
 from nemo_rl_moe.config.inactive import VLLM_CFG, inactive_keys
 from nemo_rl_moe.config.keys import Key, keys_of, leaves, lookup
-from nemo_rl_moe.config.schema.marks import Backend, Honoured, NoEffect, Restated, Unsupported
+from nemo_rl_moe.config.schema.marks import (
+    Backend,
+    Honoured,
+    ModelSection,
+    NoEffect,
+    Restated,
+    Unsupported,
+)
 from nemo_rl_moe.config.schema.megatron import MegatronConfig
 from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.errors import Finding, Level
@@ -296,6 +303,9 @@ def _walk(
                 f"is not built, so {mark.replaces[value]} runs. The numbers are the same.",
                 "warning",
             )
+        elif isinstance(mark, ModelSection):  # the role's own check has the keys of `policy`
+            own = {key: item for key, item in value.items() if key in keys[name].own_children}
+            yield from _walk(resolved, own, keys[name].children, f"{path}.", idle, unread)
         elif keys[name].children:
             yield from _walk(resolved, value, keys[name].children, f"{path}.", idle, unread)
 

@@ -21,24 +21,33 @@ def _safe(resolved: ResolvedConfig, key: str, value: Any) -> Any:
 
 
 def explain(resolved: ResolvedConfig) -> dict[str, Any]:
+    """The stated recipe and the policy's backend values, and under `roles` each other model's."""
+    document = {"recipe": resolved.recipe.shown, "backend": _backend(resolved)}
+    roles = {name: _backend(role) for name, role in resolved.roles.items()}
+    return document | ({"roles": roles} if roles else {})
+
+
+def _backend(resolved: ResolvedConfig) -> dict[str, Any]:
+    def own(key: str) -> str:
+        return resolved.as_role.own_key(key) if resolved.is_a_role else key
+
     def entry(setting: Setting) -> dict[str, Any]:
         return {"value": setting.value, "origin": setting.origin, "source": setting.source}
 
-    backend = {
+    return {
         name: {
             **entry(setting),
-            "value": _safe(resolved, setting.key, setting.value),
-            "key": setting.key or None,
+            "value": _safe(resolved, own(setting.key), setting.value),
+            "key": own(setting.key) or None,
             "overrode": [entry(earlier) for earlier in setting.overrode],
         }
         for name, setting in resolved.backend.items()
     }
-    return {"recipe": resolved.recipe.shown, "backend": backend}
 
 
 def effective_values(resolved: ResolvedConfig) -> dict[str, Any]:
     """Backend fields, and every other key that the trainer acts on, with defaults filled in."""
-    values = {name: entry["value"] for name, entry in explain(resolved)["backend"].items()}
+    values = {name: entry["value"] for name, entry in _backend(resolved).items()}
     for path, key in all_keys():
         acted_on = isinstance(key.mark, Honoured) and not isinstance(key.mark, Backend)
         if acted_on and not path.startswith(("data.train.", "data.validation.", "data.default.")):

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 from nemo_rl_moe.config.inactive import COLOCATED, ENGINE, RESOURCES
+from nemo_rl_moe.config.roles import roles_of
 from nemo_rl_moe.errors import Finding
 from nemo_rl_moe.models.mlps import DenseMLP, MixtureOfExperts
 from nemo_rl_moe.spec.effective import CFG
@@ -25,8 +26,13 @@ def rank_grids(resolved: ResolvedConfig) -> Iterator[Finding]:
     owner = "the cluster has"
     if resolved.layout_section != CFG:
         owner = f"{RESOURCES} gives generation"
+    elif resolved.is_a_role:
+        asked = resolved.as_role.role.resources
+        owner = f"{asked.key} gives it" if asked else "it shares the policy's"
     elif resolved.placement.non_colocated:
         owner = f"{RESOURCES} leaves the policy"
+    elif resolved.placement.roles:
+        owner = "the other models leave the policy"
     for grid in (("tp", "cp", "pp"), ("pp", "ep", "etp")):
         sizes = {name: getattr(layout, name) for name in grid}
         product = math.prod(sizes.values())
@@ -76,6 +82,10 @@ def one_process(resolved: ResolvedConfig) -> Iterator[Finding]:
         if resolved.placement.non_colocated:
             changes.append(f"{COLOCATED}=true")
             more = f" and {resolved.placement.non_colocated.ranks} more for generation"
+        for role in roles_of(resolved.recipe):
+            if role.resources:
+                changes.append(f"{role.resources.key}=null")
+                more += f" and more for the {role.name}"
         yield resolved.at(
             key,
             f"runs one rank, and the recipe has {layout}{more}.\n"
@@ -218,7 +228,7 @@ def split(resolved: ResolvedConfig) -> Iterator[Finding]:
     """Require a non-colocated engine to take whole nodes, or some GPUs of the only node."""
     if resolved.get(COLOCATED):
         return
-    nodes, per_node = resolved.get("cluster.num_nodes"), resolved.get("cluster.gpus_per_node")
+    nodes, per_node = astuple(resolved.left_by_roles)
     if nodes == 1:
         if resolved.get(_NODES) not in (None, 1):
             yield resolved.at(
@@ -226,7 +236,9 @@ def split(resolved: ResolvedConfig) -> Iterator[Finding]:
                 "does not suit cluster.num_nodes = 1, which counts generation's nodes too.\n"
                 "  Set it to 1 or null, or raise cluster.num_nodes.",
             )
-        yield from _leaves_both_sides_some(resolved, _GPUS, "cluster.gpus_per_node", "GPUs")
+        yield from _leaves_both_sides_some(
+            resolved, _GPUS, "cluster.gpus_per_node", per_node, "GPUs"
+        )
         return
     if resolved.get(_GPUS) not in (None, per_node):
         yield resolved.at(
@@ -234,13 +246,14 @@ def split(resolved: ResolvedConfig) -> Iterator[Finding]:
             f"differs from cluster.gpus_per_node = {per_node}.\n"
             f"  On several nodes, generation takes whole ones. Use {per_node}.",
         )
-    yield from _leaves_both_sides_some(resolved, _NODES, "cluster.num_nodes", "nodes")
+    yield from _leaves_both_sides_some(resolved, _NODES, "cluster.num_nodes", nodes, "nodes")
 
 
 def _leaves_both_sides_some(
-    resolved: ResolvedConfig, key: str, of_key: str, unit: str
+    resolved: ResolvedConfig, key: str, of_key: str, total: int, unit: str
 ) -> Iterator[Finding]:
-    taken, total = resolved.get(key), resolved.get(of_key)
+    taken = resolved.get(key)
+    rest = "what the other models leave of " if total < resolved.get(of_key) else ""
     if any(finding.key in (key, RESOURCES) for finding in resolved.recipe.findings):
         return  # already reported
     if total == 1:
@@ -255,14 +268,14 @@ def _leaves_both_sides_some(
         finding = resolved.at(
             key,
             f"gives generation no {unit}, and it is not colocated.\n"
-            f"  They come out of {of_key} = {total}. {fix}, or set {COLOCATED}=true.",
+            f"  They come out of {rest}{of_key} = {total}. {fix}, or set {COLOCATED}=true.",
         )
         yield finding if taken == 0 else replace(finding, source=resolved.recipe.source(COLOCATED))
     elif taken >= total:
         yield resolved.at(
             key,
             f"leaves the policy no {unit}.\n"
-            f"  They come out of {of_key}: {total} - {taken} = {total - taken}. "
+            f"  They come out of {rest}{of_key}: {total} - {taken} = {total - taken}. "
             f"{fix}, or raise {of_key}.",
         )
 

@@ -48,7 +48,8 @@ def check(
         resolved = ResolvedConfig.of(read_recipe(recipe, overrides or ()))
         findings = with_chat_findings(resolved, rules.check(resolved, loading_code=True))
     blocking = sum(finding.blocks for finding in findings)
-    unchecked = [] if resolved.source else list(NEED_THE_SHAPE)
+    has_the_shapes = all(each.source for each in (resolved, *resolved.roles.values()))
+    unchecked = [] if has_the_shapes else list(NEED_THE_SHAPE)
     if as_json:
         print_json(findings_document(findings) | ({"unchecked": unchecked} if unchecked else {}))
     else:
@@ -65,4 +66,6 @@ def check(
             print(f"{recipe} is only partly checked. These need the model's shape: {rules_left}.")
         else:
             print(f"{recipe} can run on {resolved.layout}{resolved.engine.placement_clause()}.")
+            for name, role in resolved.roles.items():
+                print(inert(f"The {name} runs {role.placement_clause}."))
     raise typer.Exit(2 if blocking else 0)

@@ -14,6 +14,7 @@ from nemo_rl_moe.cli.common import (
     reporting,
 )
 from nemo_rl_moe.config.validation import show
+from nemo_rl_moe.errors import inert
 from nemo_rl_moe.redaction import scrub_document
 
 
@@ -30,8 +31,15 @@ def explain(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = F
         return
     print("# The resolved recipe")
     print(yaml.safe_dump(document["recipe"], sort_keys=False, allow_unicode=True))
-    print("# Backend values")
-    for name, entry in document["backend"].items():
+    _print_values("Backend values", document["backend"])
+    for role, backend in document.get("roles", {}).items():
+        print()
+        _print_values(f"Backend values of the {inert(role)}", backend)
+
+
+def _print_values(title: str, backend: dict[str, Any]) -> None:
+    print(f"# {title}")
+    for name, entry in backend.items():
         print(_line(f"{name} = ", entry))
         for earlier in entry["overrode"]:
             print(_line("    overrode ", earlier))

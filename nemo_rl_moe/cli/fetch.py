@@ -14,4 +14,7 @@ def fetch(recipe: RecipeName, overrides: Overrides = None) -> None:
         run = fetch_inputs(read_recipe(recipe, overrides or ()))
     model = f"The model is in {run.spec.weights}" if run.spec.weights else "The model is random"
     print(inert(f"{model}, and the data has {len(run.prompts):,} training rows."))
+    for name, role in run.roles.items():
+        where = f"in {role.spec.weights}" if role.spec.weights else "random"
+        print(inert(f"The {name} is {where}."))
     print(inert(f"{recipe} can start without a download."))

@@ -94,7 +94,7 @@ def _rank_info(rank: int, rendezvous: Rendezvous, places: Sequence[Place], pools
 def _open_gpu(_worker: None, spec: PolicySpec, rank_info: RankInfo) -> int | str:
     """Initialise the rank's GPU. Returns its memory in bytes, or why it cannot be used."""
     os.environ.update(rank_environment(spec.settings, spec.layout.tp))  # before torch loads
-    if not spec.trains and spec.engine.server_size > len(rank_info.node_gpus):
+    if spec.awaits_weights and spec.engine.server_size > len(rank_info.node_gpus):
         # NCCL's NVLS has failed for non-colocated replicas that span nodes (NVIDIA-NeMo/RL issue
         # 1352). The engine's server inherits the variable.
         os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
@@ -125,6 +125,7 @@ class Cluster(ABC):
         self.places: list[Place] = []
         self.ranks, self.deadlines = 0, _STARTING
         self.engine_pool: Cluster | None = None
+        self.role_pools: list[Cluster] = []
         self.timed_nodes: set[str] = set()
         self.timings: network.Timings | None = None  # the latest network measurement
 
@@ -222,6 +223,9 @@ class Cluster(ABC):
     def non_colocated(self) -> "Cluster":
         assert self.engine_pool is not None, "the cluster was opened without room for an engine"
         return self.engine_pool
+
+    def for_role(self, index: int) -> "Cluster":
+        return self.role_pools[index]
 
     def occupy(self, ranks: int) -> None:
         """Start actors until there are `ranks` of them, and sort them by node and GPU.
@@ -333,16 +337,19 @@ class _Embedded(Cluster):
 
     def _pools_at_work(self, spec: PolicySpec) -> int:
         is_colocated = spec.settings["policy"]["generation"]["colocated"]["enabled"]
-        has_two_pools = not spec.trains or not is_colocated
+        has_two_pools = spec.awaits_weights or not is_colocated
         return 2 if has_two_pools and MaxStaleness.of(spec.settings).steps else 1
 
 
 @contextlib.contextmanager
-def open_cluster(size: int, device: str, engine_ranks: int = 0) -> Iterator[Cluster]:
-    """Start an embedded Ray for `size` policy ranks and the engine's, on any number of cores."""
-    ranks = size + engine_ranks
+def open_cluster(
+    size: int, device: str, engine_ranks: int = 0, role_ranks: Sequence[int] = ()
+) -> Iterator[Cluster]:
+    """Start an embedded Ray for `size` policy ranks and the others, on any number of cores."""
+    ranks = size + engine_ranks + sum(role_ranks)
     with embedded_ray(cpus=ranks, gpus=ranks if device == "cuda" else 0) as folder:
         cluster = _Embedded(folder, size, device)
         if engine_ranks:
             cluster.engine_pool = _Embedded(folder, engine_ranks, device)
+        cluster.role_pools = [_Embedded(folder, each, device) for each in role_ranks]
         yield cluster

@@ -46,6 +46,7 @@ def attach(
     weights: Path | None,
     checkpoints: Path | None,
     placement: Placement | None = None,
+    role_weights: Sequence[Path] = (),
 ) -> Iterator[Cluster]:
     """Connect to the Ray cluster at `address`. With no `placement`, the policy gets every GPU."""
     placement = placement or Placement(Pool(cfg["num_nodes"], cfg["gpus_per_node"]))
@@ -60,13 +61,15 @@ def attach(
             "  Check that RAY_AUTH_MODE and RAY_AUTH_TOKEN are the cluster's, and that the Ray "
             "versions match."
         ) from None
-    cluster = _Attached(ray, placement.policy, cfg, weights, checkpoints)
+    folders = [weights, *role_weights] if weights else role_weights
+    cluster = _Attached(ray, placement.policy, cfg, folders, checkpoints)
+    cluster.role_pools = [_Attached(ray, p, cfg, folders, checkpoints) for p in placement.roles]
     if placement.non_colocated:
         cluster.engine_pool = _Attached(ray, placement.non_colocated, cfg)
     try:
         yield cluster
     finally:
-        for pool in filter(None, (cluster, cluster.engine_pool)):
+        for pool in filter(None, (cluster, cluster.engine_pool, *cluster.role_pools)):
             with contextlib.suppress(Exception):  # the cluster may be gone
                 pool.vacate()
         ray.shutdown()
@@ -93,7 +96,7 @@ class _Attached(Cluster):
         ray: Any,
         pool: Pool,
         cfg: ClusterConfig,
-        weights: Path | None = None,
+        weights: Sequence[Path] = (),
         checkpoints: Path | None = None,
     ) -> None:
         patience = cfg["placement_timeout_seconds"]
@@ -141,7 +144,7 @@ def _check_node(
     _worker: None,
     versions: dict[str, str],
     forwarded: dict[str, str],
-    weights: Path | None,
+    weights: Sequence[Path],
     mark: Path | None,
 ) -> list[str]:
     for name, value in forwarded.items():
@@ -151,11 +154,11 @@ def _check_node(
         for name, own in _versions().items()
         if own != versions[name]
     ]
-    if weights and not (weights / "config.json").is_file():
-        faults.append(
-            f"the model's folder {weights} is not there. Put it, or HF_HOME, on a shared file "
-            "system."
-        )
+    faults += [
+        f"the model's folder {folder} is not there. Put it, or HF_HOME, on a shared file system."
+        for folder in weights
+        if not (folder / "config.json").is_file()
+    ]
     if mark and not (mark.exists() and os.access(mark.parent, os.W_OK)):
         faults.append(
             f"{mark.parent} is not the driver's checkpoint folder, or is read-only. It must be "

@@ -74,6 +74,9 @@ class InProcess:
     def non_colocated(self) -> "InProcess":
         raise InputError("cluster.in_process has one rank, so the engine must be colocated.")
 
+    def for_role(self, index: int) -> "InProcess":
+        raise InputError("cluster.in_process has one rank, so every model must share it.")
+
 
 @contextlib.contextmanager
 def open_in_process(device: str) -> Iterator[InProcess]:

@@ -71,9 +71,12 @@ class Launcher(Protocol):
     def non_colocated(self) -> "Launcher":
         """The launcher that is reserved for the ranks of a non-colocated engine."""
 
+    def for_role(self, index: int) -> "Launcher":
+        """The launcher that is reserved for one of the placement's `roles`."""
+
 
 class WorkerGroup:
-    """The policy's workers. Each method runs the `Worker` method of its name on every rank."""
+    """A model's workers. Each method runs the `Worker` method of its name on every rank."""
 
     def __init__(self, ranks: Ranks, spec: PolicySpec) -> None:
         self.ranks = ranks

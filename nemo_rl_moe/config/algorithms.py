@@ -3,9 +3,9 @@
 `trainer/algorithms/` has what each algorithm does in a step.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple
 
 from nemo_rl_moe.config.keys import lookup
 from nemo_rl_moe.config.schema.run import Recipe
@@ -22,6 +22,7 @@ class AlgorithmConfig:
     generates: ClassVar[bool]  # whether it samples completions, and so needs an engine and rewards
     rows_key: ClassVar[str]  # the recipe key that sets `rows_per_step`
     async_key: ClassVar[str]  # the section that lets generation run ahead, if it generates
+    trains: ClassVar[bool] = True  # false for a frozen role
     other_keys: ClassVar[tuple[str, ...]] = ()  # those outside its section that only it reads
     scalar_head: ClassVar[bool] = False  # whether its model gives one number in place of logits
 
@@ -53,6 +54,14 @@ class AlgorithmConfig:
         """The dotted key of `name` in the algorithm's section."""
         return f"{cls.section}.{name}"
 
+    def roles(self, settings: Recipe) -> "list[Role]":
+        """The models that the algorithm needs beside the policy."""
+        return []
+
+    def for_role(self, kind: "type[AlgorithmConfig]") -> "AlgorithmConfig":
+        """A role's settings: this algorithm's seed, steps and batches, without a KL term."""
+        return replace(kind(**vars(self)), kl_penalty=0.0)
+
     @property
     def sequences_per_step(self) -> int:
         return self.rows_per_step * self.sequences_per_row
@@ -70,6 +79,51 @@ class AlgorithmConfig:
     @property
     def validates(self) -> bool:
         return self.val_period > 0 or self.val_at_start or self.val_at_end
+
+
+class FrozenModel(AlgorithmConfig):
+    """The settings of a role that only runs forward passes."""
+
+    generates, trains = False, False
+
+
+class Resources(NamedTuple):
+    """The GPUs that a role asks for. They come out of the cluster's."""
+
+    key: str  # the section that has `num_nodes` and `gpus_per_node`
+    nodes: int | None
+    per_node: int | None
+
+
+@dataclass(frozen=True)
+class Role:
+    """A model beside the policy, such as a teacher. It has its own family, size and layout."""
+
+    name: str  # as it follows "the" in a message
+    algorithm: AlgorithmConfig  # says whether it trains, and with which head and loss
+    # Each key or section of `policy`, with the recipe's key that sets it for the role. A later
+    # pair wins.
+    keys: Sequence[tuple[str, str]]
+    resources: Resources | None = None  # None shares the policy's GPUs
+    implied: Mapping[str, Any] = field(default_factory=dict)  # keys of `policy` that it forces
+    reads_episodes: bool = True  # as the policy's tokens, so it needs the same vocabulary
+
+    @classmethod
+    def in_section(
+        cls, settings: Recipe, name: str, section: str, algorithm: AlgorithmConfig, **more: Any
+    ) -> "Role":
+        """The role that a section with the schema of `RoleConfig` describes."""
+        key = f"{section}.resources"
+        asked = [lookup(settings, f"{key}.{each}") for each in ("num_nodes", "gpus_per_node")]
+        resources = Resources(key, *asked) if any(asked) else None
+        return cls(name, algorithm, [("policy", section)], resources, **more)
+
+    def own_key(self, key: str, stated: Mapping[str, str] | None = None) -> str:
+        """The recipe's key for a key of `policy`. `stated` holds those known to set a value."""
+        origins, section = {**dict(self.keys), **(stated or {})}, key
+        while section and section not in origins:
+            section = section.rpartition(".")[0]
+        return origins[section] + key.removeprefix(section) if section else key
 
 
 def _shared_keys(section: Mapping[str, Any]) -> dict[str, Any]:

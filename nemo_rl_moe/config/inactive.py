@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nemo_rl_moe.config.algorithms import ALGORITHMS, AlgorithmConfig
-from nemo_rl_moe.config.keys import leaves, lookup
+from nemo_rl_moe.config.keys import leaves, lookup, model_sections
 from nemo_rl_moe.config.schema.marks import as_bool
 
 GENERATION = "policy.generation"
@@ -41,6 +41,7 @@ def inactive_keys(values: Mapping[str, Any]) -> dict[str, str]:
         return reasons | dict.fromkeys(_RL_KEYS, why)
     uses_vllm = lookup(values, f"{GENERATION}.backend") == "vllm"
     colocated = as_bool(lookup(values, COLOCATED)) is not False
+    reasons |= {f"{each}.generation": "only the policy generates" for each in model_sections()}
     if not uses_vllm:
         reasons |= dict.fromkeys((VLLM_CFG, VLLM_KWARGS), "it configures another generation engine")
     if colocated:

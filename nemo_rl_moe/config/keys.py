@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal, cast, get_args, get_origin
 
 from typing_extensions import get_type_hints, is_typeddict
 
-from nemo_rl_moe.config.schema.marks import UNSET, Honoured, Mark, Restated
+from nemo_rl_moe.config.schema.marks import UNSET, Honoured, Mark, ModelSection, Restated
 from nemo_rl_moe.config.schema.megatron import MegatronConfig
-from nemo_rl_moe.config.schema.policy import EngineConfig
+from nemo_rl_moe.config.schema.policy import EngineConfig, PolicyConfig
 from nemo_rl_moe.config.schema.run import Recipe
 
 _RESTATED = Restated("generation runs on the policy's own model, as policy.megatron_cfg builds it")
@@ -32,6 +32,13 @@ class Key:
     def is_open(self) -> bool:
         """Whether it is a section that also takes keys that it does not list."""
         return getattr(self.annotation, "__pydantic_config__", {}).get("extra") == "allow"
+
+    @property
+    def own_children(self) -> Mapping[str, "Key"]:
+        """The keys inside it, without those that a role's section has from `policy`."""
+        if not isinstance(self.mark, ModelSection):
+            return self.children
+        return {n: key for n, key in self.children.items() if n not in keys_of(PolicyConfig)}
 
     @property
     def default(self) -> Any:
@@ -84,11 +91,17 @@ def key_at(path: str) -> Key | None:
 
 
 def all_keys(keys: Mapping[str, Key] | None = None, prefix: str = "") -> Iterator[tuple[str, Key]]:
-    """Yield every key with its dotted name, sections first, and skip those marked `Restated`."""
+    """Yield every key with its dotted name, sections first, but none that repeats the policy's."""
     for name, key in (keys_of() if keys is None else keys).items():
         if not isinstance(key.mark, Restated):
             yield prefix + name, key
-            yield from all_keys(key.children, f"{prefix}{name}.")
+            yield from all_keys(key.own_children, f"{prefix}{name}.")
+
+
+@cache
+def model_sections() -> list[str]:
+    """The dotted keys of the roles' sections, which have the form of `policy`."""
+    return [path for path, key in all_keys() if isinstance(key.mark, ModelSection)]
 
 
 def with_defaults(recipe: Recipe) -> Recipe:

@@ -13,8 +13,10 @@ import yaml
 from nemo_rl_moe.config.catalog import SHIPPED, find_named_file, find_recipe
 from nemo_rl_moe.config.datasets import sources
 from nemo_rl_moe.config.loading import LoadedRecipe
+from nemo_rl_moe.config.roles import roles_of
+from nemo_rl_moe.spec.resolved import MODEL_KEY
 
-_MAY_NAME_A_FILE = re.compile(r"policy\.(model_name|tokenizer\.name)|.*(_file|_template)")
+_MAY_NAME_A_FILE = re.compile(r"policy\.model_name|.*(\.tokenizer\.name|_file|_template)")
 _IN_A_MODULE = re.compile(r"(\w+)(\.\w+)*:\w+")
 
 
@@ -51,9 +53,11 @@ def _files(recipe: LoadedRecipe) -> Iterator[tuple[Path, str, str]]:
     for source in sources(recipe, "train") + sources(recipe, "validation"):
         for path in source.local_paths():
             yield path, str(source.config["data_path"]), source.key("data_path")
+    of_roles = [role.own_key(MODEL_KEY) for role in roles_of(recipe)]
     for key, value in _texts(recipe.values):
         code = value.rpartition(":")[0]
-        name = code if code.endswith(".py") else _MAY_NAME_A_FILE.fullmatch(key) and value
+        may_name_a_file = key in of_roles or _MAY_NAME_A_FILE.fullmatch(key)
+        name = code if code.endswith(".py") else may_name_a_file and value
         statement = recipe.statement(key)
         if name and (found := find_named_file(name, statement.file if statement else None)):
             yield found, name, key

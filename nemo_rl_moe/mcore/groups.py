@@ -1,8 +1,11 @@
 """Join and leave the process groups of a run."""
 
+import contextlib
+import copy
 import datetime
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,6 +17,14 @@ from nemo_rl_moe.spec.layout import Layout
 # dead ranks.
 _TIMEOUT_MINUTES = 24 * 60
 _TIMEOUT = datetime.timedelta(minutes=_TIMEOUT_MINUTES)
+# Megatron keeps its groups in the private globals of `parallel_state`. These are their values
+# before any group exists, and `_arranged` has their values for each layout in use.
+_UNARRANGED = {
+    name: copy.copy(value)
+    for name, value in vars(parallel_state).items()
+    if name.startswith("_") and name.isupper() and value in (None, {})
+}
+_arranged: dict[Layout, dict[str, Any]] = {}
 
 
 def open_store(rendezvous: Path | tuple[str, int, int], rank: int, ranks: int) -> dist.Store:
@@ -64,6 +75,29 @@ def arrange(layout: Layout, seed: int) -> None:
     # Nothing draws from this generator, as there is no dropout, but recomputation and the embedding
     # save and restore it.
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
+    _arranged[layout] = _current_groups()
+
+
+def _current_groups() -> dict[str, Any]:
+    return {name: getattr(parallel_state, name) for name in _UNARRANGED}
+
+
+@contextlib.contextmanager
+def switched_to(layout: Layout, seed: int) -> Iterator[None]:
+    """Give Megatron the groups of another layout of the same ranks, during the block.
+
+    They are created on first use, which every rank must reach together. All layouts share
+    Megatron's scratch buffer, so an idle one holds no device memory but its communicators'.
+    """
+    before, state = _current_groups(), vars(parallel_state)
+    try:
+        if layout not in _arranged:
+            state.update(copy.deepcopy(_UNARRANGED))
+            arrange(layout, seed)
+        state.update(_arranged[layout], _GLOBAL_MEMORY_BUFFER=before["_GLOBAL_MEMORY_BUFFER"])
+        yield
+    finally:
+        state.update(before)
 
 
 def own(partition: Sequence[range]) -> dist.ProcessGroup:
@@ -72,6 +106,7 @@ def own(partition: Sequence[range]) -> dist.ProcessGroup:
 
 
 def leave() -> None:
+    _arranged.clear()
     parallel_state.destroy_model_parallel()
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from megatron.core import parallel_state
 
+from nemo_rl_moe.mcore.model import PolicyModel
 from nemo_rl_moe.mcore.optimizer import PolicyOptimizer
 from nemo_rl_moe.moe import mxfp8
 from nemo_rl_moe.moe.dispatchers import (
@@ -28,14 +29,21 @@ _DISPATCHERS = {
 }
 
 
-def built_values(built: PolicyOptimizer) -> Iterator[tuple[str, Any]]:
-    """Yield each field's value from the live configs, and from groups, classes and tensors."""
-    gpt = built.model.gpt
-    owners = {"": gpt.config, "optimizer": built.optimizer.config, "ddp": built.ddp.ddp_config}
-    for name, planned in built.model.spec.fields.values.items():
+def built_values(built: PolicyOptimizer | PolicyModel) -> Iterator[tuple[str, Any]]:
+    """Yield each field's value from the live configs, and from groups, classes and tensors.
+
+    A frozen model has no optimizer, and is given as it is.
+    """
+    model = _model_of(built)
+    gpt = model.gpt
+    owners = {"": gpt.config}
+    if isinstance(built, PolicyOptimizer):
+        owners |= {"optimizer": built.optimizer.config, "ddp": built.ddp.ddp_config}
+    for name, planned in model.spec.fields.values.items():
         owner, _, field = name.rpartition(".")
-        ddp_chooses = not (planned and owners["ddp"].overlap_grad_reduce)
-        if name != "ddp.bucket_size" or not ddp_chooses:
+        if owner not in owners:
+            continue
+        if name != "ddp.bucket_size" or (planned and owners["ddp"].overlap_grad_reduce):
             yield name, _plain(getattr(owners[owner], field))
     yield "tensor_model_parallel_size", parallel_state.get_tensor_model_parallel_world_size()
     yield "pipeline_model_parallel_size", parallel_state.get_pipeline_model_parallel_world_size()
@@ -46,7 +54,7 @@ def built_values(built: PolicyOptimizer) -> Iterator[tuple[str, Any]]:
         ("params_dtype", _plain(dtype))
         for dtype in {parameter.dtype for parameter in gpt.parameters()}
     )
-    for layer in built.model.moe_layers:
+    for layer in model.moe_layers:
         yield "moe_grouped_gemm", isinstance(layer.experts, RaggedExperts)
         yield "moe_token_dispatcher_type", _dispatcher_name(layer.token_dispatcher)
         yield (
@@ -59,13 +67,15 @@ def built_values(built: PolicyOptimizer) -> Iterator[tuple[str, Any]]:
                 "mxfp8" if layer.experts.linear_fc1.product is mxfp8.product else None,
             )
             yield "moe_shard_expert_weights", layer.experts.linear_fc1.weight.dim() == 2
-    yield from (
-        ("moe_offload_fsdp_all_gather", shards.channel.side) for shards in built.model.sharded
-    )
+    yield from (("moe_offload_fsdp_all_gather", shards.channel.side) for shards in model.sharded)
 
 
-def verify(built: PolicyOptimizer) -> None:
-    planned = built.model.spec.fields.values
+def _model_of(built: PolicyOptimizer | PolicyModel) -> PolicyModel:
+    return built.model if isinstance(built, PolicyOptimizer) else built
+
+
+def verify(built: PolicyOptimizer | PolicyModel) -> None:
+    planned = _model_of(built).spec.fields.values
     wrong = {name: value for name, value in built_values(built) if value != planned[name]}
     if wrong:
         listed = "; ".join(

@@ -17,7 +17,7 @@ def load_weights(sharded_params: Iterable[ShardedParam], spec: PolicySpec) -> No
     base = BaseWeights(spec.model, spec.fields, spec.weights, spec.algorithm.seed)
     for param in sharded_params:
         param.tensor.zero_()  # the vocabulary's padding belongs to no slice
-        if not spec.trains:
+        if spec.awaits_weights:
             continue  # a weight update fills it
         with base:  # closed after each tensor, or the mapped pages would pile up
             for shard_slice in param.slices:

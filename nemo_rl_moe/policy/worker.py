@@ -35,6 +35,7 @@ from nemo_rl_moe.types import (
 if TYPE_CHECKING:
     from nemo_rl_moe.algorithms.loss import Readout
     from nemo_rl_moe.engines.backend import Backend
+    from nemo_rl_moe.policy.guest import Guest
     from nemo_rl_moe.transfer import Broadcast, Gather
 
 
@@ -59,7 +60,7 @@ class WorkerInfo:
 
 
 class Worker:
-    """Holds this rank's part of the engine, and its part of the policy if the rank trains."""
+    """Holds this rank's part of a model and of the engine, and the roles that share the rank."""
 
     def __init__(self, spec: PolicySpec, rank_info: RankInfo) -> None:
         self.device = prepare_process(spec, rank_info)
@@ -70,13 +71,13 @@ class Worker:
         self.finished: queue.SimpleQueue[Finished] = queue.SimpleQueue()
         self.link: Broadcast | None = None  # between the policy and a non-colocated engine
         self.snapshot: Snapshot | None = None
+        self.guests: dict[str, Guest] = {}  # by role
         self.engine: Backend = spec.engine.load("backend").BACKEND(self)
         if spec.trains or spec.engine.uses_megatron_model:
             self._join_and_build()
 
     def _join_and_build(self) -> None:
         from nemo_rl_moe.mcore import groups
-        from nemo_rl_moe.mcore.model import PolicyModel
 
         spec, rank = self.spec, self.rank_info.rank
         _freeze_libraries()
@@ -84,21 +85,29 @@ class Worker:
         with contextlib.ExitStack() as on_failure, self.memory.phase("loading"):
             on_failure.callback(groups.leave)  # this may be the driver, which outlives a failure
             groups.join(spec.layout, rank, store, self.device, spec.algorithm.seed)
-            self.model = PolicyModel(spec, self.device)
-            if spec.trains:
-                self._build_training()
+            self._build()
             on_failure.pop_all()
+
+    def _build(self) -> None:
+        from nemo_rl_moe.mcore import readback
+        from nemo_rl_moe.mcore.model import PolicyModel
+
+        self.model = PolicyModel(self.spec, self.device)
+        if self.spec.trains:
+            self._build_training()
+        elif not self.spec.awaits_weights:
+            readback.verify(self.model)
 
     def _build_training(self) -> None:
         from nemo_rl_moe.mcore import readback
         from nemo_rl_moe.mcore.optimizer import PolicyOptimizer
-        from nemo_rl_moe.policy.residency import Residency
+        from nemo_rl_moe.policy.residency import TrainingState
         from nemo_rl_moe.policy.train_step import TrainStep
 
         self.optimizer = PolicyOptimizer(self.model)
         readback.verify(self.optimizer)
         self.trainer = TrainStep(self.model, self.optimizer, self.memory)
-        self.residency = Residency(self.optimizer)
+        self.residency = TrainingState(self.optimizer)
         self.gather: Gather | None = None
 
     def _make_room_for_the_engine(self) -> None:
@@ -198,9 +207,11 @@ class Worker:
         sampling: Sampling,
         replay: bool,
     ) -> list[NDArray[Any]]:
-        self._take_the_gpu()
+        from nemo_rl_moe.policy.passes import Passes
+
+        self.engine.sleep()
         with self.memory.phase("log-probabilities"):
-            return self.trainer.passes.score(microbatches, readout, sampling, replay)
+            return Passes(self.model).score(microbatches, readout, sampling, replay)
 
     def send_weights(self) -> None:
         """Gather the policy's weights and send them to the engine. Every policy rank calls this.
@@ -260,22 +271,29 @@ class Worker:
         """
         from nemo_rl_moe.mcore import state
 
+        self._take_the_gpu()
         with self.memory.phase("loading"):
             state.restore(self.optimizer, checkpoint)
 
     def peak_bytes(self) -> int:
-        return self.memory.peak
+        return max(each.memory.peak for each in (self, *self.guests.values()))
 
     def close(self) -> None:
         from nemo_rl_moe.mcore import groups
 
+        while self.guests:
+            self.guests.popitem()[1].release()
+        self.release()
+        groups.leave()
+
+    def release(self) -> None:
+        """Free the model and stop the engine."""
         self.await_snapshot()
         if self.spec.trains:
             self.optimizer.close()
             del self.optimizer, self.trainer, self.residency, self.gather
         self.reset_engine(True)
         self._disconnect()
-        groups.leave()
         # megatron-core 0.21 keeps its import errors forever, and their tracebacks keep this worker
         # alive, so the model is dropped explicitly.
         vars(self).pop("model", None)

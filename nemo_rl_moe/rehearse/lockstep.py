@@ -167,6 +167,9 @@ class _Lockstep:
     def non_colocated(self) -> Launcher:
         return self.cluster.non_colocated()
 
+    def for_role(self, index: int) -> Launcher:
+        return self.cluster.for_role(index)
+
     def peek(self, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         return self.ranks.peek(function, arguments)
 
@@ -243,4 +246,5 @@ def train(
             overwrite(target.weights, torch.Tensor.detach)
         return result
 
+    worker.residency.onload()  # a role may have had the GPU
     return worker.trainer.train(steps, True, update), updates

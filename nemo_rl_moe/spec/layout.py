@@ -1,7 +1,9 @@
 """How ranks are arranged: their parallel sizes, and which of them train and which generate."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from nemo_rl_moe.config.algorithms import Resources
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.config.schema.run import Recipe
 
@@ -117,35 +119,46 @@ class Pool:
     def ranks(self) -> int:
         return self.nodes * self.per_node
 
+    def without(self, others: "Sequence[Pool]") -> "Pool":
+        """What is left when `others` have taken their nodes, or their GPUs of the only node."""
+        if self.nodes == 1:
+            return Pool(1, self.per_node - sum(each.per_node for each in others))
+        return Pool(self.nodes - sum(each.nodes for each in others), self.per_node)
+
     def __str__(self) -> str:
         return f"{self.nodes} {'node' if self.nodes == 1 else 'nodes'} x {self.per_node}"
 
 
 @dataclass(frozen=True)
 class Placement:
-    """The ranks that the policy gets, and those that a non-colocated engine gets."""
+    """The ranks that the policy gets, and those of a non-colocated engine and of roles."""
 
     policy: Pool
     non_colocated: Pool | None = None  # the engine's own ranks
+    roles: tuple[Pool, ...] = ()  # of the roles that have their own, in the roles' order
 
     @classmethod
-    def of(cls, settings: Recipe) -> "Placement":
-        """Give the engine `colocated.resources`: whole nodes, or GPUs of the only node.
+    def of(cls, settings: Recipe, of_roles: Sequence[Resources] = ()) -> "Placement":
+        """Give the roles their resources, and then the engine `colocated.resources`.
 
-        A split that leaves a side empty counts as none, and `check` refuses it.
+        Each takes whole nodes, or GPUs of the only node. A split that leaves a side empty counts
+        as none, and `check` refuses it.
         """
-        whole = Pool(settings["cluster"]["num_nodes"], settings["cluster"]["gpus_per_node"])
+        cluster = Pool(settings["cluster"]["num_nodes"], settings["cluster"]["gpus_per_node"])
+        roles = tuple(Pool(each.nodes or 1, each.per_node or cluster.per_node) for each in of_roles)
+        if (whole := cluster.without(roles)).ranks <= 0:
+            whole, roles = cluster, ()
         colocated = settings["policy"]["generation"]["colocated"]
         if colocated["enabled"]:
-            return cls(whole)
+            return cls(whole, None, roles)
         asked = colocated["resources"]
         if whole.nodes == 1:
             engine = Pool(1, asked["gpus_per_node"] or 0)
-            policy = Pool(1, whole.per_node - engine.per_node)
         else:
             engine = Pool(asked["num_nodes"] or 0, whole.per_node)
-            policy = Pool(whole.nodes - engine.nodes, whole.per_node)
-        return cls(policy, engine) if policy.ranks > 0 and engine.ranks > 0 else cls(whole)
+        policy = whole.without([engine])
+        is_split = policy.ranks > 0 and engine.ranks > 0
+        return cls(policy, engine, roles) if is_split else cls(whole, None, roles)
 
     @property
     def generation(self) -> Pool:
@@ -153,4 +166,4 @@ class Placement:
 
     @property
     def ranks(self) -> int:
-        return self.policy.ranks + (self.non_colocated.ranks if self.non_colocated else 0)
+        return sum(pool.ranks for pool in (self.policy, self.non_colocated, *self.roles) if pool)

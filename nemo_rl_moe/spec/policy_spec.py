@@ -77,7 +77,7 @@ class PolicySpec:
     needs_reference: bool = False
     custom_loss: UserCode | None = None
     gathered_layers: tuple[int, ...] = ()  # by stage, as `plan` has them
-    trains: bool = True  # false on the ranks of a non-colocated engine
+    trains: bool = True  # false for a frozen role, and on the ranks of a non-colocated engine
 
     @classmethod
     def of(
@@ -106,6 +106,7 @@ class PolicySpec:
             engine=resolved.engine,
             has_turns=resolved.has_turns,
             needs_reference=bool(resolved.algorithm.kl_penalty),
+            trains=resolved.algorithm.trains,
         )
 
     def arguments(self, prefix: str = "") -> dict[str, Any]:
@@ -132,6 +133,11 @@ class PolicySpec:
             self.fields.moe_z_loss_coeff,
         )
         return not any(other_terms)
+
+    @property
+    def awaits_weights(self) -> bool:
+        """Whether these ranks are a non-colocated engine's, which get the policy's weights."""
+        return self.algorithm.trains and not self.trains
 
     @property
     def replays_routes(self) -> bool:

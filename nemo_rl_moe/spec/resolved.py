@@ -16,6 +16,7 @@ from nemo_rl_moe.config.inactive import ENGINE, RESOURCES
 from nemo_rl_moe.config.interactions import interactions
 from nemo_rl_moe.config.keys import lookup
 from nemo_rl_moe.config.loading import LoadedRecipe
+from nemo_rl_moe.config.roles import RoleRecipe, roles_of
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.errors import Finding, InputError, Level, UnsupportedModel
@@ -25,7 +26,7 @@ from nemo_rl_moe.models.source import HubUnavailable, ModelSource, find_model
 from nemo_rl_moe.spec.capacity import CacheSize
 from nemo_rl_moe.spec.effective import CFG, PIPELINE_LAYOUT, Setting, effective_backend, values_of
 from nemo_rl_moe.spec.engine import ENGINE_FIELDS, EngineSpec, engine_class
-from nemo_rl_moe.spec.layout import ENDS, Layout, Placement, stage_sizes
+from nemo_rl_moe.spec.layout import ENDS, Layout, Placement, Pool, stage_sizes
 
 MODEL_KEY = "policy.model_name"
 _OVERRIDES_KEY = "policy.hf_config_overrides"
@@ -95,7 +96,41 @@ class ResolvedConfig:
 
     @cached_property
     def placement(self) -> Placement:
-        return Placement.of(self.settings)
+        of_roles = [role.resources for role in roles_of(self.recipe) if role.resources]
+        return Placement.of(self.settings, of_roles)
+
+    @property
+    def left_by_roles(self) -> Pool:
+        """The part of the cluster that the policy and its engine divide."""
+        cluster = Pool(self.get("cluster.num_nodes"), self.get("cluster.gpus_per_node"))
+        return cluster.without(self.placement.roles)
+
+    @cached_property
+    def roles(self) -> "dict[str, ResolvedConfig]":
+        """The config of each model beside the policy. Its `policy` section is the role's."""
+        own_pools, found = iter(self.placement.roles), {}
+        for role in roles_of(self.recipe):
+            pool = (role.resources and next(own_pools, None)) or self.placement.policy
+            recipe = RoleRecipe.of(self.recipe, role, pool.nodes, pool.per_node)
+            found[role.name] = ResolvedConfig.of(recipe)
+        return found
+
+    @property
+    def placement_clause(self) -> str:
+        """Where a role runs, for a message."""
+        if self.as_role.role.resources:
+            return f"on {self.layout} of its own"
+        return f"on the policy's ranks, as {self.layout}"
+
+    @property
+    def is_a_role(self) -> bool:
+        return isinstance(self.recipe, RoleRecipe)
+
+    @property
+    def as_role(self) -> RoleRecipe:
+        """The recipe of one of another config's `roles`."""
+        assert isinstance(self.recipe, RoleRecipe)
+        return self.recipe
 
     @cached_property
     def engine(self) -> EngineSpec:

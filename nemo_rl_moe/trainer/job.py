@@ -27,6 +27,7 @@ from nemo_rl_moe.trainer.policy import Policy
 from nemo_rl_moe.trainer.prepare import Prepared
 from nemo_rl_moe.trainer.recorder import Observer, Recorder
 from nemo_rl_moe.trainer.restarts import Restarts
+from nemo_rl_moe.trainer.roles import start_roles
 from nemo_rl_moe.trainer.stopping import Progress, Stopping, out_of_data, why_finished
 from nemo_rl_moe.types import Metrics
 
@@ -84,6 +85,7 @@ class Job:
         _describe(run, built)
         if checkpoint:
             workers.restore(checkpoint)
+        roles = start_roles(run.roles, self.cluster, workers)
         if moved_to := self.log.begin(run.resolved.recipe.shown, progress.metrics):
             logger.info(f"Earlier metrics are now in {moved_to}.")
 
@@ -100,6 +102,7 @@ class Job:
         setup = AlgorithmSetup(
             run,
             policy,
+            roles,
             recorder,
             checkpoint,
             progress,

@@ -101,6 +101,8 @@ def cluster_for(
     if address is None:
         logger.info(f"{starting}, in an embedded Ray on loopback.")
         engine_ranks = placement.non_colocated.ranks if placement.non_colocated else 0
-        return open_cluster(run.spec.layout.ranks, cfg["device"], engine_ranks)
+        role_ranks = [pool.ranks for pool in placement.roles]
+        return open_cluster(run.spec.layout.ranks, cfg["device"], engine_ranks, role_ranks)
     logger.info(f"{starting}, on the Ray cluster at {address}.")
-    return attach(address, cfg, run.spec.weights, checkpoints, placement)
+    of_roles = [role.spec.weights for role in run.roles.values() if role.spec.weights]
+    return attach(address, cfg, run.spec.weights, checkpoints, placement, of_roles)

@@ -3,12 +3,12 @@
 import contextlib
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from nemo_rl_moe.checkpoint.manifest import Checkpoint
-from nemo_rl_moe.cluster.workers import Launcher
+from nemo_rl_moe.cluster.workers import Launcher, WorkerGroup
 from nemo_rl_moe.data.prompts import PromptStream
 from nemo_rl_moe.errors import EngineError, WorkerError
 from nemo_rl_moe.rollout.collector import Collector
@@ -45,6 +45,7 @@ class AlgorithmSetup:
 
     run: Prepared
     policy: Policy
+    roles: Mapping[str, WorkerGroup]  # the workers of each of `run.roles`
     recorder: Recorder
     checkpoint: Checkpoint | None  # from which the run resumes
     progress: Progress

@@ -3,8 +3,6 @@
 import copy
 import logging
 import os
-import re
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -30,24 +28,22 @@ from nemo_rl_moe.data.skipped import require_enough_rows, rows_that_train
 from nemo_rl_moe.errors import Finding, InputError, RecipeError
 from nemo_rl_moe.models.as_trained import config_as_trained
 from nemo_rl_moe.models.source import RANDOM, Commits, at_commits, fetch_folder, is_hub_name
-from nemo_rl_moe.models.stored import StoredWeights, fingerprint
-from nemo_rl_moe.models.tensors import HEAD, tensor_shapes
+from nemo_rl_moe.models.stored import fingerprint
 from nemo_rl_moe.planner.case import Case
 from nemo_rl_moe.planner.memory import estimate
 from nemo_rl_moe.spec.policy_spec import PolicySpec, Schedule
 from nemo_rl_moe.spec.resolved import MODEL_KEY, ResolvedConfig
 from nemo_rl_moe.trainer.chat_setup import (
-    about_the_model,
     names_a_tokenizer,
     open_chat_format,
     open_data,
 )
+from nemo_rl_moe.trainer.model_files import ModelFiles
+from nemo_rl_moe.trainer.roles import PreparedRole, prepare_role
 from nemo_rl_moe.types import DataPosition, Prompt
 from nemo_rl_moe.usercode.roles import require_estimator
 
 logger = logging.getLogger(__name__)
-
-_PART = re.compile(r"((?:(?:model|backbone|language_model|layers)\.)*[^.]*).*", re.DOTALL)
 
 TICK_KEY = "policy.megatron_cfg.scheduler.tick"
 
@@ -68,6 +64,7 @@ class Prepared:
     estimator: Estimator | None = None  # the user's own
     warm_start: WarmStart | None = None  # if the model is a checkpoint or an adapter
     hub_commits: Commits = field(default_factory=dict)  # of what came from the hub
+    roles: Mapping[str, PreparedRole] = field(default_factory=dict)  # by name
 
     @property
     def algorithm(self) -> AlgorithmConfig:
@@ -89,10 +86,14 @@ class Prepared:
         return CompletionDecoder(self.chat_format, self.resolved.settings, self.spec.stop_tokens)
 
     def with_tick(self, tick: str) -> "Prepared":
-        schedule = _schedule(
-            self.resolved, rows_that_train(self.resolved.recipe, self.prompts), tick
-        )
-        return replace(self, spec=replace(self.spec, schedule=schedule))
+        """Return a copy whose schedules suit its data, and whose policy's counts in `tick`."""
+        rows = rows_that_train(self.resolved.recipe, self.prompts)
+        roles = {
+            name: replace(role, spec=replace(role.spec, schedule=_schedule(role.resolved, rows)))
+            for name, role in self.roles.items()
+        }
+        spec = replace(self.spec, schedule=_schedule(self.resolved, rows, tick))
+        return replace(self, spec=spec, roles=roles)
 
     def with_data(self, data: Data) -> "Prepared":
         """Return a copy of the run that uses `data`, which holds out different rows."""
@@ -157,12 +158,8 @@ def _load(
     recipe = resolved.recipe
     custom_loss = _custom_loss(resolved) if training else {}
     estimator = _own_estimator(resolved) if training else None
-    folder, warm_start = model_folder(resolved, weights=False), None
+    folder, warm_start = files = ModelFiles.without_weights(resolved, earlier)
     if folder:
-        with about_the_model(resolved):
-            if warm_start := WarmStart.of(folder, resolved.fields.params_dtype, earlier):
-                logger.info(f"The base model is {warm_start}.")
-                folder = warm_start.whole_model()
         resolved = ResolvedConfig.of(recipe, str(folder))
         findings = require_runnable(resolved)
     for finding in findings:
@@ -171,9 +168,7 @@ def _load(
     if notes := sum(finding.level == "note" for finding in findings):
         logger.info(f"{notes} stated keys have no effect here; `check --notes` lists them.")
 
-    chat_format = open_chat_format(
-        resolved, folder, warm_start.present_source if warm_start else None
-    )
+    chat_format = open_chat_format(resolved, folder, files.source)
     if len(chat_format.hf) > resolved.model.vocab_size:
         message = (
             f"has {resolved.model.vocab_size} tokens, and the tokenizer {len(chat_format.hf)}. Set "
@@ -191,12 +186,13 @@ def _load(
     validation = _validation_prompts(resolved, held_out) if validates else []
     if held_out.skipped:
         logger.warning(f"validation prompts were skipped: {held_out.skipped}.")
-    if folder:
-        model_folder(resolved, weights=True)
-        _check_weights(resolved, folder)
-    spec = replace(
-        _spec(resolved, chat_format, folder, rows_that_train(recipe, prompts)), **custom_loss
-    )
+    rows = rows_that_train(recipe, prompts)
+    roles = {
+        name: prepare_role(role, resolved, chat_format.hf, _schedule(role, rows))
+        for name, role in (resolved.roles if training else {}).items()
+    }
+    files.fetch_weights(resolved)
+    spec = replace(_spec(resolved, chat_format, folder, rows), **custom_loss)
     if spec.fields.moe_shard_expert_weights:
         stages = estimate(Case.of(resolved, prompt_tokens))
         spec = replace(spec, gathered_layers=tuple(stage.gathered_layers for stage in stages))
@@ -216,6 +212,7 @@ def _load(
         inputs,
         estimator,
         warm_start,
+        roles=roles,
     )
 
 
@@ -264,28 +261,6 @@ def _validation_prompts(resolved: ResolvedConfig, held_out: PromptStream) -> lis
     return held_out.draw_evenly(len(held_out) if limit is None else limit)
 
 
-def _check_weights(resolved: ResolvedConfig, folder: Path) -> None:
-    key = "policy.hf_config_overrides.tie_word_embeddings"
-    stored = StoredWeights(folder, resolved.model)
-    if unused := stored.verify(tensor_shapes(resolved.model, resolved.fields)):
-        logger.info(f"Not trained, and left out of an export: {_by_part(unused)}.")
-    if resolved.model.tied_embeddings and HEAD in stored.tensors and not resolved.stated(key):
-        from nemo_rl_moe.checkpoint.base import BaseWeights
-
-        if BaseWeights(resolved.model, resolved.fields, folder, 0).has_a_head_of_its_own():
-            message = (
-                f"has tie_word_embeddings, and an {HEAD} that differs from its embedding.\n"
-                f"  Set {key}=false to use it, as Transformers would, or true to drop it."
-            )
-            raise RecipeError([resolved.at(MODEL_KEY, message)])
-
-
-def _by_part(tensors: list[str]) -> str:
-    """Count tensors by module, as in `mtp (785 tensors), model.visual (333 tensors)`."""
-    parts = Counter(_PART.sub(r"\1", name) for name in tensors)
-    return ", ".join(f"{part:.60} ({count} tensors)" for part, count in parts.most_common(8))
-
-
 def _check_devices(resolved: ResolvedConfig) -> None:
     if resolved.cluster_address:
         return
@@ -328,12 +303,6 @@ def _gpu_shortage(resolved: ResolvedConfig) -> str | None:
     )
 
 
-def model_folder(resolved: ResolvedConfig, weights: bool) -> Path | None:
-    name = resolved.get(MODEL_KEY)
-    with about_the_model(resolved):
-        return None if name.startswith(RANDOM) else fetch_folder(name, weights)
-
-
 def _check_first_step(resolved: ResolvedConfig, prompts: PromptStream) -> int:
     """Refuse data that cannot fill one step. Returns the length of that step's longest prompt."""
     wanted = resolved.algorithm.rows_per_step
@@ -360,9 +329,9 @@ def _check_first_step(resolved: ResolvedConfig, prompts: PromptStream) -> int:
     return max(len(prompt.tokens) for prompt in first) if resolved.algorithm.generates else 1
 
 
-def _schedule(resolved: ResolvedConfig, prompts: int, tick: str) -> Schedule:
+def _schedule(resolved: ResolvedConfig, prompts: int, tick: str | None = None) -> Schedule:
     """The learning-rate schedule of a run that has `prompts` training prompts."""
-    config = resolved.algorithm
+    config, tick = resolved.algorithm, tick or resolved.get(TICK_KEY)
     drawn, ticks_a_rollout = config.rows_drawn_per_step, 1
     if tick == "optimizer_step":
         drawn, ticks_a_rollout = config.rows_per_step, resolved.rollout_size // resolved.batch_size
@@ -378,9 +347,7 @@ def _spec(
     stop_tokens = frozenset(generation["stop_token_ids"] or ())
     if not generation["ignore_eos"]:
         stop_tokens |= chat_format.stop_tokens(resolved.has_turns)
-    spec = PolicySpec.of(
-        resolved, folder, _schedule(resolved, prompts, resolved.get(TICK_KEY)), stop_tokens
-    )
+    spec = PolicySpec.of(resolved, folder, _schedule(resolved, prompts), stop_tokens)
     if generation["stop_strings"]:
         spec = replace(spec, tokenizer=chat_format.hf.backend_tokenizer)
     if not resolved.engine.uses_megatron_model:

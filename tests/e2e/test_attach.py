@@ -44,7 +44,7 @@ def test_ranks_are_ordered_by_node_and_gpu_and_every_node_is_checked(nodes, tmp_
 
 def test_a_node_that_does_not_share_the_checkpoint_folder_is_refused(tmp_path):
     (fault,) = attach._check_node(
-        None, attach._versions(), {}, None, tmp_path / "a mark that only the driver sees"
+        None, attach._versions(), {}, [], tmp_path / "a mark that only the driver sees"
     )
     assert "must be shared" in fault
 

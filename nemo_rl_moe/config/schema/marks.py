@@ -40,6 +40,11 @@ class Backend(Honoured):
 
 
 @dataclass(frozen=True, eq=False)
+class ModelSection(Honoured):
+    """Marks a role's section, which takes the keys of `policy`. See `config/roles.py`."""
+
+
+@dataclass(frozen=True, eq=False)
 class NoEffect:
     """Marks a key that is accepted, and reported as having no effect.
 

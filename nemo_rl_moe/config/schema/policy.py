@@ -296,3 +296,21 @@ class PolicyConfig(TypedDict, total=False):
     ]
     reward_model_cfg: Annotated[Open, Unsupported("Reward models are not trained here.")]
     quant_cfg: Annotated[Any, _NO_QUANTISATION]
+
+
+@section
+class RoleResourcesConfig(TypedDict, total=False):
+    num_nodes: Annotated[
+        Count | None,
+        Honoured("The nodes that it has to itself. With neither key, it shares the policy's GPUs."),
+    ]
+    gpus_per_node: Annotated[
+        Count | None, Honoured("Its GPUs on each of them, or those that it takes of a single node.")
+    ]
+
+
+@section
+class RoleConfig(PolicyConfig, total=False):
+    """The section of a model beside the policy, such as a teacher."""
+
+    resources: RoleResourcesConfig
