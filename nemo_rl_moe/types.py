@@ -78,6 +78,9 @@ class Prompt:
     interaction: Interaction | None = None
     loss_mask: NDArray[np.bool_] | None = None  # of a whole chat, for supervised training
     failure_score: float | None = None  # the reward of a failed episode; None leaves it unscored
+    # Where it was drawn: the epoch, and its index among the rows of the `PromptStream`.
+    epoch: int = 0
+    index: int = 0
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,14 @@ class DataPosition:
     index: int = 0
     too_long: int = 0  # prompts skipped so far
     empty: int = 0  # likewise, rows of a hub data set that lack a prompt or an answer
+    # The rows that sit out, by `PromptStream.row_key`, each with the last epoch of its rest.
+    resting: Mapping[str, int] = field(default_factory=dict)
+    # The indices of rows that were drawn, and that later ones overtook. They are drawn first.
+    untrained: Sequence[int] = ()
+
+    def stored(self) -> dict[str, Any]:
+        """The arguments that build it again, as JSON. Empty collections are left out."""
+        return {name: each for name, each in vars(self).items() if isinstance(each, int) or each}
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ class Manifest:
     """The contents of manifest.json: training progress, the model, and each file's checksum."""
 
     step: int  # with the recipe's seed, this also fixes the sampling RNG state
-    position: dict[str, int]  # in the training prompts
+    position: dict[str, Any]  # in the training prompts
     metrics: dict[str, Any]  # of that step
     schedule_steps: int  # optimizer steps
     updates: int  # optimizer steps that were not skipped

@@ -62,6 +62,7 @@ def data(resolved: ResolvedConfig) -> Iterator[Finding]:
         seen += [finding for finding in _source(resolved, source) if finding not in seen]
     yield from seen
     yield from _validation_sources(resolved, train + validation)
+    yield from _mixture(resolved, train, validation)
     for source in validation:
         yield from _validates_on_training_rows(resolved, source, train)
     for name in MISPLACED if train else ():
@@ -79,6 +80,24 @@ def data(resolved: ResolvedConfig) -> Iterator[Finding]:
                 yield resolved.at(
                     key, f"has no effect: there is no validation data. {advice}", "warning"
                 )
+
+
+def _mixture(
+    resolved: ResolvedConfig, train: list[Source], validation: list[Source]
+) -> Iterator[Finding]:
+    for key in (f"{source.path}.weight" for source in validation):
+        if lookup(resolved.recipe.values, key):
+            yield resolved.at(key, "has no effect: validation sources count evenly.", "warning")
+    if len(train) == 1 and train[0].config.get("weight"):
+        advice = "To weight a reward, state that under the source's `rewards`."
+        message = f"has no effect: there is only one training source. {advice}"
+        yield resolved.at(train[0].key("weight"), message, "warning")
+    if resolved.get("data.rest.epochs") and resolved.algorithm.sequences_per_row == 1:
+        key = resolved.algorithm.key("num_generations_per_prompt")
+        message = f"cannot judge a prompt by a single episode. Raise {key}, or set it to 0."
+        yield resolved.at("data.rest.epochs", message)
+    if resolved.get("data.rest.solved_at") is not None and not resolved.get("data.rest.epochs"):
+        yield resolved.at("data.rest.solved_at", "has no effect: data.rest.epochs is 0.", "warning")
 
 
 def _misplaced(resolved: ResolvedConfig, name: str, stated: object, train: list[Source]) -> Finding:

@@ -20,7 +20,7 @@ BUCKET = "policy.refit_buffer_size_gb"
 ASYNC_RL = "async_rl"
 OFF = "it is off"
 _WEIGHT_TRANSFER_KEYS = (BUCKET, f"{GENERATION}.refit_transport", f"{GENERATION}.refit_cfg")
-_RL_KEYS = ("loss_fn", "env", ASYNC_RL, GENERATION, BUCKET, "policy.router_replay")
+_RL_KEYS = ("loss_fn", "env", "data.rest", ASYNC_RL, GENERATION, BUCKET, "policy.router_replay")
 
 
 def algorithm_of(values: Mapping[str, Any]) -> type[AlgorithmConfig]:

@@ -3,7 +3,7 @@
 import contextlib
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from nemo_rl_moe.data.held_out import (
     held_out_by_prompt,
     shares_a_prompt,
 )
+from nemo_rl_moe.data.order import Mixture, Shuffled
 from nemo_rl_moe.data.sources import Examples, UnusableRow
 from nemo_rl_moe.errors import InputError, RecipeError
 from nemo_rl_moe.types import DataPosition, Prompt
@@ -47,15 +48,21 @@ class PromptStream:
         longest: int,
         epochs: int,
         seed: int | None,
+        weights: Sequence[float] = (),
     ) -> None:
+        """A part's share of the draws goes by `weights`, or without them by its size."""
         self.parts = parts
         self.chat_format = chat_format
         self.longest = longest
         self.epochs = epochs
-        self.seed = seed
-        self.ends = np.cumsum([0, *(len(part.rows) for part in parts)])
+        sizes = [len(part.rows) for part in parts]
+        self.ends = np.cumsum([0, *sizes])
         self.position = DataPosition()
-        self._order: tuple[int, Rows] | None = None
+        self.order: Shuffled | Mixture = Shuffled(len(self), None if seed is None else (seed,))
+        self.draws_by_part = np.array(sizes, float)  # in an epoch
+        if weights:
+            self.order = Mixture(sizes, weights, seed)
+            self.draws_by_part = self.order.shares * len(self)
 
     def __len__(self) -> int:
         return int(self.ends[-1])
@@ -72,30 +79,35 @@ class PromptStream:
 
     def has(self, count: int, at: DataPosition) -> bool:
         """Whether `count` rows are left after `at`. Some of them may still be skipped."""
-        return (self.epochs - at.epoch) * len(self) - at.index >= count
+        return (self.epochs - at.epoch) * len(self) - at.index + len(at.untrained) >= count
 
     def draw(self, count: int) -> list[Prompt]:
         """Draw the next `count` prompts, or fewer if the last epoch ends."""
         prompts: list[Prompt] = []
-        epoch, index, too_long, empty = astuple(self.position)
+        at = self.position
+        epoch, index, too_long, empty = at.epoch, at.index, at.too_long, at.empty
+        untrained = deque(each for each in at.untrained if each < len(self))
         if index >= len(self) > 0:  # resumed with fewer rows
             epoch, index = epoch + 1, 0
-        while len(prompts) < count and epoch < self.epochs and len(self):
+        while len(prompts) < count and (untrained or epoch < self.epochs) and len(self):
+            if untrained:
+                drawn = untrained.popleft()
+            else:
+                drawn, index = self.order.at(epoch, index), index + 1
             try:
-                prompt = self[self._order_of(epoch)[index]]
+                if not (at.resting and at.resting.get(self.row_key(drawn), -1) >= epoch):
+                    prompt = replace(self[drawn], epoch=epoch, index=drawn)
+                    if len(prompt.tokens) <= self.longest:
+                        prompts.append(prompt)
+                    else:
+                        too_long += 1
             except UnusableRow:
                 empty += 1
-            else:
-                if len(prompt.tokens) <= self.longest:
-                    prompts.append(prompt)
-                else:
-                    too_long += 1
-            index += 1
             if index == len(self):
                 # Where none fitted in the first epoch, further ones would find none either.
                 none_fits = epoch == 0 and too_long + empty == len(self)
                 epoch, index = self.epochs if none_fits else epoch + 1, 0
-        self.position = DataPosition(epoch, index, too_long, empty)
+        self.position = DataPosition(epoch, index, too_long, empty, at.resting, tuple(untrained))
         return prompts
 
     def draw_evenly(self, count: int) -> list[Prompt]:
@@ -118,19 +130,17 @@ class PromptStream:
         )
         return [prompt for prompts in drawn for prompt in prompts]
 
-    def _order_of(self, epoch: int) -> Rows:
-        if self._order is None or self._order[0] != epoch:
-            if self.seed is None:
-                order = np.arange(len(self))
-            else:
-                order = np.random.default_rng([self.seed, epoch]).permutation(len(self))
-            self._order = epoch, order
-        return self._order[1]
+    def row_key(self, index: int) -> str:
+        """Name a row by its source and its number there, which its `repeat`ed copies share."""
+        return "{}:{}".format(*self._locate(index))
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        part = int(np.searchsorted(self.ends, index, side="right")) - 1
+        return part, int(self.parts[part].rows[index - self.ends[part]])
 
     def __getitem__(self, index: int) -> Prompt:
-        part = int(np.searchsorted(self.ends, index, side="right")) - 1
-        examples, rows, label = self.parts[part]
-        return encoded(examples, int(rows[index - self.ends[part]]), self.chat_format, label)
+        part, row = self._locate(index)
+        return encoded(self.parts[part].examples, row, self.chat_format, self.parts[part].label)
 
 
 def encoded(examples: Examples, index: int, chat_format: ChatFormat, label: str = "") -> Prompt:
@@ -258,7 +268,9 @@ class Data:
             room -= 1  # leave a token for the completion
         longest = min(settings["data"]["max_input_seq_length"] or room, room)
         shuffle = algorithm.seed if settings["data"]["shuffle"] else None
+        stated = [examples.source.config.get("weight") for examples in self.train]
+        weights = [weight or 1.0 for weight in stated] if any(stated) else []
         return (
-            PromptStream(train, chat_format, longest, algorithm.max_num_epochs, shuffle),
+            PromptStream(train, chat_format, longest, algorithm.max_num_epochs, shuffle, weights),
             PromptStream(validation, chat_format, longest, 1, None),
         )

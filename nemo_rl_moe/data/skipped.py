@@ -48,7 +48,7 @@ def require_enough_rows(recipe: LoadedRecipe, prompts: PromptStream) -> None:
 def rows_that_train(recipe: LoadedRecipe, prompts: PromptStream) -> int:
     """Estimate an epoch's rows that are not skipped, for the learning-rate schedule's length."""
     drawn = recipe.algorithm.max_num_steps * recipe.algorithm.rows_drawn_per_step
-    sizes = [len(part.rows) for part in prompts.parts]
+    sizes = prompts.draws_by_part
 
     def counted(sample: int) -> int:
         shares = [_survey(prompts, part, sample).skipped_share for part in range(len(sizes))]

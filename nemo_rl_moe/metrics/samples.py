@@ -51,6 +51,20 @@ def samples_of(
     ]
 
 
+def episode_records(
+    groups: Sequence[Group], advantages: Mapping[int, Sequence[Advantage]]
+) -> list[dict[str, Any]]:
+    """Every episode as `samples_of` gives it, with its origin and a copy of its tokens."""
+    return [
+        sample_record(group, index)
+        | _mean_advantage(group, index, advantages.get(id(group)))
+        | {"group": number, "source": group.prompt.data_source, "place": group.prompt.place}
+        | {name: getattr(episode, name).copy() for name in ("tokens", "loss_mask", "logprobs")}
+        for number, group in enumerate(groups)
+        for index, episode in enumerate(group.episodes)
+    ]
+
+
 def log_samples(groups: Sequence[Group]) -> None:
     for group in groups:
         text = group.texts[0]

@@ -55,7 +55,7 @@ class RolloutBuffer:
                 return self.settle(for_validation=True)
             del self.futures[step]
             seconds = {**rollout.seconds, "exposed_generation": time.perf_counter() - asked}
-            yield replace(rollout, seconds=seconds, started=asked)
+            yield replace(self.sampler.resting.after(rollout), seconds=seconds, started=asked)
 
     def settle(self, for_validation: bool) -> None:
         """Wait for the rollouts that must finish before the next weight update."""

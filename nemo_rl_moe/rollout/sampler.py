@@ -3,8 +3,8 @@
 import copy
 import functools
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 from nemo_rl_moe.algorithms.rewards import is_informative
 from nemo_rl_moe.config.keys import lookup
@@ -12,6 +12,7 @@ from nemo_rl_moe.data.prompts import PromptStream
 from nemo_rl_moe.errors import RunError
 from nemo_rl_moe.metrics.summary import first_unscored, unscored_share
 from nemo_rl_moe.rollout.collector import Collector, Tally
+from nemo_rl_moe.rollout.resting import Resting
 from nemo_rl_moe.types import DataPosition, Group, Prompt, Rollout
 
 logger = logging.getLogger(__name__)
@@ -53,6 +54,7 @@ class StepSampler:
         self.wanted = self.algorithm.rows_per_step
         self.prompts = copy.copy(prompts)  # a job may outlive a failed attempt and keep drawing
         self.prompts.position = position
+        self.resting = Resting(collector.settings["data"]["rest"], self.prompts)
         self.has_ended = False
 
     @property
@@ -63,9 +65,13 @@ class StepSampler:
     def begin(self, step: int) -> Job:
         """Return the job that samples `step`. Call it in order; see also `jobs_may_overlap`."""
         if not self.jobs_may_overlap:
-            return functools.partial(self._sample_dynamically, step)
-        prompts = self.prompts.draw(self.wanted) if self._has_a_step() else []
+            return functools.partial(self._sample_dynamically, step, self.resting.rows)
+        prompts = self.draw(self.wanted, self.resting.rows) if self._has_a_step() else []
         return functools.partial(self._sample, step, prompts, self.prompts.position)
+
+    def draw(self, count: int, resting: Mapping[str, int]) -> list[Prompt]:
+        self.prompts.position = replace(self.prompts.position, resting=resting)
+        return self.prompts.draw(count)
 
     def _has_a_step(self) -> bool:
         return not self.has_ended and self.prompts.has(self.wanted, self.prompts.position)
@@ -77,7 +83,7 @@ class StepSampler:
         rounds.kept = rounds.generated = self.collector.groups(prompts, step, 0, rounds.tally)
         return rounds.rollout(step, position)
 
-    def _sample_dynamically(self, step: int) -> Rollout | None:
+    def _sample_dynamically(self, step: int, resting: Mapping[str, int]) -> Rollout | None:
         """DAPO's dynamic sampling: drop groups whose rewards are all equal, and draw more."""
         if not self._has_a_step():
             return None
@@ -85,7 +91,7 @@ class StepSampler:
         rounds = _Rounds()
         cfg = lookup(self.collector.settings, self.algorithm.section)
         for _ in range(self.algorithm.max_rounds):
-            prompts = self.prompts.draw(self.algorithm.rows_per_round)
+            prompts = self.draw(self.algorithm.rows_per_round, resting)
             if not prompts:
                 break
             groups = self.collector.groups(prompts, step, len(rounds.generated), rounds.tally)

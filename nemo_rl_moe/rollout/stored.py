@@ -43,7 +43,7 @@ def write_rollout(rollout: Rollout, checkpoint: Path) -> None:
     kept = {id(group) for group in rollout.groups}
     content = {
         "format_version": FORMAT_VERSION,
-        "position": dataclasses.asdict(rollout.position),
+        "position": rollout.position.stored(),
         "dropped": rollout.dropped,
         "reward_failures": dict(rollout.reward_failures),
         "seconds": dict(rollout.seconds),
@@ -90,14 +90,15 @@ def read_rollouts(checkpoint: Checkpoint, prompts: PromptStream) -> Iterator[Rol
         if is_newer or migrations.scores_failures_as_zero(content):
             return
         arrays = safetensors.numpy.load_file(path.with_suffix(".safetensors"))
-        stored = content["groups"]
+        stored, after = content["groups"], DataPosition(**content["position"])
+        prompts.position = dataclasses.replace(prompts.position, resting=after.resting)
         drawn = prompts.draw(len(stored))
         if len(drawn) < len(stored) or not all(
             np.array_equal(prompt.tokens, arrays[f"{g}.prompt"]) for g, prompt in enumerate(drawn)
         ):
             return
         groups = [_group(g, prompt, stored[g], arrays) for g, prompt in enumerate(drawn)]
-        prompts.position = DataPosition(**content["position"])
+        prompts.position = after
         yield Rollout(
             step=step,
             groups=tuple(group for g, group in enumerate(groups) if stored[g]["kept"]),

@@ -193,7 +193,7 @@ class CheckpointManager:
         may_name_the_folder = spec.weights and self.may_name_the_model
         return Manifest(
             step=progress.step,
-            position=dataclasses.asdict(progress.position),
+            position=progress.position.stored(),
             metrics=progress.metrics,
             schedule_steps=optimizer_steps,
             updates=updates,

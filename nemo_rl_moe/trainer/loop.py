@@ -120,7 +120,7 @@ class Loop:
                 with algorithm.recorder.writing(metrics):
                     algorithm.after_training(batch, metrics, validator.is_due(progress))
                     validator.if_due(progress)
-                    self.callbacks.after_step(metrics)
+                    self.callbacks.after_step(metrics, algorithm.recorder)
                 self.checkpoints.save_if_due(policy.workers)
                 if self.stopping.is_due(progress):
                     break

@@ -1,6 +1,7 @@
 """A step's metrics, and where they go: the log folder, the trackers and the terminal."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import Any
 
 from nemo_rl_moe.errors import RunError, afterwards_if_ranks_live
 from nemo_rl_moe.metrics.log import RunLog
-from nemo_rl_moe.metrics.samples import samples_of
+from nemo_rl_moe.metrics.samples import episode_records, samples_of
 from nemo_rl_moe.metrics.terminal import ProgressBar
 from nemo_rl_moe.metrics.throughput import Throughput, memory_metrics
 from nemo_rl_moe.metrics.trackers import Trackers
@@ -16,6 +17,7 @@ from nemo_rl_moe.trainer.policy import TrainResult
 from nemo_rl_moe.types import Advantage, Group, Metrics, Rollout
 
 Observer = Callable[[Metrics, Rollout | None, TrainResult], None]
+EpisodeLister = Callable[[], list[dict[str, Any]]]
 _STEPS_WITHOUT_UPDATE = 3
 _STEP_TIME = "timing/train/total_step_time"
 _OF_THE_WHOLE_STEP = {"timing/train/tokens_per_sec_per_gpu"}
@@ -37,6 +39,8 @@ class Recorder:
     with_next_step: Metrics = field(default_factory=dict)
     # These hold the current step's values until it is written.
     samples: list[dict[str, Any]] = field(default_factory=list)
+    # By step and split, a function that lists the episodes. Only a callback calls it.
+    episodes: dict[tuple[int, str], EpisodeLister] = field(default_factory=dict)
     expert_load: dict[int, list[int]] = field(default_factory=dict)
     steps_without_update: int = 0
 
@@ -85,6 +89,7 @@ class Recorder:
         split: str,
         advantages: Mapping[int, Sequence[Advantage]] | None = None,
     ) -> None:
+        self.episodes[step, split] = functools.partial(episode_records, groups, advantages or {})
         for sample in samples_of(groups, self.samples_to_save, advantages or {}):
             self.samples.append({"step": step, "split": split, **sample})
 
@@ -105,6 +110,7 @@ class Recorder:
     def _write(self, metrics: Metrics) -> None:
         self.log.write(metrics, self.samples, self.expert_load)
         self.samples.clear()
+        self.episodes.clear()
         self.history.append(metrics)
         self.trackers.write(metrics)
         self.bar.step(metrics)

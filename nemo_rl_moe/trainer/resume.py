@@ -148,6 +148,13 @@ def pending_rollouts(checkpoint: Checkpoint | None, run: Prepared) -> list[Rollo
     return usable
 
 
+def resting_rows(checkpoint: Checkpoint | None, run: Prepared) -> dict[str, int]:
+    """The checkpoint's rows that sit out. Under other data or rewards, none does."""
+    if checkpoint is None or task_changes(checkpoint, run):
+        return {}
+    return checkpoint.manifest.position.get("resting", {})
+
+
 @dataclass(frozen=True)
 class HeldOut:
     """The prompts ever held out of training sources, as `Data.held_out_keys` gives them."""

@@ -104,6 +104,24 @@ def test_callbacks_log_save_and_stop(rig, tmp_path, shared_cluster):
     assert (len(run.metrics()), run.saved()) == (3, ["step_1", "step_3"])
 
 
+def test_callbacks_see_the_steps_episodes(rig, tmp_path, shared_cluster):
+    steps, more = [], ["grpo.val_at_start=true", "grpo.val_period=2", "grpo.max_val_samples=4"]
+    run = Run(rig, tmp_path, "grpo.max_num_steps=2", "checkpointing=null", *more)
+    api.train("quickstart", run.recipe().overrides, quiet=True, callbacks=[steps.append])
+
+    assert [len(step.validation_episodes) for step in steps] == [0, 4]
+    validated = [each["reward"] for each in steps[1].validation_episodes]
+    assert np.mean(validated) == pytest.approx(steps[1].metrics["validation/accuracy"])
+    for step in steps:
+        assert [each["group"] for each in step.episodes] == [0] * 5 + [1] * 5 + [2] * 5
+        found = {
+            "reward": np.mean([each["reward"] for each in step.episodes]),
+            "advantage_max": max(each["advantage"] for each in step.episodes),
+            "mean_gen_tokens_per_sample": np.mean([e["loss_mask"].sum() for e in step.episodes]),
+        }
+        assert found == pytest.approx({name: step.metrics[f"train/{name}"] for name in found})
+
+
 def test_a_callback_that_fails_loses_no_step(rig, tmp_path, shared_cluster):
     run = Run(rig, tmp_path, "checkpointing.save_period=100")
     with pytest.raises(api.RunError, match="A callback failed after step 1: InputError: 'step' is"):

@@ -148,7 +148,12 @@ def test_the_buffer_samples_each_step_once_and_as_early_as_its_age_allows(age, a
     collector = SimpleNamespace(
         settings=settings, algorithm=algorithm, engine=None, clock=BusyClock()
     )
-    buffer = RolloutBuffer(SimpleNamespace(collector=collector, begin=begin), after)
+    buffer = RolloutBuffer(
+        SimpleNamespace(
+            collector=collector, begin=begin, resting=SimpleNamespace(after=lambda same: same)
+        ),
+        after,
+    )
     end = min(last, data)
     for rollout in buffer:
         assert rollout.step == version + 1

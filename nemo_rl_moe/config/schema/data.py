@@ -157,6 +157,13 @@ class SourceConfig(TypedDict, total=False):
     ]
     seed: Annotated[Count, Honoured("Seeds that split; grpo.seed when absent.")]
     repeat: Annotated[Size, Honoured("Use each row this many times.")]
+    weight: Annotated[
+        Positive | None,
+        Honoured(
+            "Training sources are drawn from in proportion to this; 1 when absent. If no source "
+            "has a weight, their sizes decide."
+        ),
+    ]
     processor: Annotated[
         Text, NoEffect("every prompt goes through prompt_file and the chat template")
     ]
@@ -176,6 +183,22 @@ Sources = SourceConfig | list[SourceConfig] | None
 
 
 @section
+class RestConfig(TypedDict, total=False):
+    epochs: Annotated[
+        Count,
+        Honoured("A prompt that is always or never solved sits out so many epochs; 0 is off.", 0),
+    ]
+    solved_at: Annotated[
+        Real | None,
+        Honoured(
+            "The lowest reward that solves a prompt. With null, a prompt rests if its rewards are "
+            "all equal.",
+            None,
+        ),
+    ]
+
+
+@section
 class DataConfig(TypedDict, total=False):
     train: Annotated[Sources, Honoured("The training prompts: one source or a list. Required.")]
     validation: Annotated[Sources, Honoured("The validation prompts: one source or a list.", None)]
@@ -187,6 +210,7 @@ class DataConfig(TypedDict, total=False):
         Share, Honoured("A run that would skip more of a source's rows is refused.", 0.5)
     ]
     shuffle: Annotated[Flag, Honoured("Shuffle the training prompts each epoch.", True)]
+    rest: RestConfig
 
     num_workers: Annotated[Count, NoEffect("prompts are encoded on the driver as they are drawn")]
     use_multiple_dataloader: Annotated[

@@ -4,7 +4,7 @@ import logging
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -57,6 +57,7 @@ class OnPolicy(Algorithm[Sampled]):
         self.engine = stack.enter_context(running_ahead(engine, run))
         pending = resume.pending_rollouts(setup.checkpoint, run)
         position = pending[-1].position if pending else setup.progress.position
+        position = replace(position, resting=resume.resting_rows(setup.checkpoint, run))
         sampler = StepSampler(setup.collector(self.engine), run.prompts, position)
         self.rollouts = RolloutBuffer(sampler, setup.progress.step, pending)
         stack.callback(self.rollouts.close)
@@ -87,6 +88,8 @@ class OnPolicy(Algorithm[Sampled]):
         if MaxStaleness.of(self.run.resolved.settings).steps:
             train["trajectory_age_max"] = int(rollout.ages.max())
             train["trajectory_age_mean"] = float(rollout.ages.mean())
+        if self.run.resolved.get("data.rest.epochs"):
+            train["prompts_resting"] = len(rollout.position.resting)
         trained = zip(rollout.groups, batch.groups, strict=True)
         advantages = {id(group): each.advantages for group, each in trained}
         recorder.keep_samples(rollout.generated, batch.step, "train", advantages)
