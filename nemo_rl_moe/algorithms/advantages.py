@@ -24,16 +24,26 @@ class TrainBatch(NamedTuple):
 
 
 def with_advantages(
-    rollout: Rollout, cfg: GRPOConfig, longest_episode: int, own: Estimator | None = None
+    rollout: Rollout,
+    cfg: GRPOConfig,
+    longest_episode: int,
+    own: Estimator | None = None,
+    masked: Mask | None = None,
 ) -> TrainBatch:
-    """Shape a rollout's rewards, and return its groups with their clipped advantages."""
+    """Shape a rollout's rewards, and return its groups with their clipped advantages.
+
+    The `masked` episodes, [group, episode], get no loss, but still count in their baselines.
+    """
     groups, name = rollout.groups, cfg["adv_estimator"]["name"]
     rewards = np.array([shaped(group, cfg, longest_episode) for group in groups])
     compared = np.array([_compared(group) for group in groups])
+    has_loss = np.array([group.is_scored for group in groups])
+    if masked is not None:
+        has_loss &= ~masked
     if name == "gdpo":
         found = gdpo(groups, compared, cfg)
     elif name == "reinforce_plus_plus":
-        found = reinforce_plus_plus(rewards, compared, _loss_tokens(groups, cfg), cfg)
+        found = reinforce_plus_plus(rewards, compared, _loss_tokens(groups, cfg) * has_loss, cfg)
     else:
         found = np.zeros_like(rewards)
         for row, all_rewards, kept in zip(found, rewards, compared, strict=True):
@@ -43,8 +53,10 @@ def with_advantages(
     low, high = cfg["advantage_clip_low"], cfg["advantage_clip_high"]
     found = found.clip(-np.inf if low is None else low, np.inf if high is None else high)
     trained = [
-        TrainGroup(group.prompt.tokens, _without_loss_where_unscored(group), advantages)
-        for group, advantages in zip(groups, np.where(compared, found, 0.0).tolist(), strict=True)
+        TrainGroup(group.prompt.tokens, with_loss_only_where(kept, group), advantages)
+        for group, kept, advantages in zip(
+            groups, has_loss, np.where(compared, found, 0.0).tolist(), strict=True
+        )
     ]
     return TrainBatch(trained, scored_mean(rewards))
 
@@ -55,11 +67,11 @@ def _compared(group: Group) -> Mask:
     return scored if scored.all() or scored.sum() > 1 else np.zeros_like(scored)
 
 
-def _without_loss_where_unscored(group: Group) -> list[Episode]:
-    """Clear unscored episodes' loss masks, so that they are neither trained on nor counted."""
+def with_loss_only_where(kept: Mask, group: Group) -> list[Episode]:
+    """Clear the other episodes' loss masks, so that they are neither trained on nor counted."""
     return [
-        episode if is_scored else replace(episode, loss_mask=np.zeros_like(episode.loss_mask))
-        for episode, is_scored in zip(group.episodes, group.is_scored, strict=True)
+        episode if is_kept else replace(episode, loss_mask=np.zeros_like(episode.loss_mask))
+        for episode, is_kept in zip(group.episodes, kept, strict=True)
     ]
 
 

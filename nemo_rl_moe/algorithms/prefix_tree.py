@@ -170,4 +170,4 @@ def _lineage(episode: Episode, branch: int) -> dict[int, range]:
 
 
 def indices(runs: Runs) -> NDArray[np.int64]:
-    return np.concatenate([np.arange(run.start, run.stop) for run in runs])
+    return np.concatenate([np.arange(run.start, run.stop) for run in runs or [range(0)]])

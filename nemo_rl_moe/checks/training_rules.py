@@ -103,6 +103,11 @@ def rewards(resolved: ResolvedConfig) -> Iterator[Finding]:
         yield resolved.at(
             key("advantage_clip_high"), f"must not be below advantage_clip_low = {low}."
         )
+    if (cfg.get("seq_logprob_error_threshold") or 1) < 1:
+        yield resolved.at(
+            key("seq_logprob_error_threshold"),
+            "would mask every episode, as the error is a ratio of at least 1. Try 2.",
+        )
     if cfg.get("stop_at_validation_metric") and cfg["stop_at_validation_threshold"] is None:
         yield resolved.at(
             key("stop_at_validation_metric"), f"needs {key('stop_at_validation_threshold')}."
@@ -151,11 +156,12 @@ def loss(resolved: ResolvedConfig) -> Iterator[Finding]:
         ("use_cispo", "ratio_clip_c"),
         ("disable_ppo_ratio", "sequence_level_importance_ratios"),
         ("disable_ppo_ratio", "ratio_clip_c"),
+        ("off_policy_mask_threshold", "custom"),
     ]
     if kind == "seq-mask-tis":
         conflicts.append(("truncated_importance_sampling_type", "sequence_level_importance_ratios"))
     for one, other in conflicts:
-        if cfg.get(one) and cfg.get(other):
+        if _is_on(cfg.get(one)) and _is_on(cfg.get(other)):
             yield resolved.at(
                 f"loss_fn.{one}",
                 f"conflicts with loss_fn.{other} = {show(cfg.get(other))}. Turn one off.",
@@ -174,6 +180,10 @@ def loss(resolved: ResolvedConfig) -> Iterator[Finding]:
         yield resolved.at(
             "loss_fn.truncated_importance_sampling_ratio_min", f"is above the upper bound, {top}."
         )
+
+
+def _is_on(value: object) -> bool:
+    return value is not None and value is not False  # a threshold may be 0
 
 
 def uncorrected_engine(resolved: ResolvedConfig) -> Iterator[Finding]:

@@ -12,6 +12,7 @@ _IN_AN_ALGORITHMS_SECTION = (
     "max_val_samples",
     "normalize_rewards",
     "overlong_filtering",
+    "seq_logprob_error_threshold",
     "stop_at_validation_*",
     "use_leave_one_out_baseline",
     "val_*",

@@ -40,7 +40,8 @@ class PolicyModel:
         if self.gpt.post_process and spec.model.scalar_head:
             self.gpt.output_layer = ScalarHead(config)
         elif self.gpt.post_process:
-            rebuild_output_layer(self.gpt)
+            in_float32 = config.bf16 and spec.settings["policy"]["megatron_cfg"]["fp32_lm_head"]
+            rebuild_output_layer(self.gpt, in_float32)
         self.tp_rank = parallel_state.get_tensor_model_parallel_rank()
         self.layers = [layer.layer_number - 1 for layer in self.gpt.decoder.layers]
         self.rope = Rope(spec.model.rope, spec.model.rotary_width, device)

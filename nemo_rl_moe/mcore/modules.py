@@ -11,6 +11,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from nemo_rl_moe.cpu import kernels
 from nemo_rl_moe.mcore import cpu_modules
 from nemo_rl_moe.mcore.attention import CoreAttention
+from nemo_rl_moe.mcore.float32_head import Float32Head
 from nemo_rl_moe.mcore.norms import RMSNorm
 from nemo_rl_moe.mcore.router import Router
 
@@ -51,10 +52,10 @@ def modules_for(config: Any) -> Modules:
     return Modules()
 
 
-def rebuild_output_layer(gpt: Any) -> None:
+def rebuild_output_layer(gpt: Any, in_float32: bool) -> None:
     """Give the output layer the chosen class and keep its weight. GPTModel takes no spec for it."""
     built = gpt.output_layer
-    gpt.output_layer = modules_for(gpt.config).column_linear(
+    gpt.output_layer = (Float32Head if in_float32 else modules_for(gpt.config).column_linear)(
         built.input_size,
         built.output_size,
         config=gpt.config,

@@ -72,7 +72,7 @@ CASES = {
     "latent-tp": ([*DEEPSEEK, *cfg(moe_router_bias_update_rate=0.02)], Layout(2, tp=2), ROOMY),
     "aux-loss-parts": (balancing("aux_loss"), Layout(2, ep=2), ALLGATHER),
     "seq-aux-loss": (balancing("seq_aux_loss"), Layout(2, cp=2), []),
-    "unshared-unpacked": ([], ONE, [*UNSHARED, *UNPACKED]),
+    "unshared-unpacked": ([], ONE, [*UNSHARED, *UNPACKED, "policy.train_micro_batch_size=1"]),
 }
 
 

@@ -1,5 +1,8 @@
 """Collected again here, these tests get this folder's `rig`."""
 
+from tests.distributed.test_engine_mismatch import (  # noqa: F401
+    test_the_float32_head_does_not_round_its_logits,
+)
 from tests.distributed.test_generation import *  # noqa: F403
 from tests.distributed.test_layouts import *  # noqa: F403
 from tests.distributed.test_moe_layer import *  # noqa: F403
@@ -9,5 +12,8 @@ from tests.distributed.test_own_algorithm import (  # noqa: F401
 from tests.distributed.test_parity import *  # noqa: F403
 from tests.distributed.test_routing import *  # noqa: F403
 from tests.distributed.test_sft import test_its_loss_and_gradients_are_transformers  # noqa: F401
+from tests.distributed.test_shared_prefixes import (  # noqa: F401
+    test_the_gradient_is_that_of_separate_rows,
+)
 from tests.distributed.test_training import *  # noqa: F403
 from tests.distributed.test_turns import test_the_cache_is_kept_between_turns  # noqa: F401

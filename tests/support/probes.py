@@ -82,10 +82,28 @@ def weights(worker):
 def fix_logits(worker, logits):
     """The output layer gives `logits` at every position, and still passes a gradient."""
     model = worker.model
-    fixed = torch.tensor(logits, device=worker.device)
+    fixed = worker.fixed_logits = torch.tensor(logits, device=worker.device, requires_grad=True)
     model.gpt.output_layer.register_forward_hook(
         lambda _m, _i, out: (out[0] - out[0].detach() + fixed, None)
     )
+
+
+def gradient_of_fixed_logits(worker):
+    return worker.fixed_logits.grad.cpu().numpy()
+
+
+@torch.no_grad()
+def error_of_the_head(worker):
+    """The largest error of a tied head's logits, in training and generation, against float64."""
+    model = worker.model
+    weight = model.gpt.shared_embedding_or_output_weight()
+    hidden = torch.linspace(-9, 9, 3 * weight.shape[1]).view(3, -1).to(weight)
+    exact = hidden.cpu().double() @ weight.cpu().double().T
+    with model.generating():
+        generating = model.logits(hidden, 1.0)
+    return [
+        float((x.cpu() - exact)[:, :3].abs().max()) for x in (model.logits(hidden, 1.0), generating)
+    ]
 
 
 def prefer_experts(worker, experts):

@@ -18,8 +18,12 @@ class PolicyGradient(Loss):
 
     @property
     def couples_tokens(self) -> bool:
-        masks_sequences = self.cfg["truncated_importance_sampling_type"] == "seq-mask-tis"
-        return bool(self.custom or masks_sequences or self.cfg["sequence_level_importance_ratios"])
+        return (
+            self.custom is not None
+            or self.cfg["sequence_level_importance_ratios"]
+            or self.cfg["truncated_importance_sampling_type"] == "seq-mask-tis"
+            or self.cfg["off_policy_mask_threshold"] is not None
+        )
 
     def __call__(
         self, outputs: Outputs, tokens: LossTokens, totals: Totals
@@ -67,6 +71,10 @@ def policy_loss(
         "probs_ratio": ratio,
         "clip_fraction": ratio != clipped,
     }
+    if (threshold := cfg["off_policy_mask_threshold"]) is not None:
+        drift = tokens.sequence_mean(tokens.rollout - logp.detach())
+        per_token["off_policy_masked"] = is_masked = (tokens.advantages < 0) & (drift > threshold)
+        losses = losses.masked_fill(is_masked, 0)
     if tokens.reference is not None:
         penalty, per_token["kl"] = _kl(unfiltered, tokens.reference, tokens.rollout, cfg)
         if not custom:

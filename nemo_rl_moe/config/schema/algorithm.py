@@ -117,6 +117,12 @@ class GRPOConfig(TypedDict, total=False):
         Size, Honoured("The most turns of an episode that has tools or an environment.", 8)
     ]
     overlong_filtering: Annotated[Flag, Honoured("A truncated completion gets no loss.", False)]
+    seq_logprob_error_threshold: Annotated[
+        Positive | None,
+        Honoured(
+            "Nor does one whose mean of exp(abs(logp_old - logp_rollout)) is above this.", None
+        ),
+    ]
     use_dynamic_sampling: Annotated[
         Flag, Honoured("Drop groups whose rewards are all equal, and draw more.", False)
     ]
@@ -153,12 +159,6 @@ class GRPOConfig(TypedDict, total=False):
     calculate_advantages_on_gpu: Annotated[Flag, NoEffect("advantages are computed on the driver")]
     deduplicate_multimodal_data: Annotated[Flag, NO_VISION]
     debug_payload_metrics: Annotated[Flag, NoEffect("the sizes of Ray's messages are not measured")]
-    seq_logprob_error_threshold: Annotated[
-        Any,
-        Unsupported(
-            "Set it to null, and use loss_fn.truncated_importance_sampling_type=seq-mask-tis."
-        ),
-    ]
     invalid_tool_call_advantage: Annotated[Any, _NO_TOOLS]
     malformed_thinking_advantage: Annotated[Any, _NO_TOOLS]
 
@@ -225,6 +225,14 @@ class LossConfig(TypedDict, total=False):
     ]
     truncated_importance_sampling_ratio_min: Annotated[
         NonNegative | None, Honoured("Its lower bound.", None)
+    ]
+    off_policy_mask_threshold: Annotated[
+        NonNegative | None,
+        Honoured(
+            "Ignore negative advantages in a sequence whose mean of logp_rollout - logp is above "
+            "this.",
+            None,
+        ),
     ]
 
     use_kl_in_reward: Annotated[

@@ -314,6 +314,9 @@ class MegatronConfig(TypedDict, total=False):
         NonNegative | None, _moe("The bias's move toward even load, each step.", 0.001)
     ]
     freeze_moe_router: Annotated[Flag, Honoured("Leave the routers' weights as they are.", False)]
+    fp32_lm_head: Annotated[
+        Flag, Honoured("The output layer gives float32 logits, in training and generation.", False)
+    ]
     moe_router_num_groups: Annotated[
         Size | None,
         _moe("Groups of experts; null is none.", None, takes_none=True, target_may_lack=True),

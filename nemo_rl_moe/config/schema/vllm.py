@@ -54,6 +54,9 @@ class VllmConfig(TypedDict, total=False):
             refuses={"fp8": "FP8 rollouts are not built; use bfloat16."},
         ),
     ]
+    fp32_lm_head: Annotated[
+        Flag, Honoured("Compute logits in float32; absent follows megatron_cfg.fp32_lm_head.")
+    ]
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"],
         Honoured(

@@ -351,6 +351,13 @@ def same_model(resolved: ResolvedConfig, _vllm: VllmSpec) -> Iterator[Finding]:
         )
 
 
+def same_head(resolved: ResolvedConfig, _vllm: VllmSpec) -> Iterator[Finding]:
+    key, ours = f"{VLLM_CFG}.fp32_lm_head", "policy.megatron_cfg.fp32_lm_head"
+    if resolved.stated(key) and resolved.get(key) != resolved.get(ours):
+        why = "so only one side rounds its logits. Remove it, and vLLM follows that key."
+        yield resolved.at(key, f"differs from {ours}, {why}", "warning")
+
+
 def cpu_layers(resolved: ResolvedConfig, _vllm: VllmSpec) -> Iterator[Finding]:
     if resolved.get("cluster.device") != "cpu":
         return
@@ -386,6 +393,7 @@ RULES = EngineRules(
         cpu_widths,
         routing_replay,
         same_model,
+        same_head,
         cpu_layers,
         cache_budget,
     ),

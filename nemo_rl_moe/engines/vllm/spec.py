@@ -218,6 +218,8 @@ class VllmSpec(EngineSpec):
         }
         if "enable_prefix_caching" in cfg:
             arguments["enable_prefix_caching"] = cfg["enable_prefix_caching"]
+        if cfg.get("fp32_lm_head", settings["policy"]["megatron_cfg"]["fp32_lm_head"]):
+            arguments["hf_overrides"] = {"head_dtype": "float32"}
         arguments |= passed_on(generation["vllm_kwargs"] or {})
         device = settings["cluster"]["device"]
         if device == "cpu":

@@ -8,6 +8,7 @@ from nemo_rl_moe.algorithms.advantages import with_advantages
 from nemo_rl_moe.algorithms.rewards import scored_mean, vary
 from nemo_rl_moe.metrics.log import SAMPLES
 from nemo_rl_moe.trainer.algorithms.on_policy import OnPolicy, TrainBatch, advantage_range
+from nemo_rl_moe.trainer.logprob_errors import mismatched
 from nemo_rl_moe.trainer.packing import has_advantage
 from nemo_rl_moe.types import Rollout, TrainGroup
 
@@ -24,13 +25,16 @@ class GRPO(OnPolicy):
     def prepare(self, rollout: Rollout) -> TrainBatch:
         run = self.run
         grpo, longest = run.resolved.settings["grpo"], run.spec.longest_episode
-        groups, mean_shaped_reward = with_advantages(rollout, grpo, longest, run.estimator)
+        threshold = grpo["seq_logprob_error_threshold"]
+        masked, errors = mismatched(self.policy.workers, rollout.groups, threshold)
+        groups, mean_shaped_reward = with_advantages(rollout, grpo, longest, run.estimator, masked)
         rewards = np.array([group.rewards for group in rollout.generated])
         self._warn_of_flat_rewards(groups, scored_mean(rewards))
         metrics = {
             "shaped_reward": mean_shaped_reward,
             "groups_without_signal": float(1 - vary(rewards).mean()),
             **advantage_range(groups),
+            **errors,
         }
         return TrainBatch(groups, metrics)
 

@@ -28,7 +28,10 @@ def install():
         "_grouped_mm": _grouped_mm,
         # Integers too.
         "histc": lambda values, *bins: torch.histc(values.double(), *bins).to(values.dtype),
-        "bmm.dtype": lambda left, right, dtype: (left.float() @ right.float()).to(dtype),
+        **dict.fromkeys(
+            ("mm.dtype", "bmm.dtype"),
+            lambda left, right, dtype: (left.float() @ right.float()).to(dtype),
+        ),
     }
     with warnings.catch_warnings(action="ignore"):  # torch warns when a kernel is replaced
         for name, kernel in kernels.items():
