@@ -15,10 +15,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nemo_rl_moe.checkpoint import fp8
 from nemo_rl_moe.mcore import shards
 from nemo_rl_moe.mcore.lora import Adapter
 from nemo_rl_moe.mcore.model import PolicyModel
-from nemo_rl_moe.mcore.shards import ShardSlice
+from nemo_rl_moe.mcore.shards import ShardedParam, ShardSlice
+from nemo_rl_moe.models.fp8 import SCALES, Fp8
 from nemo_rl_moe.models.tensors import Shape, tensor_shapes
 from nemo_rl_moe.spec.policy_spec import PolicySpec
 
@@ -47,6 +49,30 @@ class Transform(Protocol):
 
     def apply(self, entry: Entry, tensor: Tensor) -> Iterable[Tensor]:
         """Compute those tensors, in the same order."""
+
+
+class Quantiser:
+    """The transform of FP8 rollouts. A quantised weight travels as its values, then its scales."""
+
+    def __init__(self, spec: PolicySpec, settings: Fp8) -> None:
+        self.matrices = settings.matrices(spec.model.layers(spec.fields), spec.model.naming)
+        self.power_of_two = settings.power_of_two
+
+    def outputs(self, entry: Entry) -> Iterable[TensorInfo]:
+        if not fp8.is_quantised(entry.name, self.matrices):
+            return [entry[:3]]
+        scales = entry.name + SCALES, fp8.scales_shape(entry.shape), "float32"
+        return [(entry.name, entry.shape, fp8.DTYPE), scales]
+
+    def apply(self, entry: Entry, tensor: Tensor) -> Iterable[Tensor]:
+        if not fp8.is_quantised(entry.name, self.matrices):
+            return [tensor]
+        return fp8.quantise(tensor, self.power_of_two)
+
+
+def transform_of(spec: PolicySpec) -> Transform | None:
+    """The transform that gives the weights the form in which the spec's engine takes them."""
+    return Quantiser(spec, spec.engine.fp8) if spec.engine.fp8 else None
 
 
 def as_sent(buckets: Sequence[Bucket], transform: Transform | None) -> Sequence[Bucket]:
@@ -139,6 +165,35 @@ def transfer(
                 view(transport.buffer, entry).copy_(tensor)
         transport.deliver(outgoing)
     transport.end()
+
+
+class IntoModel(Transport):
+    """The transport that copies each bucket into a rank's shards of a Megatron model.
+
+    It turns FP8 weights back into the model's type, so they keep only their rounding.
+    """
+
+    def __init__(self, params: Iterable[ShardedParam], device: torch.device) -> None:
+        super().__init__(device)
+        self.parts: dict[str, list[tuple[Tensor, ShardSlice]]] = defaultdict(list)
+        for param in params:
+            for part in param.slices:
+                self.parts[part.name].append((param.tensor, part))
+
+    def begin(self, buckets: Sequence[Bucket]) -> None:
+        if missing := self.parts.keys() - {entry.name for bucket in buckets for entry in bucket}:
+            raise RuntimeError(f"the weight update misses {min(missing)}")
+        super().begin(buckets)
+
+    @torch.no_grad()
+    def deliver(self, bucket: Bucket) -> None:
+        tensors = {entry.name: view(self.buffer, entry) for entry in bucket}
+        for name in tensors.keys() & self.parts.keys():
+            whole = tensors[name]
+            if name + SCALES in tensors:
+                whole = fp8.dequantise(whole, tensors[name + SCALES])
+            for tensor, part in self.parts[name]:
+                tensor[part.local].copy_(whole[part.source])
 
 
 class Broadcast(Transport):

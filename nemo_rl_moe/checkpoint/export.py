@@ -3,8 +3,8 @@
 import copy
 import logging
 import shutil
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,14 @@ from nemo_rl_moe.checkpoint.store import open_checkpoint
 from nemo_rl_moe.checkpoint.trained import NAME_THE_BASE, TrainedWeights, base_folder
 from nemo_rl_moe.errors import InputError, RunError
 from nemo_rl_moe.models.as_trained import config_as_trained
+from nemo_rl_moe.models.fp8 import Fp8
 from nemo_rl_moe.models.source import describe, generation_config
 
 logger = logging.getLogger(__name__)
 
 _BASE = "base"  # a subfolder of an exported adapter, for a base that Transformers cannot load
+# A gated delta net's gates have too few rows to fill a block, so vLLM could not load them in FP8.
+_NEVER_QUANTISED = ("in_proj_b",)
 
 
 def export(
@@ -35,15 +38,18 @@ def export(
     shard_bytes: int = SHARD_BYTES,
     dtype: str | None = None,
     inexact: bool = False,
+    unquantised: Sequence[str] = (),
 ) -> None:
     """Write a checkpoint as a Hugging Face model, or as a PEFT adapter.
 
     `source` is a `step_N` folder, or the folder that holds them. `out` appears whole or not at all.
+    With the `dtype` fp8, a module whose name holds one of `unquantised` stays in bfloat16.
     """
     checkpoint = open_checkpoint(source)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder. Name a new one.")
     manifest, trained = checkpoint.manifest, TrainedWeights(checkpoint, base)
+    fp8 = _fp8_settings(trained, dtype, adapter, unquantised)
     config, unstated = config_as_trained(describe(manifest.model_config).config, manifest.fields)
     faults = [
         f"a {trained.model.family} config.json cannot state {name} = {manifest.backend[name]}"
@@ -58,7 +64,7 @@ def export(
         if not inexact:
             raise InputError(f"{message} Add --inexact to write it all the same.")
         logger.warning(message)
-    stated_dtype = getattr(torch, dtype) if dtype else None
+    stated_dtype = getattr(torch, dtype) if dtype and not fp8 else None
     writer = _Writer(checkpoint, trained, config, stated_dtype, shard_bytes)
     try:
         with new_folder(out) as draft:
@@ -67,11 +73,30 @@ def export(
                 if base_name is None:
                     logger.info(f"Transformers cannot load its base, so that is in {out / _BASE}.")
                     writer.write_base(draft / _BASE)
+            elif fp8:
+                writer.write_quantised(draft, fp8)
             else:
                 writer.write_merged(draft)
     except (OSError, SafetensorError) as error:
         raise RunError(f"{out} cannot be written: {error}") from None
     logger.info(f"Exported step {manifest.step} to {out}.")
+
+
+def _fp8_settings(
+    trained: TrainedWeights, dtype: str | None, adapter: bool, unquantised: Sequence[str]
+) -> Fp8 | None:
+    if dtype != "fp8":
+        if unquantised:
+            raise InputError("--unquantised has no effect without --dtype fp8. Add that.")
+        return None
+    if adapter:
+        raise InputError("A PEFT adapter cannot be FP8. Leave out --adapter or --dtype fp8.")
+    if trained.model.naming.experts == "interleaved":
+        raise InputError(
+            f"Neither vLLM nor Transformers loads FP8 blocks for {trained.model.family}. "
+            "Use --dtype bfloat16."
+        )
+    return Fp8(keywords=(*_NEVER_QUANTISED, *unquantised))
 
 
 @dataclass(frozen=True)
@@ -96,6 +121,14 @@ class _Writer:
             logger.warning(f"{self._loss_in_bfloat16()}. Export without --dtype to keep it.")
         elif dtype != trained.training_dtype and not self.stated_dtype:
             logger.info(f"The weights are float32, because {self._loss_in_bfloat16()}.")
+
+    def write_quantised(self, folder: Path, fp8: Fp8) -> None:
+        """Write the merged model in block-wise FP8, as a weight update would send it."""
+        model = self.trained.model
+        layers, naming = model.layers(self.trained.fields), model.naming
+        stated = {"quantization_config": fp8.hf_config(layers, naming, naming.published)}
+        tensors = self.trained.quantised(fp8.matrices(layers, naming))
+        replace(self, config=self.config | stated)._write_model(folder, tensors, torch.bfloat16)
 
     def _loss_in_bfloat16(self) -> str:
         trained = self.trained

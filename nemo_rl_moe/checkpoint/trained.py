@@ -5,7 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -14,11 +14,13 @@ from torch import Tensor
 from nemo_rl_moe.checkpoint.base import BaseWeights, stack_experts
 from nemo_rl_moe.checkpoint.boxes import BoxReader
 from nemo_rl_moe.checkpoint.checksums import digest_of_files
+from nemo_rl_moe.checkpoint.fp8 import is_quantised, quantise
 from nemo_rl_moe.checkpoint.hub_commits import recorded_commits
 from nemo_rl_moe.checkpoint.manifest import MERGED_ADAPTER, Checkpoint, Manifest
 from nemo_rl_moe.checkpoint.rounding import RoundingLoss
 from nemo_rl_moe.checkpoint.warm_start import WarmStart, is_whole_model, require_intact_copy
 from nemo_rl_moe.errors import InputError
+from nemo_rl_moe.models.fp8 import SCALES
 from nemo_rl_moe.models.mlps import ROUTER_BIAS
 from nemo_rl_moe.models.naming import Stacking, renamed
 from nemo_rl_moe.models.source import RANDOM, at_commits, describe, fetch_folder
@@ -163,16 +165,28 @@ class TrainedWeights:
         """Yield the trained model's tensors. `masters` takes the float32 master weights."""
         return self._as_published(lambda name: self._trained_weight(name, dtype, masters), dtype)
 
+    def quantised(self, matrices: frozenset[str]) -> Iterator[tuple[str, Tensor]]:
+        """Yield the trained model's tensors, with `matrices` in FP8 and the rest in bfloat16."""
+        read = partial(self._trained_weight, dtype=self.training_dtype, masters=False)
+        return self._as_published(read, torch.bfloat16, matrices)
+
     def unadapted(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """Yield the tensors of the model that a LoRA run's adapters were added to."""
         return self._as_published(self._base_weight, dtype)
 
     def _as_published(
-        self, read: Callable[[str], Tensor], dtype: torch.dtype
+        self, read: Callable[[str], Tensor], dtype: torch.dtype, fp8: frozenset[str] = frozenset()
     ) -> Iterator[tuple[str, Tensor]]:
-        """Yield every tensor with the name and expert stacking of the family's published files."""
+        """Yield every tensor with the name and expert stacking of the family's published files.
+
+        The `fp8` matrices are quantised. Their experts stay apart, as vLLM reads no stacked scales.
+        """
         naming, stacks = self.model.naming, defaultdict(list)
         for name in self.shapes:
+            if is_quantised(name, fp8):
+                published = renamed(name, naming.published)
+                yield from zip((published, published + SCALES), quantise(read(name)), strict=True)
+                continue
             tensor = read(name) if name.endswith(ROUTER_BIAS) else read(name).to(dtype)
             stacking = Stacking.of(name, self.fields.gated_linear_unit)
             if naming.experts == "apart" or stacking is None:

@@ -12,6 +12,7 @@ from nemo_rl_moe.cli.common import reporting
 class Dtype(StrEnum):
     float32 = "float32"
     bfloat16 = "bfloat16"
+    fp8 = "fp8"
 
 
 def export(
@@ -34,16 +35,22 @@ def export(
         Dtype | None,
         typer.Option(
             help="Of the weights written. Without it, as they trained, or float32 where "
-            "merging in bfloat16 would lose over 2% of an adapter's change."
+            "merging in bfloat16 would lose over 2% of an adapter's change. fp8 quantises the "
+            "linear layers in blocks, as FP8 rollouts do."
         ),
     ] = None,
     inexact: Annotated[
         bool, typer.Option("--inexact", help="Write even what would load as another model.")
     ] = False,
+    unquantised: Annotated[
+        list[str] | None,
+        typer.Option(help="With fp8, keep modules whose name holds this in bfloat16. Repeatable."),
+    ] = None,
 ) -> None:
     """Write a checkpoint as a Hugging Face model folder."""
     from nemo_rl_moe.checkpoint.export import export as write
     from nemo_rl_moe.metrics.terminal import terminal
 
     with reporting(), terminal():
-        write(checkpoint, out, adapter, base, int(shard_gib * 2**30), dtype, inexact)
+        shard_bytes = int(shard_gib * 2**30)
+        write(checkpoint, out, adapter, base, shard_bytes, dtype, inexact, unquantised or ())

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
-from nemo_rl_moe.transfer import Transform, Transport
+from nemo_rl_moe.transfer import Transport
 from nemo_rl_moe.types import EngineFault, Episode, Finished, Rendezvous, Request, TimeSlice
 
 if TYPE_CHECKING:
@@ -16,8 +16,6 @@ OnFinished = Callable[[Finished], None] | None
 
 class Backend(ABC):
     """One rank of an engine. The default methods suit an engine without a server process."""
-
-    transform: Transform | None = None  # applied to the weights that it gets, such as a quantiser
 
     def __init__(self, worker: "Worker") -> None:
         self.worker, self.spec, self.device = worker, worker.spec, worker.device

@@ -24,6 +24,10 @@ class Naming:
     # in, out], with gate and up columns alternating, and may be MXFP4.
     experts: Literal["apart", "stacked", "interleaved"] = "apart"
 
+    @property
+    def for_vllm(self) -> Renames:
+        return self.published if self.in_vllm is None else self.in_vllm
+
     def spellings(self, name: str) -> list[str]:
         """Return every name that a file may use for this tensor."""
         each = (), self.published, self.in_transformers, self.also_read

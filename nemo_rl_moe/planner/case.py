@@ -129,8 +129,8 @@ class Case:
 
     @property
     def generates(self) -> bool:
-        """Whether the engine runs on these ranks' own weights."""
-        return self.engine.shares_weights and self.algorithm.generates
+        """Whether the engine runs on these ranks' own model."""
+        return self.engine.shares_model and self.algorithm.generates
 
     @property
     def has_reference(self) -> bool:

@@ -117,6 +117,7 @@ def estimate_stage(case: Case, stage: int) -> Stage:
     in_flight = min(len(case.stages) - stage, batch.count)
     float32_gradients = mine * 4 if gradient_width(case) == 2 else 0
     fetched_moments = min(largest, mine) * 8 if host["optimizer"] else 0
+    buckets = 2 if case.engine.fp8 else 1  # one as it is gathered, and one as it is sent
     phases: dict[str, dict[str, float]] = {
         GENERATION: case.generation.generation_terms(stage) if case.generates else {},
         "log-probabilities": {"workspace": max(working - logits, 0), "logits": logits},
@@ -128,7 +129,7 @@ def estimate_stage(case: Case, stage: int) -> Stage:
             "workspace": max(recomputed + working - passing, 0) + largest * case.width,
         },
         "update": {"workspace": float32_gradients + fetched_moments},
-        **({TRANSFER: {BUCKET: case.bucket}} if case.bucket else {}),
+        **({TRANSFER: {BUCKET: buckets * case.bucket}} if case.bucket else {}),
         "saving": {},
     }
     at_rest = {phase: dict(device) for phase in phases}

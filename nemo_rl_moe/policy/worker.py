@@ -219,7 +219,7 @@ class Worker:
         Each rank feeds its own part of a colocated engine. For a non-colocated engine, only the
         first rank sends, over `link`.
         """
-        from nemo_rl_moe.transfer import Gather, Transport, buckets_of, transfer
+        from nemo_rl_moe.transfer import Gather, Transport, buckets_of, transfer, transform_of
 
         buckets = buckets_of(self.spec)
         self.gather = gather = self.gather or Gather(self.model, buckets)
@@ -229,14 +229,14 @@ class Worker:
                 self._make_room_for_the_engine()
                 transport = stack.enter_context(self.engine.updating())
             with self.memory.phase("transfer"), gather.merging():
-                transfer(buckets, gather.fill, transport, self.engine.transform)
+                transfer(buckets, gather.fill, transport, transform_of(self.spec))
 
     def receive_weights(self) -> None:
         """Pass what arrives over the link to this rank's non-colocated engine."""
-        from nemo_rl_moe.transfer import as_sent, buckets_of, transfer
+        from nemo_rl_moe.transfer import as_sent, buckets_of, transfer, transform_of
 
         assert self.link is not None
-        buckets = as_sent(buckets_of(self.spec), self.engine.transform)
+        buckets = as_sent(buckets_of(self.spec), transform_of(self.spec))
         with self.memory.phase("transfer"), self.engine.updating() as transport:
             transfer(buckets, self.link.receive, transport)
 

@@ -151,7 +151,10 @@ def _model(resolved: ResolvedConfig) -> dict[str, Any]:
         f"{CFG}.model_overrides": overrides,
         f"{CFG}.moe_router_num_groups": 4 if fields.moe_router_group_topk else None,
         f"{CFG}.moe_router_group_topk": 2 if fields.moe_router_group_topk else None,
-        **{f"policy.generation.mcore_generation_config.{name}": None for name in DEFINE_THE_MODEL},
+        **{
+            f"policy.generation.mcore_generation_config.{name}": None
+            for name in (*DEFINE_THE_MODEL, "precision")
+        },
     }
 
 

@@ -11,10 +11,13 @@ import importlib
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from nemo_rl_moe.config.keys import keys_of
+from nemo_rl_moe.config.schema.vllm import Fp8Config
 from nemo_rl_moe.errors import Finding
+from nemo_rl_moe.models.fp8 import Fp8
 from nemo_rl_moe.spec.layout import ENDS, FIELDS
 
 if TYPE_CHECKING:
@@ -50,6 +53,8 @@ class EngineSpec(ABC):
     """What a recipe asks of its engine."""
 
     name: ClassVar[str]  # as it is written in the middle of a sentence
+    section: ClassVar[str]  # of the recipe, which holds its `precision`
+    fp8_keys: ClassVar[Sequence[str]] = tuple(keys_of(Fp8Config))  # in that section
     # Whether it runs the Megatron model. Any other engine builds its own from a config.json.
     uses_megatron_model: ClassVar[bool] = False
     parallel_keys: ClassVar[Sequence[str]] = ()  # the recipe's keys for its own parallel sizes
@@ -60,6 +65,7 @@ class EngineSpec(ABC):
     colocated: bool
     dtype: str
     max_model_len: int
+    fp8: Fp8 | None = field(default=None, kw_only=True)  # if its weights are quantised
 
     @classmethod
     @abstractmethod
@@ -88,13 +94,18 @@ class EngineSpec(ABC):
         return 0
 
     @property
+    def shares_model(self) -> bool:
+        """Whether it runs the policy's own modules, on the policy's ranks."""
+        return self.uses_megatron_model and self.colocated
+
+    @property
     def shares_weights(self) -> bool:
         """Whether it samples from the policy's own tensors, and so needs no weight update."""
-        return self.uses_megatron_model and self.colocated
+        return self.shares_model and not self.fp8
 
     def sleeps_on(self, device: str) -> bool:
         """Whether it and the policy's optimizer take turns in the same GPU memory."""
-        return self.colocated and not self.shares_weights and device != "cpu"
+        return self.colocated and not self.shares_model and device != "cpu"
 
     def load(self, module: str) -> Any:
         """Import one of this engine's modules."""
@@ -107,7 +118,8 @@ class EngineSpec(ABC):
 
     def unread_keys(self, resolved: "ResolvedConfig") -> dict[str, str]:
         """The recipe keys that it ignores although they are validated, each with the reason."""
-        return {}
+        keys = () if self.fp8 else (f"{self.section}.{name}" for name in self.fp8_keys)
+        return dict.fromkeys(keys, "it configures FP8 rollouts")
 
     def extra_hf_config(self, resolved: "ResolvedConfig") -> dict[str, Any]:
         """The keys that it needs in the model's config.json beyond those of Transformers."""

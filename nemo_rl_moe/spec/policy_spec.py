@@ -26,6 +26,8 @@ def why_the_engine_differs(resolved: ResolvedConfig) -> str | None:
     fields = resolved.fields
     if not resolved.algorithm.generates:
         return None
+    if resolved.engine.fp8:
+        return f"{resolved.engine.name} samples from FP8 weights"
     is_quantised = fields.num_moe_experts and fields.moe_expert_precision
     if is_quantised and not resolved.engine.uses_megatron_model:
         return f"{resolved.engine.name} samples from unquantised experts"

@@ -68,6 +68,8 @@ def _non_colocated_spec(run: Prepared) -> PolicySpec | None:
 
 def rounding_limit(spec: PolicySpec) -> float:
     """The mean difference in log-probability that rounding can explain."""
+    if spec.engine.fp8:
+        return 0.4
     if spec.fields.bf16 or spec.fields.moe_expert_precision or spec.engine.dtype != "float32":
         return 0.2
     # On a GPU, an engine's expert kernels may multiply float32 as TF32.

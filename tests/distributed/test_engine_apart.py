@@ -6,10 +6,10 @@ import signal
 import pytest
 import torch
 
-from nemo_rl_moe.engines.builtin.backend import IntoModel
 from nemo_rl_moe.errors import RunError
 from nemo_rl_moe.rehearse.compare import difference
 from nemo_rl_moe.spec.layout import FIELDS, Layout
+from nemo_rl_moe.transfer import IntoModel
 from tests.distributed.test_layouts import DEEPSEEK, GRANITE, LORA, QWEN2, SEQUENTIAL, SHARD
 from tests.support.rig import apart
 from tests.support.runs import Interfering, Run

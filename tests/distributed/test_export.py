@@ -44,8 +44,8 @@ def assert_gives(model, expected):
     )
 
 
-def load(folder):
-    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+def load(folder, **more):
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **more)
     assert not any(report.values()), report
     return model
 

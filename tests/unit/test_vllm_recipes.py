@@ -9,7 +9,7 @@ from nemo_rl_moe.config import load_recipe
 from nemo_rl_moe.config.inactive import ENGINE, RESOURCES, VLLM_CFG, VLLM_KWARGS
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.engines.vllm import install as vllm_install
-from nemo_rl_moe.engines.vllm import rules as vllm_rules
+from nemo_rl_moe.engines.vllm import spec as vllm_spec
 from nemo_rl_moe.engines.vllm.spec import VllmLayout
 from nemo_rl_moe.spec.resolved import ResolvedConfig
 from tests.support.commands import document, run
@@ -23,7 +23,7 @@ DENSE = ["policy.model_name=random:llama", *cfg(expert_model_parallel_size=1)]
 
 @pytest.fixture(autouse=True)
 def vllm_is_installed(monkeypatch):
-    monkeypatch.setattr(vllm_rules, "why_no_vllm", lambda _device: None)
+    monkeypatch.setattr(vllm_spec, "why_no_vllm", lambda _device: None)
     monkeypatch.setattr(vllm_install, "_packages_of", lambda _python: {"vllm": "0.32.0"})
 
 
@@ -44,7 +44,7 @@ def plan_of(*overrides):
 
 def test_the_built_in_engine_takes_anything_in_the_keys_that_it_does_not_read():
     junk = {
-        VLLM_CFG: {"precision": "fp8", "tensor_parallel_size": "many", "no_such_key": [1]},
+        VLLM_CFG: {"precision": "fp4", "tensor_parallel_size": "many", "no_such_key": [1]},
         VLLM_KWARGS: {"model": 1},
         RESOURCES: {"num_nodes": -1, "cpus": 2},
         "policy.refit_buffer_size_gb": "large",
@@ -67,7 +67,7 @@ def test_with_vllm_each_key_is_validated_at_its_line(write):
         "    vllm_cfg:",
         "      tensor_paralel_size: 2",
         "      gpu_memory_utilization: 60",
-        "      precision: fp8",
+        "      precision: fp4",
         "    vllm_kwargs:",
         "      dtype: half",
     ]
@@ -177,7 +177,6 @@ def test_what_vllm_can_run_passes(overrides):
 
 
 REFUSED = {
-    f"{VLLM_CFG}.precision=fp8": "use bfloat16",
     f"{VLLM_CFG}.kv_cache_dtype=fp8_e4m3": "use auto",
     f"{VLLM_CFG}.logprobs_mode=raw_logprobs": "use processed_logprobs",
     f"{VLLM_CFG}.expose_http_server=true": "set it to false",

@@ -23,7 +23,7 @@ from nemo_rl_moe.config.schema.marks import (
     section,
 )
 from nemo_rl_moe.config.schema.megatron import MegatronConfig
-from nemo_rl_moe.config.schema.vllm import VllmConfig
+from nemo_rl_moe.config.schema.vllm import Fp8Config, VllmConfig
 
 _ONE_TRANSPORT = NoEffect(
     "whole weights travel in buckets: by NCCL between GPUs, by CUDA IPC on a shared GPU, "
@@ -98,7 +98,7 @@ class PackingConfig(TypedDict, total=False):
 
 
 @section
-class EngineConfig(MegatronConfig, total=False):
+class EngineConfig(MegatronConfig, Fp8Config, total=False):
     """The built-in engine's own keys. It may also restate any key of `megatron_cfg`."""
 
     buffer_size_gb: Annotated[Positive, Honoured("The most GiB of KV cache on a rank.", 10)]
@@ -108,6 +108,10 @@ class EngineConfig(MegatronConfig, total=False):
     draft_tokens: Annotated[
         Count,
         Honoured("The most tokens that a pass guesses from the group, and verifies.", 0),
+    ]
+    precision: Annotated[
+        Literal["fp8"] | None,
+        Honoured("fp8 emulates FP8 rollouts: it samples from a copy rounded to FP8 blocks.", None),
     ]
     max_model_len: Annotated[Size, NoEffect("policy.max_total_sequence_length is the limit")]
     num_speculative_tokens: Annotated[

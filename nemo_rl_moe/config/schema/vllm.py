@@ -1,6 +1,6 @@
-"""The schema of `policy.generation.vllm_cfg`."""
+"""The schema of `policy.generation.vllm_cfg`, and of the FP8 keys that both engines have."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from typing_extensions import TypedDict
 
@@ -19,7 +19,6 @@ from nemo_rl_moe.config.schema.marks import (
     section,
 )
 
-_FP8_ONLY = NoEffect("it configures FP8 rollouts")
 _NO_SERVER = NoEffect("it configures an HTTP server, and there is none")
 _NO_REFIT_SERVER = NoEffect("weight updates go from rank to rank, without a server")
 _NO_METRICS = NoEffect("vLLM's own metrics are not collected")
@@ -27,7 +26,26 @@ NO_FP8_CACHE = "A quantised KV cache changes what is sampled; use auto."
 
 
 @section
-class VllmConfig(TypedDict, total=False):
+class Fp8Config(TypedDict, total=False):
+    """The keys that say how an engine's weights are quantised, where its `precision` is fp8."""
+
+    num_first_layers_in_bf16: Annotated[
+        Count, Honoured("With fp8, so many first layers stay unquantised.", 0)
+    ]
+    num_last_layers_in_bf16: Annotated[
+        Count, Honoured("With fp8, so many last layers stay unquantised.", 0)
+    ]
+    quantization_ignored_layer_kws: Annotated[
+        list[Text] | None,
+        Honoured("With fp8, a module whose name holds one of these stays unquantised.", None),
+    ]
+    pow2_weight_scaling_factors: Annotated[
+        Flag, Honoured("With fp8, the weights' scales are powers of two.", False)
+    ]
+
+
+@section
+class VllmConfig(Fp8Config, total=False):
     tensor_parallel_size: Annotated[
         Size, Honoured("TP: ranks that split each layer. They may span nodes.", 1)
     ]
@@ -50,8 +68,19 @@ class VllmConfig(TypedDict, total=False):
     precision: Annotated[
         Literal["float32", "bfloat16", "float16", "fp8"],
         Honoured(
-            "Of vLLM's weights and activations; absent follows policy.precision.",
-            refuses={"fp8": "FP8 rollouts are not built; use bfloat16."},
+            "Of vLLM's weights and activations; absent follows policy.precision. fp8 quantises the "
+            "linear layers in blocks, and keeps the rest in bfloat16."
+        ),
+    ]
+    use_deep_gemm: Annotated[
+        Flag, Honoured("With fp8, use DeepGEMM's kernels; absent is vLLM's choice.")
+    ]
+    pow2_activation_scaling_factors: Annotated[
+        Flag,
+        Honoured(
+            "With fp8, the activations' scales are powers of two. It needs use_deep_gemm and "
+            "pow2_weight_scaling_factors.",
+            False,
         ),
     ]
     fp32_lm_head: Annotated[
@@ -60,7 +89,7 @@ class VllmConfig(TypedDict, total=False):
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"],
         Honoured(
-            "The KV cache follows precision.",
+            "The KV cache has the type of the activations.",
             "auto",
             dict.fromkeys(("fp8", "fp8_e4m3", "fp8_e5m2"), NO_FP8_CACHE),
         ),
@@ -106,13 +135,6 @@ class VllmConfig(TypedDict, total=False):
     use_tqdm: Annotated[Flag, NoEffect("the terminal shows the run's own progress")]
     enable_vllm_metrics_logger: Annotated[Flag, _NO_METRICS]
     vllm_metrics_logger_interval: Annotated[Positive, _NO_METRICS]
-    is_mx: Annotated[Flag, _FP8_ONLY]
-    use_deep_gemm: Annotated[Flag, _FP8_ONLY]
-    num_first_layers_in_bf16: Annotated[Count, _FP8_ONLY]
-    num_last_layers_in_bf16: Annotated[Count, _FP8_ONLY]
-    quantization_ignored_layer_kws: Annotated[Any, _FP8_ONLY]
-    pow2_weight_scaling_factors: Annotated[Flag, _FP8_ONLY]
-    pow2_activation_scaling_factors: Annotated[Flag, _FP8_ONLY]
     video: Annotated[Open, NO_VISION]
     reset_encoder_cache_after_weight_update: Annotated[Flag, NO_VISION]
     http_refit_api_key_env_var: Annotated[Text, _NO_REFIT_SERVER]
@@ -122,4 +144,11 @@ class VllmConfig(TypedDict, total=False):
     tool_parser_plugin: Annotated[Text, _NO_SERVER]
     reasoning_parser_plugin: Annotated[Text, _NO_SERVER]
 
+    is_mx: Annotated[
+        Flag,
+        Unsupported(
+            "MXFP8 rollouts need Blackwell's kernels, and are not built. Set it to false for FP8 "
+            "in blocks of 128 x 128."
+        ),
+    ]
     expose_http_server: Annotated[Flag, Unsupported("There is no HTTP server; set it to false.")]

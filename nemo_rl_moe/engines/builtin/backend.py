@@ -1,21 +1,20 @@
 """The built-in engine on one rank, behind the `Backend` interface."""
 
 import contextlib
+import functools
 import math
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from nemo_rl_moe.engines.backend import Backend, OnFinished
 from nemo_rl_moe.engines.builtin.engine import BuiltInEngine
-from nemo_rl_moe.mcore.model import PolicyModel
-from nemo_rl_moe.mcore.shards import ShardSlice
+from nemo_rl_moe.mcore.shards import ShardedParam
 from nemo_rl_moe.spec.asynchrony import MaxStaleness
 from nemo_rl_moe.spec.capacity import Demand
 from nemo_rl_moe.spec.policy_spec import PolicySpec
-from nemo_rl_moe.transfer import Bucket, Transport, view
+from nemo_rl_moe.transfer import IntoModel, Transport
 from nemo_rl_moe.types import Episode, Request, TimeSlice
 
 
@@ -38,7 +37,7 @@ class BuiltInBackend(Backend):
             engine = BuiltInEngine(model, demands, time_slice.sampling, report)
         engine.note_weights(time_slice.weight_version, staleness.recompute_kv_cache)
         engine.add(new)
-        with self.worker.memory.phase("generation"), model.generating():
+        with self.worker.memory.phase("generation"), self._on_its_weights(), model.generating():
             ended = engine.run(time_slice.seconds)
         if engine.is_in_use:
             self.running = engine
@@ -48,29 +47,31 @@ class BuiltInBackend(Backend):
         return ended if is_leader else {}
 
     def updating(self) -> contextlib.AbstractContextManager[Transport]:
-        return contextlib.nullcontext(IntoModel(self.worker.model))
+        params = self._copies or self.worker.model.sharded_params
+        return contextlib.nullcontext(IntoModel(params, self.device))
 
+    @functools.cached_property
+    def _copies(self) -> list[ShardedParam]:
+        """The engine's own weights, if it emulates FP8 on the policy's model."""
+        engine = self.spec.engine
+        if not (engine.shares_model and engine.fp8):
+            return []
+        params = self.worker.model.sharded_params
+        return [replace(each, tensor=torch.zeros_like(each.tensor)) for each in params]
 
-class IntoModel(Transport):
-    """The transport that copies each bucket into this rank's shards of the model."""
+    @contextlib.contextmanager
+    def _on_its_weights(self) -> Iterator[None]:
+        """Put any copies in the place of the model's weights during the block."""
 
-    def __init__(self, model: PolicyModel) -> None:
-        super().__init__(model.device)
-        self.parts: dict[str, list[tuple[Tensor, ShardSlice]]] = defaultdict(list)
-        for param in model.sharded_params:
-            for part in param.slices:
-                self.parts[part.name].append((param.tensor, part))
+        def swap() -> None:
+            for live, copy in zip(self.worker.model.sharded_params, self._copies, strict=False):
+                live.tensor.data, copy.tensor.data = copy.tensor.data, live.tensor.data
 
-    def begin(self, buckets: Sequence[Bucket]) -> None:
-        if missing := self.parts.keys() - {entry.name for bucket in buckets for entry in bucket}:
-            raise RuntimeError(f"the weight update misses {min(missing)}")
-        super().begin(buckets)
-
-    @torch.no_grad()
-    def deliver(self, bucket: Bucket) -> None:
-        for entry in bucket:
-            for tensor, part in self.parts.get(entry.name, ()):
-                tensor[part.local].copy_(view(self.buffer, entry)[part.source])
+        swap()
+        try:
+            yield
+        finally:
+            swap()
 
 
 def demands_of(spec: PolicySpec, requests: Collection[Request]) -> list[Demand]:

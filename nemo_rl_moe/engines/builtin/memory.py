@@ -20,6 +20,7 @@ from nemo_rl_moe.spec.layout import Pool
 
 # For each logit: itself, its log-probability and probability, and a float64 running sum.
 _SAMPLING_BYTES = 24
+_FP8_COPY = "weights rounded to FP8"
 _STATE_COPIES = 4  # of one layer's states, while it decodes
 
 
@@ -38,6 +39,7 @@ class Cache:
 class BuiltInEstimate(EngineEstimate):
     remedies: ClassVar = {
         "weights": f"larger parallel sizes under {ENGINE}",
+        _FP8_COPY: f"no {ENGINE}.precision, or larger parallel sizes",
         "logits": f"a lower {ENGINE}.max_tokens, or more ranks for generation",
         "workspace": f"a lower {ENGINE}.max_tokens, or more ranks for generation",
     }
@@ -60,6 +62,15 @@ class BuiltInEstimate(EngineEstimate):
         }
         host = {} if own.on_cpu else {phase: {RUNTIME: memory.CUDA_PROCESS} for phase in device}
         return Stage(own.stages[stage], parameters, 0, device, host)
+
+    def whole_gpu(self, policy: Stage, own: list[Stage]) -> Stage:
+        """Add the copy on which a colocated engine emulates FP8. It has the policy's type."""
+        if not (self.case.generates and self.case.engine.fp8):
+            return policy
+        device = {
+            phase: terms | {_FP8_COPY: terms["weights"]} for phase, terms in policy.device.items()
+        }
+        return replace(policy, device=device)
 
     def sequences_at_once(self, gpu_bytes: int) -> int:
         return self.cache.sequences_at_last

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from nemo_rl_moe.config.inactive import ENGINE, VLLM_CFG
+from nemo_rl_moe.config.keys import lookup
 from nemo_rl_moe.errors import Finding
 from nemo_rl_moe.spec.engine import EngineRules, EngineSpec
 from nemo_rl_moe.spec.resolved import ResolvedConfig
@@ -35,4 +37,20 @@ def drafts(resolved: ResolvedConfig, _engine: EngineSpec) -> Iterator[Finding]:
         yield resolved.at(key, why, "warning")
 
 
-RULES = EngineRules(with_the_shape=(cache_budget, drafts), of_the_policy_layout=(cache_budget,))
+def fp8_of_vllm(resolved: ResolvedConfig, engine: EngineSpec) -> Iterator[Finding]:
+    """Warn that an FP8 recipe for vLLM samples unquantised once it is moved to this engine."""
+    key = f"{VLLM_CFG}.precision"
+    is_asked = resolved.algorithm.generates and lookup(resolved.recipe.values, key) == "fp8"
+    if is_asked and not engine.fp8:
+        message = (
+            f"{key} = fp8 has no effect: the built-in engine generates. To emulate FP8 there, set "
+            f"{ENGINE}.precision=fp8."
+        )
+        yield resolved.recipe.finding("warning", key, message)
+
+
+RULES = EngineRules(
+    for_any_model=(fp8_of_vllm,),
+    with_the_shape=(cache_budget, drafts),
+    of_the_policy_layout=(cache_budget,),
+)

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from nemo_rl_moe.config.inactive import COLOCATED
+from nemo_rl_moe.config.inactive import COLOCATED, ENGINE
 from nemo_rl_moe.config.validation import show
+from nemo_rl_moe.models.fp8 import Fp8
 from nemo_rl_moe.spec.effective import CFG
 from nemo_rl_moe.spec.engine import ENGINE_FIELDS, EngineSpec
 from nemo_rl_moe.spec.layout import ENDS, FIELDS, Layout, even_split
@@ -14,19 +15,23 @@ from nemo_rl_moe.spec.resolved import ResolvedConfig
 @dataclass(frozen=True)
 class BuiltInSpec(EngineSpec):
     name = "the built-in engine"
+    section = ENGINE
     uses_megatron_model = True
-    mismatch_advice = f"Set {COLOCATED}=true, so that it samples from the policy's own weights."
+    mismatch_advice = (
+        f"With {COLOCATED}=true and without {ENGINE}.precision, it samples from the policy's own "
+        "weights."
+    )
 
     layout: Layout
 
     @classmethod
     def of(cls, resolved: ResolvedConfig) -> "BuiltInSpec":
-        layout, longest = (
-            (resolved.engine_config or resolved).layout,
-            "policy.max_total_sequence_length",
-        )
         return cls(
-            layout, not resolved.engine_config, resolved.fields.params_dtype, resolved.get(longest)
+            layout=(resolved.engine_config or resolved).layout,
+            colocated=not resolved.engine_config,
+            dtype=resolved.fields.params_dtype,
+            max_model_len=resolved.get("policy.max_total_sequence_length"),
+            fp8=Fp8.of(resolved.get(ENGINE)),
         )
 
     @classmethod
@@ -62,7 +67,8 @@ class BuiltInSpec(EngineSpec):
         return "" if self.colocated else f", with non-colocated generation on {self.layout}"
 
     def start_clause(self) -> str:
-        return f"on {self.layout} of its own"
+        where = "the policy's ranks" if self.colocated else f"{self.layout} of its own"
+        return f"on {where}{', with emulated FP8 weights' if self.fp8 else ''}"
 
 
 SPEC = BuiltInSpec

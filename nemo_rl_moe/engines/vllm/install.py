@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 from nemo_rl_moe.config.backend import BackendFields
 
@@ -79,6 +80,12 @@ def why_not_on_cpu(fields: BackendFields) -> str | None:
     if fields.num_moe_experts and not fields.gated_linear_unit:
         return "vLLM on cpu has no experts without a gate"
     return None
+
+
+def has_amx() -> bool:
+    """Whether this CPU has AMX, which the FP8 kernels of vLLM's CPU build need."""
+    info = Path("/proc/cpuinfo")
+    return info.is_file() and "amx_tile" in info.read_text()
 
 
 def why_no_pipeline(stages: int) -> str | None:

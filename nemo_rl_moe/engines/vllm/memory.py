@@ -1,17 +1,19 @@
 """vLLM's memory and time, for the planner. A rank holds weights, a workspace and a KV cache."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
 
 from nemo_rl_moe.config.inactive import VLLM_CFG, VLLM_KWARGS
 from nemo_rl_moe.engines.vllm.spec import VllmLayout, VllmSpec, padded_vocabulary
+from nemo_rl_moe.models.fp8 import BLOCK, fused_name, modules_in
 from nemo_rl_moe.models.layers import LayerSpec
 from nemo_rl_moe.models.mixers import GroupedQueryAttention
 from nemo_rl_moe.models.mlps import DenseMLP
 from nemo_rl_moe.models.weights import Linear
-from nemo_rl_moe.planner.case import Case
+from nemo_rl_moe.planner.case import Case, LayerKind
 from nemo_rl_moe.planner.cost import LAYER_SECONDS, WAIT_SECONDS
 from nemo_rl_moe.planner.engine import EngineEstimate
 from nemo_rl_moe.planner.hardware import GIB, Device
@@ -121,27 +123,44 @@ class VllmEstimate(EngineEstimate):
         layout, hidden = self.vllm.layout, self.case.fields.hidden_size
         table = padded_vocabulary(self.case.model.vocab_size) // layout.tp * hidden
         counts = {kind: _layer_parameters(kind.spec, layout) for kind in set(self.case.layers)}
+        layer_bytes = self._layer_bytes(counts)
         ranks, start = [], 0
         for stage, size in enumerate(layout.stages(len(self.case.layers))):
             kinds = self.case.layers[start : start + size]
+            layers = layer_bytes[start : start + size]
             start += size
             first, last = stage == 0, stage == layout.pp - 1
             tables = 1 if first and last and self.case.model.tied_embeddings else first + last
-            layers = [counts[kind] for kind in kinds]
-            parameters = sum(layers) + tables * table + (hidden if last else 0)
+            ends = tables * table + (hidden if last else 0)
             workspace = max(self._pass_bytes(kind.spec) for kind in set(kinds))
             ranks.append(
                 VllmRank(
                     layers=size,
-                    parameters=parameters,
-                    weights=parameters * self.vllm.width,
-                    largest_layer=max(*layers, table if tables else 0) * self.vllm.width,
+                    parameters=sum(counts[kind] for kind in kinds) + ends,
+                    weights=sum(layers) + ends * self.vllm.width,
+                    largest_layer=max(*layers, table * self.vllm.width if tables else 0),
                     workspace=max(workspace, self._logit_bytes() if last else 0),
                     cache=self.vllm.cache_size(kind.spec for kind in kinds),
                     max_model_len=self.vllm.max_model_len,
                 )
             )
         return ranks
+
+    def _layer_bytes(self, counts: Mapping[LayerKind, int]) -> list[int]:
+        """The bytes of each layer on a rank, given the parameters of each kind of layer."""
+        vllm, kinds = self.vllm, self.case.layers
+        sizes = [counts[kind] * vllm.width for kind in kinds]
+        if not vllm.fp8:
+            return sizes
+        matrices = vllm.fp8.matrices([kind.spec for kind in kinds], self.case.model.naming)
+        saved = vllm.width - 1 - 4 / BLOCK**2  # on each value, which shares a float32 scale
+        for index, layer in enumerate(kind.spec for kind in kinds):
+            for linear in layer.linears:
+                modules = modules_in(index, linear)
+                rows = sum(rows for name, rows in modules if fused_name(name) in matrices)
+                values = _linear_parameters(layer, replace(linear, bias=False), vllm.layout)
+                sizes[index] -= int(values * rows / linear.rows * saved)
+        return sizes
 
     def _cache_bytes(self, rank: VllmRank, gpu_bytes: int) -> int:
         """The KV cache that the recipe's budget gives, which may be less than one sequence."""

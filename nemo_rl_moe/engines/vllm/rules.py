@@ -9,7 +9,7 @@ from dataclasses import replace
 from nemo_rl_moe.config.inactive import COLOCATED, RESOURCES, VLLM_CFG, VLLM_KWARGS
 from nemo_rl_moe.config.schema.marks import as_bool
 from nemo_rl_moe.config.validation import show
-from nemo_rl_moe.engines.vllm import spec
+from nemo_rl_moe.engines.vllm import fp8_rules, spec
 from nemo_rl_moe.engines.vllm.install import (
     INSTEAD_OF_A_PIPELINE,
     NEWEST,
@@ -21,7 +21,6 @@ from nemo_rl_moe.engines.vllm.install import (
     vllm_series,
     why_no_pipeline,
     why_no_routes_on_cpu,
-    why_no_vllm,
     why_not_on_cpu,
 )
 from nemo_rl_moe.engines.vllm.spec import EP, PP, TP, VllmLayout, VllmSpec, padded_vocabulary
@@ -212,8 +211,8 @@ _ALSO_IN_VLLM_CFG = ("gpu_memory_utilization", "enforce_eager", "enable_prefix_c
 def installed(resolved: ResolvedConfig, vllm: VllmSpec) -> Iterator[Finding]:
     """Check vLLM's installation. If it is missing we only warn, as another machine may train."""
     key, device = "policy.generation.backend", resolved.get("cluster.device")
-    if why := why_no_vllm(device):
-        text = f"cannot train from this machine: {why}.\n  {how_to_install(device)}"
+    if unavailable := vllm.why_unavailable(device):
+        text = "cannot train from this machine: {}.\n  {}".format(*unavailable)
         yield resolved.at(key, text, "warning")
         return
     if vllm_series() > NEWEST:
@@ -386,7 +385,7 @@ def cache_budget(resolved: ResolvedConfig, vllm: VllmSpec) -> Iterator[Finding]:
 
 
 RULES = EngineRules(
-    for_any_model=(replicas, installed, arguments, environment, length),
+    for_any_model=(replicas, installed, arguments, environment, length, fp8_rules.scales),
     with_the_shape=(
         tensor_split,
         experts_and_layers,
@@ -396,6 +395,7 @@ RULES = EngineRules(
         same_head,
         cpu_layers,
         cache_budget,
+        fp8_rules.blocks,
     ),
     of_this_machine=(installed,),
 )

@@ -16,11 +16,13 @@ from nemo_rl_moe.config.schema.vllm import NO_FP8_CACHE
 from nemo_rl_moe.config.validation import expectation
 from nemo_rl_moe.engines.vllm.install import (
     PYTHON_VARIABLE,
+    has_amx,
     how_to_install,
     why_no_vllm,
     why_not_on_cpu,
 )
 from nemo_rl_moe.models.families import families
+from nemo_rl_moe.models.fp8 import Fp8
 from nemo_rl_moe.models.layers import LayerSpec
 from nemo_rl_moe.models.mixers import Attention, GatedDeltaNet
 from nemo_rl_moe.spec.capacity import CacheSize, cache_budget
@@ -34,7 +36,6 @@ _PROCESSES = (
     f"and set the parallel sizes under {VLLM_CFG}."
 )
 _SAMPLING = "Sampling follows policy.generation's own keys, such as temperature; remove it."
-_UNQUANTISED = "vLLM samples from the policy's unquantised weights; remove it."
 
 
 def _instead(key: str) -> str:
@@ -65,7 +66,7 @@ _REFUSED = {
     "weight_transfer_config": "The placement decides how weights travel; remove it.",
     "enable_sleep_mode": "vLLM sleeps where it shares the policy's GPUs; remove it.",
     "enable_return_routed_experts": _instead("policy.router_replay.enabled"),
-    "quantization": _UNQUANTISED,
+    "quantization": f"Remove it. FP8 is the one kind that is built: see {VLLM_CFG}.precision.",
     "speculative_config": "Draft models get no weight updates; set it to null.",
 }
 # These are harmless while they are false, which is vLLM's default.
@@ -194,6 +195,8 @@ class VllmLayout:
 @dataclass(frozen=True)
 class VllmSpec(EngineSpec):
     name = "vLLM"
+    section = VLLM_CFG
+    fp8_keys = (*EngineSpec.fp8_keys, "is_mx", "use_deep_gemm", "pow2_activation_scaling_factors")
     parallel_keys = (TP, PP, EP)
     variables = (PYTHON_VARIABLE,)
     mismatch_advice = (
@@ -228,6 +231,8 @@ class VllmSpec(EngineSpec):
         elif settings["policy"]["router_replay"]["enabled"] and fields.num_moe_experts:
             arguments["enable_prefix_caching"] = True  # it returns routed experts only with that
         total = settings["policy"]["max_total_sequence_length"]
+        fp8 = Fp8.of(cfg)
+        variables = (_fp8_variables(cfg) if fp8 else {}) | (cfg["env_vars"] or {})
         return cls(
             layout=VllmLayout(
                 resolved.placement.generation.ranks,
@@ -236,15 +241,16 @@ class VllmSpec(EngineSpec):
                 ep=cfg["expert_parallel_size"],
             ),
             colocated=resolved.placement.non_colocated is None,
-            dtype=cfg.get("precision", "bfloat16" if fields.bf16 else "float32"),
+            dtype="bfloat16" if fp8 else cfg.get("precision", fields.params_dtype),
             max_model_len=min(cfg["max_model_len"] or total, total),
             arguments=arguments,
             env_vars={
                 name: str(int(value) if isinstance(value, bool) else value)
-                for name, value in (cfg["env_vars"] or {}).items()
+                for name, value in variables.items()
                 if value is not None
             },
             stall_seconds=cfg["stall_timeout_seconds"] or _STALL_SECONDS[device],
+            fp8=fp8,
         )
 
     def replica_of(self, rank: int) -> int:
@@ -271,13 +277,24 @@ class VllmSpec(EngineSpec):
         ):
             # There, buffer_size_gb bounds vLLM's cache too.
             keys = [f"{ENGINE}.{key}" for key in keys_of(EngineConfig) if key != "buffer_size_gb"]
-        return dict.fromkeys(keys, "it configures the built-in engine, and vLLM generates")
+        reason = "it configures the built-in engine, and vLLM generates"
+        return dict.fromkeys(keys, reason) | super().unread_keys(resolved)
 
     def extra_hf_config(self, resolved: ResolvedConfig) -> dict[str, Any]:
-        return dict(families()[resolved.model.family].for_vllm)
+        config, naming = dict(families()[resolved.model.family].for_vllm), resolved.model.naming
+        if self.fp8:
+            config["quantization_config"] = self.fp8.hf_config(
+                resolved.layers, naming, naming.for_vllm
+            )
+        return config
 
     def why_unavailable(self, device: str) -> tuple[str, str] | None:
-        return (why, how_to_install(device)) if (why := why_no_vllm(device)) else None
+        if why := why_no_vllm(device):
+            return why, how_to_install(device)
+        if self.fp8 and device == "cpu" and not has_amx():
+            emulate = f"Emulate them with {GENERATION}.backend=megatron {ENGINE}.precision=fp8."
+            return "vLLM's FP8 kernels need a CPU with AMX", emulate
+        return None
 
     def shrunk(self, resolved: ResolvedConfig, device: str, ranks: int) -> TinyEngine | str:
         if why := why_no_vllm(device) or (device == "cpu" and why_not_on_cpu(resolved.fields)):
@@ -343,6 +360,17 @@ class VllmSpec(EngineSpec):
             elif mixer:  # a page is as large as a state, also for attention
                 sequence += 4 * mixer.state_values * 4
         return max(min(sequence * sequences, cache_budget(settings)), 2 * sequence)
+
+
+def _fp8_variables(cfg: Mapping[str, Any]) -> dict[str, Any]:
+    """The environment that chooses vLLM's FP8 kernels.
+
+    With its default of E8M0 scales, DeepGEMM would round the weights a second time.
+    """
+    return {
+        "VLLM_USE_DEEP_GEMM": cfg.get("use_deep_gemm"),
+        "VLLM_USE_DEEP_GEMM_E8M0": cfg["pow2_activation_scaling_factors"],
+    }
 
 
 def _cut(real: VllmLayout, room: int) -> VllmLayout:
