@@ -6,10 +6,9 @@ from collections.abc import Iterator
 
 from nemo_rl_moe.config.catalog import is_glob
 from nemo_rl_moe.config.datasets import (
-    ARITHMETIC,
     CHATS,
     DATASETS,
-    DIGIT_REVERSAL,
+    GENERATED,
     OWN_DATA,
     Source,
     sources,
@@ -18,7 +17,7 @@ from nemo_rl_moe.config.datasets import (
 from nemo_rl_moe.config.keys import lookup
 from nemo_rl_moe.config.merging import COMMAND_LINE
 from nemo_rl_moe.config.reasoning import AUTO, KNOWN_TAGS
-from nemo_rl_moe.config.rewards import BUILT_IN, MATH, rewards_of
+from nemo_rl_moe.config.rewards import BUILT_IN, MATH, MULTI_REWARD, rewards_of
 from nemo_rl_moe.config.schema.run import TRACKER_OPTIONS
 from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.errors import Finding, Level, did_you_mean
@@ -46,6 +45,14 @@ _CHANGE_THE_PROMPT = {
     "system_prompt": "Put it in a file, and name that in system_prompt_file.",
     "tools": "Put the tools' schemas in the column that tool_key names.",
 }
+# NeMo RL's processors that do what we do with every row: apply the prompt files and the template.
+_PLAIN_PROCESSORS = (
+    "default",
+    "math_data_processor",
+    "math_hf_data_processor",
+    "sft_processor",
+    "preference_preprocessor",
+)
 # A source's keys that are also accepted directly under `data`, where nothing reads them.
 MISPLACED = ("dataset_name", "prompt_file", "system_prompt_file", "split", "env_name", "repeat")
 
@@ -131,7 +138,7 @@ def _validates_on_training_rows(
     resolved: ResolvedConfig, validation: Source, train: list[Source]
 ) -> Iterator[Finding]:
     """Refuse a validation source that looks held out, but would read the training rows."""
-    if validation.name in (DIGIT_REVERSAL, ARITHMETIC):
+    if validation.name in GENERATED:
         return
     instead = "or remove it and set split_validation_size on the training source"
     for source in (each for each in train if _origin(each) == _origin(validation)):
@@ -184,6 +191,9 @@ def _source(resolved: ResolvedConfig, source: Source) -> Iterator[Finding]:
         yield resolved.at(
             source.key("dataset_name"), f"is not one of {', '.join(DATASETS)}.{hint}", "unsupported"
         )
+    if config.get("processor") not in (None, *_PLAIN_PROCESSORS):
+        text = "is not built. Prepare the rows beforehand or use a prompt_file, and set it to null."
+        yield resolved.at(source.key("processor"), text, "unsupported")
     yield from _rewards(resolved, source)
     generates = resolved.algorithm.generates
     for name in (
@@ -204,7 +214,7 @@ def _source(resolved: ResolvedConfig, source: Source) -> Iterator[Finding]:
         yield resolved.recipe.finding(
             "error", key, f"{key} is required for {source.name}: name a file or a hub data set."
         )
-    if source.name in (DIGIT_REVERSAL, ARITHMETIC) and path:
+    if source.name in GENERATED and path:
         yield resolved.at(
             source.key("data_path"),
             f"is not read by {source.name}. Set dataset_name={OWN_DATA} too.",
@@ -285,7 +295,7 @@ def _rewards(resolved: ResolvedConfig, source: Source) -> Iterator[Finding]:
             yield resolved.recipe.finding("error", reward.key, f"{reward.key} is required.")
         elif not reward.is_own and reward.function not in BUILT_IN:
             advice = (
-                f"The rewards are {', '.join(BUILT_IN)}, "
+                f"The rewards are {', '.join(BUILT_IN)}, {MULTI_REWARD}, "
                 "and your own FILE.py:function or package.module:function."
             )
             yield resolved.at(

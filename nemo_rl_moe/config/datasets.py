@@ -8,10 +8,12 @@ from typing import Any, Literal, cast
 from nemo_rl_moe.config.catalog import find_matches, is_glob
 from nemo_rl_moe.config.keys import lookup
 from nemo_rl_moe.config.loading import LoadedRecipe
+from nemo_rl_moe.config.puzzle import PUZZLES
 from nemo_rl_moe.config.schema.data import SourceConfig
 
 OWN_DATA, CHATS = "ResponseDataset", "openai_format"
 DIGIT_REVERSAL, ARITHMETIC = "DigitReversal", "Arithmetic"
+GENERATED = (DIGIT_REVERSAL, ARITHMETIC, PUZZLES)  # the data sets that need no files
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Dataset:
     split: str = "train"
     answer_follows: str | None = None
     system_key: str | None = None  # for supervised training
+    chat_key: str | None = None  # where it has whole chats, for the same
 
 
 DATASETS = {
@@ -32,6 +35,7 @@ DATASETS = {
     CHATS: Dataset("messages", "output"),
     DIGIT_REVERSAL: Dataset("input", "output"),
     ARITHMETIC: Dataset("input", "output"),
+    PUZZLES: Dataset("input", "output"),
     "gsm8k": Dataset("question", "answer", "openai/gsm8k", "main", answer_follows="####"),
     "OpenMathInstruct-2": Dataset(
         "problem", "expected_answer", "nvidia/OpenMathInstruct-2", split="train_1M"
@@ -44,6 +48,13 @@ DATASETS = {
     ),
     "squad": Dataset("question", "answers.text.0", "rajpurkar/squad", system_key="context"),
     "DeepScaler": Dataset("problem", "answer", "agentica-org/DeepScaleR-Preview-Dataset"),
+    "AIME2024": Dataset("problem", "answer", "HuggingFaceH4/aime_2024"),
+    "tulu3_sft_mixture": Dataset(
+        "messages", "output", "allenai/tulu-3-sft-mixture", chat_key="messages"
+    ),
+    "Nemotron-Cascade-2-SFT-Math": Dataset(
+        "messages", "output", "nvidia/Nemotron-Cascade-2-SFT-Data", "math", chat_key="messages"
+    ),
 }
 
 

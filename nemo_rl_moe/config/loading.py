@@ -2,23 +2,27 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
 from nemo_rl_moe.config.algorithms import AlgorithmConfig
 from nemo_rl_moe.config.catalog import find_named_file
-from nemo_rl_moe.config.inactive import algorithm_of, without_inactive
+from nemo_rl_moe.config.folding import Folding, respell
+from nemo_rl_moe.config.inactive import algorithm_of, inactive_keys, without_inactive
 from nemo_rl_moe.config.interpolation import resolve
 from nemo_rl_moe.config.keys import lookup, with_defaults
 from nemo_rl_moe.config.limits import exceeded_limits
 from nemo_rl_moe.config.merging import Statement, merge_recipe
+from nemo_rl_moe.config.puzzle import fold_sliding_puzzle
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.config.secrets import register_environment
 from nemo_rl_moe.config.validation import validate
 from nemo_rl_moe.errors import Finding, Level, RecipeError
 from nemo_rl_moe.redaction import scrub
+
+_FOLDS = (fold_sliding_puzzle,)
 
 
 @dataclass
@@ -27,10 +31,12 @@ class LoadedRecipe:
 
     name: str
     overrides: tuple[str, ...]
-    values: Recipe  # what is stated and valid
+    stated: Recipe  # what is stated and valid
+    values: Recipe  # the same, with NeMo RL's other names for a setting folded onto ours
     shown: dict[str, Any]  # what is stated, with secrets masked
     secrets: dict[str, Any]
     statements: dict[str, list[Statement]]
+    aliases: dict[str, str]  # the keys that this recipe can only change under another name
     findings: list[Finding]
     unsupplied: frozenset[str]  # keys that wait for a value: `???`, or an unset variable
 
@@ -59,7 +65,16 @@ class LoadedRecipe:
         return self
 
     def with_overrides(self, overrides: Sequence[str]) -> "LoadedRecipe":
-        return read_recipe(self.name, (*self.overrides, *overrides))
+        """Load the recipe again with more overrides, whose keys may have our names."""
+        return read_recipe(self.name, (*self.overrides, *map(self.spell_override, overrides)))
+
+    def spell(self, text: str) -> str:
+        """Give each dotted key in `text` the name under which this recipe can change it."""
+        return respell(text, self.aliases)
+
+    def spell_override(self, override: str) -> str:
+        key, equals, value = override.partition("=")
+        return self.spell(key) + equals + value
 
     def statement(self, key: str) -> Statement | None:
         """Find the statement that sets `key`. A list item without its own line gets the list's."""
@@ -76,7 +91,7 @@ class LoadedRecipe:
         return statement.source if statement else ""
 
     def finding(self, level: Level, key: str, message: str) -> Finding:
-        return Finding(level, key, self.redact(message), self.source(key))
+        return Finding(level, self.spell(key), self.spell(self.redact(message)), self.source(key))
 
     def holds_a_secret(self, key: str) -> bool:
         """Whether the key's value, a part of it, or a section around it is a secret.
@@ -109,18 +124,25 @@ def read_recipe(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
     register_environment()
     problems = resolved.missing | resolved.broken
     values, invalid = validate(resolved.values, problems)
+    folding, inactive = Folding(values, merged.statements), inactive_keys(values)
+    for fold in _FOLDS:
+        fold(folding, inactive)
     recipe = LoadedRecipe(
         os.fspath(name),
         tuple(overrides),
         cast(Recipe, values),
+        cast(Recipe, folding.values),
         resolved.shown,
         resolved.secrets,
-        merged.statements,
+        folding.statements,
+        folding.aliases,
         merged.warnings,
         frozenset(resolved.missing.keys() - invalid.keys()),
     )
+    recipe.findings += [replace(f, message=recipe.redact(f.message)) for f in folding.findings]
+    as_stated = replace(recipe, statements=merged.statements, aliases={})
     recipe.findings += [
-        recipe.finding("error", key, message) for key, message in (problems | invalid).items()
+        as_stated.finding("error", key, message) for key, message in (problems | invalid).items()
     ]
     recipe.findings += [
         recipe.finding("error", key, message)
@@ -138,4 +160,4 @@ def load_recipe(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
     recipe = read_recipe(name, overrides)
     if errors := [finding for finding in recipe.findings if finding.blocks]:
         raise RecipeError(errors)
-    return recipe.values
+    return recipe.stated

@@ -27,6 +27,7 @@ class Statement:
     value: Any
     source: str
     file: Path | None = None
+    key: str | None = None  # the key that it assigns to, if that was folded onto another
 
 
 @dataclass

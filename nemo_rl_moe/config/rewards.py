@@ -11,6 +11,8 @@ from nemo_rl_moe.usercode.protocol import Interface
 
 MATH = "math"
 BUILT_IN = (MATH, "exact_match", "position_match", "last_number")
+MULTI_REWARD = "math_multi_reward"  # stands for these functions of `rewards/tagged.py`, by name
+_TAGGED = {"correctness": "correctness", "format": "well_formed", "integer": "integer"}
 ENVIRONMENT = "environment"  # the name of the sum of an environment's rewards
 EXTRAS = ("messages", "tokens", "truncated", "step")
 _OWN_WORKERS, _OWN_TIMEOUT_SECONDS = 2, 10.0
@@ -44,6 +46,12 @@ def rewards_of(source: Source) -> tuple[Reward, ...]:
     has_only_an_environment = config.get("environment") and not (listed or config.get("env_name"))
     if not recipe.algorithm.generates or has_only_an_environment:
         return ()
+    if not listed and config.get("env_name") == MULTI_REWARD:
+        key = source.key("env_name")
+        return tuple(
+            Reward(f"nemo_rl_moe.rewards.tagged:{function}", key, None, name, workers=1)
+            for name, function in _TAGGED.items()
+        )
     for key, entry in listed or [(source.key("env_name"), {})]:
         named = CodeRef.at(recipe, key, default="" if listed else MATH)
         if named.function == MATH:

@@ -26,7 +26,7 @@ class Chats(Examples):
 
     def __init__(self, source: Source) -> None:
         config = source.config
-        self.chat_key = config.get("chat_key")
+        self.chat_key = config.get("chat_key") or DATASETS[source.name].chat_key
         self.finds_its_column = not (self.chat_key or config.get("input_key"))
         self.finds_its_column &= DATASETS[source.name].hub_name is None
         self.system_key = config.get("system_key") or DATASETS[source.name].system_key

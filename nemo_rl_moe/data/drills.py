@@ -1,7 +1,15 @@
 """The built-in data sets, which need no download."""
 
 from nemo_rl_moe.config.datasets import ARITHMETIC, DIGIT_REVERSAL
+from nemo_rl_moe.config.puzzle import PUZZLES
 from nemo_rl_moe.data.rows import Row
+
+_PUZZLE_RULES = (
+    "Solve this sliding puzzle. Put the tiles in order, row by row, with the gap `_` last. A move "
+    "slides a tile that is next to the gap into it: `up`, `down`, `left` or `right` says which way "
+    "the tile goes, and `slide ROW COLUMN` names it, counting from 1. `view` shows the board. "
+    "Think step by step, and end each reply with one command, like this: <action>up</action>"
+)
 
 
 def _digit_reversal() -> list[Row]:
@@ -17,4 +25,9 @@ def _arithmetic() -> list[Row]:
     return [{"input": f"What is {a} + {b}?", "output": str(a + b)} for a, b in pairs]
 
 
-BUILT_IN_DATASETS = {DIGIT_REVERSAL: _digit_reversal, ARITHMETIC: _arithmetic}
+def _puzzles() -> list[Row]:
+    """List the rules with a number, from which the environment draws a board."""
+    return [{"input": _PUZZLE_RULES, "board": number} for number in range(100_000)]
+
+
+BUILT_IN_DATASETS = {DIGIT_REVERSAL: _digit_reversal, ARITHMETIC: _arithmetic, PUZZLES: _puzzles}

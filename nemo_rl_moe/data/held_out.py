@@ -1,4 +1,4 @@
-"""Choose the rows that `split_validation_size` holds out of a training source.
+"""Choose the rows that `split_validation_size` holds out of a source, and `max_samples` keeps.
 
 Many data sets have several rows for one prompt. All of a prompt's rows go to the same side, so that
 the model is never validated on a prompt that it trains on.
@@ -19,6 +19,20 @@ def drawn_rows(examples: Examples) -> Rows:
     """Draw the stated share of the rows at random, without regard to their prompts."""
     order, wanted = _shuffled(examples)
     return order[:wanted]
+
+
+def sampled(examples: Examples, rows: Rows) -> Rows:
+    """Keep the same random share of `rows` as the source's `max_samples` is of all of its rows."""
+    most = examples.source.config.get("max_samples")
+    if not most or most >= len(examples):
+        return rows
+    count = max(round(len(rows) * most / len(examples)), 1)
+    return rows[np.sort(np.random.default_rng(seed_of(examples)).permutation(len(rows))[:count])]
+
+
+def seed_of(examples: Examples) -> int:
+    seed = examples.source.config.get("seed")
+    return examples.source.recipe.algorithm.seed if seed is None else seed
 
 
 def shares_a_prompt(train: Sequence[Examples], held_out: Sequence[Rows]) -> bool:
@@ -63,10 +77,7 @@ def _shuffled(examples: Examples) -> tuple[Rows, int]:
     config, count = examples.source.config, len(examples)
     if not (share := config.get("split_validation_size")):
         return np.arange(0), 0
-    seed = config.get("seed")
-    if seed is None:
-        seed = examples.source.recipe.algorithm.seed
-    order = np.random.default_rng(seed).permutation(count)
+    order = np.random.default_rng(seed_of(examples)).permutation(count)
     return order, min(max(round(share * count), 1), count - 1)
 
 

@@ -16,6 +16,7 @@ from nemo_rl_moe.config.reasoning import AUTO
 from nemo_rl_moe.config.rewards import MATH, Reward
 from nemo_rl_moe.config.sampling_keys import may_change_sampling
 from nemo_rl_moe.data.chats import Chats
+from nemo_rl_moe.data.held_out import seed_of
 from nemo_rl_moe.data.prompts import Data
 from nemo_rl_moe.data.sources import Examples
 
@@ -82,8 +83,9 @@ def _parts(recipe: LoadedRecipe, examples: Examples) -> Iterator[tuple[str, str,
         [*columns, config.get("last_assistant_turn") == "prefill"],
     )
     if (share := config.get("split_validation_size")) and source.path.startswith("data.train"):
-        seed = recipe.algorithm.seed if config.get("seed") is None else config["seed"]
-        yield "split", f"the validation split of {source.path}", [share, seed]
+        yield "split", f"the validation split of {source.path}", [share, seed_of(examples)]
+    if most := config.get("max_samples"):
+        yield "sample", f"the max_samples of {source.path}", [most, seed_of(examples)]
     for name, text in (("prompt_file", examples.template), ("system_prompt_file", examples.system)):
         if text is not None:
             yield name, shown(source.key(name)), text
@@ -97,7 +99,8 @@ def _parts(recipe: LoadedRecipe, examples: Examples) -> Iterator[tuple[str, str,
         for index, tool in enumerate(interaction.tools):
             yield f"tool.{index}", f"the tool {shown(tool.key)}", _code_identity(tool)
         if environment := interaction.environment:
-            options = lookup(recipe.shown, source.key("environment_kwargs"))
+            key = source.key("environment_kwargs")
+            options = lookup(recipe.shown, key, lookup(recipe.values, key))  # a fold may supply it
             name = f"the environment {shown(environment.key)}"
             yield "environment", name, [*_code_identity(environment), options]
 

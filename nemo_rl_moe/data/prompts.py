@@ -19,6 +19,7 @@ from nemo_rl_moe.data.held_out import (
     as_keys,
     drawn_rows,
     held_out_by_prompt,
+    sampled,
     shares_a_prompt,
 )
 from nemo_rl_moe.data.order import Mixture, Shuffled
@@ -250,15 +251,14 @@ class Data:
         settings, labels = self.recipe.settings, validation_labels(self.recipe)
 
         def selected(examples: Examples, rows: Rows, label: str = "") -> Selection:
-            return Selection(
-                examples, np.tile(rows, examples.source.config.get("repeat") or 1), label
-            )
+            repeat = examples.source.config.get("repeat") or 1
+            return Selection(examples, np.tile(sampled(examples, rows), repeat), label)
 
         train, validation = [], []
         for examples, held_out in zip(self.train, self.held_out, strict=True):
             train.append(selected(examples, np.delete(np.arange(len(examples)), held_out)))
             if label := labels.get(examples.source.path):
-                validation.append(Selection(examples, held_out, label))
+                validation.append(Selection(examples, sampled(examples, held_out), label))
         validation += [
             selected(each, np.arange(len(each)), labels[each.source.path])
             for each in self.validation

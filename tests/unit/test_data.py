@@ -131,6 +131,32 @@ def test_named_data_sets_read_alike_from_the_hub_and_from_a_copy(
         assert (prompt.text, prompt.answer) == ("6", "7")
 
 
+@pytest.mark.parametrize("name", ["tulu3_sft_mixture", "Nemotron-Cascade-2-SFT-Math"])
+def test_a_known_set_of_chats_is_read_whole(monkeypatch, name):
+    chat = [{"role": "user", "content": "6"}, {"role": "assistant", "content": "7"}]
+    rows = datasets.Dataset.from_list([{"id": "a", "messages": chat}])
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: rows)
+    recipe = read_recipe("quickstart-sft", ["data.train=null", f"data.train.dataset_name={name}"])
+    assert Data.open(recipe).train[0][0].messages == chat
+
+
+def test_max_samples_draws_so_many_rows_by_the_seed_and_the_split_takes_its_share():
+    def drawn(seed):
+        source = {"max_samples": 50, "split_validation_size": 0.2, "seed": seed}
+        stated = json.dumps({"dataset_name": "DigitReversal", **source})
+        return [{each.text for each in part.draw(999)} for part in streams(f"data.train={stated}")]
+
+    train, validation = drawn(1)
+    assert (len(train), len(validation), train & validation) == (40, 10, set())
+    assert max(train) > "500="
+    assert drawn(1) == [train, validation] != drawn(2)
+
+
+def test_a_processor_that_would_change_the_prompt_is_refused():
+    found = document("check", "quickstart", "data.default.processor=multichoice_qa", status=2)
+    assert found["findings"][0]["key"] == "data.default.processor"
+
+
 def test_an_unreachable_hub_points_to_a_local_copy(monkeypatch):
     def unreachable(*_, **__):
         raise ConnectionError

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
+from pydantic import Field
 from typing_extensions import TypedDict
 
 from nemo_rl_moe.config.schema.marks import (
@@ -117,7 +118,7 @@ class SourceConfig(TypedDict, total=False):
         Text,
         Honoured(
             "The reward: math (also when absent), exact_match, position_match, last_number, "
-            "or your own `FILE.py:function` or `package.module:function`."
+            "math_multi_reward, or your own `FILE.py:function` or `package.module:function`."
         ),
     ]
     rewards: Annotated[
@@ -155,7 +156,10 @@ class SourceConfig(TypedDict, total=False):
     split_validation_size: Annotated[
         BelowOne, Honoured("The share of a training source held out for validation.")
     ]
-    seed: Annotated[Count, Honoured("Seeds that split; grpo.seed when absent.")]
+    max_samples: Annotated[
+        Count | None, Honoured("Use so many of its rows, drawn at random; null or 0 is all.")
+    ]
+    seed: Annotated[Count, Honoured("Seeds that split and that draw; grpo.seed when absent.")]
     repeat: Annotated[Size, Honoured("Use each row this many times.")]
     weight: Annotated[
         Positive | None,
@@ -269,8 +273,30 @@ class MathConfig(TypedDict, total=False):
 
 
 @section
+class BoardConfig(TypedDict, total=False):
+    size: Annotated[
+        Annotated[Size, Field(ge=2, le=100)], Honoured("The most rows of a board; 3 when absent.")
+    ]
+    shuffle_moves: Annotated[
+        Size, Honoured("The most moves that shuffle it, rounded up to odd; 10 when absent.")
+    ]
+
+
+@section
+class GameConfig(TypedDict, total=False):
+    game_config: BoardConfig
+    max_moves: Annotated[Size, Honoured("An episode ends after so many moves; 30 when absent.")]
+
+
+@section
+class PuzzleConfig(TypedDict, total=False):
+    cfg: GameConfig
+
+
+@section
 class EnvConfig(TypedDict, total=False):
     math: MathConfig
+    sliding_puzzle_game: PuzzleConfig
     dapo: Annotated[Open, NoEffect("DAPO's verifier is env.math.math_verify_impl=dapo_math_verify")]
     should_use_nemo_gym: Annotated[Flag, Unsupported("NeMo Gym is not built; set it to false.")]
     should_log_nemo_gym_responses: Annotated[Flag, _OTHER_ENVIRONMENT]
@@ -278,6 +304,7 @@ class EnvConfig(TypedDict, total=False):
     nemo_gym: Annotated[Open, _OTHER_ENVIRONMENT]
     code: Annotated[Open, _OTHER_ENVIRONMENT]
     code_jaccard: Annotated[Open, _OTHER_ENVIRONMENT]
-    math_multi_reward: Annotated[Open, _OTHER_ENVIRONMENT]
+    math_multi_reward: Annotated[
+        Open, NoEffect("those three rewards only compare text, each in a process of its own")
+    ]
     reward_model: Annotated[Open, _OTHER_ENVIRONMENT]
-    sliding_puzzle_game: Annotated[Open, _OTHER_ENVIRONMENT]
