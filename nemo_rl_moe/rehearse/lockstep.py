@@ -147,6 +147,7 @@ class _Lockstep:
         self.targets = iter(reference.targets if reference else [])
         self.updates: list[RecordedUpdate] = []
         self.episodes: dict[tuple[int, ...], Episode] = {}
+        self.requests: dict[int, Request] = {}  # by number; a turn may take several time slices
 
     def start(
         self, spec: PolicySpec, heed_memory: Callable[[int], None] | None = None
@@ -188,10 +189,12 @@ class _Lockstep:
         if function is Worker.train:
             return self._train([steps for steps, _keep_gradients in arguments])
         answers = self.ranks.call(function, arguments, poll)
-        if function is Worker.generate and arguments[0][1].is_endless:
+        if function is Worker.generate:
+            for new, _ in arguments:
+                self.requests |= new
             return [
-                {n: self._replayed(new[n], episodes) for n, episodes in ended.items()}
-                for (new, _), ended in zip(arguments, answers, strict=True)
+                {n: self._replayed(self.requests[n], episodes) for n, episodes in ended.items()}
+                for ended in answers
             ]
         return answers
 
@@ -203,7 +206,10 @@ class _Lockstep:
         }
         self.episodes |= own
         given = self.reference.episodes if self.reference else {}
-        return [given.get(stream, episode) for stream, episode in own.items()]
+        replayed = [given.get(stream, episode) for stream, episode in own.items()]
+        # The engine continues a turn's own tokens, so other ones cannot take their place.
+        are_equal = [e.tokens.tolist() for e in episodes] == [e.tokens.tolist() for e in replayed]
+        return replayed if request.group is None or are_equal else episodes
 
     def _train(self, steps_by_rank: Sequence[Sequence[StepShare]]) -> list[list[StepReport]]:
         targets = list(islice(self.targets, len(steps_by_rank[0])))

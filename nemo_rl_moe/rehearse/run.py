@@ -9,7 +9,6 @@ from nemo_rl_moe.checks.explain import differences, effective_values
 from nemo_rl_moe.cluster.in_process import driver_environment
 from nemo_rl_moe.cluster.workers import Launcher
 from nemo_rl_moe.config.functions import ESTIMATOR_KEY, LOSS_KEY, CodeRef
-from nemo_rl_moe.config.interactions import interactions
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.errors import RecipeError, RunError
@@ -95,6 +94,8 @@ class Rehearsal:
             f"as {shown} on {self.device}."
         )
         self._log_asynchrony()
+        if resolved.has_turns:
+            logger.info("Episodes have several turns, with a script in the place of your code.")
         for key in (LOSS_KEY, ESTIMATOR_KEY):
             if (named := CodeRef.at(resolved.recipe, key)).is_own and resolved.algorithm.generates:
                 logger.info(f"Every run uses {key} = {named.function}.")
@@ -126,7 +127,7 @@ class Rehearsal:
         in_flight = (
             "in-flight updates; " if MaxStaleness.of(self.resolved.settings).in_flight else ""
         )
-        turns = "tools and environments; " if interactions(self.resolved.recipe) else ""
+        turns = "your code between turns; " if self.resolved.has_turns else ""
         logger.info(
             f"Computed with {' and '.join(self.kernels)}. Cannot vouch for: {cuda}memory use and "
             f"speed; the real weights, tokenizer, data and reward; {turns}{kwargs}{in_flight}"

@@ -16,6 +16,7 @@ from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.models.families import families
 from nemo_rl_moe.models.model import TINY
 from nemo_rl_moe.models.source import RANDOM
+from nemo_rl_moe.rehearse import script
 from nemo_rl_moe.spec.asynchrony import MaxStaleness
 from nemo_rl_moe.spec.effective import CFG
 from nemo_rl_moe.spec.layout import ENDS, FIELDS, Layout
@@ -25,6 +26,7 @@ MOST_RANKS = 8
 STEPS = 3
 AGE = 1  # the max staleness; with more, no step would sample from updated weights
 _PROMPTS, _GENERATIONS, _NEW_TOKENS = 4, 4, 6
+_TURNS = 3
 _WINDOW = 4
 # Each prompt ends two tokens past a boundary that a shorter one would never reach. At 64 tokens a
 # recurrent chunk, a tile of windowed attention and the KV cache's largest block end, and at 128 a
@@ -42,7 +44,7 @@ _DRILLS = [
 _NEW_TOKENS_PAST_A_CHUNK = {"cpu": 72, "cuda": 136}
 _NEW_TOKENS_IN_LOW_PRECISION = 24
 _REWARDS = [
-    {"function": "nemo_rl_moe.rehearse.reward:checksum", "num_workers": 1},
+    {"function": f"{script.__name__}:checksum", "num_workers": 1},
     {"function": "position_match"},
 ]
 _ENDS = [f"{CFG}.{name}" for name in ENDS]
@@ -167,11 +169,27 @@ def _workload(resolved: ResolvedConfig) -> dict[str, Any]:
         "logger": None,
         f"{section}.max_num_steps": STEPS,
         f"{section}.val_period": STEPS if resolved.algorithm.val_period > 0 else 0,
-        "policy.max_total_sequence_length": max(_PROMPT_TOKENS) + _NEW_TOKENS + 2,
+        "policy.max_total_sequence_length": _longest_sequence(resolved, _NEW_TOKENS) + 2,
         "policy.train_micro_batch_size": 3,
         "policy.sequence_packing.train_mb_tokens": sum(_PROMPT_TOKENS) + 32,
         "policy.logprob_chunk_size": resolved.get("policy.logprob_chunk_size") and 5,
     }
+
+
+def _turns(resolved: ResolvedConfig) -> int:
+    return min(resolved.algorithm.max_turns, _TURNS) if resolved.has_turns else 1
+
+
+def _longest_sequence(resolved: ResolvedConfig, tokens_a_turn: int) -> int:
+    turns = _turns(resolved)
+    return max(_PROMPT_TOKENS) + turns * tokens_a_turn + (turns - 1) * script.LONGEST_OBSERVATION
+
+
+def _sources(resolved: ResolvedConfig) -> list[dict[str, Any]]:
+    """The drills with their rewards, and with a scripted environment if the recipe has turns."""
+    rewards = _REWARDS if resolved.get(ESTIMATOR_KEY) == "gdpo" else _REWARDS[:1]
+    between_turns = {"environment": f"{script.__name__}:Environment"} if resolved.has_turns else {}
+    return [drill | between_turns | {"rewards": rewards} for drill in _DRILLS]
 
 
 def _chats() -> dict[str, Any]:
@@ -180,8 +198,8 @@ def _chats() -> dict[str, Any]:
 
 def _rollouts(resolved: ResolvedConfig) -> dict[str, Any]:
     generation = resolved.settings["policy"]["generation"]
-    rewards = _REWARDS if resolved.get(ESTIMATOR_KEY) == "gdpo" else _REWARDS[:1]
     own = {
+        "max_rollout_turns": _turns(resolved),
         "adv_estimator.reward_weights": None,
         "reward_scaling.source_min": 0,
         "reward_scaling.source_max": 1,
@@ -198,7 +216,7 @@ def _rollouts(resolved: ResolvedConfig) -> dict[str, Any]:
         # The layouts are compared on the same samples; `rehearse/engine.py` tries the engine.
         "policy.generation.backend": "megatron",
         "policy.generation.colocated": None,
-        "data": {"train": [drill | {"rewards": rewards} for drill in _DRILLS]},
+        "data": {"train": _sources(resolved)},
         "policy.train_global_batch_size": _PROMPTS
         * _GENERATIONS
         // min(resolved.rollout_size // resolved.batch_size, 2),
@@ -221,7 +239,7 @@ def long_completions(resolved: ResolvedConfig, device: str) -> list[str]:
         return []
     is_recurrent = resolved.model.options.recurrent is not None
     tokens = _NEW_TOKENS_PAST_A_CHUNK[device] if is_recurrent else _NEW_TOKENS_IN_LOW_PRECISION
-    longest = max(_PROMPT_TOKENS) + tokens
+    longest = _longest_sequence(resolved, tokens)
     own = {
         "overlong_filtering": False,
         "reward_shaping.max_response_length": tokens,

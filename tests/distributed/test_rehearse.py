@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import re
+from dataclasses import replace
 
 import pytest
 from typer.testing import CliRunner
@@ -54,7 +55,7 @@ def test_the_shrunken_recipes_can_run_and_cover_every_pair_of_kinds(name):
         )
         assert layout.ranks <= 8
         assert [finding for finding in check(tiny) if finding.blocks] == []
-        assert tiny.model.family == resolved.model.family
+        assert (tiny.model.family, tiny.has_turns) == (resolved.model.family, resolved.has_turns)
         assert tiny.model.rope["rope_type"] == resolved.model.rope["rope_type"]
         for switch in (
             "moe_grouped_gemm",
@@ -93,6 +94,24 @@ def test_without_vllm_the_built_in_engine_takes_its_place_apart(rig, monkeypatch
     assert result.exit_code == 0, result.output
     assert "The built-in engine took vLLM's place, as" in result.output
     assert "ok: the built-in engine on 1 rank, not colocated with 1 rank" in result.output
+
+
+@pytest.mark.rotating
+def test_a_recipes_turns_are_rehearsed_and_compared(rig):
+    turns = ["grpo.max_rollout_turns=5", "policy.router_replay.enabled=true"]
+    resolved = ResolvedConfig.of(read_recipe("quickstart-tools", turns))
+    short = ["grpo.max_num_steps=2", "grpo.val_at_start=false", "grpo.val_at_end=false"]
+    reference = record(tiny_recipe(resolved, ONE, *short), rig.cluster)
+    other = record(tiny_recipe(resolved, TWO, *short), rig.cluster, reference)
+    assert (found := compare(reference, other)).agrees, str(found)
+    steps = other.trace.metrics
+    assert all(step["train/turns_max"] == 3 > step["train/turns_mean"] for step in steps)
+    assert not any(step["train/out_of_tokens"] for step in steps)
+    assert len(other.episodes) == sum(16 * step["train/turns_mean"] for step in steps)
+
+    last = max(other.episodes, key=len)
+    other.episodes[last] = replace(turn := other.episodes[last], logprobs=turn.logprobs + 1e-3)
+    assert not compare(reference, other).agrees
 
 
 class Planting:
