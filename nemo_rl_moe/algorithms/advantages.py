@@ -50,8 +50,7 @@ def with_advantages(
             if kept.any():
                 given = all_rewards[kept]
                 row[kept] = _call_custom_estimator(own, name, given) if own else grpo(given, cfg)
-    low, high = cfg["advantage_clip_low"], cfg["advantage_clip_high"]
-    found = found.clip(-np.inf if low is None else low, np.inf if high is None else high)
+    found = clipped(found, cfg)
     trained = [
         TrainGroup(group.prompt.tokens, with_loss_only_where(kept, group), advantages)
         for group, kept, advantages in zip(
@@ -59,6 +58,11 @@ def with_advantages(
         )
     ]
     return TrainBatch(trained, scored_mean(rewards))
+
+
+def clipped(advantages: NDArray[Any], cfg: GRPOConfig) -> NDArray[Any]:
+    low, high = cfg["advantage_clip_low"], cfg["advantage_clip_high"]
+    return advantages.clip(-np.inf if low is None else low, np.inf if high is None else high)
 
 
 def _compared(group: Group) -> Mask:

@@ -4,7 +4,7 @@ import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -21,6 +21,7 @@ class LossTokens:
     advantages: Tensor
     rollout: Tensor  # the engine's log-probabilities; `old` and `reference` are the trainer's
     old: Tensor | None = None  # None in a step's first optimizer step, where it equals `logp`
+    after_update: bool = False  # whether the step has already changed the weights
     reference: Tensor | None = None
     columns: Mapping[str, Tensor] = field(default_factory=dict)  # the episodes' named columns
 
@@ -36,6 +37,15 @@ class LossTokens:
         return self.sequence_sum(values) / self.lengths[self.sequence]
 
 
+class ChosenLogits(NamedTuple):
+    """A few logits for each loss token, and what else is known of its whole distribution."""
+
+    logits: Tensor  # [token, chosen]
+    of_token: Tensor  # the logit of the loss token itself
+    log_normaliser: Tensor  # a logit less this is a log-probability
+    entropy: Tensor
+
+
 class Outputs(Protocol):
     """The model's outputs at a microbatch's loss tokens, which are computed when asked for.
 
@@ -47,6 +57,12 @@ class Outputs(Protocol):
 
         With `with_entropy`, a third row holds the entropy of the unfiltered distribution.
         """
+
+    def logits_at(self, ids: Tensor) -> ChosenLogits:
+        """Return the logits of `ids`, [token, chosen], after the temperature and unfiltered."""
+
+    def top_logits(self, k: int) -> Tensor:
+        """Return [token, 2k] without a gradient: the k highest logits, and then their ids."""
 
     def values(self) -> Tensor:
         """Return [token]: a scalar head's output at the row that predicts each token, in float32.

@@ -7,6 +7,7 @@ from nemo_rl_moe.checks import (
     async_rules,
     code_rules,
     data_rules,
+    distillation_rules,
     layout_rules,
     model_rules,
     override_rules,
@@ -43,7 +44,13 @@ _POLICY_GRADIENT = (
     async_rules.correction,
 )
 _OF_THE_ALGORITHM = {
-    "grpo": (*_POLICY_GRADIENT, training_rules.groups, training_rules.estimator),
+    "grpo": (
+        *_POLICY_GRADIENT,
+        training_rules.groups,
+        training_rules.estimator,
+        distillation_rules.teachers,
+    ),
+    "distillation": (*_ON_POLICY, distillation_rules.top_k),
 }
 _ON_THE_DATA = (
     data_rules.data,

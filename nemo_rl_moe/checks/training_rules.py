@@ -39,6 +39,8 @@ def groups(resolved: ResolvedConfig) -> Iterator[Finding]:
     """Report the settings with which a group's completions cannot be compared."""
     grpo = resolved.settings["grpo"]
     name, estimator = resolved.get(ESTIMATOR_KEY), grpo["adv_estimator"]
+    if name == "opd" and not grpo["use_dynamic_sampling"]:
+        return  # it compares no completions
     needs_no_peer = ":" in name or (
         name == "reinforce_plus_plus" and not estimator["minus_baseline"]
     )

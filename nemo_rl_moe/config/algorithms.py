@@ -7,23 +7,27 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
-from nemo_rl_moe.config.keys import lookup
+from nemo_rl_moe.config.keys import keys_of, lookup
+from nemo_rl_moe.config.schema.algorithm import LossConfig
 from nemo_rl_moe.config.schema.run import Recipe
 
 _SFT_BATCH = 32  # the batch size if policy.train_global_batch_size is null
+_OF_THE_KL = ("kl_type", "mixed_kl_weight", "zero_outside_topk")  # distillation's keys of `loss_fn`
 
 
 @dataclass(frozen=True)
 class AlgorithmConfig:
     """The settings that the loop, the data loader, `check` and `plan` need from any algorithm."""
 
-    section: ClassVar[str]  # its section of the recipe, and its module in `trainer/algorithms/`
+    section: ClassVar[str]  # its section of the recipe
     loss: ClassVar[str]  # its module in `algorithms/losses/`
     generates: ClassVar[bool]  # whether it samples completions, and so needs an engine and rewards
     rows_key: ClassVar[str]  # the recipe key that sets `rows_per_step`
     async_key: ClassVar[str]  # the section that lets generation run ahead, if it generates
     trains: ClassVar[bool] = True  # false for a frozen role
     other_keys: ClassVar[tuple[str, ...]] = ()  # those outside its section that only it reads
+    unread_keys: ClassVar[tuple[str, ...]] = ()  # those that other algorithms read, and it does not
+    needs_old_logprobs: ClassVar[bool] = True  # whether its loss reads `LossTokens.old`
     scalar_head: ClassVar[bool] = False  # whether its model gives one number in place of logits
 
     seed: int
@@ -53,6 +57,11 @@ class AlgorithmConfig:
     def key(cls, name: str) -> str:
         """The dotted key of `name` in the algorithm's section."""
         return f"{cls.section}.{name}"
+
+    @property
+    def module(self) -> str:
+        """Its module in `trainer/algorithms/`."""
+        return self.section
 
     def roles(self, settings: Recipe) -> "list[Role]":
         """The models that the algorithm needs beside the policy."""
@@ -84,7 +93,7 @@ class AlgorithmConfig:
 class FrozenModel(AlgorithmConfig):
     """The settings of a role that only runs forward passes."""
 
-    generates, trains = False, False
+    section, generates, trains = "frozen", False, False  # no recipe has that section
 
 
 class Resources(NamedTuple):
@@ -169,6 +178,38 @@ class GRPOAlgorithm(OnPolicyAlgorithm):
     section, loss = "grpo", "policy_gradient"
     rows_key, async_key = "grpo.num_prompts_per_step", "grpo.async_grpo"
 
+    @classmethod
+    def of(cls, settings: Recipe) -> AlgorithmConfig:
+        config = super().of(settings)
+        is_opd = settings["grpo"]["adv_estimator"]["name"] == "opd"
+        return OPDAlgorithm(**vars(config)) if is_opd else config
+
+
+class OPDAlgorithm(GRPOAlgorithm):
+    """GRPO's settings, where teachers give the advantages. `config/teachers.py` has their roles."""
+
+    module = "opd"
+
+
+class DistillationAlgorithm(OnPolicyAlgorithm):
+    """The settings of on-policy distillation by a KL over the teacher's top-k tokens."""
+
+    section, loss, needs_old_logprobs = "distillation", "topk_kl", False
+    rows_key, async_key = "distillation.num_prompts_per_step", "distillation.async_distillation"
+    other_keys = ("teacher", *(f"loss_fn.{name}" for name in _OF_THE_KL))
+    unread_keys = (
+        "async_rl",
+        "data.rest",
+        *(f"loss_fn.{name}" for name in keys_of(LossConfig) if name not in _OF_THE_KL),
+    )
+
+    @classmethod
+    def of(cls, settings: Recipe) -> AlgorithmConfig:
+        return replace(super().of(settings), kl_penalty=0.0)
+
+    def roles(self, settings: Recipe) -> list[Role]:
+        return [Role.in_section(settings, "teacher", "teacher", self.for_role(FrozenModel))]
+
 
 class SFTAlgorithm(AlgorithmConfig):
     """The settings of supervised fine-tuning."""
@@ -188,4 +229,4 @@ class SFTAlgorithm(AlgorithmConfig):
 
 
 # A recipe runs the first of these whose section is switched on, or else the last.
-ALGORITHMS: tuple[type[AlgorithmConfig], ...] = (SFTAlgorithm, GRPOAlgorithm)
+ALGORITHMS: tuple[type[AlgorithmConfig], ...] = (SFTAlgorithm, DistillationAlgorithm, GRPOAlgorithm)

@@ -17,7 +17,7 @@ VLLM_KWARGS = f"{GENERATION}.vllm_kwargs"
 COLOCATED = f"{GENERATION}.colocated.enabled"
 RESOURCES = f"{GENERATION}.colocated.resources"
 BUCKET = "policy.refit_buffer_size_gb"
-ASYNC_RL = "async_rl"
+ASYNC_RL, OPD = "async_rl", "on_policy_distillation"
 OFF = "it is off"
 _WEIGHT_TRANSFER_KEYS = (BUCKET, f"{GENERATION}.refit_transport", f"{GENERATION}.refit_cfg")
 _RL_KEYS = ("loss_fn", "env", "data.rest", ASYNC_RL, GENERATION, BUCKET, "policy.router_replay")
@@ -35,13 +35,17 @@ def algorithm_of(values: Mapping[str, Any]) -> type[AlgorithmConfig]:
 def inactive_keys(values: Mapping[str, Any]) -> dict[str, str]:
     """Map each inactive key to the reason why nothing reads it. `values` need not be validated."""
     algorithm = algorithm_of(values)
-    reasons = _of_other_algorithms(values, algorithm)
+    reasons = _of_other_algorithms(values, algorithm) | _of_generation_in_roles(values)
+    reasons |= dict.fromkeys(algorithm.unread_keys, f"`{algorithm.section}` does not read it")
+    if _is_switched_off(lookup(values, OPD)):
+        reasons[OPD] = OFF
+    elif algorithm.section != "grpo":
+        reasons[OPD] = "it configures `grpo`"
     if not algorithm.generates:
         why = f"the recipe has an `{algorithm.section}` section, and so samples nothing"
         return reasons | dict.fromkeys(_RL_KEYS, why)
     uses_vllm = lookup(values, f"{GENERATION}.backend") == "vllm"
     colocated = as_bool(lookup(values, COLOCATED)) is not False
-    reasons |= {f"{each}.generation": "only the policy generates" for each in model_sections()}
     if not uses_vllm:
         reasons |= dict.fromkeys((VLLM_CFG, VLLM_KWARGS), "it configures another generation engine")
     if colocated:
@@ -73,6 +77,19 @@ def _of_other_algorithms(
             reasons[other.section] = OFF if is_off else instead
             reasons |= dict.fromkeys(other.other_keys, f"it configures `{other.section}`")
     return {key: why for key, why in reasons.items() if key not in algorithm.other_keys}
+
+
+def _of_generation_in_roles(values: Mapping[str, Any]) -> dict[str, str]:
+    """The keys of each role's `generation`, but the temperature, which also divides its logits."""
+    stated = {
+        key: lookup(values, key) for key in (f"{each}.generation" for each in model_sections())
+    }
+    return {
+        f"{key}.{name}": "only the policy generates"
+        for key, section in stated.items()
+        for name in (section if isinstance(section, Mapping) else ())
+        if name != "temperature"
+    }
 
 
 def _is_switched_off(section: Any) -> bool:

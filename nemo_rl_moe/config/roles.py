@@ -4,6 +4,7 @@ So everything that checks, plans or builds the policy does the same for a teache
 or a critic. Its findings name the keys that the user wrote.
 """
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -12,18 +13,20 @@ from typing import Any, cast
 
 from nemo_rl_moe.config.algorithms import AlgorithmConfig, Role
 from nemo_rl_moe.config.inactive import without_inactive
-from nemo_rl_moe.config.keys import key_at, lookup, with_defaults
+from nemo_rl_moe.config.keys import key_at, keys_of, lookup, with_defaults
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.merging import Statement
+from nemo_rl_moe.config.schema.policy import GenerationConfig
 from nemo_rl_moe.config.schema.run import Recipe
+from nemo_rl_moe.config.teachers import teacher_roles
 from nemo_rl_moe.config.validation import validate
 from nemo_rl_moe.errors import Finding, Level
 
 _POLICY_KEY = re.compile(r"(?<![\w./-])policy(\.\w+)+")
-_LENGTH = "policy.max_total_sequence_length"
+_MODEL = "policy.model_name"
 # Where a role does not state one of these, it takes the policy's value.
 _INHERITED = (
-    _LENGTH,
+    "policy.max_total_sequence_length",
     "policy.precision",
     "policy.train_global_batch_size",
     "policy.train_micro_batch_size",
@@ -31,8 +34,14 @@ _INHERITED = (
     "policy.sequence_packing.train_mb_tokens",
     "policy.share_prompts",
     "policy.logprob_chunk_size",
+    "policy.generation.temperature",
 )
-_OF_GENERATION = ("generation", "generation_batch_size", "refit_buffer_size_gb", "router_replay")
+_OF_GENERATION = (
+    *(f"generation.{name}" for name in keys_of(GenerationConfig) if name != "temperature"),
+    "generation_batch_size",
+    "refit_buffer_size_gb",
+    "router_replay",
+)
 _OF_TRAINING = (
     "train_global_batch_size",
     "max_grad_norm",
@@ -62,7 +71,9 @@ _OF_READING_TEXT = (
 
 def roles_of(recipe: LoadedRecipe) -> list[Role]:
     """The models that a recipe needs beside its policy."""
-    return [] if isinstance(recipe, RoleRecipe) else recipe.algorithm.roles(recipe.settings)
+    if isinstance(recipe, RoleRecipe):
+        return []
+    return [*recipe.algorithm.roles(recipe.settings), *teacher_roles(recipe)]
 
 
 @dataclass
@@ -87,6 +98,7 @@ class RoleRecipe(LoadedRecipe):
         ]
         for key, value in role.implied.items():
             section.put(key, value, [Statement(value, f"implied for the {role.name}")])
+        section.find_the_models_folder()
         policy, invalid = validate(section.values, ())
         cluster = {**parent.settings["cluster"], "num_nodes": nodes, "gpus_per_node": per_node}
         values = without_inactive(parent.values) | {"loss_fn": None, "cluster": cluster}
@@ -137,6 +149,8 @@ class RoleRecipe(LoadedRecipe):
 def _unread_keys(role: Role) -> dict[str, str]:
     """The keys of `policy` that mean nothing for a role, each with the reason."""
     reasons = dict.fromkeys(_OF_GENERATION, "only the policy generates")
+    if role.algorithm.scalar_head:
+        reasons["generation.temperature"] = f"the {role.name} has no logits"
     if not role.algorithm.trains:
         reasons |= dict.fromkeys(_OF_TRAINING, f"the {role.name} is frozen")
     if role.reads_episodes:
@@ -174,6 +188,14 @@ class _Section:
         for section in sections:
             tree = tree.setdefault(section, {})
         tree[name], self.statements[key] = value, history
+
+    def find_the_models_folder(self) -> None:
+        """Look for a relative folder beside the recipe too, as for any file that it names."""
+        name = lookup(self.values, _MODEL)
+        if isinstance(name, str) and not os.path.exists(os.path.expanduser(name)):
+            found = self.recipe.find_file(self.origins[_MODEL])
+            if found and found.is_dir():
+                self.put(_MODEL, str(found), self.statements[_MODEL])
 
     def _parts(
         self, key: str, origin: str, unread: Mapping[str, str]

@@ -28,6 +28,26 @@ from nemo_rl_moe.moe.sharding import ShardedExperts
 from nemo_rl_moe.spec.policy_spec import PolicySpec
 
 
+class _ScaledInPlace(torch.autograd.Function):
+    """Scales logits and masks the columns from `real` on, with no copy of them or their gradient.
+
+    The output layer does not save its result, and every reader of logits makes a new gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, scale: float, real: int) -> Tensor:
+        ctx.scale, logits = scale, logits.detach()
+        if scale != 1:
+            logits.mul_(scale)
+        if real < logits.shape[1]:
+            logits[:, real:] = torch.finfo(logits.dtype).min
+        return logits
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient if ctx.scale == 1 else gradient.mul_(ctx.scale), None, None
+
+
 class PolicyModel:
     """One rank's part of the model: Megatron's GPTModel with its weights, routers and adapters."""
 
@@ -186,11 +206,9 @@ class PolicyModel:
             else None
         )
         logits = self.gpt.output_layer(hidden.unsqueeze(1), weight=weight)[0].squeeze(1).float()
-        logits = logits * (self.spec.model.logit_scale / (temperature or 1.0))
-        real = self.spec.model.vocab_size - self.tp_rank * logits.shape[1]
-        if real < logits.shape[1]:
-            logits[:, max(real, 0) :] = torch.finfo(logits.dtype).min
-        return logits
+        scale = self.spec.model.logit_scale / (temperature or 1.0)
+        real = max(self.spec.model.vocab_size - self.tp_rank * logits.shape[1], 0)
+        return _ScaledInPlace.apply(logits, scale, real)
 
     def kernels(self) -> str:
         """Describe the kernels that this rank uses, for messages."""

@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import tensor_parallel
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from nemo_rl_moe.algorithms.loss import ChosenLogits
 from nemo_rl_moe.algorithms.sampling import lowest_kept
 from nemo_rl_moe.mcore.model import PolicyModel
 from nemo_rl_moe.mcore.rows import select_rows
+from nemo_rl_moe.policy.chosen_logits import logits_at, over_vocabulary, top_logits
 from nemo_rl_moe.policy.packed_batch import PackedBatch
 from nemo_rl_moe.types import Sampling
 
@@ -36,6 +38,21 @@ class ModelOutputs:
             return torch.cat([_logprobs(self.model, logits, targets, self.sampling), *entropy])
 
         return self._per_token(of_chunk, self.batch.targets)
+
+    def logits_at(self, ids: Tensor) -> ChosenLogits:
+        def of_chunk(hidden: Tensor, own_ids: Tensor) -> Tensor:
+            return logits_at(self.model.logits(hidden, self.sampling.temperature), own_ids)
+
+        own_ids = [ids[self.batch.predicted].long(), self.batch.targets[:, None]]
+        found = self._per_token(of_chunk, torch.cat(own_ids, dim=1))
+        return ChosenLogits(found[:-3].T, *found[-3:])
+
+    def top_logits(self, k: int) -> Tensor:
+        def of_chunk(hidden: Tensor) -> Tensor:
+            return top_logits(self.model.logits(hidden, self.sampling.temperature), k)
+
+        with torch.no_grad():
+            return self._per_token(of_chunk).T
 
     def values(self) -> Tensor:
         return self._per_token(lambda hidden: self.model.gpt.output_layer(hidden)[None])[0]
@@ -69,17 +86,10 @@ class _Entropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor) -> Tensor:
-        group = parallel_state.get_tensor_model_parallel_group()
-
-        def reduced(values: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
-            if group.size() > 1:
-                dist.all_reduce(values, op, group)
-            return values
-
-        logp = logits - reduced(logits.amax(1, keepdim=True), dist.ReduceOp.MAX)
+        logp = logits - over_vocabulary(logits.amax(1, keepdim=True), dist.ReduceOp.MAX)
         logp.clamp_(min=-1e4)  # the vocabulary's padding, whose product with 0 must stay 0
-        logp -= reduced(logp.exp().sum(1, keepdim=True)).log()
-        entropy = -reduced(logp.exp().mul_(logp).sum(1))
+        logp -= over_vocabulary(logp.exp().sum(1, keepdim=True)).log()
+        entropy = -over_vocabulary(logp.exp().mul_(logp).sum(1))
         ctx.save_for_backward(logp, entropy)
         return entropy
 

@@ -102,7 +102,10 @@ class TrainStep:
             old = filtered_logprobs(self._outputs(batch, hidden))
             batch.loss_tokens = replace(batch.loss_tokens, old=old)
 
-        self.passes.run(batches, keep, replay=self.replay)
+        for batch in batches:
+            batch.loss_tokens = replace(batch.loss_tokens, after_update=True)
+        if self.spec.algorithm.needs_old_logprobs:
+            self.passes.run(batches, keep, replay=self.replay)
 
     def _add_reference_logprobs(self, batches: Sequence[PackedBatch]) -> None:
         def keep(batch: PackedBatch, hidden: Tensor) -> None:

@@ -79,7 +79,8 @@ class Policy:
         reference = 1 if self.spec.needs_reference else 0
         total, is_shared = np.zeros(3), shares_prompts(settings, self.spec.fields)
         for index, shares in enumerate(steps):
-            forward = 2 if index else 1  # later steps take the old log-probabilities first
+            # Later steps take the old log-probabilities first.
+            forward = 2 if index and self.spec.algorithm.needs_old_logprobs else 1
             for share in shares:
                 total += (forward + reference + backward) * _forward_work(share.trained, is_shared)
                 total += forward * _forward_work(share.observed, is_shared)

@@ -24,8 +24,8 @@ from nemo_rl_moe.config.schema.marks import (
 _NO_TOOLS = Unsupported(
     "Set it to null, and give that penalty in a reward that asks for `messages`."
 )
-ESTIMATORS = ("grpo", "reinforce_plus_plus", "gdpo")
-OTHER_ESTIMATORS = ("opd", "gae", "raw_reward")
+ESTIMATORS = ("grpo", "reinforce_plus_plus", "gdpo", "opd")
+OTHER_ESTIMATORS = ("gae", "raw_reward")
 
 
 @section
@@ -232,6 +232,20 @@ class LossConfig(TypedDict, total=False):
             "Ignore negative advantages in a sequence whose mean of logp_rollout - logp is above "
             "this.",
             None,
+        ),
+    ]
+
+    kl_type: Annotated[
+        Literal["forward", "reverse", "mixed"],
+        Honoured("Distillation's KL. Forward is KL(teacher, student).", "mixed"),
+    ]
+    mixed_kl_weight: Annotated[Share, Honoured("The forward KL's share of the mixed one.", 0.5)]
+    zero_outside_topk: Annotated[
+        Flag,
+        Honoured(
+            "The teacher has no probability outside its top k, and the student's there is "
+            "penalised. Otherwise the student is renormalised over those tokens too.",
+            False,
         ),
     ]
 

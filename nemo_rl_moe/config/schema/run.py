@@ -8,10 +8,12 @@ from typing_extensions import TypedDict
 from nemo_rl_moe.config.schema.algorithm import GRPOConfig, LossConfig
 from nemo_rl_moe.config.schema.async_rl import AsyncRLConfig
 from nemo_rl_moe.config.schema.data import DataConfig, EnvConfig
+from nemo_rl_moe.config.schema.distillation import DistillationConfig, OPDConfig
 from nemo_rl_moe.config.schema.marks import (
     Count,
     Flag,
     Honoured,
+    ModelSection,
     NoEffect,
     Open,
     Positive,
@@ -20,7 +22,7 @@ from nemo_rl_moe.config.schema.marks import (
     Unsupported,
     section,
 )
-from nemo_rl_moe.config.schema.policy import PolicyConfig
+from nemo_rl_moe.config.schema.policy import PolicyConfig, RoleConfig
 from nemo_rl_moe.config.schema.sft import SFTConfig
 
 TRACKER_OPTIONS = {
@@ -37,7 +39,7 @@ _LORA_IS_KNOWN = NoEffect("policy.megatron_cfg.peft decides whether adapters are
 _ONE_PERIOD = NoEffect(
     "save_period decides when a run saves, and the latest checkpoint is always kept", loud=True
 )
-_OTHER_TRAINING = Unsupported("Only GRPO, DAPO and SFT recipes run here; use NeMo RL for this one.")
+_OTHER_TRAINING = Unsupported("This algorithm is not built; use NeMo RL for it.")
 
 
 @section
@@ -168,7 +170,12 @@ class Recipe(TypedDict, total=False):
     grpo: GRPOConfig
     loss_fn: LossConfig
     sft: SFTConfig
+    distillation: DistillationConfig
+    on_policy_distillation: OPDConfig
     policy: PolicyConfig
+    teacher: Annotated[
+        RoleConfig, ModelSection("The frozen model of `distillation`, with the keys of `policy`.")
+    ]
     data: DataConfig
     env: EnvConfig
     logger: LoggerConfig
@@ -181,9 +188,6 @@ class Recipe(TypedDict, total=False):
     reward_penalties: Annotated[
         Open, Unsupported("These penalties belong to NeMo Gym; set each to false.")
     ]
-    on_policy_distillation: Annotated[Open, _OTHER_TRAINING]
-    distillation: Annotated[Open, _OTHER_TRAINING]
-    teacher: Annotated[Open, _OTHER_TRAINING]
     dpo: Annotated[Open, _OTHER_TRAINING]
     rm: Annotated[Open, _OTHER_TRAINING]
     ppo: Annotated[Open, _OTHER_TRAINING]

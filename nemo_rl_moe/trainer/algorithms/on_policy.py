@@ -5,7 +5,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -50,6 +50,8 @@ class Sampled(NamedTuple):
 class OnPolicy(Algorithm[Sampled]):
     """Trains on scored rollouts, and sends the new weights to the engine after each step."""
 
+    has_advantages: ClassVar[bool] = True  # for the saved samples to show
+
     def __init__(self, setup: AlgorithmSetup) -> None:
         super().__init__(setup)
         run, stack, workers = setup.run, setup.stack, setup.policy.workers
@@ -91,7 +93,7 @@ class OnPolicy(Algorithm[Sampled]):
         if self.run.resolved.get("data.rest.epochs"):
             train["prompts_resting"] = len(rollout.position.resting)
         trained = zip(rollout.groups, batch.groups, strict=True)
-        advantages = {id(group): each.advantages for group, each in trained}
+        advantages = {id(group): each.advantages for group, each in trained if self.has_advantages}
         recorder.keep_samples(rollout.generated, batch.step, "train", advantages)
         return recorder.measure(batch.step, train, seconds | speed, result, rollout)
 
