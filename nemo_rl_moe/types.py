@@ -117,6 +117,7 @@ class Request:
     history: Tokens = field(default_factory=lambda: np.empty(0, np.int32))  # after the prompt
     ends: range = range(0)
     routes_from: int = 0  # of a turn: the first position whose routes no earlier turn gave
+    stop_strings: tuple[str, ...] = ()  # besides the recipe's
 
     @property
     def length(self) -> int:

@@ -119,7 +119,7 @@ FORMATS = {
                 value_end="</parameter>",
             )
         ],
-        ["minimax:tool_call>", "</invoke>"],
+        ["<minimax:tool_call>", "</minimax:tool_call>", "</invoke>"],
     ),
     "deepseek_v3": CallFormat(
         [

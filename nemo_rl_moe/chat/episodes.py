@@ -7,8 +7,9 @@ the same however long its episode is.
 """
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from tokenizers import AddedToken, Tokenizer
@@ -63,13 +64,28 @@ class ObservationEncoder:
 
         return self.protected_token.sub(reference, text)
 
-    def encode(self, escaped: str) -> tuple[str, Tokens]:
-        """Undo `escaped`, and return the text and its tokens."""
+    def escaped_document(self, value: Any) -> Any:
+        """Escape every text in nested mappings and lists, their keys too."""
+        if isinstance(value, Mapping):
+            return {self.escaped(key): self.escaped_document(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self.escaped_document, value))
+        return self.escaped(value) if isinstance(value, str) else value
+
+    def encode(
+        self, escaped: str, encode_opening: Callable[[str], list[int]] | None = None
+    ) -> tuple[str, Tokens]:
+        """Undo `escaped`, and return the text and its tokens.
+
+        A text that opens a chat has its first piece tokenised by `encode_opening`, as a prompt is.
+        """
         text, tokens = "", []
         for index, piece in enumerate(re.split(rf"{_ESCAPE}(\d{{6}})", escaped)):
             if index % 2:
                 piece = self.protected[int(piece)]
                 tokens += self.literal.encode(piece, add_special_tokens=False).ids
+            elif encode_opening and index == 0:
+                tokens += encode_opening(piece)
             else:
                 anchored = self.backend.encode(self.anchor + piece, add_special_tokens=False)
                 tokens += anchored.ids[bool(self.anchor) :]
@@ -121,13 +137,16 @@ class Dialogue:
         self.before, tokens = self.encoder.encode(marked)
         return tokens
 
+    def text_of(self, turn: Tokens) -> str:
+        """Decode a turn, without the token that ended it."""
+        sampled = turn[:-1] if self._stop_token_of(turn) else turn
+        return self.encoder.backend.decode(sampled.tolist(), skip_special_tokens=False)
+
     def calls_in(self, turn: Tokens) -> list[ToolCall]:
         """Parse a turn's tool calls. A malformed call is included, with its `fault`."""
         if not (self.parser and self.chat.tools):
             return []
-        closed_by = self._stop_token_of(turn)
-        sampled = turn[:-1] if closed_by else turn
-        text = self.encoder.backend.decode(sampled.tolist(), skip_special_tokens=False)
+        text, closed_by = self.text_of(turn), self._stop_token_of(turn)
         closer = self.template.stop_token.search(self.template.ending(calls=1))
         usual = closer[0] if closer else ""
         calls = self.parser.parse(text, self.before, self.chat.tools, closed_by and usual)

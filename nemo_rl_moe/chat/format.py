@@ -49,6 +49,8 @@ _ROLES = (
 class ChatFormat:
     """A recipe's tokenizer, chat template and tool-call format."""
 
+    _are_tools_proven = False  # for an agent, which shows its tools only once it runs
+
     def __init__(
         self, recipe: LoadedRecipe, folder: Path | None, configs: Sequence[Mapping[str, Any]] = ()
     ) -> None:
@@ -79,9 +81,6 @@ class ChatFormat:
 
         With `is_left_open`, the tokens stop right after the last user message's text, so that an
         environment's first observation can follow. The returned text is still the whole prompt.
-
-        A chat template writes its own special tokens, so the tokenizer adds none. Without a
-        template, the tokenizer adds its usual ones, unless the text already opens with BOS.
         """
         with _errors_naming_the_row(chat):
             chat = self._with_call_ids(chat)
@@ -90,11 +89,19 @@ class ChatFormat:
             if is_left_open:
                 marked = chat.of(*with_text_appended(chat.messages, MARK))
                 encoded = self.template.prompt(marked).partition(MARK)[0]
-            is_plain = self.source is None and not self._opens_with_bos(text)
-            tokens = self.hf.encode(encoded, add_special_tokens=is_plain, verbose=False)
+            tokens = self._encode_opening(encoded)
         if not tokens:
             raise InputError(f"{chat.place}: this prompt has no tokens. Check {TEMPLATE_KEY}.")
         return text, np.array(tokens, np.int32)
+
+    def _encode_opening(self, text: str) -> list[int]:
+        """Tokenise the start of a chat.
+
+        A chat template writes its own special tokens, so the tokenizer adds none. Without a
+        template, the tokenizer adds its usual ones, unless the text already opens with BOS.
+        """
+        is_plain = self.source is None and not self._opens_with_bos(text)
+        return self.hf.encode(text, add_special_tokens=is_plain, verbose=False)
 
     def encode_supervised(
         self, chat: Chat, trained: Sequence[bool]
@@ -139,6 +146,24 @@ class ChatFormat:
         parser = self.parser if prompt.tools else None
         prompt = self._with_call_ids(prompt)
         return Dialogue(self.template, self.observations, parser, prompt, text, stop_tokens)
+
+    def agents_dialogue(
+        self, escaped: Chat, stop_tokens: Collection[int], max_tokens: int
+    ) -> tuple[Dialogue, Tokens]:
+        """Begin a dialogue with an agent's chat, and tokenise that up to some way past a limit."""
+        if escaped.tools and not self._are_tools_proven:
+            self.prove(has_tools=True)
+            self._are_tools_proven = True
+        with _errors_naming_the_row(escaped):
+            chat = self._with_call_ids(self.with_tools_described(escaped))
+            text = self.template.prompt(chat)
+            # The proof has shown that calls are rendered. To check each would take quadratic time.
+            require_context_shown(self.template, chat, text, ["assistant", *self._droppable_roles])
+            text = self.observations.cut(text, max_tokens)
+            text, tokens = self.observations.encode(text, self._encode_opening)
+        if not len(tokens):
+            raise InputError(f"{chat.place} has no tokens.")
+        return self.dialogue(chat, text, stop_tokens), tokens
 
     @cached_property
     def observations(self) -> ObservationEncoder:

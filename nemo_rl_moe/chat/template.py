@@ -56,8 +56,8 @@ SAMPLE_TOOL = {
 }
 
 
-def tool_call(name: str, arguments: Mapping[str, Any], call_id: str) -> dict[str, Any]:
-    """Build a tool call in the form that Transformers documents."""
+def tool_call(name: str, arguments: Mapping[str, Any] | str, call_id: str) -> dict[str, Any]:
+    """Build a tool call in the form that Transformers documents. OpenAI's arguments are a text."""
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
@@ -91,6 +91,7 @@ class Chat:
     tools: Sequence[Mapping[str, Any]] = ()  # their JSON schemas
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # override the recipe's
     place: str = ""  # the row's file and line, for error messages
+    has_prefill: bool = True  # whether the model continues a last message that is the assistant's
 
     def of(self, *messages: Message) -> "Chat":
         """Return a chat of `messages`, with the same tools and template variables."""
@@ -144,7 +145,7 @@ class Template:
 
     def prompt(self, chat: Chat) -> str:
         """Render a generation prompt. A final assistant message is continued as a prefill."""
-        is_begun = chat.messages[-1]["role"] == "assistant"
+        is_begun = chat.has_prefill and chat.messages[-1]["role"] == "assistant"
         return self.render(
             chat, add_generation_prompt=not is_begun, continue_final_message=is_begun
         )

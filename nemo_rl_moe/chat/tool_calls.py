@@ -28,6 +28,10 @@ class ToolCall(NamedTuple):
     fault: str = ""  # why it is malformed
     id: str = ""  # empty unless the model wrote one
 
+    def as_recorded(self) -> dict[str, Any]:
+        """The call as transcripts have it, and as rewards see it."""
+        return {"type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
 
 def malformed(why: str) -> ToolCall:
     return ToolCall("", {}, f"the tool call is malformed: {why.rstrip('.'):.300}")
@@ -163,6 +167,11 @@ class ToolCallParser:
         if not calls and (markup := next((m for m in self.format.markup if m in text), None)):
             return [malformed(f"it has {markup} but no call in the right form")]
         return calls
+
+    def text_before_calls(self, text: str) -> str:
+        first = self._next_start(text, 0)
+        starts = [text.index(markup) for markup in self.format.markup if markup in text]
+        return text[: min([*starts, first[1].start() if first else len(text)])]
 
     def _next_start(self, text: str, position: int) -> tuple[_Reader, Any] | None:
         if position > len(text):

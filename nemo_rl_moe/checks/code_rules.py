@@ -1,4 +1,4 @@
-"""Rules on the user's own code: tools, environments, the loss and the advantage estimator."""
+"""Rules on the user's own code: agents, tools, environments, the loss and the estimator."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -6,7 +6,7 @@ from typing import Any
 
 from nemo_rl_moe.config.datasets import Source, sources
 from nemo_rl_moe.config.functions import ESTIMATOR_KEY, LOSS_KEY, CodeRef
-from nemo_rl_moe.config.interactions import OPENENV, interaction_of, interactions
+from nemo_rl_moe.config.interactions import AGENT, OPENENV, interaction_of, interactions
 from nemo_rl_moe.config.rewards import ENVIRONMENT, Convention, Reward, rewards_of
 from nemo_rl_moe.errors import Finding, InputError, Level
 from nemo_rl_moe.spec.resolved import ResolvedConfig
@@ -28,6 +28,8 @@ def _named(resolved: ResolvedConfig) -> dict[CodeRef, Inspection]:
     found: dict[CodeRef, Inspection] = {}
     for each in interactions(resolved.recipe):
         found |= dict.fromkeys(each.tools, roles.tool_schema)
+        if each.agent:
+            found[each.agent] = roles.require_agent
         if each.environment:
             options = each.environment_kwargs
             found[each.environment] = functools.partial(roles.require_environment, options)
@@ -70,11 +72,13 @@ def _turns_of(resolved: ResolvedConfig, source: Source) -> Iterator[Finding]:
         else:
             level = "error" if is_kwargs else "warning"
         why = "which has no environment" + (
-            ". Name one, or remove it" if is_kwargs else " or tools"
+            ". Name one, or remove it" if is_kwargs else ", tools or agent"
         )
         yield resolved.at(key, f"has no effect for {source.path}, {why}.", level)
     if interaction is None:
         return
+    if interaction.agent:
+        yield from _beside_an_agent(resolved, source)
     is_openenv = interaction.environment and interaction.environment.function == OPENENV
     if is_openenv and not config.get("max_concurrency"):
         text = (
@@ -93,6 +97,18 @@ def _turns_of(resolved: ResolvedConfig, source: Source) -> Iterator[Finding]:
             yield resolved.at(
                 reward.key, "is logged under the environment's name. Give it a `name`."
             )
+
+
+def _beside_an_agent(resolved: ResolvedConfig, source: Source) -> Iterator[Finding]:
+    """An agent runs its own tools and writes its own prompts."""
+    for name in filter(source.config.get, ("tools", "environment")):
+        advice = f"Call it from the agent, and set {source.path}.{name}=null."
+        yield resolved.at(source.key(name), f"cannot be used with {source.key(AGENT)}. {advice}")
+    for name in filter(source.config.get, ("prompt_file", "system_prompt_file")):
+        why = "its agent gets the row, and writes the prompt"
+        yield resolved.at(
+            source.key(name), f"never reaches the model for {source.path}: {why}.", "warning"
+        )
 
 
 def gdpo(resolved: ResolvedConfig) -> Iterator[Finding]:

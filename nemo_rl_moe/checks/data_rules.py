@@ -37,7 +37,15 @@ _FILE_ENDINGS = (
     ".xlsx",
 )
 _OF_SFT = ("chat_key", "tool_key", "system_key", "system_prompt")
-_OF_RL = ("env_name", "rewards", "tools", "environment", "last_assistant_turn", "failure_score")
+_OF_RL = (
+    "env_name",
+    "rewards",
+    "tools",
+    "environment",
+    "agent",
+    "last_assistant_turn",
+    "failure_score",
+)
 # Keys of the other kind of training that change what the model is shown, and what to do instead.
 _CHANGE_THE_PROMPT = {
     "chat_key": "Name the prompt's column in input_key.",

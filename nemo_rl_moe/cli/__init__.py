@@ -20,6 +20,7 @@ from nemo_rl_moe.cli import (
     recipes,
     rehearse,
     report,
+    serve,
     sft,
     train,
 )
@@ -38,6 +39,7 @@ for command in (
     fetch.fetch,
     launch.launch,
     evaluate.evaluate,
+    serve.serve,
     report.report,
     export.export,
 ):

@@ -1,5 +1,6 @@
 """The `data` command, which previews a recipe's prompts."""
 
+import json
 import sys
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -78,6 +79,9 @@ def _below(sample: dict[str, Any]) -> Iterator[str]:
     if "with_loss" in sample:
         yield f"--- with loss: the text in {_WITH_LOSS.format(' ')}"
     else:
+        if "agent" in sample:
+            yield f"--- the model sees only what {sample['agent']} writes from the row"
+            yield f"--- row: {json.dumps(sample['row'], ensure_ascii=False):.2000}"
         if "conversation" in sample:
             yield f"--- a made-up episode; with loss: the text in {_WITH_LOSS.format(' ')}"
         yield f"--- answer: {sample['answer']}"

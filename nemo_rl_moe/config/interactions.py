@@ -1,4 +1,4 @@
-"""The settings of a data source's tools and environment, which answer between turns."""
+"""The settings of a data source's tools and environment, or agent, which act between turns."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,11 +8,13 @@ from nemo_rl_moe.config.functions import CodeRef
 from nemo_rl_moe.config.loading import LoadedRecipe
 
 OPENENV = "nemo_rl_moe.envs.openenv:OpenEnv"
+AGENT = "agent"  # the key, and the name of the reward that an agent returns
+_CALL_SECONDS, _AGENT_SECONDS = 30.0, 600.0
 
 
 @dataclass(frozen=True)
 class Interaction:
-    """The tools and the environment of a multi-turn source, and the limits on their processes."""
+    """A multi-turn source's tools and environment, or agent, and the limits on their processes."""
 
     tools: tuple[CodeRef, ...]
     environment: CodeRef | None
@@ -20,17 +22,19 @@ class Interaction:
     timeout: float  # seconds for one call
     workers: int
     max_concurrency: int | None
+    agent: CodeRef | None = None
 
 
 def interaction_of(source: Source) -> Interaction | None:
-    """Read a source's tools and environment. Returns None if its episodes have a single turn."""
+    """Read what acts between a source's turns. Returns None if its episodes have only one."""
     recipe, config = source.recipe, source.config
     count = len(config.get("tools") or ())
     tools = tuple(CodeRef.at(recipe, f"{source.key('tools')}.{i}") for i in range(count))
-    environment = (
-        CodeRef.at(recipe, source.key("environment")) if config.get("environment") else None
+    environment, agent = (
+        CodeRef.at(recipe, source.key(name)) if config.get(name) else None
+        for name in ("environment", AGENT)
     )
-    if not (recipe.algorithm.generates and (tools or environment)):
+    if not (recipe.algorithm.generates and (tools or environment or agent)):
         return None
     # An OpenEnv server takes one session unless it was set up for more, and refuses the rest.
     default_concurrency = 1 if environment and environment.function == OPENENV else None
@@ -38,9 +42,10 @@ def interaction_of(source: Source) -> Interaction | None:
         tools,
         environment,
         config.get("environment_kwargs") or {},
-        timeout=config.get("timeout_seconds") or 30.0,
+        timeout=config.get("timeout_seconds") or (_AGENT_SECONDS if agent else _CALL_SECONDS),
         workers=config.get("num_workers") or 2,
         max_concurrency=config.get("max_concurrency") or default_concurrency,
+        agent=agent,
     )
 
 

@@ -43,8 +43,8 @@ def rewards_of(source: Source) -> tuple[Reward, ...]:
         (f"{source.key('rewards')}.{i}.function", entry)
         for i, entry in enumerate(config.get("rewards") or [])
     ]
-    has_only_an_environment = config.get("environment") and not (listed or config.get("env_name"))
-    if not recipe.algorithm.generates or has_only_an_environment:
+    scores_itself = config.get("environment") or config.get("agent")
+    if not recipe.algorithm.generates or (scores_itself and not (listed or config.get("env_name"))):
         return ()
     if not listed and config.get("env_name") == MULTI_REWARD:
         key = source.key("env_name")

@@ -98,6 +98,8 @@ def _parts(recipe: LoadedRecipe, examples: Examples) -> Iterator[tuple[str, str,
     if interaction := examples.interaction:
         for index, tool in enumerate(interaction.tools):
             yield f"tool.{index}", f"the tool {shown(tool.key)}", _code_identity(tool)
+        if agent := interaction.agent:
+            yield "agent", f"the agent {shown(agent.key)}", _code_identity(agent)
         if environment := interaction.environment:
             key = source.key("environment_kwargs")
             options = lookup(recipe.shown, key, lookup(recipe.values, key))  # a fold may supply it

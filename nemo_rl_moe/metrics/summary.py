@@ -125,11 +125,12 @@ def turn_metrics(groups: Sequence[Group]) -> dict[str, float]:
     transcripts = [each for group in groups for each in group.transcripts]
     if not transcripts:
         return {}
+    counted = dict.fromkeys([*_COUNTS, *(name for each in transcripts for name in each.counts)])
     reasons = [each.stop_reason for each in transcripts]
     return {
         "turns_mean": float(np.mean([each.turns for each in transcripts])),
         "turns_max": max(each.turns for each in transcripts),
         "out_of_turns": reasons.count("max_rollout_turns"),
         "out_of_tokens": reasons.count("max_total_sequence_length"),
-        **{name: sum(each.counts.get(name, 0) for each in transcripts) for name in _COUNTS},
+        **{name: sum(each.counts.get(name, 0) for each in transcripts) for name in counted},
     }

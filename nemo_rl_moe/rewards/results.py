@@ -1,5 +1,6 @@
 """Convert a reward function's result to numbers, inside the function's own process."""
 
+import math
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any, NamedTuple
@@ -34,6 +35,14 @@ def one_score(value: Any) -> list[Score]:
         return [Score(_number(value))]
     extras = {name: each for name, each in value.items() if name != "score"}
     return [Score(_number(value["score"]), _numbers_among(extras))]
+
+
+def optional_score(value: Any) -> Score | None:
+    """Convert an agent's result, which is a reward's, or None."""
+    score = None if value is None else one_score(value)[0]
+    if score and not math.isfinite(score.value or 0.0):
+        raise InvalidUserCode(f"it returned {score.value}, which is not a finite number")
+    return score
 
 
 class GroupScores:

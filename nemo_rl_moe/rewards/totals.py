@@ -35,14 +35,18 @@ class Total(NamedTuple):
 
 
 def total(
-    verdicts: Verdicts, failure_score: float | None = None, environment: Verdict | None = None
+    verdicts: Verdicts,
+    failure_score: float | None = None,
+    own: Verdict | None = None,
+    judge: str = ENVIRONMENT,
 ) -> Total:
     """Compute the weighted sum of an episode's rewards. `failure_score` is its source's.
 
+    `own` is the reward that the episode got as it was played, from its environment or its agent.
     Without a stated score, a failure leaves the episode unscored. Any fixed number would be a good
     score under some rewards, and the model would learn to cause the failure.
     """
-    terms = [(ENVIRONMENT, 1.0, "the environment", environment)] if environment else []
+    terms = [(judge, 1.0, f"the {judge}", own)] if own else []
     terms += [
         (reward.name, reward.weight, f"the reward {reward.function}", verdict)
         for reward, verdict in _with_failures_scored(verdicts, failure_score).items()

@@ -16,12 +16,16 @@ class EpisodeBuilder:
         self._parts: list[list[Episode]] = []  # by branch
 
     def add(self, context: Tokens, turn: Episode) -> None:
-        """Add the `turn` that the engine sampled after `context`, its whole input."""
+        """Add the `turn` that the engine sampled after `context`, its whole input.
+
+        The turn's routes may leave out the positions that an earlier turn's covered.
+        """
         tree = self._tree
         parent, known = tree.match(context)
         extends = parent != ROOT and parent.length == len(tree.runs[parent.run])
         # A branch's last token has no routes until a turn continues it.
-        routes = None if turn.routes is None else turn.routes[known - extends :].copy()
+        new = len(context) + len(turn.tokens) - 1 - (known - extends)
+        routes = None if turn.routes is None else turn.routes[len(turn.routes) - new :].copy()
         parts = [Episode.given(context[known:].copy(), False), replace(turn, routes=routes)]
         tokens = np.concatenate([part.tokens for part in parts])
         if extends:

@@ -13,12 +13,10 @@ import numpy as np
 from nemo_rl_moe.chat.completions import CompletionDecoder
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.rewards.calls import Sample
-from nemo_rl_moe.rewards.results import Score
 from nemo_rl_moe.rewards.scorer import Pending, Scorer
-from nemo_rl_moe.rewards.totals import Total, Verdict, Verdicts, total
-from nemo_rl_moe.rollout.conversations import Conversations
+from nemo_rl_moe.rewards.totals import Verdicts, total
+from nemo_rl_moe.rollout.conversations import Conversations, Played
 from nemo_rl_moe.rollout.engine import Engine
-from nemo_rl_moe.rollout.turns import Conversation
 from nemo_rl_moe.types import Episode, Finished, Group, Prompt, Request, sampling_of
 
 
@@ -83,7 +81,7 @@ class Collector:
         scorer: Scorer,
         conversations: Conversations | None = None,
     ) -> None:
-        """`conversations` plays every episode of a run that has tools or an environment."""
+        """`conversations` plays every episode of a run that has several turns in any source."""
         self.settings, self.algorithm = recipe.settings, recipe.algorithm
         self.engine = engine
         self.decoder = decoder
@@ -116,7 +114,7 @@ class Collector:
         sampling = sampling_of(self.settings["policy"]["generation"], validation)
 
         scoring = _Scoring(prompts, count, step, self.decoder, self.scorer)
-        played: Sequence[Sequence[Conversation]] = [() for _ in prompts]
+        played: Sequence[Sequence[Played]] = [() for _ in prompts]
         with self.clock.call(tally.add_generation):
             if self.conversations:
                 played = self.conversations.play(
@@ -127,7 +125,9 @@ class Collector:
                 episodes = self.engine.generate(requests, sampling, scoring.begin)
         generated = time.perf_counter()
 
-        verdicts = scoring.finish(episodes)
+        if not self.conversations:
+            scoring.begin_the_rest(episodes)
+        verdicts = scoring.finish()
         tally.reward_seconds += time.perf_counter() - generated
         tally.reward_failures.update(
             verdict.failure
@@ -137,6 +137,7 @@ class Collector:
         )
         return [
             _group(
+                prompts[p],
                 [scoring.samples[p, s] for s in range(count)],
                 episodes[p],
                 [verdicts[p, s] for s in range(count)],
@@ -147,14 +148,15 @@ class Collector:
 
 
 def _group(
+    prompt: Prompt,
     samples: Sequence[Sample],
     episodes: Sequence[Episode],
     verdicts: Sequence[Verdicts],
-    played: Sequence[Conversation],
+    played: Sequence[Played],
 ) -> Group:
-    prompt = samples[0].prompt
     totals = [
-        _total(prompt, own, played[index] if played else None) for index, own in enumerate(verdicts)
+        played[index].total(own) if played else total(own, prompt.failure_score)
+        for index, own in enumerate(verdicts)
     ]
     return Group(
         prompt,
@@ -165,16 +167,6 @@ def _group(
         transcripts=[each.transcript for each in played],
         unscored={index: each.unscored for index, each in enumerate(totals) if each.unscored},
     )
-
-
-def _total(prompt: Prompt, verdicts: Verdicts, played: Conversation | None) -> Total:
-    if not (played and played.slot):
-        return total(verdicts, prompt.failure_score)
-    if crash := played.environment_failure:
-        return total(verdicts, prompt.failure_score, Verdict(Score(None), "error", crash.detail))
-    if not played.parts:
-        return Total.none("the environment's first observation left the model no room for a turn")
-    return total(verdicts, prompt.failure_score, Verdict(Score(played.reward)))
 
 
 class _Scoring:
@@ -210,26 +202,28 @@ class _Scoring:
             }
         )
 
-    def begin_conversation(self, p: int, s: int, played: Conversation) -> None:
-        tokens, truncated = played.episode.tokens, played.episode.truncated
-        sample = Sample(
-            played.prompt, played.text, tokens, truncated, self.step, played.messages, played.before
-        )
-        self._begin({(p, s): sample})
+    def begin_conversation(self, p: int, s: int, played: Played) -> None:
+        self._begin({(p, s): played.sample(self.step)})
 
     def _begin(self, new: Mapping[SampleId, Sample]) -> None:
         self.samples |= new
         self.pending |= {key: self.scorer.begin(sample) for key, sample in new.items()}
         for p in dict.fromkeys(p for p, _ in new):
             keys = [(p, s) for s in range(self.count)]
-            if all(key in self.samples for key in keys):
+            if not all(key in self.samples for key in keys):
+                continue
+            if keys := [key for key in keys if self.samples[key].prompt.rewards]:
                 of_the_group = self.scorer.begin_group([self.samples[key] for key in keys])
                 for key, pending in zip(keys, of_the_group, strict=True):
                     self.pending[key] |= pending
 
-    def finish(self, episodes: Sequence[Sequence[Episode]]) -> dict[SampleId, Verdicts]:
-        """Score the episodes that the engine did not report early, and wait for all scores."""
-        keys = list(product(range(len(self.prompts)), range(self.count)))
+    def begin_the_rest(self, episodes: Sequence[Sequence[Episode]]) -> None:
+        """Start scoring the completions that the engine did not report early."""
+        keys = product(range(len(self.prompts)), range(self.count))
         self.begin([Finished.of(p, s, episodes[p][s]) for p, s in keys])
+
+    def finish(self) -> dict[SampleId, Verdicts]:
+        """Wait for all scores."""
+        keys = sorted(self.samples)
         samples, pending = [self.samples[k] for k in keys], [self.pending[k] for k in keys]
         return dict(zip(keys, self.scorer.accept(samples, pending), strict=True))

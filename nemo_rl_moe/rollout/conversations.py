@@ -8,9 +8,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from nemo_rl_moe.config.interactions import AGENT
+from nemo_rl_moe.config.rewards import ENVIRONMENT
 from nemo_rl_moe.errors import RunError
+from nemo_rl_moe.rollout.agents import AgentEpisode, Agents
 from nemo_rl_moe.rollout.engine import Engine, shard_requests
-from nemo_rl_moe.rollout.turns import Conversation, Rules, Steps
+from nemo_rl_moe.rollout.turns import Conversation, Rules, Send, Steps
 from nemo_rl_moe.types import Prompt, Request, Sampling
 
 logger = logging.getLogger(__name__)
@@ -20,15 +23,20 @@ _CONSEQUENCES = {
     "tool_errors": "a tool call failed for {}: {:.500}. The model is told so",
     "environment_errors": "the environment failed for {}: {:.500}. That ends the episode, which "
     "is unscored unless its source has a failure_score",
+    "agent_errors": "the agent failed for {}: {:.500}. The episode is unscored unless its source "
+    "has a failure_score",
+    "refused_requests": "a request was refused for {}: {:.500} The agent is told so",
 }
 _group_numbers = itertools.count()
+
+Played = Conversation | AgentEpisode
 
 
 class Conversations:
     """Runs batches of multi-turn episodes. It is thread-safe if its engine is."""
 
-    def __init__(self, rules: Rules) -> None:
-        self.rules = rules
+    def __init__(self, rules: Rules, agents: Agents | None = None) -> None:
+        self.rules, self.agents = rules, agents
         self.warned: set[tuple[str, str | None]] = set()
 
     def play(
@@ -37,28 +45,34 @@ class Conversations:
         prompts: Sequence[Prompt],
         requests: Sequence[Request],
         sampling: Sampling,
-        on_ended: Callable[[int, int, Conversation], None],
-    ) -> list[list[Conversation]]:
+        on_ended: Callable[[int, int, Played], None],
+    ) -> list[list[Played]]:
         """Run each request's episodes. `on_ended` gets each one's prompt and sample index."""
-        groups: list[list[Conversation]] = [[] for _ in prompts]
+        groups: list[list[Played]] = [[] for _ in prompts]
         for p, replica, shard in shard_requests(requests, engine.replicas):
             send, group = functools.partial(engine.send, replica, sampling), next(_group_numbers)
             for s in shard.samples:
                 request = Request(shard.prompt, shard.stream, range(s, s + 1), group=group)
-                groups[p].append(Conversation(self.rules, prompts[p], request, send))
+                groups[p].append(self._episode(prompts[p], request, send))
 
         def steps(p: int, s: int) -> Steps:
             yield from groups[p][s].play()
             self._warn(groups[p][s])
             on_ended(p, s, groups[p][s])
 
-        _run_all(
-            [steps(p, s) for p, each in enumerate(requests) for s in each.samples], engine.work
-        )
-        _require_an_environment_that_works([each for group in groups for each in group])
+        run_all([steps(p, s) for p, each in enumerate(requests) for s in each.samples], engine.work)
+        for judge in (ENVIRONMENT, AGENT):
+            _require_that_it_works(
+                [each for group in groups for each in group if each.judge == judge]
+            )
         return groups
 
-    def _warn(self, conversation: Conversation) -> None:
+    def _episode(self, prompt: Prompt, request: Request, send: Send) -> Played:
+        if self.agents and prompt.interaction in self.agents.pools:
+            return AgentEpisode(self.agents, prompt, request, send)
+        return Conversation(self.rules, prompt, request, send)
+
+    def _warn(self, conversation: Played) -> None:
         if conversation.masked and ("secret", None) not in self.warned:
             self.warned.add(("secret", None))
             logger.warning(
@@ -73,7 +87,7 @@ class Conversations:
                 logger.warning(f"{what}; train/{metric} counts further cases.")
 
 
-def _run_all(generators: Sequence[Steps], work: Callable[[], bool]) -> None:
+def run_all(generators: Sequence[Steps], work: Callable[[], bool]) -> None:
     """Resume each generator when its future is done. While all of them wait, call `work`."""
     ready: queue.SimpleQueue[tuple[Steps, Future[Any] | None]] = queue.SimpleQueue()
     for generator in generators:
@@ -83,23 +97,27 @@ def _run_all(generators: Sequence[Steps], work: Callable[[], bool]) -> None:
         ready.put((generator, done))
 
     left = len(generators)
-    while left:
-        if ready.empty() and work():
-            continue
-        generator, done = ready.get()
-        try:
-            awaited = generator.send(done.result() if done else None)
-        except StopIteration:
-            left -= 1
-        else:
-            awaited.add_done_callback(functools.partial(wake, generator))
+    try:
+        while left:
+            if ready.empty() and work():
+                continue
+            generator, done = ready.get()
+            try:
+                awaited = generator.send(done.result() if done else None)
+            except StopIteration:
+                left -= 1
+            else:
+                awaited.add_done_callback(functools.partial(wake, generator))
+    finally:
+        for generator in generators:  # after a failure, an agent must not go on waiting for one
+            generator.close()
 
 
-def _require_an_environment_that_works(conversations: Sequence[Conversation]) -> None:
-    played = [each for each in conversations if each.slot]
-    if len(played) >= _MIN_FAILED_BATCH and all(each.stop_reason == "error" for each in played):
+def _require_that_it_works(played: Sequence[Played]) -> None:
+    """Raise if an environment or an agent has failed in all of these, its episodes."""
+    if len(played) >= _MIN_FAILED_BATCH and all(each.failure for each in played):
         first = played[0]
         raise RunError(
-            f"The environment failed in all {len(played)} episodes of a batch, first for "
+            f"The {first.judge} failed in all {len(played)} episodes of a batch, first for "
             f"{first.prompt.place}: {first.failures[-1][1].detail}"
         )

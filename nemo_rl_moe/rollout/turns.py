@@ -13,9 +13,13 @@ from nemo_rl_moe.chat.episodes import Dialogue
 from nemo_rl_moe.chat.format import ChatFormat
 from nemo_rl_moe.chat.template import Chat
 from nemo_rl_moe.chat.tool_calls import ToolCall
+from nemo_rl_moe.config.rewards import ENVIRONMENT
 from nemo_rl_moe.envs import results
 from nemo_rl_moe.envs.pools import InteractionPools
 from nemo_rl_moe.redaction import scrub
+from nemo_rl_moe.rewards.calls import Sample
+from nemo_rl_moe.rewards.results import Score
+from nemo_rl_moe.rewards.totals import Total, Verdict, Verdicts, total
 from nemo_rl_moe.types import Episode, Message, Prompt, Request, Tokens, Transcript
 from nemo_rl_moe.usercode.overlapping import Slot
 from nemo_rl_moe.usercode.protocol import CLOSE, Call, Outcome
@@ -35,6 +39,12 @@ class Rules:
     pools: InteractionPools
     max_turns: int
     max_tokens: int  # of a prompt and its episode
+
+
+def around_the_mask(scrubbed: str) -> str:
+    """Quote the place where the first secret was taken out of a text."""
+    at = scrubbed.find("${oc.env:")
+    return scrubbed[max(at - 30, 0) : at + 60]
 
 
 class _EnvironmentFailed(Exception):
@@ -65,7 +75,11 @@ class Conversation:
     slot: Slot | None = None
 
     @property
-    def environment_failure(self) -> Outcome | None:
+    def judge(self) -> str | None:
+        return ENVIRONMENT if self.slot else None
+
+    @property
+    def failure(self) -> Outcome | None:
         """The failed call of the environment that ended the episode, if one did."""
         return self.failures[-1][1] if self.stop_reason == "error" else None
 
@@ -79,7 +93,7 @@ class Conversation:
             self.stop_reason = "error"
         released = self.send(replace(self.request, samples=range(0), ends=self.request.samples))
         if self.slot:
-            if not (self.environment_failure and self.environment_failure.failure == "timeout"):
+            if not (self.failure and self.failure.failure == "timeout"):
                 yield self.slot.call(Call(results.nothing, method=CLOSE))
             self.slot.release()
         yield released
@@ -135,10 +149,7 @@ class Conversation:
     def _tool_calls(self, dialogue: Dialogue, turn: Episode) -> list[ToolCall]:
         calls = dialogue.calls_in(turn.tokens)
         if whole := [call for call in calls if not call.fault]:
-            self.messages[-1]["tool_calls"] = [
-                {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-                for call in whole
-            ]
+            self.messages[-1]["tool_calls"] = [call.as_recorded() for call in whole]
         return calls
 
     def _run_tools(self, calls: list[ToolCall]) -> Steps:
@@ -163,8 +174,7 @@ class Conversation:
         """An observation without secrets, and without what lies far past the token limit."""
         scrubbed = scrub(observation)
         if scrubbed != observation and not self.masked:
-            at = scrubbed.find("${oc.env:")
-            self.masked = scrubbed[max(at - 30, 0) : at + 60]
+            self.masked = around_the_mask(scrubbed)
         return self.rules.chat_format.observations.cut(scrubbed, self.rules.max_tokens)
 
     def _ask(self, call: Call) -> Steps:
@@ -206,6 +216,20 @@ class Conversation:
         joined = Episode.joined(parts, self.stop_reason in ("length", "max_total_sequence_length"))
         routes = [part.routes for part in parts if part.routes is not None]
         return replace(joined, routes=np.concatenate(routes)) if routes else joined
+
+    def sample(self, step: int) -> Sample:
+        tokens, truncated = self.episode.tokens, self.episode.truncated
+        return Sample(self.prompt, self.text, tokens, truncated, step, self.messages, self.before)
+
+    def total(self, verdicts: Verdicts) -> Total:
+        own = Verdict(Score(self.reward)) if self.slot else None
+        if self.failure:
+            own = Verdict(Score(None), "error", self.failure.detail)
+        elif self.slot and not self.parts:
+            return Total.none(
+                "the environment's first observation left the model no room for a turn"
+            )
+        return total(verdicts, self.prompt.failure_score, own)
 
     @property
     def transcript(self) -> Transcript:

@@ -185,6 +185,10 @@ class ResolvedConfig:
     def has_turns(self) -> bool:
         return bool(interactions(self.recipe))
 
+    @cached_property
+    def has_agents(self) -> bool:
+        return any(each.agent for each in interactions(self.recipe))
+
     @property
     def longest_episode(self) -> int:
         """The most tokens after a prompt. With several turns, they may fill the sequence."""

@@ -92,14 +92,14 @@ def _prove(resolved: ResolvedConfig, chat_format: ChatFormat) -> None:
     every = interactions(resolved.recipe)
     chat_format.prove(
         has_tools=any(each.tools for each in every),
-        has_an_environment=any(each.environment for each in every),
+        has_an_environment=any(each.environment or each.agent for each in every),
     )
 
 
 def chat_findings(resolved: ResolvedConfig) -> list[Finding]:
     """What `check` finds by loading the tokenizer and rendering sample chats.
 
-    Only a recipe with tools or an environment is worth a download. For another, a tokenizer that
+    Only a recipe with several turns is worth a download. For another, a tokenizer that
     is not on this machine is left to the start of the run.
     """
     name = resolved.get(_TOKENIZER_KEY) or resolved.get(MODEL_KEY)

@@ -1,4 +1,4 @@
-"""Start a run's rewards, tools and environments, which outlast its workers."""
+"""Start a run's rewards, tools, environments and agents, which outlast its workers."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -7,22 +7,28 @@ from nemo_rl_moe.chat.completions import CompletionDecoder
 from nemo_rl_moe.data.prompts import Data
 from nemo_rl_moe.envs.pools import InteractionPools
 from nemo_rl_moe.rewards.scorer import Scorer
+from nemo_rl_moe.rollout.agents import Agents
 from nemo_rl_moe.rollout.collector import Collector
 from nemo_rl_moe.rollout.conversations import Conversations
 from nemo_rl_moe.rollout.engine import Engine
+from nemo_rl_moe.rollout.sessions import MAX_TURNS, SessionRules
 from nemo_rl_moe.rollout.turns import Rules
 from nemo_rl_moe.trainer.prepare import Prepared
 
 
 @contextlib.contextmanager
 def open_collectors(run: Prepared) -> Iterator[Callable[[Engine], Collector]]:
-    """Start the rewards, tools and environments, and yield a factory of an engine's Collector."""
+    """Start the user's code, and yield a factory of an engine's Collector."""
     with contextlib.ExitStack() as stack:
         decoder, conversations = run.decoder(), None
         scorer = stack.enter_context(open_scorer(run.data, decoder))
         if run.spec.has_turns:
             pools = stack.enter_context(contextlib.closing(InteractionPools(run.resolved.recipe)))
-            conversations = Conversations(_rules(run, decoder, pools))
+            rules, agents = _rules(run, decoder, pools), None
+            if run.resolved.has_agents:
+                agents = Agents(run.resolved.recipe, session_rules(run), rules.decode)
+                stack.callback(agents.close)
+            conversations = Conversations(rules, agents)
         yield lambda engine: Collector(run.resolved.recipe, engine, decoder, scorer, conversations)
 
 
@@ -34,6 +40,15 @@ def open_scorer(data: Data, decoder: CompletionDecoder) -> Iterator[Scorer]:
             for reward in filter(scorer.takes_the_answer, examples.rewards):
                 examples.require_answers(reward)
         yield scorer
+
+
+def session_rules(run: Prepared) -> SessionRules:
+    """An agent has a loop of its own, so our default limit on turns is not meant for it."""
+    is_stated = run.resolved.stated(run.algorithm.key("max_rollout_turns"))
+    max_turns = run.algorithm.max_turns if is_stated else MAX_TURNS
+    return SessionRules(
+        run.chat_format, run.spec.stop_tokens, max_turns, run.resolved.longest_sequence
+    )
 
 
 def _rules(run: Prepared, decoder: CompletionDecoder, pools: InteractionPools) -> Rules:

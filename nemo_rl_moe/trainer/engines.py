@@ -62,6 +62,7 @@ def _non_colocated_spec(run: Prepared) -> PolicySpec | None:
     if resolved := run.resolved.engine_config:
         own = PolicySpec.of(resolved, None, spec.schedule, spec.stop_tokens)
         own = replace(own, tokenizer=spec.tokenizer, bucket_bytes=spec.bucket_bytes)
+        own = replace(own, has_turns=spec.has_turns, longest_episode=spec.longest_episode)
         return replace(own, engine=spec.engine, trains=False)
     return replace(spec, layout=Layout(pool.ranks), trains=False)
 

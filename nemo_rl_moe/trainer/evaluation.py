@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -30,6 +30,7 @@ from nemo_rl_moe.metrics.summary import (
     unscored_share,
 )
 from nemo_rl_moe.redaction import scrub
+from nemo_rl_moe.rollout.engine import Engine
 from nemo_rl_moe.trainer.collectors import open_collectors
 from nemo_rl_moe.trainer.engines import open_engine
 from nemo_rl_moe.trainer.failures import FailureWatch
@@ -73,11 +74,26 @@ class Comparison:
     sources: dict[str, Estimate]
 
 
-class _Model(NamedTuple):
+class CheckedModel(NamedTuple):
     """A model that has been checked against the recipe. Without a checkpoint, it is the base."""
 
     run: Prepared
     checkpoint: Checkpoint | None
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.manifest.step if self.checkpoint else 0
+
+    @contextlib.contextmanager
+    def engine(self, launcher: Launcher) -> Iterator[Engine]:
+        """Start the ranks and the engine, with this model's weights."""
+        workers = WorkerGroup(launcher.start(self.run.spec), self.run.spec)
+        if self.checkpoint:
+            workers.restore(self.checkpoint)
+        restarts = Restarts(self.run.resolved.recipe)
+        with open_engine(self.run, launcher, workers, restarts.allow) as engine:
+            engine.update_weights(Policy(workers, version=self.step))
+            yield engine
 
 
 class _Scored(NamedTuple):
@@ -110,11 +126,11 @@ def evaluate(
             _require_new(out)
         run = _prepare(recipe, folder)
         launcher = on_demand(cluster, stack, run, None)
-        models = [_open(run, folder, launcher)]
+        models = [open_model(run, folder, launcher)]
         if against == "base":
-            models.append(_Model(models[0].run, None))
+            models.append(CheckedModel(models[0].run, None))
         elif against:
-            models.append(_open(_prepare(recipe, Path(against)), Path(against), launcher))
+            models.append(open_model(_prepare(recipe, Path(against)), Path(against), launcher))
             _require_same_prompts(*models)
         scored = [_score(each, launcher()) for each in models]
     log_samples(scored[0].groups[: run.resolved.settings["logger"]["num_val_samples_to_print"]])
@@ -135,17 +151,19 @@ def _prepare(recipe: LoadedRecipe, folder: Path | None) -> Prepared:
     return run
 
 
-def _open(run: Prepared, folder: Path | None, launcher: Callable[[], Launcher]) -> _Model:
+def open_model(
+    run: Prepared, folder: Path | None, launcher: Callable[[], Launcher]
+) -> CheckedModel:
     if folder is None:
-        return _Model(run, None)
+        return CheckedModel(run, None)
     checkpoint = open_checkpoint(folder, on_ranks(launcher, run.spec.layout.ranks))
     sha256 = base_sha256(run, launcher) if checkpoint.manifest.base_sha256 else None
     advice = "Give the recipe and the overrides that it was trained with."
     require_same_model(checkpoint, run, sha256, advice)
-    return _Model(with_same_held_out(run, checkpoint), checkpoint)
+    return CheckedModel(with_same_held_out(run, checkpoint), checkpoint)
 
 
-def _require_same_prompts(model: _Model, baseline: _Model) -> None:
+def _require_same_prompts(model: CheckedModel, baseline: CheckedModel) -> None:
     own, others = ([prompt.text for prompt in each.run.validation] for each in (model, baseline))
     if own != others:
         raise InputError(
@@ -155,18 +173,11 @@ def _require_same_prompts(model: _Model, baseline: _Model) -> None:
         )
 
 
-def _score(model: _Model, launcher: Launcher) -> _Scored:
-    run, checkpoint = model
-    step, restarts = checkpoint.manifest.step if checkpoint else 0, Restarts(run.resolved.recipe)
-    with open_collectors(run) as collector_for:
-        workers = WorkerGroup(launcher.start(run.spec), run.spec)
-        if checkpoint:
-            workers.restore(checkpoint)
-        with open_engine(run, launcher, workers, restarts.allow) as engine:
-            engine.update_weights(Policy(workers, version=step))
-            collector = collector_for(engine)
-            groups = collector.validation_groups(run.validation, step)
-    return _Scored(step, groups, collector.scorer.failures.total())
+def _score(model: CheckedModel, launcher: Launcher) -> _Scored:
+    with open_collectors(model.run) as collector_for, model.engine(launcher) as engine:
+        collector = collector_for(engine)
+        groups = collector.validation_groups(model.run.validation, model.step)
+    return _Scored(model.step, groups, collector.scorer.failures.total())
 
 
 def _require_new(out: Path) -> None:

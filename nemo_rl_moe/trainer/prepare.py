@@ -348,7 +348,7 @@ def _spec(
     if not generation["ignore_eos"]:
         stop_tokens |= chat_format.stop_tokens(resolved.has_turns)
     spec = PolicySpec.of(resolved, folder, _schedule(resolved, prompts), stop_tokens)
-    if generation["stop_strings"]:
+    if generation["stop_strings"] or resolved.has_agents:
         spec = replace(spec, tokenizer=chat_format.hf.backend_tokenizer)
     if not resolved.engine.uses_megatron_model:
         spec = replace(spec, hf_config=_hf_config(resolved, resolved.source.config))

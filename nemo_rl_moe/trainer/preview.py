@@ -1,5 +1,6 @@
 """Compute what the `data` command shows: row counts, prompt lengths, samples and rewards."""
 
+import json
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -62,6 +63,9 @@ def _sample(prompt: Prompt, chat_format: ChatFormat) -> dict[str, Any]:
         "tokens": len(prompt.tokens),
         "place": prompt.place,
     }
+    if prompt.interaction and prompt.interaction.agent:
+        agent = prompt.interaction.agent.function
+        return sample | {"agent": agent, "row": json.loads(as_text(dict(prompt.row)))}
     if prompt.interaction:
         chat = Chat(prompt.messages, prompt.tools, prompt.template_kwargs, prompt.place)
         dialogue = chat_format.dialogue(chat, prompt.text)

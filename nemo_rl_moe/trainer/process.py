@@ -37,7 +37,7 @@ def sole_use(folder: Path, key: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def stop_requests() -> Iterator[threading.Event]:
+def stop_requests(unit: str = "step") -> Iterator[threading.Event]:
     """Yield an event that the first SIGINT or SIGTERM sets. A second raises KeyboardInterrupt.
 
     Enter it after Ray has set its own handler.
@@ -49,8 +49,8 @@ def stop_requests() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         asked.set()
         logger.info(
-            f"{signal.Signals(number).name}: stopping at the end of this step. Send it again to "
-            "abort."
+            f"{signal.Signals(number).name}: stopping at the end of this {unit}. Send it again "
+            "to abort."
         )
 
     on_main_thread = threading.current_thread() is threading.main_thread()

@@ -18,6 +18,7 @@ class Sample(NamedTuple):
     prompt: list[int]
     seed: int
     max_tokens: int
+    stop_strings: tuple[str, ...] = ()
 
 
 class Completion(NamedTuple):

@@ -137,6 +137,8 @@ def _parameters(sample: Sample, sampling: dict[str, Any]) -> Any:
         **sampling,
         seed=sample.seed,
         max_tokens=sample.max_tokens,
+        stop=list(sample.stop_strings),
+        detokenize=bool(sample.stop_strings),
         logprobs=0,  # the sampled token's alone
         flat_logprobs=True,
         ignore_eos=True,  # the recipe's end tokens are among the stop tokens

@@ -127,8 +127,8 @@ class SourceConfig(TypedDict, total=False):
     failure_score: Annotated[
         Real | None,
         Honoured(
-            "The reward of an episode whose environment or reward failed. When absent, that "
-            "episode is unscored: it is in no baseline, loss or mean reward."
+            "The reward of an episode whose environment, agent or reward failed. When absent, "
+            "that episode is unscored: it is in no baseline, loss or mean reward."
         ),
     ]
     tools: Annotated[
@@ -138,19 +138,30 @@ class SourceConfig(TypedDict, total=False):
         Text | None, Honoured("A class with `reset` and `step`: `FILE.py:Class`.")
     ]
     environment_kwargs: Annotated[Open, Honoured("For that class's constructor.")]
+    agent: Annotated[
+        Text | None,
+        Honoured(
+            "`FILE.py:function` of (row, base_url, api_key), which plays each episode through "
+            "our OpenAI endpoint. It returns a reward, or None to leave that to the rewards."
+        ),
+    ]
     timeout_seconds: Annotated[
-        Positive, Honoured("For one call of a tool or of the environment; 30 when absent.")
+        Positive,
+        Honoured(
+            "For one call of a tool or of the environment, and 30 when absent. For an agent's own "
+            "work between two replies, and 600 when absent."
+        ),
     ]
     num_workers: Annotated[
         Size,
-        Honoured("The processes that each tool, and the environment, start with; 2 when absent."),
+        Honoured("The processes that each tool, environment and agent starts with; 2 when absent."),
     ]
     max_concurrency: Annotated[
         Size,
         Honoured(
-            "The most calls of each tool, and instances of the environment, at a time. When "
-            "absent: 32 for a plain tool, 256 for an `async def` one, and every episode, but "
-            "one at a time for OpenEnv."
+            "The most calls of each tool, instances of the environment or episodes of the agent "
+            "at a time. When absent: 32 for a plain tool, 256 for an `async def` one, and "
+            "every episode, but one at a time for OpenEnv."
         ),
     ]
     split_validation_size: Annotated[

@@ -67,6 +67,7 @@ class BuiltInEngine:
         has_routes = self.spec.fields.num_moe_experts > 0
         replay = self.policy["router_replay"]["enabled"]
         room = self.spec.room_for(request.length, request.max_tokens)
+        stop_strings = [*(self.policy["generation"]["stop_strings"] or ()), *request.stop_strings]
         has_turns = request.group is not None
         known = {} if request.group is None else self.episodes.setdefault(request.group, {})
         prefix = next((each.prefix for each in known.values()), Prefix(number, request.prompt))
@@ -82,6 +83,7 @@ class BuiltInEngine:
                     known[index].route_rows = []
             if has_turns:
                 known[index].begin_turn(request.history, uniforms, request.routes_from)
+            known[index].stop_strings = stop_strings
             if not known[index].tokens:
                 self.unstarted.setdefault(prefix, []).append(known[index])
                 prefix.is_cached = False  # its last row's logits are needed, perhaps once more
@@ -242,8 +244,7 @@ class BuiltInEngine:
             self.on_finished(Finished(sequence.prefix.number, sequence.sample, tokens, truncated))
 
     def _has_stop_string(self, sequence: Sequence) -> bool:
-        strings = self.policy["generation"]["stop_strings"]
-        if not strings:
+        if not (strings := sequence.stop_strings):
             return False
         # A token holds at least a byte, so a string that ends in the newest one lies within this
         # many.

@@ -79,6 +79,7 @@ class Sequence:
     slots: list[int] = field(default_factory=list)
     uncached: int = 0  # how many tokens just before its newest must be prefilled
     stopped: bool = False
+    stop_strings: Many[str] = ()  # of this turn
     has_turns: bool = False  # it keeps its blocks when it has finished, as long as there is room
 
     def begin_turn(self, history: Tokens, uniforms: NDArray[np.float64], routes_from: int) -> None:

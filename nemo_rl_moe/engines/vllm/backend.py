@@ -274,14 +274,15 @@ class VllmBackend(Backend):
         prompt = request.prompt.tolist() + request.history.tolist()
         room = self.spec.room_for(len(prompt), request.max_tokens)
         room = min(room, self.vllm.max_model_len - len(prompt))
+        stated = self.spec.settings["policy"]["generation"]["stop_strings"] or ()
+        stop_strings = (*stated, *request.stop_strings)
         return [
-            Sample((number, index), prompt, _seed(*request.stream, index), room)
+            Sample((number, index), prompt, _seed(*request.stream, index), room, stop_strings)
             for index in request.samples
         ]
 
     def _sampling(self, sampling: Sampling) -> dict[str, Any]:
         """The arguments of vLLM's `SamplingParams` that all samples share."""
-        stop_strings = self.spec.settings["policy"]["generation"]["stop_strings"]
         return {
             "temperature": sampling.temperature,
             "top_k": sampling.top_k or 0,
@@ -289,8 +290,6 @@ class VllmBackend(Backend):
             "stop_token_ids": sorted(
                 t for t in self.spec.stop_tokens if t < self.spec.model.vocab_size
             ),
-            "stop": stop_strings,
-            "detokenize": bool(stop_strings),
             "skip_special_tokens": False,
             "spaces_between_special_tokens": False,
         }

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible endpoint: its HTTP server, and the forms of its requests and replies."""

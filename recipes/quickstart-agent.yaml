@@ -1,0 +1,33 @@
+# A random model is trained through an agent that uses the `openai` client. It learns to call the
+# agent's tool with the prompt's last digit, and to repeat the result. No download.
+defaults: quickstart.yaml
+grpo:
+  num_prompts_per_step: 16
+  num_generations_per_prompt: 8
+  max_num_steps: 80
+  val_period: 20
+  val_at_start: true
+loss_fn:
+  entropy_coeff: 0.1  # without it, the model settles on a wrong call
+policy:
+  hf_config_overrides:
+    initializer_range: 0.05
+  tokenizer:
+    response_template: examples/one_digit_calls.json
+  megatron_cfg:
+    expert_model_parallel_size: 1
+    optimizer:
+      lr: 2.0e-3
+  generation:
+    max_new_tokens: 2
+data:
+  train:
+    agent: examples/look_up_agent.py:play
+    num_workers: 1
+  default:
+    env_name: null
+logger:
+  log_dir: logs/quickstart-agent
+cluster:
+  gpus_per_node: 1
+  in_process: true
