@@ -8,6 +8,7 @@ from nemo_rl_moe.checks import (
     code_rules,
     data_rules,
     distillation_rules,
+    dtensor_rules,
     layout_rules,
     model_rules,
     override_rules,
@@ -16,11 +17,13 @@ from nemo_rl_moe.checks import (
 )
 from nemo_rl_moe.checks.classification import classify
 from nemo_rl_moe.config.inactive import COLOCATED
+from nemo_rl_moe.config.keys import lookup
 from nemo_rl_moe.errors import Finding, RecipeError
 from nemo_rl_moe.spec.effective import CFG
 from nemo_rl_moe.spec.layout import ENDS, FIELDS
 from nemo_rl_moe.spec.resolved import ResolvedConfig
 
+_OF_TRAINING = (training_rules.optimizer, dtensor_rules.training)
 _FOR_ANY_MODEL = (
     classify,
     role_rules.resources,
@@ -31,7 +34,7 @@ _FOR_ANY_MODEL = (
     layout_rules.one_process,
     layout_rules.sequence_parallelism,
     training_rules.lengths,
-    training_rules.optimizer,
+    *_OF_TRAINING,
     training_rules.other_algorithms,
     data_rules.trackers,
 )
@@ -101,14 +104,18 @@ def check(
         findings += resolved.engine.findings(resolved, "with_the_shape")
     for role in resolved.roles.values():
         findings += check_role(role)
-    return most_serious_first(findings)
+    # A key that only a fold has set needs no note, as the user never stated it.
+    shown = resolved.recipe.shown
+    return most_serious_first(
+        [f for f in findings if f.level != "note" or lookup(shown, f.key, ...) is not ...]
+    )
 
 
 def check_role(role: ResolvedConfig) -> list[Finding]:
     """Run the rules on a model and its layout for one of a recipe's roles."""
     rules = (
         *_OF_A_ROLE,
-        *((training_rules.optimizer,) if role.algorithm.trains else ()),
+        *(_OF_TRAINING if role.algorithm.trains else ()),
         *(_WITH_THE_SHAPE if role.source else ()),
     )
     return [
@@ -146,7 +153,7 @@ def overrides_for(resolved: ResolvedConfig, gpus: int) -> list[str] | None:
     """
     for ranks in range(gpus, 0, -1):
         for values in _candidates(resolved, ranks):
-            overrides = [f"{key}={value}" for key, value in values.items()]
+            overrides = [f"{resolved.recipe.spell(key)}={value}" for key, value in values.items()]
             changed = ResolvedConfig.of(resolved.recipe.with_overrides(overrides), resolved.folder)
             if not any(finding.blocks for finding in check(changed, with_the_data=False)):
                 return overrides

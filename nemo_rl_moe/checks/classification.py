@@ -194,13 +194,18 @@ _IDLE: list[tuple[list[str], Callable[[ResolvedConfig], Any], str]] = [
         "lr_decay_style is constant",
     ),
     (
+        _under(f"{CFG}.scheduler", "lr_decay_style", "lr_warmup_iters", "lr_warmup_init"),
+        lambda resolved: resolved.get("policy.scheduler"),
+        "policy.scheduler gives the learning rate",
+    ),
+    (
         _under(CFG, "distributed_data_parallel_config.bucket_size"),
         lambda resolved: not resolved.fields.ddp.overlap_grad_reduce,
         "overlap_grad_reduce is off",
     ),
     (
         _under(CFG, "checkpoint.async_save"),
-        lambda resolved: resolved.stated("checkpointing.async_save"),
+        lambda resolved: lookup(resolved.recipe.stated, "checkpointing.async_save") is not None,
         "checkpointing.async_save wins",
     ),
     (

@@ -52,7 +52,7 @@ def effective_values(resolved: ResolvedConfig) -> dict[str, Any]:
         acted_on = isinstance(key.mark, Honoured) and not isinstance(key.mark, Backend)
         if acted_on and not path.startswith(("data.train.", "data.validation.", "data.default.")):
             values |= {
-                name: _safe(resolved, name, value)
+                name: _safe(resolved, resolved.recipe.stated_key(name), value)
                 for name, value in leaves(resolved.get(path), path)
                 if value != {}
             }

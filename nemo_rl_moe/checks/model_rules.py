@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 
 from nemo_rl_moe.errors import Finding
 from nemo_rl_moe.models.as_trained import config_as_trained
-from nemo_rl_moe.models.modules import adapted_linears, is_adapted, matches, projection_names
+from nemo_rl_moe.models.modules import adapted_linears, is_adapted, matches, module_names
 from nemo_rl_moe.spec.effective import CFG
 from nemo_rl_moe.spec.recurrent_kernels import KERNELS
 from nemo_rl_moe.spec.resolved import MODEL_KEY, ResolvedConfig
@@ -122,22 +122,11 @@ def lora_targets(resolved: ResolvedConfig) -> Iterator[Finding]:
         or resolved.fields.num_layers > len(resolved.layers)
     ):
         return
-    by_layer = [projection_names(index, layer) for index, layer in enumerate(resolved.layers)]
-    names = [name for layer in by_layer for name in layer]
-    known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
-    findings = [
-        resolved.at(
-            f"{CFG}.peft.{key}",
-            f"names {pattern}, which matches no projection. This model has {known}.",
-        )
-        for key in ("target_modules", "exclude_modules")
-        for pattern in resolved.get(f"{CFG}.peft.{key}")
-        if not any(matches(name, pattern) for name in names)
-    ]
+    findings = list(_lora_patterns(resolved))
     yield from findings
     for start, stop in pairwise(accumulate(resolved.stages, initial=0)):
         if not findings and not any(
-            is_adapted(name, peft) for layer in by_layer[start:stop] for name in layer
+            adapted_linears(index, resolved.layers[index], peft) for index in range(start, stop)
         ):
             yield resolved.at(
                 f"{CFG}.peft.target_modules",
@@ -145,6 +134,34 @@ def lora_targets(resolved: ResolvedConfig) -> Iterator[Finding]:
                 "nothing to train. Add a module there.",
             )
             return
+
+
+def _lora_patterns(resolved: ResolvedConfig) -> Iterator[Finding]:
+    peft = resolved.settings["policy"]["megatron_cfg"]["peft"]
+    stacks = [
+        module_names(index, linear, peft)
+        for index, layer in enumerate(resolved.layers)
+        for linear in layer.linears
+    ]
+    names = [name for stack in stacks for name in stack]
+    # A list in Hugging Face's names may exclude what we never adapt, such as the output layer.
+    lists = ["target_modules", *(["exclude_modules"] if peft["module_names"] == "megatron" else [])]
+    for key in (f"{CFG}.peft.{each}" for each in lists):
+        for pattern in resolved.get(key):
+            if not any(matches(name, pattern, peft) for name in names):
+                text = f"names {pattern}, which matches no projection."
+                yield resolved.at(key, f"{text} This model has {_last_parts(names)}.")
+    is_split = (stack for stack in stacks if len({is_adapted(name, peft) for name in stack}) > 1)
+    if stack := next(is_split, None):
+        yield resolved.at(
+            f"{CFG}.peft.{'target_modules' if peft['target_modules'] else 'exclude_modules'}",
+            f"takes only a part of {_last_parts(stack)}, which are one projection in Megatron. "
+            "Name all of them, or none.",
+        )
+
+
+def _last_parts(names: list[str]) -> str:
+    return ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
 
 
 def lengths(resolved: ResolvedConfig) -> Iterator[Finding]:

@@ -40,6 +40,8 @@ def explain(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = F
 def _print_values(title: str, backend: dict[str, Any]) -> None:
     print(f"# {title}")
     for name, entry in backend.items():
-        print(_line(f"{name} = ", entry))
+        key = entry["key"] or ""
+        origin = f" ({key})" if key and ".megatron_cfg." not in key else ""
+        print(_line(f"{name} = ", entry) + origin)
         for earlier in entry["overrode"]:
             print(_line("    overrode ", earlier))

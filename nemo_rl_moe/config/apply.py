@@ -104,9 +104,7 @@ def _recompute_writes(config: PolicyConfig) -> Iterator[Write]:
 
 
 def _optimizer_writes(config: PolicyConfig) -> Iterator[Write]:
-    if "max_grad_norm" in config:
-        yield Write("clip_grad", config["max_grad_norm"] or 0.0, "policy.max_grad_norm")
-    yield from _same_name(
+    return _same_name(
         _megatron(config).get("optimizer"), OptimizerConfig, "optimizer", f"{_CFG}.optimizer"
     )
 

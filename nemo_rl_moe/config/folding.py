@@ -80,6 +80,16 @@ class Folding:
         return [key for key in self.statements if key.startswith(f"{section}.")]
 
 
+def respell_siblings(text: str, key: str, aliases: Mapping[str, str]) -> str:
+    """In a message on `key`, rename the keys of its section that the advice names by themselves."""
+    section = key.rpartition(".")[0]
+    for ours, theirs in aliases.items():
+        if theirs.rpartition(".")[0] == section:
+            bare = rf"(?<![\w.]){ours.rpartition('.')[2]}\b"
+            text = re.sub(bare, theirs.rpartition(".")[2], text) if "_size" in ours else text
+    return text
+
+
 def respell(text: str, aliases: Mapping[str, str]) -> str:
     """Replace each dotted key in `text` that has an alias, or that lies in a section with one."""
 

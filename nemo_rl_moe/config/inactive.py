@@ -20,6 +20,12 @@ BUCKET = "policy.refit_buffer_size_gb"
 ASYNC_RL, OPD = "async_rl", "on_policy_distillation"
 OFF = "it is off"
 _WEIGHT_TRANSFER_KEYS = (BUCKET, f"{GENERATION}.refit_transport", f"{GENERATION}.refit_cfg")
+# NeMo RL's other engines, with their sections. `config/other_engines.py` folds them onto vLLM's.
+_RUN_ON_VLLM = {
+    "sglang": ("sglang_cfg", "sglang_kwargs"),
+    "trtllm": ("trtllm_cfg", "trtllm_kwargs"),
+    "dynamo": ("dynamo_cfg",),
+}
 _RL_KEYS = ("loss_fn", "env", "data.rest", ASYNC_RL, GENERATION, BUCKET, "policy.router_replay")
 
 
@@ -35,7 +41,11 @@ def algorithm_of(values: Mapping[str, Any]) -> type[AlgorithmConfig]:
 def inactive_keys(values: Mapping[str, Any]) -> dict[str, str]:
     """Map each inactive key to the reason why nothing reads it. `values` need not be validated."""
     algorithm = algorithm_of(values)
-    reasons = _of_other_algorithms(values, algorithm) | _of_generation_in_roles(values)
+    reasons = (
+        _of_other_algorithms(values, algorithm)
+        | _of_other_backends(values)
+        | _of_generation_in_roles(values)
+    )
     reasons |= dict.fromkeys(algorithm.unread_keys, f"`{algorithm.section}` does not read it")
     if _is_switched_off(lookup(values, OPD)):
         reasons[OPD] = OFF
@@ -44,10 +54,13 @@ def inactive_keys(values: Mapping[str, Any]) -> dict[str, str]:
     if not algorithm.generates:
         why = f"the recipe has an `{algorithm.section}` section, and so samples nothing"
         return reasons | dict.fromkeys(_RL_KEYS, why)
-    uses_vllm = lookup(values, f"{GENERATION}.backend") == "vllm"
+    backend = lookup(values, f"{GENERATION}.backend")
+    uses_vllm = backend in ("vllm", *_RUN_ON_VLLM)
     colocated = as_bool(lookup(values, COLOCATED)) is not False
-    if not uses_vllm:
-        reasons |= dict.fromkeys((VLLM_CFG, VLLM_KWARGS), "it configures another generation engine")
+    unused = [] if uses_vllm else [VLLM_CFG, VLLM_KWARGS]
+    for other in (other for other in _RUN_ON_VLLM if other != backend):
+        unused += [f"{GENERATION}.{name}" for name in _RUN_ON_VLLM[other]]
+    reasons |= dict.fromkeys(unused, "it configures another generation engine")
     if colocated:
         reasons[RESOURCES] = "generation shares the training ranks"
     if colocated and not uses_vllm:
@@ -92,6 +105,27 @@ def _of_generation_in_roles(values: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
+def _of_other_backends(values: Mapping[str, Any]) -> dict[str, str]:
+    """For each model, the keys of the training backend that it does not name.
+
+    Once the DTensor backend's keys are folded onto Megatron's, both are enabled and active.
+    """
+    reasons: dict[str, str] = {}
+    for section in ("policy", *model_sections()):
+        dtensor, megatron = f"{section}.dtensor_cfg", f"{section}.megatron_cfg"
+        if not as_bool(lookup(values, f"{dtensor}.enabled")):
+            why = "it configures the DTensor backend; see the one under megatron_cfg"
+            reasons |= {dtensor: OFF, f"{section}.optimizer": why, f"{section}.scheduler": why}
+        elif not as_bool(lookup(values, f"{megatron}.enabled")):
+            reasons[megatron] = f"{dtensor}.enabled is true"
+    return reasons
+
+
+def is_inactive(key: str, inactive: Mapping[str, str]) -> bool:
+    """Whether `key`, or a section around it, is among the `inactive` keys."""
+    return any(f"{key}.".startswith(f"{section}.") for section in inactive)
+
+
 def _is_switched_off(section: Any) -> bool:
     """Whether a section is off: `enabled` is false, or it lacks that key and any true value."""
     if not isinstance(section, Mapping):
@@ -105,7 +139,7 @@ def without_inactive(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return a copy with null in place of each inactive key that is stated."""
     kept = dict(values)
     for key in inactive_keys(values):
-        if lookup(values, key) is not None:
+        if lookup(kept, key) is not None:
             kept = replaced(kept, key, None)
     return kept
 

@@ -8,7 +8,14 @@ from typing import Annotated, Any, Literal, cast, get_args, get_origin
 
 from typing_extensions import get_type_hints, is_typeddict
 
-from nemo_rl_moe.config.schema.marks import UNSET, Honoured, Mark, ModelSection, Restated
+from nemo_rl_moe.config.schema.marks import (
+    UNSET,
+    Honoured,
+    Mark,
+    MegatronSection,
+    ModelSection,
+    Restated,
+)
 from nemo_rl_moe.config.schema.megatron import MegatronConfig
 from nemo_rl_moe.config.schema.policy import EngineConfig, PolicyConfig
 from nemo_rl_moe.config.schema.run import Recipe
@@ -35,7 +42,9 @@ class Key:
 
     @property
     def own_children(self) -> Mapping[str, "Key"]:
-        """The keys inside it, without those that a role's section has from `policy`."""
+        """The keys inside it, without those that it has from `policy` or from `megatron_cfg`."""
+        if isinstance(self.mark, MegatronSection):
+            return {}
         if not isinstance(self.mark, ModelSection):
             return self.children
         return {n: key for n, key in self.children.items() if n not in keys_of(PolicyConfig)}

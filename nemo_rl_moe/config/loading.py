@@ -9,20 +9,23 @@ from typing import Any, cast
 
 from nemo_rl_moe.config.algorithms import AlgorithmConfig
 from nemo_rl_moe.config.catalog import find_named_file
-from nemo_rl_moe.config.folding import Folding, respell
+from nemo_rl_moe.config.dtensor import fold_dtensor
+from nemo_rl_moe.config.folding import Folding, respell, respell_siblings
 from nemo_rl_moe.config.inactive import algorithm_of, inactive_keys, without_inactive
 from nemo_rl_moe.config.interpolation import resolve
 from nemo_rl_moe.config.keys import lookup, with_defaults
 from nemo_rl_moe.config.limits import exceeded_limits
 from nemo_rl_moe.config.merging import Statement, merge_recipe
+from nemo_rl_moe.config.other_engines import fold_other_engine
 from nemo_rl_moe.config.puzzle import fold_sliding_puzzle
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.config.secrets import register_environment
+from nemo_rl_moe.config.twins import fold_twins
 from nemo_rl_moe.config.validation import validate
 from nemo_rl_moe.errors import Finding, Level, RecipeError
 from nemo_rl_moe.redaction import scrub
 
-_FOLDS = (fold_sliding_puzzle,)
+_FOLDS = (fold_dtensor, fold_other_engine, fold_sliding_puzzle, fold_twins)
 
 
 @dataclass
@@ -86,12 +89,19 @@ class LoadedRecipe:
         parent = key.rpartition(".")[0]
         return self.statement(parent) if any(part.isdigit() for part in key.split(".")) else None
 
+    def stated_key(self, key: str) -> str:
+        """The key that the recipe states for `key`, which differs where that was folded."""
+        statement = self.statements.get(key, [None])[-1]
+        return (statement and statement.key) or self.spell(key)
+
     def source(self, key: str) -> str:
         statement = self.statement(key)
         return statement.source if statement else ""
 
     def finding(self, level: Level, key: str, message: str) -> Finding:
-        return Finding(level, self.spell(key), self.spell(self.redact(message)), self.source(key))
+        own = self.spell(key)
+        message = respell_siblings(self.spell(self.redact(message)), own, self.aliases)
+        return Finding(level, own, message, self.source(key))
 
     def holds_a_secret(self, key: str) -> bool:
         """Whether the key's value, a part of it, or a section around it is a secret.

@@ -13,7 +13,7 @@ from typing import Any, cast
 
 from nemo_rl_moe.config.algorithms import AlgorithmConfig, Role
 from nemo_rl_moe.config.inactive import without_inactive
-from nemo_rl_moe.config.keys import key_at, keys_of, lookup, with_defaults
+from nemo_rl_moe.config.keys import key_at, keys_of, lookup
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.merging import Statement
 from nemo_rl_moe.config.schema.policy import GenerationConfig
@@ -45,6 +45,8 @@ _OF_GENERATION = (
 _OF_TRAINING = (
     "train_global_batch_size",
     "max_grad_norm",
+    "optimizer",
+    "scheduler",
     "megatron_cfg.optimizer",
     "megatron_cfg.scheduler",
     "megatron_cfg.distributed_data_parallel_config",
@@ -115,10 +117,6 @@ class RoleRecipe(LoadedRecipe):
         )
         recipe.findings = notes + [recipe.finding("error", *each) for each in invalid.items()]
         return recipe
-
-    @cached_property
-    def settings(self) -> Recipe:
-        return with_defaults(self.values)
 
     @cached_property
     def algorithm(self) -> AlgorithmConfig:

@@ -22,7 +22,7 @@ from nemo_rl_moe.mcore.parameters import ScalarHead
 from nemo_rl_moe.mcore.rope import Rope
 from nemo_rl_moe.mcore.router import Router, Routing, RoutingSlot, unchanged
 from nemo_rl_moe.mcore.weights import load_weights
-from nemo_rl_moe.models.modules import is_adapted
+from nemo_rl_moe.models.modules import adapted_projections
 from nemo_rl_moe.moe.dispatchers import FixedShapeDispatcher
 from nemo_rl_moe.moe.sharding import ShardedExperts
 from nemo_rl_moe.spec.policy_spec import PolicySpec
@@ -113,6 +113,7 @@ class PolicyModel:
         self.gpt.requires_grad_(False)
         if self.gpt.post_process and self.spec.model.scalar_head:
             self.gpt.output_layer.requires_grad_(True)
+        adapted = adapted_projections(self.gpt.described_layers, peft)
         return [
             Adapter(
                 projection.module,
@@ -123,7 +124,7 @@ class PolicyModel:
                 self.config,
             )
             for projection in shards.projections(self.gpt)
-            if is_adapted(projection.name, peft)
+            if projection.name in adapted
         ]
 
     def _mark_parameters(self) -> None:

@@ -13,14 +13,13 @@ from megatron.core.distributed import (
 )
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
-from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
 from nemo_rl_moe.mcore import compat, groups
 from nemo_rl_moe.mcore.model import PolicyModel
+from nemo_rl_moe.mcore.schedule import build_schedule
 from nemo_rl_moe.spec.layout import Layout
-from nemo_rl_moe.spec.policy_spec import PolicySpec
 from nemo_rl_moe.types import Shard
 
 HOST = torch.device("cpu")
@@ -69,13 +68,18 @@ class PolicyOptimizer:
         self.ddp = DistributedDataParallel(
             config, ddp_config, model.gpt, pg_collection=process_groups
         )
+        stated = spec.settings["policy"]["megatron_cfg"]["optimizer"]
         self.optimizer = get_megatron_optimizer(
-            self.config, [self.ddp], use_gloo_process_groups=False, pg_collection=process_groups
+            self.config,
+            [self.ddp],
+            # Megatron's own overrides are those that spare the norms and biases.
+            config_overrides={} if stated["decay_norms_and_biases"] else None,
+            use_gloo_process_groups=False,
+            pg_collection=process_groups,
         )
-        self.schedule = _schedule(self.optimizer, model.spec)
+        self.schedule = build_schedule(self.optimizer, model.spec)
         self.steps, self.updates = 0, 0  # optimizer steps, and those of them that were not skipped
         self.offloaded = set[Tensor]()
-        stated = model.spec.settings["policy"]["megatron_cfg"]["optimizer"]
         for inner in self._inner_optimizers():
             if isinstance(inner, torch.optim.Adam):
                 for group in inner.param_groups:
@@ -208,32 +212,6 @@ class PolicyOptimizer:
                 for shard_slice in param.slices:
                     own = values[shard_slice.local].numpy().copy()
                     yield Shard(shard_slice.name, shard_slice.source, own)
-
-
-def _schedule(optimizer: Any, spec: PolicySpec) -> Any:
-    stated, fields = spec.settings["policy"]["megatron_cfg"]["scheduler"], spec.fields
-    lr, warmup = fields.optimizer.lr or 0.0, stated["lr_warmup_iters"]
-    start_decay, end_decay = (
-        fields.optimizer.weight_decay if value is None else value
-        for value in (stated["start_weight_decay"], stated["end_weight_decay"])
-    )
-    for group in optimizer.param_groups:
-        group["min_lr"] = fields.optimizer.min_lr or 0.0
-    # Megatron asserts these bounds even where the value is unused; `check` refuses the cases in
-    # which it is used.
-    return OptimizerParamScheduler(
-        optimizer,
-        init_lr=min(stated["lr_warmup_init"], lr),
-        max_lr=lr,
-        min_lr=min(fields.optimizer.min_lr or 0.0, lr),
-        lr_warmup_steps=warmup,
-        lr_decay_steps=max(stated["lr_decay_iters"] or spec.schedule.length, warmup + 1),
-        lr_decay_style=stated["lr_decay_style"],
-        start_wd=start_decay,
-        end_wd=end_decay,
-        wd_incr_steps=spec.schedule.length,
-        wd_incr_style=stated["weight_decay_incr_style"],
-    )
 
 
 def _offload_moments(optimizer: Any, fraction: float) -> set[Tensor]:

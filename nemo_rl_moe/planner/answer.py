@@ -124,7 +124,7 @@ def answer(
         },
         "stages": list(map(_stage_entry, stages)),
         "engine": _engine_entry(search, stages),
-        "largest_term": largest,
+        "largest_term": largest | {"remedy": resolved.recipe.spell(largest["remedy"])},
         "seconds": step_seconds(case, search.whole, device),
         "overlapped": is_async and case.non_colocated is not None,
         "alternatives": list(map(_entry, proposals)),

@@ -156,7 +156,8 @@ class Search:
                 values[f"{CFG}.recompute_granularity"] = "full"
         if lean and self.chunks:
             values["policy.logprob_chunk_size"] = _CHUNK
-        return [f"{key}={show(value)}" for key, value in values.items()]
+        spell = self.resolved.recipe.spell
+        return [f"{spell(key)}={show(value)}" for key, value in values.items()]
 
     def at_rest(self, layout: Layout) -> float:
         """A quick lower bound on the peak: an even share of the weights and what trains them."""

@@ -13,6 +13,7 @@ from nemo_rl_moe.config.functions import ESTIMATOR_KEY
 from nemo_rl_moe.config.inactive import ASYNC_RL
 from nemo_rl_moe.config.keys import key_at
 from nemo_rl_moe.config.loading import LoadedRecipe
+from nemo_rl_moe.config.schema.dtensor import SCHEDULER_MODULE
 from nemo_rl_moe.models.families import families
 from nemo_rl_moe.models.model import TINY
 from nemo_rl_moe.models.source import RANDOM
@@ -216,6 +217,7 @@ def _rollouts(resolved: ResolvedConfig) -> dict[str, Any]:
         # The layouts are compared on the same samples; `rehearse/engine.py` tries the engine.
         "policy.generation.backend": "megatron",
         "policy.generation.colocated": None,
+        "env.sliding_puzzle_game": None,
         "data": {"train": _sources(resolved)},
         "policy.train_global_batch_size": _PROMPTS
         * _GENERATIONS
@@ -261,7 +263,12 @@ def long_completions(resolved: ResolvedConfig, device: str) -> list[str]:
 
 def _schedule(resolved: ResolvedConfig) -> dict[str, Any]:
     """A learning rate at which three steps visibly move the weights."""
+    warm_up = {
+        "name": f"{SCHEDULER_MODULE}.LinearLR",
+        "kwargs": {"start_factor": 0.5, "total_iters": 1},
+    }
     return {
+        "policy.scheduler": resolved.get("policy.scheduler") and [warm_up, {"milestones": []}],
         f"{CFG}.optimizer.lr": 1e-3,
         f"{CFG}.optimizer.min_lr": 1e-4,
         f"{CFG}.scheduler.lr_warmup_init": 5e-4,

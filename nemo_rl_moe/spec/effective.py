@@ -90,7 +90,7 @@ def effective_backend(
         *earlier, last = recipe.statements[key]
         for statement, stated in [*((each, each.value) for each in earlier), (last, value)]:
             origin: Origin = "override" if statement.source == COMMAND_LINE else "recipe"
-            put(name, stated, origin, statement.source, key)
+            put(name, stated, origin, statement.source, last.key or key)
 
     family = model.fields if model else {}
     for name, value in family.items():
@@ -125,6 +125,10 @@ def effective_backend(
         ends = even_split(settings["num_layers"].value, settings[FIELDS["pp"]].value)
         for name, size in zip(ENDS, ends, strict=True):
             put(name, size, "recipe", "the most even split, in place of the pipeline layout")
+    tp, has_experts = settings[FIELDS["tp"]], settings["num_moe_experts"].value
+    if lookup(policy, "dtensor_cfg.enabled") is True and has_experts and tp.value > 1:
+        # DTensor can do without, but Megatron's experts cannot.
+        put("sequence_parallel", True, tp.origin, tp.source, tp.key)
     for name, derive in defaults.DERIVED.items():
         if (was := settings[name]).value is None:
             settings[name] = Setting(

@@ -119,7 +119,7 @@ def test_too_little_host_memory_is_named_and_a_hopeless_device_ends_the_search()
         (["--gpu", "-8"], "is not known"),
         (["--host-memory", "much"], "is not a size"),
         (["policy.hf_config_overrides.model_type=mamba"], "qwen3_moe"),
-        (["policy.generation.backend=sglang"], "backend=megatron"),
+        (["policy.is_vlm=true"], "Only text models"),
     ],
 )
 def test_refusals(arguments, message):

@@ -13,6 +13,7 @@ from nemo_rl_moe.models import source
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.spec.resolved import ResolvedConfig
 from tests.support.commands import document, run
+from tests.support.dtensor import DTENSOR
 from tests.support.rig import CFG, cfg, findings, laid_out
 
 HF = "policy.hf_config_overrides"
@@ -99,7 +100,7 @@ ERRORS = {
     "model folder": (["policy.model_name=/no/such"], "neither a folder nor a hub name"),
 }
 UNSUPPORTED = {
-    "policy.generation.backend=sglang": "backend=vllm, or policy.generation.backend=megatron",
+    "policy.megatron_cfg.enabled=false": "Set it to true, or enable dtensor_cfg",
     f"{ENGINE}.fp8_cfg.enabled=true": "fp8_cfg.enabled=false",
     f"{ENGINE}.moe_router_group_topk=2": "differs from the policy's",
     "policy.generation.bad_words=[darn]": "barred",
@@ -164,7 +165,7 @@ def test_every_finding_comes_at_once_with_its_line(write):
         "loss_fn: {ratio_clip_max: wide}",
         "policy:",
         "  train_global_batch_size: 7",
-        "  generation: {backend: sglang}",
+        "  generation: {bad_words: [x]}",
         "  megatron_cfg: {expert_model_parallel_size: 3}",
     ]
     found = findings(write("a.yaml", "\n".join(lines)))
@@ -241,7 +242,7 @@ def test_the_most_even_split_stands_in_for_a_pipeline_layout_and_reaches_the_ran
 )
 def test_a_wrong_choice_lists_only_the_values_that_run(path):
     value = "[wrong]" if path.endswith("_modules") else "wrong"
-    engine = VLLM if ".vllm_cfg." in path else []
+    engine = VLLM if ".vllm_cfg." in path else DTENSOR if ".dtensor_cfg." in path else []
     (error,) = [
         finding
         for finding in findings("quickstart", *engine, f"{path}={value}")
@@ -249,7 +250,7 @@ def test_a_wrong_choice_lists_only_the_values_that_run(path):
     ]
     for choice in re.split(", | or ", error.message.partition("it must be ")[2].rstrip(".")):
         tried = read_recipe("quickstart", [*engine, f"{path}={value.replace('wrong', choice)}"])
-        assert tried.findings == []
+        assert not any(finding.blocks for finding in tried.findings)
         assert [
             finding for finding in check(ResolvedConfig.of(tried)) if finding.level == "unsupported"
         ] == []

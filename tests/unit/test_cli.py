@@ -28,7 +28,7 @@ def test_check_gives_one_document_whatever_the_outcome():
     assert document("check", "quickstart") == {"ok": True, "findings": []}
     for arguments in (
         ["quickstart", "grpo.sed=1"],
-        ["quickstart", "policy.generation.backend=sglang"],
+        ["quickstart", "policy.is_vlm=true"],
         ["nothing"],
     ):
         found = document("check", *arguments, status=2)

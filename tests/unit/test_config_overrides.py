@@ -9,6 +9,7 @@ from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.models.as_trained import differences
 from nemo_rl_moe.models.source import describe, find_model
 from nemo_rl_moe.spec.resolved import ResolvedConfig
+from tests.support.dtensor import DTENSOR
 
 KEY = "policy.hf_config_overrides"
 QWEN = "Qwen/Qwen3.5-35B-A3B-Base"
@@ -19,13 +20,9 @@ def plan_with(text_config, *more):
     return ResolvedConfig.of(read_recipe("grpo-qwen3-30ba3b-4n4g", stated))
 
 
-def test_a_recipe_for_automodel_is_refused_for_that_and_not_for_its_text_config():
-    automodel = ["policy.dtensor_cfg.enabled=true", "policy.megatron_cfg.enabled=false"]
-    findings = check(plan_with({"router_aux_loss_coef": 0.0}, *automodel))
-    assert {each.key for each in findings if each.blocks} == {
-        "policy.dtensor_cfg.enabled",
-        "policy.megatron_cfg.enabled",
-    }
+def test_a_recipe_for_automodel_passes_with_its_text_config():
+    findings = check(plan_with({"router_aux_loss_coef": 0.0}, *DTENSOR))
+    assert not any(each.blocks for each in findings)
     (unread,) = (each for each in findings if each.key.startswith(KEY))
     assert (unread.key, unread.level) == (f"{KEY}.text_config.router_aux_loss_coef", "note")
 

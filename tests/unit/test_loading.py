@@ -28,7 +28,7 @@ def test_override_replaces_a_top_level_section_and_a_nested_one_warns(write):
     text = "defaults: a.yaml\ngrpo: {_override_: true, seed: 2}\n"
     text += "policy:\n  generation:\n    _override_: true\n    top_p: 0.5"
     recipe = read_recipe(write("b.yaml", text))
-    assert recipe.values == {
+    assert recipe.stated == {
         "grpo": {"seed": 2},
         "policy": {"generation": {"top_k": 5, "top_p": 0.5}},
     }

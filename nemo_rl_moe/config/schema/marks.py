@@ -45,6 +45,11 @@ class ModelSection(Honoured):
 
 
 @dataclass(frozen=True, eq=False)
+class MegatronSection(Honoured):
+    """Marks a section that takes the keys of `megatron_cfg`, and is folded onto it."""
+
+
+@dataclass(frozen=True, eq=False)
 class NoEffect:
     """Marks a key that is accepted, and reported as having no effect.
 
@@ -133,4 +138,3 @@ Open = dict[str, Any] | None
 
 NO_VISION = NoEffect("vision, video and audio models are not built")
 NEEDS_TE = NoEffect("it is a Transformer Engine or Apex kernel, and neither is used")
-OTHER_ENGINE = NoEffect("it configures another generation engine")

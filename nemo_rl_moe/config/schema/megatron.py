@@ -60,6 +60,19 @@ RecomputeModule = Literal[
 
 
 @section
+class FreezeConfig(TypedDict, total=False):
+    freeze_language_model: Annotated[
+        Flag, Unsupported("Nothing would be left to train. To freeze the base weights, use LoRA.")
+    ]
+    freeze_vision_model: Annotated[Flag, NO_VISION]
+    freeze_vision_projection: Annotated[Flag, NO_VISION]
+    freeze_vision_tower: Annotated[Flag, NO_VISION]
+    freeze_audio_model: Annotated[Flag, NO_VISION]
+    freeze_audio_projection: Annotated[Flag, NO_VISION]
+    freeze_audio_tower: Annotated[Flag, NO_VISION]
+
+
+@section
 class PeftConfig(TypedDict, total=False):
     enabled: Annotated[Flag, Honoured("Train LoRA adapters and freeze the base weights.", False)]
     target_modules: Annotated[
@@ -69,6 +82,10 @@ class PeftConfig(TypedDict, total=False):
         ),
     ]
     exclude_modules: Annotated[list[Text], Honoured("Names or patterns to leave out.", [])]
+    module_names: Annotated[
+        Literal["megatron", "huggingface"],
+        Honoured("Whose names those two lists use: linear_qkv, or q_proj and so on.", "megatron"),
+    ]
     dim: Annotated[Size, Honoured("The adapters' rank.", 8)]
     alpha: Annotated[Positive, Honoured("An adapter's output is scaled by alpha / dim.", 32)]
     lora_A_init_method: Annotated[
@@ -98,8 +115,12 @@ class OptimizerConfig(TypedDict, total=False):
     min_lr: Annotated[
         NonNegative | None, _optimizer("Where the decay ends.", None, takes_none=True)
     ]
-    weight_decay: Annotated[
-        NonNegative | None, _optimizer("Decoupled weight decay; not on norms or biases.", 0.01)
+    weight_decay: Annotated[NonNegative | None, _optimizer("How fast the weights decay.", 0.01)]
+    decoupled_weight_decay: Annotated[
+        Flag | None, _optimizer("As in AdamW; false adds the decay to Adam's gradient.", True)
+    ]
+    decay_norms_and_biases: Annotated[
+        Flag, Honoured("They decay too, as in a plain torch optimizer.", False)
     ]
     adam_beta1: Annotated[BelowOne | None, _optimizer("Decay of Adam's first moment.", 0.9)]
     adam_beta2: Annotated[BelowOne | None, _optimizer("Decay of Adam's second moment.", 0.999)]
@@ -213,7 +234,7 @@ class MegatronConfig(TypedDict, total=False):
         Honoured(
             "Megatron-Core is the only training backend.",
             True,
-            {False: "Set policy.megatron_cfg.enabled=true and policy.dtensor_cfg.enabled=false."},
+            {False: "Set it to true, or enable dtensor_cfg, whose keys then configure Megatron."},
         ),
     ]
 
@@ -412,9 +433,7 @@ class MegatronConfig(TypedDict, total=False):
     use_gloo_process_groups: Annotated[
         Flag, NoEffect("only Megatron's own checkpoints need those groups")
     ]
-    freeze_config: Annotated[
-        Open, Unsupported("Vision models are not built. To freeze the base weights, use peft.")
-    ]
+    freeze_config: FreezeConfig
     fine_grained_activation_offloading: Annotated[
         Flag,
         NoEffect(

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from typing_extensions import TypedDict
 
+from nemo_rl_moe.config.schema.dtensor import DTensorConfig, TorchOptimizerConfig, TorchSchedule
 from nemo_rl_moe.config.schema.marks import (
     NO_VISION,
-    OTHER_ENGINE,
     Count,
     Flag,
     Honoured,
@@ -36,15 +36,11 @@ _OWN_PADDING = NoEffect("a microbatch is padded only as far as its layout needs"
 _ONE_PACKER = NoEffect(
     "there is one packer: first-fit decreasing, with a prompt's group kept together"
 )
-_DTENSOR = NoEffect("it configures the DTensor backend; use the one under policy.megatron_cfg")
 _QUANTISATION = NoEffect("it configures quantisation-aware training")
 _NO_PORTS = NoEffect("no engine listens on a port of your choice")
 _INTERNAL = NoEffect("NeMo RL sets it for its own workers")
 _NO_QUANTISATION = Unsupported("Quantisation-aware training is not built; set it to null.")
-_OUR_ENGINES = (
-    "Set policy.generation.backend=vllm, or policy.generation.backend=megatron, "
-    "which generates on the policy's own weights."
-)
+_OTHER_ENGINE = Honoured("With that backend, vLLM takes its parallel sizes, precision and limits.")
 
 
 @section
@@ -160,11 +156,7 @@ class ColocationConfig(TypedDict, total=False):
 class GenerationConfig(TypedDict, total=False):
     backend: Annotated[
         Literal["megatron", "vllm", "sglang", "trtllm", "dynamo"],
-        Honoured(
-            "The engine: the built-in one, or vLLM.",
-            "megatron",
-            dict.fromkeys(("sglang", "trtllm", "dynamo"), _OUR_ENGINES),
-        ),
+        Honoured("The built-in engine, or vLLM, which also runs for the other three.", "megatron"),
     ]
     max_new_tokens: Annotated[
         Size | None, Honoured("The longest completion, within max_total_sequence_length.", None)
@@ -194,13 +186,13 @@ class GenerationConfig(TypedDict, total=False):
         Open,
         Honoured("Further arguments of vLLM's EngineArgs, apart from those that we set.", None),
     ]
+    sglang_cfg: Annotated[Open, _OTHER_ENGINE]
+    sglang_kwargs: Annotated[Open, _OTHER_ENGINE]
+    trtllm_cfg: Annotated[Open, _OTHER_ENGINE]
+    trtllm_kwargs: Annotated[Open, _OTHER_ENGINE]
+    dynamo_cfg: Annotated[Open, Honoured("With that backend, vLLM runs as vllm_cfg says.")]
     colocated: ColocationConfig
 
-    sglang_cfg: Annotated[Open, OTHER_ENGINE]
-    sglang_kwargs: Annotated[Open, OTHER_ENGINE]
-    trtllm_cfg: Annotated[Open, OTHER_ENGINE]
-    trtllm_kwargs: Annotated[Open, OTHER_ENGINE]
-    dynamo_cfg: Annotated[Open, OTHER_ENGINE]
     port_range_low: Annotated[Size, _NO_PORTS]
     port_range_high: Annotated[Size, _NO_PORTS]
     model_name: Annotated[Text, NoEffect("policy.model_name is the model that generates")]
@@ -267,6 +259,12 @@ class PolicyConfig(TypedDict, total=False):
     router_replay: RouterReplayConfig
     megatron_cfg: MegatronConfig
     generation: GenerationConfig
+    dtensor_cfg: DTensorConfig
+    optimizer: TorchOptimizerConfig
+    scheduler: Annotated[
+        TorchSchedule,
+        Honoured("With dtensor_cfg: one of torch's schedulers, or a list with milestones.", None),
+    ]
 
     logprob_batch_size: Annotated[Size, NoEffect("every pass uses the training microbatches")]
     generation_batch_size: Annotated[
@@ -279,18 +277,16 @@ class PolicyConfig(TypedDict, total=False):
     offload_optimizer_for_logprob: Annotated[
         Flag, NoEffect("only megatron_cfg.optimizer.optimizer_cpu_offload moves its state")
     ]
-    optimizer: Annotated[Any, _DTENSOR]
-    scheduler: Annotated[Any, _DTENSOR]
+    activation_checkpointing_enabled: Annotated[
+        Flag, NoEffect("the key is activation_checkpointing, in the backend's section", loud=True)
+    ]
+    dequantize_base_checkpoint: Annotated[Flag, NoEffect("quantised weights always are, at load")]
     disable_modelopt_layer_spec: Annotated[Flag, _QUANTISATION]
     quant_calib_data: Annotated[Any, _QUANTISATION]
     quant_calib_size: Annotated[Any, _QUANTISATION]
     quant_batch_size: Annotated[Any, _QUANTISATION]
     quant_sequence_length: Annotated[Any, _QUANTISATION]
 
-    dtensor_cfg: Annotated[
-        Open,
-        Unsupported("Set policy.dtensor_cfg.enabled=false and policy.megatron_cfg.enabled=true."),
-    ]
     draft: Annotated[
         Open, Unsupported("Draft models are not built; set policy.draft.enabled=false.")
     ]

@@ -133,6 +133,7 @@ class VllmConfig(Fp8Config, total=False):
         Flag, NoEffect("policy.router_replay.enabled decides whether they are returned")
     ]
     use_tqdm: Annotated[Flag, NoEffect("the terminal shows the run's own progress")]
+    distributed_executor_backend: Annotated[Text, NoEffect("the placement decides where vLLM runs")]
     enable_vllm_metrics_logger: Annotated[Flag, _NO_METRICS]
     vllm_metrics_logger_interval: Annotated[Positive, _NO_METRICS]
     video: Annotated[Open, NO_VISION]
