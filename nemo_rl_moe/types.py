@@ -23,6 +23,10 @@ Message = dict[str, Any]  # `role` and `content` are texts
 # Where ranks find each other: a file, or the first one's address, port and listening socket.
 Rendezvous = Path | tuple[str, int, int]
 
+# The columns that an engine may give an episode. Each is [token, rank], with the likeliest first.
+SAMPLING_SET = "sampling_set"  # the ids that top-k and top-p kept; then -1, if those are all
+TOP_IDS, TOP_LOGPROBS = "sampler_top_ids", "sampler_top_logprobs"
+
 
 @dataclass(frozen=True)
 class RankInfo:
@@ -195,13 +199,14 @@ class Episode:
         routes: Routes | None = None,
         weight_version: int = 0,
         earlier_versions: Sequence[int] = (),
+        columns: Mapping[str, NDArray[Any]] | None = None,
     ) -> "Episode":
         """Build a one-turn episode. `earlier_versions` gives its first tokens' weight versions."""
         loss_mask, weight_versions = _uniform_columns(len(tokens), weight_version)
         if earlier_versions:
             weight_versions = weight_versions.copy()
             weight_versions[: len(earlier_versions)] = earlier_versions
-        return cls(tokens, loss_mask, logprobs, weight_versions, truncated, routes)
+        return cls(tokens, loss_mask, logprobs, weight_versions, truncated, routes, columns or {})
 
     @classmethod
     def given(cls, tokens: Tokens, has_loss: bool | NDArray[np.bool_]) -> "Episode":
@@ -213,12 +218,20 @@ class Episode:
     @classmethod
     def joined(cls, parts: Sequence["Episode"], truncated: bool) -> "Episode":
         """Concatenate turns and the tokens between them. The caller joins their routes."""
+        columns = {name: column for part in parts for name, column in part.columns.items()}
+
+        def column_of(part: Episode, name: str) -> NDArray[Any]:
+            if name in part.columns:
+                return part.columns[name]
+            return np.zeros_like(columns[name], shape=(len(part.tokens), *columns[name].shape[1:]))
+
         return cls(
             tokens=np.concatenate([part.tokens for part in parts]),
             loss_mask=np.concatenate([part.loss_mask for part in parts]),
             logprobs=np.concatenate([part.logprobs for part in parts]),
             weight_versions=np.concatenate([part.weight_versions for part in parts]),
             truncated=truncated,
+            columns={n: np.concatenate([column_of(part, n) for part in parts]) for n in columns},
         )
 
     @property

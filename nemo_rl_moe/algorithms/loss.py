@@ -52,10 +52,11 @@ class Outputs(Protocol):
     Every TP and CP rank gets all tokens' values, so a loss need not know the layout.
     """
 
-    def logprobs(self, with_entropy: bool = False) -> Tensor:
+    def logprobs(self, with_entropy: bool = False, of_ids: Tensor | None = None) -> Tensor:
         """Return [2, token]: the log-probabilities after top-k and top-p, and unfiltered.
 
-        With `with_entropy`, a third row holds the entropy of the unfiltered distribution.
+        With `with_entropy`, a third row holds the entropy of the unfiltered distribution. With
+        `of_ids`, [token, k], the last k rows hold those tokens' filtered log-probabilities.
         """
 
     def logits_at(self, ids: Tensor) -> ChosenLogits:

@@ -19,10 +19,12 @@ def lowest_kept(logits: Tensor, sampling: Sampling) -> Tensor:
     return best.gather(1, needed.clamp(min=1) - 1)
 
 
-def sample(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+def sample(
+    logits: Tensor, uniforms: Tensor, sampling: Sampling, top: int = 0
+) -> tuple[Tensor, Tensor]:
     """Sample a token, with its log-probability, for each uniform random number in [0, 1).
 
-    logits [row, vocabulary], uniforms [row, draw].
+    logits [row, vocabulary], uniforms [row, draw]. The `top` likeliest tokens follow the draws.
     """
     if sampling.truncates:
         logits = logits.masked_fill(logits < lowest_kept(logits, sampling), -torch.inf)
@@ -33,4 +35,6 @@ def sample(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor
         bounds = logprobs.exp().cumsum(dim=1, dtype=torch.float64)
         tokens = torch.searchsorted(bounds, uniforms * bounds[:, -1:], right=True)
         tokens = tokens.clamp(max=logits.shape[1] - 1)
+    if top:
+        tokens = torch.cat([tokens, logprobs.topk(top, dim=1).indices], dim=1)
     return tokens, logprobs.gather(1, tokens)

@@ -17,6 +17,15 @@ from nemo_rl_moe.spec.policy_spec import (
 )
 from nemo_rl_moe.spec.resolved import ResolvedConfig
 
+_NOT_WITH_CENTERING = (
+    "custom",
+    "disable_ppo_ratio",
+    "ratio_clip_c",
+    "sequence_level_importance_ratios",
+    "truncated_importance_sampling_type",
+    "use_cispo",
+)
+
 
 def batch_sizes(resolved: ResolvedConfig) -> Iterator[Finding]:
     config, rollout, batch = resolved.algorithm, resolved.rollout_size, resolved.batch_size
@@ -159,6 +168,7 @@ def loss(resolved: ResolvedConfig) -> Iterator[Finding]:
         ("disable_ppo_ratio", "sequence_level_importance_ratios"),
         ("disable_ppo_ratio", "ratio_clip_c"),
         ("off_policy_mask_threshold", "custom"),
+        *(("score_centering", other) for other in _NOT_WITH_CENTERING),
     ]
     if kind == "seq-mask-tis":
         conflicts.append(("truncated_importance_sampling_type", "sequence_level_importance_ratios"))
@@ -168,6 +178,10 @@ def loss(resolved: ResolvedConfig) -> Iterator[Finding]:
                 f"loss_fn.{one}",
                 f"conflicts with loss_fn.{other} = {show(cfg.get(other))}. Turn one off.",
             )
+    if cfg["score_centering_ratio_min"] >= (most := cfg["score_centering_ratio_max"]):
+        yield resolved.at(
+            "loss_fn.score_centering_ratio_min", f"must be below the maximum, {most}."
+        )
     if cfg["ratio_clip_c"] is not None and cfg["ratio_clip_c"] <= 1:
         yield resolved.at("loss_fn.ratio_clip_c", "must be above 1, or null.")
     key = "loss_fn.truncated_importance_sampling_type"
@@ -190,7 +204,7 @@ def _is_on(value: object) -> bool:
 
 def uncorrected_engine(resolved: ResolvedConfig) -> Iterator[Finding]:
     """Warn where the engine samples from other weights, and the recipe corrects for none of it."""
-    if not (why := why_the_engine_differs(resolved)):
+    if not (why := why_the_engine_differs(resolved)) or resolved.get("loss_fn.score_centering"):
         return
     harm = f"samples are taken for the policy's own, although {why}."
     if resolved.get(LOSS_KEY):

@@ -48,7 +48,15 @@ _KEYS_NOT_AFFECTING_ROLLOUTS = (
     f"{_CFG}.scheduler.*",
     f"{_CFG}.sequence_parallel",
 )
+# These keys of the loss decide what the engine records with each token.
+_RECORDED = (
+    "loss_fn.num_sampler_logprobs",
+    "loss_fn.sampling_replay",
+    "loss_fn.sampling_replay_max_tokens",
+    "loss_fn.score_centering",
+)
 
 
 def may_change_sampling(key: str) -> bool:
-    return not any(fnmatchcase(key, pattern) for pattern in _KEYS_NOT_AFFECTING_ROLLOUTS)
+    is_harmless = any(fnmatchcase(key, pattern) for pattern in _KEYS_NOT_AFFECTING_ROLLOUTS)
+    return key in _RECORDED or not is_harmless

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -18,7 +19,7 @@ from nemo_rl_moe.mcore.model import PolicyModel
 from nemo_rl_moe.mcore.rows import select_rows
 from nemo_rl_moe.policy.chosen_logits import logits_at, over_vocabulary, top_logits
 from nemo_rl_moe.policy.packed_batch import PackedBatch
-from nemo_rl_moe.types import Sampling
+from nemo_rl_moe.types import SAMPLING_SET, Sampling
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,24 @@ class ModelOutputs:
     sampling: Sampling
     _calls: Iterator[int] = field(default_factory=itertools.count)
 
-    def logprobs(self, with_entropy: bool = False) -> Tensor:
-        def of_chunk(hidden: Tensor, targets: Tensor) -> Tensor:
-            logits = self.model.logits(hidden, self.sampling.temperature)
-            entropy = [_Entropy.apply(logits)[None]] if with_entropy else []
-            return torch.cat([_logprobs(self.model, logits, targets, self.sampling), *entropy])
+    def logprobs(self, with_entropy: bool = False, of_ids: Tensor | None = None) -> Tensor:
+        model, batch, sampling = self.model, self.batch, self.sampling
 
-        return self._per_token(of_chunk, self.batch.targets)
+        def of_chunk(hidden: Tensor, targets: Tensor, recorded: Tensor, ids: Tensor) -> Tensor:
+            logits = model.logits(hidden, sampling.temperature)
+            entropy = [_Entropy.apply(logits)[None]] if with_entropy else []
+            cut = _filtered(model, logits, targets, recorded, sampling)
+            gaps = None if of_ids is None else _above_the_target(model, cut, targets, ids)
+            filtered = _log_softmax_at(cut, targets)
+            unfiltered = filtered if cut is logits else _log_softmax_at(logits, targets)
+            others = [] if gaps is None else [filtered + gaps.T]
+            return torch.cat([filtered[None], unfiltered[None], *entropy, *others])
+
+        columns = (
+            batch.targets[:, None][:, :0] if each is None else each[batch.predicted]
+            for each in (batch.loss_tokens.columns.get(SAMPLING_SET), of_ids)
+        )
+        return self._per_token(of_chunk, batch.targets, *columns)
 
     def logits_at(self, ids: Tensor) -> ChosenLogits:
         def of_chunk(hidden: Tensor, own_ids: Tensor) -> Tensor:
@@ -99,17 +111,38 @@ class _Entropy(torch.autograd.Function):
         return (logp + entropy[:, None]).mul_(logp.exp()).mul_(-gradient[:, None])
 
 
-def _logprobs(model: PolicyModel, logits: Tensor, targets: Tensor, sampling: Sampling) -> Tensor:
-    """Filtered and unfiltered log-probabilities. Overwrites `logits`, [row, local vocabulary]."""
+def _filtered(
+    model: PolicyModel, logits: Tensor, targets: Tensor, recorded: Tensor, sampling: Sampling
+) -> Tensor:
+    """The logits, [row, local vocabulary], after top-k and top-p.
+
+    A `recorded` sampling set that is whole takes the place of this model's own. The target is
+    always kept, or after an update its ratio could stay 0.
+    """
     if not sampling.truncates:
-        return _log_softmax_at(logits, targets).expand(2, -1)
-    is_outside = _outside_the_cut(model, logits.detach(), sampling)
-    ids = torch.arange(logits.shape[1], device=logits.device) + model.tp_rank * logits.shape[1]
-    # After an update, top-k or top-p may exclude a sampled token. It is kept, or its ratio would
-    # stay 0.
-    is_outside &= ids != targets[:, None]
-    cut = logits.masked_fill(is_outside, torch.finfo(logits.dtype).min)
-    return torch.stack([_log_softmax_at(cut, targets), _log_softmax_at(logits, targets)])
+        return logits
+    is_whole = (recorded < 0).any(dim=1, keepdim=True)
+    is_outside = _outside_the_cut(model, logits.detach(), sampling) | is_whole
+    kept, is_here = _local(model, logits, torch.cat([targets[:, None], recorded], dim=1))
+    # The ids of other ranks, and the padding, go to a spare column.
+    is_outside = F.pad(is_outside, (0, 1)).scatter_(1, kept.where(is_here, logits.shape[1]), False)
+    return logits.masked_fill(is_outside[:, :-1], torch.finfo(logits.dtype).min)
+
+
+def _above_the_target(model: PolicyModel, logits: Tensor, targets: Tensor, ids: Tensor) -> Tensor:
+    """How far the logits of `ids`, [row, k], are above that of each row's target."""
+    columns, is_here = _local(model, logits, torch.cat([targets[:, None], ids], dim=1))
+    # `gather` would save the logits for its backward pass, and they are overwritten before that.
+    own = logits[torch.arange(len(logits), device=logits.device)[:, None], columns] * is_here
+    found = tensor_parallel.reduce_from_tensor_model_parallel_region(own)
+    return found[:, 1:] - found[:, :1]
+
+
+def _local(model: PolicyModel, logits: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Each id's column in this TP rank's logits, and whether it has one. If not, it gets 0."""
+    columns = ids - model.tp_rank * logits.shape[1]
+    is_here = (columns >= 0) & (columns < logits.shape[1])
+    return columns * is_here, is_here
 
 
 def _outside_the_cut(model: PolicyModel, logits: Tensor, sampling: Sampling) -> Tensor:

@@ -191,8 +191,9 @@ class PackedBatch:
         advantages = [a for group in microbatch.groups for a in group.advantages]
         per_token = [np.full(n, a, np.float32) for n, a in zip(lengths, advantages, strict=True)]
         logprobs = _joined([episode.logprobs for episode in episodes], np.float32)
+        with_loss = [episode for episode in episodes if episode.num_loss_tokens]
         columns = {
-            name: np.concatenate([empty, *(episode.columns[name] for episode in episodes)])
+            name: np.concatenate([empty, *(e.columns[name][e.loss_mask] for e in with_loss)])
             for name, empty in microbatch.columns.items()
         }
         return LossTokens(
@@ -200,7 +201,7 @@ class PackedBatch:
             lengths=self._tensor(np.bincount(sequence, minlength=len(episodes))),
             advantages=self._tensor(_joined(per_token, np.float32)[mask]),
             rollout=self._tensor(logprobs[mask]),
-            columns={name: self._tensor(column[mask]) for name, column in columns.items()},
+            columns={name: self._tensor(column) for name, column in columns.items()},
         )
 
     def _tensor(self, array: Any) -> Tensor:

@@ -28,13 +28,19 @@ def share_step(groups: Sequence[TrainGroup], spec: PolicySpec) -> list[StepShare
         parts = [part for group in groups for part in _split_off_zeros(group)]
         trained = [part for part in parts if has_advantage(part)]
         observed = [part for part in parts if not has_advantage(part)]
-    columns = {name: column[:0] for e in episodes[:1] for name, column in e.columns.items()}
+    columns = empty_columns(groups)
     shares = zip(
         pack(trained, spec, columns, at_least=1),
         pack(observed, spec, columns, at_least=0),
         strict=True,
     )
     return [StepShare(first, second, totals) for first, second in shares]
+
+
+def empty_columns(groups: Sequence[TrainGroup]) -> dict[str, NDArray[Any]]:
+    """The named columns, with no tokens in them. Every episode that has loss has the same ones."""
+    first = next((e.columns for group in groups for e in group.episodes if e.num_loss_tokens), {})
+    return {name: column[:0] for name, column in first.items()}
 
 
 def has_advantage(group: TrainGroup) -> bool:

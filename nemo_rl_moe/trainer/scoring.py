@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from nemo_rl_moe.algorithms.loss import Readout
 from nemo_rl_moe.cluster.workers import WorkerGroup
-from nemo_rl_moe.trainer.packing import pack
-from nemo_rl_moe.types import Sampling, TrainGroup
+from nemo_rl_moe.trainer.packing import empty_columns, pack
+from nemo_rl_moe.types import SAMPLING_SET, Episode, Sampling, TrainGroup
 
 
 def score(
@@ -25,8 +25,8 @@ def score(
     With `replay`, the routers choose the experts that the episodes recorded.
     """
     # Packing reorders the episodes, so each is found again by the identity of a copy.
-    groups = [replace(g, episodes=[replace(e, columns={}) for e in g.episodes]) for g in groups]
-    packed = pack(groups, workers.spec, {}, at_least=0)
+    groups = [replace(group, episodes=list(map(_copy, group.episodes))) for group in groups]
+    packed = pack(groups, workers.spec, empty_columns(groups), at_least=0)
     results = workers.score(packed, readout, sampling, replay)
     found = {}
     for microbatches, own in zip(packed, results, strict=True):
@@ -36,3 +36,8 @@ def score(
                 column[episode.loss_mask], values = np.split(values, [episode.num_loss_tokens])
                 found[id(episode)] = column
     return [[found[id(episode)] for episode in group.episodes] for group in groups]
+
+
+def _copy(episode: Episode) -> Episode:
+    """A copy with only the column that a forward pass reads."""
+    return replace(episode, columns={n: c for n, c in episode.columns.items() if n == SAMPLING_SET})

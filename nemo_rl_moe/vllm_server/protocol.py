@@ -28,6 +28,7 @@ class Completion(NamedTuple):
     stopped: bool
     routes: bytes | None  # a .npy file of [token, layer, top-k]
     earlier_versions: list[int]  # the weight version of each token from before the last update
+    top: bytes  # float32 [token, 2, count]: the likeliest tokens' ids and log-probabilities
 
 
 class Entry(NamedTuple):

@@ -139,7 +139,6 @@ def _parameters(sample: Sample, sampling: dict[str, Any]) -> Any:
         max_tokens=sample.max_tokens,
         stop=list(sample.stop_strings),
         detokenize=bool(sample.stop_strings),
-        logprobs=0,  # the sampled token's alone
         flat_logprobs=True,
         ignore_eos=True,  # the recipe's end tokens are among the stop tokens
         output_kind=RequestOutputKind.FINAL_ONLY,
@@ -153,7 +152,11 @@ def _completion(ended: _UnderWay, sampled: Any) -> Completion:
     if sampled.routed_experts is not None:
         np.save(file := io.BytesIO(), sampled.routed_experts)
         routes = file.getvalue()
-    logprobs = [sampled.logprobs.logprobs[first] for first in sampled.logprobs.start_indices]
+    # A position has the sampled token, and then the likeliest ones.
+    tokens, flat = list(sampled.token_ids), sampled.logprobs
+    both = np.array([flat.token_ids[:], flat.logprobs[:]], np.float32).reshape(2, len(tokens), -1)
+    logprobs, top = both[1, :, 0].tolist(), both[:, :, 1:].swapaxes(0, 1).tobytes()
     stopped = sampled.finish_reason == "stop"
-    tokens = list(sampled.token_ids)
-    return Completion(ended.sample.id, tokens, logprobs, stopped, routes, ended.earlier_versions)
+    return Completion(
+        ended.sample.id, tokens, logprobs, stopped, routes, ended.earlier_versions, top
+    )

@@ -2,7 +2,7 @@
 
 from itertools import product
 from types import SimpleNamespace
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ import torch
 from nemo_rl_moe.algorithms.loss import LossTokens
 from nemo_rl_moe.algorithms.losses.policy_gradient import policy_loss
 from nemo_rl_moe.config.keys import with_defaults
-from nemo_rl_moe.types import Totals
+from nemo_rl_moe.types import TOP_LOGPROBS, Totals
 from tests.support.rig import findings
 
 
@@ -98,11 +98,86 @@ def test_the_sequence_mask_gives_trls_loss(advantage_shape):
     assert_equal(gradient(found, logp), gradient(expected, logp))
 
 
+def centered_loss(logp, sampler, sampled, advantages, count):
+    """The mean loss of tokens `sampled` from the rows of `sampler`, and the sampler's top ids."""
+    top, ids = sampler.topk(count, dim=1)
+    own, rollout = (x.gather(1, sampled[:, None])[:, 0] for x in (logp, sampler))
+    sequence, lengths = torch.zeros_like(sampled), torch.tensor([len(sampled)])
+    tokens = LossTokens(sequence, lengths, advantages, rollout, columns={TOP_LOGPROBS: top})
+    cfg, totals = loss_cfg(score_centering=True), Totals(1, len(sampled), 0)
+    return policy_loss(own, own, tokens, cfg, totals, top=logp.gather(1, ids))[0], ids
+
+
+def expected_centered_gradient(logits, sampler, advantages, count):
+    logp, total = logits.log_softmax(0), 0
+    for token in torch.arange(len(logits))[:, None]:
+        loss, _ = centered_loss(logp[None], sampler[None], token, advantages[token], count)
+        total += sampler[token[0]].exp() * loss
+    return gradient(total, logits)
+
+
+@pytest.mark.parametrize("count", [5, 6], ids=["all but one", "all"])
+@pytest.mark.parametrize("seed", range(5))
+def test_the_expected_centered_gradient_is_the_covariance_of_advantage_and_score(seed, count):
+    """So a constant advantage moves nothing. The vocabulary has six tokens."""
+    logits, advantages = normal(seed, 6).requires_grad_(), normal(seed + 10, 6)
+    policy, sampler = logits.softmax(0), (logits.detach() + 1.5 * normal(20, 6)).log_softmax(0)
+    ratio = policy.detach() / sampler.exp()
+    is_kept = (ratio >= 0.5) & (ratio <= 5)
+    assert 0 < is_kept.sum() < 6
+    centered = advantages - sampler.exp() @ advantages
+    wanted = gradient(-(policy * is_kept) @ centered, logits)
+    assert_equal(expected_centered_gradient(logits, sampler, advantages, count), wanted)
+    assert_equal(expected_centered_gradient(logits, sampler, advantages + 7, count), wanted)
+
+
+def test_score_centering_gives_trls_loss():
+    from trl.trainer.async_grpo_trainer import AsyncGRPOTrainer
+
+    logits = (2 * normal(0, 40, 9)).requires_grad_()
+    logp, sampler = logits.log_softmax(1), logits.detach() + normal(1, 40, 9)
+    sampler[::2] = sampler[::2].masked_fill(
+        sampler[::2] < sampler[::2].topk(3).values[:, 2:], -torch.inf
+    )
+    sampler, advantages = sampler.log_softmax(1), normal(2, 40)
+    sampled = sampler.exp().multinomial(1, generator=torch.Generator().manual_seed(0))
+    found, ids = centered_loss(logp, sampler, sampled[:, 0], advantages, 4)
+
+    def model(**_):
+        own = logp.gather(1, sampled)
+        return SimpleNamespace(
+            log_probs=own, entropy=own, score_log_probs=logp.gather(1, ids)[None]
+        )
+
+    bounds = {"vllm_importance_sampling_clip_min": 0.5, "vllm_importance_sampling_clip_max": 5.0}
+    trainer = stand_in_trainer(
+        args=SimpleNamespace(score_centering=True, **bounds), epsilon_low=0.2, epsilon_high=0.2
+    )
+    zeros, counts = torch.zeros(1, 40, dtype=int), torch.tensor([40.0])
+    inputs = {
+        **dict.fromkeys(("input_ids", "position_ids", "shift_labels", "segment_id"), zeros),
+        **dict.fromkeys(("global_n_tokens", "global_n_forward_tokens", "mean_seq_len"), counts),
+        "sampling_mask_counts": zeros,
+        "attention_mask": zeros + 1,
+        "token_index": torch.arange(40)[None],
+        "old_log_probs": sampler.gather(1, sampled).T,
+        "advantages": advantages[None],
+        "sampler_ids": ids[None],
+        "sampler_log_probs": sampler.gather(1, ids)[None],
+    }
+    with patch("trl.trainer.async_grpo_trainer.unpad_tree", return_value={}):
+        expected = AsyncGRPOTrainer.compute_loss(trainer, model, inputs)
+    assert_equal(found, expected)
+    assert_equal(gradient(found, logits), gradient(expected, logits))
+
+
 @pytest.mark.parametrize(
     ("stated", "said"),
     [
         (["grpo.seq_logprob_error_threshold=0.5"], "would mask every episode"),
         (["loss_fn.off_policy_mask_threshold=0", "loss_fn.custom=a.py:f"], "conflicts with"),
+        (["loss_fn.score_centering=true", "loss_fn.use_cispo=true"], "conflicts with"),
+        (["loss_fn.score_centering_ratio_min=5"], "must be below"),
     ],
 )
 def test_a_setting_that_cannot_work_is_refused(stated, said):

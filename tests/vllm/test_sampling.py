@@ -1,13 +1,16 @@
 """What vLLM samples, against the built-in engine on the same weights."""
 
 import numpy as np
+import pytest
 
 from nemo_rl_moe.cluster.workers import WorkerGroup
 from nemo_rl_moe.trainer.engines import open_engine
 from nemo_rl_moe.trainer.policy import Policy
 from nemo_rl_moe.trainer.prepare import prepare
-from nemo_rl_moe.types import Request, Sampling
+from nemo_rl_moe.types import SAMPLING_SET, TOP_IDS, TOP_LOGPROBS, Request, Sampling
+from tests.distributed.test_engine_mismatch import truncated_by
 from tests.distributed.test_layouts import QWEN3
+from tests.support.rig import cfg
 from tests.support.vllm import VLLM
 
 PROMPTS = [np.arange(2, 2 + length, dtype=np.int32) % 13 for length in (1, 3, 4, 9, 20, 23)]
@@ -50,3 +53,37 @@ def test_seeds_stops_lengths_and_greedy_tokens(rig):
             assert episode.truncated != is_a_stop(tokens)
             assert not episode.truncated or len(tokens) == min(7, 24 - len(prompt))
             assert set(episode.weight_versions) == {3}
+
+
+def sampled_by_vllm(rig, stated, sampling):
+    run = prepare(rig.recipe(*stated))
+    workers = WorkerGroup(rig.cluster.start(run.spec), run.spec)
+    with open_engine(run, rig.cluster, workers, allow_restart=None) as engine:
+        engine.update_weights(Policy(workers))
+        return [episode for (episode,) in engine.generate(requests_for(1), sampling)]
+
+
+@pytest.mark.rotating
+def test_its_sampling_sets_and_top_tokens_are_the_built_in_engines(rig):
+    sampling = Sampling(top_k=6, top_p=0.7)
+    stated = [*VLLM, *QWEN3, *truncated_by(sampling), "loss_fn.score_centering=true"]
+    built_in = rig.policy(*stated, "policy.generation.backend=megatron")
+    expected = built_in.generate(PROMPTS, 1, sampling)
+    for found, (wanted,) in zip(sampled_by_vllm(rig, stated, sampling), expected, strict=True):
+        for name in (SAMPLING_SET, TOP_LOGPROBS):  # the engines sample other tokens after the first
+            np.testing.assert_allclose(found.columns[name][0], wanted.columns[name][0], atol=1e-5)
+        is_sampled = found.columns[TOP_IDS] == found.tokens[:, None]
+        np.testing.assert_array_equal(found.columns[TOP_LOGPROBS][is_sampled], found.logprobs)
+
+
+@pytest.mark.rotating
+@pytest.mark.parametrize("in_float32", [False, True])
+def test_its_logits_are_rounded_unless_the_head_is_float32(rig, in_float32):
+    head = "policy.precision=bfloat16", *cfg(fp32_lm_head=in_float32)
+    episodes = sampled_by_vllm(
+        rig, [*VLLM, *QWEN3, *head, "loss_fn.score_centering=true"], Sampling()
+    )
+    top = np.concatenate([each.columns[TOP_LOGPROBS] for each in episodes])
+    # Two logits in bfloat16 that are not tiny differ by a multiple of 1/1024.
+    steps = (top[:, 0] - top[:, 1]) * 1024
+    assert (np.median(abs(steps - steps.round())) > 0.01) == in_float32

@@ -7,7 +7,7 @@ from nemo_rl_moe.algorithms.custom_loss import CustomLoss, LossInputs, token_los
 from nemo_rl_moe.algorithms.loss import Loss, LossTokens, Outputs
 from nemo_rl_moe.config.schema.algorithm import LossConfig
 from nemo_rl_moe.spec.policy_spec import PolicySpec
-from nemo_rl_moe.types import Totals
+from nemo_rl_moe.types import SAMPLING_SET, TOP_IDS, TOP_LOGPROBS, Totals
 
 
 class PolicyGradient(Loss):
@@ -28,9 +28,13 @@ class PolicyGradient(Loss):
     def __call__(
         self, outputs: Outputs, tokens: LossTokens, totals: Totals
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        logp, unfiltered, *more = outputs.logprobs(with_entropy=bool(self.cfg["entropy_coeff"]))
-        entropy = more[0] if more else None
-        return policy_loss(logp, unfiltered, tokens, self.cfg, totals, entropy, self.custom)
+        with_entropy = bool(self.cfg["entropy_coeff"])
+        # A step without any episode has no columns.
+        centers = self.cfg["score_centering"] and len(tokens.rollout) > 0
+        rows = outputs.logprobs(with_entropy, tokens.columns[TOP_IDS] if centers else None)
+        entropy = rows[2] if with_entropy else None
+        top = rows[2 + with_entropy :].T if centers else None
+        return policy_loss(rows[0], rows[1], tokens, self.cfg, totals, entropy, self.custom, top)
 
 
 LOSS = PolicyGradient
@@ -44,12 +48,14 @@ def policy_loss(
     totals: Totals,
     entropy: Tensor | None = None,
     custom: CustomLoss | None = None,
+    top: Tensor | None = None,
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Return these tokens' share of the step's policy-gradient loss and metrics.
 
     `unfiltered` holds the log-probabilities before top-k and top-p. The KL uses those, since
     filtering the reference model could exclude a sampled token. A `custom` loss replaces the
-    surrogate, its importance-sampling correction and the KL term.
+    surrogate, its importance-sampling correction and the KL term. `top`, the log-probabilities of
+    the sampler's likeliest tokens, replaces the first two with score centering.
     """
     old = logp.detach() if tokens.old is None else tokens.old
     log_ratio = logp - old
@@ -61,6 +67,8 @@ def policy_loss(
         reference, ids = tokens.reference, tokens.sequence
         inputs = LossInputs(logp, old, tokens.rollout, reference, tokens.advantages, ids)
         losses = token_losses(custom, inputs) if len(logp) else logp
+    elif top is not None:
+        losses = -tokens.advantages * _centered_score(logp, top, tokens, cfg)
     else:
         losses = _surrogate(logp, ratio, clipped, tokens.advantages, cfg)
         if cfg["use_importance_sampling_correction"]:
@@ -71,6 +79,10 @@ def policy_loss(
         "probs_ratio": ratio,
         "clip_fraction": ratio != clipped,
     }
+    if top is not None:
+        per_token["sampler_top_mass"] = tokens.columns[TOP_LOGPROBS].exp().sum(dim=1)
+    if SAMPLING_SET in tokens.columns:
+        per_token["sampling_set_replayed"] = (tokens.columns[SAMPLING_SET] < 0).any(dim=1)
     if (threshold := cfg["off_policy_mask_threshold"]) is not None:
         drift = tokens.sequence_mean(tokens.rollout - logp.detach())
         per_token["off_policy_masked"] = is_masked = (tokens.advantages < 0) & (drift > threshold)
@@ -103,6 +115,27 @@ def _surrogate(
     if (bound := cfg["ratio_clip_c"]) is not None:
         losses = torch.where(advantages < 0, torch.minimum(losses, -advantages * bound), losses)
     return losses
+
+
+def _centered_score(logp: Tensor, top: Tensor, tokens: LossTokens, cfg: LossConfig) -> Tensor:
+    """Return a term whose gradient is the weighted score, less its expectation under the sampler.
+
+    The expectation is exact over the sampler's top tokens. The others count as one, with one ratio,
+    and their scores sum to minus those of the top tokens, as the policy's expected score is 0.
+    """
+
+    def is_kept(ratio: Tensor) -> Tensor:
+        low, high = cfg["score_centering_ratio_min"], cfg["score_centering_ratio_max"]
+        return (low <= ratio) & (ratio <= high)
+
+    with torch.no_grad():
+        ratio = (logp - tokens.rollout).exp()
+        sampler = tokens.columns[TOP_LOGPROBS].exp()
+        policy = top.exp().where(sampler > 0, 0)
+        policys_rest, samplers_rest = (1 - x.sum(dim=1, keepdim=True) for x in (policy, sampler))
+        rest = policys_rest.clamp(min=0) / samplers_rest.clamp(min=torch.finfo(top.dtype).tiny)
+        expected = policy * is_kept(policy / sampler) - policy * is_kept(rest)
+    return ratio.where(is_kept(ratio), 0) * logp - (expected * top).sum(dim=1)
 
 
 def _importance_weights(drift: Tensor, tokens: LossTokens, cfg: LossConfig) -> Tensor:

@@ -226,6 +226,24 @@ class LossConfig(TypedDict, total=False):
     truncated_importance_sampling_ratio_min: Annotated[
         NonNegative | None, Honoured("Its lower bound.", None)
     ]
+    sampling_replay: Annotated[
+        Flag, Honoured("Normalise over the tokens that the sampler's top-k and top-p kept.", True)
+    ]
+    sampling_replay_max_tokens: Annotated[
+        Size, Honoured("The largest such set that is recorded whole.", 64)
+    ]
+    score_centering: Annotated[
+        Flag,
+        Honoured("Subtract the sampler's expected score, in place of clipping the ratio.", False),
+    ]
+    num_sampler_logprobs: Annotated[
+        Size, Honoured("The sampler's likeliest tokens over which that expectation is taken.", 8)
+    ]
+    score_centering_ratio_min: Annotated[
+        NonNegative,
+        Honoured("With it, a token has no weight if its ratio to the sampler is less.", 0.5),
+    ]
+    score_centering_ratio_max: Annotated[Positive, Honoured("Or if that ratio is more.", 5.0)]
     off_policy_mask_threshold: Annotated[
         NonNegative | None,
         Honoured(

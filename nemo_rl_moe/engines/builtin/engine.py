@@ -16,6 +16,7 @@ from nemo_rl_moe.engines.builtin.caches import Caches
 from nemo_rl_moe.engines.builtin.pipeline import Pass, Pipeline
 from nemo_rl_moe.engines.builtin.scheduler import Batch, Scheduler
 from nemo_rl_moe.engines.builtin.sequence import Chunk, Drafter, Prefix, RouteRecord, Sequence
+from nemo_rl_moe.engines.top_tokens import TopTokens
 from nemo_rl_moe.mcore.model import PolicyModel
 from nemo_rl_moe.spec.capacity import Capacity, Demand, cache_budget
 from nemo_rl_moe.types import Episode, Finished, Request, Sampling
@@ -49,6 +50,7 @@ class BuiltInEngine:
         self.scheduler = Scheduler((), capacity, engine["max_tokens"], self.spec.layout.pp)
         self.most_drafted = self.spec.cache_size.draft_tokens(self.spec.settings)
         self.record = RouteRecord(model)
+        self.top = TopTokens.of(self.spec)
         self.weight_version = 0
 
     @property
@@ -111,7 +113,7 @@ class BuiltInEngine:
     def run(self, seconds: float = math.inf) -> dict[int, list[Episode]]:
         """Generate until all is done or the time is up, and return the requests that ended."""
         deadline, is_late = time.monotonic() + seconds, False
-        pipeline = Pipeline(self.model, self.sampling)
+        pipeline = Pipeline(self.model, self.sampling, self.top.count)
         while True:
             entering, is_late = (None, True) if is_late else self._next_pass(deadline)
             if not entering and pipeline.is_empty:
@@ -123,7 +125,8 @@ class BuiltInEngine:
         self.record.hand_out(each for group in self.groups.values() for each in group)
         ended = [n for n, group in self.groups.items() if all(each.finished for each in group)]
         return {
-            n: [_episode(each, self.weight_version) for each in self.groups.pop(n)] for n in ended
+            n: [_episode(each, self.weight_version, self.top) for each in self.groups.pop(n)]
+            for n in ended
         }
 
     def _next_pass(self, deadline: float) -> tuple[Pass | None, bool]:
@@ -179,9 +182,9 @@ class BuiltInEngine:
             self.record.keep_chunk(chunk, done.chosen, done.length, end)
             if chunk.sequence is None and chunk.prefix in self.unstarted:
                 groups.append(self.unstarted.pop(chunk.prefix))
-        for group, firsts, logprobs in zip(groups, done.drawn, done.logprobs, strict=True):
-            for sequence, token, logprob in zip(group, firsts, logprobs, strict=False):
-                self._append(sequence, int(token), logprob)
+        for row, group in enumerate(groups):
+            for draw, sequence in enumerate(group):
+                self._append(sequence, done, row, draw)
 
     def _draft(self, sequence: Sequence, batch: Batch) -> list[int]:
         """Guess the next tokens, within the last block, the turn, and a share of the pass."""
@@ -223,7 +226,7 @@ class BuiltInEngine:
         kept, first = list[int](), 0
         for sequence, draft in zip(done.batch.sequences, done.drafts, strict=True):
             for row, guess in enumerate([*draft, None], first):
-                self._append(sequence, int(done.drawn[row][0]), done.logprobs[row][0])
+                self._append(sequence, done, row, 0)
                 if sequence.route_rows is not None:
                     sequence.route_rows.append(self.record.count + len(kept))
                     sequence.routed += 1
@@ -233,9 +236,11 @@ class BuiltInEngine:
             first += len(draft) + 1
         self.record.keep(done.chosen, done.length, kept)
 
-    def _append(self, sequence: Sequence, token: int, logprob: float) -> None:
-        sequence.tokens.append(token)
-        sequence.logprobs.append(logprob)
+    def _append(self, sequence: Sequence, done: Pass, row: int, draw: int) -> None:
+        sequence.tokens.append(token := int(done.drawn[row][draw]))
+        sequence.logprobs.append(done.logprobs[row][draw])
+        if self.top.count:
+            sequence.top.append(done.top[row].copy())
         if drafter := sequence.prefix.drafter:
             drafter.see(sequence.tokens)
         sequence.stopped = token in self.spec.stop_tokens or self._has_stop_string(sequence)
@@ -264,7 +269,7 @@ def _uniforms(seed: tuple[int, ...], count: int) -> NDArray[np.float64]:
     return np.random.default_rng(entropy).random(count)
 
 
-def _episode(sequence: Sequence, weight_version: int) -> Episode:
+def _episode(sequence: Sequence, weight_version: int, top: TopTokens) -> Episode:
     return Episode.sampled(
         np.array(sequence.tokens[sequence.turn_start :], np.int32),
         np.array(sequence.logprobs, np.float32),
@@ -272,4 +277,5 @@ def _episode(sequence: Sequence, weight_version: int) -> Episode:
         routes=sequence.wanted_routes(),
         weight_version=weight_version,
         earlier_versions=sequence.earlier_versions,
+        columns=top.columns(np.stack(sequence.top)) if sequence.top else None,
     )

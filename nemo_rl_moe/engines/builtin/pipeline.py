@@ -4,9 +4,11 @@ import contextlib
 from collections import deque
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
+from numpy.typing import NDArray
 from torch import Tensor
 
 from nemo_rl_moe.algorithms.sampling import sample
@@ -34,13 +36,15 @@ class Pass:
     chosen: dict[int, Tensor] = field(default_factory=dict)
     drawn: list[list[float]] = field(default_factory=list)
     logprobs: list[list[float]] = field(default_factory=list)
+    # Each sampled row's likeliest tokens, as `TopTokens.columns` takes them.
+    top: NDArray[np.float32] = field(init=False)
 
 
 class Pipeline:
     """Moves passes through the stages in lockstep, so all ranks call collectives in one order."""
 
-    def __init__(self, model: PolicyModel, sampling: Sampling) -> None:
-        self.model, self.sampling = model, sampling
+    def __init__(self, model: PolicyModel, sampling: Sampling, top: int) -> None:
+        self.model, self.sampling, self.top = model, sampling, top
         self.group = parallel_state.get_pipeline_model_parallel_group()
         self.ranks, self.stage = dist.get_process_group_ranks(self.group), self.group.rank()
         self.passes: deque[Pass | None] = deque([None] * (len(self.ranks) - 1))  # by stage
@@ -82,26 +86,28 @@ class Pipeline:
         model.gpt.set_input_tensor(hidden)
 
     def _empty_results(self, own: Pass) -> Tensor:
-        """Allocate the sampled tokens and their log-probabilities, each [row, draw]."""
-        shape = 2, len(own.uniforms), max(map(len, own.uniforms))
+        """Allocate tokens and their log-probabilities: each row's draws, then its top."""
+        shape = 2, len(own.uniforms), max(map(len, own.uniforms)) + self.top
         return torch.empty(shape, dtype=torch.float64, device=self.model.device)
 
     def _sample(self, own: Pass, hidden: Tensor) -> Tensor:
         model, results = self.model, self._empty_results(own)
-        uniforms = [row + [0.0] * (results.shape[2] - len(row)) for row in own.uniforms]
+        draws = results.shape[2] - self.top
+        uniforms = results.new_tensor([row + [0.0] * (draws - len(row)) for row in own.uniforms])
         hidden = model.all_tokens(hidden)[own.sampled_rows]
         logits = model.logits(hidden, self.sampling.temperature)
         logits = tensor_parallel.gather_from_tensor_model_parallel_region(logits)
         logits = model.logits_for_choice(logits[:, : model.spec.model.vocab_size])
-        results[0], results[1] = sample(logits, results.new_tensor(uniforms), self.sampling)
+        results[0], results[1] = sample(logits, uniforms, self.sampling, self.top)
         return results
 
     def _share(self, leaving: Pass, results: Tensor) -> None:
         if len(self.ranks) > 1:
             dist.broadcast(results, self.ranks[-1], self.group)
-        results = results.cpu()
+        results, top = results.cpu().split([results.shape[2] - self.top, self.top], dim=2)
         if not results[1].isfinite().all():
             raise FloatingPointError(
                 "the policy's logits are not finite: its weights are damaged, or it has diverged"
             )
         leaving.drawn, leaving.logprobs = results.tolist()
+        leaving.top = top.transpose(0, 1).float().numpy()

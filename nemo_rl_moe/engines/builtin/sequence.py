@@ -74,6 +74,7 @@ class Sequence:
     tokens: list[int] = field(default_factory=list)
     turn_start: int = 0  # the tokens before it were given, or sampled in earlier turns
     logprobs: list[float] = field(default_factory=list)  # of this turn's tokens
+    top: list[NDArray[np.float32]] = field(default_factory=list)  # likewise, where it is recorded
     earlier_versions: list[int] = field(default_factory=list)  # of this turn's older tokens
     blocks: list[int] = field(default_factory=list)
     slots: list[int] = field(default_factory=list)
@@ -87,7 +88,7 @@ class Sequence:
         self.uncached += max(len(history) - max(len(self.tokens), 1), 0)
         self.tokens += history[len(self.tokens) :].tolist()
         self.turn_start, self.uniforms, self.routes_from = len(history), uniforms, routes_from
-        self.logprobs, self.earlier_versions, self.stopped = [], [], False
+        self.logprobs, self.top, self.earlier_versions, self.stopped = [], [], [], False
 
     def wanted_routes(self) -> Routes | None:
         """The routes from `routes_from` on, without joining those of the earlier turns."""

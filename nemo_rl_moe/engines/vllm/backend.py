@@ -16,6 +16,7 @@ import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
 from nemo_rl_moe.engines.backend import Backend, OnFinished
+from nemo_rl_moe.engines.top_tokens import TopTokens
 from nemo_rl_moe.engines.vllm.install import (
     INSTEAD_OF_A_PIPELINE,
     how_to_install,
@@ -158,7 +159,7 @@ class VllmBackend(Backend):
             )
         if reason := why_no_pipeline(spec.engine.layout.pp):
             raise RuntimeError(f"On node {rank_info.address}, {reason}. {INSTEAD_OF_A_PIPELINE}")
-        self.vllm = spec.engine
+        self.vllm, self.top = spec.engine, TopTokens.of(spec)
         self.is_leader = rank_info.rank % self.vllm.layout.engine_size == 0
         self.asleep: set[str] = set()  # of SLEEP_TAGS
         self.has_generated = False
@@ -238,7 +239,7 @@ class VllmBackend(Backend):
         def keep(completions: list[Completion]) -> None:
             for completion in completions:
                 number, sample = completion.id
-                episode = _episode(completion, weight_version, self.routes_from[number])
+                episode = _episode(completion, weight_version, self.routes_from[number], self.top)
                 self.episodes[number][sample] = episode
                 if on_finished:
                     on_finished(Finished.of(number, sample, episode))
@@ -287,6 +288,7 @@ class VllmBackend(Backend):
             "temperature": sampling.temperature,
             "top_k": sampling.top_k or 0,
             "top_p": sampling.top_p,
+            "logprobs": self.top.count,  # beside the sampled token's
             "stop_token_ids": sorted(
                 t for t in self.spec.stop_tokens if t < self.spec.model.vocab_size
             ),
@@ -300,7 +302,9 @@ def _seed(*stream: int) -> int:
     return int(np.random.SeedSequence(stream).generate_state(1, np.uint64)[0]) >> 1
 
 
-def _episode(completion: Completion, weight_version: int, routes_from: int) -> Episode:
+def _episode(
+    completion: Completion, weight_version: int, routes_from: int, top: TopTokens
+) -> Episode:
     logprobs = np.array(completion.logprobs, np.float32)
     if not np.isfinite(logprobs).all():
         raise FloatingPointError(
@@ -319,6 +323,7 @@ def _episode(completion: Completion, weight_version: int, routes_from: int) -> E
         routes,
         weight_version,
         completion.earlier_versions,
+        top.columns(np.frombuffer(completion.top, np.float32).reshape(len(tokens), 2, top.count)),
     )
 
 

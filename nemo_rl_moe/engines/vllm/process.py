@@ -22,6 +22,7 @@ from typing import Any
 import psutil
 
 from nemo_rl_moe import vllm_server
+from nemo_rl_moe.engines.top_tokens import TopTokens
 from nemo_rl_moe.engines.vllm.spec import VllmSpec
 from nemo_rl_moe.spec.policy_spec import PolicySpec
 from nemo_rl_moe.types import EngineFault, RankInfo
@@ -121,6 +122,7 @@ def engine_arguments(spec: PolicySpec, vllm: VllmSpec) -> dict[str, Any]:
         "pipeline_parallel_size": layout.pp,
         "data_parallel_size": layout.dp,
         "enable_expert_parallel": layout.ep > 1,
+        "max_logprobs": max(TopTokens.of(spec).count, 20),  # 20 is its default
         **vllm.arguments,
     }
     if settings["cluster"]["device"] == "cuda":
