@@ -23,6 +23,7 @@ from nemo_rl_moe.chat.template import (
 )
 from nemo_rl_moe.chat.tool_calls import ToolCall, ToolCallParser
 from nemo_rl_moe.types import Message, Tokens
+from nemo_rl_moe.usercode.environments import EnvironmentInterface
 
 _ARGUMENTS = {
     "text": ("string", 'Two "lines",\nwith {braces} and \N{GREEK SMALL LETTER PI}'),
@@ -135,11 +136,11 @@ def _as_sampled(dialogue: Dialogue, message: Message) -> tuple[str, Tokens]:
     return text, dialogue.encoder.encode(text)[1]
 
 
-def example_episode(dialogue: Dialogue, has_an_environment: bool) -> list[Piece]:
+def example_episode(dialogue: Dialogue, environment: EnvironmentInterface | None) -> list[Piece]:
     """Assemble an example episode from a real prompt and placeholder turns. No tool is run."""
     template, tools, opening = dialogue.template, dialogue.chat.tools, dialogue.before
-    if has_an_environment:
-        dialogue.open("(the first observation)")
+    if environment:
+        dialogue.open("(the first observation)", environment.separator)
         opening = template.prompt(dialogue.chat)
     turns: list[tuple[Message, list[ToolCall], Message | None]] = []
     if tools and dialogue.parser:
@@ -148,7 +149,7 @@ def example_episode(dialogue: Dialogue, has_an_environment: bool) -> list[Piece]
         calls = [ToolCall(function["name"], arguments)]
         message = _message_with_calls(template, calls, dialogue.parser.format.call_id)
         turns.append((message, calls, {"role": "tool", "content": "(the tool's result)"}))
-    if has_an_environment:
+    if environment and environment.takes_steps:
         observation = {"role": "user", "content": "(the next observation)"}
         turns.append(({"role": "assistant", "content": "(an action)"}, [], observation))
     turns.append(({"role": "assistant", "content": "(the answer)"}, [], None))

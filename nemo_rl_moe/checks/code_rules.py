@@ -1,10 +1,10 @@
 """Rules on the user's own code: agents, tools, environments, the loss and the estimator."""
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from nemo_rl_moe.config.datasets import Source, sources
+from nemo_rl_moe.config.environments import environment_of, probe
 from nemo_rl_moe.config.functions import ESTIMATOR_KEY, LOSS_KEY, CodeRef
 from nemo_rl_moe.config.interactions import AGENT, OPENENV, interaction_of, interactions
 from nemo_rl_moe.config.rewards import ENVIRONMENT, Convention, Reward, rewards_of
@@ -12,7 +12,7 @@ from nemo_rl_moe.errors import Finding, InputError, Level
 from nemo_rl_moe.spec.resolved import ResolvedConfig
 from nemo_rl_moe.usercode import roles
 from nemo_rl_moe.usercode.loading import InvalidUserCode
-from nemo_rl_moe.usercode.process import UserProcess
+from nemo_rl_moe.usercode.process import load_in_a_process
 from nemo_rl_moe.usercode.protocol import Interface, LoadFailure, Setup
 
 _LOADING_SECONDS = 30.0
@@ -24,15 +24,12 @@ def _every_source(resolved: ResolvedConfig) -> list[Source]:
 
 
 def _named(resolved: ResolvedConfig) -> dict[CodeRef, Inspection]:
-    """The user code that the recipe names, except rewards, each with its interface check."""
+    """The user code that the recipe names, but for rewards and environments, with its check."""
     found: dict[CodeRef, Inspection] = {}
     for each in interactions(resolved.recipe):
         found |= dict.fromkeys(each.tools, roles.tool_schema)
         if each.agent:
             found[each.agent] = roles.require_agent
-        if each.environment:
-            options = each.environment_kwargs
-            found[each.environment] = functools.partial(roles.require_environment, options)
     if resolved.get(LOSS_KEY):
         found[CodeRef.at(resolved.recipe, LOSS_KEY)] = roles.require_loss
     if ":" in resolved.get(ESTIMATOR_KEY):
@@ -41,7 +38,8 @@ def _named(resolved: ResolvedConfig) -> dict[CodeRef, Inspection]:
 
 
 def names(resolved: ResolvedConfig) -> Iterator[Finding]:
-    for named in _named(resolved):
+    environments = (each.environment for each in interactions(resolved.recipe))
+    for named in dict.fromkeys([*_named(resolved), *filter(None, environments)]):
         if not named.is_own:
             yield resolved.at(named.key, "must be FILE.py:name or package.module:name.")
         elif named.lacks_its_file:
@@ -134,7 +132,7 @@ def gdpo(resolved: ResolvedConfig) -> Iterator[Finding]:
 def loaded(resolved: ResolvedConfig) -> Iterator[Finding]:
     """Import each piece of user code in a process of its own, and check its signature.
 
-    Only a reward's factory is called.
+    Only a reward's factory, and the constructor of an environment with tools, are called.
     """
     rewards: dict[CodeRef, Inspection] = {
         reward: None for source in _every_source(resolved) for reward in rewards_of(source)
@@ -145,23 +143,41 @@ def loaded(resolved: ResolvedConfig) -> Iterator[Finding]:
         found = _load(named, inspection)
         if isinstance(found, Interface):
             yield from _signature(resolved, named, found) if isinstance(named, Reward) else ()
-        elif found.is_certain:
-            yield resolved.at(named.key, f"cannot be used: {found.reason}.")
         else:
-            message = f"is not checked, as it does not load on this machine: {found.reason}."
-            yield resolved.at(named.key, message, "warning")
+            yield _not_loaded(resolved, named, found)
+    yield from dict.fromkeys(
+        finding for source in _every_source(resolved) for finding in _environment(resolved, source)
+    )
+
+
+def _not_loaded(resolved: ResolvedConfig, named: CodeRef, failure: LoadFailure) -> Finding:
+    if failure.is_certain:
+        return resolved.at(named.key, f"cannot be used: {failure.reason}.")
+    message = f"is not checked, as it does not load on this machine: {failure.reason}."
+    return resolved.at(named.key, message, "warning")
+
+
+def _environment(resolved: ResolvedConfig, source: Source) -> list[Finding]:
+    interaction = interaction_of(source)
+    named = interaction and interaction.environment
+    if not (interaction and named and named.is_own) or named.lacks_its_file:
+        return []
+    try:
+        if isinstance(found := probe(resolved.recipe, interaction, _LOADING_SECONDS), LoadFailure):
+            return [_not_loaded(resolved, named, found)]
+        environment_of(source)
+    except InputError as error:
+        return error.findings
+    return []
 
 
 def _load(named: CodeRef, inspection: Inspection) -> Interface | LoadFailure:
     try:
         kwargs = named.kwargs if isinstance(named, Reward) else None
-        process = UserProcess(Setup(named.code(), inspection=inspection, factory_kwargs=kwargs))
+        setup = Setup(named.code(), inspection=inspection, factory_kwargs=kwargs)
     except InputError as error:
         return LoadFailure(str(error).rstrip("."), is_certain=True)
-    try:
-        return process.await_start(_LOADING_SECONDS)
-    finally:
-        process.end()
+    return load_in_a_process(setup, _LOADING_SECONDS)
 
 
 def _signature(resolved: ResolvedConfig, reward: Reward, interface: Interface) -> Iterator[Finding]:

@@ -82,6 +82,7 @@ class Convention:
     style: str  # plain, trl or verl
     keywords: tuple[str, ...] | None  # the keywords to pass; None passes all of its style's
     unfilled: tuple[str, ...] = ()  # parameters named in EXTRAS that keep their own default
+    takes_environments: bool = False  # it names TRL's `environments`, the episodes' instances
 
     @classmethod
     def of(cls, interface: Interface, style: str | None) -> "Convention":
@@ -95,12 +96,16 @@ class Convention:
         takes_any = any(each.kind is Parameter.VAR_KEYWORD for each in parameters)
         if style is None and {"solution_str", "ground_truth"} <= set(names):
             style = "verl"
-        elif style is None and {"completions", "completion_ids"} & set(names) and takes_any:
+        elif (
+            style is None
+            and {"completions", "completion_ids", "environments"} & set(names)
+            and takes_any
+        ):
             style = "trl"
 
         if style == "trl":  # any other parameter may be a column
             _require(signature, (), names, "(prompts, completions, **columns), by name")
-            return cls("trl", None if takes_any else names)
+            return cls("trl", None if takes_any else names, (), "environments" in names)
         if style == "verl":
             given = tuple(name for name in _VERL_ARGUMENTS if takes_any or name in names)
             _require(signature, (), given, f"({', '.join(_VERL_ARGUMENTS)}), by name")

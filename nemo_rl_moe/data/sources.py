@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from nemo_rl_moe.chat.template import REASONING, Chat
 from nemo_rl_moe.checkpoint.checksums import digest
 from nemo_rl_moe.config.datasets import DATASETS, OWN_DATA, Source
+from nemo_rl_moe.config.environments import environment_of
 from nemo_rl_moe.config.interactions import Interaction, interaction_of
 from nemo_rl_moe.config.limits import is_too_deep
 from nemo_rl_moe.config.rewards import MATH, Reward, rewards_of
@@ -190,9 +191,11 @@ class Examples:
 
     @cached_property
     def tools(self) -> list[dict[str, Any]]:
-        """The schemas of the source's tools. This imports the user's code."""
+        """The schemas of the source's tools and its environment's. This runs the user's code."""
         tools = self.interaction.tools if self.interaction else ()
-        return [tool.load(self.source.recipe, tool_schema) for tool in tools]
+        environment = environment_of(self.source)
+        schemas = [tool.load(self.source.recipe, tool_schema) for tool in tools]
+        return [*schemas, *(environment.tools.values() if environment else ())]
 
     @property
     def prompt_column(self) -> str:

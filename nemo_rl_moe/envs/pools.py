@@ -1,23 +1,24 @@
 """The processes of a recipe's tools and environments."""
 
 import contextlib
-import functools
 import os
 import sys
+from collections.abc import Collection
 from concurrent.futures import Future
 from inspect import Signature
 
 from nemo_rl_moe.chat.tool_calls import ToolCall
+from nemo_rl_moe.config.environments import probe
 from nemo_rl_moe.config.functions import CodeRef
 from nemo_rl_moe.config.interactions import Interaction, interactions
 from nemo_rl_moe.config.loading import LoadedRecipe
-from nemo_rl_moe.envs.results import as_text
+from nemo_rl_moe.envs.results import as_text, content
 from nemo_rl_moe.errors import RecipeError
-from nemo_rl_moe.usercode.overlapping import OverlappingPool
+from nemo_rl_moe.usercode.environments import EnvironmentInterface, taking_steps, with_tools
+from nemo_rl_moe.usercode.overlapping import OverlappingPool, Slot
 from nemo_rl_moe.usercode.pool import Limits, Pool
 from nemo_rl_moe.usercode.process import UserProcess
 from nemo_rl_moe.usercode.protocol import Call, Interface, LoadFailure, Outcome, Setup
-from nemo_rl_moe.usercode.roles import require_environment
 from nemo_rl_moe.usercode.serial import SerialPool
 
 _PLAIN_TOOL_CONCURRENCY, _ASYNC_TOOL_CONCURRENCY = 32, 256
@@ -32,6 +33,7 @@ class InteractionPools:
         self.tools: dict[Interaction, dict[str, Pool]] = {}  # by the name that the model calls
         self.signatures: dict[Pool, Signature] = {}  # each tool's signature
         self.environments: dict[Interaction, OverlappingPool] = {}
+        self.interfaces: dict[Interaction, EnvironmentInterface] = {}  # of those environments
         self.stack = contextlib.ExitStack()
         with self.stack:
             for each in interactions(recipe):
@@ -40,17 +42,32 @@ class InteractionPools:
                     self.environments[each] = self._environment(each.environment, each)
             self.stack = self.stack.pop_all()
 
-    def call_tool(self, interaction: Interaction, call: ToolCall) -> Future[Outcome]:
-        tools = self.tools[interaction]
+    def methods(self, interaction: Interaction) -> Collection[str]:
+        """The names of the tools that are methods of the interaction's environment."""
+        return self.interfaces[interaction].tools if interaction.environment else ()
+
+    def call_tool(
+        self, interaction: Interaction, call: ToolCall, instance: Slot | None
+    ) -> Future[Outcome]:
+        """Start a call. Those of the episode's `instance` run one after another."""
+        tools, methods = self.tools[interaction], self.methods(interaction)
+        if instance and call.name in methods and not call.fault:
+            return instance.call(
+                Call(content, (call.name, call.arguments), {}, "call", may_raise=True)
+            )
         if call.name in tools and not call.fault:
             return tools[call.name].submit(Call(as_text, (), call.arguments))
-        fault = call.fault or f"there is no tool {call.name:.80}, only {', '.join(tools)}"
+        fault = (
+            call.fault or f"there is no tool {call.name:.80}, only {', '.join([*tools, *methods])}"
+        )
         future: Future[Outcome] = Future()
         future.set_result(Outcome(None, "error", fault))
         return future
 
     def is_well_formed(self, interaction: Interaction, call: ToolCall) -> bool:
         """Whether the call names a tool, and has the arguments that the tool takes."""
+        if call.name in self.methods(interaction) and not call.fault:
+            return self.interfaces[interaction].accepts(call.name, call.arguments)
         if call.fault or call.name not in self.tools[interaction]:
             return False
         try:
@@ -74,8 +91,13 @@ class InteractionPools:
 
     def _environment(self, named: CodeRef, each: Interaction) -> OverlappingPool:
         title, options = f"The environment {named.function}", each.environment_kwargs
-        inspection = functools.partial(require_environment, options)
-        first, _ = self._start(title, named, Setup(named.code(), each.timeout, options, inspection))
+        interface = probe(self.recipe, each)
+        assert isinstance(interface, EnvironmentInterface), "opening the data has checked it"
+        self.interfaces[each] = interface
+        adapter = taking_steps if interface.takes_steps else with_tools
+        first, _ = self._start(
+            title, named, Setup(named.code(), each.timeout, options, adapter=adapter)
+        )
         limits = Limits(_processes(each), each.max_concurrency or sys.maxsize)
         pool = OverlappingPool(title, first, limits)
         self.stack.callback(pool.close)

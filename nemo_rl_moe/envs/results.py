@@ -13,8 +13,24 @@ def as_text(value: Any) -> str:
     return text.encode(errors="replace").decode()
 
 
+def content(value: Any) -> str:
+    """Convert what a TRL environment returns, which may be a list of content blocks."""
+    blocks = value if isinstance(value, list) else []
+    if not (blocks and all(isinstance(each, dict) for each in blocks)):
+        return as_text(value)
+    if any(each.get("type") == "image" for each in blocks):
+        raise InvalidUserCode("it returned an image, and models with vision are not built")
+    if all(each.keys() == {"type", "text"} and each["type"] == "text" for each in blocks):
+        return as_text("".join(each["text"] for each in blocks))
+    return as_text(value)
+
+
 def first_observation(value: Any) -> str:
     return "" if value is None else as_text(value)
+
+
+def first_content(value: Any) -> str:
+    return "" if value is None else content(value)
 
 
 def transition(value: Any) -> tuple[str, float, bool]:

@@ -8,6 +8,8 @@ from typing import Any
 from nemo_rl_moe.config.rewards import Convention
 from nemo_rl_moe.rewards.results import GroupScores, one_score
 from nemo_rl_moe.types import Message, Prompt, Tokens
+from nemo_rl_moe.usercode.loading import InvalidUserCode
+from nemo_rl_moe.usercode.overlapping import Slot
 from nemo_rl_moe.usercode.protocol import Call
 
 
@@ -22,6 +24,7 @@ class Sample:
     step: int = 0
     turns: Sequence[Message] = ()  # every message after the prompt, with tools or an environment
     before_last_turn: str | None = None  # the rendered text before it, if not the prompt's
+    environment: Slot | None = None  # its instance, until the rewards have been started
 
     @property
     def context(self) -> str:
@@ -79,7 +82,18 @@ def trl_call(convention: Convention, group: Sequence[Sample], max_steps: int) ->
         "log_metric": scores.log_metric,
         "log_extra": scores.log_extra,
     }
+    if prompt.interaction and prompt.interaction.environment:
+        of_trl["environments"] = _Unnamed()
     return Call(scores, (), _chosen({**offered, **of_trl}, convention))
+
+
+class _Unnamed:
+    """Stands for `environments` in a reward's `**kwargs`, where the instances are out of reach."""
+
+    def __getitem__(self, _index: object = None) -> Any:
+        raise InvalidUserCode("it takes `environments` from **kwargs. Name it as a parameter")
+
+    __len__ = __getitem__
 
 
 def _chosen(offered: dict[str, Any], convention: Convention) -> dict[str, Any]:

@@ -123,13 +123,30 @@ class Scorer:
             elif (convention := self.conventions[reward]).style != "trl":
                 call = (verl_call if convention.style == "verl" else plain_call)(convention, sample)
                 pending[reward] = _PendingScore(self.pools[reward].submit(call))
+            elif self._runs_in_the_environment(reward, sample):
+                pending[reward] = self._begin_in_the_environment(reward, sample)
         return pending
+
+    def _runs_in_the_environment(self, reward: Reward, sample: Sample) -> bool:
+        interaction = sample.prompt.interaction
+        has_one = bool(interaction and interaction.environment)
+        return has_one and self.conventions[reward].takes_environments
+
+    def _begin_in_the_environment(self, reward: Reward, sample: Sample) -> _PendingScore | Verdict:
+        """Call a reward in the process of the episode's instance, which cannot leave it."""
+        if sample.environment is None:
+            return Verdict(Score(None))
+        call = trl_call(self.conventions[reward], [sample], self.recipe.algorithm.max_num_steps)
+        arguments = (self.pools[reward].setup.code, reward.kwargs, call.kwargs)
+        return _PendingScore(sample.environment.call(Call(call.convert, arguments, {}, "judge")))
 
     def begin_group(self, group: Sequence[Sample]) -> list[Pending]:
         """Start the rewards that take a whole group."""
         pending: list[Pending] = [{} for _ in group]
         for reward in group[0].prompt.rewards:
-            if reward.is_own and (convention := self.conventions[reward]).style == "trl":
+            if not reward.is_own or self._runs_in_the_environment(reward, group[0]):
+                continue
+            if (convention := self.conventions[reward]).style == "trl":
                 call = trl_call(convention, group, self.recipe.algorithm.max_num_steps)
                 future = self.pools[reward].submit(call)
                 for place, own in enumerate(pending):

@@ -19,7 +19,7 @@ from nemo_rl_moe.rewards.results import Score, optional_score
 from nemo_rl_moe.rewards.totals import Total, Verdict, Verdicts, total
 from nemo_rl_moe.rollout.branching import EpisodeBuilder
 from nemo_rl_moe.rollout.sessions import OUT_OF_TOKENS, OUT_OF_TURNS, Session, SessionRules, Turn
-from nemo_rl_moe.rollout.turns import Send, Steps
+from nemo_rl_moe.rollout.turns import Send, Steps, acquire
 from nemo_rl_moe.types import Episode, Message, Prompt, Request, Tokens, Transcript
 from nemo_rl_moe.usercode.overlapping import OverlappingPool, Slot
 from nemo_rl_moe.usercode.protocol import Call, Outcome
@@ -60,7 +60,7 @@ class AgentEpisode:
         """`request` has the episode's random stream, its one sample and its group."""
         self.agents, self.prompt, self.request, self.send = agents, prompt, request, send
 
-    def play(self) -> Steps:
+    def play(self, on_ended: Callable[[], None]) -> Steps:
         assert self.prompt.interaction is not None
         pools = self.agents.pools[self.prompt.interaction]
         if is_shared := pools.can_share:
@@ -68,6 +68,7 @@ class AgentEpisode:
         if not is_shared or pools.must_run_alone(self.outcome):
             yield from self._attempt(pools.isolated())
         self._conclude()
+        on_ended()
 
     def _attempt(self, pool: OverlappingPool) -> Steps:
         """Call the agent with a new key. Nothing remains of an earlier attempt."""
@@ -75,12 +76,7 @@ class AgentEpisode:
         self.turns: list[Turn] = []
         self.builder = EpisodeBuilder()
         self.refusals_before_the_last_reply = 0
-        acquired = pool.acquire()
-        try:
-            slot = yield acquired
-        except BaseException:  # the batch is given up, and the pool outlasts it
-            acquired.add_done_callback(_release)
-            raise
+        slot = yield from acquire(pool)
         row = Chat(prompt.messages, template_kwargs=prompt.template_kwargs)
         session = Session(self.agents.rules, row, self.request, self.send, self._add)
         key, self.refusals = endpoint.admit(session.inbox), session.inbox.refusals

@@ -56,9 +56,8 @@ class Conversations:
                 groups[p].append(self._episode(prompts[p], request, send))
 
         def steps(p: int, s: int) -> Steps:
-            yield from groups[p][s].play()
+            yield from groups[p][s].play(functools.partial(on_ended, p, s, groups[p][s]))
             self._warn(groups[p][s])
-            on_ended(p, s, groups[p][s])
 
         run_all([steps(p, s) for p, each in enumerate(requests) for s in each.samples], engine.work)
         for judge in (ENVIRONMENT, AGENT):

@@ -18,14 +18,16 @@ from nemo_rl_moe.envs import results
 from nemo_rl_moe.envs.pools import InteractionPools
 from nemo_rl_moe.redaction import scrub
 from nemo_rl_moe.rewards.calls import Sample
-from nemo_rl_moe.rewards.results import Score
+from nemo_rl_moe.rewards.results import Score, optional_score
 from nemo_rl_moe.rewards.totals import Total, Verdict, Verdicts, total
 from nemo_rl_moe.types import Episode, Message, Prompt, Request, Tokens, Transcript
-from nemo_rl_moe.usercode.overlapping import Slot
-from nemo_rl_moe.usercode.protocol import CLOSE, Call, Outcome
+from nemo_rl_moe.usercode.environments import EnvironmentInterface
+from nemo_rl_moe.usercode.overlapping import OverlappingPool, Slot
+from nemo_rl_moe.usercode.protocol import CLOSE, DIED, Call, Outcome
 
 Steps = Generator[Future[Any], Any, Any]
 Send = Callable[[Request], Future[list[Episode]]]
+_NO_REWARD_YET = Score(0.0)
 _KEPT_CHARACTERS = 4096  # in the transcript, of an observation that the model never saw
 
 
@@ -45,6 +47,16 @@ def around_the_mask(scrubbed: str) -> str:
     """Quote the place where the first secret was taken out of a text."""
     at = scrubbed.find("${oc.env:")
     return scrubbed[max(at - 30, 0) : at + 60]
+
+
+def acquire(pool: OverlappingPool) -> Steps:
+    """Wait for a slot. If the episode is given up meanwhile, the slot is released when it comes."""
+    acquired = pool.acquire()
+    try:
+        return (yield acquired)
+    except BaseException:
+        acquired.add_done_callback(lambda it: None if it.exception() else it.result().release())
+        raise
 
 
 class _EnvironmentFailed(Exception):
@@ -67,12 +79,13 @@ class Conversation:
     counts: Counter[str] = field(default_factory=Counter)
     text: str = ""  # of the last turn
     before: str = ""  # the rendered text between the last turn and what came before it
-    reward: float = 0.0  # from the environment
+    score: Score = _NO_REWARD_YET  # from the environment
     stop_reason: str = ""
     failures: list[tuple[str, Outcome]] = field(default_factory=list)  # each with its metric
     tool_runs: list[tuple[str, str]] = field(default_factory=list)  # as `Transcript` has them
     masked: str = ""  # the text around the first secret that was taken out of an observation
-    slot: Slot | None = None
+    slot: Slot | None = None  # holds its environment's instance
+    interface: EnvironmentInterface | None = None
 
     @property
     def judge(self) -> str | None:
@@ -83,33 +96,44 @@ class Conversation:
         """The failed call of the environment that ended the episode, if one did."""
         return self.failures[-1][1] if self.stop_reason == "error" else None
 
-    def play(self) -> Steps:
-        interaction = self.prompt.interaction
+    def play(self, on_ended: Callable[[], None]) -> Steps:
+        """Play the episode. `on_ended` starts its rewards, which may need its environment."""
+        interaction, closed = self.prompt.interaction, None
         if interaction and interaction.environment:
-            self.slot = yield self.rules.pools.environments[interaction].acquire()
+            self.interface = self.rules.pools.interfaces[interaction]
+            self.slot = yield from acquire(self.rules.pools.environments[interaction])
         try:
-            self.stop_reason = yield from self._take_turns()
-        except _EnvironmentFailed:
-            self.stop_reason = "error"
-        released = self.send(replace(self.request, samples=range(0), ends=self.request.samples))
-        if self.slot:
-            if not (self.failure and self.failure.failure == "timeout"):
-                yield self.slot.call(Call(results.nothing, method=CLOSE))
-            self.slot.release()
-        yield released
+            try:
+                self.stop_reason = yield from self._take_turns()
+                yield from self._ask_for_the_reward()
+            except _EnvironmentFailed:
+                self.stop_reason = "error"
+            on_ended()
+        finally:
+            if slot := self.slot:
+                closed = slot.call(Call(results.nothing, method=CLOSE))
+                closed.add_done_callback(lambda _: slot.release())
+        yield self.send(replace(self.request, samples=range(0), ends=self.request.samples))
+        if closed:
+            yield closed
+
+    def _ask_for_the_reward(self) -> Steps:
+        if self.interface and not self.interface.takes_steps:
+            call = Call(optional_score, ("get_reward", {}), {}, "call")
+            score = (yield from self._ask(call)) if self.interface.has_a_reward else None
+            self.score = score or Score(None)
 
     def _take_turns(self) -> Steps:
         """Alternate model turns with tool or environment replies, and return the stop reason."""
         rules, prompt = self.rules, self.prompt
         chat = Chat(prompt.messages, prompt.tools, prompt.template_kwargs, prompt.place)
         dialogue = rules.chat_format.dialogue(chat, prompt.text, rules.stop_tokens)
-        if self.slot:
-            first = yield from self._ask(
-                Call(results.first_observation, (prompt.row,), {}, "reset")
-            )
+        if interface := self.interface:
+            convert = results.first_observation if interface.takes_steps else results.first_content
+            first = yield from self._ask(Call(convert, (prompt.row,), {}, "reset"))
             first = self._for_the_model(first)
             observations = [{"role": "user", "content": first}] if first else []
-            if not self._observe(observations, dialogue.open(first)):
+            if not self._observe(observations, dialogue.open(first, interface.separator)):
                 return "max_total_sequence_length"
 
         for number in range(rules.max_turns):
@@ -120,10 +144,10 @@ class Conversation:
                     yield from self._run_tools([call for call in calls if call.fault])
                     break
                 observations = yield from self._run_tools(calls)
-            elif self.slot:
+            elif interface and interface.takes_steps:
                 action = Call(results.transition, (self.text,), {}, "step")
                 observation, reward, done = yield from self._ask(action)
-                self.reward += reward
+                self.score = Score((self.score.value or 0.0) + reward)
                 observations = [{"role": "user", "content": self._for_the_model(observation)}]
                 if done or is_last:
                     self.messages += observations if observation else []
@@ -153,16 +177,21 @@ class Conversation:
         return calls
 
     def _run_tools(self, calls: list[ToolCall]) -> Steps:
-        assert self.prompt.interaction is not None
-        futures = [self.rules.pools.call_tool(self.prompt.interaction, call) for call in calls]
+        pools, interaction = self.rules.pools, self.prompt.interaction
+        assert interaction is not None
+        futures = [pools.call_tool(interaction, call, self.slot) for call in calls]
         observations = []
         for call, future in zip(calls, futures, strict=True):
             outcome = yield future
             self.counts["tool_calls"] += 1
+            is_lost = outcome.failure == "timeout" or outcome == DIED
+            if is_lost and call.name in pools.methods(interaction):  # and the state with it
+                self._note_failure("environment_errors", outcome)
+                raise _EnvironmentFailed
             if outcome.failure:
                 self._note_failure("tool_errors", outcome)
                 self.counts["tool_timeouts"] += outcome.failure == "timeout"
-            if self.rules.pools.is_well_formed(self.prompt.interaction, call):
+            if pools.is_well_formed(interaction, call):
                 error = outcome.detail[:_KEPT_CHARACTERS] if outcome.failure else ""
                 self.tool_runs.append((call.name, error))
             error = results.as_text(f"Error: {outcome.summary}")
@@ -219,10 +248,13 @@ class Conversation:
 
     def sample(self, step: int) -> Sample:
         tokens, truncated = self.episode.tokens, self.episode.truncated
-        return Sample(self.prompt, self.text, tokens, truncated, step, self.messages, self.before)
+        instance = None if self.failure else self.slot
+        return Sample(
+            self.prompt, self.text, tokens, truncated, step, self.messages, self.before, instance
+        )
 
     def total(self, verdicts: Verdicts) -> Total:
-        own = Verdict(Score(self.reward)) if self.slot else None
+        own = Verdict(self.score) if self.slot else None
         if self.failure:
             own = Verdict(Score(None), "error", self.failure.detail)
         elif self.slot and not self.parts:

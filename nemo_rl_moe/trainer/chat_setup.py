@@ -11,6 +11,7 @@ from nemo_rl_moe.chat.format import ChatFormat
 from nemo_rl_moe.chat.tokenizer import TEMPLATE_KEY
 from nemo_rl_moe.checkpoint.warm_start import tokenizer_folder
 from nemo_rl_moe.config.datasets import sources
+from nemo_rl_moe.config.environments import probe
 from nemo_rl_moe.config.interactions import interaction_of, interactions
 from nemo_rl_moe.data.chats import Chats
 from nemo_rl_moe.data.drills import BUILT_IN_DATASETS
@@ -25,6 +26,7 @@ from nemo_rl_moe.models.source import (
     hub_file,
 )
 from nemo_rl_moe.spec.resolved import MODEL_KEY, ResolvedConfig
+from nemo_rl_moe.usercode.environments import EnvironmentInterface
 
 logger = logging.getLogger(__name__)
 
@@ -90,8 +92,10 @@ def _warn_of_unseen_tools(examples: Examples, example: Example, chat_format: Cha
 
 def _prove(resolved: ResolvedConfig, chat_format: ChatFormat) -> None:
     every = interactions(resolved.recipe)
+    probed = (probe(resolved.recipe, each) for each in every)
+    environments = [each for each in probed if isinstance(each, EnvironmentInterface)]
     chat_format.prove(
-        has_tools=any(each.tools for each in every),
+        has_tools=any(each.tools for each in every) or any(each.tools for each in environments),
         has_an_environment=any(each.environment or each.agent for each in every),
     )
 

@@ -12,6 +12,7 @@ from nemo_rl_moe.chat.format import ChatFormat
 from nemo_rl_moe.chat.proof import example_episode
 from nemo_rl_moe.chat.supervised import Piece
 from nemo_rl_moe.chat.template import Chat
+from nemo_rl_moe.config.environments import probe
 from nemo_rl_moe.data.prompts import Data, PromptStream
 from nemo_rl_moe.data.sources import UnusableRow
 from nemo_rl_moe.envs.results import as_text
@@ -21,6 +22,7 @@ from nemo_rl_moe.spec.resolved import ResolvedConfig
 from nemo_rl_moe.trainer.chat_setup import open_data
 from nemo_rl_moe.trainer.collectors import open_scorer
 from nemo_rl_moe.types import Prompt
+from nemo_rl_moe.usercode.environments import EnvironmentInterface
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +71,10 @@ def _sample(prompt: Prompt, chat_format: ChatFormat) -> dict[str, Any]:
     if prompt.interaction:
         chat = Chat(prompt.messages, prompt.tools, prompt.template_kwargs, prompt.place)
         dialogue = chat_format.dialogue(chat, prompt.text)
-        pieces = example_episode(dialogue, bool(prompt.interaction.environment))
+        found = probe(chat_format.recipe, prompt.interaction)
+        pieces = example_episode(
+            dialogue, found if isinstance(found, EnvironmentInterface) else None
+        )
     elif (mask := prompt.loss_mask) is not None:
         runs = np.split(prompt.tokens, np.flatnonzero(np.diff(mask)) + 1)
         texts = [chat_format.hf.decode(run.tolist()) for run in runs]

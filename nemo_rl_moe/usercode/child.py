@@ -70,8 +70,9 @@ def _load(setup: Setup) -> tuple[Any, Interface | LoadFailure]:
                 target = _built(target, setup.factory_kwargs)
         is_certain, context = True, ""
         interface = _interface(target)
+        is_certain = False  # an inspection may run the user's code, which may need a server
         if setup.inspection:
-            setup.inspection(target)
+            interface = replace(interface, inspected=setup.inspection(target))
         if setup.adapter:
             target = setup.adapter(target)
             interface = _interface(target)

@@ -155,14 +155,14 @@ class _Host:
             self.hosts.callers.submit(self._run, *self.calls[0])
 
     def _run(self, call: Call, future: Future[Outcome]) -> None:
-        outcome = DIED
+        outcome, condition = DIED, "lost"
         if not self.is_gone:
             self.process.send([(0, call)])
             outcome, condition = self.process.await_outcome(idle=self.pool.idle_of(future))
             if condition == "lost":  # One that is out of memory may still close its instance.
                 self.end()
         with self.pool.changed:
-            self.has_failed |= bool(outcome.failure)
+            self.has_failed |= condition != "usable" if call.may_raise else bool(outcome.failure)
             self.calls.popleft()
             self._start_next()
         self.pool.finish(future, outcome)

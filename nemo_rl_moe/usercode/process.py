@@ -160,6 +160,15 @@ class ForkedProcess(Worker):
             self.fork_server.send(self.pid)
 
 
+def load_in_a_process(setup: Setup, seconds: float) -> Interface | LoadFailure:
+    """Load the code, and end its process again."""
+    process = UserProcess(setup)
+    try:
+        return process.await_start(seconds)
+    finally:
+        process.end()
+
+
 def raise_descriptor_limit() -> int:
     """Raise the soft limit on open files, which is often only 1,024, and return it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

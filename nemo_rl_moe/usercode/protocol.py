@@ -43,6 +43,7 @@ class Interface:
     is_async: bool
     is_class: bool = False
     can_fork: bool = False  # it is a class, and its process is now a fork server
+    inspected: Any = None  # what `Setup.inspection` returned
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Call(NamedTuple):
     kwargs: Mapping[str, Any] = {}
     method: str | None = None  # a method of instance number `instance`, built on its first call
     instance: int = 0
+    may_raise: bool = False  # an exception is an ordinary answer, and leaves the instance sound
 
 
 class Outcome(NamedTuple):

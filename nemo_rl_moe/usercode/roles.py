@@ -1,10 +1,9 @@
-"""Check that user code fits its role: loss, advantage estimator, agent, environment or tool.
+"""Check that user code fits its role: loss, advantage estimator, agent or tool.
 
 Each function raises InvalidUserCode if it does not.
 """
 
 import inspect
-from collections.abc import Mapping
 from typing import Any
 
 from nemo_rl_moe.usercode.loading import InvalidUserCode
@@ -31,15 +30,6 @@ def require_agent(function: Any) -> None:
     if inspect.isclass(function):
         raise InvalidUserCode("it is a class, and must be a function of (row, base_url, api_key)")
     require_arguments(function, "it", "row", "base_url", "api_key")
-
-
-def require_environment(options: Mapping[str, Any], cls: Any) -> None:
-    if not (inspect.isclass(cls) and hasattr(cls, "reset") and hasattr(cls, "step")):
-        raise InvalidUserCode("it must be a class with the methods reset(row) and step(action)")
-    require_arguments(cls, "its constructor, which gets environment_kwargs,", **options)
-    for name, argument in (("reset", "row"), ("step", "action")):
-        if inspect.isfunction(inspect.getattr_static(cls, name)):
-            require_arguments(getattr(cls, name), f"its {name}", "self", argument)
 
 
 def tool_schema(function: Any) -> dict[str, Any]:

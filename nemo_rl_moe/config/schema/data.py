@@ -135,7 +135,8 @@ class SourceConfig(TypedDict, total=False):
         list[Text] | None, Honoured("Functions that the model may call: `FILE.py:function`.")
     ]
     environment: Annotated[
-        Text | None, Honoured("A class with `reset` and `step`: `FILE.py:Class`.")
+        Text | None,
+        Honoured("`FILE.py:Class`, with `reset` and either `step` or, as in TRL, tool methods."),
     ]
     environment_kwargs: Annotated[Open, Honoured("For that class's constructor.")]
     agent: Annotated[
