@@ -37,6 +37,7 @@ nav:
       - agents.md
       - sft.md
       - runs.md
+      - diagnosing.md
       - checkpoints.md
       - layouts.md
       - memory.md

@@ -10,6 +10,7 @@ from nemo_rl_moe import __version__
 from nemo_rl_moe.cli import (
     check,
     data,
+    diagnose,
     diff,
     evaluate,
     explain,
@@ -40,6 +41,7 @@ for command in (
     launch.launch,
     evaluate.evaluate,
     serve.serve,
+    diagnose.diagnose,
     report.report,
     export.export,
 ):

@@ -1,22 +1,25 @@
-"""A run's log folder: each step's metrics and samples, the latest expert load, and the recipe."""
+"""A run's log folder: its metrics, samples and messages, the latest expert load, and the recipe."""
 
 import contextlib
 import itertools
 import json
+import logging
 import math
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from nemo_rl_moe.errors import RunError
+from nemo_rl_moe.errors import InputError, RunError
+from nemo_rl_moe.redaction import scrub_document
 
 FORMAT_VERSION = 1
 METRICS, SAMPLES, LOAD = "metrics.jsonl", "samples.jsonl", "expert_load.json"
-RECIPE, FAILURE = "recipe.yaml", "failure.txt"
+RECIPE, FAILURE, MESSAGES = "recipe.yaml", "failure.txt", "messages.jsonl"
 _HEADER = "# nemo-rl-moe resolved recipe"
 
 
@@ -25,17 +28,67 @@ def recipe_text(recipe: Mapping[str, Any]) -> str:
     return header + yaml.safe_dump(dict(recipe), sort_keys=False)
 
 
+class _Messages(logging.Handler):
+    """Appends the package's log to messages.jsonl. It holds messages back until it is opened."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.path, self.is_open = path, False
+        self.step = 0  # the last that has been logged
+        self.held: list[dict[str, Any]] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not getattr(record, "is_progress", False):  # metrics.jsonl has what those lines say
+            self.add(record.levelname.lower(), record.getMessage())
+
+    def add(self, level: str, message: str) -> None:
+        time = datetime.now(UTC).isoformat(timespec="seconds")
+        self.held.append({"time": time, "level": level, "message": message})
+        if self.is_open:
+            self.write()
+
+    def write(self) -> None:
+        """Write what is held. A full disk is left for the metrics' write to report."""
+        held, self.held, self.is_open = self.held, [], True
+        lines = [_line({"step": self.step, **scrub_document(each)}) for each in held]
+        with contextlib.suppress(OSError), self.path.open("ab") as file:
+            file.writelines(lines)
+
+
 class RunLog:
     """Writes the files of a run's log folder."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.path = folder, folder / METRICS
+        self.messages = _Messages(folder / MESSAGES)
+
+    @contextlib.contextmanager
+    def keeping_messages(self) -> Iterator[None]:
+        """Keep what the package logs during the block. Nothing is written before `begin`."""
+        package = logging.getLogger("nemo_rl_moe")
+        package.addHandler(self.messages)
+        try:
+            yield
+        finally:
+            package.removeHandler(self.messages)
+
+    @contextlib.contextmanager
+    def keeping_the_error(self) -> Iterator[None]:
+        """Keep the error that ends the block, even before `begin`, unless it refuses the run."""
+        try:
+            yield
+        except Exception as error:
+            is_ours = isinstance(error, RunError | InputError)
+            self.messages.add("error", str(error) if is_ours else repr(error))
+            if not isinstance(error, InputError):
+                self.messages.write()
+            raise
 
     def begin(self, recipe: Mapping[str, Any], last: Mapping[str, Any]) -> Path | None:
         """Rewind the log to the step whose metrics are `last`, which is empty for a new run.
 
         If that would drop a line or overwrite a user's own recipe.yaml, the earlier files are first
-        copied into `earlier-N/`, which is returned.
+        copied into `earlier-N/`, which is returned. A resumed run keeps all its messages.
         """
         try:
             lines, step = self._lines(METRICS), last.get("step", 0)
@@ -47,16 +100,25 @@ class RunLog:
             is_the_users = any(
                 not line.startswith(_HEADER.encode()) for line in self._lines(RECIPE)[:1]
             )
-            drops = set(lines) - set(kept) or len(kept_samples) < len(samples)
+            said = self._lines(MESSAGES)
+            kept_said = said if last or self.messages.is_open else []
+            drops = set(lines) - set(kept) or len(kept_samples) < len(samples) or said != kept_said
             copies = self._copy_aside() if drops or is_the_users else None
             self._replace(METRICS, kept)
             self._replace(SAMPLES, kept_samples)
+            self._replace(MESSAGES, [line for line in kept_said if line.endswith(b"\n")])
+            self.messages.step = step
+            self.messages.write()
             if not last:
                 (self.folder / LOAD).unlink(missing_ok=True)
             (self.folder / RECIPE).write_text(recipe_text(recipe), encoding="utf-8")
         except OSError as error:
             raise RunError(f"{self.folder} cannot be written: {error.strerror}.") from None
         return copies
+
+    def steps(self) -> list[dict[str, Any]]:
+        """Read the metrics that `begin` has kept."""
+        return list(map(json.loads, self._lines(METRICS)))
 
     def _lines(self, name: str) -> list[bytes]:
         path = self.folder / name
@@ -71,7 +133,7 @@ class RunLog:
         candidates = (self.folder / f"earlier-{n}" for n in itertools.count(1))
         copies = next(path for path in candidates if not path.exists())
         copies.mkdir()
-        for name in (METRICS, SAMPLES, LOAD, RECIPE):
+        for name in (METRICS, SAMPLES, MESSAGES, LOAD, RECIPE):
             if (self.folder / name).exists():
                 shutil.copyfile(self.folder / name, copies / name)
         return copies
@@ -93,6 +155,7 @@ class RunLog:
             for name, objects in ((METRICS, [] if again else [metrics]), (SAMPLES, samples)):
                 with (self.folder / name).open("ab") as file:
                     file.writelines(map(_line, objects))
+            self.messages.step = metrics["step"]
             if load:
                 self._replace(LOAD, [_line({"step": metrics["step"], "layers": load})])
         except OSError as error:

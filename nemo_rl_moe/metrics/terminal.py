@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from nemo_rl_moe.errors import inert
+from nemo_rl_moe.metrics.curves import headline
 from nemo_rl_moe.redaction import scrub
 
 logger = logging.getLogger(__name__)
@@ -73,11 +74,6 @@ def collected_warnings() -> Iterator[list[str]]:
         yield collector.messages
 
 
-def headline(metrics: Mapping[str, Any]) -> str:
-    """Name the run's main `train/` metric: the reward, or the loss if there is none."""
-    return "reward" if "train/reward" in metrics else "loss"
-
-
 def percent(share: float) -> str:
     """Format a share as a percentage, which reads 0% only if the share is exactly 0."""
     return f"{100 * share:.3g}%"
@@ -112,13 +108,15 @@ class ProgressBar:
         left = timedelta(seconds=round(seconds_a_step * max(self.total - step, 0)))
         name, norm = headline(metrics), metrics["train/grad_norm"]
         text = f"{name} {metrics[f'train/{name}']:.3f}  "
+        if (accuracy := metrics.get("train/accuracy")) is not None:
+            text += f"accuracy {accuracy:.3f}  "
         if unscored := metrics.get("train/unscored"):
             text += f"unscored {percent(unscored)}  "
         text += f"grad norm {norm:.3g}  {left} left"
         self.bar.update(self.task, completed=step, description=text)
         is_due = now - self.last_line >= _SECONDS_BETWEEN_LINES or step == self.total
         if self.bar.disable and is_due:
-            logger.info(f"step {step}/{self.total}  {text}")
+            logger.info(f"step {step}/{self.total}  {text}", extra={"is_progress": True})
             self.last_line = now
 
     def stop(self) -> None:

@@ -1,1 +1,1 @@
-"""Build a self-contained HTML page that compares runs."""
+"""Read runs' log folders, and build a self-contained HTML page that compares them."""

@@ -8,12 +8,15 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from numpy.lib.stride_tricks import sliding_window_view
 
 from nemo_rl_moe.report.runs import Series
 
 # Okabe and Ito's palette.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
 _SMOOTH_FROM, _MOST_POINTS = 60, 600
+_LEAST_RANGE = 0.002  # of an axis, as a share of its middle value
+_LARGEST = 1e300  # Matplotlib overflows on larger values
 
 
 def colour(index: int) -> str:
@@ -36,23 +39,23 @@ def _svg(axes: Any) -> str:
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
-def lines(by_run: Sequence[Series], label: str = "", names: Sequence[str] = ()) -> str:
-    """Plot a curve for each run, with a legend if they have `names`.
-
-    A long series is drawn faintly, under its moving average over a fortieth of the run.
-    """
+def lines(
+    by_run: Sequence[Series],
+    label: str = "",
+    names: Sequence[str] = (),
+    marks: Sequence[int | None] = (),
+    last_step: int | None = None,
+) -> str:
+    """Plot a curve for each run, with a legend if they have `names`, and a line at each's mark."""
     axes = _axes()
-    for index, (steps, values) in enumerate(by_run):
-        stride, window = len(steps) // _MOST_POINTS + 1, len(steps) // 40 + 1
-        if len(steps) < _SMOOTH_FROM:
-            axes.plot(steps, values, color=colour(index), linewidth=1.5, marker="o", markersize=2.5)
-            continue
-        axes.plot(steps[::stride], values[::stride], color=colour(index), linewidth=0.7, alpha=0.3)
-        means = (
-            np.convolve(each, np.ones(window) / window, "valid")[::stride]
-            for each in (steps, values)
-        )
-        axes.plot(*means, color=colour(index), linewidth=1.5)
+    for index, series in enumerate(by_run):
+        _draw(axes, series, colour(index))
+    for index, step in enumerate(marks):
+        if step is not None:
+            axes.axvline(step, color=colour(index), linewidth=0.8, linestyle=":")
+    if last_step:
+        axes.set_xlim(-0.02 * last_step, 1.02 * last_step)
+    _label_plainly(axes)
     if names:
         keys = [axes.plot([], [], color=colour(index))[0] for index in range(len(names))]
         axes.legend(keys, names, fontsize=8, frameon=False)
@@ -61,6 +64,32 @@ def lines(by_run: Sequence[Series], label: str = "", names: Sequence[str] = ()) 
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     axes.grid(axis="y", color="#e5e5e5")
     return _svg(axes)
+
+
+def _draw(axes: Any, series: Series, shade: str) -> None:
+    """Draw a long series faintly, under its moving average over a fortieth of the run."""
+    steps, values = np.array(series[0]), np.clip(series[1], -_LARGEST, _LARGEST)
+    if len(steps) < _SMOOTH_FROM:
+        axes.plot(steps, values, color=shade, linewidth=1.5, marker="o", markersize=2.5)
+        return
+    stride, window = len(steps) // _MOST_POINTS + 1, len(steps) // 40 + 1
+    # Each stride is drawn from its lowest value to its highest, so that no spike is left out.
+    starts = np.arange(0, len(steps), stride)
+    ends = np.stack([each.reduceat(values, starts) for each in (np.minimum, np.maximum)], axis=1)
+    axes.plot(steps[starts].repeat(2), ends.ravel(), color=shade, linewidth=0.7, alpha=0.3)
+    means = (sliding_window_view(each, window)[::stride].mean(axis=1) for each in (steps, values))
+    axes.plot(*means, color=shade, linewidth=1.5)
+
+
+def _label_plainly(axes: Any) -> None:
+    """Give each tick its whole value, with no offset, and do not magnify rounding to a trend."""
+    low, high = axes.get_ylim()
+    middle = (low + high) / 2
+    if high - low < (least := _LEAST_RANGE * abs(middle)):
+        axes.set_ylim(middle - least / 2, middle + least / 2)
+    zero = (high - low) * 1e-9
+    axes.yaxis.set_major_formatter(lambda value, _: f"{value if abs(value) > zero else 0:g}")
+    axes.xaxis.set_major_formatter("{x:,.0f}")
 
 
 def phases(by_run: Sequence[Mapping[str, float]]) -> str:
@@ -78,6 +107,7 @@ def phases(by_run: Sequence[Mapping[str, float]]) -> str:
         )
         left = left + seconds
     axes.invert_yaxis()
+    axes.xaxis.set_major_formatter("{x:g}")
     axes.set_xlabel("seconds a step", fontsize=8)
     axes.figure.legend(loc="outside upper center", ncols=4, fontsize=8, frameon=False)
     return _svg(axes)

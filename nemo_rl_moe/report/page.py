@@ -11,41 +11,51 @@ from nemo_rl_moe.errors import InputError, inert
 from nemo_rl_moe.report import charts
 from nemo_rl_moe.report.runs import Run
 
+_AGE = "train/trajectory_age_max"
+# A plot is shown if a run has logged its metric.
 _PLOTS = {
     "train/reward": "Reward",
+    "train/teacher_kl": "KL to the teacher",
+    "train/loss": "Loss",
+    "train/accuracy": "Accuracy",
     "validation/accuracy": "Validation accuracy",
+    "validation/loss": "Validation loss",
+    "train/rewards_chosen_mean": "Reward of the chosen answer",
+    "train/rewards_rejected_mean": "Reward of the rejected answer",
+    "train/critic/loss": "Critic: loss",
+    "train/critic/explained_var": "Critic: explained variance",
     "train/mean_gen_tokens_per_sample": "Completion length",
+    "train/truncation_rate": "Share of completions that are truncated",
     "train/approx_entropy": "Entropy",
     "train/kl": "KL to the reference",
     "train/grad_norm": "Gradient norm",
     "train/token_mult_prob_error": "Rollout against trainer: token_mult_prob_error",
-}
-_SUPERVISED_PLOTS = {
-    "train/loss": "Loss",
-    "validation/loss": "Validation loss",
-    "train/grad_norm": "Gradient norm",
-}
-_AGE = "train/trajectory_age_max"
-_PLOTS_IF_LOGGED = {
     "train/reward_std": "Reward: standard deviation",
     "train/groups_without_signal": "Share of groups without signal",
     "train/advantage_min": "Advantage: least",
     "train/advantage_max": "Advantage: greatest",
+    "train/expert_load_max": "Busiest expert's load over the mean",
     "train/turns_mean": "Turns an episode",
-    "train/out_of_turns": "Episodes out of turns",
-    "train/out_of_tokens": "Episodes out of tokens",
-    "train/tool_errors": "Tool errors",
-    "train/environment_errors": "Environment errors",
     _AGE: "Trajectory age: greatest",
     "train/trajectory_age_mean": "Trajectory age: mean",
     "timing/train/generation_idle_share": "Idle share: generation",
     "timing/train/training_idle_share": "Idle share: training",
 }
+# These count what should not happen, and are shown if it has.
 _PLOTS_UNLESS_ZERO = {
-    "train/unscored": "Share of episodes that are unscored",
-    "validation/unscored": "Validation: share of episodes that are unscored",
+    "train/unscored": "Failures: share of episodes that are unscored",
+    "validation/unscored": "Failures: share that are unscored in validation",
+    "train/reward_errors": "Failures: reward errors",
+    "train/reward_timeouts": "Failures: reward timeouts",
+    "train/tool_errors": "Failures: tool errors",
+    "train/environment_errors": "Failures: environment errors",
+    "train/skipped_steps": "Failures: updates skipped",
+    "train/out_of_turns": "Episodes out of turns",
+    "train/out_of_tokens": "Episodes out of tokens",
+    "train/routing_disagreement": "Rollout against trainer: share of routes that differ",
+    "train/experts_unused": "Share of experts that are unused",
 }
-# These metrics also get a plot for each reward or validation source that is logged below them.
+# These metrics are followed by a plot for each reward or validation source logged below them.
 _PLOTS_BY_NAME = ("train/reward", "validation/accuracy")
 _PHASES = {
     "generation": "generation",
@@ -53,6 +63,7 @@ _PHASES = {
     "training": "policy_training",
 }
 _SAMPLED_STEPS = 4
+_MOST_MESSAGES = 100
 _TITLE_TAG = b"<title>nemo-rl-moe report"
 
 
@@ -75,26 +86,45 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-def _curves(runs: Sequence[Run]) -> Iterator[tuple[str, str | None]]:
-    """Yield each plot's title and SVG. The SVG is None where no run logged the metric."""
-    titles: dict[str, str] = {}
-    for run in runs:
-        titles |= _PLOTS if run.has_rewards else _SUPERVISED_PLOTS
-    for key, title in _PLOTS_IF_LOGGED.items():
-        if any(run.series(key)[0] for run in runs):
-            titles[key] = title
+def _titles(runs: Sequence[Run]) -> dict[str, str]:
+    """The title of each metric's plot, in the page's order."""
+    titles = {}
+    for metric, title in _PLOTS.items():
+        titles[metric] = title
+        for key in (key for run in runs for key in run.keys) if metric in _PLOTS_BY_NAME else ():
+            if key.startswith(f"{metric}/"):
+                titles[key] = f"{title}: {key.removeprefix(f'{metric}/')}"
+    if all(run.headline != "loss" for run in runs):  # it would not measure progress
+        del titles["train/loss"]
     for key, title in _PLOTS_UNLESS_ZERO.items():
         if any(run.mean(key) for run in runs):
             titles[key] = title
-    for metric in _PLOTS_BY_NAME:
-        for run in runs:
-            for key in run.keys(f"{metric}/"):
-                titles[key] = f"{_PLOTS[metric]}: {key.removeprefix(f'{metric}/')}"
-    for key, title in titles.items():
+    return titles
+
+
+def _curves(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
+    """Yield the title and the SVG of each plot that has something to show."""
+    marks = [run.findings[0].step if run.findings else None for run in runs]
+    last_step = max(run.last_step for run in runs)
+    for key, title in _titles(runs).items():
         by_run = [run.series(key) for run in runs]
-        is_logged = any(steps for steps, _ in by_run)
-        yield title, charts.lines(by_run) if is_logged else None
-    yield "Time by phase", charts.phases([_seconds_by_phase(run) for run in runs])
+        if any(steps for steps, _ in by_run):
+            yield title, charts.lines(by_run, marks=marks, last_step=last_step)
+    if any(run.mean("timing/train/total_step_time") for run in runs):
+        yield "Time by phase", charts.phases([_seconds_by_phase(run) for run in runs])
+
+
+def _change(run: Run, key: str) -> tuple[str, str]:
+    """How a metric began and ended, and what those figures rest on. One point shows no change."""
+    steps, values = run.series(key)
+    if len(steps) < 2:
+        return (f"{values[0]:.3f}", f"one point, at step {steps[0]}") if steps else ("\u2013", "")
+    count = 1 if key.startswith("validation/") else min(max(len(steps) // 10, 1), 10)
+    first, last = sum(values[:count]) / count, sum(values[-count:]) / count
+    basis = f"means of the first and last {count} steps"
+    if count == 1:
+        basis = f"at steps {steps[0]} and {steps[-1]}"
+    return f"{first:.3f} \u2192 {last:.3f}", basis
 
 
 def _seconds_by_phase(run: Run) -> dict[str, float]:
@@ -125,10 +155,17 @@ def _chosen_samples(run: Run) -> list[dict[str, Any]]:
     return [sample for sample in run.samples if sample["step"] in chosen]
 
 
+def _chosen_messages(run: Run) -> list[dict[str, Any]]:
+    """The latest warnings and errors."""
+    return [each for each in run.messages if each.get("level") != "info"][-_MOST_MESSAGES:]
+
+
 def page(runs: Sequence[Run]) -> str:
     return _TEMPLATES.get_template("page.html.jinja").render(
         runs=runs,
         colour=charts.colour,
+        change=_change,
+        messages={index: said for index, run in enumerate(runs) if (said := _chosen_messages(run))},
         curves=list(_curves(runs)),
         heat_maps={index: charts.heat_map(run.load) for index, run in enumerate(runs) if run.load},
         differing_keys=_differing_keys(runs),

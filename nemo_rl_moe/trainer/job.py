@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import shlex
 import statistics
 import threading
 from collections.abc import Callable, Sequence
@@ -11,8 +12,10 @@ from nemo_rl_moe.checkpoint.manifest import Checkpoint
 from nemo_rl_moe.cluster.workers import Launcher, WorkerGroup
 from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.errors import EngineError, RunError, WorkerError
+from nemo_rl_moe.metrics.curves import headline
+from nemo_rl_moe.metrics.diagnosis import Diagnosis
 from nemo_rl_moe.metrics.log import RunLog
-from nemo_rl_moe.metrics.terminal import ProgressBar, headline, percent
+from nemo_rl_moe.metrics.terminal import ProgressBar, percent
 from nemo_rl_moe.metrics.throughput import Throughput
 from nemo_rl_moe.metrics.trackers import Trackers
 from nemo_rl_moe.policy.worker import WorkerInfo
@@ -93,6 +96,7 @@ class Job:
             self.log,
             self.trackers,
             self.bar,
+            Diagnosis(self.log.steps()),
             Throughput(headroom.case, built[0].gpu),
             samples_to_save=run.resolved.settings["logger"]["num_samples_to_save"],
             after_first_step=lambda: headroom.compare(workers),
@@ -118,15 +122,13 @@ class Job:
         self.bar.start(run.steps, progress.step)
         progress = loop.run(progress)
         self.bar.stop()
-        self._sum_up(
-            progress, algorithm.rows.skipped, recorder.history, lambda: headroom.measured(workers)
-        )
+        self._sum_up(progress, algorithm.rows.skipped, recorder, lambda: headroom.measured(workers))
         return recorder.history
 
     def _sum_up(
-        self, last: Progress, skipped: str, history: list[Metrics], peak: Callable[[], float]
+        self, last: Progress, skipped: str, recorder: Recorder, peak: Callable[[], float]
     ) -> None:
-        run, reason = self.run, why_finished(self.run, last)
+        run, history, reason = self.run, recorder.history, why_finished(self.run, last)
         if not reason and not self.stop.is_set():  # the data ran out inside a step
             reason = out_of_data(run, last.step)
         if reason and last.step < run.algorithm.max_num_steps:
@@ -138,14 +140,18 @@ class Job:
         elif history:
             name = headline(history[0])
             first, final = history[0][f"train/{name}"], history[-1][f"train/{name}"]
+            change = f"{first:.3f} -> {final:.3f}" if len(history) > 1 else f"{final:.3f}"
             speed = statistics.median(m["timing/train/tokens_per_sec_per_gpu"] for m in history)
             unscored = statistics.fmean(m.get("train/unscored", 0.0) for m in history)
             left_out = f" with {percent(unscored)} of the episodes unscored" if unscored else ""
             logger.info(
-                f"Done: {len(history)} steps, {name} {first:.3f} -> {final:.3f}{left_out}, "
+                f"Done: {len(history)} steps, {name} {change}{left_out}, "
                 f"{speed:,.0f} tokens a second and a peak of {peak():.2f} GiB a rank. "
                 f"Metrics: {self.log.path}"
             )
+        if kinds := [finding.kind for finding in recorder.diagnosis.findings]:
+            command = f"nemo-rl-moe diagnose {shlex.quote(str(self.log.folder))}"
+            logger.info(f"This run has findings ({', '.join(kinds)}). See `{command}`.")
 
 
 def _describe(run: Prepared, built: list[WorkerInfo]) -> None:

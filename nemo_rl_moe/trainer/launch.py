@@ -45,15 +45,17 @@ def launch(
     with contextlib.ExitStack() as stack:
         stack.enter_context(driver_environment(settings))
         console = stack.enter_context(terminal(quiet))
+        log = RunLog(Path(os.path.expanduser(settings["logger"]["log_dir"])))
+        stack.enter_context(log.keeping_messages())
         checkpoints = CheckpointManager(prepare(recipe))
         launched = time.monotonic()
         if not gc.get_freeze_count():
             gc.freeze()  # so that collections skip the libraries' objects and the data
             stack.callback(gc.unfreeze)
 
-        log = RunLog(Path(os.path.expanduser(settings["logger"]["log_dir"])))
         folder = checkpoints.store.folder if checkpoints.store else None
         stack.enter_context(sole_use(log.folder, "logger.log_dir"))
+        stack.enter_context(log.keeping_the_error())
         if folder is None:
             logger.info("checkpointing.enabled is false, so the trained weights will not be kept.")
         elif folder.resolve() != log.folder.resolve():

@@ -167,4 +167,5 @@ class Validator:
     def _validate(self, step: int, prefix: str) -> Metrics:
         if not self.run.validation:
             return {}
-        return {f"{prefix}/{name}": value for name, value in self.algorithm.validate(step).items()}
+        found = self.algorithm.validate(step) | {"rows": len(self.run.validation)}
+        return {f"{prefix}/{name}": value for name, value in found.items()}

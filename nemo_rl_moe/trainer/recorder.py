@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from nemo_rl_moe.errors import RunError, afterwards_if_ranks_live
+from nemo_rl_moe.metrics.diagnosis import Diagnosis
 from nemo_rl_moe.metrics.log import RunLog
 from nemo_rl_moe.metrics.samples import episode_records, samples_of
 from nemo_rl_moe.metrics.terminal import ProgressBar
@@ -15,6 +17,8 @@ from nemo_rl_moe.metrics.throughput import Throughput, memory_metrics
 from nemo_rl_moe.metrics.trackers import Trackers
 from nemo_rl_moe.trainer.policy import TrainResult
 from nemo_rl_moe.types import Advantage, Group, Metrics, Rollout
+
+logger = logging.getLogger(__name__)
 
 Observer = Callable[[Metrics, Rollout | None, TrainResult], None]
 EpisodeLister = Callable[[], list[dict[str, Any]]]
@@ -30,6 +34,7 @@ class Recorder:
     log: RunLog
     trackers: Trackers
     bar: ProgressBar
+    diagnosis: Diagnosis
     throughput: Throughput
     samples_to_save: int
     after_first_step: Callable[[], None]
@@ -114,8 +119,14 @@ class Recorder:
         self.history.append(metrics)
         self.trackers.write(metrics)
         self.bar.step(metrics)
+        self._diagnose(metrics)
 
     def amend(self, metrics: Metrics, added: Metrics) -> None:
         """Write the last step's metrics again, now that they hold `added`."""
         self.log.write(metrics, self.samples, self.expert_load, again=True)
         self.trackers.write({"step": metrics["step"], **added})
+        self._diagnose({"step": metrics["step"], **added})
+
+    def _diagnose(self, metrics: Metrics) -> None:
+        for finding in self.diagnosis.add(metrics):
+            logger.warning(finding)

@@ -119,7 +119,7 @@ def test_it_resumes_and_grpo_starts_from_its_checkpoint(
     from nemo_rl_moe.report.page import page  # tests/gpu imports this file without matplotlib
 
     assert "Validation loss" in (text := page([read_run(tmp_path / "b")]))
-    assert "No run logged it" not in text
+    assert "Reward" not in text.partition("<h2>Samples")[0]
 
     run("export", tmp_path / "b/checkpoints", tmp_path / "exported")
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "exported")

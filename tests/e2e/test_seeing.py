@@ -231,7 +231,9 @@ def test_the_report_compares_runs_is_self_contained_and_keeps_text_as_text(train
     with (
         (other / "samples.jsonl").open("a") as samples,
         (other / "metrics.jsonl").open("a") as metrics,
+        (other / "messages.jsonl").open("a") as messages,
     ):
+        messages.write(json.dumps({"step": 5, "level": "error", "message": HOSTILE}) + "\n")
         samples.write(
             json.dumps({"step": 5, "split": "train", "prompt": HOSTILE, "completion": HOSTILE})
             + "\n"
@@ -246,12 +248,11 @@ def test_the_report_compares_runs_is_self_contained_and_keeps_text_as_text(train
         in run("report", trained.folder, other, "-o", tmp_path / "r.html").stderr
     )
     page = Page(tmp_path / "r.html")
-    # The curves, the idle shares, a reward's own, the phases, and two heat maps.
-    assert page.tags.count("svg") == 11 + 2 + 1 + 1 + 2
+    assert page.tags.count("svg") == page.tags.count("figure") > 12
     assert not {"script", "img", "b", "link"} & set(page.tags)
     assert page.policies == ["default-src 'none'; style-src 'unsafe-inline'; img-src data:"]
     assert all(link.startswith(("#", "data:")) for link in page.links)
-    assert page.text.count("<script>alert(1)</script>") == 5
+    assert page.text.count("<script>alert(1)</script>") == 7
     assert not {"\x1b", "\u202e"} & set(page.text)
 
 
