@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_rl_moe.config.schema.algorithm import GRPOConfig, ScalingConfig
+from nemo_rl_moe.config.schema.algorithm import RewardedConfig, ScalingConfig
 from nemo_rl_moe.types import Group
 
 Floats = NDArray[np.float64]
@@ -21,7 +21,7 @@ def scaled(rewards: Floats, cfg: ScalingConfig) -> Floats:
     return np.where(np.isnan(rewards), np.nan, np.interp(rewards, source, target))
 
 
-def shaped(group: Group, cfg: GRPOConfig, longest_episode: int) -> Floats:
+def shaped(group: Group, cfg: RewardedConfig, longest_episode: int) -> Floats:
     """Return a group's rewards after scaling and length penalties, as the estimator sees them."""
     rewards = scaled(group.rewards, cfg["reward_scaling"])
     shaping = cfg["reward_shaping"]
@@ -49,7 +49,7 @@ def scored_mean(rewards: Floats) -> float:
     return float(scored.mean()) if scored.size else math.nan
 
 
-def is_informative(group: Group, cfg: GRPOConfig) -> bool:
+def is_informative(group: Group, cfg: RewardedConfig) -> bool:
     """Whether dynamic sampling keeps a group, which it does if the group's rewards vary.
 
     It compares them before the length penalty, which would make almost any group vary.

@@ -145,6 +145,12 @@ class Checkpoint:
     def recipe(self) -> dict[str, Any]:
         return saved_recipe(self.folder)
 
+    def of_role(self, name: str) -> "Checkpoint | None":
+        """The subfolder that holds a role which trains. Its files are verified with the others."""
+        if f"{name}/{MANIFEST}" not in self.manifest.files:
+            return None
+        return Checkpoint(self.folder / name, Manifest.read(self.folder / name))
+
     @property
     def tensor_files(self) -> list[Path]:
         return [self.folder / name for name in self.manifest.files if name.startswith("rank_")]

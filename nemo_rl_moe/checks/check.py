@@ -12,6 +12,7 @@ from nemo_rl_moe.checks import (
     layout_rules,
     model_rules,
     override_rules,
+    ppo_rules,
     role_rules,
     training_rules,
 )
@@ -45,8 +46,10 @@ _POLICY_GRADIENT = (
     training_rules.loss,
     training_rules.uncorrected_engine,
     async_rules.correction,
+    ppo_rules.kl_in_reward,
 )
 _OF_THE_ALGORITHM = {
+    "ppo": (*_POLICY_GRADIENT, ppo_rules.steps, ppo_rules.critic_batches),
     "grpo": (
         *_POLICY_GRADIENT,
         training_rules.groups,

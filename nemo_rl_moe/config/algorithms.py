@@ -11,6 +11,7 @@ from nemo_rl_moe.config.keys import keys_of, lookup
 from nemo_rl_moe.config.schema.algorithm import LossConfig
 from nemo_rl_moe.config.schema.run import Recipe
 
+CRITIC = "critic"  # the name of PPO's role
 _SFT_BATCH = 32  # the batch size if policy.train_global_batch_size is null
 _OF_THE_KL = ("kl_type", "mixed_kl_weight", "zero_outside_topk")  # distillation's keys of `loss_fn`
 
@@ -47,6 +48,8 @@ class AlgorithmConfig:
     oversampling: float = 1.0  # rows drawn in a round of dynamic sampling, per row that trains
     drops_truncated: bool = False
     kl_penalty: float = 0.0
+    passes: int = 1  # over each step's batch
+    idle_steps: int = 0  # the first steps, in which the model does not train
     stop_at: tuple[str, float] | None = None  # a validation metric, and the value that ends the run
 
     @classmethod
@@ -69,7 +72,11 @@ class AlgorithmConfig:
 
     def for_role(self, kind: "type[AlgorithmConfig]") -> "AlgorithmConfig":
         """A role's settings: this algorithm's seed, steps and batches, without a KL term."""
-        return replace(kind(**vars(self)), kl_penalty=0.0)
+        return replace(kind(**vars(self)), kl_penalty=0.0, idle_steps=0)
+
+    def passes_in(self, steps: int) -> int:
+        """The passes over a batch that a run makes in its first `steps`."""
+        return max(steps - self.idle_steps, 0) * self.passes
 
     @property
     def sequences_per_step(self) -> int:
@@ -152,14 +159,13 @@ class OnPolicyAlgorithm(AlgorithmConfig):
     @classmethod
     def of(cls, settings: Recipe) -> AlgorithmConfig:
         cfg = lookup(settings, cls.section)
-        metric = cfg.get("stop_at_validation_metric")
-        threshold = cfg.get("stop_at_validation_threshold")
+        metric, threshold = cfg["stop_at_validation_metric"], cfg["stop_at_validation_threshold"]
         is_dynamic = cfg.get("use_dynamic_sampling", False)
         return cls(
             **_shared_keys(cfg),
             rows_per_step=cfg["num_prompts_per_step"],
             max_val_rows=cfg["max_val_samples"],
-            val_start_at=cfg.get("val_start_at", -1),
+            val_start_at=cfg["val_start_at"],
             sequences_per_row=cfg["num_generations_per_prompt"],
             val_sequences_per_row=cfg["val_num_generations_per_prompt"],
             val_rows_at_once=cfg["val_batch_size"],
@@ -211,6 +217,35 @@ class DistillationAlgorithm(OnPolicyAlgorithm):
         return [Role.in_section(settings, "teacher", "teacher", self.for_role(FrozenModel))]
 
 
+class PPOAlgorithm(OnPolicyAlgorithm):
+    """PPO's settings."""
+
+    section, loss, other_keys = "ppo", "policy_gradient", ("value", "value_loss_fn")
+    rows_key, async_key = "ppo.num_prompts_per_step", "ppo.async_ppo"
+
+    @classmethod
+    def of(cls, settings: Recipe) -> AlgorithmConfig:
+        ppo, config = settings["ppo"], super().of(settings)
+        if config.max_num_epochs < 0:  # no limit, so enough for the smallest data set
+            rows = config.rows_drawn_per_step * max(config.max_rounds, 1)
+            config = replace(config, max_num_epochs=config.max_num_steps * rows)
+        return replace(
+            config, passes=ppo["ppo_epochs"], idle_steps=ppo["policy_training_start_step"]
+        )
+
+    def roles(self, settings: Recipe) -> list[Role]:
+        if settings["ppo"]["adv_estimator"]["name"] != "gae":
+            return []
+        return [Role.in_section(settings, CRITIC, "value", self.for_role(Critic))]
+
+
+class Critic(AlgorithmConfig):
+    """The settings of PPO's critic, which has the policy's steps and batches."""
+
+    section, loss, generates, scalar_head = "ppo", "value", False, True
+    needs_old_logprobs = False
+
+
 class SFTAlgorithm(AlgorithmConfig):
     """The settings of supervised fine-tuning."""
 
@@ -229,4 +264,9 @@ class SFTAlgorithm(AlgorithmConfig):
 
 
 # A recipe runs the first of these whose section is switched on, or else the last.
-ALGORITHMS: tuple[type[AlgorithmConfig], ...] = (SFTAlgorithm, DistillationAlgorithm, GRPOAlgorithm)
+ALGORITHMS: tuple[type[AlgorithmConfig], ...] = (
+    SFTAlgorithm,
+    DistillationAlgorithm,
+    PPOAlgorithm,
+    GRPOAlgorithm,
+)

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from nemo_rl_moe.config.algorithms import ALGORITHMS, AlgorithmConfig
-from nemo_rl_moe.config.keys import leaves, lookup, model_sections
+from nemo_rl_moe.config.keys import keys_of, leaves, lookup, model_sections
 from nemo_rl_moe.config.schema.marks import as_bool
+from nemo_rl_moe.config.schema.ppo import GAEConfig
 
 GENERATION = "policy.generation"
 ENGINE = f"{GENERATION}.mcore_generation_config"
@@ -26,6 +27,15 @@ _RUN_ON_VLLM = {
     "trtllm": ("trtllm_cfg", "trtllm_kwargs"),
     "dynamo": ("dynamo_cfg",),
 }
+_OF_GAE = (
+    "value",
+    "value_loss_fn",
+    *(
+        f"ppo.adv_estimator.{name}"
+        for name in keys_of(GAEConfig)
+        if name.startswith(("gae", "len"))
+    ),
+)
 _RL_KEYS = ("loss_fn", "env", "data.rest", ASYNC_RL, GENERATION, BUCKET, "policy.router_replay")
 
 
@@ -73,6 +83,8 @@ def inactive_keys(values: Mapping[str, Any]) -> dict[str, str]:
     must_agree = as_bool(lookup(values, f"{algorithm.async_key}.enabled"))
     if lookup(values, "grpo.adv_estimator.name") != "gdpo":
         reasons["grpo.adv_estimator.reward_weights"] = "it configures gdpo"
+    if lookup(values, "ppo.adv_estimator.name") == "raw_reward":
+        reasons |= dict.fromkeys(_OF_GAE, "raw_reward has no critic")
     if not must_agree and _is_switched_off(lookup(values, ASYNC_RL)):
         reasons[ASYNC_RL] = OFF
     return reasons

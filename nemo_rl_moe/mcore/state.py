@@ -127,4 +127,5 @@ def restore(built: PolicyOptimizer, checkpoint: Checkpoint) -> None:
                 fill(param, _Run(kind, master.first, master.state[kind]))
     if built.config.use_distributed_optimizer:
         built.ddp.start_param_sync()
-    built.resume_at(manifest.step, manifest.schedule_steps, manifest.updates if kinds else 0)
+    passes = spec.algorithm.passes_in(manifest.step)
+    built.resume_at(passes, manifest.schedule_steps, manifest.updates if kinds else 0)

@@ -61,20 +61,23 @@ class TrainStep:
     def train(
         self, steps: Sequence[StepShare], keep_gradients: bool, update: Update | None = None
     ) -> list[StepReport]:
-        """Take one rollout's optimizer steps.
+        """Take one rollout's optimizer steps, once for each of the algorithm's passes.
 
         `update` takes the place of the optimizer's own step, for a caller that must act around it.
         """
+        passes = self.spec.algorithm.passes
         with self.memory.phase("log-probabilities"):
             packed = [_PackedStep.of(step, self.model) for step in steps]
-            # The current weights are the old policy, so only later steps need a separate pass.
-            later = [batch for step in packed[1:] for batch in step.trained]
-            later += [batch for step in packed[1:] for batch in step.observed]
-            self._add_old_logprobs(later)
+            # The current weights are the old policy, so only what runs after an update needs a
+            # separate pass.
+            later = packed if passes > 1 else packed[1:]
+            trained = [batch for step in later for batch in step.trained]
+            self._add_old_logprobs(trained + [batch for step in later for batch in step.observed])
             self._add_reference_logprobs([batch for step in packed for batch in step.trained])
-        update = update or self.optimizer.step
-        reports = [self._step(step, keep_gradients, update) for step in packed]
-        self.optimizer.end_rollout()
+        update, reports = update or self.optimizer.step, []
+        for _ in range(passes):
+            reports += [self._step(step, keep_gradients, update) for step in packed]
+            self.optimizer.end_rollout()
         return reports
 
     def evaluate(self, share: StepShare) -> dict[str, float]:
@@ -112,7 +115,7 @@ class TrainStep:
             reference = unfiltered_logprobs(self._outputs(batch, hidden))
             batch.loss_tokens = replace(batch.loss_tokens, reference=reference)
 
-        if self.reference:
+        if self.reference and not self.spec.settings["loss_fn"]["use_kl_in_reward"]:
             with self.reference.in_place_of_policy():
                 self.passes.run(batches, keep)
 

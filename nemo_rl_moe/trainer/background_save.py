@@ -8,15 +8,15 @@ from pathlib import Path
 from nemo_rl_moe.cluster.workers import WorkerGroup
 from nemo_rl_moe.policy.snapshot import SavedShard
 
-WriteShards = Callable[[Sequence[Path]], list[SavedShard]]  # one for each rank
+WriteShards = Callable[[WorkerGroup, Sequence[Path]], list[SavedShard]]  # one for each rank
 
 _FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.05, 2.0
 
 
 class BackgroundSave:
-    def __init__(self, workers: WorkerGroup, write: Callable[[WriteShards], None]) -> None:
+    def __init__(self, models: Sequence[WorkerGroup], write: Callable[[WriteShards], None]) -> None:
         """Start `write`, which writes the whole checkpoint, on a thread of its own."""
-        self.workers = workers
+        self.models = models
         self.is_abandoned = False
         self.poll_now = threading.Event()
         thread = ThreadPoolExecutor(1, "checkpoint")
@@ -26,7 +26,8 @@ class BackgroundSave:
     def finish(self) -> None:
         """Wait for the save, and raise its error. It calls the ranks, to notice a dead one."""
         while not self.future.done():
-            self.workers.await_snapshot()
+            for workers in self.models:
+                workers.await_snapshot()
             self.poll_now.set()
             wait([self.future], _FIRST_POLL_SECONDS)
         self.future.result()
@@ -37,11 +38,11 @@ class BackgroundSave:
         self.poll_now.set()
         wait([self.future])
 
-    def _write_shards(self, paths: Sequence[Path]) -> list[SavedShard]:
+    def _write_shards(self, workers: WorkerGroup, paths: Sequence[Path]) -> list[SavedShard]:
         shards: dict[int, SavedShard] = {}
         pause = _FIRST_POLL_SECONDS
         while True:
-            for rank, answer in enumerate(self.workers.write_snapshot(paths)):
+            for rank, answer in enumerate(workers.write_snapshot(paths)):
                 if isinstance(answer, str):
                     raise OSError(f"rank {rank}: {answer}")
                 if answer:

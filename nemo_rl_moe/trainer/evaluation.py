@@ -157,7 +157,8 @@ def open_model(
     if folder is None:
         return CheckedModel(run, None)
     checkpoint = open_checkpoint(folder, on_ranks(launcher, run.spec.layout.ranks))
-    sha256 = base_sha256(run, launcher) if checkpoint.manifest.base_sha256 else None
+    weights = run.spec.weights if checkpoint.manifest.base_sha256 else None
+    sha256 = base_sha256(weights, launcher, run.spec.layout.ranks)
     advice = "Give the recipe and the overrides that it was trained with."
     require_same_model(checkpoint, run, sha256, advice)
     return CheckedModel(with_same_held_out(run, checkpoint), checkpoint)

@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,6 +22,17 @@ class TrainResult:
     work: Work
     peak_bytes: dict[str, int]  # by phase, on the fullest rank
     seconds: float
+    is_lost: bool = False  # every optimizer step was skipped, as no gradient was finite
+
+    def after(self, earlier: "TrainResult", role: str) -> "TrainResult":
+        """Add the result of a role that trained just before. Its metrics go under its name."""
+        return replace(
+            self,
+            metrics=self.metrics | {f"{role}/{name}": v for name, v in earlier.metrics.items()},
+            gradients=earlier.gradients + self.gradients,
+            seconds=earlier.seconds + self.seconds,
+            is_lost=earlier.is_lost or self.is_lost,
+        )
 
 
 class Policy:
@@ -36,7 +47,10 @@ class Policy:
         self.keep_gradients = keep_gradients
 
     def train(self, groups: Sequence[TrainGroup]) -> TrainResult:
-        """Take one rollout's optimizer steps."""
+        """Take one rollout's optimizer steps, unless the model is still idle in this step."""
+        if self.version < self.spec.algorithm.idle_steps:
+            self.version += 1
+            return TrainResult({}, [], {}, Work(), {}, 0.0)
         started = time.perf_counter()
         steps = [share_step(batch, self.spec) for batch in self._optimizer_batches(groups)]
         by_step = self.workers.train(steps, self.keep_gradients)
@@ -53,6 +67,7 @@ class Policy:
             work=self._work(steps),
             peak_bytes=_peaks(every_report),
             seconds=time.perf_counter() - started,
+            is_lost=metrics["skipped_steps"] == len(by_step),
         )
 
     def evaluate(self, groups: Sequence[TrainGroup]) -> Metrics:
@@ -78,12 +93,14 @@ class Policy:
         backward = 1 if settings["policy"]["megatron_cfg"]["peft"]["enabled"] else 2
         reference = 1 if self.spec.needs_reference else 0
         total, is_shared = np.zeros(3), shares_prompts(settings, self.spec.fields)
+        passes = self.spec.algorithm.passes
         for index, shares in enumerate(steps):
-            # Later steps take the old log-probabilities first.
-            forward = 2 if index and self.spec.algorithm.needs_old_logprobs else 1
+            # What runs after an update takes the old log-probabilities first.
+            old = int(self.spec.algorithm.needs_old_logprobs and (index > 0 or passes > 1))
             for share in shares:
-                total += (forward + reference + backward) * _forward_work(share.trained, is_shared)
-                total += forward * _forward_work(share.observed, is_shared)
+                trained = old + reference + passes * (1 + backward)
+                total += trained * _forward_work(share.trained, is_shared)
+                total += (old + passes) * _forward_work(share.observed, is_shared)
         return Work(*total.tolist())
 
     def _load_metrics(self, load: dict[int, list[int]]) -> Metrics:

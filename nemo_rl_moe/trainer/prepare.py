@@ -336,7 +336,7 @@ def _schedule(resolved: ResolvedConfig, prompts: int, tick: str | None = None) -
     if tick == "optimizer_step":
         drawn, ticks_a_rollout = config.rows_per_step, resolved.rollout_size // resolved.batch_size
     rollouts = min(config.max_num_steps, prompts * config.max_num_epochs // drawn)
-    return Schedule(tick, max(rollouts, 1) * ticks_a_rollout)
+    return Schedule(tick, max(rollouts, 1) * config.passes * ticks_a_rollout)
 
 
 def _spec(

@@ -30,11 +30,13 @@ from nemo_rl_moe.models.stored import weight_files
 from nemo_rl_moe.rollout.stored import defaults_when_stored, read_rollouts, stored_steps
 from nemo_rl_moe.spec.asynchrony import MaxStaleness
 from nemo_rl_moe.trainer.prepare import TICK_KEY, Prepared
+from nemo_rl_moe.trainer.roles import PreparedRole
 from nemo_rl_moe.trainer.task import require_same_task
 from nemo_rl_moe.types import Rollout
 
 logger = logging.getLogger(__name__)
 
+TrainedModel = Prepared | PreparedRole  # the policy, or a role that trains
 _ADAPTER_SHAPE = ("dim", "alpha", "target_modules", "exclude_modules")
 
 
@@ -57,32 +59,32 @@ def _verify_checkpoint(_worker: None, blocks: list[Block]) -> str | None:
     return first_damage(blocks)
 
 
-def base_sha256(run: Prepared, launcher: Callable[[], Launcher]) -> str | None:
+def base_sha256(weights: Path | None, launcher: Callable[[], Launcher], ranks: int) -> str | None:
     """The checksum of every byte of the base weights, or None for random ones.
 
     Each rank's process hashes a share.
     """
 
     def hash_all(blocks: list[Block]) -> list[str]:
-        arguments = [(share,) for share in shares(blocks, run.spec.layout.ranks)]
+        arguments = [(share,) for share in shares(blocks, ranks)]
         return [
             each for share in launcher().call_bare(_hash_base_weights, arguments) for each in share
         ]
 
-    return digest_of_files(weight_files(run.spec.weights), hash_all) if run.spec.weights else None
+    return digest_of_files(weight_files(weights), hash_all) if weights else None
 
 
 def _hash_base_weights(_worker: None, blocks: list[Block]) -> list[str]:
     return hash_blocks(blocks)
 
 
-def adapter_shape(run: Prepared) -> dict[str, Any] | None:
+def adapter_shape(run: TrainedModel) -> dict[str, Any] | None:
     peft: Any = run.resolved.settings["policy"]["megatron_cfg"]["peft"]
     return {name: peft[name] for name in _ADAPTER_SHAPE} if peft["enabled"] else None
 
 
 def require_same_model(
-    checkpoint: Checkpoint, run: Prepared, sha256: str | None, advice: str
+    checkpoint: Checkpoint, run: TrainedModel, sha256: str | None, advice: str
 ) -> None:
     """Refuse another model's checkpoint. `sha256` is that of the run's base weights."""
     if reasons := list(_model_differences(checkpoint, run, sha256)):
@@ -92,7 +94,9 @@ def require_same_model(
         )
 
 
-def _model_differences(checkpoint: Checkpoint, run: Prepared, sha256: str | None) -> Iterator[str]:
+def _model_differences(
+    checkpoint: Checkpoint, run: TrainedModel, sha256: str | None
+) -> Iterator[str]:
     manifest = checkpoint.manifest
     changed = differences(describe(manifest.model_config).model, run.spec.model)
     if "family" not in changed:
@@ -107,7 +111,7 @@ def _model_differences(checkpoint: Checkpoint, run: Prepared, sha256: str | None
     # A warm start goes by its source: merged again on another CPU, its last bits can differ.
     same_start = run.warm_start is not None and run.warm_start.is_start_of(checkpoint)
     if not same_start and (manifest.base != run.base or manifest.base_sha256 not in (None, sha256)):
-        hint = "" if run.spec.weights else f" ({run.algorithm.section}.seed draws them)"
+        hint = "" if run.spec.weights else f" ({run.spec.algorithm.section}.seed draws them)"
         yield f"its base weights are other ones{hint}"
 
 

@@ -4,14 +4,16 @@ import itertools
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from nemo_rl_moe.chat.tokenizer import load_tokenizer, tokenizer_in
-from nemo_rl_moe.checkpoint.warm_start import has_vocabulary, tokenizer_folder
+from nemo_rl_moe.checkpoint.warm_start import WarmStart, has_vocabulary, tokenizer_folder
 from nemo_rl_moe.checks.check import require_runnable
 from nemo_rl_moe.cluster.role_ranks import on_own_ranks, on_shared_ranks
 from nemo_rl_moe.cluster.workers import Launcher, WorkerGroup
 from nemo_rl_moe.errors import RecipeError
+from nemo_rl_moe.models.stored import fingerprint
 from nemo_rl_moe.spec.policy_spec import PolicySpec, Schedule
 from nemo_rl_moe.spec.resolved import MODEL_KEY, ResolvedConfig
 from nemo_rl_moe.trainer.model_files import ModelFiles
@@ -26,6 +28,15 @@ class PreparedRole:
     resolved: ResolvedConfig
     spec: PolicySpec
     files: ModelFiles
+
+    @property
+    def warm_start(self) -> WarmStart | None:
+        return self.files.warm_start
+
+    @cached_property
+    def base(self) -> str:
+        """A cheap fingerprint of the base weights, from a sample of their values."""
+        return fingerprint(self.spec.weights, self.spec.algorithm.seed)
 
 
 def prepare_role(

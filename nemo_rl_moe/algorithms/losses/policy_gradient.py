@@ -88,7 +88,7 @@ def policy_loss(
         per_token["off_policy_masked"] = is_masked = (tokens.advantages < 0) & (drift > threshold)
         losses = losses.masked_fill(is_masked, 0)
     if tokens.reference is not None:
-        penalty, per_token["kl"] = _kl(unfiltered, tokens.reference, tokens.rollout, cfg)
+        penalty, per_token["kl"] = kl_terms(unfiltered, tokens.reference, tokens.rollout, cfg)
         if not custom:
             losses = losses + cfg["reference_policy_kl_penalty"] * penalty
     if entropy is not None:
@@ -153,7 +153,9 @@ def _importance_weights(drift: Tensor, tokens: LossTokens, cfg: LossConfig) -> T
     return weights * ((low <= judged) & (judged <= high))
 
 
-def _kl(logp: Tensor, reference: Tensor, rollout: Tensor, cfg: LossConfig) -> tuple[Tensor, Tensor]:
+def kl_terms(
+    logp: Tensor, reference: Tensor, rollout: Tensor, cfg: LossConfig
+) -> tuple[Tensor, Tensor]:
     """Return each token's KL term for the loss, and its unweighted estimate for the metrics.
 
     The tokens were sampled from the policy, so the KL also depends on the parameters through each

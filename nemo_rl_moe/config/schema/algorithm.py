@@ -95,27 +95,42 @@ class AsyncConfig(TypedDict, total=False):
 
 
 @section
-class GRPOConfig(TypedDict, total=False):
-    num_prompts_per_step: Annotated[Size, Honoured("Groups a step.", 32)]
-    num_generations_per_prompt: Annotated[Size, Honoured("Completions a group.", 16)]
-    max_num_steps: Annotated[Size, Honoured("The run ends here, or when the epochs do.", 1_000_000)]
-    max_num_epochs: Annotated[Size, Honoured("Passes over the training prompts.", 1)]
+class OnPolicyConfig(TypedDict, total=False):
+    """The keys of every algorithm that trains on its own samples."""
+
     seed: Annotated[Count, Honoured("Seeds the data order, sampling, and any random weights.", 42)]
-    normalize_rewards: Annotated[
-        Flag, Honoured("Divide advantages by the group's deviation.", True)
-    ]
-    use_leave_one_out_baseline: Annotated[
-        Flag, Honoured("Compare a completion with the others only.", True)
-    ]
-    adv_estimator: EstimatorConfig
-    advantage_clip_low: Annotated[Real | None, Honoured("The lowest advantage.", None)]
-    advantage_clip_high: Annotated[Real | None, Honoured("The highest advantage.", None)]
-    reward_scaling: ScalingConfig
-    reward_shaping: ShapingConfig
-    async_grpo: AsyncConfig
     max_rollout_turns: Annotated[
         Size, Honoured("The most turns of an episode that has tools or an environment.", 8)
     ]
+    val_start_at: Annotated[
+        Integer, Honoured("The first step that may be validated periodically.", -1)
+    ]
+    val_at_end: Annotated[Flag, Honoured("Validate after the last step.", False)]
+    val_batch_size: Annotated[
+        Size | None, Honoured("Validation prompts generated at once; null is all.", None)
+    ]
+    val_num_generations_per_prompt: Annotated[Size, Honoured("The k of validation/pass_k.", 1)]
+    stop_at_validation_metric: Annotated[
+        Literal["accuracy", "pass_k"] | None,
+        Honoured("End the run once this reaches the threshold.", None),
+    ]
+    stop_at_validation_threshold: Annotated[
+        Real | None, Honoured("See stop_at_validation_metric.", None)
+    ]
+
+
+@section
+class RewardedConfig(OnPolicyConfig, total=False):
+    """The keys of the algorithms that learn from rewards."""
+
+    num_prompts_per_step: Annotated[Size, Honoured("Groups a step.", 32)]
+    num_generations_per_prompt: Annotated[Size, Honoured("Completions a group.", 16)]
+    max_val_samples: Annotated[
+        Count | None,
+        Honoured("The most validation prompts, shared evenly by the sources; null is all.", 256),
+    ]
+    reward_scaling: ScalingConfig
+    reward_shaping: ShapingConfig
     overlong_filtering: Annotated[Flag, Honoured("A truncated completion gets no loss.", False)]
     seq_logprob_error_threshold: Annotated[
         Positive | None,
@@ -130,32 +145,27 @@ class GRPOConfig(TypedDict, total=False):
         Positive, Honoured("Dynamic sampling draws this many steps' prompts a round.", 1)
     ]
     dynamic_sampling_max_gen_batches: Annotated[Size, Honoured("The most rounds for one step.", 10)]
-
-    val_period: Annotated[Integer, Honoured("Steps between validations; 0 or less is never.", 0)]
-    val_start_at: Annotated[
-        Integer, Honoured("The first step that may be validated periodically.", -1)
-    ]
-    val_at_start: Annotated[Flag, Honoured("Validate before the first step.", False)]
-    val_at_end: Annotated[Flag, Honoured("Validate after the last step.", False)]
-    max_val_samples: Annotated[
-        Count | None,
-        Honoured("The most validation prompts, shared evenly by the sources; null is all.", 256),
-    ]
-    val_batch_size: Annotated[
-        Size | None, Honoured("Validation prompts generated at once; null is all.", None)
-    ]
-    val_num_generations_per_prompt: Annotated[Size, Honoured("The k of validation/pass_k.", 1)]
-    stop_at_validation_metric: Annotated[
-        Literal["accuracy", "pass_k"] | None,
-        Honoured("End the run once this reaches the threshold.", None),
-    ]
-    stop_at_validation_threshold: Annotated[
-        Real | None, Honoured("See stop_at_validation_metric.", None)
-    ]
-
     skip_reference_policy_logprobs_calculation: Annotated[
         Flag, NoEffect("that pass only runs with a KL penalty")
     ]
+
+
+@section
+class GRPOConfig(RewardedConfig, total=False):
+    max_num_steps: Annotated[Size, Honoured("The run ends here, or when the epochs do.", 1_000_000)]
+    max_num_epochs: Annotated[Size, Honoured("Passes over the training prompts.", 1)]
+    normalize_rewards: Annotated[
+        Flag, Honoured("Divide advantages by the group's deviation.", True)
+    ]
+    use_leave_one_out_baseline: Annotated[
+        Flag, Honoured("Compare a completion with the others only.", True)
+    ]
+    adv_estimator: EstimatorConfig
+    advantage_clip_low: Annotated[Real | None, Honoured("The lowest advantage.", None)]
+    advantage_clip_high: Annotated[Real | None, Honoured("The highest advantage.", None)]
+    async_grpo: AsyncConfig
+    val_period: Annotated[Integer, Honoured("Steps between validations; 0 or less is never.", 0)]
+    val_at_start: Annotated[Flag, Honoured("Validate before the first step.", False)]
     calculate_advantages_on_gpu: Annotated[Flag, NoEffect("advantages are computed on the driver")]
     deduplicate_multimodal_data: Annotated[Flag, NO_VISION]
     debug_payload_metrics: Annotated[Flag, NoEffect("the sizes of Ray's messages are not measured")]
@@ -268,7 +278,7 @@ class LossConfig(TypedDict, total=False):
     ]
 
     use_kl_in_reward: Annotated[
-        Flag, Unsupported("The KL term is part of the loss; set it to false.")
+        Flag, Honoured("PPO has the KL term in the rewards, and not in the loss.", False)
     ]
     positive_example_nll_weight: Annotated[
         NonNegative, Unsupported("VAPO's term is not built; set it to 0.")

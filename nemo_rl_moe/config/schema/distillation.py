@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typing_extensions import TypedDict
 
-from nemo_rl_moe.config.schema.algorithm import AsyncConfig
+from nemo_rl_moe.config.schema.algorithm import AsyncConfig, OnPolicyConfig
 from nemo_rl_moe.config.schema.marks import (
     Count,
     Flag,
@@ -18,7 +18,7 @@ from nemo_rl_moe.config.schema.marks import (
 
 
 @section
-class DistillationConfig(TypedDict, total=False):
+class DistillationConfig(OnPolicyConfig, total=False):
     num_prompts_per_step: Annotated[Size, Honoured("Prompts a step.", 128)]
     num_generations_per_prompt: Annotated[Size, Honoured("The student's completions of each.", 1)]
     topk_logits_k: Annotated[
@@ -26,23 +26,14 @@ class DistillationConfig(TypedDict, total=False):
     ]
     max_num_steps: Annotated[Size, Honoured("The run ends here, or when the epochs do.", 1000)]
     max_num_epochs: Annotated[Size, Honoured("Passes over the training prompts.", 10)]
-    seed: Annotated[Count, Honoured("Seeds the data order, sampling, and any random weights.", 42)]
-    max_rollout_turns: Annotated[
-        Size, Honoured("The most turns of an episode that has tools or an environment.", 8)
-    ]
     async_distillation: AsyncConfig
 
     val_period: Annotated[Integer, Honoured("Steps between validations; 0 or less is never.", 0)]
     val_at_start: Annotated[Flag, Honoured("Validate before the first step.", False)]
-    val_at_end: Annotated[Flag, Honoured("Validate after the last step.", False)]
     max_val_samples: Annotated[
         Count | None,
         Honoured("The most validation prompts, shared evenly by the sources; null is all.", 512),
     ]
-    val_batch_size: Annotated[
-        Size | None, Honoured("Validation prompts generated at once; null is all.", None)
-    ]
-    val_num_generations_per_prompt: Annotated[Size, Honoured("The k of validation/pass_k.", 1)]
 
 
 @section

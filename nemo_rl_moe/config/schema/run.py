@@ -23,6 +23,7 @@ from nemo_rl_moe.config.schema.marks import (
     section,
 )
 from nemo_rl_moe.config.schema.policy import PolicyConfig, RoleConfig
+from nemo_rl_moe.config.schema.ppo import PPOConfig, ValueLossConfig
 from nemo_rl_moe.config.schema.sft import SFTConfig
 
 TRACKER_OPTIONS = {
@@ -172,7 +173,10 @@ class Recipe(TypedDict, total=False):
     sft: SFTConfig
     distillation: DistillationConfig
     on_policy_distillation: OPDConfig
+    ppo: PPOConfig
+    value_loss_fn: ValueLossConfig
     policy: PolicyConfig
+    value: Annotated[RoleConfig, ModelSection("PPO's critic, with the keys of `policy`.")]
     teacher: Annotated[
         RoleConfig, ModelSection("The frozen model of `distillation`, with the keys of `policy`.")
     ]
@@ -190,4 +194,3 @@ class Recipe(TypedDict, total=False):
     ]
     dpo: Annotated[Open, _OTHER_TRAINING]
     rm: Annotated[Open, _OTHER_TRAINING]
-    ppo: Annotated[Open, _OTHER_TRAINING]
