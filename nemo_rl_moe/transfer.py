@@ -1,6 +1,7 @@
 """A weight update, one bucket at a time: gather whole tensors, transform them, and send them.
 
-The tensors have Hugging Face names, with LoRA merged. Both sides derive the buckets from the spec.
+The tensors have Hugging Face names. LoRA matrices travel as they are if the engine takes them, and
+are otherwise merged. Both sides derive the buckets from the spec.
 """
 
 import contextlib
@@ -8,6 +9,7 @@ import datetime
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple, Protocol
 
@@ -21,7 +23,8 @@ from nemo_rl_moe.mcore.lora import Adapter
 from nemo_rl_moe.mcore.model import PolicyModel
 from nemo_rl_moe.mcore.shards import ShardedParam, ShardSlice
 from nemo_rl_moe.models.fp8 import SCALES, Fp8
-from nemo_rl_moe.models.tensors import Shape, tensor_shapes
+from nemo_rl_moe.models.modules import projection_name
+from nemo_rl_moe.models.tensors import Shape, layer_prefix, lora_a_name, tensor_shapes
 from nemo_rl_moe.spec.policy_spec import PolicySpec
 
 TensorInfo = tuple[str, Shape, str]  # the name, the shape and the dtype
@@ -86,10 +89,30 @@ def as_sent(buckets: Sequence[Bucket], transform: Transform | None) -> Sequence[
     return sent
 
 
-def buckets_of(spec: PolicySpec) -> list[Bucket]:
-    """The buckets in which the policy's weights are gathered, in the dtype of training."""
-    shapes = tensor_shapes(spec.model, spec.fields)
-    return pack(shapes, spec.fields.params_dtype, spec.bucket_bytes)
+def buckets_of(spec: PolicySpec, with_base: bool = True) -> list[Bucket]:
+    """The buckets in which the policy's weights are gathered, in the dtype of training.
+
+    Without the base weights, they hold just the adapters that the engine takes unmerged.
+    """
+    shapes = tensor_shapes(spec.model, spec.fields) if with_base else {}
+    return pack(shapes | adapter_shapes(spec), spec.fields.params_dtype, spec.bucket_bytes)
+
+
+def adapter_shapes(spec: PolicySpec) -> dict[str, Shape]:
+    """The LoRA matrices that travel unmerged. As in PEFT, each module has both an A and a B."""
+    rank, shapes = spec.settings["policy"]["megatron_cfg"]["peft"]["dim"], dict[str, Shape]()
+    for index, layer in enumerate(spec.model.layers(spec.fields)):
+        for linear in layer.linears:
+            if projection_name(index, linear) in spec.engine.unmerged:
+                for name, (rows, columns) in replace(linear, bias=False).hf_shapes():
+                    module = layer_prefix(index) + name.removesuffix(".weight")
+                    shapes[f"{module}.lora_A.weight"] = rank, columns
+                    shapes[f"{module}.lora_B.weight"] = rows, rank
+    return shapes
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name
 
 
 def pack(shapes: Mapping[str, Shape], dtype: str, limit: int) -> list[Bucket]:
@@ -175,13 +198,12 @@ class IntoModel(Transport):
 
     def __init__(self, params: Iterable[ShardedParam], device: torch.device) -> None:
         super().__init__(device)
-        self.parts: dict[str, list[tuple[Tensor, ShardSlice]]] = defaultdict(list)
-        for param in params:
-            for part in param.slices:
-                self.parts[part.name].append((param.tensor, part))
+        self.parts = _by_name(params)
 
     def begin(self, buckets: Sequence[Bucket]) -> None:
-        if missing := self.parts.keys() - {entry.name for bucket in buckets for entry in bucket}:
+        names = {entry.name for bucket in buckets for entry in bucket}
+        has_base = not all(map(is_adapter, names))
+        if missing := [name for name in self.parts.keys() - names if has_base or is_adapter(name)]:
             raise RuntimeError(f"the weight update misses {min(missing)}")
         super().begin(buckets)
 
@@ -194,6 +216,15 @@ class IntoModel(Transport):
                 whole = fp8.dequantise(whole, tensors[name + SCALES])
             for tensor, part in self.parts[name]:
                 tensor[part.local].copy_(whole[part.source])
+
+
+def _by_name(params: Iterable[ShardedParam]) -> dict[str, list[tuple[Tensor, ShardSlice]]]:
+    """A rank's slices of each Hugging Face tensor, with the parameters that hold them."""
+    parts = defaultdict(list)
+    for param in params:
+        for part in param.slices:
+            parts[part.name].append((param.tensor, part))
+    return dict(parts)
 
 
 class Broadcast(Transport):
@@ -238,11 +269,11 @@ class Gather:
         self.model = model
         self.rank = dist.get_rank()
         shapes = {entry.name: entry.shape for bucket in buckets for entry in bucket}
+        parts = _by_name(model.sharded_params)
         own = {
-            (part.name, _box(part, shapes[part.name])): (param.tensor, part)
-            for param in model.sharded_params
-            for part in param.slices
-            if ".lora_" not in part.name
+            (name, _box(part, shape)): (tensor, part)
+            for name, shape in shapes.items()
+            for tensor, part in parts.get(_name_in_the_policy(name, shapes), ())
         }
         holders = _holders(list(own))
         self.sources = {name: _source(name, shape, holders[name]) for name, shape in shapes.items()}
@@ -254,12 +285,13 @@ class Gather:
 
     @contextlib.contextmanager
     def merging(self) -> Iterator[None]:
-        """Hold each adapted weight's LoRA A matrix during the block, so that `fill` can merge it.
+        """Hold the A matrix of each adapter that travels merged, so that `fill` can merge it.
 
         If the experts are sharded, getting those matrices is a collective.
         """
         for projection in shards.projections(self.model.gpt):
-            if adapter := getattr(projection.module, "adapter", None):
+            adapter = getattr(projection.module, "adapter", None)
+            if adapter and projection.name not in self.model.spec.engine.unmerged:
                 factor = adapter.whole(adapter.lora_A).detach()
                 by_expert = factor if factor.dim() == 3 else factor[None]
                 for rows, a in zip(projection.rows, by_expert, strict=True):
@@ -291,6 +323,12 @@ class Gather:
         adapter, a = self.factors[part.name]
         b = adapter.lora_B[part.local]
         return torch.addmm(values.float(), b.float(), a.float(), alpha=adapter.scale)
+
+
+def _name_in_the_policy(name: str, shapes: Mapping[str, Shape]) -> str:
+    """Modules that Megatron stacks share one LoRA A matrix, which has the first one's name."""
+    module = name.removesuffix(".lora_A.weight")
+    return name if module == name else lora_a_name(module, shapes)
 
 
 def _box(part: ShardSlice, shape: tuple[int, ...]) -> Box:

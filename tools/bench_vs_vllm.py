@@ -37,6 +37,7 @@ def recipe_of(args: argparse.Namespace) -> LoadedRecipe:
         f"policy.precision={args.precision}",
         "policy.max_total_sequence_length=512",
         "policy.generation.backend=vllm",
+        "policy.generation.vllm_kwargs.enable_lora=false",  # merged, which is its fastest
         "policy.generation.ignore_eos=true",
         f"policy.generation.max_new_tokens={args.tokens}",
     ]

@@ -36,6 +36,8 @@ class EngineGroup:
         self.replicas = max(self.replica_of_rank) + 1
         self.running: set[int] = set()  # the servers, by number
         self.faults: dict[int, dict[int, EngineFault]] = {}  # by running server and rank
+        self.has_base = False  # whether every rank has had the base weights
+        self.keeps_base = policy.spec.keeps_its_base
         self.looking = threading.Lock()
         self.closed = threading.Event()
         if self.server_size:
@@ -43,6 +45,7 @@ class EngineGroup:
 
     def start(self) -> None:
         """Start whatever is not running. It has no weights until the next `update_weights`."""
+        self.has_base = False
         if self.ranks is None:
             self._start_own_ranks()
         if self.server_size:
@@ -76,11 +79,31 @@ class EngineGroup:
         return rank // self.server_size in self.running
 
     def update_weights(self) -> None:
+        self._send(with_base=not (self.has_base and self.keeps_base))
+        self.has_base = True
+
+    @contextlib.contextmanager
+    def with_trial_adapters(self) -> Iterator[None]:
+        """Give both sides random adapters during the block, if the engine takes any unmerged."""
+        if not self.engine.unmerged:
+            yield
+            return
+        self.policy.try_adapters(True)
+        try:
+            self._send(with_base=False)
+            yield
+        except EngineError:  # the policy survives that, and the restarted engine gets its weights
+            self.policy.try_adapters(False)
+            raise
+        self.policy.try_adapters(False)
+        self._send(with_base=False)
+
+    def _send(self, with_base: bool) -> None:
         if self.own:
-            with self._meanwhile(Worker.receive_weights, [()] * self.size):
-                self.policy.send_weights()
+            with self._meanwhile(Worker.receive_weights, [(with_base,)] * self.size):
+                self.policy.send_weights(with_base)
         elif not self.engine.shares_weights:
-            self.policy.send_weights()
+            self.policy.send_weights(with_base)
         self.raise_any_fault()
 
     def generate(

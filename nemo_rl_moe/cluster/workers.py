@@ -124,8 +124,11 @@ class WorkerGroup:
         arguments = [(shares[layout.dp_of(rank)], *more) for rank in range(layout.ranks)]
         return self.ranks.call(function, arguments)
 
-    def send_weights(self) -> None:
-        self._on_every_rank(Worker.send_weights)
+    def send_weights(self, with_base: bool) -> None:
+        self._on_every_rank(Worker.send_weights, with_base)
+
+    def try_adapters(self, on: bool) -> None:
+        self._on_every_rank(Worker.try_adapters, on)
 
     def save(self, paths: Sequence[Path], with_optimizer: bool) -> list[SavedShard]:
         return self.ranks.call(Worker.save, [(path, with_optimizer) for path in paths])

@@ -113,7 +113,7 @@ class PolicyModel:
         self.gpt.requires_grad_(False)
         if self.gpt.post_process and self.spec.model.scalar_head:
             self.gpt.output_layer.requires_grad_(True)
-        adapted = adapted_projections(self.gpt.described_layers, peft)
+        adapted = adapted_projections(self.spec.model.layers(self.spec.fields), peft)
         return [
             Adapter(
                 projection.module,
@@ -249,6 +249,19 @@ class PolicyModel:
         finally:
             for layer, dispatcher in stated.items():
                 set_dispatcher(layer, dispatcher)
+
+    @contextlib.contextmanager
+    def after_each_layer(self, function: Callable[[int, Tensor], Tensor | None]) -> Iterator[None]:
+        """Call `function` with each layer's index and output in the block. It may replace that."""
+
+        def hook(layer: Any, _inputs: Any, output: tuple[Tensor, Any]) -> Any:
+            changed = function(layer.layer_number - 1, output[0])
+            return None if changed is None else (changed, output[1])
+
+        with contextlib.ExitStack() as stack:
+            for layer in self.gpt.decoder.layers:
+                stack.enter_context(layer.register_forward_hook(hook))
+            yield
 
     @contextlib.contextmanager
     def without_adapters(self) -> Iterator[None]:

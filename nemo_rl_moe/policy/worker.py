@@ -71,6 +71,7 @@ class Worker:
         self.finished: queue.SimpleQueue[Finished] = queue.SimpleQueue()
         self.link: Broadcast | None = None  # between the policy and a non-colocated engine
         self.snapshot: Snapshot | None = None
+        self.trial = contextlib.ExitStack()  # of `try_adapters`
         self.guests: dict[str, Guest] = {}  # by role
         self.engine: Backend = spec.engine.load("backend").BACKEND(self)
         if spec.trains or spec.engine.uses_megatron_model:
@@ -213,16 +214,16 @@ class Worker:
         with self.memory.phase("log-probabilities"):
             return Passes(self.model).score(microbatches, readout, sampling, replay)
 
-    def send_weights(self) -> None:
+    def send_weights(self, with_base: bool) -> None:
         """Gather the policy's weights and send them to the engine. Every policy rank calls this.
 
         Each rank feeds its own part of a colocated engine. For a non-colocated engine, only the
-        first rank sends, over `link`.
+        first rank sends, over `link`. Without the base weights, only unmerged adapters travel.
         """
         from nemo_rl_moe.transfer import Gather, Transport, buckets_of, transfer, transform_of
 
-        buckets = buckets_of(self.spec)
-        self.gather = gather = self.gather or Gather(self.model, buckets)
+        buckets = buckets_of(self.spec, with_base)
+        self.gather = gather = self.gather or Gather(self.model, buckets_of(self.spec))
         with contextlib.ExitStack() as stack:
             transport = self.link or Transport(self.device)
             if self.spec.engine.colocated:
@@ -231,14 +232,23 @@ class Worker:
             with self.memory.phase("transfer"), gather.merging():
                 transfer(buckets, gather.fill, transport, transform_of(self.spec))
 
-    def receive_weights(self) -> None:
+    def receive_weights(self, with_base: bool) -> None:
         """Pass what arrives over the link to this rank's non-colocated engine."""
         from nemo_rl_moe.transfer import as_sent, buckets_of, transfer, transform_of
 
         assert self.link is not None
-        buckets = as_sent(buckets_of(self.spec), transform_of(self.spec))
+        buckets = as_sent(buckets_of(self.spec, with_base), transform_of(self.spec))
         with self.memory.phase("transfer"), self.engine.updating() as transport:
             transfer(buckets, self.link.receive, transport)
+
+    def try_adapters(self, on: bool) -> None:
+        """Put random adapters in the place of those that the engine takes, or put those back."""
+        from nemo_rl_moe.policy.trial_adapters import trial_adapters
+
+        if on:
+            self.trial.enter_context(trial_adapters(self.model))
+        else:
+            self.trial.close()
 
     def save(self, path: Path, with_optimizer: bool) -> SavedShard:
         return self._copy_to_host(with_optimizer).write(path)

@@ -16,8 +16,8 @@ from nemo_rl_moe.spec.policy_spec import PolicySpec
 from nemo_rl_moe.types import Episode, Finished, Request, Sampling, TimeSlice, Tokens, TrainGroup
 
 OnFinished = Callable[[list[Finished]], None]
-# Checks one group from each replica, and raises if the policy's log-probabilities differ.
-Verify = Callable[[Sequence[TrainGroup]], None]
+Probe = Callable[[], list[TrainGroup]]  # samples one group from each replica
+Verify = Callable[[Probe], None]  # raises if the policy gives a probe other log-probabilities
 _PROBE_SAMPLES, _PROBE_TOKENS = 8, 16
 # An engine generates in time slices. A long slice delays new requests, which wait for it to end,
 # and a short one adds overhead, since each slice costs a call to every rank.
@@ -195,7 +195,8 @@ class SyncEngine:
         """
         while not self.is_verified:
             try:
-                self._verify(prompt)
+                self.verify(lambda: self._probe(prompt))
+                self.is_verified = True
             except EngineError as error:
                 self.replace_failed(error)
 
@@ -209,11 +210,9 @@ class SyncEngine:
             except EngineError as again:
                 error = again
 
-    def _verify(self, prompt: Tokens) -> None:
-        """Check the log-probabilities of a few samples from each replica against the policy's."""
+    def _probe(self, prompt: Tokens) -> list[TrainGroup]:
         replicas, samples = range(self.replicas), range(_PROBE_SAMPLES)
         requests = [{n: Request(prompt, (n,), samples, _PROBE_TOKENS)} for n in replicas]
         ended = self.group.generate(requests, TimeSlice(math.inf, Sampling(), self.weight_version))
         self.group.raise_any_fault()
-        self.verify([TrainGroup(prompt, ended[n], [1.0] * _PROBE_SAMPLES) for n in replicas])
-        self.is_verified = True
+        return [TrainGroup(prompt, ended[n], [1.0] * _PROBE_SAMPLES) for n in replicas]

@@ -18,6 +18,8 @@ from nemo_rl_moe.config.keys import keys_of
 from nemo_rl_moe.config.schema.vllm import Fp8Config
 from nemo_rl_moe.errors import Finding
 from nemo_rl_moe.models.fp8 import Fp8
+from nemo_rl_moe.models.modules import adapted_linears, projection_name
+from nemo_rl_moe.models.weights import Linear
 from nemo_rl_moe.spec.layout import ENDS, FIELDS
 
 if TYPE_CHECKING:
@@ -66,6 +68,8 @@ class EngineSpec(ABC):
     dtype: str
     max_model_len: int
     fp8: Fp8 | None = field(default=None, kw_only=True)  # if its weights are quantised
+    # The projections whose LoRA adapters it applies itself. Any others reach it merged.
+    unmerged: frozenset[str] = field(default=frozenset(), kw_only=True)
 
     @classmethod
     @abstractmethod
@@ -121,6 +125,10 @@ class EngineSpec(ABC):
         keys = () if self.fp8 else (f"{self.section}.{name}" for name in self.fp8_keys)
         return dict.fromkeys(keys, "it configures FP8 rollouts")
 
+    @abstractmethod
+    def without_merging(self, resolved: "ResolvedConfig") -> str:
+        """An override with which it would get the adapters that are now merged as they are."""
+
     def extra_hf_config(self, resolved: "ResolvedConfig") -> dict[str, Any]:
         """The keys that it needs in the model's config.json beyond those of Transformers."""
         return {}
@@ -137,6 +145,17 @@ class EngineSpec(ABC):
         None means that it is the engine of every rehearsal's reference run.
         """
         return None
+
+
+def adapted(resolved: "ResolvedConfig") -> dict[str, Linear]:
+    """The projections that have a LoRA adapter, by their names. None if the model is unknown."""
+    peft = resolved.settings["policy"]["megatron_cfg"]["peft"]
+    layers = resolved.layers if peft["enabled"] and resolved.source else []
+    return {
+        projection_name(index, linear): linear
+        for index, layer in enumerate(layers)
+        for linear in adapted_linears(index, layer, peft)
+    }
 
 
 @functools.cache

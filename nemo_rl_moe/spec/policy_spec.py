@@ -9,10 +9,11 @@ from nemo_rl_moe.config.algorithms import AlgorithmConfig
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.models.model import Model
+from nemo_rl_moe.models.modules import adapted_projections
 from nemo_rl_moe.spec.batching import balancing, completion_room
 from nemo_rl_moe.spec.capacity import CacheSize
-from nemo_rl_moe.spec.effective import CFG, stated_fields
-from nemo_rl_moe.spec.engine import EngineSpec
+from nemo_rl_moe.spec.effective import stated_fields
+from nemo_rl_moe.spec.engine import EngineSpec, adapted
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.spec.resolved import ResolvedConfig
 from nemo_rl_moe.spec.switches import in_force, replacements
@@ -31,7 +32,7 @@ def why_the_engine_differs(resolved: ResolvedConfig) -> str | None:
     is_quantised = fields.num_moe_experts and fields.moe_expert_precision
     if is_quantised and not resolved.engine.uses_megatron_model:
         return f"{resolved.engine.name} samples from unquantised experts"
-    is_merged = not resolved.engine.shares_weights and resolved.get(f"{CFG}.peft.enabled")
+    is_merged = adapted(resolved).keys() - resolved.engine.unmerged
     if is_merged and fields.params_dtype != "float32":
         return f"merging the adapter in {fields.params_dtype} rounds its small changes away"
     return None
@@ -140,6 +141,15 @@ class PolicySpec:
     def awaits_weights(self) -> bool:
         """Whether these ranks are a non-colocated engine's, which get the policy's weights."""
         return self.algorithm.trains and not self.trains
+
+    @property
+    def keeps_its_base(self) -> bool:
+        """Whether training changes nothing but adapters that the engine takes unmerged."""
+        peft, fields = self.settings["policy"]["megatron_cfg"]["peft"], self.fields
+        moves_bias = fields.moe_router_enable_expert_bias and fields.moe_router_bias_update_rate
+        if moves_bias or not self.engine.unmerged:
+            return False
+        return adapted_projections(self.model.layers(fields), peft) <= self.engine.unmerged
 
     @property
     def replays_routes(self) -> bool:

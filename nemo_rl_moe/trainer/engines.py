@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nemo_rl_moe.algorithms.loss import filtered_logprobs
 from nemo_rl_moe.cluster.engine_group import EngineGroup
 from nemo_rl_moe.cluster.workers import Launcher, WorkerGroup
 from nemo_rl_moe.errors import EngineError, EngineMismatch
 from nemo_rl_moe.rollout.continuous import ContinuousEngine
-from nemo_rl_moe.rollout.engine import Engine, SyncEngine
+from nemo_rl_moe.rollout.engine import Engine, Probe, SyncEngine
 from nemo_rl_moe.spec.asynchrony import MaxStaleness
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.spec.policy_spec import PolicySpec
@@ -23,6 +24,8 @@ from nemo_rl_moe.trainer.scoring import score
 from nemo_rl_moe.types import DataPosition, Sampling, TrainGroup
 
 logger = logging.getLogger(__name__)
+
+_MUCH_BETTER = 1.5  # a ratio of two mean differences
 
 
 @contextlib.contextmanager
@@ -36,7 +39,7 @@ def open_engine(
     if not engine.shares_weights:
         logger.info(f"Starting {engine.name}, {engine.start_clause()}.")
     with contextlib.closing(EngineGroup(launcher, workers, _non_colocated_spec(run))) as group:
-        yield SyncEngine(group, functools.partial(require_agreement, workers), allow_restart)
+        yield SyncEngine(group, functools.partial(require_agreement, group), allow_restart)
 
 
 @contextlib.contextmanager
@@ -77,19 +80,35 @@ def rounding_limit(spec: PolicySpec) -> float:
     return 1e-3 if spec.settings["cluster"]["device"] == "cpu" else 2e-2
 
 
-def require_agreement(workers: WorkerGroup, groups: Sequence[TrainGroup]) -> None:
-    """Stop if the policy and the engine give one replica's samples different probabilities."""
+def _gaps(workers: WorkerGroup, groups: Sequence[TrainGroup]) -> NDArray[np.float32]:
+    """Each group's mean difference between the policy's and the sampled log-probabilities."""
     ours = score(workers, groups, filtered_logprobs, Sampling(), workers.spec.replays_routes)
     theirs = [[episode.logprobs for episode in group.episodes] for group in groups]
     pairs = zip(map(np.concatenate, ours), map(np.concatenate, theirs), strict=True)
-    gaps = np.array([np.abs(own - sampled).mean() for own, sampled in pairs])
+    return np.array([np.abs(own - sampled).mean() for own, sampled in pairs])
+
+
+def require_agreement(engine: EngineGroup, probe: Probe) -> None:
+    """Stop if the policy and the engine give one replica's samples different probabilities.
+
+    A new adapter changes nothing, and a trained one perhaps less than rounding. So the check uses
+    random adapters, and the samples must not fit the policy much better once those are gone.
+    """
+    workers, advice = engine.policy, engine.engine.mismatch_advice
+    with engine.with_trial_adapters():
+        gaps = _gaps(workers, groups := probe())
+    if engine.engine.unmerged and (gaps > _MUCH_BETTER * _gaps(workers, groups)).any():
+        raise EngineMismatch(
+            "The engine does not apply the LoRA adapters that it is sent: its log-probabilities "
+            f"are closer to the policy's without them.\n  {advice}"
+        )
     limit, worst = rounding_limit(workers.spec), int(gaps.argmax())
     if not gaps[worst] <= limit:
         raise EngineMismatch(
             f"The engine does not compute the policy's model: after the weight update, the "
             f"log-probabilities of engine {worst} differ from the policy's by {gaps[worst]:.3g} on "
             f"average, and rounding explains at most {limit:g}.\n"
-            f"  {workers.spec.engine.mismatch_advice}"
+            f"  {advice}"
         )
     logger.info(
         f"The engine's log-probabilities are within {gaps[worst]:.1e} of the policy's "

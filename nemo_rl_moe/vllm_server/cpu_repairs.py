@@ -1,4 +1,4 @@
-"""What vLLM's CPU code lacks for weight updates, PP, EP and some routers. GPUs need none of it."""
+"""What vLLM's CPU code lacks for weight updates, PP, EP, LoRA and some routers. GPUs need none."""
 
 from typing import Any
 
@@ -6,7 +6,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
-from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+from vllm.model_executor.layers.fused_moe.experts.cpu_moe import (
+    CPUExpertsFp8,
+    CPUUnquantizedExperts,
+)
 from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.models import registry
@@ -17,6 +21,7 @@ def before_building() -> None:
     registry._run_in_subprocess = lambda function: function()
     _allow_expert_parallelism()
     _allow_ungrouped_sigmoid_routers()
+    _allow_lora_beside_experts()
 
 
 def allow_async_scheduling(config: Any) -> None:
@@ -51,6 +56,17 @@ def _allow_ungrouped_sigmoid_routers() -> None:
     CPURouter.__init__ = in_one_group
 
 
+def _allow_lora_beside_experts() -> None:
+    """Keep the CPU's kernels for the experts. With any LoRA, vLLM 0.32 would choose Triton's."""
+    finish = FusedMoEConfig.__post_init__
+
+    def without_lora(self: Any) -> None:
+        self.is_lora_enabled = False
+        finish(self)
+
+    FusedMoEConfig.__post_init__ = without_lora
+
+
 def allow_pipeline_parallelism(runner: Any) -> None:
     """Allocate a stage's input buffer, as an eager CPU worker skips the warm-up that would."""
     runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
@@ -59,8 +75,15 @@ def allow_pipeline_parallelism(runner: Any) -> None:
 
 
 def _allow_expert_parallelism() -> None:
-    """Patch the experts' kernel to use local expert ids, and add two missing collectives."""
-    apply = CPUUnquantizedExperts.apply
+    """Patch the experts' kernels to use local expert ids, and add two missing collectives."""
+    for experts in (CPUUnquantizedExperts, CPUExpertsFp8):
+        _use_local_ids(experts)
+    CpuCommunicator.all_gatherv = _all_gatherv
+    CpuCommunicator.reduce_scatterv = _reduce_scatterv
+
+
+def _use_local_ids(experts: Any) -> None:
+    apply = experts.apply
 
     def apply_local(self: Any, **arguments: Any) -> None:
         if arguments["expert_map"] is not None:
@@ -70,9 +93,7 @@ def _allow_expert_parallelism() -> None:
             arguments["topk_ids"] = local.clamp(min=0)
         apply(self, **arguments)
 
-    CPUUnquantizedExperts.apply = apply_local
-    CpuCommunicator.all_gatherv = _all_gatherv
-    CpuCommunicator.reduce_scatterv = _reduce_scatterv
+    experts.apply = apply_local
 
 
 def _all_gatherv(self: Any, tensors: list[Tensor], _dim: int, sizes: list[int]) -> list[Tensor]:

@@ -31,16 +31,6 @@ class Completion(NamedTuple):
     top: bytes  # float32 [token, 2, count]: the likeliest tokens' ids and log-probabilities
 
 
-class Entry(NamedTuple):
-    """A whole Hugging Face tensor in a bucket."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-    start: int  # in bytes
-    stop: int
-
-
 def serve(socket: int) -> None:
     """Answer calls until the socket closes or one fails, after which vLLM's state is unknown."""
     connection = Connection(socket)

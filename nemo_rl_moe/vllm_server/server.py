@@ -13,7 +13,8 @@ from vllm import SamplingParams
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 
-from nemo_rl_moe.vllm_server.protocol import Completion, Entry, Sample
+from nemo_rl_moe.vllm_server import adapter
+from nemo_rl_moe.vllm_server.protocol import Completion, Sample
 from nemo_rl_moe.vllm_server.startup import build_engine
 from nemo_rl_moe.vllm_server.stepping import Stepper
 
@@ -37,13 +38,15 @@ class Server:
         self.report = report
         self.recorder: RouteRecorder | None = None
         self.under_way: dict[str, _UnderWay] = {}
-        self.weight_version = 0
+        self.weight_version = self.updates = 0
 
     def start(
         self, arguments: dict[str, Any], rendezvous: str | tuple[str, int, int], record_routes: bool
     ) -> None:
         self.engine = build_engine(arguments, rendezvous)
         self.stepper = Stepper(self.engine)
+        self.worker = self.engine.model_executor.driver_worker
+        self.lora = adapter.REQUEST if arguments.get("enable_lora") else None
         if record_routes:  # on a CPU only
             from nemo_rl_moe.vllm_server.routes import RouteRecorder
 
@@ -80,8 +83,10 @@ class Server:
             self.weight_version = weight_version
         for sample in samples:
             # The salt keeps a new request from a prefix that older weights cached.
-            prompt = tokens_input(sample.prompt, cache_salt=str(weight_version))
-            request = self.engine.add_request(str(sample.id), prompt, _parameters(sample, sampling))
+            prompt = tokens_input(sample.prompt, cache_salt=str(self.updates))
+            request = self.engine.add_request(
+                str(sample.id), prompt, _parameters(sample, sampling), lora_request=self.lora
+            )
             self.under_way[str(sample.id)] = _UnderWay(sample, request)
 
         finished: list[Completion] = []
@@ -117,11 +122,14 @@ class Server:
         self.engine.collective_rpc("init_weight_transfer_engine", args=(update,))
         self.engine.collective_rpc("start_weight_update")
 
-    def load_bucket(self, entries: list[Entry]) -> None:
+    def load_bucket(self, entries: list[Any]) -> None:
         self.engine.collective_rpc("update_weights", args=({"entries": entries},))
 
     def finish_update(self) -> None:
         self.engine.collective_rpc("finish_weight_update")
+        if self.lora:  # only now, as the end of an update drops every adapter
+            adapter.install(self.worker.model_runner, self.worker.weight_transfer_engine.factors)
+        self.updates += 1
         if not self.under_way:
             self._forget_kv_cache()
         torch.cuda.empty_cache()  # the layers' temporary copies, before the KV cache wakes

@@ -24,8 +24,6 @@ from vllm.model_executor.model_loader.reload import (
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.model_executor.model_loader.reload.meta import materialize_layer
 
-from nemo_rl_moe.vllm_server.protocol import Entry
-
 _OF_AN_EXPERT = re.compile(r"(.*\.experts\.\d+)\.(gate|up|down)_proj\.(weight|bias)")
 
 
@@ -62,13 +60,19 @@ class GptOssTensors:
 @dataclass
 class Update:
     names: list[str]  # of every tensor that must come
+    lora_scale: float
     memory_file: int | None = None  # the buffer on a CPU
     cuda_ipc: dict[str, Any] | None = None  # or on a GPU: `rebuild_cuda_tensor`'s arguments
 
 
 @dataclass
 class Bucket:
-    entries: list[Entry]
+    entries: list[Any]  # each `transfer.Entry`, as a plain tuple
+
+
+def _unwrapped(names: Iterable[str]) -> set[str]:
+    """The names that parameters had before LoRA wrapped their layers."""
+    return {name.replace(".base_layer.", ".") for name in names}
 
 
 def _name_weight_loaders(model: torch.nn.Module) -> None:
@@ -83,7 +87,9 @@ class BucketReceiver(WeightTransferEngine):
 
     def init_transfer_engine(self, init_info: Update) -> None:
         """Map the buffer. It is done for each update, as the buffer is freed in between."""
-        self.awaited = set(init_info.names)
+        self.awaited, self.lora_scale = set(init_info.names), init_info.lora_scale
+        self.has_base = any(".lora_" not in name for name in init_info.names)
+        self.factors: dict[str, Tensor] = {}  # the LoRA matrices, on the host
         if init_info.memory_file is not None:
             self.buffer = torch.frombuffer(mmap.mmap(init_info.memory_file, 0), dtype=torch.uint8)
         else:
@@ -91,13 +97,18 @@ class BucketReceiver(WeightTransferEngine):
             self.buffer = rebuild_cuda_tensor(**(init_info.cuda_ipc or {}) | here)
 
     def start_weight_update(self) -> None:
+        self.unloaded: set[str] = set()
+        if self.has_base:
+            self._start_reload()
+
+    def _start_reload(self) -> None:
         live = dict(self.model.named_parameters())  # where a tied head is not listed
         is_gpt_oss = self.model_config.hf_config.model_type == "gpt_oss"
         self.convert = GptOssTensors(live).converted if is_gpt_oss else iter
         _name_weight_loaders(self.model)
         initialize_layerwise_reload(self.model)
         # Those that vLLM derives from others, as for latent attention, are gone for now.
-        self.unloaded = live.keys() & dict(self.model.named_parameters())
+        self.unloaded = _unwrapped(live.keys() & dict(self.model.named_parameters()))
         for layer in self.model.modules():
             if isinstance(layer, VocabParallelEmbedding):
                 # Its padding never comes, so vLLM would hold its copy until the update ends.
@@ -109,11 +120,18 @@ class BucketReceiver(WeightTransferEngine):
             cpu_repairs.forget_expert_kernels(self.model)
 
     def receive_weights(self, update_info: Bucket) -> None:
-        tensors = [(entry.name, self._view(entry)) for entry in update_info.entries]
-        with torch.no_grad():
-            self.unloaded -= self.model.load_weights(self.convert(tensors))
-            self._write_unfinished_layers()
-        self.awaited.difference_update(name for name, _ in tensors)
+        weights = []
+        for name, shape, dtype, start, stop in update_info.entries:
+            tensor = self.buffer[start:stop].view(getattr(torch, dtype)).view(shape)
+            if ".lora_" in name:
+                self.factors[name] = (tensor * (self.lora_scale if ".lora_B." in name else 1)).cpu()
+            else:
+                weights.append((name, tensor))
+            self.awaited.discard(name)
+        if weights:
+            with torch.no_grad():
+                self.unloaded -= _unwrapped(self.model.load_weights(self.convert(weights)))
+                self._write_unfinished_layers()
 
     def finish_weight_update(self) -> None:
         if missing := sorted(self.awaited) or sorted(self.unloaded):
@@ -121,19 +139,19 @@ class BucketReceiver(WeightTransferEngine):
                 f"the weight update missed {len(missing)} of the model's tensors: "
                 f"{', '.join(missing[:3])}"
             )
+        if self.has_base:
+            self._finish_reload()
+        del self.buffer
+
+    def _finish_reload(self) -> None:
         finalize_layerwise_reload(self.model, self.model_config)
         if self.device.type == "cpu" and self.model_config.hf_config.tie_word_embeddings:
             from nemo_rl_moe.vllm_server import cpu_repairs
 
             cpu_repairs.repack_head(self.model)
-        del self.buffer
 
     def shutdown(self) -> None:
         """Nothing is held between updates."""
-
-    def _view(self, entry: Entry) -> Tensor:
-        dtype = getattr(torch, entry.dtype)
-        return self.buffer[entry.start : entry.stop].view(dtype).view(entry.shape)
 
     def _write_unfinished_layers(self) -> None:
         """Copy this rank's part of what a layer has got so far.

@@ -75,7 +75,7 @@ def train_group(prompt, completions, advantages=None, truncated=False):
 
 def shared_engine(workers):
     """The driver's side of the built-in engine, on the weights of these workers."""
-    return SyncEngine(EngineGroup(None, workers, None), verify=None, allow_restart=None)
+    return SyncEngine(EngineGroup(None, workers, None), verify=lambda _: None, allow_restart=None)
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """FP8 rollouts without an engine: the bytes, what is quantised, `check` and `plan`."""
 
-import ast
 import math
 from types import SimpleNamespace
 
@@ -19,6 +18,7 @@ from nemo_rl_moe.planner.memory import whole_gpu
 from nemo_rl_moe.spec.policy_spec import CORRECTION, PolicySpec
 from nemo_rl_moe.spec.resolved import ResolvedConfig
 from nemo_rl_moe.transfer import as_sent, buckets_of, transform_of
+from tests.support.nemo_rl_source import definitions
 from tests.support.rig import findings
 from tests.support.vllm import vllm_cfg
 
@@ -50,16 +50,14 @@ def matrices(draw):
 
 @pytest.fixture(scope="module")
 def nemo_rl_cast(outside_data):
-    """NeMo RL's function, without the rest of its module, which imports vLLM."""
-    file = outside_data / "nemo-rl-source/models/generation/vllm/quantization/fp8.py"
     name = "cast_tensor_to_fp8_blockwise"
-    tree = ast.parse(file.read_text())
-    tree.body = [node for node in tree.body if getattr(node, "name", None) == name]
-    exec(compile(tree, file, "exec"), scope := {"torch": torch})
+    file = "../models/generation/vllm/quantization/fp8.py"
+    theirs = getattr(definitions(outside_data, [file], [name]), name)
 
     def cast(weight, power_of_two):
-        scope["global_fp8_config"] = SimpleNamespace(use_weight_pow2_scale=power_of_two)
-        values, scales = scope[name](weight.float(), [128, 128])
+        settings = SimpleNamespace(use_weight_pow2_scale=power_of_two)
+        theirs.__globals__["global_fp8_config"] = settings
+        values, scales = theirs(weight.float(), [128, 128])
         return values, scales.squeeze(-1)
 
     return cast

@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -24,7 +25,7 @@ def share(monkeypatch, handle):
 
     monkeypatch.setattr(backend, "reduce_tensor", lambda _: reduced)
     monkeypatch.setattr(torch, "empty", allocate)
-    shared = backend.CudaIpc(torch.device("cpu"), None, ()).share(256)
+    shared = backend.CudaIpc(torch.device("cpu"), None, MagicMock()).share(256)
     return pickle.loads(pickle.dumps(shared))["cuda_ipc"]["storage_handle"], *seen
 
 

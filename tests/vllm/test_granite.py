@@ -53,6 +53,7 @@ def test_three_steps_on_gsm8k_with_two_buckets_of_memory(rig, outside_data, tmp_
     rewards = [{"function": "math"}, {"function": f"{__name__}:characters", "weight": 0.01}]
     overrides = [
         "policy.generation.backend=vllm",
+        "policy.generation.vllm_kwargs.enable_lora=false",  # so that every update is a whole one
         f"policy.hf_config_overrides.num_hidden_layers={LAYERS}",
         f"data.train.data_path={outside_data}/gsm8k/train.jsonl",
         f"data.default.rewards={json.dumps(rewards)}",

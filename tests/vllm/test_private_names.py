@@ -16,6 +16,7 @@ READERS = {
     "v1/engine/llm_engine.py": [("has_unfinished_requests", "dp_group")],
     "v1/executor/uniproc_executor.py": [("_init_executor", "_distributed_args")],
     "v1/engine/core.py": [("step", "execute_model"), ("step_with_batch_queue", "execute_model")],
+    "lora/worker_manager.py": [("add_adapter", "_load_adapter")],
     "v1/core/sched/scheduler.py": [("update_from_output", "take_output")],
     "model_executor/model_loader/reload/utils.py": [
         ("get_tensor_load_numel", "weight_loader_numel")

@@ -7,7 +7,7 @@ from nemo_rl_moe.config.inactive import COLOCATED, ENGINE
 from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.models.fp8 import Fp8
 from nemo_rl_moe.spec.effective import CFG
-from nemo_rl_moe.spec.engine import ENGINE_FIELDS, EngineSpec
+from nemo_rl_moe.spec.engine import ENGINE_FIELDS, EngineSpec, adapted
 from nemo_rl_moe.spec.layout import ENDS, FIELDS, Layout, even_split
 from nemo_rl_moe.spec.resolved import ResolvedConfig
 
@@ -32,6 +32,7 @@ class BuiltInSpec(EngineSpec):
             dtype=resolved.fields.params_dtype,
             max_model_len=resolved.get("policy.max_total_sequence_length"),
             fp8=Fp8.of(resolved.get(ENGINE)),
+            unmerged=frozenset(() if resolved.engine_config else adapted(resolved)),
         )
 
     @classmethod
@@ -62,6 +63,9 @@ class BuiltInSpec(EngineSpec):
 
     def replica_of(self, rank: int) -> int:
         return self.layout.replica_of(rank)
+
+    def without_merging(self, resolved: ResolvedConfig) -> str:
+        return f"{COLOCATED}=true"
 
     def placement_clause(self) -> str:
         return "" if self.colocated else f", with non-colocated generation on {self.layout}"

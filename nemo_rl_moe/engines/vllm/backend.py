@@ -32,7 +32,8 @@ from nemo_rl_moe.engines.vllm.process import (
     write_model_files,
 )
 from nemo_rl_moe.engines.vllm.spec import VllmSpec
-from nemo_rl_moe.models.naming import Renames, renamed
+from nemo_rl_moe.models.naming import renamed
+from nemo_rl_moe.spec.policy_spec import PolicySpec
 from nemo_rl_moe.transfer import Bucket, Transport, bytes_of
 from nemo_rl_moe.types import (
     EngineFault,
@@ -43,7 +44,7 @@ from nemo_rl_moe.types import (
     Sampling,
     TimeSlice,
 )
-from nemo_rl_moe.vllm_server.protocol import Completion, Entry, Sample
+from nemo_rl_moe.vllm_server.protocol import Completion, Sample
 
 _EXPANDABLE = re.compile(r"expandable_segments\s*:\s*True")
 _CUDA_HANDLE_BYTES = 64
@@ -52,10 +53,12 @@ _CUDA_HANDLE_BYTES = 64
 class _IntoVllm(Transport):
     """The transport that passes buckets to this rank's vLLM process in a shared buffer."""
 
-    def __init__(self, device: torch.device, process: VllmProcess, renames: Renames) -> None:
+    def __init__(self, device: torch.device, process: VllmProcess, spec: PolicySpec) -> None:
         super().__init__(device)
         self.process = process
-        self.renames = renames
+        self.renames = spec.model.naming.for_vllm
+        peft = spec.settings["policy"]["megatron_cfg"]["peft"]
+        self.lora_scale = peft["alpha"] / peft["dim"]
 
     def share(self, size: int) -> dict[str, Any]:
         """Allocate `buffer`. Returns what the process needs to map it."""
@@ -64,10 +67,10 @@ class _IntoVllm(Transport):
     def begin(self, buckets: Sequence[Bucket]) -> None:
         handle = self.share(max(map(bytes_of, buckets)))
         names = [renamed(entry.name, self.renames) for bucket in buckets for entry in bucket]
-        self.process.call("begin_update", {"names": names, **handle})
+        self.process.call("begin_update", {"names": names, "lora_scale": self.lora_scale, **handle})
 
     def deliver(self, bucket: Bucket) -> None:
-        entries = [Entry(renamed(entry.name, self.renames), *entry[1:]) for entry in bucket]
+        entries = [(renamed(entry.name, self.renames), *entry[1:]) for entry in bucket]
         self.process.call("load_bucket", entries)
 
     def end(self) -> None:
@@ -124,9 +127,9 @@ def _bare(handle: bytes) -> bytes:
 
 
 class SharedMemory(_IntoVllm):
-    def __init__(self, process: VllmProcess, renames: Renames, memory_file: int) -> None:
+    def __init__(self, process: VllmProcess, spec: PolicySpec, memory_file: int) -> None:
         """Share buckets through `memory_file`, which the vLLM process has inherited."""
-        super().__init__(torch.device("cpu"), process, renames)
+        super().__init__(torch.device("cpu"), process, spec)
         self.memory_file = memory_file
 
     def share(self, size: int) -> dict[str, Any]:
@@ -217,12 +220,10 @@ class VllmBackend(Backend):
     def updating(self) -> Iterator[Transport]:
         """Wake the weights for the update. The KV cache sleeps on, to leave room for the bucket."""
         self.wake("weights")
-        naming = self.spec.model.naming
-        renames = naming.published if naming.in_vllm is None else naming.in_vllm
         if self.device.type == "cuda":
-            yield CudaIpc(self.device, self.process, renames)
+            yield CudaIpc(self.device, self.process, self.spec)
         else:
-            yield SharedMemory(self.process, renames, self.memory_file.fileno())
+            yield SharedMemory(self.process, self.spec, self.memory_file.fileno())
         self.wake("kv_cache")
 
     def step(

@@ -12,6 +12,7 @@ from nemo_rl_moe.models.fp8 import BLOCK, fused_name, modules_in
 from nemo_rl_moe.models.layers import LayerSpec
 from nemo_rl_moe.models.mixers import GroupedQueryAttention
 from nemo_rl_moe.models.mlps import DenseMLP
+from nemo_rl_moe.models.modules import projection_name
 from nemo_rl_moe.models.weights import Linear
 from nemo_rl_moe.planner.case import Case, LayerKind
 from nemo_rl_moe.planner.cost import LAYER_SECONDS, WAIT_SECONDS
@@ -96,6 +97,14 @@ def _linear_parameters(layer: LayerSpec, linear: Linear, layout: VllmLayout) -> 
     return max(linear.experts, 1) * rows * (columns + linear.bias)
 
 
+def _adapter_parameters(linear: Linear, vllm: VllmSpec) -> int:
+    """A rank's room for an unmerged adapter, where each fused part has an A matrix of its own."""
+    ep = vllm.layout.ep if linear.experts else 1
+    rows, columns = linear.local_shape(1 if ep > 1 else vllm.layout.tp)
+    rank = vllm.arguments["max_lora_rank"]
+    return max(linear.experts // ep, 1) * rank * (len(linear.parts) * columns + rows)
+
+
 class VllmEstimate(EngineEstimate):
     remedies: ClassVar = {
         VLLM_WEIGHTS: f"a larger {VLLM_CFG}.tensor_parallel_size or expert_parallel_size",
@@ -148,18 +157,18 @@ class VllmEstimate(EngineEstimate):
 
     def _layer_bytes(self, counts: Mapping[LayerKind, int]) -> list[int]:
         """The bytes of each layer on a rank, given the parameters of each kind of layer."""
-        vllm, kinds = self.vllm, self.case.layers
-        sizes = [counts[kind] * vllm.width for kind in kinds]
-        if not vllm.fp8:
-            return sizes
-        matrices = vllm.fp8.matrices([kind.spec for kind in kinds], self.case.model.naming)
+        vllm, layers = self.vllm, [kind.spec for kind in self.case.layers]
+        sizes = [counts[kind] * vllm.width for kind in self.case.layers]
+        quantised = vllm.fp8.matrices(layers, self.case.model.naming) if vllm.fp8 else ()
         saved = vllm.width - 1 - 4 / BLOCK**2  # on each value, which shares a float32 scale
-        for index, layer in enumerate(kind.spec for kind in kinds):
+        for index, layer in enumerate(layers if quantised or vllm.unmerged else ()):
             for linear in layer.linears:
                 modules = modules_in(index, linear)
-                rows = sum(rows for name, rows in modules if fused_name(name) in matrices)
+                rows = sum(rows for name, rows in modules if fused_name(name) in quantised)
                 values = _linear_parameters(layer, replace(linear, bias=False), vllm.layout)
                 sizes[index] -= int(values * rows / linear.rows * saved)
+                if projection_name(index, linear) in vllm.unmerged:
+                    sizes[index] += _adapter_parameters(linear, vllm) * vllm.width
         return sizes
 
     def _cache_bytes(self, rank: VllmRank, gpu_bytes: int) -> int:

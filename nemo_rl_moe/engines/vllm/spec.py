@@ -1,5 +1,6 @@
 """What a recipe asks of vLLM, including which entries of `vllm_kwargs` are passed on."""
 
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -14,6 +15,7 @@ from nemo_rl_moe.config.schema.policy import EngineConfig
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.config.schema.vllm import NO_FP8_CACHE
 from nemo_rl_moe.config.validation import expectation
+from nemo_rl_moe.engines.vllm import lora
 from nemo_rl_moe.engines.vllm.install import (
     PYTHON_VARIABLE,
     has_amx,
@@ -25,8 +27,10 @@ from nemo_rl_moe.models.families import families
 from nemo_rl_moe.models.fp8 import Fp8
 from nemo_rl_moe.models.layers import LayerSpec
 from nemo_rl_moe.models.mixers import Attention, GatedDeltaNet
+from nemo_rl_moe.models.modules import module_names
 from nemo_rl_moe.spec.capacity import CacheSize, cache_budget
-from nemo_rl_moe.spec.engine import EngineSpec, TinyEngine
+from nemo_rl_moe.spec.effective import CFG
+from nemo_rl_moe.spec.engine import EngineSpec, TinyEngine, adapted
 from nemo_rl_moe.spec.resolved import ResolvedConfig
 
 _FROM_THE_POLICY = "vLLM gets its model from the policy; remove it, and set policy.model_name."
@@ -71,7 +75,7 @@ _REFUSED = {
 }
 # These are harmless while they are false, which is vLLM's default.
 _REFUSED_WHEN_ON = {
-    "enable_lora": "Adapters reach vLLM merged; remove it, and see policy.megatron_cfg.peft.",
+    "enable_lora": "We turn it on where policy.megatron_cfg.peft needs it; remove it.",
     "enable_eplb": "It moves experts between ranks, where weight updates miss them; remove it.",
     "trust_remote_code": "Only the built-in families run, and they need no such code; remove it.",
 }
@@ -201,7 +205,8 @@ class VllmSpec(EngineSpec):
     variables = (PYTHON_VARIABLE,)
     mismatch_advice = (
         "Remove policy.generation.vllm_kwargs that change the model or its kernels, try "
-        "vllm_cfg.enforce_eager=true, or use policy.generation.backend=megatron."
+        "vllm_cfg.enforce_eager=true, with LoRA try vllm_kwargs.enable_lora=false, or use "
+        "policy.generation.backend=megatron."
     )
 
     layout: VllmLayout
@@ -233,17 +238,20 @@ class VllmSpec(EngineSpec):
         total = settings["policy"]["max_total_sequence_length"]
         fp8 = Fp8.of(cfg)
         variables = (_fp8_variables(cfg) if fp8 else {}) | (cfg["env_vars"] or {})
+        layout = VllmLayout(
+            resolved.placement.generation.ranks,
+            tp=cfg["tensor_parallel_size"],
+            pp=cfg["pipeline_parallel_size"],
+            ep=cfg["expert_parallel_size"],
+        )
+        dtype = "bfloat16" if fp8 else cfg.get("precision", fields.params_dtype)
+        unmerged = lora.unmerged(resolved, layout, dtype)
         return cls(
-            layout=VllmLayout(
-                resolved.placement.generation.ranks,
-                tp=cfg["tensor_parallel_size"],
-                pp=cfg["pipeline_parallel_size"],
-                ep=cfg["expert_parallel_size"],
-            ),
+            layout=layout,
             colocated=resolved.placement.non_colocated is None,
-            dtype="bfloat16" if fp8 else cfg.get("precision", fields.params_dtype),
+            dtype=dtype,
             max_model_len=min(cfg["max_model_len"] or total, total),
-            arguments=arguments,
+            arguments=lora.arguments(resolved, unmerged) | arguments,
             env_vars={
                 name: str(int(value) if isinstance(value, bool) else value)
                 for name, value in variables.items()
@@ -251,6 +259,7 @@ class VllmSpec(EngineSpec):
             },
             stall_seconds=cfg["stall_timeout_seconds"] or _STALL_SECONDS[device],
             fp8=fp8,
+            unmerged=frozenset(unmerged),
         )
 
     def replica_of(self, rank: int) -> int:
@@ -279,6 +288,16 @@ class VllmSpec(EngineSpec):
             keys = [f"{ENGINE}.{key}" for key in keys_of(EngineConfig) if key != "buffer_size_gb"]
         reason = "it configures the built-in engine, and vLLM generates"
         return dict.fromkeys(keys, reason) | super().unread_keys(resolved)
+
+    def without_merging(self, resolved: ResolvedConfig) -> str:
+        if resolved.stated(lora.ENABLE_LORA):
+            return f"{lora.ENABLE_LORA}=null"
+        peft = resolved.settings["policy"]["megatron_cfg"]["peft"]
+        merged = (each for name, each in adapted(resolved).items() if name not in self.unmerged)
+        in_layer = {name for each in merged for name in module_names(0, each, peft)}
+        names = [name.partition(".0.")[2] for name in in_layer]
+        patterns = json.dumps([*peft["exclude_modules"], *sorted(names)])
+        return f"{CFG}.peft.exclude_modules={patterns}"
 
     def extra_hf_config(self, resolved: ResolvedConfig) -> dict[str, Any]:
         config, naming = dict(families()[resolved.model.family].for_vllm), resolved.model.naming

@@ -40,6 +40,16 @@ def variables(version, platform, folder):
     }
 
 
+def with_plugin(name, folder, version=None):
+    """The variables that make the CPU build, or this official version, run one of `cpu_plugins`."""
+    (metadata := folder / "cpu_plugins-1.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: cpu_plugins\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(f"[vllm.general_plugins]\nx = cpu_plugins:{name}\n")
+    if version:
+        return variables(version, "cpu", folder)
+    return {"PYTHONPATH": f"{folder}:{_HERE / 'plugins'}"}
+
+
 def interpreter(version, platform, folder):
     """Write a `python` into `folder` that sets those variables."""
     assignments = [
