@@ -39,14 +39,13 @@ class ModelOutputs:
             logits = model.logits(hidden, sampling.temperature)
             entropy = [_Entropy.apply(logits)[None]] if with_entropy else []
             cut = _filtered(model, logits, targets, recorded, sampling)
-            gaps = None if of_ids is None else _above_the_target(model, cut, targets, ids)
-            filtered = _log_softmax_at(cut, targets)
-            unfiltered = filtered if cut is logits else _log_softmax_at(logits, targets)
-            others = [] if gaps is None else [filtered + gaps.T]
-            return torch.cat([filtered[None], unfiltered[None], *entropy, *others])
+            filtered = _log_softmax_with(cut, targets, ids)
+            unfiltered = filtered[0] if cut is logits else _log_softmax_at(logits, targets)
+            return torch.cat([filtered[:1], unfiltered[None], *entropy, filtered[1:]])
 
+        no_ids = batch.targets.new_empty(len(batch.targets), 0)
         columns = (
-            batch.targets[:, None][:, :0] if each is None else each[batch.predicted]
+            no_ids if each is None else each[batch.predicted]
             for each in (batch.loss_tokens.columns.get(SAMPLING_SET), of_ids)
         )
         return self._per_token(of_chunk, batch.targets, *columns)
@@ -123,26 +122,11 @@ def _filtered(
         return logits
     is_whole = (recorded < 0).any(dim=1, keepdim=True)
     is_outside = _outside_the_cut(model, logits.detach(), sampling) | is_whole
-    kept, is_here = _local(model, logits, torch.cat([targets[:, None], recorded], dim=1))
-    # The ids of other ranks, and the padding, go to a spare column.
-    is_outside = F.pad(is_outside, (0, 1)).scatter_(1, kept.where(is_here, logits.shape[1]), False)
-    return logits.masked_fill(is_outside[:, :-1], torch.finfo(logits.dtype).min)
-
-
-def _above_the_target(model: PolicyModel, logits: Tensor, targets: Tensor, ids: Tensor) -> Tensor:
-    """How far the logits of `ids`, [row, k], are above that of each row's target."""
-    columns, is_here = _local(model, logits, torch.cat([targets[:, None], ids], dim=1))
-    # `gather` would save the logits for its backward pass, and they are overwritten before that.
-    own = logits[torch.arange(len(logits), device=logits.device)[:, None], columns] * is_here
-    found = tensor_parallel.reduce_from_tensor_model_parallel_region(own)
-    return found[:, 1:] - found[:, :1]
-
-
-def _local(model: PolicyModel, logits: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """Each id's column in this TP rank's logits, and whether it has one. If not, it gets 0."""
-    columns = ids - model.tp_rank * logits.shape[1]
-    is_here = (columns >= 0) & (columns < logits.shape[1])
-    return columns * is_here, is_here
+    width = logits.shape[1]
+    kept = torch.cat([targets[:, None], recorded], dim=1) - model.tp_rank * width
+    # The ids of other ranks, and the padding, fall into a spare column at either end.
+    is_outside = F.pad(is_outside, (1, 1)).scatter_(1, kept.clamp(-1, width) + 1, False)
+    return logits.masked_fill(is_outside[:, 1:-1], torch.finfo(logits.dtype).min)
 
 
 def _outside_the_cut(model: PolicyModel, logits: Tensor, sampling: Sampling) -> Tensor:
@@ -156,3 +140,11 @@ def _outside_the_cut(model: PolicyModel, logits: Tensor, sampling: Sampling) -> 
 def _log_softmax_at(logits: Tensor, targets: Tensor) -> Tensor:
     """The log-softmax of each row at its target. Overwrites `logits`."""
     return -tensor_parallel.vocab_parallel_cross_entropy(logits, targets)
+
+
+def _log_softmax_with(logits: Tensor, targets: Tensor, ids: Tensor) -> Tensor:
+    """The same as [1 + k, row], at the target and then at `ids`, [row, k]."""
+    if not ids.shape[1]:
+        return _log_softmax_at(logits, targets)[None]
+    found = logits_at(logits, torch.cat([targets[:, None], ids], dim=1))
+    return found[:-2] - found[-2]

@@ -1,6 +1,6 @@
 """A microbatch as one rank's tensors: a flat list of tokens, with each shared prefix once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -93,6 +93,25 @@ def _local_spans(spans: list[Span], chunks: list[range]) -> Iterator[Span]:
 def _joined(arrays: list[Any], dtype: type) -> NDArray[Any]:
     """Concatenate the arrays. A microbatch that is all padding has none."""
     return np.concatenate([np.empty(0, dtype), *arrays])
+
+
+class _OnDemand(Mapping[str, Tensor]):
+    """Columns that stay on the host until they are read, as a whole step's can take gigabytes."""
+
+    def __init__(self, arrays: Mapping[str, NDArray[Any]], device: torch.device) -> None:
+        self.arrays, self.device = arrays, device
+
+    def __getitem__(self, name: str) -> Tensor:
+        return torch.from_numpy(self.arrays[name]).to(self.device)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.arrays
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.arrays)
+
+    def __len__(self) -> int:
+        return len(self.arrays)
 
 
 @dataclass
@@ -201,7 +220,7 @@ class PackedBatch:
             lengths=self._tensor(np.bincount(sequence, minlength=len(episodes))),
             advantages=self._tensor(_joined(per_token, np.float32)[mask]),
             rollout=self._tensor(logprobs[mask]),
-            columns={name: self._tensor(column) for name, column in columns.items()},
+            columns=_OnDemand(columns, self.model.device),
         )
 
     def _tensor(self, array: Any) -> Tensor:
