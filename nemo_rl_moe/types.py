@@ -82,6 +82,18 @@ class Prompt:
     interaction: Interaction | None = None
     loss_mask: NDArray[np.bool_] | None = None  # of a whole chat, for supervised training
     failure_score: float | None = None  # the reward of a failed episode; None leaves it unscored
+    rejected: "Prompt | None" = None  # a preference pair's other chat, with its own text and tokens
+
+    @property
+    def chats(self) -> list["Prompt"]:
+        """The row's one chat, or a pair's chosen and rejected one."""
+        return [self, self.rejected] if self.rejected else [self]
+
+    @property
+    def length(self) -> int:
+        """The tokens of its longest chat."""
+        return max(len(chat.tokens) for chat in self.chats)
+
     # Where it was drawn: the epoch, and its index among the rows of the `PromptStream`.
     epoch: int = 0
     index: int = 0
@@ -233,6 +245,12 @@ class Episode:
             truncated=truncated,
             columns={n: np.concatenate([column_of(part, n) for part in parts]) for n in columns},
         )
+
+    @classmethod
+    def scored_at_its_end(cls, tokens: Tokens) -> "Episode":
+        """Append a dummy as the one loss token, so that a head is read at the last of `tokens`."""
+        is_the_dummy = np.arange(len(tokens) + 1) == len(tokens)
+        return cls.given(np.append(tokens, np.int32(0)), is_the_dummy)
 
     @property
     def num_loss_tokens(self) -> int:

@@ -57,15 +57,15 @@ def noise(*_: Any) -> float:
     return random.random()
 
 
-def gsm8k_questions(file: Path | None, count: int) -> list[str]:
+def gsm8k_rows(file: Path | None, count: int) -> list[dict[str, str]]:
     folder = os.environ.get("NEMO_RL_MOE_TEST_DATA") or TOOLS.parents[1] / "shared" / "data"
     default = Path(folder, "gsm8k", "train.jsonl")
     if file or default.is_file():
         lines = (file or default).read_text(encoding="utf-8").splitlines()
-        return [json.loads(line)["question"] for line in lines[:count]]
+        return list(map(json.loads, lines[:count]))
     import datasets
 
-    return list(datasets.load_dataset("openai/gsm8k", "main", split=f"train[:{count}]")["question"])
+    return list(datasets.load_dataset("openai/gsm8k", "main", split=f"train[:{count}]"))
 
 
 def model_and_prompts(args: argparse.Namespace, count: int, folder: Path) -> tuple[Path, list[str]]:
@@ -88,7 +88,7 @@ def model_and_prompts(args: argparse.Namespace, count: int, folder: Path) -> tup
     if args.workload == "short":
         questions = [f"What is {draw(10, 100)} + {draw(10, 100)}?" for _ in range(count)]
     else:
-        questions = gsm8k_questions(args.gsm8k, count)
+        questions = [row["question"] for row in gsm8k_rows(args.gsm8k, count)]
     model = fetch_folder(GRANITE, weights=True)
     tokenizer = AutoTokenizer.from_pretrained(model)
     chats = [[{"role": "user", "content": question}] for question in questions]
@@ -107,13 +107,12 @@ def read_bandwidth() -> float:
     return values.nbytes / min(times)
 
 
-def run_side(side: str, folder: Path) -> tuple[list[dict[str, float]], int]:
-    """Run one side, and return its steps and its peak memory.
+def peak_memory_of(command: list[str], output: Path) -> int:
+    """Run one side of a benchmark, and return its peak memory.
 
     That is the resident memory of all its processes together, which counts shared pages in each.
     """
-    command = [sys.executable, str(TOOLS / f"bench_side_{side}.py"), str(folder)]
-    with (folder / f"{side}.log").open("w+") as log:
+    with output.open("w+") as log:
         process, peak = psutil.Popen(command, stdout=log, stderr=log), 0
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
@@ -123,7 +122,14 @@ def run_side(side: str, folder: Path) -> tuple[list[dict[str, float]], int]:
                     time.sleep(0.1)
         if process.returncode:
             log.seek(0)
-            sys.exit(f"error: the {side} side failed:\n{log.read()[-3000:]}")
+            sys.exit(f"error: the {output.stem} side failed:\n{log.read()[-3000:]}")
+    return peak
+
+
+def run_side(side: str, folder: Path) -> tuple[list[dict[str, float]], int]:
+    """Run one side, and return its steps and its peak memory."""
+    command = [sys.executable, str(TOOLS / f"bench_side_{side}.py"), str(folder)]
+    peak = peak_memory_of(command, folder / f"{side}.log")
     return json.loads((folder / f"{side}.json").read_text()), peak
 
 

@@ -1,6 +1,7 @@
 """`ChatFormat`, the one object that renders, masks, parses and continues a conversation."""
 
 import contextlib
+import copy
 import hashlib
 import json
 import os
@@ -140,6 +141,33 @@ class ChatFormat:
             np.array(tokens, np.int32),
             np.array([False, *mask[1:]]),
         )  # the first token is never predicted
+
+    def encode_for_scoring(self, chat: Chat, padding: int | None) -> tuple[str, Tokens]:
+        """Render a whole chat for a sequence classifier, as `apply_chat_template` would.
+
+        The tokens end where Transformers reads the score: at the last one that is not `padding`.
+        """
+        with _errors_naming_the_row(chat):
+            text = self.template.render(self._with_call_ids(chat))
+            if self.source is None and not text.endswith(self.hf.eos_token or ""):
+                text += self.hf.eos_token
+            is_plain = self.source is None and not self._opens_with_bos(text)
+            tokens = self.hf.encode(text, add_special_tokens=is_plain, verbose=False)
+        while tokens and tokens[-1] == padding:
+            tokens.pop()
+        if not tokens:
+            raise InputError(f"{chat.place}: this chat has no tokens. Check {TEMPLATE_KEY}.")
+        return text, np.array(tokens, np.int32)
+
+    @cached_property
+    def without_template(self) -> "ChatFormat":
+        """This format with no chat template, for texts that are already whole."""
+        plain = copy.copy(self)
+        plain.source, plain.template = (
+            None,
+            Template(self.hf, None, None, {}, self.template.end_tokens),
+        )
+        return plain
 
     def dialogue(self, prompt: Chat, text: str, stop_tokens: Collection[int] = ()) -> Dialogue:
         """Begin a multi-turn episode. `text` is what `encode_prompt` returned for `prompt`."""
@@ -345,7 +373,7 @@ class ChatFormat:
         is_the_users = (self.settings["chat_template"] or "").lower() != "default"
         return ["system", "user"] if is_the_users else []
 
-    @cached_property
+    @property
     def _prompts_get_bos(self) -> bool:
         return self.source is None and self.hf.encode("0")[:1] == [self.hf.bos_token_id]
 

@@ -36,6 +36,8 @@ def adapted_modules(trained: TrainedWeights) -> list[str]:
     """List the modules that have an adapter. Raises InputError if PEFT cannot represent them."""
     if trained.manifest.peft is None:
         raise InputError("--adapter needs a LoRA checkpoint, and this one holds whole weights.")
+    if trained.model.scalar_head:
+        raise InputError(f"A reward model's head is not written into an adapter. {_EXPORT_MERGED}")
     modules = [name.removesuffix(".weight") for name in trained.shapes]
     modules = [module for module in modules if trained.reader.has(f"{module}.lora_B.weight")]
     fields = trained.fields

@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from nemo_rl_moe.checkpoint import adapter_export
+from nemo_rl_moe.checkpoint.classifier import finish_classifier
 from nemo_rl_moe.checkpoint.manifest import TOKENIZER, Checkpoint, Manifest
 from nemo_rl_moe.checkpoint.model_folder import SHARD_BYTES, ShardWriter, new_folder, write_json
 from nemo_rl_moe.checkpoint.rounding import mark_merged_adapter
@@ -163,9 +164,14 @@ class _Writer:
         for name, tensor in tensors:
             shards.add(name, tensor)
         shards.finish()
-        generation = _base_generation_config(manifest, self.trained.given_base)
         config = self.config | {"dtype": str(dtype).removeprefix("torch.")}
-        _write_configs(manifest, config, generation, folder)
+        if self.trained.model.scalar_head:
+            write_json(
+                folder / "config.json", config | finish_classifier(folder, config["model_type"])
+            )
+        else:
+            generation = _base_generation_config(manifest, self.trained.given_base)
+            _write_configs(manifest, config, generation, folder)
 
 
 def _copy_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:

@@ -21,6 +21,7 @@ from nemo_rl_moe.errors import RecipeError, inert
 _WITH_LOSS = (
     "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}{}\N{MATHEMATICAL RIGHT WHITE SQUARE BRACKET}"
 )
+_LEGEND = f"--- with loss: the text in {_WITH_LOSS.format(' ')}"
 
 Count = Annotated[int, typer.Option("--samples", "-n", min=0, help="How many prompts to show.")]
 EveryRow = Annotated[
@@ -62,8 +63,8 @@ def data(
         print_json(found | {"warnings": warnings})
         return
     for sample in found["samples"]:
-        heading = f"--- {sample['place']}, {sample['tokens']} tokens"
-        print(inert("\n".join([heading, _conversation(sample), *_below(sample), ""])))
+        lines = _pair(sample) if "rejected" in sample else _single(sample)
+        print(inert("\n".join([*lines, ""])))
     print(f"{found['rows']:,} rows read. A prompt may have {found['longest_allowed']:,} tokens.")
     for split in ("train", "validation"):
         print(inert(f"{split}: {_summary(found[split])}"))
@@ -75,9 +76,18 @@ def _conversation(sample: dict[str, Any]) -> str:
     return "".join(_WITH_LOSS.format(p["text"]) if p["loss"] else p["text"] for p in pieces)
 
 
-def _below(sample: dict[str, Any]) -> Iterator[str]:
+def _pair(sample: dict[str, Any]) -> Iterator[str]:
+    yield f"--- {sample['place']}"
+    for name, chat in (("chosen", sample), ("rejected", sample["rejected"])):
+        yield from (f"--- {name}, {chat['tokens']} tokens", _conversation(chat))
     if "with_loss" in sample:
-        yield f"--- with loss: the text in {_WITH_LOSS.format(' ')}"
+        yield _LEGEND
+
+
+def _single(sample: dict[str, Any]) -> Iterator[str]:
+    yield from (f"--- {sample['place']}, {sample['tokens']} tokens", _conversation(sample))
+    if "with_loss" in sample:
+        yield _LEGEND
     else:
         if "agent" in sample:
             yield f"--- the model sees only what {sample['agent']} writes from the row"

@@ -14,6 +14,10 @@ from nemo_rl_moe.config.schema.data import SourceConfig
 OWN_DATA, CHATS = "ResponseDataset", "openai_format"
 DIGIT_REVERSAL, ARITHMETIC = "DigitReversal", "Arithmetic"
 GENERATED = (DIGIT_REVERSAL, ARITHMETIC, PUZZLES)  # the data sets that need no files
+_RANKED, _BINARY = "PreferenceDataset", "BinaryPreferenceDataset"
+NEED_A_PATH = OWN_DATA, CHATS, _RANKED, _BINARY  # these name a form of rows, not a data set
+PAIR_KEYS = "prompt", "chosen", "rejected"
+_DRILL_PAIR_KEYS = "input", "output", "rejected"
 
 
 @dataclass(frozen=True)
@@ -28,13 +32,14 @@ class Dataset:
     answer_follows: str | None = None
     system_key: str | None = None  # for supervised training
     chat_key: str | None = None  # where it has whole chats, for the same
+    pair_keys: tuple[str, str, str] | None = None  # as `PAIR_KEYS`, if it has preference pairs
 
 
 DATASETS = {
-    OWN_DATA: Dataset("input", "output"),
+    OWN_DATA: Dataset("input", "output", pair_keys=PAIR_KEYS),
     CHATS: Dataset("messages", "output"),
-    DIGIT_REVERSAL: Dataset("input", "output"),
-    ARITHMETIC: Dataset("input", "output"),
+    DIGIT_REVERSAL: Dataset("input", "output", pair_keys=_DRILL_PAIR_KEYS),
+    ARITHMETIC: Dataset("input", "output", pair_keys=_DRILL_PAIR_KEYS),
     PUZZLES: Dataset("input", "output"),
     "gsm8k": Dataset("question", "answer", "openai/gsm8k", "main", answer_follows="####"),
     "OpenMathInstruct-2": Dataset(
@@ -47,6 +52,14 @@ DATASETS = {
         "prompt", "reward_model.ground_truth", "BytedTsinghua-SIA/AIME-2024"
     ),
     "squad": Dataset("question", "answers.text.0", "rajpurkar/squad", system_key="context"),
+    _RANKED: Dataset("context", "output", pair_keys=PAIR_KEYS),
+    _BINARY: Dataset("prompt", "output", pair_keys=PAIR_KEYS),
+    "HelpSteer3": Dataset(
+        "context", "output", "nvidia/HelpSteer3", "preference", pair_keys=PAIR_KEYS
+    ),
+    "Tulu3Preference": Dataset(
+        "prompt", "output", "allenai/llama-3.1-tulu-3-8b-preference-mixture", pair_keys=PAIR_KEYS
+    ),
     "DeepScaler": Dataset("problem", "answer", "agentica-org/DeepScaleR-Preview-Dataset"),
     "AIME2024": Dataset("problem", "answer", "HuggingFaceH4/aime_2024"),
     "tulu3_sft_mixture": Dataset(

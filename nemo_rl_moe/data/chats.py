@@ -4,11 +4,12 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any, cast
 
+from nemo_rl_moe.chat.format import ChatFormat
 from nemo_rl_moe.chat.template import REASONING
 from nemo_rl_moe.config.datasets import CHATS, DATASETS, Source
 from nemo_rl_moe.data.messages import WEIGHT, as_tools
 from nemo_rl_moe.data.rows import Row, has_column, matching_columns
-from nemo_rl_moe.data.sources import Example, Examples, UnusableRow
+from nemo_rl_moe.data.sources import Example, Examples, Tokenized, UnusableRow
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.types import Message
 
@@ -40,6 +41,16 @@ class Chats(Examples):
     @property
     def prompt_column(self) -> str:
         return self.chat_key or ("the chat" if self.finds_its_column else self.input_key)
+
+    @property
+    def column_choices(self) -> list[Any]:
+        stated = ("chat_key", "tool_key", "system_key", "system_prompt")
+        return [*super().column_choices, *map(self.source.config.get, stated)]
+
+    def tokenized(self, example: Example, chat_format: ChatFormat) -> list[Tokenized]:
+        only_the_last = self.source.recipe.settings["sft"]["only_unmask_final"]
+        trained = turns_with_loss(example.messages, only_the_last)
+        return [Tokenized(*chat_format.encode_supervised(example.chat, trained))]
 
     def without_tools(self, index: int) -> Example:
         row, place = self.rows[index]
@@ -77,7 +88,7 @@ class Chats(Examples):
                 "Add its turn, or remove the row."
             )
         self._require_within_limit(turns, place)
-        _require_turns_to_train_on(turns, place)
+        require_turns_to_train_on(turns, place)
         return turns, turns[-1]["content"]
 
     def _key_of_the_chat(self, row: Row) -> str | None:
@@ -88,11 +99,15 @@ class Chats(Examples):
             return next((name for name in _CHAT_COLUMNS if has_column(row, name)), default)
         return self.chat_key
 
+    def _has_a_system_column(self, row: Row) -> bool:
+        """Whether a column called `system`, if the row has one, is its system message."""
+        return bool(self._key_of_the_chat(row))
+
     def _system_of(self, row: Row, place: str) -> str | None:
         if self.system_key:
             with contextlib.suppress(UnusableRow):
                 return str(self._column(row, self.system_key, "system_key", place))
-        elif self._key_of_the_chat(row) and isinstance(system := row.get("system"), str):
+        elif self._has_a_system_column(row) and isinstance(system := row.get("system"), str):
             return system if system.strip() else self.system  # as ShareGPT has it
         return self.system
 
@@ -119,7 +134,7 @@ def turns_with_loss(messages: Sequence[Message], only_the_last: bool) -> list[bo
     return flags
 
 
-def _require_turns_to_train_on(messages: Sequence[Message], place: str) -> None:
+def require_turns_to_train_on(messages: Sequence[Message], place: str) -> None:
     for number, message in enumerate(messages, 1):
         is_empty = not message["content"].strip() and message.keys().isdisjoint(_OTHER_PARTS)
         if message["role"] == "assistant" and is_empty and WEIGHT not in message:

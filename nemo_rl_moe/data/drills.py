@@ -1,4 +1,6 @@
-"""The built-in data sets, which need no download."""
+"""The built-in data sets, which need no download. `rejected` makes a row a preference pair."""
+
+import random
 
 from nemo_rl_moe.config.datasets import ARITHMETIC, DIGIT_REVERSAL
 from nemo_rl_moe.config.puzzle import PUZZLES
@@ -13,7 +15,13 @@ _PUZZLE_RULES = (
 
 
 def _digit_reversal() -> list[Row]:
-    return [{"input": f"{n:03}=", "output": f"{n:03}"[::-1]} for n in range(1000)]
+    """List every three digits with their reverse, and a rejected answer with one digit wrong."""
+    draw, rows = random.Random(0), []
+    for digits in (f"{n:03}" for n in range(1000)):
+        wrong, place = list(digits[::-1]), draw.randrange(3)
+        wrong[place] = str((int(wrong[place]) + draw.randrange(1, 10)) % 10)
+        rows.append({"input": f"{digits}=", "output": digits[::-1], "rejected": "".join(wrong)})
+    return rows
 
 
 def _arithmetic() -> list[Row]:
@@ -22,7 +30,14 @@ def _arithmetic() -> list[Row]:
     Each pair occurs in one order only, so that a held-out sum is never a training sum reversed.
     """
     pairs = [(a, b) for a in range(10, 100) for b in range(10, a + 1)]
-    return [{"input": f"What is {a} + {b}?", "output": str(a + b)} for a, b in pairs]
+    return [
+        {
+            "input": f"What is {a} + {b}?",
+            "output": str(a + b),
+            "rejected": f"The sum of {a} and {b} is {a + b}.",
+        }
+        for a, b in pairs
+    ]
 
 
 def _puzzles() -> list[Row]:

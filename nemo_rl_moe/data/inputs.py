@@ -15,7 +15,6 @@ from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.reasoning import AUTO
 from nemo_rl_moe.config.rewards import MATH, Reward
 from nemo_rl_moe.config.sampling_keys import may_change_sampling
-from nemo_rl_moe.data.chats import Chats
 from nemo_rl_moe.data.held_out import seed_of
 from nemo_rl_moe.data.prompts import Data
 from nemo_rl_moe.data.sources import Examples
@@ -73,14 +72,10 @@ def _parts(recipe: LoadedRecipe, examples: Examples) -> Iterator[tuple[str, str,
         return str(lookup(recipe.shown, key) or "")
 
     yield "rows", shown(source.key("data_path")) or source.name, examples.rows_digest()
-    columns = [examples.input_key, examples.output_key, examples.dataset.answer_follows]
-    if isinstance(examples, Chats):
-        columns += [config.get("chat_key"), config.get("tool_key")]
-        columns += [config.get("system_key"), config.get("system_prompt")]
     yield (
         "columns",
         f"the choice of columns in {source.path}",
-        [*columns, config.get("last_assistant_turn") == "prefill"],
+        [*examples.column_choices, config.get("last_assistant_turn") == "prefill"],
     )
     if (share := config.get("split_validation_size")) and source.path.startswith("data.train"):
         yield "split", f"the validation split of {source.path}", [share, seed_of(examples)]

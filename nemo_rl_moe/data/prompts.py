@@ -12,7 +12,7 @@ from nemo_rl_moe.chat.format import ChatFormat
 from nemo_rl_moe.config.datasets import sources, validation_labels
 from nemo_rl_moe.config.limits import MAX_REPEATED_ROWS
 from nemo_rl_moe.config.loading import LoadedRecipe
-from nemo_rl_moe.data.chats import Chats, turns_with_loss
+from nemo_rl_moe.data.chats import Chats
 from nemo_rl_moe.data.files import FileRows
 from nemo_rl_moe.data.held_out import (
     Rows,
@@ -98,7 +98,7 @@ class PromptStream:
             try:
                 if not (at.resting and at.resting.get(self.row_key(drawn), -1) >= epoch):
                     prompt = replace(self[drawn], epoch=epoch, index=drawn)
-                    if len(prompt.tokens) <= self.longest:
+                    if prompt.length <= self.longest:
                         prompts.append(prompt)
                     else:
                         too_long += 1
@@ -145,40 +145,38 @@ class PromptStream:
 
 
 def encoded(examples: Examples, index: int, chat_format: ChatFormat, label: str = "") -> Prompt:
-    """Tokenise one row, as a prompt or as a whole chat with its loss mask."""
-    example, mask = examples[index], None
-    chat, interaction = example.chat, example.interaction
-    if interaction:
-        chat = chat_format.with_tools_described(chat)
+    """Tokenise one row, as a prompt, as a whole chat with its loss mask, or as a pair of chats."""
+    example = examples[index]
+    if example.interaction:
+        example = replace(
+            example, messages=list(chat_format.with_tools_described(example.chat).messages)
+        )
     try:
-        if isinstance(examples, Chats):
-            only_the_last = examples.source.recipe.settings["sft"]["only_unmask_final"]
-            trained = turns_with_loss(chat.messages, only_the_last)
-            text, tokens, mask = chat_format.encode_supervised(chat, trained)
-        else:
-            is_left_open = bool(interaction and interaction.environment)
-            text, tokens = chat_format.encode_prompt(chat, is_left_open)
+        first, *rejected = examples.tokenized(example, chat_format)
     except InputError as error:
         is_the_users = isinstance(examples.rows, FileRows) or index == 0
         raise error if is_the_users else UnusableRow(str(error)) from None
-    return Prompt(
-        tokens,
-        text,
+    prompt = Prompt(
+        first.tokens,
+        first.text,
         example.answer,
         example.rewards,
         example.place,
         example.question,
         example.row,
         label,
-        messages=chat.messages,
+        messages=example.messages,
         is_chat=example.is_chat,
         data_source=examples.label,
         ground_truth=example.ground_truth,
-        tools=chat.tools,
-        template_kwargs=chat.template_kwargs,
-        interaction=interaction,
-        loss_mask=mask,
+        tools=example.tools,
+        template_kwargs=example.template_kwargs,
+        interaction=example.interaction,
+        loss_mask=first.loss_mask,
         failure_score=examples.failure_score,
+    )
+    return (
+        replace(prompt, rejected=replace(prompt, **rejected[0]._asdict())) if rejected else prompt
     )
 
 
@@ -242,7 +240,7 @@ class Data:
     def require_that_rows_render(self, chat_format: ChatFormat) -> None:
         """Render the first row of each kind, so that the template refuses none in mid-run."""
         for examples in self.train + self.validation:
-            for index in sorted({0, *examples.first_row_with.values()}):
+            for index in examples.traits.rows_to_render:
                 with contextlib.suppress(UnusableRow):
                     encoded(examples, index, chat_format)
 

@@ -76,7 +76,7 @@ def _measure(prompts: PromptStream, part: int, sample: int) -> _Survey:
     too_long, empty = [], 0
     for index in distinct + prompts.ends[part]:
         try:
-            if (length := len(prompts[index].tokens)) > prompts.longest:
+            if (length := prompts[index].length) > prompts.longest:
                 too_long.append(length)
         except UnusableRow:
             empty += 1

@@ -7,7 +7,7 @@ import json
 import logging
 import math
 import re
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import cached_property
@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_rl_moe.chat.template import REASONING, Chat
+from nemo_rl_moe.chat.format import ChatFormat
+from nemo_rl_moe.chat.template import Chat
 from nemo_rl_moe.checkpoint.checksums import digest
 from nemo_rl_moe.config.datasets import DATASETS, OWN_DATA, Source
 from nemo_rl_moe.config.environments import environment_of
@@ -30,9 +31,10 @@ from nemo_rl_moe.data.files import FileRows
 from nemo_rl_moe.data.folders import files_in
 from nemo_rl_moe.data.messages import BadMessage, as_messages, as_template_kwargs
 from nemo_rl_moe.data.rows import Row, has_column, key_parts, matching_columns, with_numbers
+from nemo_rl_moe.data.traits import RowTraits
 from nemo_rl_moe.errors import InputError, RecipeError, did_you_mean, first_line
 from nemo_rl_moe.models.source import hub_failure
-from nemo_rl_moe.types import Message
+from nemo_rl_moe.types import Message, Tokens
 from nemo_rl_moe.usercode.roles import tool_schema
 
 logger = logging.getLogger(__name__)
@@ -40,9 +42,6 @@ logger = logging.getLogger(__name__)
 MAX_PROMPT = 8 << 20  # characters: about two million tokens
 NO_PROMPT = 0  # the hash of a row that cannot be used
 _BATCH_ROWS = 4096
-_MAX_FEATURES = 500
-_MARKUP = re.compile(r"</think>|<\|\w{1,30}\|>")
-WITH_TOOLS = "a tools column"  # a key of `Examples.first_row_with`
 _TEMPLATE_KWARGS = "chat_template_kwargs"
 _READ_NUMBERS = (MATH, "last_number")
 _VERL_INPUT, _VERL_OUTPUT = "prompt", "reward_model.ground_truth"
@@ -68,6 +67,14 @@ class Example:
     @property
     def chat(self) -> Chat:
         return Chat(self.messages, self.tools, self.template_kwargs, self.place)
+
+
+class Tokenized(NamedTuple):
+    """A prompt or a whole chat as the model gets it."""
+
+    text: str
+    tokens: Tokens
+    loss_mask: NDArray[np.bool_] | None = None
 
 
 class RowHashes(NamedTuple):
@@ -131,21 +138,8 @@ def _hash(texts: list[str]) -> bytes:
     return hashlib.blake2b(json.dumps(texts).encode(), digest_size=8).digest()
 
 
-def _features(chat: Sequence[Message]) -> Iterator[Hashable]:
-    """Yield the traits of a chat that a template may reject, such as a role after another."""
-    previous, has_called = None, False
-    for message in chat:
-        calls, content = min(len(message.get("tool_calls", ())), 3), message["content"]
-        parts = bool(content.strip()), REASONING in message, "function_calls" in message
-        yield from ((message["role"], token) for token in set(_MARKUP.findall(content)))
-        if not all("name" in call["function"] for call in message.get("tool_calls", ())):
-            yield "a call without a name"
-        yield previous, message["role"], calls, has_called and calls > 0, *parts
-        previous, has_called = message["role"], has_called or calls > 0
-
-
-def _parsed_chat(text: str) -> Any:
-    """Parse the messages in a table's cell, as JSON or as pandas writes them, or keep the text."""
+def parsed_cell(text: str) -> Any:
+    """Parse the list in a table's cell, as JSON or as pandas writes them, or keep the text."""
     for parse in (json.loads, ast.literal_eval):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             parsed = parse(text)
@@ -161,6 +155,7 @@ class Examples:
     """
 
     trains_on_answers = False  # in RL, only the rewards use the answer
+    why_unusable = "with an empty column"  # describes the rows that are skipped
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -168,8 +163,7 @@ class Examples:
         self.rewards = rewards_of(source)
         self.interaction = interaction_of(source)
         self.label = source.label
-        self.input_key = source.config.get("input_key") or self.dataset.input_key
-        self.output_key = source.config.get("output_key") or self.dataset.output_key
+        self.input_key, self.output_key = self._named_columns()
         self.failure_score = source.config.get("failure_score")
         has_built_in_rewards = not all(reward.is_own for reward in self.rewards)
         self.needs_answer = has_built_in_rewards or self.trains_on_answers
@@ -181,13 +175,24 @@ class Examples:
         self.has_an_answer = False  # in any row so far
         self.missing_answer_error: InputError | None = None  # the error for a row without one
         self.has_seen_a_row = False
-        self.first_row_with: dict[Hashable, int] = {}  # row indices, by trait from `_features`
-        self._rows_checked = 0
+        self.traits = RowTraits()
         self.rows = self._rows()
         if not len(self.rows):
             raise self._refuse("data_path", "has no rows.")
         with contextlib.suppress(UnusableRow):
             self.without_tools(0)  # checks a hub data set's columns
+
+    def _named_columns(self) -> tuple[str, str]:
+        """The columns of the prompt and of the answer."""
+        config, known = self.source.config, self.dataset
+        return config.get("input_key") or known.input_key, config.get(
+            "output_key"
+        ) or known.output_key
+
+    @property
+    def column_choices(self) -> list[Any]:
+        """What decides which parts of a row are read, for a resume to compare."""
+        return [self.input_key, self.output_key, self.dataset.answer_follows]
 
     @cached_property
     def tools(self) -> list[dict[str, Any]]:
@@ -308,6 +313,11 @@ class Examples:
             template_kwargs=self._template_kwargs(row, place),
         )
 
+    def tokenized(self, example: Example, chat_format: ChatFormat) -> list[Tokenized]:
+        """Render and tokenise each chat of an example. Only a preference pair has two."""
+        is_left_open = bool(self.interaction and self.interaction.environment)
+        return [Tokenized(*chat_format.encode_prompt(example.chat, is_left_open))]
+
     def _template_kwargs(self, row: Row, place: str) -> dict[str, Any]:
         if _TEMPLATE_KWARGS not in row:
             return {}
@@ -318,15 +328,11 @@ class Examples:
 
     def _check_row(self, row: Row, place: str) -> None:
         """Check a file's row, and remember it if it has a new trait to try the template on."""
+        self.traits.note(row, self._checked_chats(row, place), self._template_kwargs(row, place))
+
+    def _checked_chats(self, row: Row, place: str) -> list[list[Message]]:
         prompt, _ = self._parts(row, place)
-        features = [] if isinstance(prompt, str) else list(_features(prompt))
-        if row.get("tools") or row.get("functions"):
-            features.append(WITH_TOOLS)
-        if variables := self._template_kwargs(row, place):
-            features += [(name, repr(value)[:80]) for name, value in variables.items()]
-        for feature in features if len(self.first_row_with) < _MAX_FEATURES else ():
-            self.first_row_with.setdefault(feature, self._rows_checked)
-        self._rows_checked += 1
+        return [] if isinstance(prompt, str) else [prompt]
 
     @cached_property
     def hashes(self) -> RowHashes:
@@ -459,7 +465,8 @@ class Examples:
             )
         return prompt, chat[-1]["content"]
 
-    def _column(self, row: Row, key: str, setting: str, place: str) -> Any:
+    def _column(self, row: Row, key: str, setting: str | None, place: str) -> Any:
+        """Read a row's column. `setting` is the source's key that can name another."""
         value: Any = row
         if (spelling := self.spellings.get(key)) in row:
             steps = []
@@ -475,10 +482,11 @@ class Examples:
             columns = list(value) if isinstance(value, Mapping) else []
             if len(found := matching_columns(columns, step)) != 1:
                 problem = "several columns called" if found else "no column"
+                fix = f"Set {self.source.key(setting)}, or mend" if setting else "Mend"
                 message = (
                     f"{place}: this row has {problem} {key}; it has "
                     f"{', '.join(columns)[:200] or 'none'}.{did_you_mean(step, columns)} "
-                    f"Set {self.source.key(setting)}, or mend the row."
+                    f"{fix} the row."
                 )
                 raise InputError(message) if found else NoColumn(message)
             value = value[found[0]]
@@ -503,10 +511,12 @@ class Examples:
             return f"{value:f}"
         return str(value).lower() if isinstance(value, bool) else str(value)
 
-    def _prompt(self, value: Any, place: str, tools: Sequence[Any] = ()) -> str | list[Message]:
+    def _prompt(
+        self, value: Any, place: str, tools: Sequence[Any] = (), column: str = ""
+    ) -> str | list[Message]:
         written = value
         if isinstance(value, str) and _CHAT_AS_TEXT.match(value):
-            value = _parsed_chat(value)
+            value = parsed_cell(value)
         if isinstance(value, str | int | float):
             return self._answer(value, place)
         try:
@@ -517,4 +527,4 @@ class Examples:
                 if not has_roles:
                     return written  # JSON that is no chat
             kind = UnusableRow if isinstance(error, BadMessage) else InputError
-            raise kind(f"{place}: {self.prompt_column} {error}.") from None
+            raise kind(f"{place}: {column or self.prompt_column} {error}.") from None

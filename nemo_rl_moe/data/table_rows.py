@@ -196,7 +196,7 @@ def _header(file: TextFile, columns: Sequence[str]) -> tuple[int, str, list[str]
         raise InputError(
             f"{file.name}:{number}: no header names the column {columns[0]}; this line has "
             f"{', '.join(filter(None, header))[:200]}. "
-            "Add a header, or set input_key and output_key."
+            "Add a header, or set input_key and output_key, or for pairs chosen_key."
         )
     for column in columns:
         if (

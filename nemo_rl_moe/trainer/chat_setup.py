@@ -16,7 +16,8 @@ from nemo_rl_moe.config.interactions import interaction_of, interactions
 from nemo_rl_moe.data.chats import Chats
 from nemo_rl_moe.data.drills import BUILT_IN_DATASETS
 from nemo_rl_moe.data.prompts import Data
-from nemo_rl_moe.data.sources import WITH_TOOLS, Example, Examples
+from nemo_rl_moe.data.sources import Example, Examples
+from nemo_rl_moe.data.traits import WITH_TOOLS
 from nemo_rl_moe.errors import Finding, InputError, RecipeError
 from nemo_rl_moe.models.source import (
     RANDOM,
@@ -74,7 +75,7 @@ def open_data(resolved: ResolvedConfig, chat_format: ChatFormat) -> Data:
     data = Data.open(resolved.recipe)
     data.require_that_rows_render(chat_format)
     for examples in data.train:
-        if (index := examples.first_row_with.get(WITH_TOOLS)) is not None:
+        if (index := examples.traits.first_row_with.get(WITH_TOOLS)) is not None:
             _warn_of_unseen_tools(examples, examples[index], chat_format)
     return data
 

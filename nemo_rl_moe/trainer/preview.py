@@ -59,7 +59,7 @@ def preview(
 
 
 def _sample(prompt: Prompt, chat_format: ChatFormat) -> dict[str, Any]:
-    sample = {
+    sample: dict[str, Any] = {
         "prompt": prompt.text,
         "answer": prompt.answer,
         "tokens": len(prompt.tokens),
@@ -68,6 +68,9 @@ def _sample(prompt: Prompt, chat_format: ChatFormat) -> dict[str, Any]:
     if prompt.interaction and prompt.interaction.agent:
         agent = prompt.interaction.agent.function
         return sample | {"agent": agent, "row": json.loads(as_text(dict(prompt.row)))}
+    if prompt.rejected:
+        sample["rejected"] = _sample(prompt.rejected, chat_format)
+        del sample["rejected"]["answer"]  # that is the chosen one
     if prompt.interaction:
         chat = Chat(prompt.messages, prompt.tools, prompt.template_kwargs, prompt.place)
         dialogue = chat_format.dialogue(chat, prompt.text)
@@ -121,7 +124,7 @@ def _survey(prompts: PromptStream, every_row: bool) -> dict[str, Any]:
         except UnusableRow as error:
             dropped.append(str(error).partition(". Fill")[0])
             continue
-        lengths.append(len(prompt.tokens))
+        lengths.append(prompt.length)
         if lengths[-1] > prompts.longest:
             dropped.append(f"{prompt.place}: {lengths[-1]} tokens")
     percentiles = {"least": 0, "median": 50, "p95": 95, "most": 100} if lengths else {}

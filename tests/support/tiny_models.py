@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from nemo_rl_moe.chat.tokenizer import digit_tokenizer
 
@@ -192,6 +192,18 @@ class TinyModels:
     def folder(self, name):
         self.model(name)
         return self.root / name
+
+    def classifier(self, name):
+        """The folder of that model with a head of one output, as Transformers writes it."""
+        folder = self.root / f"{name}-classifier"
+        if not folder.exists():
+            model = AutoModelForSequenceClassification.from_pretrained(
+                self.folder(name), num_labels=1
+            )
+            model.score.weight.data.normal_(std=0.3, generator=torch.Generator().manual_seed(0))
+            model.save_pretrained(folder)
+            digit_tokenizer().save_pretrained(folder)
+        return folder
 
     def override(self, name):
         return f"policy.model_name={self.folder(name)}"
