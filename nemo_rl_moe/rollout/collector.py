@@ -12,6 +12,7 @@ import numpy as np
 
 from nemo_rl_moe.chat.completions import CompletionDecoder
 from nemo_rl_moe.config.loading import LoadedRecipe
+from nemo_rl_moe.metrics.trace import Trace, Track, add_span, span
 from nemo_rl_moe.rewards.calls import Sample
 from nemo_rl_moe.rewards.scorer import Pending, Scorer
 from nemo_rl_moe.rewards.totals import Verdicts, total
@@ -113,9 +114,9 @@ class Collector:
         ]
         sampling = sampling_of(self.settings["policy"]["generation"], validation)
 
-        scoring = _Scoring(prompts, count, step, self.decoder, self.scorer)
+        scoring = _Scoring(prompts, requests, step, self.decoder, self.scorer)
         played: Sequence[Sequence[Played]] = [() for _ in prompts]
-        with self.clock.call(tally.add_generation):
+        with self.clock.call(tally.add_generation), span("generation"):
             if self.conversations:
                 played = self.conversations.play(
                     self.engine, prompts, requests, sampling, scoring.begin_conversation
@@ -127,7 +128,8 @@ class Collector:
 
         if not self.conversations:
             scoring.begin_the_rest(episodes)
-        verdicts = scoring.finish()
+        with span("reward_calculation"):
+            verdicts = scoring.finish()
         tally.reward_seconds += time.perf_counter() - generated
         tally.reward_failures.update(
             verdict.failure
@@ -175,12 +177,13 @@ class _Scoring:
     def __init__(
         self,
         prompts: Sequence[Prompt],
-        count: int,
+        requests: Sequence[Request],
         step: int,
         decoder: CompletionDecoder,
         scorer: Scorer,
     ) -> None:
-        self.prompts, self.count, self.step = prompts, count, step
+        self.prompts, self.requests, self.step = prompts, requests, step
+        self.count, self.started = len(requests[0].samples), time.time_ns()
         self.decoder = decoder
         self.scorer = scorer
         self.samples: dict[SampleId, Sample] = {}
@@ -206,6 +209,8 @@ class _Scoring:
         self._begin({(p, s): played.sample(self.step)})
 
     def _begin(self, new: Mapping[SampleId, Sample]) -> None:
+        for p, s in new if Trace.recording else ():
+            add_span("episode", self.started, Track.of_episode(self.requests[p].stream, s))
         self.samples |= new
         self.pending |= {key: self.scorer.begin(sample) for key, sample in new.items()}
         for p in dict.fromkeys(p for p, _ in new):

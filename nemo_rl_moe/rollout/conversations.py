@@ -4,6 +4,7 @@ import functools
 import itertools
 import logging
 import queue
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -11,10 +12,11 @@ from typing import Any
 from nemo_rl_moe.config.interactions import AGENT
 from nemo_rl_moe.config.rewards import ENVIRONMENT
 from nemo_rl_moe.errors import RunError
+from nemo_rl_moe.metrics.trace import Trace, Track, add_span
 from nemo_rl_moe.rollout.agents import AgentEpisode, Agents
 from nemo_rl_moe.rollout.engine import Engine, shard_requests
 from nemo_rl_moe.rollout.turns import Conversation, Rules, Send, Steps
-from nemo_rl_moe.types import Prompt, Request, Sampling
+from nemo_rl_moe.types import Episode, Prompt, Request, Sampling
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +55,7 @@ class Conversations:
             send, group = functools.partial(engine.send, replica, sampling), next(_group_numbers)
             for s in shard.samples:
                 request = Request(shard.prompt, shard.stream, range(s, s + 1), group=group)
-                groups[p].append(self._episode(prompts[p], request, send))
+                groups[p].append(self._episode(prompts[p], request, _with_spans(send, request)))
 
         def steps(p: int, s: int) -> Steps:
             yield from groups[p][s].play(functools.partial(on_ended, p, s, groups[p][s]))
@@ -84,6 +86,22 @@ class Conversations:
                 self.warned.add((metric, outcome.failure))
                 what = _CONSEQUENCES[metric].format(conversation.prompt.place, outcome.detail)
                 logger.warning(f"{what}; train/{metric} counts further cases.")
+
+
+def _with_spans(send: Send, first: Request) -> Send:
+    """Make an episode's `send` record its turns. One that overlaps another gets its own row."""
+    latest: list[Future[list[Episode]]] = []  # by row
+
+    def send_and_record(request: Request) -> Future[list[Episode]]:
+        start, future = time.time_ns(), send(request)
+        if Trace.recording and request.samples:
+            row = next((at for at, each in enumerate(latest) if each.done()), len(latest))
+            latest[row : row + 1] = [future]
+            track = Track.of_episode(first.stream, first.samples[0], row)
+            future.add_done_callback(lambda _: add_span("turn", start, track))
+        return future
+
+    return send_and_record
 
 
 def run_all(generators: Sequence[Steps], work: Callable[[], bool]) -> None:

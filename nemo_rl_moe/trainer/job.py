@@ -28,6 +28,7 @@ from nemo_rl_moe.trainer.headroom import Headroom
 from nemo_rl_moe.trainer.loop import AlgorithmSetup, Loop
 from nemo_rl_moe.trainer.policy import Policy
 from nemo_rl_moe.trainer.prepare import Prepared
+from nemo_rl_moe.trainer.profiling import Profiler
 from nemo_rl_moe.trainer.recorder import Observer, Recorder
 from nemo_rl_moe.trainer.restarts import Restarts
 from nemo_rl_moe.trainer.roles import start_roles
@@ -46,6 +47,7 @@ class Job:
     collector: Callable[[Engine], Collector]
     trackers: Trackers
     cluster: Launcher
+    profiler: Profiler
     stop: threading.Event
     bar: ProgressBar
     observer: Observer | None
@@ -118,7 +120,7 @@ class Job:
         algorithm = start_algorithm(setup)
         stopping = Stopping(run, self.stop, self.launched)
         callbacks = Callbacks(self.callbacks, self.checkpoints, self.stop)
-        loop = Loop(algorithm, self.checkpoints, stopping, callbacks)
+        loop = Loop(algorithm, self.checkpoints, stopping, callbacks, self.profiler)
         self.bar.start(run.steps, progress.step)
         progress = loop.run(progress)
         self.bar.stop()

@@ -23,6 +23,7 @@ from nemo_rl_moe.trainer.collectors import open_collectors
 from nemo_rl_moe.trainer.job import Job
 from nemo_rl_moe.trainer.prepare import Prepared, prepare
 from nemo_rl_moe.trainer.process import sole_use, stop_requests
+from nemo_rl_moe.trainer.profiling import Profiler
 from nemo_rl_moe.trainer.recorder import Observer
 from nemo_rl_moe.trainer.stopping import Progress, why_finished
 from nemo_rl_moe.types import Metrics
@@ -68,12 +69,14 @@ def launch(
             logger.info(f"Nothing to do: {reason}")
             return []
 
+        profiler = Profiler(checkpoints.run, log.folder)
         job = Job(
             checkpoints=checkpoints,
             log=log,
             collector=stack.enter_context(open_collectors(checkpoints.run)),
             trackers=Trackers(recipe, log.folder, progress.step, stack),
-            cluster=launcher(),
+            cluster=profiler.watching(launcher()),
+            profiler=profiler,
             stop=stack.enter_context(stop_requests()),  # after Ray has set its own handlers
             # A bar would garble a debugger.
             bar=ProgressBar(console, as_lines=settings["cluster"]["in_process"]),

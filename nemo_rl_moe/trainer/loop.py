@@ -11,12 +11,14 @@ from nemo_rl_moe.checkpoint.manifest import Checkpoint
 from nemo_rl_moe.cluster.workers import Launcher, WorkerGroup
 from nemo_rl_moe.data.prompts import PromptStream
 from nemo_rl_moe.errors import EngineError, WorkerError
+from nemo_rl_moe.metrics.trace import span
 from nemo_rl_moe.rollout.collector import Collector
 from nemo_rl_moe.rollout.engine import Engine
 from nemo_rl_moe.trainer.callbacks import Callbacks
 from nemo_rl_moe.trainer.checkpoint_manager import CheckpointManager
 from nemo_rl_moe.trainer.policy import Policy, TrainResult
 from nemo_rl_moe.trainer.prepare import Prepared
+from nemo_rl_moe.trainer.profiling import Profiler
 from nemo_rl_moe.trainer.recorder import Recorder
 from nemo_rl_moe.trainer.stopping import Progress, Stopping
 from nemo_rl_moe.types import DataPosition, Metrics, Rollout, TrainGroup
@@ -98,6 +100,7 @@ class Loop:
     checkpoints: CheckpointManager
     stopping: Stopping
     callbacks: Callbacks
+    profiler: Profiler
 
     def run(self, progress: Progress) -> Progress:
         """Train from `progress` until the run ends.
@@ -110,10 +113,13 @@ class Loop:
         if self.stopping.is_due(progress):
             return progress
 
-        with self.checkpoints.saving_at_the_end(policy.workers):
+        batches = self.profiler.over(algorithm.batches(), progress.step)
+        with self.checkpoints.saving_at_the_end(policy.workers), contextlib.closing(batches):
             validator.before_training(progress)
-            for batch in algorithm.batches():
-                metrics = algorithm.measure(batch, policy.train(batch.groups))
+            for batch in batches:
+                with span("policy_training"):
+                    result = policy.train(batch.groups)
+                metrics = algorithm.measure(batch, result)
                 progress = Progress(batch.step, batch.position, metrics)
                 self.checkpoints.reach(progress, algorithm.finished_rollouts)
 
@@ -167,5 +173,6 @@ class Validator:
     def _validate(self, step: int, prefix: str) -> Metrics:
         if not self.run.validation:
             return {}
-        found = self.algorithm.validate(step) | {"rows": len(self.run.validation)}
+        with span("validation"):
+            found = self.algorithm.validate(step) | {"rows": len(self.run.validation)}
         return {f"{prefix}/{name}": value for name, value in found.items()}

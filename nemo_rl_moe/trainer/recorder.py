@@ -14,6 +14,7 @@ from nemo_rl_moe.metrics.log import RunLog
 from nemo_rl_moe.metrics.samples import episode_records, samples_of
 from nemo_rl_moe.metrics.terminal import ProgressBar
 from nemo_rl_moe.metrics.throughput import Throughput, memory_metrics
+from nemo_rl_moe.metrics.trace import span
 from nemo_rl_moe.metrics.trackers import Trackers
 from nemo_rl_moe.trainer.policy import TrainResult
 from nemo_rl_moe.types import Advantage, Group, Metrics, Rollout
@@ -80,7 +81,8 @@ class Recorder:
     def timing(self, metrics: Metrics, phase: str) -> Iterator[None]:
         """Add the block's duration to `phase` and to the step's total time in `metrics`."""
         started = time.perf_counter()
-        yield
+        with span(phase):
+            yield
         seconds, before = time.perf_counter() - started, metrics[_STEP_TIME]
         metrics[f"timing/train/{phase}"] = metrics.get(f"timing/train/{phase}", 0.0) + seconds
         metrics[_STEP_TIME] = before + seconds

@@ -54,6 +54,14 @@ class LoggerConfig(TypedDict, total=False):
     num_samples_to_save: Annotated[
         Count, Honoured("Completions of each step and validation in samples.jsonl.", 2)
     ]
+    profile_steps: Annotated[
+        list[Size] | None,
+        Honoured("Steps to profile into a trace for Perfetto, such as [3, 4].", None),
+    ]
+    profile_ranks: Annotated[
+        list[Count] | None,
+        Honoured("The ranks that run torch's profiler in those steps; null is all.", None),
+    ]
     wandb_enabled: Annotated[Flag, Honoured("Also log to Weights & Biases.", False)]
     wandb: Annotated[
         Open, Honoured(f"For wandb.init: {', '.join(TRACKER_OPTIONS['wandb'])}.", None)
