@@ -84,6 +84,18 @@ def test_the_benchmark_of_turns_tells_the_driver_from_the_engine():
 
 
 @pytest.mark.slow
+def test_the_benchmark_of_prefixes_gets_one_gradient_from_fewer_tokens():
+    brief = ["--model", "random:qwen3_next", "--unit", 2, "--repeats", 1, "--json"]
+    done = tool("bench_prefixes.py", *brief)
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert list(found) == ["linear", "retries", "rewrites", "delegates"]
+    for separate, shared in map(dict.values, found.values()):
+        assert shared["tokens"] < separate["tokens"]
+        assert shared["grad_norm"] == pytest.approx(separate["grad_norm"], rel=1e-4)
+
+
+@pytest.mark.slow
 def test_the_asynchronous_benchmark_times_both_runs():
     done = tool("bench_async.py", "--steps", 1, "--tokens", 8, "--json")
     assert done.returncode == 0, done.stderr

@@ -16,7 +16,7 @@ from nemo_rl_moe.rollout.stored import read_rollouts, write_rollout
 from nemo_rl_moe.spec.asynchrony import MaxStaleness, saves_in_background
 from nemo_rl_moe.spec.resolved import ResolvedConfig
 from nemo_rl_moe.trainer.prepare import prepare
-from nemo_rl_moe.types import DataPosition, Episode, Group, Rollout
+from nemo_rl_moe.types import Branch, DataPosition, Episode, Group, Rollout
 from tests.support.commands import document
 from tests.support.rig import apart, findings
 
@@ -183,8 +183,11 @@ def test_a_stored_rollout_is_read_whole_and_only_for_its_own_prompts(tmp_path):
         )
         return Episode.sampled(tokens, rng.random(length, np.float32), length == 3, routes, 5, [4])
 
+    tree = dataclasses.replace(
+        episode(3), branches=(Branch(0, None), Branch(2, 0)), columns={"a.b": rng.random((3, 4))}
+    )
     groups = [
-        Group(prompt, [episode(2), episode(3)], ["\ud800", "é"], rng.random(2), [{"a": 0.1}, {}])
+        Group(prompt, [episode(2), tree], ["\ud800", "é"], rng.random(2), [{"a": 0.1}, {}])
         for prompt in prompts.draw(3)
     ]
     rollout = Rollout(
