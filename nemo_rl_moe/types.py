@@ -53,11 +53,10 @@ class Sampling:
 
 
 def sampling_of(cfg: GenerationConfig, validation: bool = False) -> Sampling:
-    temperature, top_k, top_p = cfg["temperature"], cfg["top_k"], cfg["top_p"]
     if validation:
-        temperature = cfg.get("val_temperature", temperature)
-        top_k = cfg.get("val_top_k", top_k)
-        top_p = cfg.get("val_top_p", top_p)
+        temperature, top_k, top_p = cfg["val_temperature"], cfg.get("val_top_k"), cfg["val_top_p"]
+    else:
+        temperature, top_k, top_p = cfg["temperature"], cfg["top_k"], cfg["top_p"]
     return Sampling(temperature, top_k if top_k and top_k > 0 else None, top_p)
 
 

@@ -64,7 +64,7 @@ def outside_data():
     if not folder:
         pytest.skip("NEMO_RL_MOE_TEST_DATA is not set")
     if not Path(folder).is_dir():
-        pytest.fail(f"NEMO_RL_MOE_TEST_DATA must name a folder with nemo-rl/ and gsm8k/: {folder}")
+        pytest.fail(f"NEMO_RL_MOE_TEST_DATA must name a folder with nemo-rl-more/ in it: {folder}")
     return Path(folder)
 
 

@@ -1,14 +1,20 @@
-"""Rehearse every shipped recipe, and every recipe for Megatron in the folders that passes `check`.
+"""Rehearse every shipped recipe, and every recipe in the folders that passes `check`.
 
-Recipes that shrink to the same runs share them. NEMO_RL_MOE_VLLM_PYTHON is heeded as in `rehearse`.
+All run on one Ray. A rehearsal has two parts, the comparison of layouts and the engine's trial, and
+recipes that shrink to the same part share it. NEMO_RL_MOE_VLLM_PYTHON is heeded as in `rehearse`.
 """
 
 import argparse
+import hashlib
+import itertools
 import json
 import logging
+import math
+import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
@@ -23,111 +29,126 @@ from nemo_rl_moe.metrics.terminal import terminal
 from nemo_rl_moe.rehearse.engine import engine_trial
 from nemo_rl_moe.rehearse.run import Rehearsal
 from nemo_rl_moe.rehearse.shrink import MOST_RANKS, covering_layouts, tiny_recipe
-from nemo_rl_moe.spec.asynchrony import MaxStaleness
-from nemo_rl_moe.spec.effective import CFG
 from nemo_rl_moe.spec.resolved import MODEL_KEY, ResolvedConfig
 
 logger = logging.getLogger("nemo_rl_moe.sweep")
 
-SEEDS = (42, 1, 7)
+PARTS = ("layouts", "engine")
+_FOLDED = re.compile(r"\w+\.(dtensor_cfg|optimizer)\.")  # `megatron_cfg` has their values too
 
 
-def runnable(path: Path) -> ResolvedConfig | None:
-    """The file's plan, if it is a recipe for Megatron that passes `check`."""
-    recipe = read_recipe(path)
-    if not recipe.statements.get(f"{CFG}.enabled"):
-        return None
+def runnable(path: Path, *overrides: str) -> ResolvedConfig | None:
+    """The file's recipe, if it passes `check` and the shapes of its models are known."""
     if "deepseek-v3" in path.name or "dsv3" in path.name:  # these leave the name to the user
-        recipe = recipe.with_overrides([f"{MODEL_KEY}=deepseek-ai/DeepSeek-V3"])
-    resolved = ResolvedConfig.of(recipe)
-    return (
-        resolved
-        if resolved.source and not any(finding.blocks for finding in check(resolved))
-        else None
-    )
+        overrides = (*overrides, f"{MODEL_KEY}=deepseek-ai/DeepSeek-V3")
+    resolved = ResolvedConfig.of(read_recipe(path, overrides))
+    is_known = all(model.source for model in (resolved, *resolved.roles.values()))
+    return resolved if is_known and not any(each.blocks for each in check(resolved)) else None
 
 
-def plans_in(folders: Sequence[Path]) -> Iterator[ResolvedConfig]:
-    paths = sorted(path for folder in folders for path in folder.rglob("*.yaml"))
-    return filter(None, map(runnable, paths))
-
-
-def signature(recipes: Sequence[LoadedRecipe]) -> str:
+def signature(recipes: Sequence[LoadedRecipe], *more: object) -> str:
     """Equal for runs that differ in no value that the trainer acts on."""
-    return json.dumps(
-        [effective_values(ResolvedConfig.of(each)) for each in recipes], sort_keys=True
-    )
+    tiny = [ResolvedConfig.of(recipe) for recipe in recipes]
+    models = [model for each in tiny for model in (each, *each.roles.values())]
+    values = [
+        {key: value for key, value in effective_values(model).items() if not _FOLDED.match(key)}
+        for model in models
+    ]
+    return hashlib.sha256(json.dumps([values, more], sort_keys=True).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The outcome of one part of a recipe's rehearsal, which is one line of the record."""
+
+    recipe: str
+    seed: int
+    part: str
+    signature: str  # empty where there is nothing to run
+    passed: bool
 
 
 class Sweep:
-    """Rehearses on one cluster, and never repeats a comparison of layouts or an engine's trial."""
+    """Rehearses on one cluster, and never repeats a part, also of the sweeps in its `record`."""
 
-    def __init__(self, cluster: Launcher) -> None:
-        self.cluster = cluster
-        self.verdicts: dict[str, tuple[str, bool]] = {}  # with the recipe that was run for each
+    def __init__(self, cluster: Launcher, record: Path | None = None) -> None:
+        self.cluster, self.record = cluster, record
+        lines = record.read_text().splitlines() if record and record.exists() else []
+        self.verdicts = [Verdict(**json.loads(line)) for line in lines]
 
-    def passes(self, resolved: ResolvedConfig) -> bool:
-        name, layouts = Path(resolved.recipe.name).stem, covering_layouts(resolved)
+    def passes(self, resolved: ResolvedConfig, part: str) -> bool:
+        name = Path(resolved.recipe.name).stem
+        key, run = self._layouts(resolved) if part == "layouts" else self._engine(resolved)
+        if same := next((each for each in self.verdicts if key and each.signature == key), None):
+            passed = same.passed
+            logger.info(f"{'ok' if passed else 'FAILED'}: the {part} of {name}, as {same.recipe}")
+        else:
+            try:
+                passed = run()
+            except (InputError, RunError) as error:
+                logger.info(f"FAILED: the {part} of {name}: {error}")
+                passed = False
+        self.verdicts.append(verdict := Verdict(name, resolved.algorithm.seed, part, key, passed))
+        if self.record:
+            with self.record.open("a") as file:
+                print(json.dumps(asdict(verdict)), file=file)
+        return passed
+
+    def verdict(self, path: Path, seed: int, part: str) -> bool | None:
+        wanted = path.stem, seed, part
+        found = (v.passed for v in self.verdicts if (v.recipe, v.seed, v.part) == wanted)
+        return next(found, None)
+
+    def _layouts(self, resolved: ResolvedConfig) -> tuple[str, Callable[[], bool]]:
+        layouts = covering_layouts(resolved)
         # The tiny recipes are in float32, so they do not show which other precisions are tried.
-        precisions = f"{resolved.fields.bf16} {resolved.fields.moe_expert_precision}"
-        key = precisions + signature([tiny_recipe(resolved, layout) for layout in layouts])
-        rehearsal = partial(Rehearsal(resolved, "cpu", self.cluster).run, layouts, verbose=False)
-        passed = self._once(f"the layouts of {name}", key, rehearsal)
-        if trial := engine_trial(resolved, "cpu"):
-            run = partial(trial.passes, self.cluster)
-            passed &= self._once(f"the engine of {name}", signature([trial.recipe]), run)
-        return passed
+        precisions = resolved.fields.bf16, resolved.fields.moe_expert_precision
+        key = signature([tiny_recipe(resolved, layout) for layout in layouts], *precisions)
+        return key, partial(Rehearsal(resolved, "cpu", self.cluster).run, layouts, verbose=False)
 
-    def _once(self, what: str, key: str, run: Callable[[], bool]) -> bool:
-        if key in self.verdicts:
-            first, passed = self.verdicts[key]
-            logger.info(f"{'ok' if passed else 'FAILED'}: {what}, the same as {first}")
-            return passed
-        try:
-            passed = run()
-        except (InputError, RunError) as error:
-            logger.info(f"FAILED: {what}: {error}")
-            passed = False
-        self.verdicts[key] = what, passed
-        return passed
+    def _engine(self, resolved: ResolvedConfig) -> tuple[str, Callable[[], bool]]:
+        if (trial := engine_trial(resolved, "cpu")) is None:
+            return "", lambda: True
+        return signature([trial.recipe]), partial(trial.passes, self.cluster)
+
+
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", nargs="*", type=Path, metavar="FOLDER")
+    parser.add_argument("--seeds", nargs="+", type=int, default=(42, 1, 7))
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--no-shipped", action="store_true", help="only the folders' recipes")
+    parser.add_argument("--only", default="", metavar="REGEX", help="only these recipes, by name")
+    parser.add_argument(
+        "--record", type=Path, help="a file of verdicts, from which a sweep goes on"
+    )
+    parser.add_argument("--seconds", type=float, default=math.inf, help="start no part after this")
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folders", nargs="*", type=Path, metavar="FOLDER")
-    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
-    parser.add_argument("--no-shipped", action="store_true", help="only the folders' recipes")
-    parser.add_argument("--only-async", action="store_true", help="only asynchronous recipes")
-    options = parser.parse_args()
-
-    started = time.monotonic()
-    shipped = () if options.no_shipped else shipped_recipes()
-    plans = [
-        *(ResolvedConfig.of(read_recipe(name)) for name in shipped),
-        *plans_in(options.folders),
-    ]
-    if options.only_async:
-        plans = [resolved for resolved in plans if MaxStaleness.of(resolved.settings).steps]
-    if not plans:
-        parser.error("there is no recipe to rehearse")
-    failed = []
+    options, started = _options(), time.monotonic()
+    paths = [] if options.no_shipped else list(shipped_recipes().values())
+    paths += sorted(path for folder in options.folders for path in folder.rglob("*.yaml"))
+    paths = [path for path in paths if re.search(options.only, path.stem)]
+    outcomes: dict[str, list[str]] = {"passed": [], "FAILED": [], "cannot run": [], "left": []}
     with open_cluster(MOST_RANKS, "cpu", engine_ranks=MOST_RANKS // 2) as cluster, terminal():
-        sweep = Sweep(cluster)
-        for seed in options.seeds:
-            for resolved in plans:
-                if not sweep.passes(
-                    ResolvedConfig.of(resolved.recipe.with_overrides([f"grpo.seed={seed}"]))
-                ):
-                    failed.append(f"FAILED: {resolved.recipe.name} with seed {seed}")
+        sweep = Sweep(cluster, options.record)
+        for seed, part, path in itertools.product(options.seeds, options.parts, paths):
+            passed, otherwise = sweep.verdict(path, seed, part), "left"
+            if passed is None and time.monotonic() - started < options.seconds:
+                section, otherwise = read_recipe(path).algorithm.section, "cannot run"
+                if resolved := runnable(path, f"{section}.seed={seed}"):
+                    passed = sweep.passes(resolved, part)
                 sys.stdout.flush()
-    total = len(plans) * len(options.seeds)
-    summary = (
-        f"{total - len(failed)} of {total} rehearsals passed: {len(plans)} recipes x "
-        f"{len(options.seeds)} seeds, as {len(sweep.verdicts)} distinct parts, in "
-        f"{time.monotonic() - started:.0f} s."
-    )
-    print(*failed, summary, sep="\n")
-    sys.exit(bool(failed))
+            outcome = otherwise if passed is None else "passed" if passed else "FAILED"
+            outcomes[outcome].append(f"the {part} of {path.stem} with seed {seed}")
+    for outcome in ("cannot run", "FAILED"):
+        print(*(f"{outcome}: {each}" for each in outcomes[outcome]), sep="\n")
+    counts = ", ".join(f"{len(parts)} {outcome}" for outcome, parts in outcomes.items())
+    distinct = len({verdict.signature for verdict in sweep.verdicts} - {""})
+    print(f"Parts: {counts}. {distinct} distinct ones have run.")
+    sys.exit(bool(outcomes["FAILED"] or outcomes["left"] or not outcomes["passed"]))
 
 
 if __name__ == "__main__":

@@ -36,6 +36,8 @@ _TWINS = {
     "optimizer.lr": "optimizer.kwargs.lr",
     "optimizer.adam_eps": "optimizer.kwargs.eps",
     "optimizer.weight_decay": "optimizer.kwargs.weight_decay",
+    "optimizer.exp_avg_dtype": "optimizer.kwargs.exp_avg_dtype",
+    "optimizer.exp_avg_sq_dtype": "optimizer.kwargs.exp_avg_sq_dtype",
     "peft.enabled": "dtensor_cfg.lora_cfg.enabled",
     "peft.dim": "dtensor_cfg.lora_cfg.dim",
     "peft.alpha": "dtensor_cfg.lora_cfg.alpha",

@@ -80,6 +80,8 @@ class PolicyOptimizer:
         self.schedule = build_schedule(self.optimizer, model.spec)
         self.steps, self.updates = 0, 0  # optimizer steps, and those of them that were not skipped
         self.offloaded = set[Tensor]()
+        dtypes = {"exp_avg": stated["exp_avg_dtype"], "exp_avg_sq": stated["exp_avg_sq_dtype"]}
+        self.rounded_moments = [name for name, dtype in dtypes.items() if dtype == "torch.bfloat16"]
         for inner in self._inner_optimizers():
             if isinstance(inner, torch.optim.Adam):
                 for group in inner.param_groups:
@@ -131,6 +133,7 @@ class PolicyOptimizer:
             if self.config.clip_grad:
                 self._clip(norm)
             self.optimizer.step_with_ready_grads()
+            self._round_moments()
             self.updates += 1
         # Otherwise the float32 copies of bfloat16 gradients would last through generation.
         self.optimizer.zero_grad()
@@ -143,6 +146,13 @@ class PolicyOptimizer:
         for part in self.optimizer.chained_optimizers:
             if part.optimizer and (parameters := part.get_parameters()):
                 clip_grad_by_total_norm_fp32(parameters, self.config.clip_grad, norm)
+
+    def _round_moments(self) -> None:
+        """Keep only the bits of a moment that Transformer Engine's Adam would store in bfloat16."""
+        for inner in self._inner_optimizers() if self.rounded_moments else ():
+            for state in inner.state.values():
+                for moment in (state[name] for name in self.rounded_moments if name in state):
+                    moment.copy_(moment.bfloat16())
 
     def end_rollout(self) -> None:
         if self.model.spec.schedule.tick == "rollout":

@@ -29,7 +29,7 @@ from nemo_rl_moe.spec.resolved import ResolvedConfig
 from tests.distributed.test_layouts import LORA
 from tests.support import faults, probes
 from tests.support.rig import ONE, apart, cfg
-from tools.sweep_rehearsals import Sweep, runnable
+from tools.sweep_rehearsals import PARTS, Sweep, runnable
 
 TWO = Layout(2, ep=2)
 
@@ -278,10 +278,22 @@ def test_it_keeps_the_moe_layers_switches(rig, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["grpo-qwen3-30ba3b-4n4g-async-1off", "grpo-llama3.2-1b-instruct-1n8g-megatron"]
+    "name",
+    [
+        "grpo_math_1B",
+        "sft-nanov3-30BA3B-2n4g-fsdp2-lora",
+        "grpo-moonlight-16b-automodel-1n8g-ep8",
+        "grpo-qwen2.5-math-1.5b-instruct-1n8g-fsdp2tp1-sglang",
+        "grpo-qwen3-30ba3b-4n4g-async-1off",
+        "grpo-llama3.2-1b-instruct-1n8g-megatron",
+    ],
 )
-def test_a_sample_of_nemo_rls_recipes_passes_unchanged(rig, outside_data, capsys, name):
-    (path,) = (outside_data / "nemo-rl").rglob(f"{name}.yaml")
+def test_a_sample_of_nemo_rls_recipes_passes_unchanged(rig, outside_data, capsys, tmp_path, name):
+    (path,) = (outside_data / "nemo-rl-more").rglob(f"{name}.yaml")
+    record = tmp_path / "verdicts.jsonl"
     with terminal():
-        assert Sweep(rig.cluster).passes(runnable(path))
+        sweep = Sweep(rig.cluster, record)
+        assert all(sweep.passes(runnable(path), part) for part in PARTS)
     assert ("in-flight" in capsys.readouterr().out.lower()) == ("async" in name)
+    # A later sweep takes the verdicts from the record, and so needs no cluster.
+    assert Sweep(None, record).passes(runnable(path), "layouts")

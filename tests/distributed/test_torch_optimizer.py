@@ -16,7 +16,7 @@ from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.spec.resolved import ResolvedConfig
 from tests.support.dtensor import DTENSOR, scheduler, weight_shards
 from tests.support.rig import train_group
-from tests.support.runs import Run
+from tests.support.runs import Run, assert_close
 from tests.support.tiny_models import hf_logprobs
 
 PROMPT, COMPLETIONS, ADVANTAGES = [3, 1, 4], [[1, 5, 9, 2], [6, 5], [3, 5, 8]], [1.0, -2.0, 0.5]
@@ -67,6 +67,21 @@ def test_every_rate_and_every_weight_is_torchs(rig, tiny, name, kwargs, ranks):
     assert found.keys() == expected.keys()
     for key, weight in expected.items():
         np.testing.assert_allclose(found[key], weight.detach(), atol=5e-6, rtol=0, err_msg=key)
+
+
+@pytest.mark.rotating
+def test_a_moment_in_bfloat16_is_rounded_after_the_update_that_used_it(rig, tmp_path):
+    whole, rounded = (
+        Run(rig, tmp_path / dtype, *DTENSOR, f"policy.optimizer.kwargs.exp_avg_dtype=torch.{dtype}")
+        .train("grpo.max_num_steps=1")
+        .tensors(1)
+        for dtype in ("float32", "bfloat16")
+    )
+    first_moments = [key for key in whole if key.startswith("exp_avg/")]
+    assert any((whole[key] != rounded[key]).any() for key in first_moments)
+    for key in first_moments:
+        whole[key] = torch.from_numpy(whole[key]).bfloat16().float().numpy()
+    assert_close(rounded, whole, atol=0)
 
 
 @pytest.mark.rotating

@@ -135,7 +135,7 @@ REFUSED = [
     ("policy.optimizer.name", None, "", "must be stated"),
     ("policy.optimizer", None, "policy.optimizer.kwargs.lr", "must be stated"),
     ("policy.optimizer.kwargs.amsgrad", True, "", "unsupported"),
-    ("policy.optimizer.kwargs.exp_avg_dtype", "torch.bfloat16", "", "Use torch.float32"),
+    ("policy.optimizer.kwargs.exp_avg_dtype", "torch.uint8", "", "must be torch.float32"),
     ("policy.optimizer.kwargs.betas", [0.9], "", "at least 2"),
     ("policy.hf_config_overrides.router_aux_loss_coef", 0.01, "", "Set it to 0"),
     (f"{CFG}.automodel_kwargs.freeze_config.freeze_language_model", True, "", "unsupported"),

@@ -2,7 +2,6 @@
 
 import functools
 import re
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -18,11 +17,12 @@ from nemo_rl_moe.spec.resolved import ResolvedConfig
 from tests.support.commands import document
 from tests.support.rig import findings
 from tests.unit.test_recipes import CHILDREN, ROOTS
+from tools.count_nemo_rl_recipes import Verdict, tables
 
 
 @pytest.fixture
 def configs(outside_data):
-    return outside_data / "nemo-rl/examples/configs"
+    return outside_data / "nemo-rl-more/examples/configs"
 
 
 @pytest.fixture
@@ -53,11 +53,11 @@ def by_omegaconf_alone(path):
 @pytest.mark.usefixtures("offline")
 def test_every_file_resolves_as_in_omegaconf_and_can_be_checked(configs):
     paths = sorted(configs.rglob("*.yaml"))
-    assert len(paths) == 91
+    assert len(paths) == 187
     for path in paths:
         recipe = read_recipe(path)
         assert not any(finding.blocks for finding in recipe.findings), path
-        assert recipe.values == OmegaConf.to_container(by_omegaconf_alone(path), resolve=True), path
+        assert recipe.stated == OmegaConf.to_container(by_omegaconf_alone(path), resolve=True), path
         refusals = [
             each for each in check(ResolvedConfig.of(recipe)) if each.level == "unsupported"
         ]
@@ -82,48 +82,20 @@ def test_our_vllm_recipes_ask_of_vllm_what_their_namesakes_do(configs, name):
     assert (ours.engine, ours.placement) == (theirs.engine, theirs.placement)
 
 
-# The rows of the manual's table. A recipe counts under the first that one of its refusals matches.
-NEEDS = {
-    "FP8 or NVFP4": r"fp8_cfg|vllm_cfg\.(precision|kv_cache_dtype)|quant",
-    "TensorRT-LLM": r"generation\.backend",
-    "A multi-token-prediction loss": r"mtp_num_layers",
-    "A draft model": r"draft|speculative_config",
-    "A sampler that drops slow samples, or has no limit on age": r"async_rl\.sampler",
-}
-BESIDE_A_NEED = {"policy.sequence_packing.train_mb_tokens", "policy.megatron_cfg.freeze_config"}
-
-
-def what_it_needs(file, overrides):
-    resolved = ResolvedConfig.of(read_recipe(file, overrides))
-    if resolved.source is None:
-        assert re.search("GLM-5", resolved.get("policy.model_name")), file
-        return "A family that is not built"
-    refused = [finding.key for finding in check(resolved) if finding.blocks]
-    known = [key for key in refused if re.search("|".join(NEEDS.values()), key)]
-    assert set(refused) - set(known) <= (BESIDE_A_NEED if known else set()), file
-    needs = (need for need, keys in NEEDS.items() if re.search(keys, " ".join(refused)))
-    return next(needs, "Nothing: they pass")
-
-
 @pytest.mark.slow
 @pytest.mark.usefixtures("offline")
-def test_the_manual_counts_the_recipes_that_pass_check_and_plan_unchanged(configs):
-    counts = Counter()
-    for file in sorted(configs.rglob("*.yaml")):
-        values = read_recipe(file).settings
-        if file.stem in ("sft", "dpo") or not values["policy"]["megatron_cfg"]["enabled"]:
-            continue
-        names_no_model = " " in values["policy"]["model_name"]
-        overrides = ["policy.model_name=deepseek-ai/DeepSeek-V3"] if names_no_model else []
-        counts[need := what_it_needs(file, overrides)] += 1
-        if need.startswith("Nothing"):
-            gpu = "gb200" if values["cluster"]["gpus_per_node"] == 4 else "h100"
-            found = document("plan", file, *overrides, "--gpu", gpu)
-            assert found["fits"] == (file.stem != "grpo_math_70B_megatron"), file
-            assert found["alternatives"], file
-    manual = (Path(__file__).parents[2] / "docs/nemo-rl.md").read_text()
-    rows = re.findall(r"(?m)^\| (\d+) \| ([^|(]*[^|( ])", manual)
-    assert counts == {need: int(count) for count, need in rows}
+def test_the_manual_has_the_counts_of_the_recipes_that_pass_check_unchanged(configs):
+    counted = tables([Verdict.of(path) for path in sorted(configs.rglob("*.yaml"))])
+    assert counted in (Path(__file__).parents[2] / "docs/nemo-rl.md").read_text()
+
+
+@pytest.mark.parametrize("name", ["grpo_math_1B", "sft"])
+def test_its_front_page_recipes_pass_check_and_plan_with_one_warning_on_the_backend(configs, name):
+    file = str(configs / f"{name}.yaml")
+    assert findings(file) == []
+    on_the_backend = [each for each in findings(file, level="warning") if "tensor" in each.message]
+    assert [each.key for each in on_the_backend] == ["policy.dtensor_cfg.enabled"]
+    assert document("plan", file)["fits"]
 
 
 @pytest.mark.parametrize("name", [*ROOTS, *CHILDREN])
@@ -133,7 +105,8 @@ def test_our_recipes_have_their_namesakes_settings(configs, name):
         ResolvedConfig.of(read_recipe(*namesake(configs, name))),
         ResolvedConfig.of(read_recipe(name)),
     )
-    assert changed.pop("policy.megatron_cfg.checkpoint.async_save") == (True, False)
+    for key in ("checkpointing.async_save", "policy.megatron_cfg.checkpoint.async_save"):
+        assert changed.pop(key) == (True, False)
     # Spelled out there and equal to the default here, or naming their files, trackers and
     # dispatcher.
     harmless = (
@@ -179,13 +152,6 @@ def test_a_key_where_nothing_reads_it_names_both_lines(configs):
     assert "grpo_math_1B.yaml:456" in finding.message
 
 
-def test_other_algorithms_are_unsupported(configs):
-    refused = findings(
-        str(configs / "dpo.yaml"), "policy.model_name=random:llama", level="unsupported"
-    )
-    assert "dpo" in [finding.key for finding in refused]
-
-
 def test_its_sft_recipe_passes_with_the_megatron_backend(configs):
     switches = "policy.megatron_cfg.enabled=true", "policy.dtensor_cfg.enabled=false"
     assert findings(str(configs / "sft.yaml"), *switches) == []
@@ -203,6 +169,13 @@ PLACES = {
     "policy.megatron_cfg.optimizer": ["MegatronOptimizerConfig"],
     "policy.megatron_cfg.scheduler": ["MegatronSchedulerConfig"],
     "policy.megatron_cfg.distributed_data_parallel_config": ["MegatronDDPConfig"],
+    "policy.dtensor_cfg": ["DTensorConfig"],
+    "policy.dtensor_cfg.lora_cfg": ["LoRAConfig"],
+    "policy.dtensor_cfg.moe_parallelizer": ["MoEParallelizerOptions"],
+    "policy.dtensor_cfg.automodel_kwargs.backend": ["AutomodelBackendConfig"],
+    "policy.dtensor_cfg.automodel_kwargs.freeze_config": ["AutomodelFreezeConfig"],
+    "policy.optimizer": ["PytorchOptimizerConfig"],
+    "policy.scheduler": ["SinglePytorchSchedulerConfig", "SinglePytorchMilestonesConfig"],
     "policy.generation": ["GenerationConfig", "VllmConfig", "MCoreGenerationConfig"],
     "policy.generation.vllm_cfg": ["VllmSpecificArgs"],
     "policy.generation.colocated": ["ColocationConfig"],

@@ -24,17 +24,13 @@ from nemo_rl_moe.config.schema.marks import (
     Unsupported,
     section,
 )
-from nemo_rl_moe.config.schema.megatron import FreezeConfig, MegatronConfig
+from nemo_rl_moe.config.schema.megatron import FreezeConfig, MegatronConfig, MomentDtype
 
 _OF_FSDP = NoEffect("it configures FSDP, in whose place Megatron's DDP runs")
 _KERNEL = NoEffect("it chooses among Automodel's kernels, and Megatron's layers run")
 _UPDATE_KERNEL = NoEffect("it chooses how the same update is computed")
 _MASTER_WEIGHTS = NoEffect("the optimizer always keeps float32 master weights")
 _PLAIN_ADAM = Unsupported("Only Adam's plain update is built; set it to false.")
-_MOMENT_DTYPE = Unsupported(
-    "The moments are float32, and rounding them changes the updates. Use torch.float32.",
-    ("torch.float32",),
-)
 
 
 @section
@@ -145,6 +141,8 @@ class OptimizerArguments(TypedDict, total=False):
     weight_decay: Annotated[
         NonNegative, Honoured("On every weight. When absent, 0.01 for AdamW and otherwise 0.")
     ]
+    exp_avg_dtype: Annotated[MomentDtype, Honoured("As in megatron_cfg.optimizer.")]
+    exp_avg_sq_dtype: Annotated[MomentDtype, Honoured("As in megatron_cfg.optimizer.")]
     amsgrad: Annotated[Flag, _PLAIN_ADAM]
     maximize: Annotated[Flag, _PLAIN_ADAM]
     foreach: Annotated[Flag, _UPDATE_KERNEL]
@@ -152,8 +150,6 @@ class OptimizerArguments(TypedDict, total=False):
     capturable: Annotated[Flag, _UPDATE_KERNEL]
     master_weights: Annotated[Flag, _MASTER_WEIGHTS]
     store_param_remainders: Annotated[Flag, _MASTER_WEIGHTS]
-    exp_avg_dtype: Annotated[Text, _MOMENT_DTYPE]
-    exp_avg_sq_dtype: Annotated[Text, _MOMENT_DTYPE]
 
 
 @section

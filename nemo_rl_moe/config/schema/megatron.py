@@ -54,6 +54,7 @@ _CHUNKED_HEAD = NoEffect(
     "logits are only formed where there is loss; policy.logprob_chunk_size bounds them"
 )
 
+MomentDtype = Literal["torch.float32", "torch.bfloat16"]
 RecomputeModule = Literal[
     "core_attn", "moe_act", "layernorm", "mla_up_proj", "mlp", "moe", "shared_experts"
 ]
@@ -125,6 +126,11 @@ class OptimizerConfig(TypedDict, total=False):
     adam_beta1: Annotated[BelowOne | None, _optimizer("Decay of Adam's first moment.", 0.9)]
     adam_beta2: Annotated[BelowOne | None, _optimizer("Decay of Adam's second moment.", 0.999)]
     adam_eps: Annotated[Positive | None, _optimizer("Added to Adam's denominator.", 1e-08)]
+    exp_avg_dtype: Annotated[
+        MomentDtype,
+        Honoured("Adam's first moment is rounded to this, which saves no memory.", "torch.float32"),
+    ]
+    exp_avg_sq_dtype: Annotated[MomentDtype, Honoured("The same for the second.", "torch.float32")]
     sgd_momentum: Annotated[BelowOne | None, _optimizer("SGD's momentum.", 0.9)]
     use_distributed_optimizer: Annotated[
         Flag | None, _optimizer("Shard Adam's state over data-parallel ranks.", False)
