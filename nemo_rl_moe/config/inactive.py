@@ -73,7 +73,7 @@ def inactive_keys(values: Mapping[str, Any]) -> dict[str, str]:
     reasons |= dict.fromkeys(unused, "it configures another generation engine")
     if colocated:
         reasons[RESOURCES] = "generation shares the training ranks"
-    if colocated and not uses_vllm:
+    if colocated and not uses_vllm and not lookup(values, f"{ENGINE}.precision"):
         reasons |= dict.fromkeys(
             _WEIGHT_TRANSFER_KEYS,
             "generation runs on the policy's own weights, so nothing is transferred",

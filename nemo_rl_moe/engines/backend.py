@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
 
 from nemo_rl_moe.transfer import Transport
 from nemo_rl_moe.types import EngineFault, Episode, Finished, Rendezvous, Request, TimeSlice
@@ -34,6 +34,14 @@ class Backend(ABC):
     @abstractmethod
     def updating(self) -> AbstractContextManager[Transport]:
         """Return a context manager for a weight update, which yields the buckets' transport."""
+
+    def recording_layers(self, rows: slice) -> AbstractContextManager[dict[int, Any]]:
+        """Return a context manager around the prefill of one request.
+
+        It yields a dictionary, which afterwards holds the output of each of this rank's layers at
+        those tokens, as a float32 array. It stays empty if the engine cannot show them.
+        """
+        return nullcontext({})
 
     def sleep(self) -> None:  # noqa: B027
         """Give up the GPU's memory. `step` and `updating` wake what they need."""

@@ -35,11 +35,18 @@ def open_engine(
     workers: WorkerGroup,
     allow_restart: Callable[[EngineError], None],
 ) -> Iterator[Engine]:
+    with open_group(run, launcher, workers) as group:
+        yield SyncEngine(group, functools.partial(require_agreement, group), allow_restart)
+
+
+def open_group(
+    run: Prepared, launcher: Launcher, workers: WorkerGroup
+) -> contextlib.AbstractContextManager[EngineGroup]:
+    """The engine's ranks, which are not yet started, and which nothing checks."""
     engine = run.spec.engine
     if not engine.shares_weights:
         logger.info(f"Starting {engine.name}, {engine.start_clause()}.")
-    with contextlib.closing(EngineGroup(launcher, workers, _non_colocated_spec(run))) as group:
-        yield SyncEngine(group, functools.partial(require_agreement, group), allow_restart)
+    return contextlib.closing(EngineGroup(launcher, workers, _non_colocated_spec(run)))
 
 
 @contextlib.contextmanager
@@ -94,7 +101,8 @@ def require_agreement(engine: EngineGroup, probe: Probe) -> None:
     A new adapter changes nothing, and a trained one perhaps less than rounding. So the check uses
     random adapters, and the samples must not fit the policy much better once those are gone.
     """
-    workers, advice = engine.policy, engine.engine.mismatch_advice
+    workers = engine.policy
+    advice = f"{engine.engine.mismatch_advice} `diagnose RECIPE --mismatch` looks for the cause."
     with engine.with_trial_adapters():
         gaps = _gaps(workers, groups := probe())
     if engine.engine.unmerged and (gaps > _MUCH_BETTER * _gaps(workers, groups)).any():

@@ -14,6 +14,7 @@ from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 
 from nemo_rl_moe.vllm_server import adapter
+from nemo_rl_moe.vllm_server.layers import LayerRecorder
 from nemo_rl_moe.vllm_server.protocol import Completion, Sample
 from nemo_rl_moe.vllm_server.startup import build_engine
 from nemo_rl_moe.vllm_server.stepping import Stepper
@@ -34,7 +35,7 @@ class _UnderWay:
 class Server:
     """One rank of vLLM. Its public methods are the calls that `protocol.serve` accepts."""
 
-    def __init__(self, report: Callable[[list[Completion]], None]) -> None:
+    def __init__(self, report: Callable[[Any], None]) -> None:
         self.report = report
         self.recorder: RouteRecorder | None = None
         self.under_way: dict[str, _UnderWay] = {}
@@ -110,6 +111,14 @@ class Server:
         for each in self.under_way.values():
             unmarked = requests[each.request].num_output_tokens - len(each.earlier_versions)
             each.earlier_versions += [self.weight_version] * unmarked
+
+    def record_layers(self) -> None:
+        """Record each layer's output from now on. The cache is emptied, so no token is skipped."""
+        self._forget_kv_cache()
+        self.layers = LayerRecorder(self.worker.model_runner.get_model())
+
+    def report_layers(self, rows: slice) -> None:
+        self.report(self.layers.finish(rows))
 
     def sleep(self) -> None:
         """Move the weights to the host, and drop the KV cache."""

@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -49,6 +50,17 @@ class BuiltInBackend(Backend):
     def updating(self) -> contextlib.AbstractContextManager[Transport]:
         params = self._copies or self.worker.model.sharded_params
         return contextlib.nullcontext(IntoModel(params, self.device))
+
+    @contextlib.contextmanager
+    def recording_layers(self, rows: slice) -> Iterator[dict[int, Any]]:
+        model, layers = self.worker.model, dict[int, Any]()
+
+        def keep(index: int, hidden: torch.Tensor) -> None:
+            # A prompt is prefilled in one pass, and any later ones are padding.
+            layers.setdefault(index, model.all_tokens(hidden)[rows].float().cpu().numpy().copy())
+
+        with model.after_each_layer(keep):
+            yield layers
 
     @functools.cached_property
     def _copies(self) -> list[ShardedParam]:

@@ -263,6 +263,17 @@ class VllmBackend(Backend):
         ended = [number for number, own in self.episodes.items() if all(own.values())]
         return {number: list(filter(None, self.episodes.pop(number).values())) for number in ended}
 
+    @contextlib.contextmanager
+    def recording_layers(self, rows: slice) -> Iterator[dict[int, Any]]:
+        layers: dict[int, Any] = {}
+        if not self.vllm.arguments["enforce_eager"]:  # a compiled model runs no hooks
+            yield layers
+            return
+        self.process.call("record_layers")
+        yield layers
+        self.process.call("report_layers", rows, on_progress=layers.update)
+        layers |= {index: np.load(io.BytesIO(file)) for index, file in layers.items()}
+
     def _timeouts(self) -> Timeouts | None:
         if self.device.type != "cuda":
             return None

@@ -1,0 +1,97 @@
+"""What `diagnose --mismatch` runs on the ranks. Each function takes the rank's worker.
+
+Two of them overwrite the policy's weights, so a worker cannot train afterwards.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nemo_rl_moe.algorithms.loss import unfiltered_logprobs
+from nemo_rl_moe.checkpoint.base import seeded_normal
+from nemo_rl_moe.mcore import shards
+from nemo_rl_moe.mcore.model import PolicyModel
+from nemo_rl_moe.moe.experts import GroupedLinear
+from nemo_rl_moe.moe.grouped import grouped_product
+from nemo_rl_moe.policy.packed_batch import PackedBatch
+from nemo_rl_moe.policy.worker import Worker
+from nemo_rl_moe.transfer import (
+    Gather,
+    IntoModel,
+    Transform,
+    buckets_of,
+    is_adapter,
+    transfer,
+    transform_of,
+)
+from nemo_rl_moe.types import Episode, Microbatch, Request, Sampling, TimeSlice
+
+Layers = dict[int, NDArray[np.float32]]  # each layer's output, as [token, hidden]
+
+
+def engine_layers(
+    worker: Worker, request: Request, time_slice: TimeSlice, rows: slice
+) -> tuple[list[Episode], Layers]:
+    """Prefill a request. Returns its episodes if this rank leads, and its layers at `rows`."""
+    with worker.engine.recording_layers(rows) as layers:
+        ended = worker.generate({0: request}, time_slice)
+    return ended.get(0, []), layers
+
+
+def policy_layers(worker: Worker, microbatches: Sequence[Microbatch], replay: bool) -> Layers:
+    """The layers at one episode's loss tokens. The results of all ranks add up to the whole."""
+    model, layers = worker.model, {}
+    (batch,) = PackedBatch.each_of(microbatches, model)
+
+    def keep(index: int, hidden: Tensor) -> None:
+        own = model.all_tokens(hidden)[batch.predictors].float()
+        if len(own) and not model.tp_rank:
+            whole = own.new_zeros(len(batch.loss_tokens.rollout), own.shape[1])
+            layers[index] = whole.index_copy(0, batch.predicted, own).cpu().numpy()
+
+    with model.after_each_layer(keep):
+        worker.score(microbatches, unfiltered_logprobs, Sampling(), replay)
+    return layers
+
+
+def add_noise(worker: Worker, size: float) -> None:
+    """Give each layer's output relative errors of this size from now on. 0 ends that."""
+
+    def disturbed(index: int, hidden: Tensor) -> Tensor:
+        # TP ranks that hold the same tokens must draw the same noise.
+        noise = seeded_normal(index, "noise", tuple(hidden.shape), size).to(hidden.device)
+        return (hidden * (1 + noise)).to(hidden.dtype)
+
+    worker.trial.close()
+    if size:
+        worker.trial.enter_context(worker.model.after_each_layer(disturbed))
+
+
+def merge_adapters(worker: Worker) -> None:
+    """Merge into the policy's weights the adapters that reach the engine merged."""
+    model = worker.model
+    gather = Gather(model, buckets_of(model.spec))
+    with gather.merging():
+        _overwrite(model, gather, None)
+    for projection in shards.projections(model.gpt):
+        adapter = getattr(projection.module, "adapter", None)
+        if adapter and projection.name not in model.spec.engine.unmerged:
+            adapter.enabled = False
+
+
+def quantise_as_the_engine(worker: Worker) -> None:
+    """Round the policy's weights as the engine's are, and quantise nothing that it does not."""
+    model = worker.model
+    if transform := transform_of(model.spec):
+        _overwrite(model, Gather(model, buckets_of(model.spec)), transform)
+    for module in model.gpt.modules():
+        if isinstance(module, GroupedLinear) and not model.spec.engine.uses_megatron_model:
+            module.product = grouped_product
+
+
+def _overwrite(model: PolicyModel, gather: Gather, transform: Transform | None) -> None:
+    """Run a weight update whose destination is the policy's own base weights."""
+    base = [p for p in model.sharded_params if not any(is_adapter(s.name) for s in p.slices)]
+    transfer(buckets_of(model.spec), gather.fill, IntoModel(base, model.device), transform)

@@ -1,0 +1,106 @@
+"""What the measurements of a mismatch mean: what rounding explains, and what removes a cause."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nemo_rl_moe.config.inactive import COLOCATED, GENERATION
+from nemo_rl_moe.spec.effective import CFG
+from nemo_rl_moe.spec.policy_spec import CORRECTION, PolicySpec
+from nemo_rl_moe.spec.resolved import ResolvedConfig
+
+REPLAY_ROUTES, REPLAY_SETS = "policy.router_replay.enabled", "loss_fn.sampling_replay"
+# A difference is more than rounding if it is this many times what noise of that size causes.
+BEYOND_ROUNDING = 3
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """Why the engine and the trainer differ. Each size is a mean absolute log-probability."""
+
+    total: float  # between the engine, and the trainer as the recipe trains
+    causes: dict[str, float]  # the change from each alone, largest first
+    first_layer: int | None  # whose output differs by more than rounding, counted from 0
+    override: str | None  # that removes the largest cause
+    advice: str
+    tokens: int
+    shows_layers: bool
+    shows_routes: bool  # if it does not, flipped routes count as `kernels`
+
+
+def rounding_size(spec: PolicySpec) -> float:
+    """The relative error that rounding gives a layer's output, on the coarser of the two sides."""
+    engine, on_gpu = spec.engine, spec.settings["cluster"]["device"] == "cuda"
+    if engine.uses_megatron_model:
+        has_fp8_activations = bool(spec.fields.moe_expert_precision)
+    else:
+        has_fp8_activations = on_gpu and bool(engine.fp8)
+    if has_fp8_activations:
+        return 2**-5
+    if spec.fields.bf16 or engine.dtype != "float32":
+        return 2**-8
+    return 2**-10 if on_gpu else 2**-17  # a GPU may multiply float32 as TF32
+
+
+def split_remainder(remainder: float, rounding: float) -> dict[str, float]:
+    """Attribute what is left once the trainer does all that the engine is meant to do.
+
+    `rounding` is the change from noise of rounding's size. If the remainder is far beyond that,
+    the engine does not compute with the weights that it was sent.
+    """
+    kernels = remainder if remainder <= BEYOND_ROUNDING * rounding else rounding
+    return {"kernels": kernels, "weights": remainder - kernels}
+
+
+class Remedy(NamedTuple):
+    override: str | None
+    advice: str
+
+
+def remedy(cause: str, resolved: ResolvedConfig) -> Remedy:
+    """What removes a cause from this recipe."""
+    engine = resolved.engine
+    unquantised = f"{engine.section}.precision=null"
+    match cause:
+        case "weights":
+            shared = unquantised if engine.colocated else f"{COLOCATED}=true"
+            return Remedy(
+                shared if engine.uses_megatron_model else f"{GENERATION}.backend=megatron",
+                "The engine's weights are stale or damaged, or it computes another model from "
+                f"them. {engine.mismatch_advice}",
+            )
+        case "quantisation" if engine.fp8:
+            return Remedy(
+                unquantised,
+                "The engine samples from FP8 weights. To keep some of their speed, leave layers "
+                "out with num_first_layers_in_bf16, num_last_layers_in_bf16 or "
+                "quantization_ignored_layer_kws.",
+            )
+        case "quantisation":
+            why = "The trainer quantises its experts, and the engine does not."
+            return Remedy(f"{CFG}.moe_expert_precision=null", why)
+        case "adapter_merge":
+            why = "Merging an adapter into the engine's weights rounds part of its change away."
+            return Remedy(engine.without_merging(resolved), why)
+        case "routing":
+            return Remedy(f"{REPLAY_ROUTES}=true", "The two sides choose different experts.")
+        case "sampling_mask" if not resolved.get(REPLAY_SETS):
+            return Remedy(f"{REPLAY_SETS}=true", "Top-k or top-p keeps other tokens on each side.")
+        case "sampling_mask":
+            return Remedy(
+                f"{GENERATION}={{top_k: null, top_p: 1}}",
+                "The engine samples from tokens that the trainer's top-k or top-p removes.",
+            )
+    return _against_rounding(resolved)
+
+
+def _against_rounding(resolved: ResolvedConfig) -> Remedy:
+    engine, fields, head = resolved.engine, resolved.fields, f"{CFG}.fp32_lm_head"
+    if engine.dtype != fields.params_dtype or engine.fp8:
+        why = "The engine computes in another precision than the trainer."
+        return Remedy(f"{engine.section}.precision=null", why)
+    if not fields.bf16:
+        return Remedy(None, "That is float32's rounding, and needs nothing done.")
+    why = "The two sides' kernels round differently."
+    if not resolved.get(head):
+        return Remedy(f"{head}=true", f"{why} A float32 output layer removes its own part of that.")
+    return Remedy(None, f"{why} {CORRECTION} corrects the loss for that.")
