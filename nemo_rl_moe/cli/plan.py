@@ -86,6 +86,9 @@ def _opening(found: dict[str, Any]) -> Iterator[str]:
         name = engine_class(engine["backend"]).name.replace("the ", "The ", 1)
         where = "the same ranks" if engine["colocated"] else "ranks of its own"
         yield f"{name} generates on {where}: {engine['layout']}."
+    for name, role in found["roles"].items():
+        where = "the same ranks" if role["colocated"] else "ranks of its own"
+        yield f"The {name} has {role['parameters']:,} parameters, on {where}: {role['layout']}."
     yield (
         f"Each rank has {gpu['bytes'] / GIB:.1f} GiB ({gpu['name']}). "
         f"Assumed: {assumed['prompt_tokens']} prompt and {assumed['completion_tokens']} "
@@ -98,12 +101,13 @@ def _opening(found: dict[str, Any]) -> Iterator[str]:
 def _sides(found: dict[str, Any]) -> list[tuple[str, list[Any]]]:
     """The stages to show, by title. On a shared GPU, the policy's include the engine's terms."""
     engine, on_gpus = found["engine"], bool(found["stages"][0]["host"])
-    if not engine["stages"] or (engine["colocated"] and on_gpus):
+    others = {name: role["stages"] for name, role in found["roles"].items() if role["stages"]}
+    if engine["stages"] and not (engine["colocated"] and on_gpus):
+        others = {"engine": engine["stages"], **others}
+    if not others:
         return [("GiB on a rank", found["stages"])]
-    return [
-        ("GiB on a rank of the policy", found["stages"]),
-        ("GiB on a rank of the engine", engine["stages"]),
-    ]
+    sides = {"policy": found["stages"], **others}
+    return [(f"GiB on a rank of the {name}", stages) for name, stages in sides.items()]
 
 
 def _stages(title: str, stages: list[Any], capacity: int) -> Iterator[str]:
@@ -123,11 +127,13 @@ def _terms(stages: list[Any]) -> Iterator[str]:
     index, stage = max(enumerate(stages), key=lambda each: each[1]["peak_bytes"])
     phases = list(stage["device"])
     for place in ("device", "host") if stage["host"] else ("device",):
-        yield f"{f'stage {index}, {place}':18}" + "".join(f"  {phase}" for phase in phases)
-        for name in dict.fromkeys(name for terms in stage[place].values() for name in terms):
+        names = dict.fromkeys(name for terms in stage[place].values() for name in terms)
+        width = max(16, *map(len, names))
+        yield f"stage {index}, {place}".ljust(width + 2) + "".join(f"  {each}" for each in phases)
+        for name in names:
             sizes = [stage[place][phase].get(name) for phase in phases]
             cells = [f"{size / GIB:.1f}" if size else "-" for size in sizes]
-            yield f"  {name:16}" + "".join(
+            yield f"  {name:{width}}" + "".join(
                 cell.rjust(len(phase) + 2) for cell, phase in zip(cells, phases, strict=True)
             )
 
@@ -153,14 +159,15 @@ def _advice(found: dict[str, Any]) -> Iterator[str]:
             f"{engine['sequences_at_once']} of its {engine['sequences']} sequences at once."
         )
     if not found["fits"] and (engine["fits"] or not engine["problems"]):
-        whose = "the engine's " if largest["side"] == "engine" else ""
+        whose = "" if largest["side"] == "policy" else f"the {largest['side']}'s "
         yield (
             f"The largest term is {largest['term']}, {largest['bytes'] / GIB:.1f} GiB on the "
             f"{largest['where']} ({whose}stage {largest['stage']}, {largest['phase']}). "
             f"It shrinks with {largest['remedy']}."
         )
-    if not engine["fits"]:
-        yield "\nNo layout of the policy helps until the engine fits."
+    others = {"engine": engine, **found["roles"]}
+    if short := next((name for name, each in others.items() if not each["fits"]), None):
+        yield f"\nNo layout of the policy helps until the {short} fits."
         return
     yield "\nLayouts that fit this cluster, with their modelled step time against this one's:"
     for each in found["alternatives"]:
@@ -170,9 +177,10 @@ def _advice(found: dict[str, Any]) -> Iterator[str]:
     if not found["alternatives"]:
         yield "  none"
     if fewest is None and engine["splits_a_node"]:
+        who, key = ("a role", "its resources") if engine["colocated"] else ("generation", RESOURCES)
         yield (
-            "\nOn more nodes, generation takes whole ones. "
-            f"State cluster.num_nodes and {RESOURCES}, and plan again."
+            f"\nOn more nodes, {who} takes whole ones. "
+            f"State cluster.num_nodes and {key}, and plan again."
         )
     elif fewest is None:
         yield f"\nNo cluster of up to {MOST_NODES} such nodes fits it."

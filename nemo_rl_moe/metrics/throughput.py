@@ -15,6 +15,7 @@ class Throughput:
         fields, counts, gpu = case.fields, model_counts(case), identify(gpu_name or "")
         self.policy_ranks, self.generation_ranks = case.layout.ranks, case.generation_ranks
         self.ranks = self.policy_ranks + (case.non_colocated.ranks if case.non_colocated else 0)
+        self.ranks += sum(role.layout.ranks for role in case.separate_roles.values())
         self.peak_flops = gpu.flops if gpu and fields.bf16 else None
         table = case.model.vocab_size * fields.hidden_size
         head = fields.hidden_size if case.model.scalar_head else table

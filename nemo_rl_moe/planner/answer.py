@@ -55,8 +55,7 @@ def largest_term(
     ]
     stage, phase, terms = max(phases, key=lambda each: sum(each[2].values()))
     name = max(terms, key=terms.__getitem__)
-    own = case.generation.remedies
-    remedy = ({**own, **_REMEDIES} if side == "policy" else {**_REMEDIES, **own})[name]
+    remedy = _remedy(case, name, side)
     if on_host and name == "optimizer":
         remedy = "more nodes, or a lower optimizer_offload_fraction"
     where = "host" if on_host else "device"
@@ -71,14 +70,27 @@ def largest_term(
     }
 
 
+def _remedy(case: Case, term: str, side: str) -> str:
+    """What shrinks a term. On the policy's ranks, a role's term begins with the role's name."""
+    owner, _, of_owner = term.rpartition(" ")
+    if role := case.roles.get(owner):
+        return _remedy(role, of_owner, side)
+    if role := case.roles.get(side):
+        return _remedy(role, term, side)
+    own = case.generation.remedies
+    remedy = ({**_REMEDIES, **own} if side == "engine" else {**own, **_REMEDIES})[term]
+    return case.as_role.reworded(remedy) if case.as_role else remedy
+
+
 def answer(
     resolved: ResolvedConfig, device: Device, host_memory: int | None, **assumed: Any
 ) -> dict[str, Any]:
     """Build `plan`'s report. If the layout cannot start, it describes the best one that can."""
-    if resolved.source is None:
-        raise RecipeError(
-            replace(f, level=f.level if f.blocks else "error") for f in resolved.findings
-        )
+    for model in (resolved, *resolved.roles.values()):
+        if model.source is None:
+            raise RecipeError(
+                replace(f, level=f.level if f.blocks else "error") for f in model.findings
+            )
     illegal = [finding for rule in layout_rules.ALL for finding in rule(resolved)]
     blocking = obstacles(resolved)
     illegal += [
@@ -94,12 +106,15 @@ def answer(
             proposals[0].layout if proposals else search.leanest(resolved.layout.ranks)[0], False
         )
     stages = [whole_gpu(case, stage, search.engine) for stage in range(len(case.stages))]
-    peak = max(stage.peak for stage in (*stages, *search.engine))
-    room = search.engine_fits and all(map(search.holds, stages))
-    if search.engine_fits:
-        largest = largest_term(case, stages, on_host=not room and peak <= device.memory)
-    else:
+    of_roles = [stage for name in case.separate_roles for stage in search.roles[name]]
+    peak = max(stage.peak for stage in (*stages, *search.engine, *of_roles))
+    room = search.others_fit and all(map(search.holds, stages))
+    if not search.engine_fits:
         largest = largest_term(case, search.engine, side="engine")
+    elif short := next((name for name in case.roles if not search.role_fits(name)), None):
+        largest = largest_term(case, search.roles[short], side=short)
+    else:
+        largest = largest_term(case, stages, on_host=not room and peak <= device.memory)
     fewest = search.fewest_nodes(proposals[0] if proposals else None)
     is_async = MaxStaleness.of(resolved.settings).steps > 0
     splits = propose_splits(resolved, case, device, host_memory) if is_async else None
@@ -124,6 +139,7 @@ def answer(
         },
         "stages": list(map(_stage_entry, stages)),
         "engine": _engine_entry(search, stages),
+        "roles": {name: _role_entry(search, name) for name in case.roles},
         "largest_term": largest | {"remedy": resolved.recipe.spell(largest["remedy"])},
         "seconds": step_seconds(case, search.whole, device),
         "overlapped": is_async and case.non_colocated is not None,
@@ -151,6 +167,18 @@ def _engine_entry(search: Search, policy_stages: list[Stage]) -> dict[str, Any]:
         "waves": math.ceil(sequences / at_once),
         "problems": [problem for problem in problems if problem],
         "stages": list(map(_stage_entry, search.engine)),
+    }
+
+
+def _role_entry(search: Search, name: str) -> dict[str, Any]:
+    """A role's part of the document. It has no stages if it is a phase of the policy's."""
+    role = search.case.roles[name]
+    return {
+        "parameters": model_counts(role).held,
+        "colocated": not role.has_own_ranks,
+        "layout": str(role.layout),
+        "fits": search.role_fits(name),
+        "stages": list(map(_stage_entry, search.roles[name])) if role.has_own_ranks else [],
     }
 
 

@@ -3,11 +3,12 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from nemo_rl_moe.config.algorithms import AlgorithmConfig
 from nemo_rl_moe.config.backend import BackendFields
+from nemo_rl_moe.config.roles import RoleRecipe
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.models.layers import LayerSpec
 from nemo_rl_moe.models.mixers import Attention
@@ -85,6 +86,8 @@ class Case:
     engine_case: "Case | None" = None  # the Megatron model on those ranks, if they build one
     bucket: int = 0  # 0 where no weights are transferred
     has_turns: bool = False
+    roles: dict[str, "Case"] = field(default_factory=dict)  # the other models, by name
+    as_role: RoleRecipe | None = None  # if this is one of those
 
     @classmethod
     def of(
@@ -120,7 +123,27 @@ class Case:
             engine_case=cls.of(engine, prompt, completion, imbalance) if engine else None,
             bucket=_bucket(resolved),
             has_turns=resolved.has_turns,
+            roles={
+                name: cls.of(role, prompt, completion, imbalance)
+                for name, role in resolved.roles.items()
+                if role.source
+            },
+            as_role=resolved.as_role if resolved.is_a_role else None,
         )
+
+    @property
+    def has_own_ranks(self) -> bool:
+        """Whether it is a role that does not share the policy's GPUs."""
+        return bool(self.as_role and self.as_role.role.resources)
+
+    @property
+    def guests(self) -> dict[str, "Case"]:
+        """The roles that take turns with the policy on its GPUs."""
+        return {name: role for name, role in self.roles.items() if not role.has_own_ranks}
+
+    @property
+    def separate_roles(self) -> dict[str, "Case"]:
+        return {name: role for name, role in self.roles.items() if role.has_own_ranks}
 
     @cached_property
     def generation(self) -> EngineEstimate:

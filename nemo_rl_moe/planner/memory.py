@@ -1,7 +1,8 @@
-"""A policy rank's bytes in each phase of a step, on its device and on its host."""
+"""A rank's bytes in each phase of a step, on its device and on its host."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from nemo_rl_moe.planner.activations import (
     PassMemory,
@@ -18,6 +19,8 @@ Terms = dict[str, int]
 
 RUNTIME, BUCKET = "runtime", "bucket"
 GENERATION, TRANSFER = "generation", "transfer"  # the phases that an engine takes part in
+FORWARD = "log-probabilities"  # a frozen model's only phase
+_TRAINING_STATE = ("gradients", "optimizer")  # they make room for an engine or another model
 # An allowance, not a measurement: the context, NCCL's buffers and the allocator's waste.
 CUDA_RUNTIME = 4 * GIB
 CPU_PROCESS = int(0.7 * GIB)
@@ -105,6 +108,8 @@ def _largest_tensor(case: Case, stage: int) -> float:
 
 def estimate_stage(case: Case, stage: int) -> Stage:
     counts, batch, settings = stage_counts(case, stage), case.microbatch, case.settings
+    if not case.algorithm.trains:
+        counts = counts._replace(trained_dense=0, trained_expert=0)
     device, host = resting(case, counts)
     mine = owned(case, counts)
     largest = _largest_tensor(case, stage)
@@ -120,7 +125,7 @@ def estimate_stage(case: Case, stage: int) -> Stage:
     buckets = 2 if case.engine.fp8 else 1  # one as it is gathered, and one as it is sent
     phases: dict[str, dict[str, float]] = {
         GENERATION: case.generation.generation_terms(stage) if case.generates else {},
-        "log-probabilities": {"workspace": max(working - logits, 0), "logits": logits},
+        FORWARD: {"workspace": max(working - logits, 0), "logits": logits},
         # A weight's gradient is formed whole before it is added to the buffer. The logits are gone
         # by then.
         "training": {
@@ -132,12 +137,20 @@ def estimate_stage(case: Case, stage: int) -> Stage:
         **({TRANSFER: {BUCKET: buckets * case.bucket}} if case.bucket else {}),
         "saving": {},
     }
+    if case.as_role:
+        del phases[GENERATION]
+        phases = phases if case.algorithm.trains else {FORWARD: phases[FORWARD]}
+    guests = {name: _Guest.of(name, role) for name, role in case.guests.items()}
+    phases |= {name: guest.at_work for name, guest in guests.items()}
+    for guest in guests.values():
+        host |= guest.idle
     at_rest = {phase: dict(device) for phase in phases}
     on_host = {phase: dict(host) for phase in phases}
-    for phase in (GENERATION, TRANSFER) if case.engine_sleeps else ():
-        for name in ("gradients", "optimizer"):  # they make room for the engine
+    taking_turns = [*(() if case.on_cpu else guests), *(GENERATION, TRANSFER) * case.engine_sleeps]
+    for phase in taking_turns:
+        for name in _TRAINING_STATE:
             on_host[phase][name] = host.get(name, 0) + at_rest[phase].pop(name)
-    if settings["checkpointing"]["enabled"]:
+    if settings["checkpointing"]["enabled"] and case.algorithm.trains:
         moments = {"adam": 8, "sgd": 4}[case.fields.optimizer.optimizer]
         copy = mine * (4 + moments if settings["checkpointing"]["save_optimizer"] else case.width)
         for phase in phases if saves_in_background(settings) else ("saving",):
@@ -147,9 +160,33 @@ def estimate_stage(case: Case, stage: int) -> Stage:
         for phase, terms in phases.items()
     }
     layer_bytes, held = _gathered_for_generation(case, stage, on_device)
-    on_device[GENERATION] |= summed({"gathered experts": layer_bytes * held})
+    if held:
+        on_device[GENERATION] |= summed({"gathered experts": layer_bytes * held})
     hosted = {} if case.on_cpu else {phase: summed(terms) for phase, terms in on_host.items()}
     return Stage(case.stages[stage], counts.held, counts.trained, on_device, hosted, held)
+
+
+class _Guest(NamedTuple):
+    """What a role adds to a rank that it shares with the policy. Its terms begin with its name."""
+
+    at_work: dict[str, float]  # on the device, in a phase of its own
+    idle: dict[str, float]  # on the host, in every phase
+
+    @classmethod
+    def of(cls, name: str, role: Case) -> "_Guest":
+        """Take its fullest stage, as its stages need not lie on the same ranks as the policy's."""
+        stages = (estimate_stage(role, stage) for stage in telling_stages(role))
+        fullest = max(stages, key=lambda stage: stage.peak)
+        terms = fullest.device[fullest.phase]
+        # On a CPU nothing moves. A GPU's gradients are dropped.
+        stays = ("weights", "optimizer", *(["gradients"] if role.on_cpu else []))
+        idle = summed({term: terms.get(term, 0) for term in stays}, fullest.host.get("saving", {}))
+        at_work = {term: size for term, size in terms.items() if not (role.on_cpu and term in idle)}
+
+        def named(own: Terms) -> dict[str, float]:
+            return {f"{name} {term}": size for term, size in own.items() if term != RUNTIME}
+
+        return cls(named(at_work), named(idle))
 
 
 def _gathered_for_generation(case: Case, stage: int, phases: dict[str, Terms]) -> tuple[float, int]:

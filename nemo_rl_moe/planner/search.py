@@ -17,7 +17,7 @@ from nemo_rl_moe.errors import Finding
 from nemo_rl_moe.planner.case import Case
 from nemo_rl_moe.planner.cost import step_seconds, total_seconds, training_seconds
 from nemo_rl_moe.planner.hardware import Device
-from nemo_rl_moe.planner.memory import RUNTIME, Stage, resting, telling_stages, whole_gpu
+from nemo_rl_moe.planner.memory import RUNTIME, Stage, estimate, resting, telling_stages, whole_gpu
 from nemo_rl_moe.planner.parameters import Counts, model_counts
 from nemo_rl_moe.spec.effective import CFG
 from nemo_rl_moe.spec.engine import ENGINE_FIELDS
@@ -54,7 +54,7 @@ def obstacles(resolved: ResolvedConfig) -> list[Finding]:
 
 
 class Search:
-    """Varies the policy's five parallel sizes, and leaves the engine as it is.
+    """Varies the policy's five parallel sizes, and leaves the engine and the roles as they are.
 
     A `lean` variant also recomputes whole layers and chunks the logits.
     """
@@ -70,11 +70,13 @@ class Search:
         )
         self.per_node, self.whole = resolved.placement.policy.per_node, model_counts(case)
         self.engine = case.generation.stages(device.memory)
-        # Where the engine has GPUs of the only node, more nodes would change its share too.
-        self.splits_a_node = bool(case.non_colocated) and resolved.get("cluster.num_nodes") == 1
-        self.engine_nodes = (
-            case.non_colocated.nodes if case.non_colocated and not self.splits_a_node else 0
-        )
+        self.roles = {name: estimate(role) for name, role in case.roles.items()}  # each by itself
+        # Where others have GPUs of the policy's only node, more nodes would change their share too.
+        placement, nodes = resolved.placement, resolved.get("cluster.num_nodes")
+        engine_shares_the_node = bool(case.non_colocated) and resolved.left_by_roles.nodes == 1
+        self.splits_a_node = engine_shares_the_node or bool(placement.roles and nodes == 1)
+        self.engine_nodes = resolved.left_by_roles.nodes - placement.policy.nodes
+        self.other_nodes = nodes - placement.policy.nodes
         policy = case.settings["policy"]
         self.chunks = (
             not policy["logprob_chunk_size"] and policy["max_total_sequence_length"] > _CHUNK
@@ -121,12 +123,17 @@ class Search:
         )
         stages = stage_sizes(len(self.case.layers), layout.pp, *self.splits[layout.pp]) or []
         settings = self.lean_settings if lean and self.chunks else self.case.settings
+        guests = {
+            name: replace(role, layout=replace(role.layout, ranks=layout.ranks))
+            for name, role in self.case.guests.items()
+        }
         return replace(
             self.case,
             settings=settings,
             fields=in_force(fields, layout),
             layout=layout,
             stages=stages,
+            roles=self.case.roles | guests,
         )
 
     def overrides(self, layout: Layout, lean: bool) -> list[str]:
@@ -177,7 +184,7 @@ class Search:
 
     def nodes(self, layout: Layout) -> int:
         """The number of nodes in a cluster where the policy has this layout."""
-        return layout.ranks // self.per_node + self.engine_nodes
+        return layout.ranks // self.per_node + self.other_nodes
 
     def host_bytes(self, stage: Stage) -> int:
         """The RAM used on the fullest node, if each of the policy's ranks is like `stage`."""
@@ -200,10 +207,20 @@ class Search:
             stage.peak <= self.device.memory for stage in self.engine
         )
 
+    def role_fits(self, name: str) -> bool:
+        """Whether a role fits on a GPU by itself. If not, no layout of the policy helps."""
+        return all(stage.peak <= self.device.memory for stage in self.roles[name])
+
+    @property
+    def others_fit(self) -> bool:
+        return self.engine_fits and all(map(self.role_fits, self.roles))
+
     def _fitting(self, options: Iterable[tuple[Case, bool]]) -> Iterator[Proposal]:
         """Yield the options that fit in memory and pass `check`, in the order given."""
         for case, lean in options:
             if not case.generation.suits_the_policy(self.resolved.longest_episode):
+                continue
+            if not all(role.layout.divides_its_ranks for role in case.guests.values()):
                 continue
             peaks = []
             for index in telling_stages(case):
@@ -222,7 +239,7 @@ class Search:
 
     def best(self, count: int) -> list[Proposal]:
         """The fastest layouts that fit the recipe's cluster, each lean only if it must be."""
-        if not self.engine_fits:
+        if not self.others_fit:
             return []
         layouts = [
             each
@@ -251,7 +268,7 @@ class Search:
 
     def fewest_nodes(self, known: Proposal | None) -> Proposal | None:
         """Find the smallest cluster that fits. `known` is a proposal for the recipe's own."""
-        if self.splits_a_node or not self.engine_fits:
+        if self.splits_a_node or not self.others_fit:
             return known
 
         def on(nodes: int) -> Proposal | None:
@@ -308,10 +325,11 @@ def _slower_side_first(seconds: dict[str, float]) -> tuple[float, float]:
 
 def _placements(resolved: ResolvedConfig) -> list[Placement]:
     """Every split of the cluster. Generation takes whole nodes, or some GPUs of the only node."""
-    nodes, gpus = resolved.get("cluster.num_nodes"), resolved.get("cluster.gpus_per_node")
-    if nodes == 1:
-        return [Placement(Pool(1, gpus - taken), Pool(1, taken)) for taken in range(1, gpus)]
-    return [Placement(Pool(nodes - taken, gpus), Pool(taken, gpus)) for taken in range(1, nodes)]
+    whole = resolved.left_by_roles
+    engines = [Pool(taken, whole.per_node) for taken in range(1, whole.nodes)]
+    if whole.nodes == 1:
+        engines = [Pool(1, taken) for taken in range(1, whole.per_node)]
+    return [Placement(whole.without([each]), each, resolved.placement.roles) for each in engines]
 
 
 def _by_promise(resolved: ResolvedConfig, case: Case, device: Device) -> list[Placement]:
@@ -357,7 +375,10 @@ def _fitted(
     host_memory: int | None,
 ) -> Split | None:
     """The best layout for a split, or None if no layout both fits and passes `check`."""
-    search = Search(*_moved(resolved, case, placement), device, host_memory)
+    moved, moved_case = _moved(resolved, case, placement)
+    if not all(role.layout.divides_its_ranks for role in moved_case.guests.values()):
+        return None
+    search = Search(moved, moved_case, device, host_memory)
     if not (best := search.best(1)):
         return None
     proposal = replace(

@@ -26,6 +26,7 @@ from nemo_rl_moe.rehearse.shrink import (
     AGE,
     STEPS,
     covering_layouts,
+    layout_of_role,
     long_completions,
     pairs_of_kinds,
     synchronous,
@@ -47,14 +48,10 @@ def rehearse(recipe: LoadedRecipe, device: str = "cpu", verbose: bool = False) -
     """Run a rehearsal. True if all layouts match one CPU rank and the engine matches the policy."""
     resolved = ResolvedConfig.of(recipe)
     require_runnable(resolved)
-    if resolved.source is None:
-        raise RecipeError(
-            [
-                resolved.at(
-                    MODEL_KEY, "has an unknown shape. Name a folder that holds its config.json."
-                )
-            ]
-        )
+    for model in (resolved, *resolved.roles.values()):
+        if model.source is None:
+            message = "has an unknown shape. Name a folder that holds its config.json."
+            raise RecipeError([model.at(MODEL_KEY, message)])
     with driver_environment(resolved.recipe.with_overrides([f"cluster.device={device}"]).settings):
         layouts = covering_layouts(resolved, most_ranks(resolved, device))
         with open_hosts(resolved, device, max(layout.ranks for layout in layouts)) as cluster:
@@ -93,6 +90,9 @@ class Rehearsal:
             f"Rehearsing {resolved.recipe.name}, which has {resolved.layout}, "
             f"as {shown} on {self.device}."
         )
+        for name, role in resolved.roles.items():
+            own = " and ".join(str(layout_of_role(role, each.ranks)) for each in layouts)
+            logger.info(f"The {name} is a tiny {role.model.family}, as {own} on the same ranks.")
         self._log_asynchrony()
         if resolved.has_turns:
             logger.info("Episodes have several turns, with a script in the place of your code.")
@@ -128,10 +128,11 @@ class Rehearsal:
             "in-flight updates; " if MaxStaleness.of(self.resolved.settings).in_flight else ""
         )
         turns = "your code between turns; " if self.resolved.has_turns else ""
+        apart = "a role's own GPUs; " if self.resolved.placement.roles else ""
         logger.info(
             f"Computed with {' and '.join(self.kernels)}. Cannot vouch for: {cuda}memory use and "
             f"speed; the real weights, tokenizer, data and reward; {turns}{kwargs}{in_flight}"
-            "faults that only appear at sizes above 2."
+            f"{apart}faults that only appear at sizes above 2."
         )
 
     def _log_asynchrony(self) -> None:

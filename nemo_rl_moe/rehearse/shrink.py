@@ -4,23 +4,21 @@ import itertools
 import json
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nemo_rl_moe.checks.classification import DEFINE_THE_MODEL
+from nemo_rl_moe.config.algorithms import OPDAlgorithm
 from nemo_rl_moe.config.datasets import DIGIT_REVERSAL
 from nemo_rl_moe.config.functions import ESTIMATOR_KEY
-from nemo_rl_moe.config.inactive import ASYNC_RL
+from nemo_rl_moe.config.inactive import ASYNC_RL, OPD
 from nemo_rl_moe.config.keys import key_at
 from nemo_rl_moe.config.loading import LoadedRecipe
-from nemo_rl_moe.config.schema.dtensor import SCHEDULER_MODULE
-from nemo_rl_moe.models.families import families
-from nemo_rl_moe.models.model import TINY
-from nemo_rl_moe.models.source import RANDOM
 from nemo_rl_moe.rehearse import script
+from nemo_rl_moe.rehearse.tiny_model import in_layout, tiny_model
 from nemo_rl_moe.spec.asynchrony import MaxStaleness
 from nemo_rl_moe.spec.effective import CFG
-from nemo_rl_moe.spec.layout import ENDS, FIELDS, Layout
+from nemo_rl_moe.spec.layout import FIELDS, Layout
 from nemo_rl_moe.spec.resolved import ResolvedConfig
 
 MOST_RANKS = 8
@@ -28,7 +26,6 @@ STEPS = 3
 AGE = 1  # the max staleness; with more, no step would sample from updated weights
 _PROMPTS, _GENERATIONS, _NEW_TOKENS = 4, 4, 6
 _TURNS = 3
-_WINDOW = 4
 # Each prompt ends two tokens past a boundary that a shorter one would never reach. At 64 tokens a
 # recurrent chunk, a tile of windowed attention and the KV cache's largest block end, and at 128 a
 # chunk of Mamba's fused kernel. A file of digits pads the drill's four tokens to these lengths.
@@ -48,7 +45,14 @@ _REWARDS = [
     {"function": f"{script.__name__}:checksum", "num_workers": 1},
     {"function": "position_match"},
 ]
-_ENDS = [f"{CFG}.{name}" for name in ENDS]
+_FOLLOWED = (
+    "policy.precision",
+    "policy.max_total_sequence_length",
+    "policy.train_global_batch_size",
+    "policy.train_micro_batch_size",
+    "policy.sequence_packing.train_mb_tokens",
+    "policy.logprob_chunk_size",
+)
 
 
 def as_overrides(values: Mapping[str, Any]) -> list[str]:
@@ -77,88 +81,11 @@ def _in_the_section(resolved: ResolvedConfig, values: Mapping[str, Any]) -> dict
 
 def shrunk(resolved: ResolvedConfig) -> dict[str, Any]:
     """The values that every rehearsal of this recipe overrides, whatever its layout."""
-    values = _model(resolved) | _workload(resolved) | _schedule(resolved)
+    values = tiny_model(resolved) | _workload(resolved)
     values |= (
         _rollouts(resolved) | _asynchrony(resolved) if resolved.algorithm.generates else _chats()
     )
-    if resolved.get(f"{CFG}.peft.enabled"):
-        peft = resolved.settings["policy"]["megatron_cfg"]["peft"]
-        # A pattern that picks layers by number would pick none of the few that are left.
-        targets = [
-            p.rpartition(".")[2] if any(x.isdigit() for x in p.split(".")) else p
-            for p in peft["target_modules"]
-        ]
-        excluded = [
-            p for p in peft["exclude_modules"] if not any(part.isdigit() for part in p.split("."))
-        ]
-        # With B at zero, A would have no gradient to compare in the first step.
-        values[f"{CFG}.peft"] = peft | {
-            "dim": 4,
-            "alpha": 4,
-            "lora_B_init_method": "xavier",
-            "target_modules": targets,
-            "exclude_modules": excluded,
-        }
     return values
-
-
-def _is_uneven(resolved: ResolvedConfig) -> bool:
-    return len(set(resolved.stages or ())) > 1
-
-
-def _depth(resolved: ResolvedConfig) -> int:
-    """The tiny model's number of layers when its pipeline stages are even."""
-    return {**TINY, **families()[resolved.model.family].tiny}["num_hidden_layers"]
-
-
-def _model(resolved: ResolvedConfig) -> dict[str, Any]:
-    assert resolved.source is not None
-    real, fields = resolved.source.config, resolved.fields
-    family = families()[resolved.model.family]
-    config = {**real, **TINY, **family.tiny, "layer_types": None, **family.tiny_like(real, fields)}
-    if windows := [window for window in resolved.model.options.windows if window]:
-        is_everywhere = len(windows) == len(resolved.model.options.windows)
-        config |= {"sliding_window": _WINDOW, "max_window_layers": int(not is_everywhere)}
-        if is_everywhere and real.get("layer_types"):  # without it, some families alternate
-            config["layer_types"] = real["layer_types"][:1] * (
-                _depth(resolved) + _is_uneven(resolved)
-            )
-    if resolved.layout.tp > fields.num_query_groups:
-        config["num_key_value_heads"] = 1
-    config |= {
-        "num_hidden_layers": _depth(resolved) + _is_uneven(resolved),
-        "head_dim": 16,
-        "initializer_range": 0.1,  # at the usual 0.02 attention is nearly uniform, and hides faults
-        "quantization_config": None,
-        "eos_token_id": None,
-    }
-    sized = (
-        "num_layers",
-        "moe_router_topk",
-        "moe_router_num_groups",
-        "moe_router_group_topk",
-        "recompute_num_layers",
-    )
-    overrides = {
-        name: value
-        for name, value in (resolved.get(f"{CFG}.model_overrides") or {}).items()
-        if name not in sized
-    }
-    return {
-        "policy.model_name": RANDOM + resolved.model.family,
-        "policy.hf_config_overrides": config,
-        "policy.tokenizer": None,
-        "policy.precision": "float32",
-        f"{CFG}.pipeline_dtype": None,
-        f"{CFG}.moe_expert_precision": None,
-        f"{CFG}.model_overrides": overrides,
-        f"{CFG}.moe_router_num_groups": 4 if fields.moe_router_group_topk else None,
-        f"{CFG}.moe_router_group_topk": 2 if fields.moe_router_group_topk else None,
-        **{
-            f"policy.generation.mcore_generation_config.{name}": None
-            for name in (*DEFINE_THE_MODEL, "precision")
-        },
-    }
 
 
 def _workload(resolved: ResolvedConfig) -> dict[str, Any]:
@@ -208,6 +135,7 @@ def _rollouts(resolved: ResolvedConfig) -> dict[str, Any]:
         "num_generations_per_prompt": _GENERATIONS,
         "batch_multiplier": 2,
         "dynamic_sampling_max_gen_batches": 20,
+        "topk_logits_k": 5,
         "val_start_at": -1,
         "stop_at_validation_metric": None,
         "reward_shaping.max_response_length": _NEW_TOKENS,
@@ -261,24 +189,6 @@ def long_completions(resolved: ResolvedConfig, device: str) -> list[str]:
     )
 
 
-def _schedule(resolved: ResolvedConfig) -> dict[str, Any]:
-    """A learning rate at which three steps visibly move the weights."""
-    warm_up = {
-        "name": f"{SCHEDULER_MODULE}.LinearLR",
-        "kwargs": {"start_factor": 0.5, "total_iters": 1},
-    }
-    return {
-        "policy.scheduler": resolved.get("policy.scheduler") and [warm_up, {"milestones": []}],
-        f"{CFG}.optimizer.lr": 1e-3,
-        f"{CFG}.optimizer.min_lr": 1e-4,
-        f"{CFG}.scheduler.lr_warmup_init": 5e-4,
-        f"{CFG}.scheduler.lr_warmup_iters": min(
-            resolved.get(f"{CFG}.scheduler.lr_warmup_iters"), 1
-        ),
-        f"{CFG}.scheduler.lr_decay_iters": None,
-    }
-
-
 def _asynchrony(resolved: ResolvedConfig) -> dict[str, Any]:
     """Overrides for async RL. In-flight updates are off, as they make sampling depend on a race."""
     ahead = {"enabled": True, "max_trajectory_age_steps": AGE}
@@ -287,7 +197,19 @@ def _asynchrony(resolved: ResolvedConfig) -> dict[str, Any]:
 
 
 def covering_layouts(resolved: ResolvedConfig, most: int = MOST_RANKS) -> list[Layout]:
-    """The recipe's layout with each size cut to 2.
+    """The layouts to rehearse the policy in. The first has enough ranks for each role's too."""
+    first, *others = _cut_layouts(resolved, most)
+    of_roles = (_cut_layouts(role, most)[0].ranks for role in resolved.roles.values())
+    return [replace(first, ranks=max([first.ranks, *of_roles])), *others]
+
+
+def layout_of_role(role: ResolvedConfig, ranks: int) -> Layout:
+    """A role's layout in a rehearsal, where it shares the policy's ranks."""
+    return replace(_cut_layouts(role, ranks)[0], ranks=ranks)
+
+
+def _cut_layouts(resolved: ResolvedConfig, most: int) -> list[Layout]:
+    """A model's layout with each size cut to 2.
 
     Where that is too many ranks, a few layouts that hold every pair of kinds that can fit.
     """
@@ -340,10 +262,47 @@ def tiny_recipe(resolved: ResolvedConfig, layout: Layout, *more: str) -> LoadedR
 
 
 def layout_overrides(resolved: ResolvedConfig, layout: Layout) -> list[str]:
-    stages = resolved.stages or [0]
-    ends: list[int | None] = [None, None]
-    if layout.pp > 1 and _is_uneven(resolved):
-        half = _depth(resolved) // 2
-        ends = [half, half + 1] if stages[0] < stages[-1] else [half + 1, half]
-    values = {f"{CFG}.sequence_parallel": resolved.fields.sequence_parallel and layout.tp > 1}
-    return [*layout.overrides(), *as_overrides(values | dict(zip(_ENDS, ends, strict=True)))]
+    """Overrides that put the tiny policy in `layout`, and each role, made tiny, on its ranks."""
+    values = {"cluster.num_nodes": 1, "cluster.gpus_per_node": layout.ranks}
+    values |= in_layout(resolved, layout)
+    roles = {
+        name: tiny_model(role) | in_layout(role, layout_of_role(role, layout.ranks))
+        for name, role in resolved.roles.items()
+    }
+    if isinstance(resolved.algorithm, OPDAlgorithm):
+        values |= _as_teachers_of_sources(resolved, roles)
+    else:
+        for name, own in roles.items():
+            values |= _in_its_section(resolved.roles[name], own)
+    return as_overrides(values)
+
+
+def _in_its_section(resolved: ResolvedConfig, tiny: dict[str, Any]) -> dict[str, Any]:
+    """A tiny role under its own keys. Its precision and batches follow the tiny policy's."""
+    role = resolved.as_role.role
+    following = {key: f"${{{key}}}" for key in _FOLLOWED}
+    own = {role.own_key(key): value for key, value in (tiny | following).items()}
+    return own | ({role.resources.key: None} if role.resources else {})
+
+
+def _as_teachers_of_sources(
+    resolved: ResolvedConfig, tiny: dict[str, dict[str, Any]]
+) -> dict[str, Any]:
+    """The sections for the tiny teachers of `opd`. Each gets drills of its own name."""
+    models, settings = {}, {}
+    for number, (name, own) in enumerate(tiny.items()):
+        stated = resolved.roles[name].recipe.values["policy"].get("megatron_cfg") or {}
+        cfg = {key.removeprefix(f"{CFG}."): v for key, v in own.items() if key.startswith(CFG)}
+        models[f"teacher_{number}"] = own["policy.model_name"]
+        settings[f"teacher_{number}"] = {
+            "hf_config_overrides": own["policy.hf_config_overrides"],
+            "megatron_cfg_overrides": {**stated, **cfg},
+        }
+    section = {
+        "enabled": True,
+        "teacher_model_by_agent_name": models,
+        "deduplicate_shared_teacher_checkpoints": False,
+        "non_colocated_teachers": {"teacher_overrides": settings},
+    }
+    drills = [drill | {"name": name} for name in models for drill in _sources(resolved)]
+    return {OPD: section, "data": {"train": drills}}

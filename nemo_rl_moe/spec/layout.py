@@ -43,6 +43,11 @@ class Layout:
         return self.ranks // (self.etp * self.ep * self.pp)
 
     @property
+    def divides_its_ranks(self) -> bool:
+        grids = (self.tp * self.cp * self.pp, self.etp * self.ep * self.pp)
+        return not any(self.ranks % size for size in grids)
+
+    @property
     def expert_groups(self) -> list[range]:
         """Ranks that between them hold one copy of a stage's experts."""
         size = self.etp * self.ep

@@ -13,6 +13,7 @@ from nemo_rl_moe.models import source
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.spec.resolved import ResolvedConfig
 from tests.support.commands import document, run
+from tests.support.distillation import top_k
 from tests.support.dtensor import DTENSOR
 from tests.support.rig import CFG, cfg, findings, laid_out
 
@@ -243,6 +244,7 @@ def test_the_most_even_split_stands_in_for_a_pipeline_layout_and_reaches_the_ran
 def test_a_wrong_choice_lists_only_the_values_that_run(path):
     value = "[wrong]" if path.endswith("_modules") else "wrong"
     engine = VLLM if ".vllm_cfg." in path else DTENSOR if ".dtensor_cfg." in path else []
+    engine = top_k("random:llama") if path == "loss_fn.kl_type" else engine
     (error,) = [
         finding
         for finding in findings("quickstart", *engine, f"{path}={value}")

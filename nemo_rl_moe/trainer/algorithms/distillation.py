@@ -49,9 +49,8 @@ class Distillation(OnPolicy):
 
 def _with_columns(episode: Episode, top: NDArray[np.float32]) -> Episode:
     logits, ids = np.split(top, 2, axis=1)
-    return replace(
-        episode, columns={TEACHER_LOGITS: logits.copy(), TEACHER_IDS: ids.astype(np.int32)}
-    )
+    columns = {**episode.columns, TEACHER_LOGITS: logits.copy(), TEACHER_IDS: ids.astype(np.int32)}
+    return replace(episode, columns=columns)
 
 
 ALGORITHM = Distillation
