@@ -1,25 +1,25 @@
-# A random model is trained through an agent that uses the `openai` client. It learns to call the
-# agent's tool with the prompt's last digit, and to repeat the result. No download.
+# A random model is trained through an agent that uses the `openai` client. Each prompt has a secret
+# digit, which only the agent's tool knows. The model learns to call it, and to repeat its result.
 defaults: quickstart.yaml
 grpo:
-  num_prompts_per_step: 16
+  num_prompts_per_step: 8
   num_generations_per_prompt: 8
-  max_num_steps: 80
-  val_period: 20
+  max_num_steps: 70
+  val_period: 35
   val_at_start: true
 loss_fn:
-  entropy_coeff: 0.1  # without it, the model settles on a wrong call
+  entropy_coeff: 0.1  # without it, the model settles on one digit
 policy:
   hf_config_overrides:
-    initializer_range: 0.05
+    initializer_range: 0.1
   tokenizer:
-    response_template: examples/one_digit_calls.json
+    response_template: examples/equals_calls.json
   megatron_cfg:
     expert_model_parallel_size: 1
     optimizer:
       lr: 2.0e-3
   generation:
-    max_new_tokens: 2
+    max_new_tokens: 1
 data:
   train:
     agent: examples/look_up_agent.py:play

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_rl_moe.algorithms.rewards import Floats, scaled, scored_mean, shaped, vary
+from nemo_rl_moe.config.interactions import AGENT
 from nemo_rl_moe.config.rewards import ENVIRONMENT
 from nemo_rl_moe.config.schema.algorithm import GRPOConfig
 from nemo_rl_moe.errors import RunError
@@ -128,6 +129,8 @@ def gdpo(groups: Sequence[Group], compared: Mask, cfg: GRPOConfig) -> Floats:
             weights[ENVIRONMENT] = 1.0
         if stated := cfg["adv_estimator"]["reward_weights"]:
             weights = dict(zip(sorted(weights), stated, strict=True))
+        if group.prompt.interaction and group.prompt.interaction.agent:
+            weights.setdefault(AGENT, 1.0)
         for name, weight in weights.items():
             applies = [index for index, parts in enumerate(group.parts) if name in parts]
             rewards = np.array([group.parts[index][name] for index in applies])

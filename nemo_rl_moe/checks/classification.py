@@ -77,7 +77,7 @@ _IDLE: list[tuple[list[str], Callable[[ResolvedConfig], Any], str]] = [
     (
         [*_in_any_algorithm("max_rollout_turns"), "policy.tokenizer.response_template"],
         lambda resolved: not resolved.has_turns,
-        "no source has tools or an environment",
+        "no source has tools, an environment or an agent",
     ),
     (
         _under("policy.tokenizer", "keep_special_tokens")

@@ -143,7 +143,7 @@ class Endpoint:
 
 
 def _listen(recipe: LoadedRecipe) -> socket.socket:
-    stated = "127.0.0.1"
+    stated = recipe.settings["cluster"]["endpoint_address"]
     try:
         address = urlsplit(f"//{stated}")
         host = address.hostname or ""

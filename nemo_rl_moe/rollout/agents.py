@@ -24,6 +24,7 @@ from nemo_rl_moe.types import Episode, Message, Prompt, Request, Tokens, Transcr
 from nemo_rl_moe.usercode.overlapping import OverlappingPool, Slot
 from nemo_rl_moe.usercode.protocol import Call, Outcome
 
+# Each is also the recipe's key, which the refusal's message names.
 _STOP_REASONS = {OUT_OF_TURNS: "max_rollout_turns", OUT_OF_TOKENS: "max_total_sequence_length"}
 _NO_REPLY = (
     "it got no reply from the model under the key that it was given. Make its client from each "
@@ -96,10 +97,9 @@ class AgentEpisode:
     def _conclude(self) -> None:
         """Decide why the episode ended, and whether the agent failed."""
         last = next(reversed(self.refusals[self.refusals_before_the_last_reply :]), None)
-        code = (last and last.code) or ""
-        limit = _STOP_REASONS.get(code)
+        limit = _STOP_REASONS.get(last.code or "") if last else None
         # An agent that only passes on our refusal has not failed: it was cut off, as ours can be.
-        if limit and self.turns and self.prompt.rewards and code in self.outcome.summary:
+        if limit and self.turns and self.prompt.rewards and limit in self.outcome.summary:
             self.outcome = Outcome()
         if not self.outcome.failure:
             if not self.turns:

@@ -100,7 +100,7 @@ class OnPolicyConfig(TypedDict, total=False):
 
     seed: Annotated[Count, Honoured("Seeds the data order, sampling, and any random weights.", 42)]
     max_rollout_turns: Annotated[
-        Size, Honoured("The most turns of an episode that has tools or an environment.", 8)
+        Size, Honoured("The most turns of an episode. Unless it is stated, an agent has 1,000.", 8)
     ]
     val_start_at: Annotated[
         Integer, Honoured("The first step that may be validated periodically.", -1)

@@ -149,6 +149,14 @@ class ClusterConfig(TypedDict, total=False):
             None,
         ),
     ]
+    endpoint_address: Annotated[
+        Text,
+        Honoured(
+            "The HOST or HOST:PORT at which agents and `serve` reach the model; without a port, "
+            "the system picks one.",
+            "127.0.0.1",
+        ),
+    ]
     placement_timeout_seconds: Annotated[
         Positive, Honoured("How long to wait for room on that cluster.", 120)
     ]

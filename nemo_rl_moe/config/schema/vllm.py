@@ -19,7 +19,7 @@ from nemo_rl_moe.config.schema.marks import (
     section,
 )
 
-_NO_SERVER = NoEffect("it configures an HTTP server, and there is none")
+_NO_SERVER = NoEffect("it configures vLLM's HTTP server; agents use our endpoint")
 _NO_REFIT_SERVER = NoEffect("weight updates go from rank to rank, without a server")
 _NO_METRICS = NoEffect("vLLM's own metrics are not collected")
 NO_FP8_CACHE = "A quantised KV cache changes what is sampled; use auto."
@@ -152,4 +152,6 @@ class VllmConfig(Fp8Config, total=False):
             "in blocks of 128 x 128."
         ),
     ]
-    expose_http_server: Annotated[Flag, Unsupported("There is no HTTP server; set it to false.")]
+    expose_http_server: Annotated[
+        Flag, Unsupported("Set it to false. A source's `agent` gets our endpoint.")
+    ]
