@@ -71,8 +71,8 @@ def _in_any_algorithm(*names: str) -> list[str]:
 _IDLE: list[tuple[list[str], Callable[[ResolvedConfig], Any], str]] = [
     (
         _under("data", "add_bos", "add_eos"),
-        lambda resolved: resolved.algorithm.generates,
-        "it configures supervised data",
+        lambda resolved: resolved.algorithm.rows == "prompts" or resolved.algorithm.scalar_head,
+        "it configures the chats of `sft` and `dpo`",
     ),
     (
         [*_in_any_algorithm("max_rollout_turns"), "policy.tokenizer.response_template"],
@@ -83,7 +83,7 @@ _IDLE: list[tuple[list[str], Callable[[ResolvedConfig], Any], str]] = [
         _under("policy.tokenizer", "keep_special_tokens")
         + _under("logger", "num_samples_to_save", "num_val_samples_to_print"),
         lambda resolved: not resolved.algorithm.generates,
-        "`sft` samples nothing",
+        "the algorithm samples nothing",
     ),
     (
         ["grpo.adv_estimator.minus_baseline"],

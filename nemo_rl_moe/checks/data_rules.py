@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from nemo_rl_moe.config.catalog import is_glob
 from nemo_rl_moe.config.datasets import (
-    CHATS,
     DATASETS,
     GENERATED,
+    NEED_A_PATH,
     OWN_DATA,
     Source,
     sources,
@@ -36,7 +36,8 @@ _FILE_ENDINGS = (
     ".arrow",
     ".xlsx",
 )
-_OF_SFT = ("chat_key", "tool_key", "system_key", "system_prompt")
+_OF_CHATS = ("tool_key", "system_key", "system_prompt")
+_OF_PAIRS = ("prompt_key", "chosen_key", "rejected_key")
 _OF_RL = (
     "env_name",
     "rewards",
@@ -46,9 +47,20 @@ _OF_RL = (
     "last_assistant_turn",
     "failure_score",
 )
-# Keys of the other kind of training that change what the model is shown, and what to do instead.
+# By the kind of rows: a source's keys that it does not read.
+_NOT_READ = {
+    "prompts": ("chat_key", *_OF_CHATS, *_OF_PAIRS),
+    "chats": (*_OF_RL, *_OF_PAIRS),
+    "pairs": (*_OF_RL, "chat_key", "input_key", "output_key"),
+}
+_NAME_THE_COLUMNS = {
+    "prompts": "Name columns in input_key and output_key.",
+    "chats": "Name columns in chat_key, or in input_key and output_key.",
+    "pairs": "Name columns in prompt_key, chosen_key and rejected_key.",
+}
+_NAME_A_COLUMN = ("chat_key", "input_key", "output_key", *_OF_PAIRS)
+# Other keys that change what the model is shown, and what to do where they are not read.
 _CHANGE_THE_PROMPT = {
-    "chat_key": "Name the prompt's column in input_key.",
     "system_key": "Put the system message in the prompt's chat, or in a system_prompt_file.",
     "system_prompt": "Put it in a file, and name that in system_prompt_file.",
     "tools": "Put the tools' schemas in the column that tool_key names.",
@@ -203,21 +215,9 @@ def _source(resolved: ResolvedConfig, source: Source) -> Iterator[Finding]:
         text = "is not built. Prepare the rows beforehand or use a prompt_file, and set it to null."
         yield resolved.at(source.key("processor"), text, "unsupported")
     yield from _rewards(resolved, source)
-    generates = resolved.algorithm.generates
-    for name in (
-        name
-        for name in (_OF_SFT if generates else _OF_RL)
-        if config.get(name) not in (None, "", [])
-    ):
-        why = "it configures supervised data" if generates else "`sft` samples nothing"
-        if advice := _CHANGE_THE_PROMPT.get(name):
-            yield resolved.at(source.key(name), f"would never reach the model: {why}. {advice}")
-        else:
-            yield resolved.at(source.key(name), f"has no effect: {why}.", "warning")
-    if source.name == "squad" and generates:
-        yield resolved.at(source.key("dataset_name"), "is only read for `sft`.", "unsupported")
+    yield from _for_another_kind_of_rows(resolved, source)
     path = config.get("data_path")
-    if source.name in (OWN_DATA, CHATS) and not path:
+    if source.name in NEED_A_PATH and not path:
         key = source.key("data_path")
         yield resolved.recipe.finding(
             "error", key, f"{key} is required for {source.name}: name a file or a hub data set."
@@ -252,6 +252,26 @@ def _source(resolved: ResolvedConfig, source: Source) -> Iterator[Finding]:
         yield resolved.at(
             source.key("split_validation_size"), f"has no effect for {source.path}.", "note"
         )
+
+
+def _for_another_kind_of_rows(resolved: ResolvedConfig, source: Source) -> Iterator[Finding]:
+    """Report a data set or a key that is for other rows than the algorithm's."""
+    rows, section = resolved.algorithm.rows, resolved.algorithm.section
+    why = f"`{section}` reads its rows as {rows}"
+    for name in _NOT_READ[rows]:
+        if source.config.get(name) in (None, "", []):
+            continue
+        advice = _NAME_THE_COLUMNS[rows] if name in _NAME_A_COLUMN else _CHANGE_THE_PROMPT.get(name)
+        if advice:
+            yield resolved.at(source.key(name), f"would never reach the model: {why}. {advice}")
+        else:
+            yield resolved.at(source.key(name), f"has no effect: {why}.", "warning")
+    key = source.key("dataset_name")
+    if source.name == "squad" and rows == "prompts":
+        yield resolved.at(key, "is only read for `sft`.", "unsupported")
+    if rows == "pairs" and source.name in DATASETS and not DATASETS[source.name].pair_keys:
+        with_pairs = ", ".join(name for name, known in DATASETS.items() if known.pair_keys)
+        yield resolved.at(key, f"has no preference pairs. Use one of {with_pairs}.")
 
 
 def _validation_sources(resolved: ResolvedConfig, every: list[Source]) -> Iterator[Finding]:

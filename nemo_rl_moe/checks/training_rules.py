@@ -134,10 +134,32 @@ def other_algorithms(resolved: ResolvedConfig) -> Iterator[Finding]:
     """Warn of another algorithm's section that is switched on, as it would be beside `sft`."""
     section = resolved.algorithm.section
     for other in (each.section for each in ALGORITHMS if each.section != section):
-        if resolved.stated(other) and inactive_keys(resolved.recipe.values)[other] != OFF:
+        if resolved.stated(other) and inactive_keys(resolved.recipe.shown)[other] != OFF:
             why = "which has its own steps, epochs and seed"
             message = f"{other} has no effect beside `{section}`, {why}."
             yield resolved.recipe.finding("warning", other, message)
+
+
+def head(resolved: ResolvedConfig) -> Iterator[Finding]:
+    key = "policy.reward_model_cfg.enabled"
+    if resolved.get(key) and not resolved.algorithm.scalar_head:
+        yield resolved.at(
+            key, "asks for a reward model, which a recipe trains with an `rm` section."
+        )
+
+
+def reward_model(resolved: ResolvedConfig) -> Iterator[Finding]:
+    for name, needed in (("enabled", True), ("reward_model_type", "bradley_terry")):
+        if resolved.get(key := f"policy.reward_model_cfg.{name}") not in (None, needed):
+            yield resolved.at(key, f"is not what `rm` trains. Set it to {show(needed)}.")
+
+
+def dpo_terms(resolved: ResolvedConfig) -> Iterator[Finding]:
+    if not (resolved.get("dpo.preference_loss_weight") or resolved.get("dpo.sft_loss_weight")):
+        yield resolved.at(
+            "dpo.preference_loss_weight",
+            "and so is sft_loss_weight: nothing is learned. Raise one.",
+        )
 
 
 def estimator(resolved: ResolvedConfig) -> Iterator[Finding]:

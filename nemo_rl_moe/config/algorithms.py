@@ -3,15 +3,19 @@
 `trainer/algorithms/` has what each algorithm does in a step.
 """
 
+import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from nemo_rl_moe.config.keys import keys_of, lookup
 from nemo_rl_moe.config.schema.algorithm import LossConfig
 from nemo_rl_moe.config.schema.run import Recipe
 
 CRITIC = "critic"  # the name of PPO's role
+RowKind = Literal["prompts", "chats", "pairs"]
+
 _SFT_BATCH = 32  # the batch size if policy.train_global_batch_size is null
 _OF_THE_KL = ("kl_type", "mixed_kl_weight", "zero_outside_topk")  # distillation's keys of `loss_fn`
 
@@ -23,6 +27,8 @@ class AlgorithmConfig:
     section: ClassVar[str]  # its section of the recipe
     loss: ClassVar[str]  # its module in `algorithms/losses/`
     generates: ClassVar[bool]  # whether it samples completions, and so needs an engine and rewards
+    rows: ClassVar[RowKind] = "prompts"  # what its data's rows are
+    batch_unit: ClassVar[int] = 1  # the sequences that the policy's batch sizes count as one
     rows_key: ClassVar[str]  # the recipe key that sets `rows_per_step`
     async_key: ClassVar[str]  # the section that lets generation run ahead, if it generates
     trains: ClassVar[bool] = True  # false for a frozen role
@@ -77,6 +83,11 @@ class AlgorithmConfig:
     def passes_in(self, steps: int) -> int:
         """The passes over a batch that a run makes in its first `steps`."""
         return max(steps - self.idle_steps, 0) * self.passes
+
+    @classmethod
+    def own_metric_name(cls, name: str) -> str:
+        """Translate NeMo RL's name for a metric, as `checkpointing.metric_name` may have it."""
+        return "loss" if name == "val_loss" else name
 
     @property
     def sequences_per_step(self) -> int:
@@ -250,22 +261,62 @@ class SFTAlgorithm(AlgorithmConfig):
     """The settings of supervised fine-tuning."""
 
     section, loss, generates = "sft", "cross_entropy", False
+    rows: ClassVar[RowKind] = "chats"
     rows_key = "policy.train_global_batch_size"
 
     @classmethod
     def of(cls, settings: Recipe) -> AlgorithmConfig:
-        sft = settings["sft"]
-        validated = sft["val_batches"] * sft["val_global_batch_size"]
+        cfg = lookup(settings, cls.section)
+        validated = cfg["val_batches"] * cfg["val_global_batch_size"]
         return cls(
-            **_shared_keys(sft),
+            **_shared_keys(cfg),
             rows_per_step=settings["policy"]["train_global_batch_size"] or _SFT_BATCH,
             max_val_rows=validated if validated > 0 else None,
+            sequences_per_row=cls.batch_unit,
         )
+
+
+class PairwiseAlgorithm(SFTAlgorithm):
+    """The settings of an algorithm that trains on preference pairs. Its batch sizes count pairs."""
+
+    rows, batch_unit = "pairs", 2
+
+    @classmethod
+    def own_metric_name(cls, name: str) -> str:
+        """NeMo RL has `validation-SOURCE_METRIC`, and calls its one source `default`."""
+        metrics = r"(?:preference_|sft_)?loss|accuracy|rewards_\w+_mean"
+        if found := re.fullmatch(rf"validation-(.+?)_({metrics})", name):
+            return found[2] if found[1] == "default" else f"{found[2]}/{found[1]}"
+        return super().own_metric_name(name)
+
+
+class DPOAlgorithm(PairwiseAlgorithm):
+    """The settings of Direct Preference Optimization."""
+
+    section, loss = "dpo", "dpo"
+
+    @classmethod
+    def of(cls, settings: Recipe) -> AlgorithmConfig:
+        beta = settings["dpo"]["reference_policy_kl_penalty"]
+        return replace(super().of(settings), kl_penalty=beta)
+
+
+class RMAlgorithm(PairwiseAlgorithm):
+    """The settings of a reward model's training."""
+
+    section, loss, scalar_head = "rm", "bradley_terry", True
+
+    @classmethod
+    def of(cls, settings: Recipe) -> AlgorithmConfig:
+        config = super().of(settings)
+        return replace(config, max_num_steps=sys.maxsize) if config.max_num_steps < 0 else config
 
 
 # A recipe runs the first of these whose section is switched on, or else the last.
 ALGORITHMS: tuple[type[AlgorithmConfig], ...] = (
     SFTAlgorithm,
+    DPOAlgorithm,
+    RMAlgorithm,
     DistillationAlgorithm,
     PPOAlgorithm,
     GRPOAlgorithm,

@@ -62,7 +62,7 @@ def inactive_keys(values: Mapping[str, Any]) -> dict[str, str]:
     elif algorithm.section != "grpo":
         reasons[OPD] = "it configures `grpo`"
     if not algorithm.generates:
-        why = f"the recipe has an `{algorithm.section}` section, and so samples nothing"
+        why = f"the recipe runs its `{algorithm.section}` section, and so samples nothing"
         return reasons | dict.fromkeys(_RL_KEYS, why)
     backend = lookup(values, f"{GENERATION}.backend")
     uses_vllm = backend in ("vllm", *_RUN_ON_VLLM)

@@ -15,11 +15,12 @@ _PUZZLE_RULES = (
 
 
 def _digit_reversal() -> list[Row]:
-    """List every three digits with their reverse, and a rejected answer with one digit wrong."""
+    """List every three digits with their reverse, and an answer with some digits wrong."""
     draw, rows = random.Random(0), []
     for digits in (f"{n:03}" for n in range(1000)):
-        wrong, place = list(digits[::-1]), draw.randrange(3)
-        wrong[place] = str((int(wrong[place]) + draw.randrange(1, 10)) % 10)
+        wrong = list(digits[::-1])
+        for place in draw.sample(range(3), draw.randint(1, 3)):
+            wrong[place] = str((int(wrong[place]) + draw.randint(1, 9)) % 10)
         rows.append({"input": f"{digits}=", "output": digits[::-1], "rejected": "".join(wrong)})
     return rows
 

@@ -23,9 +23,12 @@ from nemo_rl_moe.data.held_out import (
     shares_a_prompt,
 )
 from nemo_rl_moe.data.order import Mixture, Shuffled
+from nemo_rl_moe.data.pairs import Pairs
 from nemo_rl_moe.data.sources import Examples, UnusableRow
 from nemo_rl_moe.errors import InputError, RecipeError
 from nemo_rl_moe.types import DataPosition, Prompt
+
+_READERS = {"prompts": Examples, "chats": Chats, "pairs": Pairs}  # by `AlgorithmConfig.rows`
 
 
 class Selection(NamedTuple):
@@ -72,10 +75,8 @@ class PromptStream:
     def skipped(self) -> str:
         """A description of the rows skipped so far, which is empty if there are none."""
         at = self.position
-        counts = {
-            f"over {self.longest} tokens": at.too_long,
-            "with an empty column": at.empty,
-        }
+        unusable = _READERS[self.chat_format.recipe.algorithm.rows].why_unusable
+        counts = {f"over {self.longest} tokens": at.too_long, unusable: at.empty}
         return " and ".join(f"{count} {why}" for why, count in counts.items() if count)
 
     def has(self, count: int, at: DataPosition) -> bool:
@@ -192,7 +193,7 @@ class Data:
 
     @classmethod
     def open(cls, recipe: LoadedRecipe) -> "Data":
-        kind = Examples if recipe.algorithm.generates else Chats
+        kind = _READERS[recipe.algorithm.rows]
         train = [kind(source) for source in sources(recipe, "train")]
         validation = [kind(source) for source in sources(recipe, "validation")]
         for examples in train + validation:

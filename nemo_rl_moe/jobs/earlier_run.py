@@ -9,6 +9,7 @@ import yaml
 
 from nemo_rl_moe.checkpoint.manifest import saved_recipe
 from nemo_rl_moe.checkpoint.store import CheckpointStore
+from nemo_rl_moe.config.algorithms import ALGORITHMS
 from nemo_rl_moe.config.catalog import SHIPPED
 from nemo_rl_moe.config.keys import leaves, with_defaults
 from nemo_rl_moe.config.loading import LoadedRecipe
@@ -19,7 +20,8 @@ from nemo_rl_moe.jobs.job import ClusterJob
 
 # These say how long a run lasts, where it runs, and what it records, but not what it learns.
 _EXTENDS_A_RUN = re.compile(
-    r"(grpo|sft)\.(max_num_(steps|epochs)|max_val_samples|stop_at_\w+|val_\w+)"
+    rf"({'|'.join(each.section for each in ALGORITHMS)})"
+    r"\.(max_num_(steps|epochs)|max_val_samples|stop_at_\w+|val_\w+)"
     r"|(checkpointing|cluster|logger)(\..*)?"
 )
 _INTERPOLATION = re.compile(r"\$\{([\w.]+)\}")

@@ -220,18 +220,23 @@ class Case:
         policy = self.settings["policy"]
         prompt, cp = self.prompt, self.layout.cp
         own = self.completion - 1  # the last token is never an input
-        sequences, packing = math.ceil(self.batch / self.layout.dp), policy["sequence_packing"]
+        whole, packing = (
+            self.algorithm.batch_unit,
+            policy["sequence_packing"],
+        )  # a pair is never cut
+        sequences = math.ceil(self.batch / whole / self.layout.dp) * whole
         limit = microbatch_tokens(self.settings)
         most = (
             (limit - prompt) // max(own, 1)
             if packing["enabled"]
-            else policy["train_micro_batch_size"]
+            else policy["train_micro_batch_size"] * whole
         )
         is_shared = shares_prompts(self.settings, self.fields)
-        together = max(min(self.group, sequences, most), 1) if is_shared else 1
+        together = max(min(self.group, sequences, most), whole) if is_shared else 1
         unit = prompt + together * own  # a prompt, and the completions that share it
         all_units = sequences / together
-        units = min(all_units, limit / unit if packing["enabled"] else most / together)
+        fitting = limit / unit if packing["enabled"] else most / together
+        units = min(all_units, max(fitting, whole / together))
         mine, pairs = units / cp, together * own * (prompt + own)
         # However context parallelism cuts a sequence, each of a rank's two chunks gathers the keys
         # before it.

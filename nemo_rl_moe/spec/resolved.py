@@ -200,7 +200,9 @@ class ResolvedConfig:
 
     @property
     def batch_size(self) -> int:
-        return self.settings["policy"]["train_global_batch_size"] or self.rollout_size
+        """The sequences in an optimizer step."""
+        stated = self.settings["policy"]["train_global_batch_size"]
+        return stated * self.algorithm.batch_unit if stated else self.rollout_size
 
     @property
     def cluster_address(self) -> str | None:

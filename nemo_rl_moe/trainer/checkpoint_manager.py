@@ -180,7 +180,7 @@ class CheckpointManager:
         if not keep:
             return
         split, _, name = (self.cfg["metric_name"] or "").partition(":")
-        name = "loss" if name == "val_loss" else name  # NeMo RL's name for it
+        name = self.run.algorithm.own_metric_name(name)
         metric = f"{'validation' if split == 'val' else split}/{name}" if name else None
         if metric and metric not in progress.metrics:
             logger.warning(

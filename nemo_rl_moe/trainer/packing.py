@@ -95,7 +95,7 @@ class _Budget:
         self.shares = shares_prompts(spec.settings, spec.fields)
         self.by_tokens = policy["sequence_packing"]["enabled"]
         self.longest = policy["max_total_sequence_length"]
-        self.limit = policy["train_micro_batch_size"]
+        self.limit = policy["train_micro_batch_size"] * spec.algorithm.batch_unit
         if self.by_tokens:
             self.limit = microbatch_tokens(spec.settings)
 

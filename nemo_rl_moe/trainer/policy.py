@@ -75,10 +75,11 @@ class Policy:
         return _summed(self.workers.evaluate(share_step(groups, self.spec)))
 
     def _optimizer_batches(self, groups: Sequence[TrainGroup]) -> Iterator[list[TrainGroup]]:
-        """Split into batches of `train_global_batch_size` episodes, and drop any without loss."""
+        """Split into batches of `train_global_batch_size`, and drop the episodes without loss."""
         starts = np.cumsum([0, *(len(group.episodes) for group in groups)])
         count = int(starts[-1])
-        size = self.spec.settings["policy"]["train_global_batch_size"] or count
+        stated = self.spec.settings["policy"]["train_global_batch_size"]
+        size = stated * self.spec.algorithm.batch_unit if stated else count
         for first in range(0, count, size):
             parts = [
                 part_of(group, max(first - start, 0), max(first + size - start, 0))

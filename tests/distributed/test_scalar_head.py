@@ -1,7 +1,5 @@
 """A scalar head gives Transformers' scores and gradients, in every family and layout."""
 
-import copy
-
 import numpy as np
 import pytest
 import torch
@@ -9,10 +7,7 @@ import torch.nn.functional as F
 from transformers import AutoModelForSequenceClassification
 
 from nemo_rl_moe.algorithms.loss import head_values
-from nemo_rl_moe.chat.tokenizer import digit_tokenizer
 from nemo_rl_moe.checkpoint.base import seeded_normal
-from nemo_rl_moe.config import inactive
-from nemo_rl_moe.config.algorithms import GRPOAlgorithm
 from nemo_rl_moe.models.tensors import SCORE
 from nemo_rl_moe.planner.case import Case
 from nemo_rl_moe.planner.parameters import model_counts
@@ -23,23 +18,13 @@ from nemo_rl_moe.types import Episode, Sampling, TrainGroup
 from tests.support.rig import ONE, cfg, findings
 from tests.support.tiny_models import CONFIGS
 
-NO_KL = "loss_fn.reference_policy_kl_penalty=0"
 PAIRS = [([5, 6, 7], [1, 2, 3, 4], [9, 8]), ([8], [3], [4, 4, 2, 1, 7]), ([4, 3], [2, 7], [5, 1])]
-
-
-class WithAScalarHead(GRPOAlgorithm):
-    scalar_head, loss = True, "bradley_terry"
-
-
-@pytest.fixture
-def scalar_head(monkeypatch):
-    monkeypatch.setattr(inactive, "ALGORITHMS", (WithAScalarHead,))
+AS_RM = ["grpo=null", "loss_fn=null", "rm.max_num_steps=3", "data.default=null"]
 
 
 def groups():
     def scored(tokens):
-        is_last = np.arange(len(tokens) + 1) == len(tokens)
-        return Episode.given(np.array([*tokens, 0], np.int32), is_last)
+        return Episode.scored_at_its_end(np.array(tokens, np.int32))
 
     return [
         TrainGroup(np.array(prompt, np.int32), list(map(scored, pair)), [1.0, 1.0], True)
@@ -62,24 +47,12 @@ def expected_scores(backbone, head):
 
 @pytest.mark.rotating(core=["granitemoe"])
 @pytest.mark.parametrize("name", CONFIGS)
-def test_a_head_drawn_for_a_causal_model_reads_its_hidden_states(rig, tiny, scalar_head, name):
-    model, policy = tiny.model(name), rig.policy(tiny.override(name), NO_KL)
+def test_a_head_drawn_for_a_causal_model_reads_its_hidden_states(rig, tiny, name):
+    model, policy = tiny.model(name), rig.policy(tiny.override(name), *AS_RM)
     shape = 1, model.config.hidden_size
     head = seeded_normal(policy.spec.algorithm.seed, SCORE, shape, policy.spec.model.init_std)
     expected = expected_scores(model.base_model, head).detach()
     np.testing.assert_allclose(scores_of(policy), expected, atol=2e-5)
-
-
-@pytest.fixture(scope="module")
-def classifier(tiny, tmp_path_factory):
-    """A classifier with tied embeddings, and the folder that Transformers wrote it to."""
-    torch.manual_seed(0)
-    model = AutoModelForSequenceClassification.from_pretrained(tiny.folder("qwen2"), num_labels=1)
-    model.score.weight.data.normal_(std=0.3)
-    folder = tmp_path_factory.mktemp("classifier")
-    model.save_pretrained(folder)
-    digit_tokenizer().save_pretrained(folder)
-    return model, folder
 
 
 @pytest.mark.rotating(core=["tp-pp"])
@@ -93,13 +66,15 @@ def classifier(tiny, tmp_path_factory):
     ],
     ids=["one", "tp-pp", "dp-tp", "dp-cp"],
 )
-def test_a_classifiers_scores_and_gradients(rig, classifier, scalar_head, layout, switches):
-    model = copy.deepcopy(classifier[0])
+def test_a_classifiers_scores_and_gradients(rig, tiny, layout, switches):
+    model = AutoModelForSequenceClassification.from_pretrained(tiny.classifier("qwen2"))  # tied
     expected = expected_scores(model.model, model.score.weight)
     loss = -F.logsigmoid(expected[:, 0] - expected[:, 1]).mean()
     loss.backward()
 
-    policy = rig.policy(f"policy.model_name={classifier[1]}", NO_KL, *switches, layout=layout)
+    policy = rig.policy(
+        f"policy.model_name={tiny.classifier('qwen2')}", *AS_RM, *switches, layout=layout
+    )
     np.testing.assert_allclose(scores_of(policy), expected.detach(), atol=2e-5)
     metrics, gradients = policy.train(groups())
     assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-5)
@@ -111,8 +86,8 @@ def test_a_classifiers_scores_and_gradients(rig, classifier, scalar_head, layout
 
 
 @pytest.mark.parametrize("lora", [False, True])
-def test_the_head_trains_whole_and_plan_counts_it(rig, classifier, scalar_head, lora):
-    stated = [f"policy.model_name={classifier[1]}", NO_KL, *cfg(peft__enabled=lora)]
+def test_the_head_trains_whole_and_plan_counts_it(rig, tiny, lora):
+    stated = [f"policy.model_name={tiny.classifier('qwen2')}", *AS_RM, *cfg(peft__enabled=lora)]
     policy = rig.policy(*stated)
     _, gradients = policy.train(groups())
     assert np.abs(gradients[SCORE]).max() > 0
@@ -121,6 +96,6 @@ def test_the_head_trains_whole_and_plan_counts_it(rig, classifier, scalar_head, 
     assert (counts.held, counts.trained) == (built.parameters, built.trainable)
 
 
-def test_a_classifier_is_refused_where_a_vocabulary_head_is_needed(classifier):
-    (finding,) = findings("quickstart", f"policy.model_name={classifier[1]}")
+def test_a_classifier_is_refused_where_a_vocabulary_head_is_needed(tiny):
+    (finding,) = findings("quickstart", f"policy.model_name={tiny.classifier('qwen2')}")
     assert "it is a sequence classifier, which has no head over the vocabulary" in finding.message

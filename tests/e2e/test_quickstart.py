@@ -109,6 +109,16 @@ def test_the_supervised_quickstart_cuts_its_loss_tenfold(rig, tmp_path):
     assert steps[-1]["validation/loss"] < steps[0]["validation_at_start/loss"] / 10
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("section", ["dpo", "rm"])
+def test_the_quickstarts_on_pairs_learn_to_order_unseen_ones(rig, tmp_path, section):
+    recipe = read_recipe(f"quickstart-{section}", [f"logger.log_dir={tmp_path}"])
+    steps = launch(recipe, rig.cluster, quiet=True)
+    assert steps[0]["validation_at_start/accuracy"] < 0.7
+    assert steps[-1]["validation/accuracy"] >= 0.9
+    assert steps[-1]["validation/loss"] < steps[0]["validation_at_start/loss"] / 2
+
+
 @pytest.mark.rotating
 def test_the_example_with_its_own_rewards_learns(rig, tmp_path):
     recipe = read_recipe(

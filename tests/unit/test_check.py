@@ -107,7 +107,6 @@ UNSUPPORTED = {
     "policy.generation.bad_words=[darn]": "barred",
     f"{CFG}.mtp_num_layers=1": "Multi-token",
     f"{CFG}.model_overrides.window_size=4": "not a field that can be overridden",
-    "dpo.max_num_steps=1": "Only GRPO, DAPO and SFT",
     "data.train.dataset_name=gsm8": "Did you mean gsm8k",
     f"{HF}.model_type=jamba": "jamba",
     f"{HF}.quantization_config.quant_method=awq": "awq",
@@ -298,6 +297,8 @@ def test_a_suggestion_for_an_unknown_key_is_plausible_or_absent(key, suggested):
 
 
 def test_that_a_recipe_cannot_run_at_all_comes_first():
-    found = findings("quickstart", f"{CFG}.tensor_model_parallel_size=3", "dpo={max_num_steps: 1}")
-    assert [(each.level, each.key) for each in found[:1]] == [("unsupported", "dpo")]
+    found = findings(
+        "quickstart", f"{CFG}.tensor_model_parallel_size=3", "reward_penalties.empty=true"
+    )
+    assert [(each.level, each.key) for each in found[:1]] == [("unsupported", "reward_penalties")]
     assert found[1].level == "error"

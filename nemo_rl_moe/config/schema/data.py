@@ -25,7 +25,6 @@ from nemo_rl_moe.config.schema.marks import (
 _MISPLACED = NoEffect(
     "only the key of this name under data.train, data.validation or data.default is read", loud=True
 )
-_PREFERENCES = Unsupported("It is for preference data. Name columns in input_key and output_key.")
 _EVALUATION = NoEffect(
     "it configures NeMo RL's evaluation script; `eval` reads data.validation", loud=True
 )
@@ -100,10 +99,17 @@ class SourceConfig(TypedDict, total=False):
         Honoured("For `sft`: a whole chat's column; `messages` or `conversations` when absent."),
     ]
     tool_key: Annotated[
-        Text, Honoured("For `sft`: the column of the tools' schemas; `tools` when absent.")
+        Text, Honoured("For chats and pairs: the tools' column; `tools` when absent.")
     ]
-    system_key: Annotated[Text | None, Honoured("For `sft`: the system message's column.")]
-    system_prompt: Annotated[Text | None, Honoured("For `sft`: the system message of other rows.")]
+    system_key: Annotated[
+        Text | None, Honoured("For chats and pairs: the system message's column.")
+    ]
+    system_prompt: Annotated[
+        Text | None, Honoured("For chats and pairs: the system message of other rows.")
+    ]
+    prompt_key: Annotated[Text, Honoured("For pairs: the prompt's column; `prompt` when absent.")]
+    chosen_key: Annotated[Text, Honoured("For pairs: the better response; `chosen` when absent.")]
+    rejected_key: Annotated[Text, Honoured("For pairs: the worse one; `rejected` when absent.")]
     use_preserving_dataset: Annotated[Flag, NoEffect("each row keeps its own keys")]
     last_assistant_turn: Annotated[
         Literal["answer", "prefill"],
@@ -184,9 +190,6 @@ class SourceConfig(TypedDict, total=False):
         Text, NoEffect("every prompt goes through prompt_file and the chat template")
     ]
     download_dir: Annotated[Text, NoEffect("hub data sets go to the cache that HF_HOME names")]
-    prompt_key: Annotated[Text, _PREFERENCES]
-    chosen_key: Annotated[Text, _PREFERENCES]
-    rejected_key: Annotated[Text, _PREFERENCES]
     num_frames: Annotated[Any, NO_VISION]
     video_sampling_style: Annotated[Any, NO_VISION]
     video_target_num_patches: Annotated[Any, NO_VISION]
@@ -232,6 +235,7 @@ class DataConfig(TypedDict, total=False):
     use_multiple_dataloader: Annotated[
         Flag, Unsupported("List the sources under data.train; they are mixed.")
     ]
+    val_data_paths: Annotated[Open, Unsupported("List the sources under data.validation.")]
     num_prompts_per_dataloader: Annotated[Any, NoEffect("it configures use_multiple_dataloader")]
     custom_dataloader: Annotated[Any, NoEffect("it configures use_multiple_dataloader")]
     dataset_name: Annotated[Text, _MISPLACED]
@@ -248,10 +252,13 @@ class DataConfig(TypedDict, total=False):
     add_bos: Annotated[
         Flag | None,
         Honoured(
-            "For `sft`: a chat that lacks BOS gets it. null begins it as `train` would.", None
+            "For `sft` and `dpo`: a chat that lacks BOS gets it. null begins it as `train` would.",
+            None,
         ),
     ]
-    add_eos: Annotated[Flag, Honoured("For `sft`: a chat that lacks EOS gets it, with loss.", True)]
+    add_eos: Annotated[
+        Flag, Honoured("For `sft` and `dpo`: a chat that lacks EOS gets it, with loss.", True)
+    ]
     add_generation_prompt: Annotated[
         Flag, NoEffect("each assistant turn has its header, which never carries loss")
     ]

@@ -76,6 +76,17 @@ class TokenizerConfig(TypedDict, total=False):
 
 
 @section
+class RewardModelConfig(TypedDict, total=False):
+    enabled: Annotated[
+        Flag | None, Honoured("A scalar head. The algorithm decides, and this must agree.", None)
+    ]
+    reward_model_type: Annotated[
+        Literal["bradley_terry", "regression"],
+        Honoured("`rm` trains by the first; the head is the same in both.", "bradley_terry"),
+    ]
+
+
+@section
 class PackingConfig(TypedDict, total=False):
     enabled: Annotated[
         Flag, Honoured("Fill microbatches by tokens rather than by a count of sequences.", True)
@@ -236,10 +247,11 @@ class PolicyConfig(TypedDict, total=False):
         Size, Honoured("The most tokens in a prompt and its completion.", 512)
     ]
     train_global_batch_size: Annotated[
-        Size | None, Honoured("Sequences an optimizer step; null is the whole rollout.", None)
+        Size | None,
+        Honoured("Sequences or pairs an optimizer step; null is the whole rollout.", None),
     ]
     train_micro_batch_size: Annotated[
-        Size, Honoured("Sequences a microbatch, where packing is off.", 4)
+        Size, Honoured("Sequences or pairs a microbatch, where packing is off.", 4)
     ]
     sequence_packing: PackingConfig
     share_prompts: Annotated[
@@ -294,7 +306,7 @@ class PolicyConfig(TypedDict, total=False):
     pretrained_checkpoint: Annotated[
         Any, Unsupported("Convert it to Hugging Face form for policy.model_name.")
     ]
-    reward_model_cfg: Annotated[Open, Unsupported("Reward models are not trained here.")]
+    reward_model_cfg: RewardModelConfig
     quant_cfg: Annotated[Any, _NO_QUANTISATION]
 
 

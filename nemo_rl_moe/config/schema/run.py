@@ -24,6 +24,7 @@ from nemo_rl_moe.config.schema.marks import (
 )
 from nemo_rl_moe.config.schema.policy import PolicyConfig, RoleConfig
 from nemo_rl_moe.config.schema.ppo import PPOConfig, ValueLossConfig
+from nemo_rl_moe.config.schema.preference import DPOConfig, RMConfig
 from nemo_rl_moe.config.schema.sft import SFTConfig
 
 TRACKER_OPTIONS = {
@@ -40,7 +41,6 @@ _LORA_IS_KNOWN = NoEffect("policy.megatron_cfg.peft decides whether adapters are
 _ONE_PERIOD = NoEffect(
     "save_period decides when a run saves, and the latest checkpoint is always kept", loud=True
 )
-_OTHER_TRAINING = Unsupported("This algorithm is not built; use NeMo RL for it.")
 
 
 @section
@@ -187,6 +187,8 @@ class Recipe(TypedDict, total=False):
     grpo: GRPOConfig
     loss_fn: LossConfig
     sft: SFTConfig
+    dpo: DPOConfig
+    rm: RMConfig
     distillation: DistillationConfig
     on_policy_distillation: OPDConfig
     ppo: PPOConfig
@@ -208,5 +210,3 @@ class Recipe(TypedDict, total=False):
     reward_penalties: Annotated[
         Open, Unsupported("These penalties belong to NeMo Gym; set each to false.")
     ]
-    dpo: Annotated[Open, _OTHER_TRAINING]
-    rm: Annotated[Open, _OTHER_TRAINING]
