@@ -110,10 +110,13 @@ class WorkerGroup:
         readout: "Readout",
         sampling: Sampling,
         replay: bool,
+        of_reference: bool,
     ) -> list[list[NDArray[Any]]]:
         """Return the readout of each of `microbatches[DP rank]`."""
         results: list[list[NDArray[Any]]] = [[] for _ in microbatches]
-        by_rank = self._on_shares(Worker.score, microbatches, readout, sampling, replay)
+        by_rank = self._on_shares(
+            Worker.score, microbatches, readout, sampling, replay, of_reference
+        )
         for rank, own in enumerate(by_rank):
             results[self.spec.layout.dp_of(rank)] += own
         return results

@@ -32,6 +32,7 @@ _IN_THE_ALGORITHMS_SECTION = {
     "num_prompts_per_step": 1 << 20,
     "num_generations_per_prompt": 1 << 16,
     "val_num_generations_per_prompt": 1 << 14,
+    "ppo_epochs": 1 << 10,
     "seed": (1 << 63) - 1,
 }
 

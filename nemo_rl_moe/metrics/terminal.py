@@ -106,13 +106,15 @@ class ProgressBar:
         step, now = metrics["step"], time.monotonic()
         seconds_a_step = (now - self.started) / self.done
         left = timedelta(seconds=round(seconds_a_step * max(self.total - step, 0)))
-        name, norm = headline(metrics), metrics["train/grad_norm"]
+        name = headline(metrics)
         text = f"{name} {metrics[f'train/{name}']:.3f}  "
         if (accuracy := metrics.get("train/accuracy")) is not None:
             text += f"accuracy {accuracy:.3f}  "
         if unscored := metrics.get("train/unscored"):
             text += f"unscored {percent(unscored)}  "
-        text += f"grad norm {norm:.3g}  {left} left"
+        if (norm := metrics.get("train/grad_norm")) is not None:
+            text += f"grad norm {norm:.3g}  "
+        text += f"{left} left"
         self.bar.update(self.task, completed=step, description=text)
         is_due = now - self.last_line >= _SECONDS_BETWEEN_LINES or step == self.total
         if self.bar.disable and is_due:

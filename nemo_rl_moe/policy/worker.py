@@ -207,11 +207,16 @@ class Worker:
         readout: "Readout",
         sampling: Sampling,
         replay: bool,
+        of_reference: bool,
     ) -> list[NDArray[Any]]:
         from nemo_rl_moe.policy.passes import Passes
 
         self.engine.sleep()
-        with self.memory.phase("log-probabilities"):
+        with self.memory.phase("log-probabilities"), contextlib.ExitStack() as stack:
+            if of_reference:
+                assert self.trainer.reference is not None
+                self.residency.onload()  # the policy's weights wait in the gradient buffers
+                stack.enter_context(self.trainer.reference.in_place_of_policy())
             return Passes(self.model).score(microbatches, readout, sampling, replay)
 
     def send_weights(self, with_base: bool) -> None:

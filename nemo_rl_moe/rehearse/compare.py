@@ -154,8 +154,8 @@ def difference(reference: Trace, other: Trace) -> Difference:
     (gradient, tensor), *later = (_worst_tensor(*step) for step in steps)
     return Difference(
         same_samples=reference.samples == other.samples,
-        loss=largest("train/loss", "validation/loss"),
-        grad_norm=largest("train/grad_norm"),
+        loss=largest("train/loss", "train/critic/loss", "validation/loss"),
+        grad_norm=largest("train/grad_norm", "train/critic/grad_norm"),
         gradient=gradient,
         tensor=tensor,
         later_gradient=max((error for error, _ in later), default=0.0),

@@ -91,6 +91,7 @@ class Job:
         if checkpoint:
             workers.restore(checkpoint)
         roles = start_roles(run.roles, self.cluster, workers)
+        self.checkpoints.restore_roles(roles, checkpoint)
         if moved_to := self.log.begin(run.resolved.recipe.shown, progress.metrics):
             logger.info(f"Earlier metrics are now in {moved_to}.")
 

@@ -84,6 +84,9 @@ class Algorithm(ABC, Generic[Source]):
     def begin(self) -> None:
         """Prepare for the first batch."""
 
+    def train(self, batch: StepBatch[Source]) -> TrainResult:
+        return self.policy.train(batch.groups)
+
     def after_training(self, batch: StepBatch[Source], metrics: Metrics, validates: bool) -> None:
         """Act on the new weights, before any validation. It may add to the step's `metrics`."""
 
@@ -118,7 +121,7 @@ class Loop:
             validator.before_training(progress)
             for batch in batches:
                 with span("policy_training"):
-                    result = policy.train(batch.groups)
+                    result = algorithm.train(batch)
                 metrics = algorithm.measure(batch, result)
                 progress = Progress(batch.step, batch.position, metrics)
                 self.checkpoints.reach(progress, algorithm.finished_rollouts)

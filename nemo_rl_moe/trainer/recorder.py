@@ -71,8 +71,7 @@ class Recorder:
         }
         self.with_next_step = {}
         self.expert_load = result.expert_load
-        is_lost = train["skipped_steps"] == len(result.gradients)
-        self.steps_without_update = self.steps_without_update + 1 if is_lost else 0
+        self.steps_without_update = self.steps_without_update + 1 if result.is_lost else 0
         if self.observer:
             self.observer(metrics, rollout, result)
         return metrics

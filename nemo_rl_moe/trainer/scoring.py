@@ -19,15 +19,17 @@ def score(
     readout: Readout,
     sampling: Sampling,
     replay: bool = False,
+    of_reference: bool = False,
 ) -> list[list[NDArray[Any]]]:
     """Return `readout` by group and episode, as [token, ...] with zeros where there is no loss.
 
-    With `replay`, the routers choose the experts that the episodes recorded.
+    With `replay`, the routers choose the experts that the episodes recorded. `of_reference`
+    scores with the weights from before training.
     """
     # Packing reorders the episodes, so each is found again by the identity of a copy.
-    groups = [replace(group, episodes=list(map(_copy, group.episodes))) for group in groups]
+    groups = [replace(g, episodes=[_copy(e, replay) for e in g.episodes]) for g in groups]
     packed = pack(groups, workers.spec, empty_columns(groups), at_least=0)
-    results = workers.score(packed, readout, sampling, replay)
+    results = workers.score(packed, readout, sampling, replay, of_reference)
     found = {}
     for microbatches, own in zip(packed, results, strict=True):
         for microbatch, values in zip(microbatches, own, strict=True):
@@ -38,6 +40,7 @@ def score(
     return [[found[id(episode)] for episode in group.episodes] for group in groups]
 
 
-def _copy(episode: Episode) -> Episode:
-    """A copy with only the column that a forward pass reads."""
-    return replace(episode, columns={n: c for n, c in episode.columns.items() if n == SAMPLING_SET})
+def _copy(episode: Episode, replay: bool) -> Episode:
+    """A copy with only what a forward pass reads. Another model could not read its routes."""
+    columns = {name: column for name, column in episode.columns.items() if name == SAMPLING_SET}
+    return replace(episode, columns=columns, routes=episode.routes if replay else None)
