@@ -207,7 +207,7 @@ class Worker:
         readout: "Readout",
         sampling: Sampling,
         replay: bool,
-        of_reference: bool,
+        of_reference: bool = False,
     ) -> list[NDArray[Any]]:
         from nemo_rl_moe.policy.passes import Passes
 

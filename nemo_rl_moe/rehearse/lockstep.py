@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from nemo_rl_moe.cluster.workers import Launcher, Poll, Ranks, WorkerGroup
 from nemo_rl_moe.config.loading import LoadedRecipe
+from nemo_rl_moe.policy.guest import OnGuest, add_guest
 from nemo_rl_moe.policy.worker import Worker
 from nemo_rl_moe.rehearse.choices import Scores, record_scores, recorded_scores, replay_scores
 from nemo_rl_moe.rehearse.compare import (
@@ -56,7 +57,7 @@ class Recording:
     trace: Trace
     updates: list[RecordedUpdate]
     episodes: Episodes  # that the run itself sampled, for training and validation
-    scores: Scores | None  # only a reference has them
+    scores: dict[str | None, Scores]  # by role, or None for the policy; only a reference has any
     kernels: str  # the kernels that rank 0 used
 
     @property
@@ -105,7 +106,10 @@ def record(
     """Run `recipe` in lockstep with `reference`. Without one, record a reference on one rank."""
     lockstep = _Lockstep(cluster, reference)
     traced = trace(recipe, lockstep)
-    scores = None if reference else lockstep.ranks.call(recorded_scores, [()])[0]
+    scores = {
+        role: lockstep.ranks.call(_on(role, recorded_scores), [()])[0]
+        for role in (() if reference else lockstep.passes)
+    }
     return Recording(traced, lockstep.updates, lockstep.episodes, scores, lockstep.kernels)
 
 
@@ -147,6 +151,7 @@ class _Lockstep:
         self.targets = iter(reference.targets if reference else [])
         self.updates: list[RecordedUpdate] = []
         self.episodes: dict[tuple[int, ...], Episode] = {}
+        self.passes: dict[str | None, int] = {}  # of each model over a batch, by its role
         self.requests: dict[int, Request] = {}  # by number; a turn may take several time slices
 
     def start(
@@ -154,11 +159,17 @@ class _Lockstep:
     ) -> "_Lockstep":
         self.ranks = self.cluster.start(spec, heed_memory)
         self.kernels = WorkerGroup(self.ranks, spec).describe()[0].kernels
-        if self.reference:
-            self.ranks.call(replay_scores, [(self.reference.scores,)] * spec.layout.ranks)
-        else:
-            self.ranks.call(record_scores, [()] * spec.layout.ranks)
+        self._follow(None, spec)
         return self
+
+    def _follow(self, role: str | None, spec: PolicySpec) -> None:
+        """Make a model that has just been built record its scores, or replay the reference's."""
+        self.passes[role] = spec.algorithm.passes
+        if self.reference:
+            scores = self.reference.scores[role]
+            self.ranks.call(_on(role, replay_scores), [(scores,)] * spec.layout.ranks)
+        else:
+            self.ranks.call(_on(role, record_scores), [()] * spec.layout.ranks)
 
     def call_bare(
         self, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]
@@ -186,9 +197,12 @@ class _Lockstep:
         arguments: Sequence[tuple[Any, ...]],
         poll: Poll | None = None,
     ) -> list[Any]:
-        if function is Worker.train:
-            return self._train([steps for steps, _keep_gradients in arguments])
+        role = function.name if isinstance(function, OnGuest) else None
+        if function == _on(role, Worker.train):
+            return self._train(role, [steps for steps, _keep_gradients in arguments])
         answers = self.ranks.call(function, arguments, poll)
+        if function is add_guest:
+            self._follow(*arguments[0])
         if function is Worker.generate:
             for new, _ in arguments:
                 self.requests |= new
@@ -211,14 +225,21 @@ class _Lockstep:
         are_equal = [e.tokens.tolist() for e in episodes] == [e.tokens.tolist() for e in replayed]
         return replayed if request.group is None or are_equal else episodes
 
-    def _train(self, steps_by_rank: Sequence[Sequence[StepShare]]) -> list[list[StepReport]]:
-        targets = list(islice(self.targets, len(steps_by_rank[0])))
-        answers = self.ranks.call(train, [(steps, targets) for steps in steps_by_rank])
+    def _train(
+        self, role: str | None, steps_by_rank: Sequence[Sequence[StepShare]]
+    ) -> list[list[StepReport]]:
+        targets = list(islice(self.targets, len(steps_by_rank[0]) * self.passes[role]))
+        answers = self.ranks.call(_on(role, train), [(steps, targets) for steps in steps_by_rank])
         for of_each_rank in zip(*(updates for _, updates in answers), strict=True):
             before = [shard for update in of_each_rank for shard in update.before]
             after = [shard for update in of_each_rank for shard in update.after]
             self.updates.append(RecordedUpdate(before, after))
         return [reports for reports, _ in answers]
+
+
+def _on(role: str | None, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Route a function of a worker to a role on the policy's ranks, or to the policy itself."""
+    return OnGuest(role, function) if role else function
 
 
 def train(

@@ -136,6 +136,8 @@ def _rollouts(resolved: ResolvedConfig) -> dict[str, Any]:
         "batch_multiplier": 2,
         "dynamic_sampling_max_gen_batches": 20,
         "topk_logits_k": 5,
+        "ppo_epochs": min(resolved.algorithm.passes, 2),
+        "policy_training_start_step": 0,
         "val_start_at": -1,
         "stop_at_validation_metric": None,
         "reward_shaping.max_response_length": _NEW_TOKENS,
