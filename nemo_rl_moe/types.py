@@ -147,6 +147,8 @@ class TimeSlice:
     sampling: Sampling
     weight_version: int
     staleness: MaxStaleness = field(default_factory=MaxStaleness)
+    # The numbers of requests to end at once. Their episodes tell only which tokens were sampled.
+    aborted: frozenset[int] = frozenset()
 
     @property
     def is_endless(self) -> bool:
@@ -323,6 +325,7 @@ class Rollout:
     reward_failures: Mapping[str, int]  # by kind
     seconds: Mapping[str, float]  # by phase
     started: float = 0.0  # when the loop asked for it, by `time.perf_counter`
+    metrics: Mapping[str, float] = field(default_factory=dict)  # of what its sampler has dropped
 
     @property
     def ages(self) -> NDArray[np.int32]:

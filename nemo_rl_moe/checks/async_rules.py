@@ -8,11 +8,18 @@ from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.errors import Finding
 from nemo_rl_moe.spec.asynchrony import (
     AGE,
+    FRESHEST_FIRST,
     IN_FLIGHT,
     LOOKAHEAD,
+    MAX_BUFFERED,
+    MAX_IN_FLIGHT,
+    READY_FIRST,
     RECOMPUTE,
+    SAMPLER,
     STALENESS,
+    WINDOWED,
     MaxStaleness,
+    OutOfOrder,
     asked_by_async_rl,
     asked_by_the_algorithm,
     sampler_age_key,
@@ -90,6 +97,21 @@ def needless_age(resolved: ResolvedConfig) -> Iterator[Finding]:
         )
 
 
+def sampler(resolved: ResolvedConfig) -> Iterator[Finding]:
+    """Say where a sampler cannot take groups out of order."""
+    if resolved.get(key := f"{SAMPLER}.name") not in (WINDOWED, READY_FIRST):
+        return
+    if OutOfOrder.of(resolved.settings) is None:
+        needs = f"{COLOCATED}=false, {_CORRECTION}=true, an age above 0 and in-flight updates"
+        yield resolved.at(
+            key, f"has no effect, so steps train in order. It needs {needs}.", "warning"
+        )
+    elif resolved.algorithm.max_rounds:
+        dynamic = resolved.algorithm.key("use_dynamic_sampling")
+        advice = "Use in_order, or rest such prompts with data.rest.epochs instead."
+        yield resolved.at(key, f"cannot be combined with {dynamic}. {advice}")
+
+
 def idle_keys(resolved: ResolvedConfig) -> dict[str, str]:
     """The asynchronous keys that the recipe's other settings leave without effect, and why."""
     if not resolved.algorithm.generates:
@@ -105,6 +127,12 @@ def idle_keys(resolved: ResolvedConfig) -> dict[str, str]:
         idle = dict.fromkeys([in_flight, *recomputes], reason)
     elif not MaxStaleness.of(resolved.settings).in_flight:
         idle = dict.fromkeys(recomputes, f"{in_flight} is false")
+    rules = OutOfOrder.of(resolved.settings)
+    if rules is None:
+        idle[MAX_IN_FLIGHT] = "the engine runs as many completions as its KV cache holds"
+    if not (rules and rules.drops_stale):
+        idle[MAX_BUFFERED] = "the limit on age also bounds the buffer"
+        idle[FRESHEST_FIRST] = "it configures the windowed sampler"
     read = sampler_age_key(resolved.settings)
     idle[STALENESS if read == LOOKAHEAD else LOOKAHEAD] = f"this sampler reads {read}"
     return idle

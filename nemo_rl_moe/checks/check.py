@@ -39,7 +39,12 @@ _FOR_ANY_MODEL = (
     training_rules.other_algorithms,
     data_rules.trackers,
 )
-_ON_POLICY = (training_rules.batch_sizes, async_rules.both_sections, async_rules.needless_age)
+_ON_POLICY = (
+    training_rules.batch_sizes,
+    async_rules.both_sections,
+    async_rules.needless_age,
+    async_rules.sampler,
+)
 _POLICY_GRADIENT = (
     *_ON_POLICY,
     training_rules.rewards,

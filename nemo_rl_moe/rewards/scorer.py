@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple, Protocol
 
@@ -164,8 +164,16 @@ class Scorer:
             return _PendingScore(self.pools[reward].submit(Call(one_score, (text, answer))))
         return Verdict(Score(getattr(built_in, reward.function)(text, answer)))
 
-    def accept(self, samples: Sequence[Sample], pending: Sequence[Pending]) -> list[Verdicts]:
-        """Wait for a batch's verdicts. Raises RunError if a reward failed on the whole batch."""
+    def accept(
+        self,
+        samples: Sequence[Sample],
+        pending: Sequence[Pending],
+        all_failed: Callable[[RunError], None] | None = None,
+    ) -> list[Verdicts]:
+        """Wait for a batch's verdicts.
+
+        If a reward failed on the whole batch, `all_failed` gets a RunError, or else it is raised.
+        """
         # Wait for the last call first, or this thread would be woken for every call.
         for each in pending[-1].values() if pending else ():
             _awaited(each)
@@ -182,11 +190,14 @@ class Scorer:
             if len(judged) >= _MIN_FAILED_BATCH and all(verdict.failure for _, verdict in judged):
                 sample, verdict = judged[0]
                 by_group = reward.is_own and self.conventions[reward].style == "trl"
-                raise RunError(
+                error = RunError(
                     f"The reward {reward.function} failed on all {len(judged)} completions of a "
                     f"batch, first for {sample.prompt.place}: {verdict.detail}"
                     f"{_GROUP_FAILURE_HINT if by_group else ''}"
                 )
+                if all_failed is None:
+                    raise error
+                all_failed(error)
         return verdicts
 
     def _check(self, reward: Reward, verdict: Verdict, sample: Sample) -> None:

@@ -12,11 +12,12 @@ import numpy as np
 
 from nemo_rl_moe.chat.completions import CompletionDecoder
 from nemo_rl_moe.config.loading import LoadedRecipe
+from nemo_rl_moe.errors import RunError
 from nemo_rl_moe.metrics.trace import Trace, Track, add_span, span
 from nemo_rl_moe.rewards.calls import Sample
 from nemo_rl_moe.rewards.scorer import Pending, Scorer
 from nemo_rl_moe.rewards.totals import Verdicts, total
-from nemo_rl_moe.rollout.conversations import Conversations, Played
+from nemo_rl_moe.rollout.conversations import Conversations, Played, why_broken
 from nemo_rl_moe.rollout.engine import Engine
 from nemo_rl_moe.types import Episode, Finished, Group, Prompt, Request, sampling_of
 
@@ -70,6 +71,10 @@ class Tally:
     def add_generation(self, seconds: float) -> None:
         self.generation_seconds += seconds
 
+    def all_failed(self, error: RunError) -> None:
+        """A reward, an environment or an agent has failed in every episode of a call."""
+        raise error
+
 
 class Collector:
     """Generates and scores groups of episodes. It is thread-safe if its engine is."""
@@ -121,6 +126,8 @@ class Collector:
                 played = self.conversations.play(
                     self.engine, prompts, requests, sampling, scoring.begin_conversation
                 )
+                if error := why_broken([each for group in played for each in group]):
+                    tally.all_failed(error)
                 episodes = [[each.episode for each in group] for group in played]
             else:
                 episodes = self.engine.generate(requests, sampling, scoring.begin)
@@ -129,7 +136,7 @@ class Collector:
         if not self.conversations:
             scoring.begin_the_rest(episodes)
         with span("reward_calculation"):
-            verdicts = scoring.finish()
+            verdicts = scoring.finish(tally)
         tally.reward_seconds += time.perf_counter() - generated
         tally.reward_failures.update(
             verdict.failure
@@ -227,8 +234,9 @@ class _Scoring:
         keys = product(range(len(self.prompts)), range(self.count))
         self.begin([Finished.of(p, s, episodes[p][s]) for p, s in keys])
 
-    def finish(self) -> dict[SampleId, Verdicts]:
+    def finish(self, tally: Tally) -> dict[SampleId, Verdicts]:
         """Wait for all scores."""
         keys = sorted(self.samples)
         samples, pending = [self.samples[k] for k in keys], [self.pending[k] for k in keys]
-        return dict(zip(keys, self.scorer.accept(samples, pending), strict=True))
+        verdicts = self.scorer.accept(samples, pending, tally.all_failed)
+        return dict(zip(keys, verdicts, strict=True))

@@ -30,7 +30,7 @@ _CLOSING_SECONDS = 10.0
 
 
 class ContinuousEngine:
-    """An `Engine` with its own thread. Only `generate` and `send` may be called from any thread."""
+    """An `Engine` with its own thread. Any thread may call `generate`, `send` and `abort`."""
 
     def __init__(self, engine: SyncEngine, staleness: MaxStaleness, probe: Tokens) -> None:
         """`probe` is a prompt with which to check the engine."""
@@ -73,6 +73,11 @@ class ContinuousEngine:
             self.sampling = sampling
             self.changed.notify_all()
             return self.queue.add(replica, request)
+
+    def abort(self, futures: Sequence[Future[list[Episode]]]) -> list[Future[list[Episode]]]:
+        """As `RequestQueue.abort`. The engine drops the requests in its next time slice."""
+        with self.changed:
+            return self.queue.abort(futures)
 
     def work(self) -> bool:
         """Do nothing, since the pump thread drives generation."""
@@ -132,9 +137,9 @@ class ContinuousEngine:
 
     def _pump(self) -> None:
         while (new := self._next_requests()) is not None:
-            time_slice = TimeSlice(
-                self.seconds, self.sampling, self.engine.weight_version, self.staleness
-            )
+            with self.changed:
+                version, aborted = self.engine.weight_version, self.queue.aborted
+            time_slice = TimeSlice(self.seconds, self.sampling, version, self.staleness, aborted)
             try:
                 ended = self.group.generate(new, time_slice)
                 with self.changed:

@@ -62,10 +62,6 @@ class Conversations:
             self._warn(groups[p][s])
 
         run_all([steps(p, s) for p, each in enumerate(requests) for s in each.samples], engine.work)
-        for judge in (ENVIRONMENT, AGENT):
-            _require_that_it_works(
-                [each for group in groups for each in group if each.judge == judge]
-            )
         return groups
 
     def _episode(self, prompt: Prompt, request: Request, send: Send) -> Played:
@@ -130,11 +126,13 @@ def run_all(generators: Sequence[Steps], work: Callable[[], bool]) -> None:
             generator.close()
 
 
-def _require_that_it_works(played: Sequence[Played]) -> None:
-    """Raise if an environment or an agent has failed in all of these, its episodes."""
-    if len(played) >= _MIN_FAILED_BATCH and all(each.failure for each in played):
-        first = played[0]
-        raise RunError(
-            f"The {first.judge} failed in all {len(played)} episodes of a batch, first for "
-            f"{first.prompt.place}: {first.failures[-1][1].detail}"
-        )
+def why_broken(episodes: Sequence[Played]) -> RunError | None:
+    """The error to raise if an environment or an agent has failed in all of its episodes."""
+    for judge in (ENVIRONMENT, AGENT):
+        played = [each for each in episodes if each.judge == judge]
+        if len(played) >= _MIN_FAILED_BATCH and all(each.failure for each in played):
+            return RunError(
+                f"The {judge} failed in all {len(played)} episodes of a batch, first for "
+                f"{played[0].prompt.place}: {played[0].failures[-1][1].detail}"
+            )
+    return None

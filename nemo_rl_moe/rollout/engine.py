@@ -55,6 +55,7 @@ class _Ticket:
     request: Request
     future: Future[list[Episode]]
     is_sent: bool = False
+    is_aborted: bool = False
 
 
 class RequestQueue:
@@ -75,10 +76,25 @@ class RequestQueue:
     def take_unsent(self) -> list[dict[int, Request]]:
         """The requests that the engine has not yet been given, by replica and number."""
         new: list[dict[int, Request]] = [{} for _ in range(self.replicas)]
+        self.deliver({number: [] for number in self.aborted if not self.tickets[number].is_sent})
         for number, ticket in self.tickets.items():
             if not ticket.is_sent:
                 new[ticket.replica][number], ticket.is_sent = ticket.request, True
         return new
+
+    def abort(self, futures: Sequence[Future[list[Episode]]]) -> list[Future[list[Episode]]]:
+        """Cancel these requests. For each, return a future of what it has sampled."""
+        replaced = {future: future for future in futures}
+        for ticket in self.tickets.values():
+            if (future := ticket.future) in replaced and ticket.request.samples:
+                replaced[future] = ticket.future = Future()
+                ticket.is_aborted = True
+                future.cancel()
+        return list(replaced.values())
+
+    @property
+    def aborted(self) -> frozenset[int]:
+        return frozenset(number for number, ticket in self.tickets.items() if ticket.is_aborted)
 
     def deliver(self, ended: Mapping[int, list[Episode]]) -> None:
         for number, episodes in ended.items():

@@ -11,6 +11,12 @@ AGE, IN_FLIGHT = "max_trajectory_age_steps", "in_flight_weight_updates"  # under
 RECOMPUTE = "recompute_kv_cache_after_weight_updates"  # in both sections
 SAMPLER = f"{ASYNC_RL}.sampler"
 LOOKAHEAD, STALENESS = f"{SAMPLER}.max_lookahead_versions", f"{SAMPLER}.max_staleness_versions"
+MAX_IN_FLIGHT, MAX_BUFFERED = (
+    f"{ASYNC_RL}.max_inflight_prompts",
+    f"{ASYNC_RL}.max_buffered_rollouts",
+)
+FRESHEST_FIRST = f"{SAMPLER}.sample_freshest_first"
+WINDOWED, READY_FIRST = "windowed", "ready_first"
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,29 @@ class MaxStaleness:
         has_own_ranks = not settings["policy"]["generation"]["colocated"]["enabled"]
         in_flight = asked.steps > 0 and has_own_ranks and asked.in_flight
         return cls(asked.steps, in_flight, in_flight and asked.recompute_kv_cache)
+
+
+@dataclass(frozen=True)
+class OutOfOrder:
+    """The settings of a sampler whose steps train on whichever groups are ready."""
+
+    max_age: int  # how many steps ahead groups begin, and with `drops_stale` how old they may get
+    drops_stale: bool
+    freshest_first: bool
+    max_in_flight: int | None  # groups
+    max_buffered: int | None  # groups that are under way or ready
+
+    @classmethod
+    def of(cls, settings: Recipe) -> "OutOfOrder | None":
+        """None where steps train in order. They do unless weights are updated in flight."""
+        name, staleness = lookup(settings, f"{SAMPLER}.name"), MaxStaleness.of(settings)
+        if name not in (WINDOWED, READY_FIRST) or not staleness.in_flight:
+            return None
+        in_flight = lookup(settings, MAX_IN_FLIGHT)
+        if name == READY_FIRST:
+            return cls(staleness.steps, False, False, in_flight, None)
+        freshest_first = lookup(settings, FRESHEST_FIRST, False)
+        return cls(staleness.steps, True, freshest_first, in_flight, lookup(settings, MAX_BUFFERED))
 
 
 def asked_by_the_algorithm(settings: Recipe) -> MaxStaleness | None:

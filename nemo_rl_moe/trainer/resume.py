@@ -28,7 +28,7 @@ from nemo_rl_moe.models.as_trained import differences
 from nemo_rl_moe.models.source import describe
 from nemo_rl_moe.models.stored import weight_files
 from nemo_rl_moe.rollout.stored import defaults_when_stored, read_rollouts, stored_steps
-from nemo_rl_moe.spec.asynchrony import MaxStaleness
+from nemo_rl_moe.spec.asynchrony import MaxStaleness, OutOfOrder
 from nemo_rl_moe.trainer.prepare import TICK_KEY, Prepared
 from nemo_rl_moe.trainer.roles import PreparedRole
 from nemo_rl_moe.trainer.task import require_same_task
@@ -141,6 +141,7 @@ def pending_rollouts(checkpoint: Checkpoint | None, run: Prepared) -> list[Rollo
     samples_otherwise = any(map(may_change_sampling, changes))
     then = (checkpoint.manifest.inputs or {}).get(FROM_THE_ENVIRONMENT)
     samples_otherwise |= then != run.inputs.get(FROM_THE_ENVIRONMENT)
+    samples_otherwise |= OutOfOrder.of(run.resolved.settings) is not None
     if not (samples_otherwise or task_changes(checkpoint, run)):
         rollouts = itertools.islice(read_rollouts(checkpoint, run.prompts), age)
         usable = list(itertools.takewhile(lambda rollout: rollout.ages.max() <= age, rollouts))

@@ -105,6 +105,18 @@ class Server:
                 finished, reported = [], time.monotonic()
         self.report(finished)
 
+    def abort(self, numbers: list[int]) -> None:
+        """Drop the samples of these requests, and report only the tokens that each had."""
+        names = [name for name, each in self.under_way.items() if each.sample.id[0] in numbers]
+        requests, dropped = self.stepper.core.scheduler.requests, []
+        for each in map(self.under_way.pop, names):
+            tokens = list(requests[each.request].output_token_ids)
+            dropped.append(Completion(each.sample.id, tokens, [], False, None, [], b""))
+            if self.recorder:
+                self.recorder.rows.pop(each.request, None)
+        self.engine.abort_request(names)
+        self.report(dropped)
+
     def _mark_tokens_so_far(self) -> None:
         """Note that the outgoing weights sampled each token that has no version yet."""
         requests = self.stepper.core.scheduler.requests

@@ -69,11 +69,19 @@ def test_old_samples_are_never_trained_on_without_the_correction():
     assert "keeps rollouts synchronous" in warning.message
 
 
-@pytest.mark.parametrize("name", ["windowed", "ready_first", "custom"])
-def test_other_samplers_are_refused_by_name(name):
-    (finding,) = findings("quickstart", ON[1], *sampler(name))
+def test_a_custom_sampler_is_refused_by_name():
+    (finding,) = findings("quickstart", ON[1], *sampler("custom"))
     assert finding.level == "unsupported"
-    assert name in str(finding) and "in_order or weight_fifo" in finding.message
+    assert "custom" in str(finding) and "Use in_order" in finding.message
+
+
+def test_a_sampler_that_cannot_act_says_so():
+    (warning,) = findings("quickstart", ON[1], *sampler("windowed"), level="warning")
+    assert "steps train in order" in warning.message
+    ready_first = [ON[1], *APART, *sampler("ready_first")]
+    assert findings("quickstart", *ready_first, level="warning") == []
+    (refusal,) = findings("quickstart", *ready_first, "grpo.use_dynamic_sampling=true")
+    assert "cannot be combined with grpo.use_dynamic_sampling" in refusal.message
 
 
 def test_two_sections_must_agree():

@@ -5,6 +5,7 @@ import pytest
 from nemo_rl_moe.rollout import engine as rollout_engine
 from tests.distributed.test_asynchronous import EVERYTHING
 from tests.distributed.test_turns import TURNS, assert_turns_were_trained_as_sampled
+from tests.support.aborts import assert_that_requests_are_aborted
 from tests.support.asynchrony import (
     ahead,
     assert_in_flight_tokens_are_of_their_versions,
@@ -23,6 +24,13 @@ def test_in_flight_tokens_are_of_their_versions(rig, tmp_path, monkeypatch, reco
     monkeypatch.setitem(rollout_engine._SHORT_SLICE_SECONDS, "cpu", 1e-6)
     run = Run(rig, tmp_path, *VLLM, *long_in_flight(recompute))
     assert_in_flight_tokens_are_of_their_versions(run, recompute)
+
+
+@pytest.mark.rotating
+def test_requests_are_aborted(rig, monkeypatch):
+    monkeypatch.setitem(rollout_engine._SHORT_SLICE_SECONDS, "cpu", 1e-6)
+    replay = "policy.router_replay.enabled=true"
+    assert_that_requests_are_aborted(rig.recipe(*VLLM, *long_in_flight(False), replay), rig.cluster)
 
 
 @pytest.mark.rotating

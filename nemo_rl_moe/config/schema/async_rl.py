@@ -9,7 +9,6 @@ from typing_extensions import TypedDict
 
 from nemo_rl_moe.config.schema.marks import Count, Flag, Honoured, NoEffect, Open, section
 
-_OUR_SAMPLERS = "Use in_order or weight_fifo."
 _RESTARTS = NoEffect("cluster.max_restarts counts the failures to survive")
 _NO_DROPS = NoEffect("a prompt whose rollout fails is never dropped or replaced")
 _DROP_BUDGET = NoEffect(_NO_DROPS.reason, loud=True)
@@ -22,21 +21,21 @@ class SamplerConfig(TypedDict, total=False):
     name: Annotated[
         Literal["in_order", "weight_fifo", "windowed", "ready_first", "custom"],
         Honoured(
-            "With either, steps train on their prompts in order; absent is in_order.",
+            "in_order (also when absent) and weight_fifo train on the prompts in order. "
+            "ready_first takes the groups that are ready, and windowed also drops stale ones.",
             refuses={
-                "windowed": "It drops the samples that finish too late, which are the long ones. "
-                + _OUR_SAMPLERS,
-                "ready_first": f"It puts no limit on a sample's age. {_OUR_SAMPLERS}",
-                "custom": "Such a class works on NeMo RL's own buffer, and may drop samples or "
-                f"let them grow old. {_OUR_SAMPLERS}",
+                "custom": "Such a class works on NeMo RL's own buffer. Use in_order, weight_fifo, "
+                "ready_first or windowed.",
             },
         ),
     ]
     max_lookahead_versions: Annotated[
         Count, Honoured("in_order's greatest age in steps; 0 is synchronous, and absent is 1.")
     ]
-    max_staleness_versions: Annotated[Count, Honoured("The same, for weight_fifo.")]
-    sample_freshest_first: Annotated[Flag, NoEffect("it configures the windowed sampler")]
+    max_staleness_versions: Annotated[Count, Honoured("The same, for the other samplers.")]
+    sample_freshest_first: Annotated[
+        Flag, Honoured("windowed trains on the newest ready groups, not the oldest.")
+    ]
     target: Annotated[Any, NoEffect("it configures a custom sampler")]
 
 
@@ -66,9 +65,11 @@ class AsyncRLConfig(TypedDict, total=False):
         Count, NoEffect("a step trains once all of its groups are there")
     ]
     max_inflight_prompts: Annotated[
-        Count, NoEffect("the engine runs as many completions as its KV cache holds")
+        Count, Honoured("For ready_first and windowed: the most groups under way.")
     ]
-    max_buffered_rollouts: Annotated[Count, NoEffect("the limit on age also bounds the buffer")]
+    max_buffered_rollouts: Annotated[
+        Count, Honoured("For windowed: the most groups under way or ready; at least a step's.")
+    ]
     diagnostics: Annotated[
         Flag, NoEffect("logger.num_samples_to_save keeps completions to read", loud=True)
     ]

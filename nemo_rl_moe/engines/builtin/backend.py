@@ -37,6 +37,7 @@ class BuiltInBackend(Backend):
             report = on_finished if is_leader and time_slice.is_endless else None
             engine = BuiltInEngine(model, demands, time_slice.sampling, report)
         engine.note_weights(time_slice.weight_version, staleness.recompute_kv_cache)
+        engine.abort(time_slice.aborted)
         engine.add(new)
         with self.worker.memory.phase("generation"), self._on_its_weights(), model.generating():
             ended = engine.run(time_slice.seconds)

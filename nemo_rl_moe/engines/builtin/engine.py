@@ -65,6 +65,16 @@ class BuiltInEngine:
             if request.group is not None and request.ends:
                 self._end_episodes(request.group, request.ends)
 
+    def abort(self, numbers: frozenset[int]) -> None:
+        """End these requests' sequences where they stand. The next `run` returns them."""
+        for sequence in (each for n in numbers & self.groups.keys() for each in self.groups[n]):
+            sequence.uniforms = sequence.uniforms[: len(sequence.logprobs)]
+            if sequence in (unstarted := self.unstarted.get(sequence.prefix, [])):
+                unstarted.remove(sequence)
+                if not unstarted:
+                    del self.unstarted[sequence.prefix]
+        self.scheduler.retire()
+
     def _sequences(self, number: int, request: Request) -> list[Sequence]:
         has_routes = self.spec.fields.num_moe_experts > 0
         replay = self.policy["router_replay"]["enabled"]

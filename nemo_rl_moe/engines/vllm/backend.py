@@ -253,6 +253,8 @@ class VllmBackend(Backend):
             each for number, request in new.items() for each in self._samples(number, request)
         ]
         self.wake(*SLEEP_TAGS)
+        if time_slice.aborted:
+            self._abort(time_slice.aborted)
         arguments = [samples, self._sampling(time_slice.sampling), self.is_leader, weight_version]
         method = "generate" if time_slice.is_endless else "advance"
         if not time_slice.is_endless:
@@ -273,6 +275,13 @@ class VllmBackend(Backend):
         yield layers
         self.process.call("report_layers", rows, on_progress=layers.update)
         layers |= {index: np.load(io.BytesIO(file)) for index, file in layers.items()}
+
+    def _abort(self, numbers: frozenset[int]) -> None:
+        def keep(completions: list[Completion]) -> None:
+            for (number, sample), tokens, *_ in completions if self.is_leader else ():
+                self.episodes[number][sample] = Episode.given(np.array(tokens, np.int32), False)
+
+        self.process.call("abort", sorted(numbers), on_progress=keep)
 
     def _timeouts(self) -> Timeouts | None:
         if self.device.type != "cuda":

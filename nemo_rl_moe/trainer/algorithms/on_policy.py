@@ -21,8 +21,9 @@ from nemo_rl_moe.metrics.summary import (
 )
 from nemo_rl_moe.metrics.terminal import percent
 from nemo_rl_moe.rollout.buffer import RolloutBuffer
+from nemo_rl_moe.rollout.ready import ReadyBuffer
 from nemo_rl_moe.rollout.sampler import StepSampler
-from nemo_rl_moe.spec.asynchrony import MaxStaleness
+from nemo_rl_moe.spec.asynchrony import MaxStaleness, OutOfOrder
 from nemo_rl_moe.trainer import resume
 from nemo_rl_moe.trainer.engines import open_engine, running_ahead
 from nemo_rl_moe.trainer.failures import FailureWatch
@@ -61,7 +62,10 @@ class OnPolicy(Algorithm[Sampled]):
         position = pending[-1].position if pending else setup.progress.position
         position = replace(position, resting=resume.resting_rows(setup.checkpoint, run))
         sampler = StepSampler(setup.collector(self.engine), run.prompts, position)
-        self.rollouts = RolloutBuffer(sampler, setup.progress.step, pending)
+        after, rules = setup.progress.step, OutOfOrder.of(run.resolved.settings)
+        self.rollouts = (
+            ReadyBuffer(sampler, after, rules) if rules else RolloutBuffer(sampler, after, pending)
+        )
         stack.callback(self.rollouts.close)
         self.validation_collector = setup.collector(engine)
         self.failures = FailureWatch()
@@ -154,6 +158,7 @@ def _rollout_metrics(rollout: Rollout) -> Metrics:
         "reward_timeouts": rollout.reward_failures.get("timeout", 0),
         "reward_errors": rollout.reward_failures.get("error", 0),
         "prompts_too_long": rollout.position.too_long,
+        **rollout.metrics,
     }
 
 
