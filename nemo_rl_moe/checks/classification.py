@@ -96,6 +96,16 @@ _IDLE: list[tuple[list[str], Callable[[ResolvedConfig], Any], str]] = [
         "it configures the grpo and gdpo estimators",
     ),
     (
+        _under("grpo", "reward_scaling", "reward_shaping"),
+        lambda resolved: resolved.get(ESTIMATOR_KEY) == "opd",
+        "the teachers give the advantages",
+    ),
+    (
+        ["loss_fn.mixed_kl_weight"],
+        lambda resolved: resolved.get("loss_fn.kl_type") != "mixed",
+        "loss_fn.kl_type is not mixed",
+    ),
+    (
         _under("loss_fn", *_OF_THE_SURROGATE),
         lambda resolved: resolved.get(LOSS_KEY),
         "loss_fn.custom is the whole loss",

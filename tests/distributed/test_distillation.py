@@ -131,7 +131,7 @@ def test_opd_takes_each_tokens_advantage_from_its_sources_teacher(rig, tiny, tmp
     names = {"sums": "qwen3_moe", "words": "deepseek_v3"}
     stated = [*opd(**{source: tiny.folder(name) for source, name in names.items()}), *TURNS]
     stated += ["grpo.num_prompts_per_step=6", "grpo.num_generations_per_prompt=1"]
-    stated += ["grpo.advantage_clip_high=0.5", "policy.router_replay.enabled=true"]
+    stated += ["grpo.advantage_clip_high=0.5"]
     metrics, groups, gradients = first_step(rig, tmp_path, tiny.override("llama"), *stated)
     assert {group.prompt.data_source for group in groups} == names.keys()
 
@@ -186,6 +186,7 @@ def test_distillation_gives_one_ranks_numbers(rig, name):
 @pytest.mark.parametrize("name", ["tp-ep", "pp", "cp", "ep"])
 def test_opd_gives_one_ranks_numbers(rig, name):
     stated = opd(sums="random:mixtral", words="random:deepseek_v3")
+    stated.append("policy.router_replay.enabled=true")  # the routes suit neither teacher
     of_student, of_teacher = LAYOUTS[name]
     own = in_layout(f"{PLACEMENT}.teacher_overrides.sums", of_teacher)
     run = rig.trace(*stated, *own, layout=of_student)

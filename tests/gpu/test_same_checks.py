@@ -1,5 +1,9 @@
 """Collected again here, these tests get this folder's `rig`."""
 
+from tests.distributed.test_distillation import (  # noqa: F401
+    test_distillation_gives_one_ranks_numbers,
+    test_opd_gives_one_ranks_numbers,
+)
 from tests.distributed.test_engine_mismatch import (  # noqa: F401
     test_the_float32_head_does_not_round_its_logits,
 )
