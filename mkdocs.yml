@@ -35,6 +35,7 @@ nav:
       - recipes.md
       - data.md
       - agents.md
+      - endpoint.md
       - sft.md
       - runs.md
       - diagnosing.md

@@ -39,6 +39,10 @@ class Inbox:
         self.post(Asked(request, waiter))
         return waiter
 
+    def note_refusal(self, error: ApiError) -> None:
+        if not self.is_closed:  # a copy, as the error's traceback holds the whole request
+            self.refusals.append(ApiError(str(error), code=error.code))
+
     def post(self, event: Any) -> None:
         with self.lock:
             self.events.append(event)

@@ -122,7 +122,7 @@ class Endpoint:
             self._report(body.ignored())
             reply = await _unless_the_client_leaves(inbox.ask(body.request()), request)
         except ApiError as error:
-            inbox.refusals.append(error.with_traceback(None))
+            inbox.note_refusal(error)
             raise
         if body.stream:
             return Response("".join(body.events(reply, self.model)), media_type="text/event-stream")

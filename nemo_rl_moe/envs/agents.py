@@ -62,13 +62,12 @@ class AgentPools:
 
     def must_run_alone(self, outcome: Outcome) -> bool:
         """Whether an episode's outcome in a shared process may be the result of sharing it."""
-        cannot_share = outcome.summary.startswith(CANNOT_SHARE)
-        if cannot_share and self.can_share:
+        if self.can_share and outcome.summary.startswith(CANNOT_SHARE):
             self.can_share = False
             logger.info(
                 f"{self.title} gets a process for each episode, which is slower: {outcome.summary}."
             )
-        return cannot_share or outcome == INTERRUPTED
+        return not self.can_share or outcome == INTERRUPTED
 
     def close(self) -> None:
         if self._isolated:

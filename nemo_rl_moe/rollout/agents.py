@@ -3,7 +3,6 @@
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import replace
 from functools import cached_property
 
@@ -21,7 +20,7 @@ from nemo_rl_moe.rollout.branching import EpisodeBuilder
 from nemo_rl_moe.rollout.sessions import OUT_OF_TOKENS, OUT_OF_TURNS, Session, SessionRules, Turn
 from nemo_rl_moe.rollout.turns import Send, Steps, acquire
 from nemo_rl_moe.types import Episode, Message, Prompt, Request, Tokens, Transcript
-from nemo_rl_moe.usercode.overlapping import OverlappingPool, Slot
+from nemo_rl_moe.usercode.overlapping import OverlappingPool
 from nemo_rl_moe.usercode.protocol import Call, Outcome
 
 # Each is also the recipe's key, which the refusal's message names.
@@ -172,11 +171,6 @@ class AgentEpisode:
         )
         shown = [] if opening == self.prompt.messages else _news(opening)
         return Transcript([*shown, *self.messages], self.stop_reason, dict(counts))
-
-
-def _release(acquired: Future[Slot]) -> None:
-    if not acquired.exception():
-        acquired.result().release()
 
 
 def _news(messages: Sequence[Message]) -> list[Message]:

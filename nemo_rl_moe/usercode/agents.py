@@ -26,6 +26,7 @@ Agent = Callable[[Any, str, str], Any]
 
 def in_a_shared_process(agent: Agent) -> Agent:
     """Return an `async def` function, which gives each episode of a plain agent a thread."""
+    folder = os.getcwd()
 
     async def run(*arguments: Any) -> Any:
         try:
@@ -40,6 +41,8 @@ def in_a_shared_process(agent: Agent) -> Agent:
         finally:
             if place := _global_with_a_key(agent):
                 raise InvalidUserCode(f"{CANNOT_SHARE}it keeps its key in {place}")
+            if os.getcwd() != folder:
+                raise InvalidUserCode(f"{CANNOT_SHARE}it changes the working folder")
 
     return run
 

@@ -3,16 +3,16 @@
 import json
 import os
 import signal
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
 from nemo_rl_moe.rehearse.compare import difference
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.trainer.evaluation import evaluate
-from nemo_rl_moe.trainer.serving import serve
+from tests.support import commands
 from tests.support.asynchrony import ahead
 from tests.support.endpoint_agents import CLIENT, user
 from tests.support.rig import apart
@@ -23,9 +23,10 @@ REPLAY = ["policy.router_replay.enabled=true", "data.train.num_workers=1"]
 BRANCHING = [f"data.train.agent={AGENTS}:branching", "policy.generation.max_new_tokens=5", *REPLAY]
 
 
-def assert_trained_as_sampled(metrics):
+def assert_trained_as_sampled(metrics, limit=1.0001):
     assert all(step["train/turns_mean"] == 7 and step["train/grad_norm"] > 0 for step in metrics)
-    assert all(step["train/token_mult_prob_error"] < 1.0001 for step in metrics)
+    assert all(step["train/token_mult_prob_error"] < limit for step in metrics)
+    assert not any(step["train/agent_errors"] for step in metrics)
     assert not any(step["train/routing_disagreement"] for step in metrics)
 
 
@@ -50,7 +51,7 @@ def test_a_plain_client_gives_the_tokens_and_gradients_of_our_own_tool_loop(rig,
         assert own == other and any(own)
 
 
-@pytest.mark.rotating(core=["one"])
+@pytest.mark.rotating
 @pytest.mark.parametrize("layout", [Layout(1), Layout(4, pp=2, ep=2)], ids=["one", "pp-ep"])
 def test_a_branching_agent_gives_the_same_run_in_any_order_of_requests(rig, layout):
     runs = rig.reference(*BRANCHING), rig.trace(*BRANCHING, layout=layout)
@@ -92,18 +93,17 @@ def test_an_agent_of_openai_agents_trains_through_its_handoff(rig, write):
     assert any(step["train/reward"] > 0.1 for step in metrics)
 
 
-def served(recipe, folder, use):
-    """Serve until `use`, which gets a client, has returned, and give its result."""
+def served(use, *arguments):
+    """Run `serve` until `use`, which gets a client, has returned, and give its result."""
     results = []
 
-    def announce(endpoint, key):
-        client = CLIENT.with_options(base_url=endpoint.base_url, api_key=key)
+    def announce(printed):
+        client = CLIENT.with_options(base_url=printed["base_url"], api_key=printed["api_key"])
         results.append(threads.submit(use, client))
         results[0].add_done_callback(lambda _: os.kill(os.getpid(), signal.SIGTERM))
 
-    assert threading.current_thread() is threading.main_thread()
-    with ThreadPoolExecutor() as threads:
-        serve(recipe, folder, announce)
+    with ThreadPoolExecutor() as threads, mock.patch("nemo_rl_moe.cli.serve.print_json", announce):
+        commands.run("serve", *arguments, "--json")
     return results[0].result()
 
 
@@ -125,5 +125,25 @@ def test_serve_answers_as_the_checkpoint_does_in_eval(rig, tmp_path, monkeypatch
         return [answer(client, row["prompt"]).message.content for row in rows]
 
     expected = [row["completion"] for row in rows]
-    assert served(run.recipe(), run.checkpoints, use) == expected
-    assert served(run.recipe(), None, use) != expected
+    assert served(use, *run.arguments()[1:], "--checkpoint", run.checkpoints) == expected
+    assert served(use, *run.arguments()[1:]) != expected
+
+
+@pytest.mark.rotating
+@pytest.mark.usefixtures("shared_cluster")
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["quickstart-sft"],
+        [
+            "quickstart-async",
+            "policy.generation.mcore_generation_config.expert_model_parallel_size=1",
+        ],
+    ],
+    ids=["supervised", "non-colocated"],
+)
+def test_serve_takes_other_kinds_of_recipe(arguments):
+    def use(client):
+        return [answer(client, text, max_tokens=2).message.role for text in ("1=", "23=")]
+
+    assert served(use, *arguments) == ["assistant"] * 2

@@ -103,3 +103,10 @@ def test_the_asynchronous_benchmark_times_both_runs():
     in_step = found["sync"]
     assert in_step["step_seconds"] > in_step["generation_seconds"] + in_step["training_seconds"]
     assert found["speedup"] == in_step["step_seconds"] / found["async"]["step_seconds"]
+
+
+@pytest.mark.rotating
+def test_the_endpoint_benchmark_has_every_episode_under_way_and_loses_none():
+    done = tool("bench_endpoint.py", "--prompts", 4, "--generations", 3, "--turns", 2, "--json")
+    assert done.returncode == 0, done.stderr
+    assert [(each["at_once"], each["lost"]) for each in json.loads(done.stdout)] == [(12, 0)] * 2

@@ -102,6 +102,15 @@ def test_the_model_of_the_tools_quickstart_learns_to_call_its_tool(rig, tmp_path
     assert steps[-1]["validation/reward/right_secret"] >= 0.9
 
 
+@pytest.mark.slow
+def test_the_agent_quickstart_learns_through_the_endpoint(rig, tmp_path):
+    recipe = read_recipe("quickstart-agent", [f"logger.log_dir={tmp_path}"])
+    steps = launch(recipe, rig.cluster, quiet=True)
+    assert steps[0]["validation_at_start/accuracy"] < 0.3
+    assert np.mean([step["train/reward"] for step in steps[-10:]]) >= 0.9
+    assert steps[-1]["validation/accuracy"] >= 0.9
+
+
 def test_the_supervised_quickstart_cuts_its_loss_tenfold(rig, tmp_path):
     recipe = read_recipe("quickstart-sft", [f"logger.log_dir={tmp_path}"]).for_command("sft")
     steps = launch(recipe, rig.cluster, quiet=True)

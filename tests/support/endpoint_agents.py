@@ -54,11 +54,17 @@ def tool_loop(row, base_url, api_key):
 def branching(row, base_url, api_key):
     """It retries, asks two sub-agents in a random order, continues a reply, and rewrites that."""
     chat, question = chat_at(base_url, api_key), user(row["input"])
+    client = CLIENT.with_options(base_url=base_url, api_key=api_key)
     first, again = chat(question), chat(question, max_tokens=2)
 
     def sub_agent(name):
         time.sleep(os.urandom(1)[0] / 1e4)
-        return chat({"role": "system", "content": name}, question, stop=["3", "55"]).content
+        messages = [{"role": "system", "content": name}, question]
+        answer = client.chat.completions.create(model="m", messages=messages, stop=["3", "55"])
+        text = answer.choices[0].message.content
+        # The engine has stopped with the string, as a token has at least one character.
+        assert "3" not in text and answer.usage.completion_tokens <= len(text) + 2
+        return text
 
     with ThreadPoolExecutor() as threads:
         hints = list(threads.map(sub_agent, "89"))
@@ -66,7 +72,6 @@ def branching(row, base_url, api_key):
     texts.append(chat(question, first, user("1=")).content)
     texts.append(chat(question, first, user("2=")).content)
     texts.append(chat(question, {"role": "assistant", "content": "0"}, user("1=")).content)
-    assert not any("3" in hint for hint in hints)
     return sum("".join(texts).encode()) % 5 / 4
 
 
@@ -89,6 +94,8 @@ def obedient(row, base_url, api_key):
                 chat(user("Shorter."))
         case ["alarm"]:
             signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        case ["move"]:
+            os.chdir("/")
         case ["keep", path]:
             Path(path).write_text(json.dumps([base_url, api_key, dict(os.environ)]))
         case _:

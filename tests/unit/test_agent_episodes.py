@@ -107,6 +107,7 @@ def test_an_agents_result_is_the_reward_and_a_failure_leaves_it_unscored(tmp_pat
     assert sum("train/agent_errors" in line for line in caplog.messages) == 1
 
 
+@pytest.mark.rotating
 def test_the_timeout_counts_only_the_agents_own_time_since_a_reply(tmp_path, monkeypatch):
     send = ScriptedEngine.send
 
@@ -121,14 +122,14 @@ def test_the_timeout_counts_only_the_agents_own_time_since_a_reply(tmp_path, mon
 
 
 @pytest.mark.rotating
-@pytest.mark.parametrize("order", ["die", "alarm"])
-def test_an_episode_that_cannot_share_its_process_is_played_again_alone(tmp_path, order):
-    scripts = [[order, order], ["work", *"123"] * 2]
-    if order == "die":  # the bystander's first attempt is cut short at any point
-        scripts[1] = ["work"] * 9
+@pytest.mark.parametrize("order", ["die", "alarm", "move"])
+def test_an_episode_that_cannot_share_its_process_is_played_again_alone(tmp_path, caplog, order):
+    caplog.set_level("INFO")
+    scripts = [[order, order], ["work"] * 8]  # the bystander's first attempt ends at any point
     group, _ = play(tmp_path, scripts, **agent("obedient"))
     np.testing.assert_equal(group.rewards, [np.nan if order == "die" else 0.5, 0.5])
     assert [each.turns for each in group.transcripts] == [1, 4]
+    assert ("its process died" if order == "die" else "gets a process for each") in caplog.text
 
 
 def test_a_key_in_a_global_variable_does_not_mix_episodes_up(tmp_path, caplog):

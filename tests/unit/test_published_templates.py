@@ -16,6 +16,7 @@ import pytest
 from trl.chat_template_utils import add_response_schema
 
 from nemo_rl_moe.chat.format import ChatFormat
+from nemo_rl_moe.chat.replies import read_turn
 from nemo_rl_moe.chat.template import Chat
 from nemo_rl_moe.chat.tool_calls import ToolCall
 from nemo_rl_moe.config.loading import read_recipe
@@ -273,6 +274,21 @@ def test_an_episode_with_an_environment_after_each_stop_token(chat_format, name)
         if stop and not is_a_header:  # the model has closed the turn
             expected = re.sub(r"\A\s*(<[^<>]+>|\[e~\[)", "", expected)
         assert following == expected
+
+
+@pytest.mark.rotating(core=["qwen3", "qwen3_5_think", "gptoss"])
+@every_template
+def test_an_agent_gets_reasoning_text_and_calls_apart(chat_format, name):
+    ours, tools = chat_format(name), () if among(name, WITHOUT_TOOLS) else TOOLS
+    reasoning = "" if among(name, [*WITHOUT_REASONING, "*nothink*"]) else "R1"
+    chat = Chat([user("Q1")], tools, has_prefill=False)
+    dialogue, tokens = ours.agents_dialogue(chat, ours.stop_tokens(has_turns=True), 4096)
+    assert tokens.tolist() == ours.encode_prompt(ours.with_tools_described(chat))[1].tolist()
+    for text, *arguments in [["A1"], ["", {"a": 3, "b": 4}]][: 1 + bool(tools)]:
+        message = assistant(text, *arguments, reasoning_content=reasoning)
+        parts = read_turn(dialogue, sampled(ours, name, [user("Q1"), message], tools))
+        assert (parts.reasoning, parts.content.strip()) == (reasoning, text)
+        assert [call.arguments for call in parts.calls] == arguments
 
 
 def between_random_turns(ours, has_tools):
