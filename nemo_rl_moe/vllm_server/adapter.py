@@ -1,9 +1,11 @@
 """The policy's LoRA adapter, which vLLM applies unmerged to every request."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+from vllm.lora.layers import BaseLayerWithLoRA, FusedMoEWithLoRA
 from vllm.lora.lora_model import LoRAModel
 from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.request import LoRARequest
@@ -37,6 +39,31 @@ def install(runner: Any, factors: Mapping[str, Tensor]) -> None:
     manager.remove_adapter(REQUEST.lora_int_id)
     manager.add_adapter(REQUEST)
     _require_every_module(model)
+
+
+@contextlib.contextmanager
+def unwrapped(model: nn.Module) -> Iterator[None]:
+    """Take LoRA's wrappers out of the model during the block.
+
+    vLLM wraps layers after it has loaded them, so many of its loaders know no wrappers.
+    """
+    changes: list[tuple[Any, str, Any]] = []
+    for parent in model.modules():
+        for name, wrapper in parent._modules.items():
+            if isinstance(wrapper, BaseLayerWithLoRA):
+                changes.append((parent, name, wrapper.base_layer))
+        if isinstance(parent, FusedMoEWithLoRA):
+            experts = parent.base_layer.routed_experts
+            changes.append((experts, "quant_method", experts.quant_method.old_quant_method))
+            if hasattr(experts, "lora_base_layer_prefix"):  # gone by vLLM 0.36
+                changes.append((experts, "lora_base_layer_prefix", ""))
+    with contextlib.ExitStack() as stack:
+        for owner, name, plain in changes:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            if not isinstance(plain, nn.Module):
+                delattr(owner, name)  # torch lets only a module replace a module
+            setattr(owner, name, plain)
+        yield
 
 
 def _require_every_module(model: Any) -> None:

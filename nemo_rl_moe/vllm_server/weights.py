@@ -4,6 +4,7 @@ It loads through vLLM's layerwise reload, which turns each layer into its kernel
 `load_weights` on the live model would skip that.
 """
 
+import contextlib
 import functools
 import mmap
 import re
@@ -23,6 +24,8 @@ from vllm.model_executor.model_loader.reload import (
 )
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.model_executor.model_loader.reload.meta import materialize_layer
+
+from nemo_rl_moe.vllm_server.adapter import unwrapped
 
 _OF_AN_EXPERT = re.compile(r"(.*\.experts\.\d+)\.(gate|up|down)_proj\.(weight|bias)")
 
@@ -70,11 +73,6 @@ class Bucket:
     entries: list[Any]  # each `transfer.Entry`, as a plain tuple
 
 
-def _unwrapped(names: Iterable[str]) -> set[str]:
-    """The names that parameters had before LoRA wrapped their layers."""
-    return {name.replace(".base_layer.", ".") for name in names}
-
-
 def _name_weight_loaders(model: torch.nn.Module) -> None:
     """Give each `partial` weight loader, as in MiniMax's norms, the name that the reload reads."""
     for parameter in model.parameters():
@@ -102,13 +100,15 @@ class BucketReceiver(WeightTransferEngine):
             self._start_reload()
 
     def _start_reload(self) -> None:
+        self.reloading = contextlib.ExitStack()
+        self.reloading.enter_context(unwrapped(self.model))
         live = dict(self.model.named_parameters())  # where a tied head is not listed
         is_gpt_oss = self.model_config.hf_config.model_type == "gpt_oss"
         self.convert = GptOssTensors(live).converted if is_gpt_oss else iter
         _name_weight_loaders(self.model)
         initialize_layerwise_reload(self.model)
         # Those that vLLM derives from others, as for latent attention, are gone for now.
-        self.unloaded = _unwrapped(live.keys() & dict(self.model.named_parameters()))
+        self.unloaded = live.keys() & dict(self.model.named_parameters())
         for layer in self.model.modules():
             if isinstance(layer, VocabParallelEmbedding):
                 # Its padding never comes, so vLLM would hold its copy until the update ends.
@@ -130,7 +130,7 @@ class BucketReceiver(WeightTransferEngine):
             self.awaited.discard(name)
         if weights:
             with torch.no_grad():
-                self.unloaded -= _unwrapped(self.model.load_weights(self.convert(weights)))
+                self.unloaded -= self.model.load_weights(self.convert(weights))
                 self._write_unfinished_layers()
 
     def finish_weight_update(self) -> None:
@@ -149,6 +149,7 @@ class BucketReceiver(WeightTransferEngine):
             from nemo_rl_moe.vllm_server import cpu_repairs
 
             cpu_repairs.repack_head(self.model)
+        self.reloading.close()
 
     def shutdown(self) -> None:
         """Nothing is held between updates."""

@@ -5,10 +5,9 @@ The stand-ins replace nothing but a kernel. Building, loading and reloading stay
 
 import torch
 import torch.nn.functional as F
+from vllm.lora.layers import fused_moe
 from vllm.lora.model_manager import LoRAModelManager
-from vllm.model_executor.kernels.linear.scaled_mm.cpu import CPUFp8BlockScaledMMKernel
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
-from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
 
 
 def _experts(output, hidden, first, second, weights, chosen):
@@ -23,6 +22,12 @@ def _experts(output, hidden, first, second, weights, chosen):
 
 def fp8():
     """The AMX kernels. Packing reverses the rows, so weights that miss it give wrong results."""
+    try:
+        from vllm.model_executor.kernels.linear.fp8.cpu import CPUFp8BlockLinearKernel as Kernel
+    except ImportError:  # in vLLM 0.32
+        from vllm.model_executor.kernels.linear.scaled_mm.cpu import (
+            CPUFp8BlockScaledMMKernel as Kernel,
+        )
 
     def pack(weight):
         return weight.view(torch.uint8).flip(-2).view(weight.dtype)
@@ -39,7 +44,7 @@ def fp8():
         first, second = lambda e: matrix(w1[e], scales1[e]), lambda e: matrix(w2[e], scales2[e])
         _experts(output, hidden, first, second, weights, chosen)
 
-    CPUFp8BlockScaledMMKernel.is_supported = classmethod(lambda *_: (True, None))
+    Kernel.is_supported = classmethod(lambda *_: (True, None))
     cpu_moe.CPUExpertsFp8._supports_current_device = staticmethod(lambda: True)
     torch.ops._C.convert_weight_packed, torch.ops._C.fp8_scaled_mm_cpu = pack, linear
     cpu_moe.fused_experts_cpu = experts
@@ -47,7 +52,7 @@ def fp8():
 
 def expert_lora():
     """Triton's kernel for experts with LoRA. It reads the buffers that vLLM gives that kernel."""
-    experts, build = cpu_moe.X86CPUUnquantizedExperts, LoRAModelManager.__init__
+    experts, build = cpu_moe.CPUUnquantizedExperts, LoRAModelManager.__init__
 
     def apply(self, output, hidden_states, w1, w2, topk_weights, topk_ids, **_):
         lora = self._lora_context
@@ -66,9 +71,11 @@ def expert_lora():
                 layer.moe_config.is_lora_enabled = True
         build(self, model, *arguments, **named)
 
-    experts.__bases__ = (LoRAExpertsMixin, *experts.__bases__)
+    experts.supports_lora = staticmethod(lambda: True)
+    experts.set_lora_context = fused_moe.LoRAExpertsMixin.set_lora_context
+    fused_moe.LoRAExpertsMixin = experts
     experts.process_weights_after_loading = lambda *_: None  # Triton's takes them unpacked
-    cpu_moe.CPUUnquantizedExperts.apply = apply
+    experts.apply = apply
     LoRAModelManager.__init__ = with_experts
 
 
