@@ -86,10 +86,10 @@ def grpo(rewards: Floats, cfg: GRPOConfig) -> Floats:
     if not (count and vary(rewards)):
         return np.zeros(count)
     peers = np.broadcast_to(rewards, (count, count))  # row i: what episode i is compared with
-    if estimator.get("use_leave_one_out_baseline", cfg["use_leave_one_out_baseline"]):
+    if estimator["use_leave_one_out_baseline"]:
         peers = peers[~np.eye(count, dtype=bool)].reshape(count, count - 1)
     result = rewards - peers.mean(axis=1)
-    if estimator.get("normalize_rewards", cfg["normalize_rewards"]) and peers.shape[1] > 1:
+    if estimator["normalize_rewards"] and peers.shape[1] > 1:
         result /= np.where(vary(peers), peers.std(axis=1, ddof=1) + 1e-6, 1.0)
     return result
 

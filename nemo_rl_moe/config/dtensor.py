@@ -88,8 +88,7 @@ class _Model:
         self.ours, self.theirs = f"{section}.megatron_cfg", f"{section}.dtensor_cfg"
 
     def fold(self) -> None:
-        folding, stated = self.folding, dict(leaves(self.folding.get(self.ours) or {}, self.ours))
-        on_command_line = [key for key in stated if self._is_an_override(key)]
+        folding, overridden = self.folding, self._overridden_keys()
         self._report_megatron_cfg()
         folding.move(self.ours, f"{self.theirs}.on_megatron")
         for name, twin in _TWINS.items():
@@ -101,7 +100,7 @@ class _Model:
         self._layers()
         self._optimizer()
         self._lora()
-        for key in on_command_line:
+        for key in overridden:
             message = (
                 f"{key} has no effect: {self.theirs}.enabled is true. "
                 f"State {respell(key, folding.aliases)}."
@@ -111,10 +110,14 @@ class _Model:
     def _fill(self, name: str, value: object, origin: str) -> None:
         self.folding.fill(f"{self.ours}.{name}", value, origin)
 
-    def _is_an_override(self, key: str) -> bool:
-        history = self.folding.statements.get(key)
-        is_a_setting = key != f"{self.ours}.enabled" and self.folding.get(key) is not None
-        return bool(is_a_setting and history and history[-1].source == COMMAND_LINE)
+    def _overridden_keys(self) -> list[str]:
+        """The settings of the disabled `megatron_cfg` that the command line states."""
+        return [
+            key
+            for key, value in leaves(self.folding.get(self.ours), self.ours)
+            if value is not None and key != f"{self.ours}.enabled"
+            if any(each.source == COMMAND_LINE for each in self.folding.statements.get(key, ()))
+        ]
 
     def _report_megatron_cfg(self) -> None:
         if self.folding.get(switch := f"{self.ours}.enabled"):

@@ -32,8 +32,8 @@ class Folding:
         return lookup(self.values, key, default)
 
     def put(self, key: str, value: Any, origin: str) -> None:
-        """Set `key` to a value that comes from the stated key `origin`."""
-        history = self._history(origin)
+        """Set `key` to a value that comes from the key `origin`, or from its default."""
+        history = self._history(origin) if self.get(origin, ...) is not ... else []
         if value != self.get(origin):
             history = history[-1:]  # the values that `origin` overrode are of another kind
         *sections, name = key.split(".")
@@ -54,6 +54,7 @@ class Folding:
 
     def move(self, section: str, origin: str) -> None:
         """Replace a whole section by the section `origin`, which becomes its alias."""
+        self.statements.pop(section, None)
         self.put(section, self.get(origin) or {}, origin)
         for key in self._stated_inside(origin):
             moved = section + key.removeprefix(origin)
@@ -70,8 +71,8 @@ class Folding:
 
     def _history(self, key: str) -> list[Statement]:
         """The statements of `key`, or of the nearest list or section that supplied it."""
-        if not key or key in self.statements:
-            return self.statements.get(key, [])
+        if key in self.statements:
+            return self.statements[key]
         if inside := self._stated_inside(key):  # a section that only the command line made
             return self.statements[inside[-1]][-1:]
         return self._history(key.rpartition(".")[0])
@@ -80,13 +81,12 @@ class Folding:
         return [key for key in self.statements if key.startswith(f"{section}.")]
 
 
-def respell_siblings(text: str, key: str, aliases: Mapping[str, str]) -> str:
-    """In a message on `key`, rename the keys of its section that the advice names by themselves."""
-    section = key.rpartition(".")[0]
+def respell_sizes(text: str, key: str, aliases: Mapping[str, str]) -> str:
+    """In a message on `key`, also rename the parallel sizes beside it, which advice abbreviates."""
     for ours, theirs in aliases.items():
-        if theirs.rpartition(".")[0] == section:
-            bare = rf"(?<![\w.]){ours.rpartition('.')[2]}\b"
-            text = re.sub(bare, theirs.rpartition(".")[2], text) if "_size" in ours else text
+        section, _, name = theirs.rpartition(".")
+        if ours.endswith("_parallel_size") and key.startswith(f"{section}."):
+            text = re.sub(rf"(?<![\w.]){ours.rpartition('.')[2]}\b", name, text)
     return text
 
 

@@ -10,7 +10,7 @@ from typing import Any, cast
 from nemo_rl_moe.config.algorithms import AlgorithmConfig
 from nemo_rl_moe.config.catalog import find_named_file
 from nemo_rl_moe.config.dtensor import fold_dtensor
-from nemo_rl_moe.config.folding import Folding, respell, respell_siblings
+from nemo_rl_moe.config.folding import Folding, respell, respell_sizes
 from nemo_rl_moe.config.inactive import algorithm_of, inactive_keys, without_inactive
 from nemo_rl_moe.config.interpolation import resolve
 from nemo_rl_moe.config.keys import lookup, with_defaults
@@ -69,13 +69,13 @@ class LoadedRecipe:
 
     def with_overrides(self, overrides: Sequence[str]) -> "LoadedRecipe":
         """Load the recipe again with more overrides, whose keys may have our names."""
-        return read_recipe(self.name, (*self.overrides, *map(self.spell_override, overrides)))
+        return read_recipe(self.name, (*self.overrides, *map(self._spell_override, overrides)))
 
     def spell(self, text: str) -> str:
         """Give each dotted key in `text` the name under which this recipe can change it."""
         return respell(text, self.aliases)
 
-    def spell_override(self, override: str) -> str:
+    def _spell_override(self, override: str) -> str:
         key, equals, value = override.partition("=")
         return self.spell(key) + equals + value
 
@@ -100,7 +100,7 @@ class LoadedRecipe:
 
     def finding(self, level: Level, key: str, message: str) -> Finding:
         own = self.spell(key)
-        message = respell_siblings(self.spell(self.redact(message)), own, self.aliases)
+        message = respell_sizes(self.spell(self.redact(message)), own, self.aliases)
         return Finding(level, own, message, self.source(key))
 
     def holds_a_secret(self, key: str) -> bool:

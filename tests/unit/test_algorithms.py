@@ -12,12 +12,16 @@ from nemo_rl_moe.algorithms.loss import LossTokens
 from nemo_rl_moe.algorithms.losses.policy_gradient import policy_loss
 from nemo_rl_moe.algorithms.rewards import is_informative, shaped
 from nemo_rl_moe.algorithms.sampling import sample
+from nemo_rl_moe.config.folding import Folding
 from nemo_rl_moe.config.keys import with_defaults
+from nemo_rl_moe.config.twins import fold_twins
 from nemo_rl_moe.types import Episode, Group, Sampling, Totals
 
 
 def grpo(**stated):
-    return with_defaults({"grpo": stated})["grpo"]
+    folding = Folding({"grpo": stated}, {"grpo": []})
+    fold_twins(folding, {})
+    return with_defaults(folding.values)["grpo"]
 
 
 def group(rewards, lengths=None, limit=None):

@@ -107,6 +107,21 @@ def test_a_refusal_names_the_recipes_own_key_and_line(recipe):
     assert (finding.key, finding.source[-2:]) == (f"{CFG}.expert_parallel_size", ":8")
 
 
+def test_a_teachers_section_is_folded_too_and_its_optimizer_is_never_judged():
+    teacher = {
+        "megatron_cfg": {"enabled": False, "tensor_model_parallel_size": 5},
+        "dtensor_cfg": {"enabled": True, "tensor_parallel_size": 2},
+        "optimizer": {"name": "torch.optim.Muon"},
+    }
+    stated = "quickstart-distillation", "cluster.gpus_per_node=2", f"teacher={json.dumps(teacher)}"
+    assert findings(*stated) == []
+    (backend,) = document("explain", *stated)["roles"].values()
+    entry = backend["tensor_model_parallel_size"]
+    assert (entry["value"], entry["key"]) == (2, "teacher.dtensor_cfg.tensor_parallel_size")
+    refused = findings(*stated, "teacher.dtensor_cfg.context_parallel_size=3")
+    assert {each.key for each in refused} == {"teacher.dtensor_cfg.context_parallel_size"}
+
+
 def test_a_recipe_that_enables_both_backends_is_refused():
     assert "both true" in refusal(MOE, *DTENSOR, "policy.megatron_cfg.enabled=true").message
 
@@ -285,3 +300,9 @@ def test_a_key_follows_its_twin_unless_it_is_stated(key, twin, values):
     assert resolve("quickstart", followed).get(key) == values[1]
     assert resolve("quickstart", followed, own).get(key) == values[0]
     assert key not in [each.key for each in findings("quickstart", followed, level="note")]
+
+
+def test_a_twins_default_is_no_statement():
+    recipe = read_recipe("quickstart")
+    assert recipe.settings["policy"]["generation"]["val_temperature"] == 1
+    assert recipe.statement("policy.generation.val_temperature") is None
