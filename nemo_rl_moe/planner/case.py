@@ -15,7 +15,7 @@ from nemo_rl_moe.models.mixers import Attention
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.modules import adapted_linears
 from nemo_rl_moe.planner.engine import EngineEstimate
-from nemo_rl_moe.spec.batching import microbatch_tokens, shares_prompts
+from nemo_rl_moe.spec.batching import KEYS_PER_TOKEN, microbatch_tokens, shares_prompts
 from nemo_rl_moe.spec.capacity import CacheSize
 from nemo_rl_moe.spec.engine import EngineSpec
 from nemo_rl_moe.spec.layout import Layout, Pool
@@ -86,6 +86,7 @@ class Case:
     engine_case: "Case | None" = None  # the Megatron model on those ranks, if they build one
     bucket: int = 0  # 0 where no weights are transferred
     has_turns: bool = False
+    has_agents: bool = False  # their episodes may branch
     roles: dict[str, "Case"] = field(default_factory=dict)  # the other models, by name
     as_role: RoleRecipe | None = None  # if this is one of those
 
@@ -123,6 +124,7 @@ class Case:
             engine_case=cls.of(engine, prompt, completion, imbalance) if engine else None,
             bucket=_bucket(resolved),
             has_turns=resolved.has_turns,
+            has_agents=resolved.has_agents,
             roles={
                 name: cls.of(role, prompt, completion, imbalance)
                 for name, role in resolved.roles.items()
@@ -241,10 +243,13 @@ class Case:
         # However context parallelism cuts a sequence, each of a rank's two chunks gathers the keys
         # before it.
         earlier_keys = min(prompt + own, unit * units * (1 - 0.5 / cp)) if cp > 1 else 0
+        keys = prompt + together * (prompt + own)
+        if self.has_agents and is_shared:
+            keys = KEYS_PER_TOKEN * unit
         return MicrobatchShape(
             count=math.ceil(all_units / units),
             tokens=mine * unit,
-            keys=mine * (prompt + together * (prompt + own)) + earlier_keys,
+            keys=mine * keys + earlier_keys,
             loss_tokens=mine * together * self.completion,
             score_counts=(mine * pairs, mine * (pairs + prompt**2)),
         )

@@ -35,6 +35,10 @@ ONE_STEP = ["policy.train_global_batch_size=null"]
 ROOMY = ["policy.sequence_packing.train_mb_tokens=256"]  # the rig's 25 cut most trees into parts
 GSPO = ["loss_fn.sequence_level_importance_ratios=true", "loss_fn.token_level_loss=false"]
 CORRECTED = ["loss_fn.use_importance_sampling_correction=true"]
+MASKED_BY_SEQUENCE = [
+    f"loss_fn.truncated_importance_sampling_{each}"
+    for each in ("type=seq-mask-tis", "ratio_min=0.5", "ratio=1.5")
+]
 NO_KL = ["loss_fn.reference_policy_kl_penalty=0"]
 
 
@@ -120,10 +124,18 @@ def test_scores_and_a_whole_episodes_loss_agree_with_transformers(rig, tiny, tmp
 
 @pytest.mark.rotating(core=["dp-pp"])
 @pytest.mark.parametrize(
-    "layout", [Layout(4, pp=2, ep=2), Layout(4, tp=2, cp=2)], ids=["dp-pp", "tp-cp"]
+    ("layout", "loss"),
+    [
+        (Layout(4, pp=2, ep=2), GSPO),
+        (Layout(4, tp=2, cp=2), GSPO),
+        (ONE, ["loss_fn.off_policy_mask_threshold=0"]),
+        (ONE, MASKED_BY_SEQUENCE),
+        (ONE, ["loss_fn.token_level_loss=false"]),  # which needs no extra forward pass
+    ],
+    ids=["dp-pp", "tp-cp", "off-policy-mask", "seq-mask-tis", "mean-by-sequence"],
 )
-def test_a_tree_in_parts_gives_the_whole_trees_numbers_in_later_optimizer_steps(rig, layout):
-    run = [*GSPO, *CORRECTED, "policy.train_global_batch_size=3"]
+def test_a_tree_in_parts_gives_the_whole_trees_numbers_in_later_optimizer_steps(rig, layout, loss):
+    run = [*loss, *CORRECTED, "policy.train_global_batch_size=3"]
     groups = random_groups(1, count=3)
     whole = Policy(rig.policy(*run, *ROOMY).workers, keep_gradients=True).train(groups)
     policy = rig.policy(*run, *CHUNKED, layout=layout)

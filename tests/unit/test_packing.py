@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 
 from nemo_rl_moe.algorithms.prefix_tree import GroupRows
 from nemo_rl_moe.config.loading import read_recipe
+from nemo_rl_moe.planner.case import Case
 from nemo_rl_moe.rollout.branching import EpisodeBuilder
 from nemo_rl_moe.spec.batching import KEYS_PER_TOKEN
 from nemo_rl_moe.spec.layout import Layout
+from nemo_rl_moe.spec.resolved import ResolvedConfig
 from nemo_rl_moe.trainer.packing import share_step
 from nemo_rl_moe.trainer.prepare import prepare
 from tests.support.rig import SMALL, cfg, train_group
@@ -150,3 +152,9 @@ def test_many_short_branches_of_a_long_prefix_gather_a_bounded_number_of_keys():
     group = replace(group, prompt=np.empty(0), episodes=[builder.episode(False)], advantages=[1.0])
     (share,) = share_step([group], spec_with("policy.sequence_packing.train_mb_tokens=256"))
     assert [len(each.part) for each in share.trained] == [256 * KEYS_PER_TOKEN // 101] * 5
+
+
+def test_the_planner_gives_an_agent_the_most_keys_that_packing_allows():
+    stated = ["policy.sequence_packing.train_mb_tokens=256", "policy.max_total_sequence_length=256"]
+    planned = Case.of(ResolvedConfig.of(read_recipe("quickstart-agent", stated))).microbatch
+    assert planned.keys == pytest.approx(256 * KEYS_PER_TOKEN)
