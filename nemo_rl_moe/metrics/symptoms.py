@@ -48,10 +48,15 @@ def _is_solved(curves: Curves) -> bool:
 
 
 def _unearned_reward(curves: Curves) -> str | None:
-    """The name of one of several rewards that has stayed at 0, as accuracy can beside a format."""
+    """The name of one of several rewards that has stayed at 0, as accuracy can beside a format.
+
+    One that has been negative is a penalty, for which 0 is the best.
+    """
     for name in curves.steps[-1]:
-        if name.startswith(f"{_REWARD}/") and curves[name].first == curves[name].mean(_FEW) == 0:
-            return name.removeprefix(f"{_REWARD}/")
+        if name.startswith(f"{_REWARD}/"):
+            part = curves[name]
+            if part.first == part.mean(_FEW) == part.peak(1, -1).value == 0:
+                return name.removeprefix(f"{_REWARD}/")
     return None
 
 
@@ -73,13 +78,14 @@ def mismatch(curves: Curves) -> Symptom | None:
     """It must last for some steps, as one unlikely token can make a step's mean huge."""
     error = curves["train/token_mult_prob_error"]
     is_stale = curves["train/trajectory_age_max"].mean(1) > 0
-    limit, window = (2.0, _SEVERAL) if is_stale else (1.1, _FEW)
-    if len(error) < window or min(error.values[-window:]) <= limit:
+    for limit, window in ((2.0, _SEVERAL), (1.2, _MANY)) if is_stale else ((1.1, _FEW),):
+        if len(error) >= window and min(error.values[-window:]) > limit:
+            break
+    else:
         return None
     evidence = (
         "The engine and the trainer give the same tokens different probabilities: "
-        f"{error.name} is {error.median(window):.3g}, where 1 is agreement and up to "
-        f"{limit:g} is usual."
+        f"{error.name} is {error.median(window):.3g}, where 1 is agreement."
     )
     advice = "Run `diagnose RECIPE --mismatch`, which finds the cause."
     if (routes := curves["train/routing_disagreement"].mean(1)) >= 0.01:

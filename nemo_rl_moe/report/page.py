@@ -49,6 +49,8 @@ _PLOTS_UNLESS_ZERO = {
     "train/reward_timeouts": "Failures: reward timeouts",
     "train/tool_errors": "Failures: tool errors",
     "train/environment_errors": "Failures: environment errors",
+    "train/agent_errors": "Failures: agent errors",
+    "train/refused_requests": "Failures: requests that the endpoint refused",
     "train/skipped_steps": "Failures: updates skipped",
     "train/out_of_turns": "Episodes out of turns",
     "train/out_of_tokens": "Episodes out of tokens",
@@ -124,6 +126,8 @@ def _change(run: Run, key: str) -> tuple[str, str]:
     basis = f"means of the first and last {count} steps"
     if count == 1:
         basis = f"at steps {steps[0]} and {steps[-1]}"
+    if key.startswith("train/") and abs(last - first) < 4 * run.curves[key].noise() / count**0.5:
+        basis += "; noise could explain the change"
     return f"{first:.3f} \u2192 {last:.3f}", basis
 
 

@@ -41,6 +41,9 @@ class Profiler:
             logger.warning(
                 f"logger.profile_steps has {late}, but the run ends at step {last_step}."
             )
+        most = run.resolved.placement.ranks
+        if absent := [rank for rank in self.ranks or () if rank >= most]:
+            logger.warning(f"logger.profile_ranks has {absent}, but the run has {most} ranks.")
         names = itertools.chain(["trace"], (f"trace-{n}" for n in itertools.count(2)))
         paths = (folder / f"{name}.json.gz" for name in names)
         self.trace = Trace(next(path for path in paths if not path.exists()))

@@ -63,6 +63,7 @@ def test_the_quickstart_learns_on_loopback_and_leaves_nothing_behind(tmp_path, m
     assert steps[0]["train/reward"] < 0.3
     assert np.mean([step["train/reward"] for step in steps[-10:]]) >= 0.9
     assert steps[-1]["validation/accuracy"] >= 0.9
+    assert read_run(log).findings == []
     assert (log / "earlier-1/metrics.jsonl").read_text() == "an earlier run\n"
     assert "hunter2" not in (log / "recipe.yaml").read_text()
     assert load_recipe(log / "recipe.yaml") == load_recipe("quickstart", [secret])

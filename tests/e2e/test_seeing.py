@@ -123,6 +123,16 @@ def test_eval_compares_two_checkpoints_on_the_same_prompts(trained, shared_ranks
     assert "do not show which is better" in output
 
 
+@pytest.mark.rotating
+def test_eval_refuses_to_compare_checkpoints_that_held_out_other_prompts(
+    rig, trained, shared_ranks, tmp_path
+):
+    other = Run(rig, tmp_path, "data.train.seed=7", "grpo.max_num_steps=1").train()
+    arguments = ["--checkpoint", trained.checkpoints, "--against", other.checkpoints]
+    refusal = run("eval", *trained.arguments()[1:], *arguments, status=2).stderr
+    assert "held out different validation prompts" in refusal
+
+
 def test_eval_refuses_another_model_a_missing_checkpoint_and_a_recipe_without_validation_data(
     trained, shared_ranks
 ):

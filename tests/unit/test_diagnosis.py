@@ -87,6 +87,7 @@ FAULTS = [
     ("mismatch", {"token_mult_prob_error": 1.3}),
     ("mismatch", {"token_mult_prob_error": None}),
     ("mismatch", {"token_mult_prob_error": 3.0, "trajectory_age_max": 1}),
+    ("mismatch", {"token_mult_prob_error": 1.3, "trajectory_age_max": 1}),
     ("gradient_spike", {"grad_norm": 9.0}),
     ("gradient_spike", {"grad_norm": None}),
     ("gradient_spike", {"grad_norm": math.nan}),
@@ -128,6 +129,12 @@ def learning(start, end, spread, **last):
 @pytest.mark.parametrize(("start", "end"), [(0.1, 1), (0.7, 0.95), (-1, 1), (-9, 0), (10, 100)])
 def test_a_solved_task_is_healthy_at_any_scale(start, end):
     assert found(learning(start, end, 0.01)) == []
+
+
+def test_a_penalty_that_has_gone_back_to_0_is_no_unearned_reward():
+    steps = planted(learning(0.1, 1.0, 0.0), 1, **{"reward/right": 1, "reward/overlong": 0})
+    steps[9]["train/reward/overlong"] = -0.1
+    assert found(steps) == []
 
 
 def test_a_run_that_stops_short_of_solving_its_task_is_not():

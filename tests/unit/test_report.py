@@ -60,7 +60,9 @@ def test_one_point_is_no_trend_and_a_long_runs_ends_are_means(tmp_path, write):
     assert "loss 0.500<small>one point, at step 1" in page
     assert "\u2192" not in page
     page, _ = report(tmp_path, write, reward=[0.0, 0.2] * 100)
-    assert "reward 0.100 \u2192 0.100<small>means of the first and last 10 steps" in page
+    assert "reward 0.100 \u2192 0.100<small>means of the first and last 10 steps; noise" in page
+    page, _ = report(tmp_path, write, reward=[step / 200 for step in range(200)])
+    assert "means of the first and last 10 steps</small>" in page
 
 
 def test_a_long_runs_plot_keeps_a_spike_of_one_step(tmp_path, write):
