@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
+from vllm.model_executor.layers.quantization.kv_cache import KVCacheScaleParameter
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.reload import (
     finalize_layerwise_reload,
@@ -109,6 +110,8 @@ class BucketReceiver(WeightTransferEngine):
         initialize_layerwise_reload(self.model)
         # Those that vLLM derives from others, as for latent attention, are gone for now.
         self.unloaded = live.keys() & dict(self.model.named_parameters())
+        # With FP8 weights vLLM may keep scales for the KV cache, which is never quantised.
+        self.unloaded -= {n for n, each in live.items() if isinstance(each, KVCacheScaleParameter)}
         for layer in self.model.modules():
             if isinstance(layer, VocabParallelEmbedding):
                 # Its padding never comes, so vLLM would hold its copy until the update ends.

@@ -54,8 +54,9 @@ def expert_lora():
     """Triton's kernel for experts with LoRA. It reads the buffers that vLLM gives that kernel."""
     experts, build = cpu_moe.CPUUnquantizedExperts, LoRAModelManager.__init__
 
-    def apply(self, output, hidden_states, w1, w2, topk_weights, topk_ids, **_):
+    def apply(self, output, hidden_states, w1, w2, topk_weights, topk_ids, expert_map, **_):
         lora = self._lora_context
+        chosen = topk_ids if expert_map is None else expert_map[topk_ids]  # -1 is another rank's
 
         def adapted(weight, a_stacked, b_stacked):
             pairs = list(zip(a_stacked, b_stacked, strict=True))
@@ -63,7 +64,9 @@ def expert_lora():
 
         first = adapted(w1, lora.w13_lora_a_stacked, lora.w13_lora_b_stacked)
         second = adapted(w2, lora.w2_lora_a_stacked, lora.w2_lora_b_stacked)
-        _experts(output, hidden_states, first, second, topk_weights, topk_ids)
+        _experts(
+            output, hidden_states, first, second, topk_weights * (chosen >= 0), chosen.clamp(min=0)
+        )
 
     def with_experts(self, model, *arguments, **named):
         for layer in model.modules():
