@@ -255,7 +255,7 @@ class PolicyConfig(TypedDict, total=False):
     ]
     sequence_packing: PackingConfig
     share_prompts: Annotated[
-        Flag, Honoured("Compute a prompt once for its group in training.", True)
+        Flag, Honoured("Compute once in training what a group's episodes begin with.", True)
     ]
     logprob_chunk_size: Annotated[
         Size | None,
