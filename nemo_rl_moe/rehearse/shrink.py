@@ -105,6 +105,8 @@ def _workload(resolved: ResolvedConfig) -> dict[str, Any]:
 
 
 def _turns(resolved: ResolvedConfig) -> int:
+    if resolved.has_agents:
+        return _TURNS
     return min(resolved.algorithm.max_turns, _TURNS) if resolved.has_turns else 1
 
 
@@ -114,10 +116,13 @@ def _longest_sequence(resolved: ResolvedConfig, tokens_a_turn: int) -> int:
 
 
 def _sources(resolved: ResolvedConfig) -> list[dict[str, Any]]:
-    """The drills with their rewards, and with a scripted environment if the recipe has turns."""
+    """The drills with their rewards, and with a script in the place of what acts between turns."""
     rewards = _REWARDS if resolved.get(ESTIMATOR_KEY) == "gdpo" else _REWARDS[:1]
     between_turns = {"environment": f"{script.__name__}:Environment"} if resolved.has_turns else {}
-    return [drill | between_turns | {"rewards": rewards} for drill in _DRILLS]
+    short, long = (drill | between_turns for drill in _DRILLS)
+    if resolved.has_agents:  # it writes its own prompt
+        long = _DRILLS[1] | {"agent": f"{script.__name__}:agent", "prompt_file": None}
+    return [source | {"rewards": rewards} for source in (short, long)]
 
 
 def _chats() -> dict[str, Any]:
@@ -146,6 +151,7 @@ def _rollouts(resolved: ResolvedConfig) -> dict[str, Any]:
     return _in_the_section(resolved, own) | {
         # The layouts are compared on the same samples; `rehearse/engine.py` tries the engine.
         "policy.generation.backend": "megatron",
+        "reward_penalties": None,
         "policy.generation.colocated": None,
         "env.sliding_puzzle_game": None,
         "data": {"train": _sources(resolved)},

@@ -97,16 +97,18 @@ def test_without_vllm_the_built_in_engine_takes_its_place_apart(rig, monkeypatch
 
 
 @pytest.mark.rotating
-def test_a_recipes_turns_are_rehearsed_and_compared(rig):
+@pytest.mark.parametrize("name", ["quickstart-tools", "quickstart-agent"])
+def test_a_recipes_turns_are_rehearsed_and_compared(rig, name):
     turns = ["grpo.max_rollout_turns=5", "policy.router_replay.enabled=true"]
-    resolved = ResolvedConfig.of(read_recipe("quickstart-tools", turns))
+    resolved = ResolvedConfig.of(read_recipe(name, [*turns, "cluster.in_process=false"]))
     short = ["grpo.max_num_steps=2", "grpo.val_at_start=false", "grpo.val_at_end=false"]
     reference = record(tiny_recipe(resolved, ONE, *short), rig.cluster)
     other = record(tiny_recipe(resolved, TWO, *short), rig.cluster, reference)
     assert (found := compare(reference, other)).agrees, str(found)
     steps = other.trace.metrics
-    assert all(step["train/turns_max"] == 3 > step["train/turns_mean"] for step in steps)
-    assert not any(step["train/out_of_tokens"] for step in steps)
+    assert all(step["train/turns_max"] == 3 for step in steps)
+    assert not any(step["train/out_of_tokens"] + step["train/unscored"] for step in steps)
+    assert steps[0].get("train/agent_errors") == (0 if resolved.has_agents else None)
     assert len(other.episodes) == sum(16 * step["train/turns_mean"] for step in steps)
 
     last = max(other.episodes, key=len)
