@@ -18,6 +18,7 @@ from nemo_rl_moe.config.keys import lookup
 from nemo_rl_moe.config.merging import COMMAND_LINE
 from nemo_rl_moe.config.reasoning import AUTO, KNOWN_TAGS
 from nemo_rl_moe.config.rewards import BUILT_IN, MATH, MULTI_REWARD, rewards_of
+from nemo_rl_moe.config.schema.algorithm import REWARD_PENALTIES
 from nemo_rl_moe.config.schema.run import TRACKER_OPTIONS
 from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.errors import Finding, Level, did_you_mean
@@ -90,6 +91,7 @@ def data(resolved: ResolvedConfig) -> Iterator[Finding]:
     yield from seen
     yield from _validation_sources(resolved, train + validation)
     yield from _mixture(resolved, train, validation)
+    yield from _penalties(resolved)
     for source in validation:
         yield from _validates_on_training_rows(resolved, source, train)
     for name in MISPLACED if train else ():
@@ -125,6 +127,21 @@ def _mixture(
         yield resolved.at("data.rest.epochs", message)
     if resolved.get("data.rest.solved_at") is not None and not resolved.get("data.rest.epochs"):
         yield resolved.at("data.rest.solved_at", "has no effect: data.rest.epochs is 0.", "warning")
+
+
+def _penalties(resolved: ResolvedConfig) -> Iterator[Finding]:
+    cfg = resolved.settings["reward_penalties"]
+    for key in (f"reward_penalties.{name}" for name in REWARD_PENALTIES if cfg.get(name)):
+        if resolved.get("grpo.adv_estimator.name") == "gdpo":
+            why = "gdpo takes each reward by itself, and this only changes their sum"
+            yield resolved.at(key, f"would penalise nothing: {why}. Set it to false.")
+    if cfg["penalize_unwanted_tokens"] and not cfg["token_ids"]["unwanted"]:
+        message = "needs their ids. List them in reward_penalties.token_ids.unwanted."
+        yield resolved.at("reward_penalties.penalize_unwanted_tokens", message)
+    for name in ("unwanted", "think_open", "think_close") if resolved.source else ():
+        stated = resolved.get(key := f"reward_penalties.token_ids.{name}") or 0
+        if max(stated if isinstance(stated, list) else [stated]) >= resolved.model.vocab_size:
+            yield resolved.at(key, f"is past the model's {resolved.model.vocab_size:,} tokens.")
 
 
 def _misplaced(resolved: ResolvedConfig, name: str, stated: object, train: list[Source]) -> Finding:

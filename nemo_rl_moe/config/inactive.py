@@ -36,7 +36,16 @@ _OF_GAE = (
         if name.startswith(("gae", "len"))
     ),
 )
-_RL_KEYS = ("loss_fn", "env", "data.rest", ASYNC_RL, GENERATION, BUCKET, "policy.router_replay")
+_RL_KEYS = (
+    "loss_fn",
+    "env",
+    "data.rest",
+    "reward_penalties",
+    ASYNC_RL,
+    GENERATION,
+    BUCKET,
+    "policy.router_replay",
+)
 
 
 def algorithm_of(values: Mapping[str, Any]) -> type[AlgorithmConfig]:

@@ -7,6 +7,7 @@ from nemo_rl_moe.config.algorithms import ALGORITHMS
 _CFG = "policy.megatron_cfg"
 _IN_AN_ALGORITHMS_SECTION = (
     "adv*",
+    "*_advantage",
     "async_*",
     "max_num_*",
     "max_val_samples",

@@ -15,6 +15,7 @@ from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.errors import RunError
 from nemo_rl_moe.metrics.trace import Trace, Track, add_span, span
 from nemo_rl_moe.rewards.calls import Sample
+from nemo_rl_moe.rewards.penalties import Penalties
 from nemo_rl_moe.rewards.scorer import Pending, Scorer
 from nemo_rl_moe.rewards.totals import Verdicts, total
 from nemo_rl_moe.rollout.conversations import Conversations, Played, why_broken
@@ -85,13 +86,14 @@ class Collector:
         engine: Engine,
         decoder: CompletionDecoder,
         scorer: Scorer,
+        penalties: Penalties,
         conversations: Conversations | None = None,
     ) -> None:
         """`conversations` plays every episode of a run that has several turns in any source."""
         self.settings, self.algorithm = recipe.settings, recipe.algorithm
         self.engine = engine
         self.decoder = decoder
-        self.scorer = scorer
+        self.scorer, self.penalties = scorer, penalties
         self.conversations = conversations
         self.clock = BusyClock()
 
@@ -144,7 +146,7 @@ class Collector:
             for verdict in own.values()
             if verdict.failure
         )
-        return [
+        groups = [
             _group(
                 prompts[p],
                 [scoring.samples[p, s] for s in range(count)],
@@ -154,6 +156,7 @@ class Collector:
             )
             for p in range(len(prompts))
         ]
+        return list(map(self.penalties.on_rewards, groups))
 
 
 def _group(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from nemo_rl_moe.chat.completions import CompletionDecoder
 from nemo_rl_moe.data.prompts import Data
 from nemo_rl_moe.envs.pools import InteractionPools
+from nemo_rl_moe.rewards.penalties import Penalties
 from nemo_rl_moe.rewards.scorer import Scorer
 from nemo_rl_moe.rollout.agents import Agents
 from nemo_rl_moe.rollout.collector import Collector
@@ -29,7 +30,8 @@ def open_collectors(run: Prepared) -> Iterator[Callable[[Engine], Collector]]:
                 agents = Agents(run.resolved.recipe, session_rules(run), rules.decode)
                 stack.callback(agents.close)
             conversations = Conversations(rules, agents)
-        yield lambda engine: Collector(run.resolved.recipe, engine, decoder, scorer, conversations)
+        recipe, penalties = run.resolved.recipe, Penalties(run.chat_format, run.spec.stop_tokens)
+        yield lambda engine: Collector(recipe, engine, decoder, scorer, penalties, conversations)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """The schema of the `grpo` and `loss_fn` sections."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from typing_extensions import TypedDict
 
@@ -18,12 +18,17 @@ from nemo_rl_moe.config.schema.marks import (
     Size,
     Text,
     Unsupported,
+    open_section,
     section,
 )
 
-_NO_TOOLS = Unsupported(
-    "Set it to null, and give that penalty in a reward that asks for `messages`."
-)
+# The keys of `reward_penalties`, each with the name under which its share of episodes is logged.
+REWARD_PENALTIES = {
+    "penalize_duplicated_reasoning": "reasoning_equal_to_final_answer_rate",
+    "penalize_empty_final_answer": "empty_final_answer_rate",
+    "penalize_unwanted_tokens": "unwanted_token_rate",
+    "penalize_malformed_think_tag": "malformed_think_tag_rate",
+}
 ESTIMATORS = ("grpo", "reinforce_plus_plus", "gdpo", "opd")
 OTHER_ESTIMATORS = ("gae", "raw_reward")
 
@@ -169,8 +174,38 @@ class GRPOConfig(RewardedConfig, total=False):
     calculate_advantages_on_gpu: Annotated[Flag, NoEffect("advantages are computed on the driver")]
     deduplicate_multimodal_data: Annotated[Flag, NO_VISION]
     debug_payload_metrics: Annotated[Flag, NoEffect("the sizes of Ray's messages are not measured")]
-    invalid_tool_call_advantage: Annotated[Any, _NO_TOOLS]
-    malformed_thinking_advantage: Annotated[Any, _NO_TOOLS]
+    invalid_tool_call_advantage: Annotated[
+        Real | None, Honoured("The advantage of a turn with a tool call that cannot be read.", None)
+    ]
+    malformed_thinking_advantage: Annotated[
+        Real | None, Honoured("The advantage of a turn with stray reasoning tags.", None)
+    ]
+
+
+@open_section
+class PenaltyTokensConfig(TypedDict, total=False):
+    unwanted: Annotated[list[Count] | None, Honoured("For penalize_unwanted_tokens.", None)]
+    think_open: Annotated[
+        Count | None, Honoured("It opens the reasoning; null is the chat template's tag.", None)
+    ]
+    think_close: Annotated[Count | None, Honoured("Likewise, it closes the reasoning.", None)]
+
+
+@open_section
+class RewardPenaltiesConfig(TypedDict, total=False):
+    penalize_duplicated_reasoning: Annotated[
+        Flag, Honoured("No reward if a turn's answer equals its reasoning.", False)
+    ]
+    penalize_empty_final_answer: Annotated[
+        Flag, Honoured("No reward if the last turn has neither an answer nor a call.", False)
+    ]
+    penalize_unwanted_tokens: Annotated[
+        Flag, Honoured("No reward if one of token_ids.unwanted is sampled.", False)
+    ]
+    penalize_malformed_think_tag: Annotated[
+        Flag, Honoured("No reward if a turn has too many or too few reasoning tags.", False)
+    ]
+    token_ids: PenaltyTokensConfig
 
 
 @section

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from nemo_rl_moe.config.schema.algorithm import GRPOConfig, LossConfig
+from nemo_rl_moe.config.schema.algorithm import GRPOConfig, LossConfig, RewardPenaltiesConfig
 from nemo_rl_moe.config.schema.async_rl import AsyncRLConfig
 from nemo_rl_moe.config.schema.data import DataConfig, EnvConfig
 from nemo_rl_moe.config.schema.distillation import DistillationConfig, OPDConfig
@@ -204,9 +204,6 @@ class Recipe(TypedDict, total=False):
     checkpointing: CheckpointConfig
     cluster: ClusterConfig
     async_rl: AsyncRLConfig
+    reward_penalties: RewardPenaltiesConfig
 
     data_plane: Annotated[Open, NoEffect("batches travel through Ray's object store", loud=True)]
-
-    reward_penalties: Annotated[
-        Open, Unsupported("These penalties belong to NeMo Gym; set each to false.")
-    ]
