@@ -23,6 +23,7 @@ KINDS = {
 # A refused recipe counts under the first need that matches the key of one of its refusals.
 NEEDS = {
     "FP8 training": r"fp8_cfg",
+    "MXFP8 rollouts": r"is_mx",
     "NVFP4 quantisation": r"quant_cfg|real_quant",
     "A multi-token-prediction loss": r"mtp_num_layers",
     "A draft model": r"draft|speculative_config",

@@ -27,7 +27,7 @@ from nemo_rl_moe.config.loading import LoadedRecipe, read_recipe
 from nemo_rl_moe.errors import InputError, RunError
 from nemo_rl_moe.metrics.terminal import terminal
 from nemo_rl_moe.rehearse.engine import engine_trial
-from nemo_rl_moe.rehearse.run import Rehearsal
+from nemo_rl_moe.rehearse.run import Rehearsal, low_precisions
 from nemo_rl_moe.rehearse.shrink import MOST_RANKS, covering_layouts, tiny_recipe
 from nemo_rl_moe.spec.resolved import MODEL_KEY, ResolvedConfig
 
@@ -102,8 +102,8 @@ class Sweep:
     def _layouts(self, resolved: ResolvedConfig) -> tuple[str, Callable[[], bool]]:
         layouts = covering_layouts(resolved)
         # The tiny recipes are in float32, so they do not show which other precisions are tried.
-        precisions = resolved.fields.bf16, resolved.fields.moe_expert_precision
-        key = signature([tiny_recipe(resolved, layout) for layout in layouts], *precisions)
+        precisions = low_precisions(resolved, "cpu")
+        key = signature([tiny_recipe(resolved, layout) for layout in layouts], precisions)
         return key, partial(Rehearsal(resolved, "cpu", self.cluster).run, layouts, verbose=False)
 
     def _engine(self, resolved: ResolvedConfig) -> tuple[str, Callable[[], bool]]:
@@ -144,7 +144,8 @@ def main() -> None:
             outcome = otherwise if passed is None else "passed" if passed else "FAILED"
             outcomes[outcome].append(f"the {part} of {path.stem} with seed {seed}")
     for outcome in ("cannot run", "FAILED"):
-        print(*(f"{outcome}: {each}" for each in outcomes[outcome]), sep="\n")
+        for each in outcomes[outcome]:
+            print(f"{outcome}: {each}")
     counts = ", ".join(f"{len(parts)} {outcome}" for outcome, parts in outcomes.items())
     distinct = len({verdict.signature for verdict in sweep.verdicts} - {""})
     print(f"Parts: {counts}. {distinct} distinct ones have run.")

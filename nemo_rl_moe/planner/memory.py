@@ -13,7 +13,6 @@ from nemo_rl_moe.planner.activations import (
 from nemo_rl_moe.planner.case import Case
 from nemo_rl_moe.planner.hardware import GIB
 from nemo_rl_moe.planner.parameters import Counts, layer_counts, stage_counts, vocabulary_rows
-from nemo_rl_moe.spec.asynchrony import saves_in_background
 
 Terms = dict[str, int]
 
@@ -153,7 +152,7 @@ def estimate_stage(case: Case, stage: int) -> Stage:
     if settings["checkpointing"]["enabled"] and case.algorithm.trains:
         moments = {"adam": 8, "sgd": 4}[case.fields.optimizer.optimizer]
         copy = mine * (4 + moments if settings["checkpointing"]["save_optimizer"] else case.width)
-        for phase in phases if saves_in_background(settings) else ("saving",):
+        for phase in phases if settings["checkpointing"]["async_save"] else ("saving",):
             on_host[phase]["checkpoint"] = copy
     on_device = {
         phase: summed(at_rest[phase], terms, on_host[phase] if case.on_cpu else {})

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
+from itertools import chain
 
 from nemo_rl_moe.checks.check import require_runnable
 from nemo_rl_moe.checks.explain import differences, effective_values
@@ -32,6 +33,7 @@ from nemo_rl_moe.rehearse.shrink import (
     synchronous,
     tiny_recipe,
 )
+from nemo_rl_moe.rehearse.tiny_model import MOMENT_DTYPES
 from nemo_rl_moe.spec.asynchrony import MaxStaleness
 from nemo_rl_moe.spec.effective import CFG
 from nemo_rl_moe.spec.layout import Layout
@@ -186,13 +188,9 @@ class Rehearsal:
 
         It runs synchronously, since stale samples would add an error that is not rounding.
         """
-        overrides = {"bfloat16": "policy.precision=bfloat16"} if self.resolved.fields.bf16 else {}
-        if self.resolved.fields.moe_expert_precision:
-            name = "MXFP8" if self.device == "cuda" else "emulated MXFP8"
-            overrides[name] = f"{CFG}.moe_expert_precision=mxfp8"
-        if not overrides:
+        if not (overrides := low_precisions(self.resolved, self.device)):
             return
-        short = [*overrides.values(), *more, f"{self.section}.max_num_steps=2"]
+        short = [*chain(*overrides.values()), *more, f"{self.section}.max_num_steps=2"]
         short += synchronous(self.resolved.recipe)
         steps = trace(self._tiny(layout, *short), self.cluster).metrics
         precision = " and ".join(overrides)
@@ -209,6 +207,17 @@ class Rehearsal:
         logger.info(f"  {verdict if failure else 'ok'}: {text}")
         if failure:
             self.failures.append(failure)
+
+
+def low_precisions(resolved: ResolvedConfig, device: str) -> dict[str, list[str]]:
+    """The recipe's precisions below float32 by name, with the overrides that restore each."""
+    found = {"bfloat16": ["policy.precision=bfloat16"]} if resolved.fields.bf16 else {}
+    if resolved.fields.moe_expert_precision:
+        name = "MXFP8" if device == "cuda" else "emulated MXFP8"
+        found[name] = [f"{CFG}.moe_expert_precision=mxfp8"]
+    if rounded := [key for key in MOMENT_DTYPES if resolved.get(key) == "torch.bfloat16"]:
+        found["bfloat16 moments"] = [f"{key}=torch.bfloat16" for key in rounded]
+    return found
 
 
 def _kept_and_shrunk(real: ResolvedConfig, tiny: ResolvedConfig) -> Iterator[str]:

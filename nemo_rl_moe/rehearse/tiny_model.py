@@ -11,6 +11,7 @@ from nemo_rl_moe.spec.effective import CFG
 from nemo_rl_moe.spec.layout import ENDS, FIELDS, Layout
 from nemo_rl_moe.spec.resolved import ResolvedConfig
 
+MOMENT_DTYPES = (f"{CFG}.optimizer.exp_avg_dtype", f"{CFG}.optimizer.exp_avg_sq_dtype")
 _WINDOW = 4
 # At the usual 0.02 attention is nearly uniform, and hides faults. A role's differs, so that a
 # teacher of the policy's family is another model.
@@ -18,8 +19,11 @@ _DEVIATION, _DEVIATION_OF_A_ROLE = 0.1, 0.15
 
 
 def tiny_model(resolved: ResolvedConfig) -> dict[str, Any]:
-    of_training = _schedule(resolved) | _adapters(resolved) if resolved.algorithm.trains else {}
-    return _model(resolved) | of_training
+    if not resolved.algorithm.trains:
+        return _model(resolved)
+    # Rounded moments would turn the layouts' last-digit differences into visible ones.
+    in_float32 = dict.fromkeys(MOMENT_DTYPES, "torch.float32")
+    return _model(resolved) | _schedule(resolved) | _adapters(resolved) | in_float32
 
 
 def in_layout(resolved: ResolvedConfig, layout: Layout) -> dict[str, Any]:

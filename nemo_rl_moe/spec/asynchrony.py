@@ -1,4 +1,4 @@
-"""What a recipe lets run beside training: generation, and the writing of checkpoints."""
+"""How far a recipe lets generation run ahead of training, and in which order steps take groups."""
 
 from dataclasses import dataclass
 
@@ -88,8 +88,3 @@ def asked_by_async_rl(settings: Recipe) -> MaxStaleness | None:
 def sampler_age_key(settings: Recipe) -> str:
     """The key from which the recipe's sampler takes its limit on age."""
     return LOOKAHEAD if lookup(settings, f"{SAMPLER}.name", "in_order") == "in_order" else STALENESS
-
-
-def saves_in_background(settings: Recipe) -> bool:
-    ours = settings["checkpointing"]["async_save"]
-    return settings["policy"]["megatron_cfg"]["checkpoint"]["async_save"] if ours is None else ours

@@ -19,7 +19,6 @@ from nemo_rl_moe.metrics.log import recipe_text
 from nemo_rl_moe.models.source import generation_config
 from nemo_rl_moe.policy.snapshot import SavedShard
 from nemo_rl_moe.rollout.stored import write_rollout
-from nemo_rl_moe.spec.asynchrony import saves_in_background
 from nemo_rl_moe.spec.resolved import MODEL_KEY
 from nemo_rl_moe.trainer import resume
 from nemo_rl_moe.trainer.background_save import BackgroundSave, WriteShards
@@ -109,7 +108,7 @@ class CheckpointManager:
             self._finish_background()
         is_requested, self.is_requested = self.is_requested, False
         if self.unsaved and (is_requested or self.unsaved.step % self.cfg["save_period"] == 0):
-            self._save(workers, saves_in_background(self.run.resolved.settings))
+            self._save(workers, self.run.resolved.get("checkpointing.async_save"))
 
     @contextlib.contextmanager
     def saving_at_the_end(self, workers: WorkerGroup) -> Iterator[None]:

@@ -13,7 +13,7 @@ from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.rollout.buffer import RolloutBuffer
 from nemo_rl_moe.rollout.collector import BusyClock
 from nemo_rl_moe.rollout.stored import read_rollouts, write_rollout
-from nemo_rl_moe.spec.asynchrony import MaxStaleness, saves_in_background
+from nemo_rl_moe.spec.asynchrony import MaxStaleness
 from nemo_rl_moe.spec.resolved import ResolvedConfig
 from nemo_rl_moe.trainer.prepare import prepare
 from nemo_rl_moe.types import Branch, DataPosition, Episode, Group, Rollout
@@ -111,7 +111,7 @@ def test_which_key_decides_on_background_saves(ours, megatrons, expected):
         f"checkpointing.async_save={ours}",
         f"policy.megatron_cfg.checkpoint.async_save={megatrons}",
     ]
-    assert saves_in_background(read_recipe("quickstart", stated).settings) == expected
+    assert read_recipe("quickstart", stated).settings["checkpointing"]["async_save"] == expected
 
 
 @pytest.mark.parametrize("name", [f"{name}-async-1off" for name in SHIPPED])
