@@ -46,7 +46,11 @@ def by_omegaconf_alone(path):
     parents = own.pop("defaults", [])
     if isinstance(parents, str):
         parents = [parents]
-    return OmegaConf.merge(*(by_omegaconf_alone(path.parent / name) for name in parents), own)
+    inherited = OmegaConf.merge({}, *(by_omegaconf_alone(path.parent / name) for name in parents))
+    for name, section in own.items_ex(resolve=False):
+        if OmegaConf.is_dict(section) and section.pop("_override_", False):
+            inherited.pop(name, None)
+    return OmegaConf.merge(inherited, own)
 
 
 @pytest.mark.slow
