@@ -24,7 +24,7 @@ from nemo_rl_moe.trainer.evaluation import open_model
 from nemo_rl_moe.trainer.launch import on_demand
 from nemo_rl_moe.trainer.prepare import Prepared, prepare
 from nemo_rl_moe.trainer.process import stop_requests
-from nemo_rl_moe.types import Episode, Request, sampling_of
+from nemo_rl_moe.types import Episode, Request, Sampling, sampling_of
 
 
 def serve(
@@ -72,7 +72,8 @@ def _with_turns(run: Prepared) -> Prepared:
 
 def _endless_session(run: Prepared, engine: Engine) -> Session:
     """A session that samples as validation does, and now and then forgets its turns."""
-    sampling = sampling_of(run.resolved.settings["policy"]["generation"], validation=True)
+    generation = run.resolved.settings["policy"]["generation"]
+    sampling = sampling_of(generation, validation=True) if run.algorithm.generates else Sampling()
     turns = itertools.count(1)
 
     def send(request: Request) -> Future[list[Episode]]:
