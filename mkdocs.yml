@@ -37,6 +37,7 @@ nav:
       - agents.md
       - endpoint.md
       - sft.md
+      - ppo.md
       - runs.md
       - diagnosing.md
       - checkpoints.md

@@ -5,13 +5,16 @@ grpo: null
 ppo:
   num_prompts_per_step: 256
   num_generations_per_prompt: 1
-  max_num_steps: 120
+  max_num_steps: 100
   ppo_epochs: 2
   policy_training_start_step: 5
-  val_period: 40
+  val_period: 25
   val_at_start: false
   val_at_end: true
+loss_fn:
+  entropy_coeff: 0.03  # without it, the model settles on a few wrong digits
 policy:
+  train_global_batch_size: ${div:${ppo.num_prompts_per_step}, 2}
   megatron_cfg:
     expert_model_parallel_size: 1
 value:

@@ -185,6 +185,11 @@ def open_checkpoint(source: Path, verify: Verify = first_damage) -> Checkpoint:
     """Open and verify a `step_N` folder, or the latest one in a folder of checkpoints."""
     source = source.expanduser().absolute()
     if (source / MANIFEST).exists():
+        if (source.parent / MANIFEST).exists() and not (source / RECIPE).exists():
+            raise InputError(
+                f"{source} holds only the {source.name} of a checkpoint, which serves to resume "
+                f"the run. For the policy, name {source.parent}."
+            )
         return Checkpoint.verified(source, verify)
     store = CheckpointStore(source)
     checkpoint = store.latest(verify)

@@ -25,6 +25,8 @@ SMALL = [
     "ppo.policy_training_start_step=0",
     "ppo.val_period=0",
     "ppo.val_at_end=false",
+    "loss_fn.entropy_coeff=0",
+    "policy.train_global_batch_size=null",
     "value_loss_fn.cliprange=0.05",
     "policy.hf_config_overrides.initializer_range=0.1",
     "value.hf_config_overrides.initializer_range=0.1",
@@ -77,7 +79,7 @@ class PlainPPO:
 
     def of_all(self, function, episodes):
         return torch.cat(
-            [function(prompt, e.tokens.tolist())[e.loss_mask] for prompt, e in episodes]
+            [function(prompt, e.tokens.tolist())[e.loss_mask.tolist()] for prompt, e in episodes]
         )
 
     def step(self, rollout, trains_the_policy):
@@ -235,11 +237,14 @@ def test_it_resumes_in_other_layouts(rig, tmp_path):
 def test_the_critic_is_verified_and_pruned_with_the_policy(rig, tmp_path):
     saving(rig, tmp_path, "checkpointing.keep_top_k=2")
     checkpoints = tmp_path / "checkpoints"
-    assert sorted(path.name for path in checkpoints.iterdir()) == ["step_2", "step_3"]
+    assert sorted(path.name for path in checkpoints.glob("step*")) == ["step_2", "step_3"]
     with pytest.raises(InputError, match="step_3/critic belongs to another model"):
         saving(rig, tmp_path, "value.hf_config_overrides.num_hidden_layers=3")
     run("export", checkpoints, tmp_path / "policy")
-    assert "critic" in run("export", checkpoints / "step_3/critic", tmp_path / "x", status=2).output
+    assert (
+        "only the critic"
+        in run("export", checkpoints / "step_3/critic", tmp_path / "x", status=2).output
+    )
 
     with (checkpoints / "step_3/critic/rank_0.safetensors").open("r+b") as file:
         file.seek(-4, 2)

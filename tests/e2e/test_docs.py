@@ -9,15 +9,20 @@ from pathlib import Path
 
 import pytest
 
+from nemo_rl_moe.config.keys import key_at
+from nemo_rl_moe.config.loading import read_recipe
 from tests.support.commands import run
 from tests.support.pretrained import download_or_skip
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SHORTENED = {
-    "train": ["grpo.max_num_steps=2", "grpo.max_val_samples=2"],
-    "sft": ["sft.max_num_steps=2"],
-}
+_LENGTHS = ("max_num_steps", "max_val_samples")
+
+
+def shortened(recipe):
+    """Overrides with which a recipe of any algorithm trains for two steps."""
+    algorithm = read_recipe(recipe, []).algorithm
+    return [f"{algorithm.key(name)}=2" for name in _LENGTHS if key_at(algorithm.key(name))]
 
 
 def run_line(line):
@@ -25,8 +30,8 @@ def run_line(line):
     large = any(re.search(r"(grpo|dapo)-", argument) for argument in arguments[:1])
     if large and command in ("train", "rehearse", "eval", "fetch"):
         return run("check", arguments[0], *(argument for argument in arguments if "=" in argument))
-    shortened = SHORTENED.get(command, [])
-    return run(command, *arguments, *shortened, status=2 if "cannot start" in line else 0)
+    more = shortened(arguments[0]) if command in ("train", "sft") else []
+    return run(command, *arguments, *more, status=2 if "cannot start" in line else 0)
 
 
 @pytest.mark.parametrize(

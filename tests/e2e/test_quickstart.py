@@ -120,6 +120,15 @@ def test_the_supervised_quickstart_cuts_its_loss_tenfold(rig, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_ppo_quickstart_learns_with_a_critic_that_predicts_its_returns(rig, tmp_path):
+    steps = launch(read_recipe("quickstart-ppo", [f"logger.log_dir={tmp_path}"]), rig.cluster)
+    assert steps[0]["train/reward"] < 0.2
+    assert min(steps[-1]["train/reward"], steps[-1]["validation/accuracy"]) >= 0.9
+    assert max(step["train/critic/explained_var"] for step in steps) > 0.3
+    assert not read_run(tmp_path).findings
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("section", ["dpo", "rm"])
 def test_the_quickstarts_on_pairs_learn_to_order_unseen_ones(rig, tmp_path, section):
     recipe = read_recipe(f"quickstart-{section}", [f"logger.log_dir={tmp_path}"])

@@ -14,6 +14,9 @@ from tests.distributed.test_own_algorithm import (  # noqa: F401
     test_the_entropy_bonus_agrees_with_transformers,
 )
 from tests.distributed.test_parity import *  # noqa: F403
+from tests.distributed.test_ppo import (  # noqa: F401
+    test_a_layout_gives_one_ranks_numbers as test_ppo_gives_one_ranks_numbers,
+)
 from tests.distributed.test_routing import *  # noqa: F403
 from tests.distributed.test_sft import test_its_loss_and_gradients_are_transformers  # noqa: F401
 from tests.distributed.test_shared_prefixes import (  # noqa: F401
