@@ -110,8 +110,8 @@ def check(
     ]
     if resolved.source:
         findings += resolved.engine.findings(resolved, "with_the_shape")
-    for role in resolved.roles.values():
-        findings += check_role(role)
+    # Roles that share a section have the same findings about it.
+    findings += dict.fromkeys(f for role in resolved.roles.values() for f in check_role(role))
     # A key that only a fold has set needs no note, as the user never stated it.
     shown = resolved.recipe.shown
     return most_serious_first(

@@ -6,6 +6,7 @@ from nemo_rl_moe.config.algorithms import OPDAlgorithm
 from nemo_rl_moe.config.datasets import sources
 from nemo_rl_moe.config.functions import ESTIMATOR_KEY, LOSS_KEY
 from nemo_rl_moe.config.inactive import ASYNC_RL, OPD
+from nemo_rl_moe.config.rewards import has_rewards
 from nemo_rl_moe.config.teachers import (
     MODELS,
     PLACEMENT,
@@ -56,8 +57,10 @@ def teachers(resolved: ResolvedConfig) -> Iterator[Finding]:
 def _names(resolved: ResolvedConfig) -> Iterator[Finding]:
     """Require a teacher for each source. A teacher of no source is a misspelling, or is wasted."""
     recipe, default = resolved.recipe, resolved.get(_DEFAULT)
-    models, training = teacher_models(recipe), sources(recipe, "train")
-    labels = [source.label for source in training]
+    models, taught = teacher_models(recipe), sources(recipe, "train")
+    if resolved.algorithm.validates and not has_rewards(recipe):  # so teachers judge a validation
+        taught += sources(recipe, "validation")
+    labels = [source.label for source in taught]
 
     def error(key: str, text: str) -> Finding:
         return recipe.finding("error", key, f"{key} {text}")
@@ -74,7 +77,7 @@ def _names(resolved: ResolvedConfig) -> Iterator[Finding]:
         if name not in models:
             key = f"{PLACEMENT}.teacher_overrides.{name}"
             yield error(key, f"is not a name in {MODELS}.{did_you_mean(name, models)}")
-    for source in training:
+    for source in taught:
         if teacher_of(recipe, source.label) is None:
             is_strict = resolved.get(f"{OPD}.strict_agent_name_match")
             fallback = "" if is_strict else f", or {_DEFAULT}"

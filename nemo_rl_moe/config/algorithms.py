@@ -36,6 +36,7 @@ class AlgorithmConfig:
     unread_keys: ClassVar[tuple[str, ...]] = ()  # those that other algorithms read, and it does not
     needs_old_logprobs: ClassVar[bool] = True  # whether its loss reads `LossTokens.old`
     scalar_head: ClassVar[bool] = False  # whether its model gives one number in place of logits
+    needs_rewards: ClassVar[bool] = True  # if it generates; otherwise they only go into the metrics
 
     seed: int
     max_num_steps: int
@@ -205,13 +206,14 @@ class GRPOAlgorithm(OnPolicyAlgorithm):
 class OPDAlgorithm(GRPOAlgorithm):
     """GRPO's settings, where teachers give the advantages. `config/teachers.py` has their roles."""
 
-    module = "opd"
+    module, needs_rewards = "opd", False
 
 
 class DistillationAlgorithm(OnPolicyAlgorithm):
     """The settings of on-policy distillation by a KL over the teacher's top-k tokens."""
 
-    section, loss, needs_old_logprobs = "distillation", "topk_kl", False
+    section, loss = "distillation", "topk_kl"
+    needs_old_logprobs = needs_rewards = False
     rows_key, async_key = "distillation.num_prompts_per_step", "distillation.async_distillation"
     other_keys = ("teacher", *(f"loss_fn.{name}" for name in _OF_THE_KL))
     unread_keys = (

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from inspect import Parameter, Signature
 from typing import Any
 
-from nemo_rl_moe.config.datasets import Source
+from nemo_rl_moe.config.datasets import Source, sources
 from nemo_rl_moe.config.functions import CodeRef
+from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.usercode.loading import InvalidUserCode
 from nemo_rl_moe.usercode.protocol import Interface
 
@@ -35,6 +36,15 @@ class Reward(CodeRef):
     kwargs: dict[str, Any] | None = field(default=None, hash=False)
 
 
+def has_rewards(recipe: LoadedRecipe) -> bool:
+    """Whether episodes get a reward. An algorithm that needs none has one only on request."""
+    algorithm, keys = recipe.algorithm, ("rewards", "env_name", "environment", "agent")
+    if not algorithm.generates or algorithm.needs_rewards:
+        return algorithm.generates
+    every = sources(recipe, "train") + sources(recipe, "validation")
+    return bool(algorithm.stop_at) or any(each.config.get(key) for each in every for key in keys)
+
+
 def rewards_of(source: Source) -> tuple[Reward, ...]:
     """Read a source's rewards. Its `rewards` key wins over `env_name`."""
     recipe, config, found = source.recipe, source.config, []
@@ -44,7 +54,7 @@ def rewards_of(source: Source) -> tuple[Reward, ...]:
         for i, entry in enumerate(config.get("rewards") or [])
     ]
     scores_itself = config.get("environment") or config.get("agent")
-    if not recipe.algorithm.generates or (scores_itself and not (listed or config.get("env_name"))):
+    if not has_rewards(recipe) or (scores_itself and not (listed or config.get("env_name"))):
         return ()
     if not listed and config.get("env_name") == MULTI_REWARD:
         key = source.key("env_name")

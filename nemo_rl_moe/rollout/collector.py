@@ -5,13 +5,14 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 
 import numpy as np
 
 from nemo_rl_moe.chat.completions import CompletionDecoder
 from nemo_rl_moe.config.loading import LoadedRecipe
+from nemo_rl_moe.config.rewards import has_rewards
 from nemo_rl_moe.errors import RunError
 from nemo_rl_moe.metrics.trace import Trace, Track, add_span, span
 from nemo_rl_moe.rewards.calls import Sample
@@ -95,6 +96,7 @@ class Collector:
         self.decoder = decoder
         self.scorer, self.penalties = scorer, penalties
         self.conversations = conversations
+        self.has_rewards = has_rewards(recipe)
         self.clock = BusyClock()
 
     def validation_groups(self, prompts: Sequence[Prompt], step: int) -> list[Group]:
@@ -156,6 +158,8 @@ class Collector:
             )
             for p in range(len(prompts))
         ]
+        if not self.has_rewards:  # no reward has failed, so every episode trains
+            return [replace(group, rewards=np.zeros(count), unscored={}) for group in groups]
         return list(map(self.penalties.on_rewards, groups))
 
 

@@ -16,6 +16,7 @@ from nemo_rl_moe.checkpoint.store import open_checkpoint
 from nemo_rl_moe.cluster.in_process import driver_environment
 from nemo_rl_moe.cluster.workers import Launcher, WorkerGroup
 from nemo_rl_moe.config.loading import LoadedRecipe
+from nemo_rl_moe.config.rewards import has_rewards
 from nemo_rl_moe.errors import InputError, RecipeError, RunError
 from nemo_rl_moe.metrics.samples import log_samples, sample_record
 from nemo_rl_moe.metrics.summary import (
@@ -142,6 +143,10 @@ def evaluate(
 
 def _prepare(recipe: LoadedRecipe, folder: Path | None) -> Prepared:
     run = prepare(recipe.for_command("eval"), training=False, checkpoint=folder)
+    if not has_rewards(run.resolved.recipe):
+        key = "data.default.env_name"
+        message = f"The recipe names no reward to score the model by. Set {key}."
+        raise RecipeError([recipe.finding("error", key, message)])
     if not run.validation:
         message = (
             "There are no validation prompts. Set data.validation, or "

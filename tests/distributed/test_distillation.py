@@ -152,6 +152,19 @@ def test_opd_takes_each_tokens_advantage_from_its_sources_teacher(rig, tiny, tmp
 
 @pytest.mark.rotating(core=["top-k"])
 @pytest.mark.parametrize("kind", ["top-k", "opd"])
+def test_prompts_alone_are_enough(rig, write, tmp_path, kind):
+    stated = top_k("random:llama") if kind == "top-k" else opd(prompts="random:llama")
+    rows = write("prompts.jsonl", "".join(f'{{"input": "{number}="}}\n' for number in range(20)))
+    stated += ["data=null", f"data.train={{data_path: {rows}, split_validation_size: 0.2}}"]
+    stated.append(f"{'distillation' if kind == 'top-k' else 'grpo'}.val_at_end=true")
+    (step,) = Run(rig, tmp_path, *stated).train("checkpointing=null").metrics()[-1:]
+    assert step["train/grad_norm"] > 0
+    assert step["validation/loss"] > 0
+    assert not any("reward" in name or "accuracy" in name for name in step), step
+
+
+@pytest.mark.rotating(core=["top-k"])
+@pytest.mark.parametrize("kind", ["top-k", "opd"])
 def test_a_student_that_is_its_own_teacher_has_no_gradient(rig, tiny, tmp_path, kind):
     folder = tiny.folder("qwen3_moe")
     stated = opd(itself=folder)

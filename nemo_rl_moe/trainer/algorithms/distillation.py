@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from nemo_rl_moe.algorithms.advantages import with_loss_only_where
 from nemo_rl_moe.algorithms.losses.topk_kl import TEACHER_IDS, TEACHER_LOGITS
-from nemo_rl_moe.trainer.algorithms.on_policy import OnPolicy, TrainBatch
+from nemo_rl_moe.trainer.algorithms.on_policy import Taught, TrainBatch
 from nemo_rl_moe.trainer.loop import AlgorithmSetup
 from nemo_rl_moe.trainer.scoring import score
 from nemo_rl_moe.types import Episode, Group, Rollout, TrainGroup, sampling_of
 
 
-class Distillation(OnPolicy):
+class Distillation(Taught):
     """Gives each sampled token the teacher's top-k logits. Rewards only go into the metrics."""
 
     has_advantages = False
@@ -31,6 +31,9 @@ class Distillation(OnPolicy):
         started = time.perf_counter()
         groups = self._with_top_logits(rollout.groups)
         return TrainBatch(groups, seconds={"teacher": time.perf_counter() - started})
+
+    def teacher_kl(self, groups: Sequence[Group]) -> float:
+        return float(self.policy.evaluate(self._with_top_logits(groups))["teacher_kl"])
 
     def _with_top_logits(self, sampled: Sequence[Group]) -> list[TrainGroup]:
         groups = [

@@ -10,6 +10,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from nemo_rl_moe.algorithms.rewards import scored_mean
+from nemo_rl_moe.config.rewards import has_rewards
 from nemo_rl_moe.metrics.samples import log_samples
 from nemo_rl_moe.metrics.summary import (
     by_source,
@@ -29,7 +30,7 @@ from nemo_rl_moe.trainer.engines import open_engine, running_ahead
 from nemo_rl_moe.trainer.failures import FailureWatch
 from nemo_rl_moe.trainer.loop import Algorithm, AlgorithmSetup, StepBatch
 from nemo_rl_moe.trainer.policy import TrainResult
-from nemo_rl_moe.types import Metrics, Rollout, TrainGroup
+from nemo_rl_moe.types import Group, Metrics, Rollout, TrainGroup
 
 logger = logging.getLogger(__name__)
 
@@ -70,6 +71,7 @@ class OnPolicy(Algorithm[Sampled]):
         self.validation_collector = setup.collector(engine)
         self.failures = FailureWatch()
         self.rows = sampler.prompts
+        self.has_rewards = has_rewards(run.resolved.recipe)
 
     @abstractmethod
     def prepare(self, rollout: Rollout) -> TrainBatch:
@@ -90,7 +92,8 @@ class OnPolicy(Algorithm[Sampled]):
         (rollout, prepared), recorder = batch.source, self.recorder
         seconds = {**rollout.seconds, **prepared.seconds, **batch.seconds(result)}
         speed = recorder.throughput.metrics(rollout.groups, rollout.generated, result.work, seconds)
-        train = _rollout_metrics(rollout) | prepared.metrics | result.metrics
+        train = _reward_metrics(rollout) if self.has_rewards else {}
+        train |= _rollout_metrics(rollout) | prepared.metrics | result.metrics
         if MaxStaleness.of(self.run.resolved.settings).steps:
             train["trajectory_age_max"] = int(rollout.ages.max())
             train["trajectory_age_mean"] = float(rollout.ages.mean())
@@ -119,6 +122,13 @@ class OnPolicy(Algorithm[Sampled]):
 
     def validate(self, step: int) -> Metrics:
         groups = self.validation_collector.validation_groups(self.run.validation, step)
+        metrics = self.judge(groups, step)
+        log_samples(groups[: self.run.resolved.settings["logger"]["num_val_samples_to_print"]])
+        self.recorder.keep_samples(groups, step, "validation")
+        return {**metrics, "avg_length": mean_length(groups), **turn_metrics(groups)}
+
+    def judge(self, groups: Sequence[Group], step: int) -> Metrics:
+        """Measure how good a validation's episodes are, and say so."""
         rewards = np.array([group.rewards for group in groups])
         sources = {source: scored_mean(own) for source, own in by_source(groups).items()}
         accuracy, unscored = scored_mean(rewards), unscored_share(groups)
@@ -128,20 +138,31 @@ class OnPolicy(Algorithm[Sampled]):
         logger.info(f"validation after step {step}: {result}{left_out}")
         if sources:
             logger.info("  " + ", ".join(f"{name} {value:.3f}" for name, value in sources.items()))
-        log_samples(groups[: self.run.resolved.settings["logger"]["num_val_samples_to_print"]])
-        self.recorder.keep_samples(groups, step, "validation")
         return {
             "accuracy": accuracy,
             "unscored": unscored,
             "pass_k": scored_mean(np.fmax.reduce(rewards, axis=1)),
-            "avg_length": mean_length(groups),
             **mean_by_reward(groups),
-            **turn_metrics(groups),
             **{f"accuracy/{name}": value for name, value in sources.items()},
         }
 
 
-def _rollout_metrics(rollout: Rollout) -> Metrics:
+class Taught(OnPolicy):
+    """Learns from a teacher. Without rewards, it validates by its distance from the teacher."""
+
+    @abstractmethod
+    def teacher_kl(self, groups: Sequence[Group]) -> float:
+        """What training logs by that name, for other episodes."""
+
+    def judge(self, groups: Sequence[Group], step: int) -> Metrics:
+        if self.has_rewards:
+            return super().judge(groups, step)
+        loss = self.teacher_kl(groups)
+        logger.info(f"validation after step {step}: loss {loss:.4g} on {len(groups)} prompts")
+        return {"loss": loss}
+
+
+def _reward_metrics(rollout: Rollout) -> Metrics:
     generated = rollout.generated
     rewards = np.array([group.rewards for group in generated])
     mean = scored_mean(rewards)
@@ -150,13 +171,19 @@ def _rollout_metrics(rollout: Rollout) -> Metrics:
         "unscored": unscored_share(generated),
         **mean_by_reward(generated),
         "reward_std": math.sqrt(scored_mean(np.square(rewards - mean))),
+        "reward_timeouts": rollout.reward_failures.get("timeout", 0),
+        "reward_errors": rollout.reward_failures.get("error", 0),
+    }
+
+
+def _rollout_metrics(rollout: Rollout) -> Metrics:
+    generated = rollout.generated
+    return {
         **turn_metrics(generated),
         "mean_gen_tokens_per_sample": mean_length(generated),
         "truncation_rate": truncation_rate(generated),
         "groups_generated": len(generated),
         "groups_dropped": rollout.dropped,
-        "reward_timeouts": rollout.reward_failures.get("timeout", 0),
-        "reward_errors": rollout.reward_failures.get("error", 0),
         "prompts_too_long": rollout.position.too_long,
         **rollout.metrics,
     }

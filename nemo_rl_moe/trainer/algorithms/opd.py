@@ -16,16 +16,16 @@ from nemo_rl_moe.algorithms.advantages import clipped, with_loss_only_where
 from nemo_rl_moe.algorithms.loss import unfiltered_logprobs
 from nemo_rl_moe.cluster.workers import WorkerGroup
 from nemo_rl_moe.config.teachers import teacher_of
-from nemo_rl_moe.trainer.algorithms.on_policy import OnPolicy, TrainBatch, advantage_range
+from nemo_rl_moe.trainer.algorithms.on_policy import Taught, TrainBatch, advantage_range
 from nemo_rl_moe.trainer.logprob_errors import mismatched
 from nemo_rl_moe.trainer.loop import AlgorithmSetup
 from nemo_rl_moe.trainer.scoring import score
-from nemo_rl_moe.types import Metrics, Rollout, Sampling, TrainGroup
+from nemo_rl_moe.types import Group, Metrics, Rollout, Sampling, TrainGroup
 
 Logprobs = list[list[NDArray[np.float32]]]  # by group and episode
 
 
-class OPD(OnPolicy):
+class OPD(Taught):
     def __init__(self, setup: AlgorithmSetup) -> None:
         super().__init__(setup)
         self.roles = setup.roles
@@ -49,6 +49,11 @@ class OPD(OnPolicy):
         ]
         metrics = _gap_metrics(groups, gaps) | advantage_range(groups) | errors
         return TrainBatch(groups, metrics, seconds)
+
+    def teacher_kl(self, groups: Sequence[Group]) -> float:
+        whole = [TrainGroup(g.prompt.tokens, g.episodes, [0.0] * len(g.episodes)) for g in groups]
+        gaps = self._gaps(whole, [group.prompt.data_source for group in groups])
+        return float(_gap_metrics(whole, gaps)["teacher_kl"])
 
     def _gaps(self, groups: Sequence[TrainGroup], sources: Sequence[str]) -> Logprobs:
         """Each token's log-probability under its source's teacher, less that under the student.
