@@ -1,5 +1,6 @@
 """PPO's advantages, returns and value loss, against their definitions and NeMo RL's code."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,11 +9,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nemo_rl_moe.algorithms.gae import explained_variance, gae, raw_reward
+from nemo_rl_moe.algorithms.gae import explained_variance, gae, raw_reward, trajectories
 from nemo_rl_moe.algorithms.loss import LossTokens
 from nemo_rl_moe.algorithms.losses.value import OLD_VALUES, RETURNS, value_loss
 from nemo_rl_moe.config.keys import with_defaults
-from nemo_rl_moe.types import Totals
+from nemo_rl_moe.types import Branch, Episode, Totals
 from tests.support.nemo_rl_source import definitions
 from tests.support.rig import findings
 
@@ -32,11 +33,17 @@ def estimator(**stated):
 @given(st.lists(st.integers(0, 6), min_size=1, max_size=4), SHARE, SHARE, SHARE)
 def test_gae_is_the_discounted_sum_of_temporal_differences(lengths, gamma, of_policy, of_value):
     random = np.random.default_rng(sum(lengths))
-    rewards, values = ([random.normal(size=n) for n in lengths] for _ in range(2))
+    rewards, (values, penalties) = (
+        random.normal(size=len(lengths)),
+        random.normal(size=(2, sum(lengths))),
+    )
     cfg = estimator(
         gae_gamma=gamma, gae_lambda=of_policy, gae_lambda_value=of_value, normalize_advantages=False
     )
-    for r, v, advantages, returns in zip(rewards, values, *gae(rewards, values, cfg), strict=True):
+    estimate = gae(rewards, values, np.array(lengths), cfg, penalties)
+    parts = (np.split(each, np.cumsum(lengths)[:-1]) for each in (-penalties, values, *estimate))
+    for reward, r, v, advantages, returns in zip(rewards, *parts, strict=True):
+        r[-1:] += reward
         errors = r + gamma * np.append(v, 0)[1:] - v
         for decay, found in ((of_policy, advantages), (of_value, returns - v)):
             expected = [
@@ -57,8 +64,12 @@ def batch():
     return mask, rewards, values
 
 
-def sampled(padded, mask):
-    return [row[own > 0].numpy() for row, own in zip(padded, mask, strict=True)]
+def test_each_branch_of_an_episode_ends_in_its_reward():
+    plain = Episode.given(np.arange(3), np.array([True, False, True]))
+    tree = Episode.given(np.arange(7), np.array([0, 1, 1, 1, 0, 0, 1], bool))
+    tree = replace(tree, branches=(Branch(0, None), Branch(3, 0), Branch(4, None)))
+    rewards, lengths = trajectories([plain, tree], np.array([1.0, 5.0]))
+    assert (rewards.tolist(), lengths.tolist()) == ([1, 5, 5, 5], [2, 2, 1, 1])
 
 
 @pytest.fixture
@@ -75,22 +86,21 @@ def test_gae_is_nemo_rls(nemo_rl, stated):
         use_kl_in_reward=False, reference_policy_kl_penalty=0, reference_policy_kl_type="k3"
     )
     theirs = nemo_rl.GeneralizedAdvantageEstimator(cfg, no_kl)
-    by_token = sampled(theirs._build_token_level_rewards(rewards, mask), mask)
-    found = gae(by_token, sampled(values, mask), cfg)
+    found = gae(rewards.numpy(), values[mask > 0].numpy(), mask.sum(1).long().numpy(), cfg)
     for own, expected in zip(
         found, theirs.compute_advantage(0, rewards, mask, values), strict=True
     ):
         # It adds 1e-8 to a count of tokens, and computes an adaptive lambda in float32.
         limit = 2e-7 if "length_adaptive_alpha" in stated else 1e-8
-        np.testing.assert_allclose(np.concatenate(own), expected[mask > 0], atol=limit, rtol=0)
+        np.testing.assert_allclose(own, expected[mask > 0], atol=limit, rtol=0)
 
 
 @pytest.mark.parametrize("normalised", [True, False])
 def test_the_raw_reward_is_nemo_rls(nemo_rl, normalised):
     (mask, rewards, _), cfg = batch(), estimator(normalize_advantages=normalised)
     expected, _ = nemo_rl.RawRewardAdvantageEstimator(cfg, None).compute_advantage(0, rewards, mask)
-    found = raw_reward(rewards.numpy(), mask.sum(1).int().tolist(), cfg)
-    np.testing.assert_allclose(np.concatenate(found), expected[mask > 0], atol=1e-12)
+    found = raw_reward(rewards.numpy(), mask.sum(1).long().numpy(), cfg)
+    np.testing.assert_allclose(found, expected[mask > 0], atol=1e-12)
 
 
 @pytest.mark.parametrize("cliprange", [None, 0.3])

@@ -1,7 +1,7 @@
 """PPO: a critic's values give each sampled token its own advantage."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from nemo_rl_moe.algorithms.advantages import with_loss_only_where
-from nemo_rl_moe.algorithms.gae import explained_variance, gae, raw_reward
+from nemo_rl_moe.algorithms.gae import explained_variance, gae, raw_reward, trajectories
 from nemo_rl_moe.algorithms.loss import Readout, head_values, unfiltered_logprobs
 from nemo_rl_moe.algorithms.losses.policy_gradient import kl_terms
 from nemo_rl_moe.algorithms.losses.value import OLD_VALUES, RETURNS
@@ -38,20 +38,25 @@ class PPO(OnPolicy):
 
     def prepare(self, rollout: Rollout) -> TrainBatch:
         started, longest = time.perf_counter(), self.run.spec.longest_episode
-        rewards = np.array([shaped(group, self.cfg, longest) for group in rollout.groups])
+        by_episode = np.concatenate([shaped(group, self.cfg, longest) for group in rollout.groups])
         groups, metrics = self._with_loss(rollout)
-        metrics["shaped_reward"] = scored_mean(rewards)
-        lengths = [episode.num_loss_tokens for episode in _episodes(groups)]
+        metrics["shaped_reward"] = scored_mean(by_episode)
+        (rewards, lengths), cfg = (
+            trajectories(_episodes(groups), by_episode),
+            self.cfg["adv_estimator"],
+        )
         if self.critic:
-            penalties = self._kl_penalties(groups, lengths, metrics)
-            by_token = list(map(_token_rewards, rewards.ravel(), penalties))
             values = self._read(self.critic.workers, groups, head_values)
-            advantages, returns = gae(by_token, values, self.cfg["adv_estimator"])
+            kl = self._kl_for_the_reward(groups)
+            weight = self.settings["loss_fn"]["reference_policy_kl_penalty"]
+            advantages, returns = gae(
+                rewards, values, lengths, cfg, 0 if kl is None else weight * kl
+            )
             self.critic_groups = _for_the_critic(groups, returns, values)
-            metrics |= _critic_metrics(np.concatenate(returns), np.concatenate(values))
+            metrics |= _estimate_metrics(returns, values, kl)
         else:
-            advantages = raw_reward(rewards.ravel(), lengths, self.cfg["adv_estimator"])
-        columns = map(_as_column, _episodes(groups), advantages)
+            advantages = raw_reward(rewards, lengths, cfg)
+        columns = _as_columns(groups, advantages)
         groups = [replace(g, advantages=[next(columns) for _ in g.episodes]) for g in groups]
         seconds = {"advantage_calculation": time.perf_counter() - started}
         return TrainBatch(groups, metrics | advantage_range(groups), seconds)
@@ -75,27 +80,24 @@ class PPO(OnPolicy):
             groups.append(TrainGroup(group.prompt.tokens, episodes, [1.0] * len(episodes)))
         return groups, metrics
 
-    def _kl_penalties(
-        self, groups: list[TrainGroup], lengths: list[int], metrics: Metrics
-    ) -> list[Floats]:
-        """Each token's penalty under `use_kl_in_reward`. It adds the mean KL to `metrics`."""
+    def _kl_for_the_reward(self, groups: list[TrainGroup]) -> Floats | None:
+        """Each token's KL to the reference, if `use_kl_in_reward` makes that a penalty."""
         cfg, workers = self.settings["loss_fn"], self.policy.workers
         if not (cfg["use_kl_in_reward"] and workers.spec.needs_reference):
-            return [np.zeros(length) for length in lengths]
+            return None
         own = self._read(workers, groups, unfiltered_logprobs, replay=workers.spec.replays_routes)
         first = self._read(workers, groups, unfiltered_logprobs, of_reference=True)
-        logp, reference = (torch.from_numpy(np.concatenate(each)) for each in (own, first))
-        kl = kl_terms(logp, reference, logp, cfg)[1].numpy()
-        metrics["kl"] = float(kl.sum() / max(len(kl), 1))
-        return np.split(cfg["reference_policy_kl_penalty"] * kl, np.cumsum(lengths)[:-1])
+        logp, reference = torch.from_numpy(own), torch.from_numpy(first)
+        return kl_terms(logp, reference, logp, cfg)[1].numpy()
 
     def _read(
         self, workers: WorkerGroup, groups: list[TrainGroup], readout: Readout, **how: bool
-    ) -> list[Floats]:
-        """Return each episode's `readout` at its tokens with loss."""
+    ) -> Floats:
+        """Return `readout` at the tokens with loss, one episode after another."""
         sampling = sampling_of(self.settings["policy"]["generation"])
-        columns = (each for own in score(workers, groups, readout, sampling, **how) for each in own)
-        return [next(columns)[episode.loss_mask].astype(float) for episode in _episodes(groups)]
+        found = score(workers, groups, readout, sampling, **how)
+        values = np.concatenate([column for columns in found for column in columns], dtype=float)
+        return values[np.concatenate([episode.loss_mask for episode in _episodes(groups)])]
 
 
 ALGORITHM = PPO
@@ -105,34 +107,31 @@ def _episodes(groups: Sequence[TrainGroup]) -> list[Episode]:
     return [episode for group in groups for episode in group.episodes]
 
 
-def _token_rewards(reward: float, penalties: Floats) -> Floats:
-    """An episode's reward falls on its last sampled token."""
-    rewards = -penalties
-    rewards[-1:] += reward
-    return rewards
-
-
-def _as_column(episode: Episode, at_loss_tokens: Floats) -> NDArray[np.float32]:
-    column = np.zeros(len(episode.tokens), np.float32)
-    column[episode.loss_mask] = at_loss_tokens
-    return column
+def _as_columns(groups: Sequence[TrainGroup], values: Floats) -> Iterator[NDArray[np.float32]]:
+    """Spread the values of the tokens with loss over each episode's tokens."""
+    for episode in _episodes(groups):
+        column = np.zeros(len(episode.tokens), np.float32)
+        column[episode.loss_mask], values = np.split(values, [episode.num_loss_tokens])
+        yield column
 
 
 def _for_the_critic(
-    groups: Sequence[TrainGroup], returns: Sequence[Floats], values: Sequence[Floats]
+    groups: Sequence[TrainGroup], returns: Floats, values: Floats
 ) -> list[TrainGroup]:
     """The groups with the columns of the critic's loss, and without the policy's routes."""
+    columns = zip(_as_columns(groups, returns), _as_columns(groups, values), strict=True)
     episodes = (
-        replace(e, routes=None, columns={RETURNS: _as_column(e, r), OLD_VALUES: _as_column(e, v)})
-        for e, r, v in zip(_episodes(groups), returns, values, strict=True)
+        replace(episode, routes=None, columns={RETURNS: own_returns, OLD_VALUES: own_values})
+        for episode, (own_returns, own_values) in zip(_episodes(groups), columns, strict=True)
     )
     return [replace(group, episodes=[next(episodes) for _ in group.episodes]) for group in groups]
 
 
-def _critic_metrics(returns: Floats, values: Floats) -> Metrics:
+def _estimate_metrics(returns: Floats, values: Floats, kl: Floats | None) -> Metrics:
     if not returns.size:
         return {}
     return {
+        **({} if kl is None else {"kl": float(kl.mean())}),
         f"{CRITIC}/returns_mean": float(returns.mean()),
         f"{CRITIC}/values_mean": float(values.mean()),
         f"{CRITIC}/explained_var": explained_variance(returns, values),
