@@ -29,6 +29,7 @@ _FOR_ANY_MODEL = (
     classify,
     role_rules.resources,
     role_rules.vocabularies,
+    role_rules.reward_model,
     layout_rules.split,
     layout_rules.engine_layout,
     layout_rules.rank_grids,
@@ -37,6 +38,7 @@ _FOR_ANY_MODEL = (
     training_rules.lengths,
     *_OF_TRAINING,
     training_rules.other_algorithms,
+    training_rules.head,
     data_rules.trackers,
 )
 _ON_POLICY = (
@@ -54,6 +56,8 @@ _POLICY_GRADIENT = (
     ppo_rules.kl_in_reward,
 )
 _OF_THE_ALGORITHM = {
+    "dpo": (training_rules.dpo_terms,),
+    "rm": (training_rules.reward_model,),
     "ppo": (*_POLICY_GRADIENT, ppo_rules.steps, ppo_rules.critic_batches),
     "grpo": (
         *_POLICY_GRADIENT,

@@ -8,6 +8,7 @@ from nemo_rl_moe.config.algorithms import ALGORITHMS
 from nemo_rl_moe.config.functions import ESTIMATOR_KEY, LOSS_KEY
 from nemo_rl_moe.config.inactive import VLLM_CFG, inactive_keys
 from nemo_rl_moe.config.keys import Key, keys_of, leaves, lookup
+from nemo_rl_moe.config.rewards import uses_a_reward_model
 from nemo_rl_moe.config.schema.marks import (
     Backend,
     Honoured,
@@ -222,6 +223,11 @@ _IDLE: list[tuple[list[str], Callable[[ResolvedConfig], Any], str]] = [
         _under(CFG, "checkpoint.async_save"),
         lambda resolved: not resolved.get("checkpointing.enabled"),
         "checkpointing.enabled is false",
+    ),
+    (
+        ["env.reward_model"],
+        lambda resolved: not uses_a_reward_model(resolved.recipe),
+        "no source has the reward reward_model",
     ),
     (
         ["logger.wandb"],

@@ -17,7 +17,7 @@ from nemo_rl_moe.config.datasets import (
 from nemo_rl_moe.config.keys import lookup
 from nemo_rl_moe.config.merging import COMMAND_LINE
 from nemo_rl_moe.config.reasoning import AUTO, KNOWN_TAGS
-from nemo_rl_moe.config.rewards import BUILT_IN, MATH, MULTI_REWARD, rewards_of
+from nemo_rl_moe.config.rewards import BUILT_IN, MATH, MULTI_REWARD, REWARD_MODEL, rewards_of
 from nemo_rl_moe.config.schema.algorithm import REWARD_PENALTIES
 from nemo_rl_moe.config.schema.run import TRACKER_OPTIONS
 from nemo_rl_moe.config.validation import show
@@ -316,7 +316,7 @@ def reasoning(resolved: ResolvedConfig) -> Iterator[Finding]:
     if (delimiter := resolved.get(key)) in (None, AUTO):
         return
     every = sources(resolved.recipe, "train") + sources(resolved.recipe, "validation")
-    built_in = any(reward.function in BUILT_IN for source in every for reward in rewards_of(source))
+    built_in = any(reward.is_verifier for source in every for reward in rewards_of(source))
     options = resolved.get("policy.tokenizer.chat_template_kwargs") or {}
     thinks = options.get("enable_thinking", options.get("thinking")) is not False
     if not built_in:
@@ -338,14 +338,14 @@ def _rewards(resolved: ResolvedConfig, source: Source) -> Iterator[Finding]:
     for index, reward in enumerate(rewards):
         if not reward.function:
             yield resolved.recipe.finding("error", reward.key, f"{reward.key} is required.")
-        elif not reward.is_own and reward.function not in BUILT_IN:
+        elif not (reward.is_own or reward.is_verifier or reward.function == REWARD_MODEL):
             advice = (
-                f"The rewards are {', '.join(BUILT_IN)}, {MULTI_REWARD}, "
+                f"The rewards are {', '.join(BUILT_IN)}, {MULTI_REWARD}, {REWARD_MODEL}, "
                 "and your own FILE.py:function or package.module:function."
             )
             yield resolved.at(
                 reward.key,
-                f"is not built.{did_you_mean(reward.function, BUILT_IN)} {advice}",
+                f"is not built.{did_you_mean(reward.function, (*BUILT_IN, REWARD_MODEL))} {advice}",
                 "unsupported",
             )
         elif reward.kwargs is not None and not reward.is_own:

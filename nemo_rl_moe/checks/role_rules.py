@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from nemo_rl_moe.config.roles import roles_of
+from nemo_rl_moe.config.roles import REWARD_ROLE, roles_of
 from nemo_rl_moe.errors import Finding
+from nemo_rl_moe.spec.asynchrony import MaxStaleness
 from nemo_rl_moe.spec.resolved import MODEL_KEY, ResolvedConfig
 
 
@@ -39,6 +40,27 @@ def resources(resolved: ResolvedConfig) -> Iterator[Finding]:
             asked[-1].key,
             f"leaves the policy no {unit}.\n  They come out of cluster.{name}: {arithmetic}. "
             f"Lower its {name}, or raise the cluster's.",
+        )
+
+
+def reward_model(resolved: ResolvedConfig) -> Iterator[Finding]:
+    """Require a trained head, and ranks of its own where it must score while the policy trains."""
+    if not (role := resolved.roles.get(REWARD_ROLE)):
+        return
+    if role.source and not role.source.is_classifier:
+        yield role.at(
+            MODEL_KEY,
+            "is not a sequence classifier, so its scores would be random.\n"
+            "  Name one, or a checkpoint of an `rm` run. An adapter must be merged first.",
+        )
+    runs_ahead = MaxStaleness.of(resolved.settings).steps and resolved.placement.non_colocated
+    if runs_ahead and not role.as_role.role.resources:
+        key = "env.reward_model.resources"
+        yield resolved.recipe.finding(
+            "error",
+            key,
+            f"{key} is required: generation runs ahead, so episodes are scored while the policy "
+            "trains.\n  Give the reward model GPUs of its own with its gpus_per_node or num_nodes.",
         )
 
 

@@ -12,6 +12,7 @@ from nemo_rl_moe.usercode.protocol import Interface
 
 MATH = "math"
 BUILT_IN = (MATH, "exact_match", "position_match", "last_number")
+REWARD_MODEL = "reward_model"  # the reward that the model in `env.reward_model` gives
 MULTI_REWARD = "math_multi_reward"  # stands for these functions of `rewards/tagged.py`, by name
 _TAGGED = {"correctness": "correctness", "format": "well_formed", "integer": "integer"}
 ENVIRONMENT = "environment"  # the name of the sum of an environment's rewards
@@ -34,6 +35,11 @@ class Reward(CodeRef):
     failure_score: float | None = None
     # If stated, `function` is a factory or a class, which is called with these to make the reward.
     kwargs: dict[str, Any] | None = field(default=None, hash=False)
+
+    @property
+    def is_verifier(self) -> bool:
+        """Whether it is one of the built-in rewards that compare with the row's answer."""
+        return self.function in BUILT_IN
 
 
 def has_rewards(recipe: LoadedRecipe) -> bool:
@@ -83,6 +89,11 @@ def rewards_of(source: Source) -> tuple[Reward, ...]:
             )
         )
     return tuple(found)
+
+
+def uses_a_reward_model(recipe: LoadedRecipe) -> bool:
+    every = sources(recipe, "train") + sources(recipe, "validation")
+    return any(each.function == REWARD_MODEL for source in every for each in rewards_of(source))
 
 
 @dataclass(frozen=True)

@@ -11,22 +11,24 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
 
-from nemo_rl_moe.config.algorithms import AlgorithmConfig, Role
+from nemo_rl_moe.config.algorithms import AlgorithmConfig, FrozenModel, Role
 from nemo_rl_moe.config.inactive import without_inactive
 from nemo_rl_moe.config.keys import key_at, keys_of, lookup
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.merging import Statement
+from nemo_rl_moe.config.rewards import uses_a_reward_model
 from nemo_rl_moe.config.schema.policy import GenerationConfig
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.config.teachers import teacher_roles
 from nemo_rl_moe.config.validation import validate
 from nemo_rl_moe.errors import Finding, Level
 
+REWARD_ROLE = "reward model"
 _POLICY_KEY = re.compile(r"(?<![\w./-])policy(\.\w+)+")
-_MODEL = "policy.model_name"
+_MODEL, _LENGTH = "policy.model_name", "policy.max_total_sequence_length"
 # Where a role does not state one of these, it takes the policy's value.
 _INHERITED = (
-    "policy.max_total_sequence_length",
+    _LENGTH,
     "policy.precision",
     "policy.train_global_batch_size",
     "policy.train_micro_batch_size",
@@ -75,7 +77,24 @@ def roles_of(recipe: LoadedRecipe) -> list[Role]:
     """The models that a recipe needs beside its policy."""
     if isinstance(recipe, RoleRecipe):
         return []
-    return [*recipe.algorithm.roles(recipe.settings), *teacher_roles(recipe)]
+    # The reward model comes first, so that it has the same GPUs in `eval`, which starts no other.
+    for_rewards = [_reward_model(recipe)] if uses_a_reward_model(recipe) else []
+    return [*for_rewards, *recipe.algorithm.roles(recipe.settings), *teacher_roles(recipe)]
+
+
+class _FrozenClassifier(FrozenModel):
+    scalar_head = True
+
+
+def _reward_model(recipe: LoadedRecipe) -> Role:
+    section, algorithm = "env.reward_model", recipe.algorithm.for_role(_FrozenClassifier)
+    role = Role.in_section(recipe.settings, REWARD_ROLE, section, algorithm, reads_episodes=False)
+    lengths = [f"{section}.{name}" for name in ("max_total_sequence_length", "max_model_len")]
+    renamed = [("policy.train_micro_batch_size", f"{section}.batch_size"), (_LENGTH, lengths[1])]
+    # Its own tokenizer and template may need more tokens for an episode than the policy's.
+    is_stated = any(lookup(recipe.values, key) for key in lengths)
+    implied = {} if is_stated else {_LENGTH: 2 * lookup(recipe.settings, _LENGTH)}
+    return replace(role, keys=[*role.keys, *renamed], implied=implied)
 
 
 @dataclass

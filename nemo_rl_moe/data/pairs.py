@@ -106,7 +106,7 @@ class Pairs(Chats):
     def _pair(self, row: Row, place: str) -> Pair:
         tools = self._tools(row, place)
         prompt_key, *responses = self._columns_of(row, place)
-        chosen, rejected = (self._read(value, name, place, tools) for name, value in responses)
+        chosen, rejected = (self._response(value, name, place, tools) for name, value in responses)
         prompt = None
         if prompt_key:
             value = self._column(row, prompt_key, "prompt_key", place)
@@ -120,10 +120,6 @@ class Pairs(Chats):
         # The assistant's earlier turns are part of the prompt.
         context = [m | {WEIGHT: 0} if m["role"] == "assistant" else m for m in pair.context]
         for (name, _), response in zip(responses, (pair.chosen, pair.rejected), strict=True):
-            if response[-1]["role"] != "assistant":
-                raise UnusableRow(
-                    f"{place}: {name} must end with the assistant's turn. Mend or remove the row."
-                )
             self._require_within_limit(context + response, place)
             require_turns_to_train_on(context + response, f"{place}, with {name}")
         return pair._replace(context=context)
@@ -182,6 +178,15 @@ class Pairs(Chats):
             if math.isfinite(number := float(value)):
                 return number
         raise InputError(f"{place}: {key} must be a number, not {value!r:.40}. Mend the row.")
+
+    def _response(self, value: Any, column: str, place: str, tools: Sequence[Any]) -> Response:
+        response = self._read(value, column, place, tools)
+        if isinstance(response, list) and (role := response[-1]["role"]) != "assistant":
+            raise UnusableRow(
+                f"{place}: {column} must end with the assistant's turn, and its last role is "
+                f"{role!r:.40}. Mend or remove the row."
+            )
+        return response
 
     def _read(self, value: Any, column: str, place: str, tools: Sequence[Any]) -> Response:
         """Read a text, a chat, or a single message, as ShareGPT's pairs have."""

@@ -165,8 +165,7 @@ class Examples:
         self.label = source.label
         self.input_key, self.output_key = self._named_columns()
         self.failure_score = source.config.get("failure_score")
-        has_built_in_rewards = not all(reward.is_own for reward in self.rewards)
-        self.needs_answer = has_built_in_rewards or self.trains_on_answers
+        self.needs_answer = self.trains_on_answers or any(each.is_verifier for each in self.rewards)
         self.system, self.template = self._text("system_prompt_file"), self._text("prompt_file")
         if self.template is not None and "{}" not in re.findall(r"\{\{|\}\}|\{\}", self.template):
             raise self._refuse("prompt_file", "has no {} where the prompt should go.")

@@ -153,12 +153,22 @@ def difference(reference: Trace, other: Trace) -> Difference:
     steps = zip(reference.gradients, other.gradients, strict=False)
     (gradient, tensor), *later = (_worst_tensor(*step) for step in steps)
     return Difference(
-        same_samples=reference.samples == other.samples,
+        same_samples=_have_the_same_samples(reference, other),
         loss=largest("train/loss", "train/critic/loss", "validation/loss"),
         grad_norm=largest("train/grad_norm", "train/critic/grad_norm"),
         gradient=gradient,
         tensor=tensor,
         later_gradient=max((error for error, _ in later), default=0.0),
+    )
+
+
+def _have_the_same_samples(reference: Trace, other: Trace) -> bool:
+    """Whether the tokens are equal, and the rewards too but for a reward model's rounding."""
+    return len(reference.samples) == len(other.samples) and all(
+        tokens == others and np.allclose(rewards, theirs, rtol=0, atol=TOLERANCE, equal_nan=True)
+        for (tokens, rewards), (others, theirs) in zip(
+            reference.samples, other.samples, strict=True
+        )
     )
 
 

@@ -14,6 +14,8 @@ from nemo_rl_moe.config.functions import ESTIMATOR_KEY
 from nemo_rl_moe.config.inactive import ASYNC_RL, OPD
 from nemo_rl_moe.config.keys import key_at
 from nemo_rl_moe.config.loading import LoadedRecipe
+from nemo_rl_moe.config.rewards import REWARD_MODEL
+from nemo_rl_moe.config.roles import REWARD_ROLE
 from nemo_rl_moe.rehearse import script
 from nemo_rl_moe.rehearse.tiny_model import in_layout, tiny_model
 from nemo_rl_moe.spec.asynchrony import MaxStaleness
@@ -118,6 +120,8 @@ def _longest_sequence(resolved: ResolvedConfig, tokens_a_turn: int) -> int:
 def _sources(resolved: ResolvedConfig) -> list[dict[str, Any]]:
     """The drills with their rewards, and with a script in the place of what acts between turns."""
     rewards = _REWARDS if resolved.get(ESTIMATOR_KEY) == "gdpo" else _REWARDS[:1]
+    if REWARD_ROLE in resolved.roles:
+        rewards = [*rewards, {"function": REWARD_MODEL}]
     between_turns = {"environment": f"{script.__name__}:Environment"} if resolved.has_turns else {}
     short, long = (drill | between_turns for drill in _DRILLS)
     if resolved.has_agents:  # it writes its own prompt
@@ -288,7 +292,9 @@ def layout_overrides(resolved: ResolvedConfig, layout: Layout) -> list[str]:
 def _in_its_section(resolved: ResolvedConfig, tiny: dict[str, Any]) -> dict[str, Any]:
     """A tiny role under its own keys. Its precision and batches follow the tiny policy's."""
     role = resolved.as_role.role
-    following = {key: f"${{{key}}}" for key in _FOLLOWED}
+    following: dict[str, Any] = {key: f"${{{key}}}" for key in _FOLLOWED}
+    if not role.reads_episodes:  # its default leaves room for the tokens that it adds
+        following["policy.max_total_sequence_length"] = None
     own = {role.own_key(key): value for key, value in (tiny | following).items()}
     return own | ({role.resources.key: None} if role.resources else {})
 

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 from nemo_rl_moe.config.datasets import sources
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.reasoning import Reasoning
-from nemo_rl_moe.config.rewards import MATH, Convention, Reward, rewards_of
+from nemo_rl_moe.config.rewards import MATH, REWARD_MODEL, Convention, Reward, rewards_of
 from nemo_rl_moe.errors import RecipeError, RunError
 from nemo_rl_moe.rewards import builtin as built_in
 from nemo_rl_moe.rewards.calls import Sample, plain_call, trl_call, verl_call
@@ -71,6 +71,8 @@ class Scorer:
         self.warned: set[tuple[str, str]] = set()
         self.pools: dict[Reward, Pool] = {}
         self.conventions: dict[Reward, Convention] = {}
+        # Scores a batch with the reward model. It is set each time that model's workers start.
+        self.by_the_model: Callable[[Sequence[Sample]], list[Verdict]] = _without_the_model
         every = sources(recipe, "train") + sources(recipe, "validation")
         rewards = [reward for source in every for reward in rewards_of(source)]
         in_processes = [reward for reward in rewards if reward.is_own or reward.function == MATH]
@@ -118,9 +120,9 @@ class Scorer:
         """Start the rewards that take one episode at a time, and return at once."""
         pending: Pending = {}
         for reward in sample.prompt.rewards:
-            if not reward.is_own:
+            if reward.is_verifier:
                 pending[reward] = self._begin_built_in(reward, sample)
-            elif (convention := self.conventions[reward]).style != "trl":
+            elif reward.is_own and (convention := self.conventions[reward]).style != "trl":
                 call = (verl_call if convention.style == "verl" else plain_call)(convention, sample)
                 pending[reward] = _PendingScore(self.pools[reward].submit(call))
             elif self._runs_in_the_environment(reward, sample):
@@ -174,6 +176,7 @@ class Scorer:
 
         If a reward failed on the whole batch, `all_failed` gets a RunError, or else it is raised.
         """
+        pending = self._with_the_models_verdicts(samples, pending)
         # Wait for the last call first, or this thread would be woken for every call.
         for each in pending[-1].values() if pending else ():
             _awaited(each)
@@ -200,6 +203,22 @@ class Scorer:
                 all_failed(error)
         return verdicts
 
+    def _with_the_models_verdicts(
+        self, samples: Sequence[Sample], pending: Sequence[Pending]
+    ) -> list[Pending]:
+        """Run the reward model, once for the whole batch, while the other rewards finish."""
+        asking = [
+            (index, reward)
+            for index, sample in enumerate(samples)
+            for reward in sample.prompt.rewards
+            if reward.function == REWARD_MODEL
+        ]
+        completed = list(map(dict, pending))
+        verdicts = self.by_the_model([samples[index] for index, _ in asking]) if asking else []
+        for (index, reward), verdict in zip(asking, verdicts, strict=True):
+            completed[index][reward] = verdict
+        return completed
+
     def _check(self, reward: Reward, verdict: Verdict, sample: Sample) -> None:
         place = sample.prompt.place
         if not math.isfinite(verdict.score.value or 0.0):
@@ -222,6 +241,12 @@ class Scorer:
             pool.close()
 
 
+def _without_the_model(samples: Sequence[Sample]) -> list[Verdict]:
+    return [Verdict(Score(None), "error", "only `train` and `eval` start that model")] * len(
+        samples
+    )
+
+
 def _pool_key(reward: Reward) -> str:
     """Return a key that is equal for rewards which can share a process pool."""
     limits = reward.workers, reward.timeout, reward.max_concurrency
@@ -241,7 +266,7 @@ def _consequence(reward: Reward, sample: Sample) -> str:
         return f"The call scores {reward.failure_score:g}"
     if sample.prompt.failure_score is not None:
         return f"The episode scores {sample.prompt.failure_score:g}"
-    return "The episode is unscored" if reward.is_own else "The call scores 0"
+    return "The call scores 0" if reward.is_verifier else "The episode is unscored"
 
 
 def _awaited(pending: _PendingScore | Verdict) -> Verdict:

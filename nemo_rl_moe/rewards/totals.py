@@ -76,6 +76,6 @@ def _with_failures_scored(verdicts: Verdicts, source_failure_score: float | None
     for reward, verdict in verdicts.items():
         if verdict.failure and reward.failure_score is not None:
             scored[reward] = Verdict(Score(reward.failure_score))
-        elif verdict.failure and not reward.is_own and source_failure_score is None:
+        elif verdict.failure and reward.is_verifier and source_failure_score is None:
             scored[reward] = Verdict(Score(0.0))
     return scored

@@ -1,9 +1,12 @@
 """Start a run's rewards, tools, environments and agents, which outlast its workers."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Mapping
 
 from nemo_rl_moe.chat.completions import CompletionDecoder
+from nemo_rl_moe.cluster.workers import WorkerGroup
+from nemo_rl_moe.config.roles import REWARD_ROLE
 from nemo_rl_moe.data.prompts import Data
 from nemo_rl_moe.envs.pools import InteractionPools
 from nemo_rl_moe.rewards.penalties import Penalties
@@ -15,10 +18,14 @@ from nemo_rl_moe.rollout.engine import Engine
 from nemo_rl_moe.rollout.sessions import MAX_TURNS, SessionRules
 from nemo_rl_moe.rollout.turns import Rules
 from nemo_rl_moe.trainer.prepare import Prepared
+from nemo_rl_moe.trainer.reward_model import RewardModel
+
+# Builds the Collector of an engine, given the workers of the roles that have been started.
+CollectorFactory = Callable[[Engine, Mapping[str, WorkerGroup]], Collector]
 
 
 @contextlib.contextmanager
-def open_collectors(run: Prepared) -> Iterator[Callable[[Engine], Collector]]:
+def open_collectors(run: Prepared) -> Iterator[CollectorFactory]:
     """Start the user's code, and yield a factory of an engine's Collector."""
     with contextlib.ExitStack() as stack:
         decoder, conversations = run.decoder(), None
@@ -31,7 +38,14 @@ def open_collectors(run: Prepared) -> Iterator[Callable[[Engine], Collector]]:
                 stack.callback(agents.close)
             conversations = Conversations(rules, agents)
         recipe, penalties = run.resolved.recipe, Penalties(run.chat_format, run.spec.stop_tokens)
-        yield lambda engine: Collector(recipe, engine, decoder, scorer, penalties, conversations)
+        reward_model = RewardModel(run.roles[REWARD_ROLE]) if REWARD_ROLE in run.roles else None
+
+        def collector_for(engine: Engine, roles: Mapping[str, WorkerGroup]) -> Collector:
+            if reward_model and (workers := roles.get(REWARD_ROLE)):
+                scorer.by_the_model = functools.partial(reward_model.verdicts, workers)
+            return Collector(recipe, engine, decoder, scorer, penalties, conversations)
+
+        yield collector_for
 
 
 @contextlib.contextmanager

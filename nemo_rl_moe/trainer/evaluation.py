@@ -40,6 +40,7 @@ from nemo_rl_moe.trainer.policy import Policy
 from nemo_rl_moe.trainer.prepare import Prepared, prepare
 from nemo_rl_moe.trainer.restarts import Restarts
 from nemo_rl_moe.trainer.resume import base_sha256, on_ranks, require_same_model, with_same_held_out
+from nemo_rl_moe.trainer.roles import start_roles
 from nemo_rl_moe.types import Group
 
 
@@ -85,12 +86,15 @@ class CheckedModel(NamedTuple):
     def step(self) -> int:
         return self.checkpoint.manifest.step if self.checkpoint else 0
 
-    @contextlib.contextmanager
-    def engine(self, launcher: Launcher) -> Iterator[Engine]:
-        """Start the ranks and the engine, with this model's weights."""
+    def workers(self, launcher: Launcher) -> WorkerGroup:
+        """Start the ranks, with this model's weights."""
         workers = WorkerGroup(launcher.start(self.run.spec), self.run.spec)
         if self.checkpoint:
             workers.restore(self.checkpoint)
+        return workers
+
+    @contextlib.contextmanager
+    def engine(self, launcher: Launcher, workers: WorkerGroup) -> Iterator[Engine]:
         restarts = Restarts(self.run.resolved.recipe)
         with open_engine(self.run, launcher, workers, restarts.allow) as engine:
             engine.update_weights(Policy(workers, version=self.step))
@@ -180,9 +184,12 @@ def _require_same_prompts(model: CheckedModel, baseline: CheckedModel) -> None:
 
 
 def _score(model: CheckedModel, launcher: Launcher) -> _Scored:
-    with open_collectors(model.run) as collector_for, model.engine(launcher) as engine:
-        collector = collector_for(engine)
-        groups = collector.validation_groups(model.run.validation, model.step)
+    with open_collectors(model.run) as collector_for:
+        workers = model.workers(launcher)
+        roles = start_roles(model.run.roles, launcher, workers)
+        with model.engine(launcher, workers) as engine:
+            collector = collector_for(engine, roles)
+            groups = collector.validation_groups(model.run.validation, model.step)
     return _Scored(model.step, groups, collector.scorer.failures.total())
 
 

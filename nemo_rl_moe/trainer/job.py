@@ -19,11 +19,10 @@ from nemo_rl_moe.metrics.terminal import ProgressBar, percent
 from nemo_rl_moe.metrics.throughput import Throughput
 from nemo_rl_moe.metrics.trackers import Trackers
 from nemo_rl_moe.policy.worker import WorkerInfo
-from nemo_rl_moe.rollout.collector import Collector
-from nemo_rl_moe.rollout.engine import Engine
 from nemo_rl_moe.trainer.algorithms import start_algorithm
 from nemo_rl_moe.trainer.callbacks import Callback, Callbacks
 from nemo_rl_moe.trainer.checkpoint_manager import CheckpointManager
+from nemo_rl_moe.trainer.collectors import CollectorFactory
 from nemo_rl_moe.trainer.headroom import Headroom
 from nemo_rl_moe.trainer.loop import AlgorithmSetup, Loop
 from nemo_rl_moe.trainer.policy import Policy
@@ -44,7 +43,7 @@ class Job:
 
     checkpoints: CheckpointManager
     log: RunLog
-    collector: Callable[[Engine], Collector]
+    collector: CollectorFactory
     trackers: Trackers
     cluster: Launcher
     profiler: Profiler
@@ -114,7 +113,7 @@ class Job:
             checkpoint,
             progress,
             self.cluster,
-            self.collector,
+            lambda engine: self.collector(engine, roles),
             restarts.allow,
             stack,
         )

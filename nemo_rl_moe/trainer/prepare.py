@@ -22,6 +22,7 @@ from nemo_rl_moe.config.algorithms import AlgorithmConfig
 from nemo_rl_moe.config.functions import ESTIMATOR_KEY, LOSS_KEY, CodeRef
 from nemo_rl_moe.config.limits import MAX_LOCAL_RANKS
 from nemo_rl_moe.config.loading import LoadedRecipe
+from nemo_rl_moe.config.roles import REWARD_ROLE
 from nemo_rl_moe.data.inputs import Inputs, inputs_of
 from nemo_rl_moe.data.prompts import Data, PromptStream
 from nemo_rl_moe.data.skipped import require_enough_rows, rows_that_train
@@ -39,7 +40,7 @@ from nemo_rl_moe.trainer.chat_setup import (
     open_data,
 )
 from nemo_rl_moe.trainer.model_files import ModelFiles
-from nemo_rl_moe.trainer.roles import PreparedRole, prepare_role
+from nemo_rl_moe.trainer.roles import PreparedRole, frozen_weights, prepare_role
 from nemo_rl_moe.types import DataPosition, Prompt
 from nemo_rl_moe.usercode.roles import require_estimator
 
@@ -189,7 +190,8 @@ def _load(
     rows = rows_that_train(recipe, prompts)
     roles = {
         name: prepare_role(role, resolved, chat_format.hf, _schedule(role, rows))
-        for name, role in (resolved.roles if training else {}).items()
+        for name, role in resolved.roles.items()
+        if training or name == REWARD_ROLE
     }
     files.fetch_weights(resolved)
     spec = replace(_spec(resolved, chat_format, folder, rows), **custom_loss)
@@ -197,7 +199,7 @@ def _load(
         stages = estimate(Case.of(resolved, prompt_tokens))
         spec = replace(spec, gathered_layers=tuple(stage.gathered_layers for stage in stages))
     inputs = (
-        inputs_of(data, chat_format)
+        inputs_of(data, chat_format) | frozen_weights(roles)
         if resolved.get("checkpointing.enabled") or not training
         else {}
     )

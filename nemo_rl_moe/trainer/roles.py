@@ -12,6 +12,7 @@ from nemo_rl_moe.checkpoint.warm_start import WarmStart, has_vocabulary, tokeniz
 from nemo_rl_moe.checks.check import require_runnable
 from nemo_rl_moe.cluster.role_ranks import on_own_ranks, on_shared_ranks
 from nemo_rl_moe.cluster.workers import Launcher, WorkerGroup
+from nemo_rl_moe.data.inputs import Inputs
 from nemo_rl_moe.errors import RecipeError
 from nemo_rl_moe.models.stored import fingerprint
 from nemo_rl_moe.spec.policy_spec import PolicySpec, Schedule
@@ -73,6 +74,18 @@ def _require_same_vocabulary(role: ResolvedConfig, tokenizer: Any, of_policy: An
             "  It is given the policy's token ids. Name a model with the policy's vocabulary."
         )
         raise RecipeError([role.at(MODEL_KEY, message)])
+
+
+def frozen_weights(roles: Mapping[str, PreparedRole]) -> Inputs:
+    """Fingerprint each frozen role's weights, so that a resume can tell if they have changed."""
+    return {
+        name: {
+            "name": f"the {name}",
+            "sha256": fingerprint(role.spec.weights, role.spec.algorithm.seed),
+        }
+        for name, role in roles.items()
+        if not role.spec.algorithm.trains
+    }
 
 
 def start_roles(

@@ -106,5 +106,5 @@ def play(folder, scripts, *overrides, template=PLAIN, row=None, published=None, 
     run = prepare(read_recipe("quickstart", [*stated, *overrides]))
     engine = ScriptedEngine(scripts, run.chat_format.hf, run.spec.stop_tokens)
     with open_collectors(run) as collector:
-        (group,) = collector(engine).groups(run.prompts.draw(1), 1, 0, Tally())
+        (group,) = collector(engine, {}).groups(run.prompts.draw(1), 1, 0, Tally())
     return group, engine

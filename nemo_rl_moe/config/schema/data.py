@@ -11,6 +11,7 @@ from nemo_rl_moe.config.schema.marks import (
     Count,
     Flag,
     Honoured,
+    ModelSection,
     NoEffect,
     Open,
     Positive,
@@ -21,6 +22,7 @@ from nemo_rl_moe.config.schema.marks import (
     Unsupported,
     section,
 )
+from nemo_rl_moe.config.schema.policy import RoleConfig
 
 _MISPLACED = NoEffect(
     "only the key of this name under data.train, data.validation or data.default is read", loud=True
@@ -124,6 +126,7 @@ class SourceConfig(TypedDict, total=False):
         Text,
         Honoured(
             "The reward: math (also when absent), exact_match, position_match, last_number, "
+            "reward_model, "
             "math_multi_reward, or your own `FILE.py:function` or `package.module:function`."
         ),
     ]
@@ -313,8 +316,27 @@ class PuzzleConfig(TypedDict, total=False):
 
 
 @section
+class RewardRoleConfig(RoleConfig, total=False):
+    max_model_len: Annotated[
+        Size,
+        Honoured(
+            "The reward fails for an episode of more tokens, by this model's tokenizer; twice "
+            "policy.max_total_sequence_length when absent."
+        ),
+    ]
+    batch_size: Annotated[Size, Honoured("Its train_micro_batch_size.")]
+    checkpoint_path: Annotated[Any, Unsupported("Name a checkpoint or an export in model_name.")]
+    enabled: Annotated[Flag, NoEffect("a source's env_name or rewards decide whether it runs")]
+    processor: Annotated[Text, NoEffect("it reads each episode through its own chat template")]
+
+
+@section
 class EnvConfig(TypedDict, total=False):
     math: MathConfig
+    reward_model: Annotated[
+        RewardRoleConfig,
+        ModelSection("The sequence classifier that gives the reward_model reward."),
+    ]
     sliding_puzzle_game: PuzzleConfig
     dapo: Annotated[Open, NoEffect("DAPO's verifier is env.math.math_verify_impl=dapo_math_verify")]
     should_use_nemo_gym: Annotated[Flag, Unsupported("NeMo Gym is not built; set it to false.")]
@@ -326,4 +348,3 @@ class EnvConfig(TypedDict, total=False):
     math_multi_reward: Annotated[
         Open, NoEffect("those three rewards only compare text, each in a process of its own")
     ]
-    reward_model: Annotated[Open, _OTHER_ENVIRONMENT]
