@@ -120,9 +120,11 @@ class Scorer:
         """Start the rewards that take one episode at a time, and return at once."""
         pending: Pending = {}
         for reward in sample.prompt.rewards:
+            if reward.function == REWARD_MODEL:
+                continue  # `accept` gives it the whole batch
             if reward.is_verifier:
                 pending[reward] = self._begin_built_in(reward, sample)
-            elif reward.is_own and (convention := self.conventions[reward]).style != "trl":
+            elif (convention := self.conventions[reward]).style != "trl":
                 call = (verl_call if convention.style == "verl" else plain_call)(convention, sample)
                 pending[reward] = _PendingScore(self.pools[reward].submit(call))
             elif self._runs_in_the_environment(reward, sample):
@@ -242,9 +244,8 @@ class Scorer:
 
 
 def _without_the_model(samples: Sequence[Sample]) -> list[Verdict]:
-    return [Verdict(Score(None), "error", "only `train` and `eval` start that model")] * len(
-        samples
-    )
+    failed = Verdict(Score(None), "error", "only `train` and `eval` start that model")
+    return [failed] * len(samples)
 
 
 def _pool_key(reward: Reward) -> str:

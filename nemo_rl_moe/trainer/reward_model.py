@@ -35,13 +35,13 @@ class RewardModel:
     def verdicts(self, workers: WorkerGroup, samples: Sequence[Sample]) -> list[Verdict]:
         """Score the episodes. One that is too long, or that the template refuses, has failed."""
         verdicts: dict[int, Verdict] = {}
-        # An episode's tokens by its index, among those that have the same prompt and first token.
-        alike: dict[tuple[int, int], dict[int, Tokens]] = defaultdict(dict)
+        # Each episode's tokens by its index, for those that have the same row and first token.
+        alike: dict[tuple[str, int], dict[int, Tokens]] = defaultdict(dict)
         with self.lock:
             for index, sample in enumerate(samples):
                 try:
                     tokens = self._tokens_of(sample)
-                    alike[id(sample.prompt), tokens[0]][index] = tokens
+                    alike[sample.prompt.place, tokens[0]][index] = tokens
                 except InputError as error:
                     reason = self.recipe.reworded(str(error)).removeprefix(
                         f"{sample.prompt.place}: "

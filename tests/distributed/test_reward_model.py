@@ -77,6 +77,23 @@ def test_on_a_rank_of_its_own_it_scores_while_the_policy_trains(rig, judge, tmp_
 
 
 @pytest.mark.rotating
+def test_it_reads_every_turn_of_an_episode(rig, judge, tmp_path):
+    stated = [
+        f"env.reward_model={{model_name: {judge}, max_model_len: 256}}",
+        "data.default.environment=nemo_rl_moe.rehearse.script:Environment",
+        "grpo={max_rollout_turns: 2, max_num_steps: 1}",
+    ]
+    model, tokenizer = AutoModelForSequenceClassification.from_pretrained(judge), chat_tokenizer()
+    groups = groups_of(rig, tmp_path, *stated)
+    assert any(each.turns == 2 for group in groups for each in group.transcripts)
+    for group in groups:
+        for transcript, parts in zip(group.transcripts, group.parts, strict=True):
+            chat = [*group.prompt.messages, *transcript.messages]
+            expected = model(**tokenizer.apply_chat_template(chat, return_tensors="pt")).logits
+            assert parts["reward_model"] == pytest.approx(expected.item(), abs=2e-5)
+
+
+@pytest.mark.rotating
 def test_rows_need_no_answer_and_an_episode_that_is_too_long_is_unscored(rig, judge, tmp_path):
     rows = on_rows(tmp_path, [{"input": "12="}] * 6, env_name="reward_model")
     limit = len(as_a_chat(chat_tokenizer(), "12=", "1234567")) - 1

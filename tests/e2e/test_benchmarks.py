@@ -1,6 +1,7 @@
 """The benchmarks run, and their contenders agree. Nothing here is timed."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -93,6 +94,21 @@ def test_the_benchmark_of_prefixes_gets_one_gradient_from_fewer_tokens():
     for separate, shared in map(dict.values, found.values()):
         assert shared["tokens"] < separate["tokens"]
         assert shared["grad_norm"] == pytest.approx(separate["grad_norm"], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_both_dpo_trainers_take_the_same_tokens(tmp_path, tiny):
+    model = shutil.copytree(tiny.folder("granitemoe"), tmp_path / "model")
+    (model / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.content }}<eos>{% endfor %}"
+    )
+    rows = [{"question": f"{n}=", "answer": "12345"[: 1 + n % 4]} for n in range(8)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    small = ["--model", model, "--gsm8k", tmp_path / "rows.jsonl", "--pairs", 2, "--steps", 1]
+    done = tool("bench_dpo.py", *small, "--json")
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert found["ours"]["tokens"] == found["trl"]["tokens"] == 4 * (3 + 1) + 1 + 2 + 3 + 4
 
 
 @pytest.mark.slow

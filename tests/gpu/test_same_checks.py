@@ -17,6 +17,13 @@ from tests.distributed.test_parity import *  # noqa: F403
 from tests.distributed.test_ppo import (  # noqa: F401
     test_a_layout_gives_one_ranks_numbers as test_ppo_gives_one_ranks_numbers,
 )
+from tests.distributed.test_preference import (  # noqa: F401
+    test_a_layout_gives_one_ranks_preference_numbers,
+)
+from tests.distributed.test_reward_model import (  # noqa: F401
+    judge,
+    test_each_episode_gets_transformers_score,
+)
 from tests.distributed.test_routing import *  # noqa: F403
 from tests.distributed.test_sft import test_its_loss_and_gradients_are_transformers  # noqa: F401
 from tests.distributed.test_shared_prefixes import (  # noqa: F401
