@@ -107,7 +107,7 @@ CORE_LAYOUTS := dp3-overlap dp-unsharded ep-sequential ep-etp tp-ep pp-tied cp-a
 	lora-tp-etp shards-pp-dense-stage
 CORE_FAMILIES := gpt_oss qwen3_next nemotron_h
 NUMERICAL_CORE := tests/unit/test_megatron_agreement.py tests/e2e/test_recorded_metrics.py \
-	$(patsubst %,tests/distributed/test_%.py,megatron_layouts parity training) \
+	$(patsubst %,tests/distributed/test_%.py,megatron_layouts parity roles training) \
 	$(CORE_LAYOUTS:%='tests/distributed/test_layouts.py::test_layout_gives_one_ranks_numbers[%]') \
 	$(CORE_FAMILIES:%='tests/distributed/test_every_family.py::test_tp_cp_ep_and_etp_with_replay[%]') \
 	tests/distributed/test_resume.py::test_in_the_same_layout_it_is_equal_bit_for_bit \

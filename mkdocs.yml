@@ -38,6 +38,7 @@ nav:
       - endpoint.md
       - sft.md
       - ppo.md
+      - distillation.md
       - runs.md
       - diagnosing.md
       - checkpoints.md

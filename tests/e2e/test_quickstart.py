@@ -112,6 +112,16 @@ def test_the_agent_quickstart_learns_through_the_endpoint(rig, tmp_path):
     assert steps[-1]["validation/accuracy"] >= 0.9
 
 
+@pytest.mark.slow
+def test_the_student_of_the_distillation_quickstart_learns_what_its_teacher_can(rig, tmp_path):
+    recipe = read_recipe("quickstart-distillation", [f"logger.log_dir={tmp_path}"])
+    steps = launch(recipe, rig.cluster, quiet=True)
+    assert steps[0]["train/reward"] < 0.3
+    assert steps[-1]["train/teacher_kl"] < steps[0]["train/teacher_kl"] / 10
+    assert steps[-1]["validation/accuracy"] >= 0.8
+    assert "KL to the teacher" in page([read_run(tmp_path)])
+
+
 def test_the_supervised_quickstart_cuts_its_loss_tenfold(rig, tmp_path):
     recipe = read_recipe("quickstart-sft", [f"logger.log_dir={tmp_path}"]).for_command("sft")
     steps = launch(recipe, rig.cluster, quiet=True)
