@@ -176,7 +176,8 @@ def test_a_run_resumes_exactly_and_in_another_layout(
 def scores_by_transformers(folder):
     """The chosen and the rejected texts' scores, from one padded batch."""
     model = AutoModelForSequenceClassification.from_pretrained(folder, trust_remote_code=True)
-    texts = [pair["prompt"] + pair[side] for side in ("chosen", "rejected") for pair in PAIRS]
+    sides = "chosen", "rejected"
+    texts = [f"{pair['prompt']}{pair[side]}<eos>" for side in sides for pair in PAIRS]
     batch = AutoTokenizer.from_pretrained(folder)(texts, padding=True, return_tensors="pt")
     return model(batch["input_ids"], batch["attention_mask"]).logits.view(2, -1).detach()
 

@@ -136,7 +136,7 @@ def test_it_is_rehearsed_in_its_own_layout(rig, judge, caplog):
         ResolvedConfig.of(read_recipe("quickstart", stated)), rig.device, rig.cluster
     )
     assert rehearsal.run([Layout(2, ep=2)], verbose=False), caplog.text
-    assert "The reward model is a tiny qwen3, as 2 ranks (TP2)" in caplog.text
+    assert "The reward model is a tiny qwen3, as 2 ranks (TP2 ETP2)" in caplog.text
 
 
 def test_check_refuses_a_reward_model_that_cannot_serve(judge, tiny):
