@@ -37,6 +37,7 @@ nav:
       - agents.md
       - endpoint.md
       - sft.md
+      - preferences.md
       - ppo.md
       - distillation.md
       - runs.md

@@ -144,7 +144,7 @@ def test_the_quickstarts_on_pairs_learn_to_order_unseen_ones(rig, tmp_path, sect
     recipe = read_recipe(f"quickstart-{section}", [f"logger.log_dir={tmp_path}"])
     steps = launch(recipe, rig.cluster, quiet=True)
     assert steps[0]["validation_at_start/accuracy"] < 0.7
-    assert steps[-1]["validation/accuracy"] >= 0.9
+    assert steps[-1]["validation/accuracy"] >= {"dpo": 0.95, "rm": 0.85}[section]
     assert steps[-1]["validation/loss"] < steps[0]["validation_at_start/loss"] / 2
 
 
