@@ -42,6 +42,7 @@ nav:
       - distillation.md
       - runs.md
       - diagnosing.md
+      - mismatch.md
       - checkpoints.md
       - layouts.md
       - memory.md

@@ -84,10 +84,7 @@ class EngineGroup:
 
     @contextlib.contextmanager
     def with_trial_adapters(self) -> Iterator[None]:
-        """Give both sides random adapters during the block, if the engine takes any unmerged."""
-        if not self.engine.unmerged:
-            yield
-            return
+        """Replace the unmerged adapters with random ones during the block, on both sides."""
         self.policy.try_adapters(True)
         try:
             self._send(with_base=False)

@@ -57,16 +57,20 @@ def policy_layers(worker: Worker, microbatches: Sequence[Microbatch], replay: bo
 
 
 def add_noise(worker: Worker, size: float) -> None:
-    """Give each layer's output relative errors of this size from now on. 0 ends that."""
+    """Give the embeddings and each layer's output relative errors of this size. 0 ends that."""
 
     def disturbed(index: int, hidden: Tensor) -> Tensor:
         # TP ranks that hold the same tokens must draw the same noise.
         noise = seeded_normal(index, "noise", tuple(hidden.shape), size).to(hidden.device)
         return (hidden * (1 + noise)).to(hidden.dtype)
 
-    worker.trial.close()
+    model, trial = worker.model, worker.trial
+    trial.close()
     if size:
-        worker.trial.enter_context(worker.model.after_each_layer(disturbed))
+        trial.enter_context(model.after_each_layer(disturbed))
+        if model.gpt.pre_process:
+            embedding = model.gpt.embedding
+            trial.enter_context(embedding.register_forward_hook(lambda *c: disturbed(-1, c[-1])))
 
 
 def merge_adapters(worker: Worker) -> None:

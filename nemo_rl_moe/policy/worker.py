@@ -71,7 +71,7 @@ class Worker:
         self.finished: queue.SimpleQueue[Finished] = queue.SimpleQueue()
         self.link: Broadcast | None = None  # between the policy and a non-colocated engine
         self.snapshot: Snapshot | None = None
-        self.trial = contextlib.ExitStack()  # of `try_adapters`
+        self.trial = contextlib.ExitStack()  # undoes a change to the model that a check has made
         self.guests: dict[str, Guest] = {}  # by role
         self.engine: Backend = spec.engine.load("backend").BACKEND(self)
         if spec.trains or spec.engine.uses_megatron_model:

@@ -25,8 +25,6 @@ from nemo_rl_moe.types import DataPosition, Sampling, TrainGroup
 
 logger = logging.getLogger(__name__)
 
-_MUCH_BETTER = 1.5  # a ratio of two mean differences
-
 
 @contextlib.contextmanager
 def open_engine(
@@ -95,21 +93,24 @@ def _gaps(workers: WorkerGroup, groups: Sequence[TrainGroup]) -> NDArray[np.floa
     return np.array([np.abs(own - sampled).mean() for own, sampled in pairs])
 
 
-def require_agreement(engine: EngineGroup, probe: Probe) -> None:
-    """Stop if the policy and the engine give one replica's samples different probabilities.
+def _applies_adapters(engine: EngineGroup, probe: Probe) -> bool:
+    """Whether the engine follows the policy when both are given random adapters.
 
-    A new adapter changes nothing, and a trained one perhaps less than rounding. So the check uses
-    random adapters, and the samples must not fit the policy much better once those are gone.
+    The real ones cannot show that: a new adapter changes nothing, and a trained one perhaps less
+    than rounding does. The random ones' effect depends on the model, so it is measured.
     """
+    with engine.with_trial_adapters():
+        gaps = _gaps(engine.policy, groups := probe())
+    effects = _gaps(engine.policy, groups)  # the policy has its own adapters again
+    is_small = gaps <= np.maximum(rounding_limit(engine.policy.spec), effects / 3)
+    return bool((is_small & (gaps <= 1.5 * effects)).all())
+
+
+def require_agreement(engine: EngineGroup, probe: Probe) -> None:
+    """Stop if the policy and the engine give one replica's samples different probabilities."""
     workers = engine.policy
     advice = f"{engine.engine.mismatch_advice} `diagnose RECIPE --mismatch` looks for the cause."
-    with engine.with_trial_adapters():
-        gaps = _gaps(workers, groups := probe())
-    if engine.engine.unmerged and (gaps > _MUCH_BETTER * _gaps(workers, groups)).any():
-        raise EngineMismatch(
-            "The engine does not apply the LoRA adapters that it is sent: its log-probabilities "
-            f"are closer to the policy's without them.\n  {advice}"
-        )
+    gaps = _gaps(workers, probe())
     limit, worst = rounding_limit(workers.spec), int(gaps.argmax())
     if not gaps[worst] <= limit:
         raise EngineMismatch(
@@ -117,6 +118,11 @@ def require_agreement(engine: EngineGroup, probe: Probe) -> None:
             f"log-probabilities of engine {worst} differ from the policy's by {gaps[worst]:.3g} on "
             f"average, and rounding explains at most {limit:g}.\n"
             f"  {advice}"
+        )
+    if engine.engine.unmerged and not _applies_adapters(engine, probe):
+        raise EngineMismatch(
+            "The engine does not apply the LoRA adapters that it is sent: its log-probabilities "
+            f"do not follow the policy's when those change.\n  {advice}"
         )
     logger.info(
         f"The engine's log-probabilities are within {gaps[worst]:.1e} of the policy's "

@@ -18,7 +18,7 @@ from tests.support.rig import ONE, apart, cfg
 from tests.support.runs import Run
 from tests.unit.test_fp8 import EMULATED
 
-BATCH = ["grpo.num_prompts_per_step=16", "policy.hf_config_overrides.num_hidden_layers=3"]
+BATCH = ["grpo.num_prompts_per_step=16", "policy.hf_config_overrides.num_hidden_layers=4"]
 BF16 = "policy.precision=bfloat16"
 CUT = ["policy.generation.top_k=4"]
 CAUSES = {"weights", "quantisation", "adapter_merge", "sampling_mask", "routing", "kernels"}
@@ -102,7 +102,7 @@ def damage_the_second_layer(worker):
     worker.engine.updating = damaged
 
 
-@pytest.mark.rotating(core=["float32"])
+@pytest.mark.rotating
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_damaged_weights(rig, precision):
     found = diagnose(rig, f"policy.precision={precision}", plant=damage_the_second_layer)
@@ -130,7 +130,7 @@ def flip_routes_in_the_last_layer(worker):
 def test_flipped_routes(rig):
     found = diagnose(rig, plant=flip_routes_in_the_last_layer)
     assert_only(found, "routing")
-    assert found.first_layer == 2
+    assert found.first_layer == 3
     assert found.causes["routing"] == pytest.approx(found.total, abs=1e-5)
     assert diagnose(rig, found.override, plant=flip_routes_in_the_last_layer).total < ROUNDING
 

@@ -10,6 +10,7 @@ import torch
 from nemo_rl_moe.checkpoint.base import BaseWeights
 from nemo_rl_moe.engines.vllm import backend, spec
 from nemo_rl_moe.engines.vllm.install import has_amx
+from nemo_rl_moe.models.families import families
 from nemo_rl_moe.trainer.prepare import prepare
 from nemo_rl_moe.transfer import buckets_of, transfer, transform_of, view
 from nemo_rl_moe.types import RankInfo, Request, Sampling, TimeSlice
@@ -97,6 +98,7 @@ def test_an_updated_engine_equals_a_fresh_load_of_the_export(
     updates = [BaseWeights(policy.model, policy.fields, at, 1) for at in (None, tmp_path / "plain")]
     updated = sampled(policy, tmp_path / "first", updates)
     files = {"model": str(tmp_path / "fp8"), "load_format": "safetensors"}
+    files["hf_overrides"] = dict(families()[policy.model.family].for_vllm)  # as publishers state
     monkeypatch.setattr(backend, "write_model_files", lambda *_: files)
     for ours, fresh in zip(updated, sampled(policy, tmp_path / "second"), strict=True):
         np.testing.assert_array_equal(ours.tokens, fresh.tokens)

@@ -26,6 +26,7 @@ from nemo_rl_moe.spec.resolved import ResolvedConfig
 from nemo_rl_moe.trainer.prepare import _hf_config
 from nemo_rl_moe.types import RankInfo
 from tests.support import official_vllm
+from tests.support.rig import cfg
 from tests.support.vllm import vllm_cfg
 
 FLAGSHIP = "grpo-qwen3-30ba3b-4n8g-vllm"
@@ -39,6 +40,7 @@ ENGINES = {name: (name, []) for name in SHIPPED} | {
     "other model": (FLAGSHIP, ["policy.hf_config_overrides.num_hidden_layers=24"]),
     "replay": (FLAGSHIP, ["policy.router_replay.enabled=true"]),
     "experts": (FLAGSHIP, vllm_cfg(expert_parallel_size=8)),
+    "fp8 with adapters": (FLAGSHIP, [*vllm_cfg(precision="fp8"), *cfg(peft__enabled=True)]),
     "stated": (FLAGSHIP, ["policy.generation.vllm_kwargs.max_num_seqs=96"]),
     "pipeline": (FLAGSHIP, vllm_cfg(pipeline_parallel_size=2)),
 }

@@ -54,7 +54,7 @@ CASES = {
 }
 
 
-@pytest.mark.rotating(core=["attention"])
+@pytest.mark.rotating
 @pytest.mark.parametrize("name", CASES)
 def test_only_adapters_travel_unless_some_must_be_merged(rig, name):
     layout, overrides, expected = CASES[name]

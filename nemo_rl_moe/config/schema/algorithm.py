@@ -254,7 +254,7 @@ class LossConfig(TypedDict, total=False):
         Flag,
         Honoured(
             "Weight the loss by exp(logp_old - logp_rollout). When absent, it is on where the "
-            "engine samples from a 16-bit merge of the adapter, or from unquantised experts.",
+            "engine samples from FP8 weights, a 16-bit merge of LoRA, or unquantised experts.",
             False,
         ),
     ]
