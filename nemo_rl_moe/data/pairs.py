@@ -177,7 +177,7 @@ class Pairs(Chats):
         with contextlib.suppress(TypeError, ValueError, OverflowError):
             if math.isfinite(number := float(value)):
                 return number
-        raise InputError(f"{place}: {key} must be a number, not {value!r:.40}. Mend the row.")
+        raise UnusableRow(f"{place}: {key} must be a number, not {value!r:.40}. Mend the row.")
 
     def _response(self, value: Any, column: str, place: str, tools: Sequence[Any]) -> Response:
         response = self._read(value, column, place, tools)

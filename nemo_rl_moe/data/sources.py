@@ -7,11 +7,10 @@ import json
 import logging
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import cached_property
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,10 +29,10 @@ from nemo_rl_moe.data.drills import BUILT_IN_DATASETS
 from nemo_rl_moe.data.files import FileRows
 from nemo_rl_moe.data.folders import files_in
 from nemo_rl_moe.data.messages import BadMessage, as_messages, as_template_kwargs
+from nemo_rl_moe.data.named_rows import NamedRows
 from nemo_rl_moe.data.rows import Row, has_column, key_parts, matching_columns, with_numbers
 from nemo_rl_moe.data.traits import RowTraits
-from nemo_rl_moe.errors import InputError, RecipeError, did_you_mean, first_line
-from nemo_rl_moe.models.source import hub_failure
+from nemo_rl_moe.errors import InputError, RecipeError, did_you_mean
 from nemo_rl_moe.types import Message, Tokens
 from nemo_rl_moe.usercode.roles import tool_schema
 
@@ -41,7 +40,6 @@ logger = logging.getLogger(__name__)
 
 MAX_PROMPT = 8 << 20  # characters: about two million tokens
 NO_PROMPT = 0  # the hash of a row that cannot be used
-_BATCH_ROWS = 4096
 _TEMPLATE_KWARGS = "chat_template_kwargs"
 _READ_NUMBERS = (MATH, "last_number")
 _VERL_INPUT, _VERL_OUTPUT = "prompt", "reward_model.ground_truth"
@@ -97,41 +95,6 @@ class UnusableRow(InputError):
     In the user's own file, this stops the run. In a hub data set, which they cannot edit, the row
     is skipped and counted.
     """
-
-
-@dataclass(frozen=True)
-class _NamedRows:
-    """The rows of a built-in or hub data set, each returned with its place for messages."""
-
-    rows: Any  # a list, or a data set that gives Arrow tables
-    name: str
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: int) -> tuple[Row, str]:
-        row = self.rows[index]
-        if not isinstance(row, dict):
-            from nemo_rl_moe.data.arrow_rows import as_rows
-
-            (row,) = as_rows(row)
-        return row, f"{self.name}, row {index + 1}"
-
-    def in_order(self, keys: Sequence[str] | None) -> Iterator[tuple[Row, str]]:
-        """Yield every row, read in batches. With `keys`, only the columns they name are read."""
-        batches: Iterable[list[Row]] = [self.rows]
-        if not isinstance(self.rows, list):
-            from nemo_rl_moe.data.arrow_rows import as_rows
-
-            table = self.rows
-            if keys is not None:
-                names = table.column_names
-                table = table.select_columns(
-                    [name for name in names if any(has_column([name], key) for key in keys)]
-                )
-            batches = map(as_rows, table.iter(_BATCH_ROWS))
-        for number, row in enumerate(chain.from_iterable(batches), 1):
-            yield row, f"{self.name}, row {number}"
 
 
 def _hash(texts: list[str]) -> bytes:
@@ -228,10 +191,10 @@ class Examples:
         except (OSError, UnicodeError) as error:
             raise self._refuse(name, f"cannot be read as text ({error}).") from None
 
-    def _rows(self) -> FileRows | _NamedRows:
+    def _rows(self) -> FileRows | NamedRows:
         config = self.source.config
         if self.source.name in BUILT_IN_DATASETS:
-            return _NamedRows(BUILT_IN_DATASETS[self.source.name](), self.source.name)
+            return NamedRows(BUILT_IN_DATASETS[self.source.name](), self.source.name)
         if paths := self.source.local_paths():
             try:
                 paths = files_in(paths[0], self.source) if paths[0].is_dir() else paths
@@ -240,23 +203,14 @@ class Examples:
             is_numeric = any(reward.function in _READ_NUMBERS for reward in self.rewards)
             numeric_answer = self.output_key if is_numeric else None
             return FileRows(paths, self.header_columns, self._check_row, numeric_answer)
-        import datasets
-
         name = config.get("data_path") or self.dataset.hub_name
         subset = config.get("subset") or self.dataset.subset
-        split = config.get("split") or self.dataset.split
         try:
-            rows = datasets.load_dataset(name, subset, split=split).with_format("arrow")
-            return _NamedRows(rows, f"{name} ({split})")
-        except Exception as error:  # the library raises many kinds
-            reason = (
-                first_line(error)
-                if isinstance(error, ValueError | FileNotFoundError)
-                else hub_failure(error)
-            )
+            return NamedRows.from_the_hub(name, subset, config.get("split") or self.dataset.split)
+        except InputError as error:
             advice = f"To use a local copy, set {self.source.path}.data_path to its file."
             key = "data_path" if config.get("data_path") else "dataset_name"
-            raise self._refuse(key, f"cannot be fetched as {name}: {reason}\n  {advice}") from None
+            raise self._refuse(key, f"cannot be fetched as {name}: {error}\n  {advice}") from None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -356,16 +310,11 @@ class Examples:
         return RowHashes(*np.frombuffer(pairs, ">u8").astype(np.uint64).reshape(-1, 2).T)
 
     def rows_digest(self) -> str:
-        """Checksum the bytes of the source's files.
-
-        A hub data set is identified by its name, its length and the files that were fetched for it.
-        """
+        """Checksum the bytes of the source's files, or what identifies a hub data set."""
         if isinstance(self.rows, FileRows):
             parts = list(map(digest, self.rows.paths))
         else:
-            info = getattr(self.rows.rows, "info", None)
-            fetched = getattr(info, "download_checksums", None) or ()
-            parts = [self.rows.name, str(len(self.rows)), *sorted(fetched)]
+            parts = self.rows.identity
         return hashlib.sha256("\n".join(parts).encode()).hexdigest()
 
     def _parts(self, row: Row, place: str) -> tuple[str | list[Message], str]:

@@ -120,6 +120,7 @@ def test_dpo_starts_at_ln_2_and_trains_as_trl_does(rig, tiny, tmp_path, kind):
     assert_trains_as(trainer, found)
 
 
+@pytest.mark.rotating
 def test_a_reward_model_trains_as_trl_does(rig, tiny, tmp_path):
     import trl
 
@@ -206,6 +207,7 @@ def test_transformers_gives_an_exported_reward_model_our_scores(
     assert ("Export it merged" if lora else "needs a LoRA checkpoint") in refused.output
 
 
+@pytest.mark.rotating
 def test_sources_are_validated_apart_and_nemo_rls_metric_ranks_checkpoints(
     rig, tiny, tmp_path, shared_cluster
 ):

@@ -10,8 +10,8 @@ import pytest
 
 from nemo_rl_moe.checkpoint.manifest import HELD_OUT, Checkpoint, Manifest
 from nemo_rl_moe.config.loading import read_recipe
+from nemo_rl_moe.data.named_rows import NamedRows
 from nemo_rl_moe.data.prompts import Data
-from nemo_rl_moe.data.sources import _NamedRows
 from nemo_rl_moe.trainer import resume
 from nemo_rl_moe.trainer.prepare import prepare
 from tests.fixtures.released_54a6740 import record
@@ -102,8 +102,8 @@ def test_a_hub_data_set_is_read_in_batches_and_split_as_its_file_is(source, monk
     stated = source(rows, input_key="prompt", output_key="a.b")
     of_the_file = Data.open(recipe_on(stated))
     monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: datasets.Dataset.from_list(rows))
-    fetched, fetch = [], _NamedRows.__getitem__
-    monkeypatch.setattr(_NamedRows, "__getitem__", lambda *at: fetched.append(at) or fetch(*at))
+    fetched, fetch = [], NamedRows.__getitem__
+    monkeypatch.setattr(NamedRows, "__getitem__", lambda *at: fetched.append(at) or fetch(*at))
     of_the_hub = Data.open(recipe_on(stated | {"data_path": "somebody/rows"}))
     assert of_the_hub.held_out[0].tolist() == of_the_file.held_out[0].tolist()
     assert len(fetched) == 1
