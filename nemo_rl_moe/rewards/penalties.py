@@ -9,6 +9,7 @@ import itertools
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -42,19 +43,22 @@ class Penalties:
     """Reads the turns of a run's episodes, and applies the penalties that its recipe states."""
 
     def __init__(self, chat_format: ChatFormat, stop_tokens: Collection[int]) -> None:
-        self.chat_format, self.stop_tokens, hf = chat_format, stop_tokens, chat_format.hf
+        self.chat_format, self.stop_tokens = chat_format, stop_tokens
         self.cfg = chat_format.recipe.settings["reward_penalties"]
-        self.token_ids = ids = self.cfg["token_ids"]
-        self.tags = chat_format.template.reasoning_tags or KNOWN_TAGS[0]
-        stated = (ids["think_open"], ids["think_close"])
-        encoded = [
-            hf.encode(tag, add_special_tokens=False) if token is None else [token]
-            for tag, token in zip(self.tags, stated, strict=True)
-        ]
-        # The tags' tokens, if each is a single one.
-        self.tag_ids = [each[0] for each in encoded] if max(map(len, encoded)) == 1 else None
-        if stated != (None, None):
-            self.tags = Tags(*map(hf.decode, encoded))
+
+    @cached_property
+    def tags(self) -> Tags:
+        """The reasoning tags: those whose tokens the recipe states, or else the template's."""
+        ids, decode = self.cfg["token_ids"], self.chat_format.observations.backend.id_to_token
+        usual = self.chat_format.template.reasoning_tags or KNOWN_TAGS[0]
+        stated = zip(usual, (ids["think_open"], ids["think_close"]), strict=True)
+        return Tags(*(tag if token is None else decode(token) or tag for tag, token in stated))
+
+    @cached_property
+    def tag_ids(self) -> list[int | None] | None:
+        """The tags' tokens, if each is a single one."""
+        ids = list(map(self.chat_format.observations.backend.token_to_id, self.tags))
+        return None if None in ids else ids
 
     def on_rewards(self, group: Group) -> Group:
         """Give a faulty episode a reward of at most 0, and note each penalty among its parts."""
@@ -74,7 +78,7 @@ class Penalties:
 
     def _faults(self, prompt: Prompt, episode: Episode) -> dict[str, bool]:
         turns, sampled = list(self.turns(prompt, episode)), episode.tokens[episode.loss_mask]
-        unwanted = self.token_ids["unwanted"] or []
+        unwanted = self.cfg["token_ids"]["unwanted"] or []
         return {
             "penalize_duplicated_reasoning": any(each.answer_repeats_reasoning for each in turns),
             "penalize_empty_final_answer": not turns or turns[-1].is_empty,
@@ -90,6 +94,7 @@ class Penalties:
         """Give each faulty turn its stated advantage, and return the shares of such turns."""
         grpo = self.chat_format.recipe.settings["grpo"]
         low, high = grpo["advantage_clip_low"], grpo["advantage_clip_high"]
+        low, high = -np.inf if low is None else low, np.inf if high is None else high
         values = {  # a turn with both faults gets the first
             "invalid_tool_call": grpo["invalid_tool_call_advantage"],
             "malformed_thinking": grpo["malformed_thinking_advantage"],
@@ -102,10 +107,12 @@ class Penalties:
             advantages = list(own.advantages)
             for index, episode in enumerate(group.episodes):
                 for turn in self.turns(group.prompt, episode):
-                    counts[fault := next((n for n in stated if getattr(turn, n)), None)] += 1
+                    fault = next((name for name in stated if getattr(turn, name)), None)
+                    counts[fault] += 1
                     if fault:
                         by_token = np.full(len(episode.tokens), advantages[index], np.float32)
-                        by_token[turn.span], advantages[index] = stated[fault], by_token
+                        by_token[turn.span] = stated[fault]
+                        advantages[index] = by_token
             penalised.append(replace(own, advantages=advantages))
         return penalised, {f"{name}_rate": counts[name] / max(counts.total(), 1) for name in stated}
 
@@ -115,11 +122,8 @@ class Penalties:
             tools = [SAMPLE_TOOL]  # its requests had the real ones
         with contextlib.suppress(RecipeError):  # an agent may do without a format for calls
             parser = chat_format.parser if tools else None
-        template, encoder, chat = (
-            chat_format.template,
-            chat_format.observations,
-            Chat([USER], tools),
-        )
+        template, encoder = chat_format.template, chat_format.observations
+        chat = Chat([USER], tools)
         for span, context in _spans(prompt, episode):
             before = encoder.backend.decode(context, skip_special_tokens=False)
             dialogue = Dialogue(template, encoder, parser, chat, before, self.stop_tokens)
