@@ -26,7 +26,6 @@ NEEDS = {
     "MXFP8 rollouts": r"is_mx",
     "NVFP4 quantisation": r"quant_cfg|real_quant",
     "A multi-token-prediction loss": r"mtp_num_layers",
-    "A reward model as the environment": r"env_name",
     "A draft model": r"draft|speculative_config",
     "An FP8 KV cache": r"kv_cache_dtype",
     "A model's name, as in NeMo RL: add `policy.model_name=deepseek-ai/DeepSeek-V3`": r"model_name",

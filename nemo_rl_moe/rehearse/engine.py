@@ -24,6 +24,7 @@ from nemo_rl_moe.rehearse.shrink import (
     as_overrides,
     covering_layouts,
     long_completions,
+    overridden,
     synchronous,
     tiny_recipe,
 )
@@ -50,7 +51,7 @@ class EngineTrial:
 
     def passes(self, cluster: Launcher) -> bool:
         """Run the trial and log each verdict. Only a synchronous run checks log-probabilities."""
-        in_turn = self.recipe.with_overrides(synchronous(self.recipe))
+        in_turn = overridden(self.recipe, synchronous(self.recipe))
         try:
             if not self._agrees(trace(in_turn, cluster).metrics):
                 return False

@@ -12,7 +12,7 @@ from nemo_rl_moe.config.algorithms import OPDAlgorithm
 from nemo_rl_moe.config.datasets import DIGIT_REVERSAL
 from nemo_rl_moe.config.functions import ESTIMATOR_KEY
 from nemo_rl_moe.config.inactive import ASYNC_RL, OPD
-from nemo_rl_moe.config.keys import key_at
+from nemo_rl_moe.config.keys import key_at, lookup
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.rewards import REWARD_MODEL
 from nemo_rl_moe.config.roles import REWARD_ROLE
@@ -68,6 +68,17 @@ def as_overrides(values: Mapping[str, Any]) -> list[str]:
             lines.append(f"{key}=null")
         lines.append(f"{key}={json.dumps(value)}")
     return lines
+
+
+def overridden(recipe: LoadedRecipe, overrides: list[str]) -> LoadedRecipe:
+    """The recipe with overrides. A `${...}` whose target they withdraw keeps its value."""
+    changed = recipe.with_overrides(overrides)
+    kept = {
+        each.key: lookup(recipe.shown, each.key)
+        for each in changed.findings
+        if each.blocks and (stated := changed.statement(each.key)) and "${" in str(stated.value)
+    }
+    return changed.with_overrides(as_overrides(kept)) if kept else changed
 
 
 def synchronous(recipe: LoadedRecipe) -> list[str]:
@@ -270,7 +281,7 @@ def pairs_of_kinds(*layouts: Layout) -> set[frozenset[str]]:
 
 def tiny_recipe(resolved: ResolvedConfig, layout: Layout, *more: str) -> LoadedRecipe:
     overrides = [*as_overrides(shrunk(resolved)), *layout_overrides(resolved, layout), *more]
-    return resolved.recipe.with_overrides(overrides)
+    return overridden(resolved.recipe, overrides)
 
 
 def layout_overrides(resolved: ResolvedConfig, layout: Layout) -> list[str]:

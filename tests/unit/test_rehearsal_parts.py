@@ -12,6 +12,7 @@ from nemo_rl_moe.mcore.segments import _CHUNK
 from nemo_rl_moe.mcore.spans import _LEAST_TILE
 from nemo_rl_moe.rehearse.choices import ScoreLog
 from nemo_rl_moe.rehearse.compare import prob_error
+from nemo_rl_moe.rehearse.run import low_precisions
 from nemo_rl_moe.rehearse.shrink import long_completions, tiny_recipe
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.spec.resolved import ResolvedConfig
@@ -62,6 +63,25 @@ def test_a_recurrent_models_completions_cross_a_chunk(family, device, chunk):
     tiny = ResolvedConfig.of(tiny_recipe(resolved, Layout(1), *long_completions(resolved, device)))
     assert tiny.get("policy.generation.ignore_eos")
     assert tiny.longest_completion > chunk + 1
+
+
+def test_a_reference_into_a_withdrawn_section_keeps_its_value_and_any_other_follows():
+    stated = [
+        "checkpointing.save_period=7",
+        "grpo.seed=${checkpointing.save_period}",
+        "policy.generation.val_top_k=${grpo.max_num_steps}",
+    ]
+    tiny = tiny_recipe(ResolvedConfig.of(read_recipe("quickstart", stated)), Layout(1))
+    assert not any(each.blocks for each in tiny.findings)
+    assert tiny.settings["grpo"]["seed"] == 7
+    assert tiny.settings["policy"]["generation"]["val_top_k"] == 3
+
+
+def test_moments_are_rounded_only_in_the_run_that_has_no_reference():
+    key = "policy.megatron_cfg.optimizer.exp_avg_dtype"
+    resolved = ResolvedConfig.of(read_recipe("quickstart", [f"{key}=torch.bfloat16"]))
+    assert ResolvedConfig.of(tiny_recipe(resolved, Layout(1))).get(key) == "torch.float32"
+    assert low_precisions(resolved, "cpu") == {"bfloat16 moments": [f"{key}=torch.bfloat16"]}
 
 
 SLIDING, FULL = "sliding_attention", "full_attention"
