@@ -297,8 +297,8 @@ def test_a_suggestion_for_an_unknown_key_is_plausible_or_absent(key, suggested):
 
 
 def test_that_a_recipe_cannot_run_at_all_comes_first():
-    found = findings(
-        "quickstart", f"{CFG}.tensor_model_parallel_size=3", "reward_penalties.empty=true"
-    )
-    assert [(each.level, each.key) for each in found[:1]] == [("unsupported", "reward_penalties")]
+    found = findings("quickstart", *cfg(tensor_model_parallel_size=3, mtp_num_layers=1))
+    assert [(each.level, each.key) for each in found[:1]] == [
+        ("unsupported", f"{CFG}.mtp_num_layers")
+    ]
     assert found[1].level == "error"
