@@ -23,11 +23,13 @@ from nemo_rl_moe.checkpoint.base import BaseWeights
 from nemo_rl_moe.checkpoint.layerwise import LayerwiseModel, is_placeholder, transformers_config
 from nemo_rl_moe.checkpoint.model_folder import ShardWriter, new_folder, write_json
 from nemo_rl_moe.checkpoint.rounding import RoundingLoss, mark_merged_adapter
+from nemo_rl_moe.checkpoint.untrained import UntrainedParts
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.models.families import families
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.naming import renamed
 from nemo_rl_moe.models.source import ModelSource, find_model
+from nemo_rl_moe.models.stored import StoredWeights
 from nemo_rl_moe.models.tensors import EMBEDDING, HEAD
 
 logger = logging.getLogger(__name__)
@@ -50,7 +52,8 @@ def import_adapter(adapter: Path, base: Path, out: Path) -> None:
         config = transformers_config(base, base_model)
         unmerged = _adapted_model(adapter, config, _weights(base, base_model))
         tokens = torch.randint(base_model.vocab_size, _PROBE_SHAPE)
-        merge = _Merge(unmerged, ShardWriter(draft))
+        parts = UntrainedParts.of(StoredWeights(base, base_model), base_model.own_fields.num_layers)
+        merge = _Merge(unmerged, parts, ShardWriter(draft))
         logits = unmerged.run(tokens, merge.finish_layer)
         merged_model = merge.finish()
         outputs, is_small = merge.outputs, merge.loss.is_noticeable
@@ -58,7 +61,8 @@ def import_adapter(adapter: Path, base: Path, out: Path) -> None:
 
         merged = LayerwiseModel(config, _weights(draft, merged_model))
         error = _largest_error(merged, tokens, outputs, logits)
-        write_json(draft / "config.json", _merged_config(source, merged_model))
+        write_json(draft / "config.json", parts.config(_merged_config(source, merged_model)))
+        parts.copy_processor(draft)
         if is_small:
             mark_merged_adapter(draft)
     logger.info(f"The merged model is PEFT's unmerged one, to a relative error of {error:.0e}.")
@@ -163,8 +167,8 @@ def _require_memory(model: LayerwiseModel) -> None:
 class _Merge:
     """Merges and writes each layer after it has run unmerged, and keeps the unmerged output."""
 
-    def __init__(self, model: LayerwiseModel, writer: ShardWriter) -> None:
-        self.model, self.writer = model, writer
+    def __init__(self, model: LayerwiseModel, parts: UntrainedParts, writer: ShardWriter) -> None:
+        self.model, self.untrained, self.writer = model, parts, writer
         self.outputs: list[Tensor] = []
         self.loss = RoundingLoss()
 
@@ -188,11 +192,13 @@ class _Merge:
         head = hf.get_output_embeddings().weight.detach()
         is_tied = description.tied_embeddings and torch.equal(head, tensors[EMBEDDING])
         self._write((tensors if is_tied else tensors | {HEAD: head}).items())
+        for name, tensor in self.untrained.tensors(torch.bfloat16):
+            self.writer.add(name, tensor)
         self.writer.finish()
         return replace(description, tied_embeddings=is_tied, fp8_block=None)
 
     def _write(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        renames = self.model.weights.model.naming.in_transformers
+        renames = self.model.weights.model.naming.in_transformers + self.untrained.renames
         for name, merged in tensors:
             base = self.model.read(name if name in self.model.slots else EMBEDDING)
             if not torch.equal(merged, base):

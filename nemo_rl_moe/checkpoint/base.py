@@ -14,7 +14,7 @@ from nemo_rl_moe.checkpoint.rounding import round_stochastically, rounding_noise
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.naming import Stacking
-from nemo_rl_moe.models.stored import Location, Stored, StoredWeights
+from nemo_rl_moe.models.stored import Location, Stored, StoredWeights, reading
 from nemo_rl_moe.models.tensors import EMBEDDING, HEAD, Shape, tensor_shapes
 
 
@@ -124,7 +124,8 @@ class BaseWeights(ExitStack):
 
     def _slice(self, stored: Stored, expert: int | None, index: tuple[slice, ...]) -> Tensor:
         if stored.file not in self.opened:
-            self.opened[stored.file] = self.enter_context(safe_open(stored.file, "pt"))
+            with reading(stored.file):
+                self.opened[stored.file] = self.enter_context(safe_open(stored.file, "pt"))
             self.callback(self.opened.pop, stored.file)
         lazy = self.opened[stored.file].get_slice(stored.name)
         return lazy[index] if expert is None else lazy[(slice(expert, expert + 1), *index)][0]

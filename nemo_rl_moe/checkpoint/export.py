@@ -1,6 +1,7 @@
 """Turn a checkpoint into a Hugging Face folder, one shard in memory at a time."""
 
 import copy
+import itertools
 import logging
 import shutil
 from collections.abc import Iterable, Sequence
@@ -19,16 +20,22 @@ from nemo_rl_moe.checkpoint.model_folder import SHARD_BYTES, ShardWriter, new_fo
 from nemo_rl_moe.checkpoint.rounding import mark_merged_adapter
 from nemo_rl_moe.checkpoint.store import open_checkpoint
 from nemo_rl_moe.checkpoint.trained import NAME_THE_BASE, TrainedWeights, base_folder
+from nemo_rl_moe.checkpoint.untrained import UntrainedParts
 from nemo_rl_moe.errors import InputError, RunError
 from nemo_rl_moe.models.as_trained import config_as_trained
 from nemo_rl_moe.models.fp8 import Fp8
-from nemo_rl_moe.models.source import describe, generation_config
+from nemo_rl_moe.models.naming import renamed
+from nemo_rl_moe.models.source import describe, generation_config, may_have_untrained_parts
 
 logger = logging.getLogger(__name__)
 
 _BASE = "base"  # a subfolder of an exported adapter, for a base that Transformers cannot load
 # A gated delta net's gates have too few rows to fill a block, so vLLM could not load them in FP8.
 _NEVER_QUANTISED = ("in_proj_b",)
+
+
+class NoUntrainedParts(InputError):
+    """The base model is not at hand, and only its untrained parts are needed."""
 
 
 def export(
@@ -40,11 +47,13 @@ def export(
     dtype: str | None = None,
     inexact: bool = False,
     unquantised: Sequence[str] = (),
+    text_only: bool = False,
 ) -> None:
     """Write a checkpoint as a Hugging Face model, or as a PEFT adapter.
 
     `source` is a `step_N` folder, or the folder that holds them. `out` appears whole or not at all.
     With the `dtype` fp8, a module whose name holds one of `unquantised` stays in bfloat16.
+    `text_only` leaves out the base's vision tower and multi-token-prediction layers.
     """
     checkpoint = open_checkpoint(source)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
@@ -66,7 +75,8 @@ def export(
             raise InputError(f"{message} Add --inexact to write it all the same.")
         logger.warning(message)
     stated_dtype = getattr(torch, dtype) if dtype and not fp8 else None
-    writer = _Writer(checkpoint, trained, config, stated_dtype, shard_bytes)
+    parts = UntrainedParts() if text_only or base_name else _untrained_parts(trained)
+    writer = _Writer(checkpoint, trained, parts, config, stated_dtype, shard_bytes)
     try:
         with new_folder(out) as draft:
             if adapter:
@@ -81,6 +91,31 @@ def export(
     except (OSError, SafetensorError) as error:
         raise RunError(f"{out} cannot be written: {error}") from None
     logger.info(f"Exported step {manifest.step} to {out}.")
+
+
+def _untrained_parts(trained: TrainedWeights) -> UntrainedParts:
+    if not may_have_untrained_parts(trained.manifest.model_config):
+        return UntrainedParts()
+    try:
+        stored = trained.base.stored
+    except InputError as error:
+        if trained.manifest.peft:  # LoRA needs the base in any case
+            raise
+        raise NoUntrainedParts(
+            f"{error} Or add --text-only, to export without any vision tower or "
+            "multi-token-prediction layer of that model."
+        ) from None
+    if stored is None:
+        return UntrainedParts()
+    parts = UntrainedParts.of(stored, trained.fields.num_layers)
+    if parts.stored:
+        logger.info(f"Copying {len(parts.stored)} untrained tensors from {stored.folder}.")
+    elif trained.warm_start and not trained.given_base:
+        logger.warning(
+            f"the export is the text model alone, as the cached copy {stored.folder} is. If the "
+            "first base model had more, move that copy away, and export again."
+        )
+    return parts
 
 
 def _fp8_settings(
@@ -106,7 +141,8 @@ class _Writer:
 
     checkpoint: Checkpoint
     trained: TrainedWeights
-    config: dict[str, Any]  # config.json of the model that trained
+    untrained: UntrainedParts
+    config: dict[str, Any]  # config.json of the text model that trained
     stated_dtype: torch.dtype | None
     shard_bytes: int
 
@@ -127,7 +163,9 @@ class _Writer:
         """Write the merged model in block-wise FP8, as a weight update would send it."""
         model = self.trained.model
         layers, naming = model.layers(self.trained.fields), model.naming
-        stated = {"quantization_config": fp8.hf_config(layers, naming, naming.published)}
+        quantisation = fp8.hf_config(layers, naming, naming.published + self.untrained.renames)
+        quantisation["modules_to_not_convert"] += self.untrained.unquantised_modules()
+        stated = {"quantization_config": quantisation}
         tensors = self.trained.quantised(fp8.matrices(layers, naming))
         replace(self, config=self.config | stated)._write_model(folder, tensors, torch.bfloat16)
 
@@ -161,7 +199,10 @@ class _Writer:
     ) -> None:
         manifest, shards = self.checkpoint.manifest, ShardWriter(folder, self.shard_bytes)
         _copy_tokenizer(self.checkpoint, folder)
-        for name, tensor in tensors:
+        self.untrained.copy_processor(folder)
+        text = ((renamed(name, self.untrained.renames), tensor) for name, tensor in tensors)
+        rest = self.untrained.tensors(dtype, in_fp8="quantization_config" in self.config)
+        for name, tensor in itertools.chain(text, rest):
             shards.add(name, tensor)
         shards.finish()
         config = self.config | {"dtype": str(dtype).removeprefix("torch.")}
@@ -171,7 +212,9 @@ class _Writer:
             )
         else:
             generation = _base_generation_config(manifest, self.trained.given_base)
-            _write_configs(manifest, config, generation, folder)
+            config, generation = _completed(manifest, config, generation)
+            write_json(folder / "generation_config.json", generation)
+            write_json(folder / "config.json", self.untrained.config(config))
 
 
 def _copy_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:
@@ -183,9 +226,10 @@ def _copy_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:
             shutil.copyfile(checkpoint.folder / name, target)
 
 
-def _write_configs(
-    manifest: Manifest, config: dict[str, Any], generation: dict[str, Any], folder: Path
-) -> None:
+def _completed(
+    manifest: Manifest, config: dict[str, Any], generation: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Add the model's class and the run's stop tokens to config.json and generation_config.json."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     own = generation.get("eos_token_id")
@@ -198,12 +242,9 @@ def _write_configs(
     generation = {name: value for name, value in special.items() if value is not None} | generation
     if stop_tokens != listed:
         generation["eos_token_id"] = stop_tokens
-    write_json(folder / "generation_config.json", generation)
     facts = {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]]}
     # Always write eos_token_id, or Transformers would use the model family's default for it.
-    write_json(
-        folder / "config.json", {"eos_token_id": next(iter(stop_tokens), None)} | config | facts
-    )
+    return {"eos_token_id": next(iter(stop_tokens), None)} | config | facts, generation
 
 
 def _base_generation_config(manifest: Manifest, given: Path | None) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from nemo_rl_moe.models.fp8 import SCALES
 from nemo_rl_moe.models.mlps import ROUTER_BIAS
 from nemo_rl_moe.models.naming import Stacking, renamed
 from nemo_rl_moe.models.source import RANDOM, at_commits, describe, fetch_folder
-from nemo_rl_moe.models.stored import fingerprint, weight_files
+from nemo_rl_moe.models.stored import fingerprint, reading, weight_files
 from nemo_rl_moe.models.tensors import lora_a_name, shape_of, tensor_shapes
 
 logger = logging.getLogger(__name__)
@@ -47,12 +47,15 @@ def base_folder(manifest: Manifest, given: Path | None, weights: bool) -> Path |
 
 def require_base_weights(manifest: Manifest, folder: Path) -> None:
     same = fingerprint(folder, 0) == manifest.base
-    if not same or (
-        manifest.base_sha256 and digest_of_files(weight_files(folder)) != manifest.base_sha256
-    ):
+    if not same or (manifest.base_sha256 and _checksum(folder) != manifest.base_sha256):
         raise InputError(
             f"{folder} does not hold the weights that this run started from. {NAME_THE_BASE}"
         )
+
+
+def _checksum(folder: Path) -> str:
+    with reading(folder):
+        return digest_of_files(weight_files(folder))
 
 
 def _warm_start_copy(start: WarmStart, manifest: Manifest, given: Path | None) -> Path:
@@ -109,7 +112,7 @@ class TrainedWeights:
             ) from None
         assert folder is not None
         if start and start.is_recorded:
-            require_intact_copy(folder, digest_of_files(weight_files(folder)))
+            require_intact_copy(folder, _checksum(folder))
         else:
             require_base_weights(manifest, folder)
         weights = BaseWeights(self.model, self.fields, folder, 0)

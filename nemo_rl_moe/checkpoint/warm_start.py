@@ -169,14 +169,24 @@ class WarmStart:
             if is_adapter(source):
                 self._merge_adapter(source, copy)
             else:
-                from nemo_rl_moe.checkpoint.export import export
-
-                as_the_run = self.dtype == "float32" or not self.is_recorded
-                export(source, copy, dtype=self.dtype if as_the_run else None)
+                self._export_checkpoint(source, copy)
             (copy / _CHECKSUM).write_text(digest_of_files(weight_files(copy)), encoding="ascii")
         except (OSError, RunError):
             if not is_whole_model(copy):  # otherwise another run has just written the same copy
                 raise
+
+    def _export_checkpoint(self, checkpoint: Path, copy: Path) -> None:
+        from nemo_rl_moe.checkpoint.export import NoUntrainedParts, export
+
+        dtype = self.dtype if self.dtype == "float32" or not self.is_recorded else None
+        try:
+            export(checkpoint, copy, dtype=dtype, text_only=not self.is_recorded)
+        except NoUntrainedParts:
+            logger.warning(
+                f"the base model of {checkpoint} is not at hand, so this run's exports will lack "
+                "any vision tower or multi-token-prediction layer that it had."
+            )
+            export(checkpoint, copy, dtype=dtype, text_only=True)
 
     def _merge_adapter(self, adapter: Path, copy: Path) -> None:
         if not importlib.util.find_spec("peft"):

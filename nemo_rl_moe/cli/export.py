@@ -46,6 +46,14 @@ def export(
         list[str] | None,
         typer.Option(help="With fp8, keep modules whose name holds this in bfloat16. Repeatable."),
     ] = None,
+    text_only: Annotated[
+        bool,
+        typer.Option(
+            "--text-only",
+            help="Leave out the base's vision tower and multi-token-prediction layer, which are "
+            "otherwise copied from it.",
+        ),
+    ] = False,
 ) -> None:
     """Write a checkpoint as a Hugging Face model folder."""
     from nemo_rl_moe.checkpoint.export import export as write
@@ -53,4 +61,5 @@ def export(
 
     with reporting(), terminal():
         shard_bytes = int(shard_gib * 2**30)
-        write(checkpoint, out, adapter, base, shard_bytes, dtype, inexact, unquantised or ())
+        kept = unquantised or ()
+        write(checkpoint, out, adapter, base, shard_bytes, dtype, inexact, kept, text_only)

@@ -168,6 +168,8 @@ class Family:
     respell: Callable[[Config], Config] = dict  # normalises a config.json for `describe`
     # The key under which a multimodal config, and so an override, holds the text model's keys.
     text_section: str | None = None
+    # Its files may hold a vision tower or MTP layers that the text model's config does not state.
+    has_untrained_parts: bool = False
     exported_type: str | None = None  # set if Transformers uses another `model_type`
     # For `export`: writes the fields used in training back into the family's own config keys.
     as_trained: Callable[[Config, BackendFields], Config] = _unchanged

@@ -18,7 +18,7 @@ class Naming:
     published: Renames = ()  # in the publisher's files, and so in an export
     in_transformers: Renames = ()  # in a loaded Transformers model, and so in an adapter
     in_vllm: Renames | None = None  # set if vLLM's loader rejects the published names
-    also_read: Renames = ()
+    multimodal: Renames = ()  # applied after `published`, in files that also hold a vision tower
     # How published files store experts. "apart" has separate tensors for each expert. "stacked" is
     # [expert, out, in], with the gate's rows before the up projection's. "interleaved" is [expert,
     # in, out], with gate and up columns alternating, and may be MXFP4.
@@ -30,7 +30,7 @@ class Naming:
 
     def spellings(self, name: str) -> list[str]:
         """Return every name that a file may use for this tensor."""
-        each = (), self.published, self.in_transformers, self.also_read
+        each = (), self.published, self.in_transformers, self.published + self.multimodal
         return list(dict.fromkeys(renamed(name, renames) for renames in each))
 
 

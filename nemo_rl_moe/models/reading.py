@@ -83,7 +83,7 @@ def grouped_router(hf: HfConfig) -> dict[str, Any]:
 
 
 def grouped_router_as_trained(config: Config, fields: BackendFields) -> Config:
-    """Write the trained router's keys, and drop the MTP layers, which an export lacks."""
+    """Write the trained router's keys, and state no MTP layers, as the text model has none."""
     return {name: value for name, value in config.items() if name != "num_mtp_layers"} | {
         "norm_topk_prob": True,
         "routed_scaling_factor": fields.moe_router_topk_scaling_factor or 1.0,

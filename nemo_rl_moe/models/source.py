@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 RANDOM = "random:"
 HUB_DEADLINE_SECONDS = 4.0
 MAX_JSON_BYTES = 128 << 20  # ten times the index of a model with 400 experts per layer
+MTP_COUNTS = "num_nextn_predict_layers", "num_mtp_layers"  # two names of one key
 _SHAPES = Path(__file__).parent / "shapes"
 _CLASSIFIER = "ForSequenceClassification"  # how a classifier's architecture ends
 _BASE_HAS_THE_SAME_SHAPE = ("Qwen/Qwen3.5-", "nvidia/NVIDIA-Nemotron-")
@@ -64,6 +65,17 @@ def names_a_classifier(config: Mapping[str, Any]) -> bool:
     """Whether a `config.json` is that of a Transformers sequence classifier."""
     named = config.get("architectures")
     return isinstance(named, list) and any(str(each).endswith(_CLASSIFIER) for each in named)
+
+
+def mtp_layers(config: Mapping[str, Any]) -> int:
+    """The number of multi-token-prediction layers that a `config.json` states."""
+    return next((config[key] for key in MTP_COUNTS if type(config.get(key)) is int), 0)
+
+
+def may_have_untrained_parts(config: Mapping[str, Any]) -> bool:
+    """Whether an export looks in the base for more than the text model of this described config."""
+    has_more = families()[config["model_type"]].has_untrained_parts or mtp_layers(config) > 0
+    return has_more and not names_a_classifier(config)
 
 
 def is_hub_name(name: str) -> bool:

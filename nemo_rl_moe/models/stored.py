@@ -1,8 +1,9 @@
 """Locate and validate tensors in a folder of safetensors files, reading only the headers."""
 
+import contextlib
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -148,7 +149,7 @@ def fingerprint(folder: Path | None, seed: int) -> str:
         return f"{RANDOM}{seed}"
     digest = hashlib.sha256()
     for path in weight_files(folder):
-        with path.open("rb") as file:
+        with reading(path), path.open("rb") as file:
             size = file.seek(0, os.SEEK_END)
             for sample in range(256):
                 file.seek(size * sample // 256)
@@ -176,14 +177,19 @@ def weight_files(folder: Path) -> list[Path]:
         raise InputError(f"{index} is not a safetensors index. Fetch the model again.") from None
 
 
-def _header(file: Path) -> list[Stored]:
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Report a failure to read a model's file or folder as an InputError that names it."""
     try:
-        with safe_open(file, "numpy") as opened:
-            names = opened.keys()
-            slices = {name: opened.get_slice(name) for name in names}
-            return [
-                Stored(file, name, tuple(s.get_shape()), s.get_dtype())
-                for name, s in slices.items()
-            ]
+        yield
     except (OSError, SafetensorError) as error:
-        raise InputError(f"{file} cannot be read ({error}). Fetch the model again.") from None
+        raise InputError(f"{path} cannot be read ({error}). Fetch the model again.") from None
+
+
+def _header(file: Path) -> list[Stored]:
+    with reading(file), safe_open(file, "numpy") as opened:
+        names = opened.keys()
+        slices = {name: opened.get_slice(name) for name in names}
+        return [
+            Stored(file, name, tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()
+        ]

@@ -57,7 +57,7 @@ def _check_weights(resolved: ResolvedConfig, folder: Path) -> None:
     key = "policy.hf_config_overrides.tie_word_embeddings"
     stored = StoredWeights(folder, resolved.model)
     if unused := stored.verify(tensor_shapes(resolved.model, resolved.fields)):
-        fate = "Not trained, and left out of an export"
+        fate = "Not trained"
         if resolved.is_a_role:
             fate = f"Left out of the {resolved.as_role.role.name}"
         logger.info(f"{fate}: {_by_part(unused)}.")

@@ -7,7 +7,6 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from nemo_rl_moe.spec.layout import Layout
@@ -59,30 +58,12 @@ def test_kimi_k2_is_read_and_exported_without_its_remote_code(rig, tiny, tmp_pat
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])
-def test_the_text_model_comes_out_of_a_checkpoint_with_a_vision_tower(
-    rig, tiny, tmp_path, caplog, name
-):
-    text = tiny.model(name)
-    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
-    config = AutoConfig.for_model(
-        name,
-        text_config=text.config.to_dict() | {"mtp_num_hidden_layers": 1},
-        vision_config=vision | {"out_hidden_size": 48, "num_position_embeddings": 16},
-        tie_word_embeddings=text.config.tie_word_embeddings,
-    )
-    whole = AutoModelForImageTextToText.from_config(config)
-    whole.model.language_model.load_state_dict(text.model.state_dict())
-    whole.lm_head.load_state_dict(text.lm_head.state_dict())
-    whole.save_pretrained(folder := tmp_path / "whole")
-    for file in tiny.folder(name).glob("tokenizer*"):
-        shutil.copy(file, folder)
+def test_the_text_model_comes_out_of_a_checkpoint_with_a_vision_tower(rig, tiny, caplog, name):
+    folder = tiny.multimodal(name)
     towers = sum(".visual." in key for key in load_file(folder / "model.safetensors"))
-
     model = f"policy.model_name={folder}"
     with caplog.at_level(logging.INFO, "nemo_rl_moe"):
-        assert_matches(rig.policy(model, *LONG), text)
-    assert caplog.text.count(f"left out of an export: model.visual ({towers} tensors).") == 1
-    exported = exported_config(rig, tmp_path, model)
-    assert not [key for key in exported if "vision" in key or "mtp" in key]
+        assert_matches(rig.policy(model, *LONG), tiny.model(name))
+    assert caplog.text.count(f"Not trained: model.visual ({towers} tensors), mtp (1 ") == 1
     (refusal,) = findings("quickstart", model, *cfg(mtp_num_layers=1), level="unsupported")
     assert "Multi-token" in refusal.message

@@ -1,9 +1,16 @@
 """Tiny models saved by Transformers, with weights so large that attention and routing matter."""
 
 import copy
+import json
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+from safetensors.torch import load_file, save_file
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+)
 
 from nemo_rl_moe.chat.tokenizer import digit_tokenizer
 
@@ -78,6 +85,8 @@ _NEMOTRON = {
     "moe_shared_expert_intermediate_size": 28,
     "routed_scaling_factor": 2.5,
 }
+
+IMAGE_TOKENS = {"vision_start_token_id": 33, "image_token_id": 34, "vision_end_token_id": 35}
 
 # Between them, they switch on every option that a family has.
 CONFIGS = {
@@ -203,6 +212,34 @@ class TinyModels:
             model.score.weight.data.normal_(std=0.3, generator=torch.Generator().manual_seed(0))
             model.save_pretrained(folder)
             digit_tokenizer().save_pretrained(folder)
+        return folder
+
+    def multimodal(self, name):
+        """The folder of that Qwen3.5 as published: with a vision tower, MTP and a processor."""
+        folder, text = self.root / f"{name}-multimodal", self.model(name)
+        if folder.exists():
+            return folder
+        own = text.config.to_dict() | {"mtp_num_hidden_layers": 1}
+        own["rope_parameters"] |= {"mrope_section": [1, 0, 1], "mrope_interleaved": True}
+        vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+        config = AutoConfig.for_model(
+            name,
+            text_config=own,
+            vision_config=vision | {"out_hidden_size": 48, "num_position_embeddings": 16},
+            tie_word_embeddings=text.config.tie_word_embeddings,
+            **IMAGE_TOKENS,
+        )
+        whole = AutoModelForImageTextToText.from_config(config)
+        for tensor in whole.model.visual.state_dict().values():
+            tensor.normal_(std=0.3)
+        whole.model.language_model.load_state_dict(text.model.state_dict())
+        whole.lm_head.load_state_dict(text.lm_head.state_dict())
+        whole.save_pretrained(folder)
+        tensors = load_file(folder / "model.safetensors") | {"mtp.fc.weight": torch.randn(48, 96)}
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+        digit_tokenizer().save_pretrained(folder)
+        processor = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 16}
+        (folder / "preprocessor_config.json").write_text(json.dumps(processor))
         return folder
 
     def override(self, name):

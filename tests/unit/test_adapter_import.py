@@ -94,22 +94,6 @@ def test_all_linear_layers_of_every_family(tiny, tmp_path, name):
     assert_imports_as(model, tiny.folder(name), tmp_path)
 
 
-def with_vision_tower(tiny, name, folder):
-    text = tiny.model(name).config.to_dict()
-    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
-    config = AutoConfig.for_model(
-        name,
-        text_config=text,
-        vision_config=vision | {"out_hidden_size": text["hidden_size"]},
-        tie_word_embeddings=text["tie_word_embeddings"],
-    )
-    model = AutoModelForImageTextToText.from_config(config)
-    model.model.language_model.load_state_dict(tiny.model(name).model.state_dict())
-    model.lm_head.load_state_dict(tiny.model(name).lm_head.state_dict())
-    model.save_pretrained(folder)
-    return folder
-
-
 @pytest.mark.parametrize(
     ("name", "targets", "auto"),
     [
@@ -123,13 +107,13 @@ def with_vision_tower(tiny, name, folder):
     ],
 )
 def test_a_base_with_a_vision_tower(tiny, tmp_path, name, targets, auto):
-    base = with_vision_tower(tiny, name, tmp_path / "base")
+    base = tiny.multimodal(name)
     model = adapted(base, lora(target_modules=targets), tmp_path / "adapter", auto)
     assert_imports_as(model, base, tmp_path)
 
 
 def test_an_adapter_of_the_vision_tower_alone_is_refused(tiny, tmp_path):
-    base = with_vision_tower(tiny, "qwen3_5", tmp_path / "base")
+    base = tiny.multimodal("qwen3_5")
     config = lora(target_modules=["qkv"])
     adapted(base, config, tmp_path / "own/adapter", AutoModelForImageTextToText)
     assert "no tensor for the text model" in refusal(base, tmp_path / "own")

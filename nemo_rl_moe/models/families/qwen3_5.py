@@ -11,11 +11,11 @@ TEXT_SECTION = "text_config"
 
 def describe(hf: HfConfig) -> Model:
     fields, options = mixers(hf, fused_inputs=False)
-    return decoder(hf, fields, options, naming=Naming(also_read=MULTIMODAL_RENAMES))
+    return decoder(hf, fields, options, naming=Naming(multimodal=MULTIMODAL_RENAMES))
 
 
 def text_model(file: Config) -> Config:
-    """Extract the text model's config, without the vision tower and MTP that an export lacks."""
+    """Extract the text model's config, without the keys of the vision tower and of MTP."""
     text = file.get(TEXT_SECTION, file)
     if not isinstance(text, dict):
         raise InputError("its text_config must be a mapping")
@@ -30,6 +30,7 @@ FAMILY = Family(
     defaults=DEFAULTS | {"num_key_value_heads": 4},
     respell=text_model,
     text_section=TEXT_SECTION,
+    has_untrained_parts=True,
     exported_type="qwen3_5_text",
     vllm_assumes={"attention_bias": False},
 )

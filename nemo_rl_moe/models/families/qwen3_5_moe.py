@@ -16,7 +16,7 @@ def describe(hf: HfConfig) -> Model:
     fields, options = mixers(hf, fused_inputs=False)
     fields |= reading.experts(hf, "num_experts", "moe_intermediate_size")
     fields |= reading.gated_shared_expert(hf)
-    naming = replace(NAMING, also_read=NAMING.published + MULTIMODAL_RENAMES)
+    naming = replace(NAMING, multimodal=MULTIMODAL_RENAMES)
     return decoder(hf, fields, options, naming=naming)
 
 
@@ -26,6 +26,7 @@ FAMILY = Family(
     defaults=DEFAULTS,
     respell=text_model,
     text_section=TEXT_SECTION,
+    has_untrained_parts=True,
     exported_type="qwen3_5_moe_text",
     vllm_assumes={"attention_bias": False},
 )

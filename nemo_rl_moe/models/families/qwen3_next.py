@@ -74,6 +74,7 @@ FAMILY = Family(
     describe,
     TINY_MIXERS | TINY_EXPERTS,
     defaults=DEFAULTS | {"norm_topk_prob": True},
+    has_untrained_parts=True,
     as_trained=reading.softmax_router_as_trained,
     tiny_like=reading.softmax_router_tiny_like,
     vllm_assumes={"attention_bias": False},
