@@ -14,6 +14,7 @@ FAMILIES = {
     "qwen3_next": ("qwen3_next", {}),
     "qwen3_5_moe": ("qwen3_5_moe", {}),
     "nemotron_h": ("nemotron_h", {"moe_latent_size": 32}),
+    "glm4_moe_lite": ("glm4_moe_lite", {"n_group": 1, "topk_group": 1, "v_head_dim": 24}),
     "qwen3_5": ("qwen3_5", {}),
     "dense_nemotron_h": ("nemotron_h", {"hybrid_override_pattern": "M-*-"}),
     "llama_with_biases": (

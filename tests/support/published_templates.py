@@ -36,7 +36,7 @@ FAMILIES = {
         (f"<{BAR}end▁of▁sentence{BAR}>",),
         f"<{BAR}begin▁of▁sentence{BAR}>",
     ),
-    "glm": Family(("glm4*", "GLM-4.6"), ("<|endoftext|>", "<|user|>", "<|observation|>")),
+    "glm": Family(("glm4*", "GLM-4.*"), ("<|endoftext|>", "<|user|>", "<|observation|>")),
     "gpt_oss": Family(("gptoss*", "openai-gpt-oss*"), ("<|return|>", "<|endoftext|>", "<|call|>")),
     "granite": Family(("ibm-granite-granite-3.3*",), ("<|end_of_text|>",), "<|end_of_text|>"),
     "kimi": Family(("moonshotai-Kimi-K2", "Kimi-K2-*"), ("[EOS]", "<|im_end|>"), "[BOS]"),

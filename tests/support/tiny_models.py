@@ -176,6 +176,9 @@ CONFIGS = {
     "nemotron_super": _NEMOTRON
     | {"hybrid_override_pattern": "*ME", "num_hidden_layers": 3, "moe_latent_size": 24}
     | {"use_conv_bias": False},
+    "glm4_moe_lite": _DEEPSEEK
+    | {"model_type": "glm4_moe_lite", "n_group": 1, "topk_group": 1, "v_head_dim": 20}
+    | {"mlp_layer_types": ["dense", "dense", "sparse"]},
 }
 
 

@@ -49,6 +49,7 @@ PUBLISHED = {
     "Qwen/Qwen1.5-MoE-A2.7B": 14_315_784_192,
     "zai-org/GLM-4.5-Air": 106_852_245_504,
     "zai-org/GLM-4.5": 352_797_814_784,
+    "zai-org/GLM-4.7-Flash": 29_943_390_976,
     "openai/gpt-oss-20b": 20_914_757_184,
     "openai/gpt-oss-120b": 116_829_156_672,
     "MiniMaxAI/MiniMax-M2": 228_689_748_992,
