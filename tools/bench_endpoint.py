@@ -98,7 +98,7 @@ def measure(agent: str, turns: int, options: argparse.Namespace, folder: Path) -
     engine, prompts = Script(sampled, episodes), run.prompts.draw(len(rows))
     with open_collectors(run) as collector:
         started, cpu_before = time.perf_counter(), time.process_time()
-        groups = collector(engine).groups(prompts, 1, 0, Tally())
+        groups = collector(engine, {}).groups(prompts, 1, 0, Tally())
         seconds, cpu = time.perf_counter() - started, time.process_time() - cpu_before
     whole = sum(
         reward == 1 and np.array_equal(episode.tokens[episode.loss_mask], np.tile(call, turns))
