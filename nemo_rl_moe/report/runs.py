@@ -123,8 +123,9 @@ def _objects(path: Path) -> Iterator[dict[str, Any]]:
         try:
             found = json.loads(line)
             is_newer = found.get("format_version", 1) > FORMAT_VERSION
-            if not (type(found["step"]) is int and 0 <= found["step"] < 2**53):
-                raise TypeError
+            if not 0 <= found["step"] < 2**53:
+                raise ValueError
+            found["step"] = int(found["step"])
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             damaged += [number] if line.strip() else []
             continue

@@ -208,7 +208,7 @@ def test_the_command_gives_the_contracts_document_and_the_same_as_text(tmp_path,
 
 
 def test_damaged_lines_and_steps_that_a_resume_took_again_are_left_out(tmp_path, write):
-    healthy = cluster_run(30)
+    healthy = [step | {"step": float(step["step"])} for step in cluster_run(30)]
     damaged = '{"step": NaN}\n{"step": "7"}\n[1]\n\n{"step": 31, "train/rew'
     write("metrics.jsonl", as_lines(planted(healthy[:20], 11, **FLAT) + healthy[10:]) + damaged)
     result = run("diagnose", tmp_path)
