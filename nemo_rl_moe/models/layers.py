@@ -70,6 +70,7 @@ class Options:
 
     mlp_bias: bool = False  # in dense layers
     moe_bias: bool = False
+    fused_mlp_inputs: bool = False  # in dense layers and shared experts
     # With a limit, SwiGLU is g * sigmoid(alpha * g) * (u + 1), after clamping the gate g to at most
     # the limit and the up projection u to [-limit, limit].
     swiglu_limit: float | None = None
@@ -115,7 +116,12 @@ class Options:
 
     def _mlp(self, fields: BackendFields, index: int) -> FeedForward:
         if not fields.num_moe_experts or not _has_experts(fields.moe_layer_freq, index):
-            return DenseMLP(fields.ffn_hidden_size, fields.gated_linear_unit, self.mlp_bias)
+            return DenseMLP(
+                fields.ffn_hidden_size,
+                fields.gated_linear_unit,
+                self.mlp_bias,
+                self.fused_mlp_inputs,
+            )
         return MixtureOfExperts(
             experts=fields.num_moe_experts,
             expert_width=fields.moe_ffn_hidden_size,
@@ -125,6 +131,7 @@ class Options:
             bias=self.moe_bias,
             shared_gate=bool(fields.moe_shared_expert_gate),
             latent_width=self.latent_width,
+            fused_shared_inputs=self.fused_mlp_inputs,
         )
 
 

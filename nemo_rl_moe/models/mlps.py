@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from nemo_rl_moe.models.weights import Linear, Replicated, Weight
 
 GATE_UP = ("gate_proj", "up_proj")  # which Megatron stacks into one linear layer
+# Granite 4's names, where one module holds the gate's rows and then the up projection's.
+_FUSED_GATE_UP, _FUSED_DOWN = ("input_linear", "input_linear"), "output_linear"
 ROUTER_BIAS = "mlp.gate.e_score_correction_bias"
 
 
@@ -14,6 +16,7 @@ class DenseMLP:
     width: int
     gated: bool = True  # SwiGLU if true, else a squared ReLU
     bias: bool = False
+    fused_inputs: bool = False  # the files store the gate and up projections as one tensor
 
     def weights(self, hidden: int) -> Iterator[Weight]:
         return _projections("mlp", "mlp", hidden, self)
@@ -29,6 +32,7 @@ class MixtureOfExperts:
     bias: bool = False  # on the router's logits, and on the routed experts' projections
     shared_gate: bool = False  # a sigmoid of the token scales the shared experts' output
     latent_width: int = 0  # if set, routed experts work on a projection of this width
+    fused_shared_inputs: bool = False  # as `DenseMLP.fused_inputs`, for the shared experts
 
     def weights(self, hidden: int) -> Iterator[Weight]:
         yield Replicated("mlp.router.weight", "mlp.gate.weight", (self.experts, hidden), "router")
@@ -44,7 +48,7 @@ class MixtureOfExperts:
         if self.latent_width:
             yield Linear("mlp.fc2_latent_proj", (("mlp.fc2_latent_proj", hidden),), inner, None)
         if self.shared_width:
-            shared = DenseMLP(self.shared_width, self.gated)
+            shared = DenseMLP(self.shared_width, self.gated, fused_inputs=self.fused_shared_inputs)
             yield from _projections("mlp.shared_experts", "mlp.shared_experts", hidden, shared)
         if self.shared_gate:
             yield Replicated(
@@ -58,7 +62,8 @@ FeedForward = DenseMLP | MixtureOfExperts
 def _projections(
     name: str, hf_name: str, hidden: int, mlp: DenseMLP, experts: int = 0
 ) -> Iterator[Linear]:
-    up = tuple((f"{hf_name}.{part}", mlp.width) for part in GATE_UP[0 if mlp.gated else 1 :])
-    down = ((f"{hf_name}.down_proj", hidden),)
+    inputs, output = (_FUSED_GATE_UP, _FUSED_DOWN) if mlp.fused_inputs else (GATE_UP, "down_proj")
+    up = tuple((f"{hf_name}.{part}", mlp.width) for part in inputs[0 if mlp.gated else 1 :])
+    down = ((f"{hf_name}.{output}", hidden),)
     yield Linear(f"{name}.linear_fc1", up, hidden, "out", mlp.bias, experts=experts)
     yield Linear(f"{name}.linear_fc2", down, mlp.width, "in", mlp.bias, experts=experts)

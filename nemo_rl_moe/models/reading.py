@@ -5,6 +5,7 @@ from typing import Any
 
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.errors import InputError, UnsupportedModel
+from nemo_rl_moe.models.layers import ATTENTION, RECURRENCE
 from nemo_rl_moe.models.model import Config, HfConfig
 
 # RL must not add a term to the objective, or move a router's bias, unless the recipe asks.
@@ -15,6 +16,13 @@ _MOE_DEFAULTS = {
     "moe_router_bias_update_rate": 0.0,
 }
 _FULL = "full_attention"
+# A Mamba hybrid's mixers, by their names in Transformers 5 and in Transformers 4.
+MIXERS = {
+    "linear_attention": RECURRENCE,
+    _FULL: ATTENTION,
+    "mamba": RECURRENCE,
+    "attention": ATTENTION,
+}
 
 
 def experts(hf: HfConfig, count: str, width: str) -> dict[str, Any]:
@@ -152,6 +160,14 @@ def window_everywhere(hf: HfConfig, is_on: bool = True) -> tuple[int, ...]:
     if not is_on or hf.get("sliding_window") is None:
         return ()
     return (hf.size("sliding_window"),) * hf.layers
+
+
+def require_no_time_step_limit(hf: HfConfig) -> None:
+    """Refuse a limit on Mamba's time steps, and drop the key, as JSON has no infinity."""
+    limit, infinities = hf.get("time_step_limit"), (float("inf"), {"__float__": "Infinity"})
+    if limit and not any(limit in ([0, each], (0, each)) for each in infinities):
+        raise UnsupportedModel(f"its time_step_limit is {limit!r}, and only [0, inf] is built")
+    hf.values.pop("time_step_limit", None)
 
 
 def qkv_bias(hf: HfConfig, key: str = "attention_bias") -> dict[str, Any]:

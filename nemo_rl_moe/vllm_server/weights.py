@@ -112,6 +112,9 @@ class BucketReceiver(WeightTransferEngine):
         self.unloaded = live.keys() & dict(self.model.named_parameters())
         # With FP8 weights vLLM may keep scales for the KV cache, which is never quantised.
         self.unloaded -= {n for n, each in live.items() if isinstance(each, KVCacheScaleParameter)}
+        if self.model_config.hf_config.model_type == "granitemoehybrid":
+            # Its loader does not report experts that come one by one. `awaited` still counts them.
+            self.unloaded -= {name for name in live if ".routed_experts." in name}
         for layer in self.model.modules():
             if isinstance(layer, VocabParallelEmbedding):
                 # Its padding never comes, so vLLM would hold its copy until the update ends.

@@ -48,7 +48,7 @@ def spell_rope(draw, config):
 def spell_config(draw, config):
     if "rope_parameters" in config:
         spell_rope(draw, config)
-    is_hybrid = "linear_num_key_heads" in config
+    is_hybrid = "linear_num_key_heads" in config or "mamba_n_heads" in config
     if config["model_type"] == "qwen3_moe" and draw.random() < 0.5:
         config["num_experts"] = config.pop("num_local_experts")
     if draw.random() < 0.5:
@@ -200,6 +200,8 @@ def test_a_config_is_read_as_transformers_reads_it_and_written_so_that_it_reads_
         )
         for key in ("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"):
             shared = getattr(theirs, key, shared)
+        if getattr(theirs, "num_local_experts", 0):
+            shared = getattr(theirs, "shared_intermediate_size", shared)
         assert (model.fields.get("moe_shared_expert_intermediate_size") or 0) == shared
 
 

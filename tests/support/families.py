@@ -15,6 +15,8 @@ FAMILIES = {
     "qwen3_5_moe": ("qwen3_5_moe", {}),
     "nemotron_h": ("nemotron_h", {"moe_latent_size": 32}),
     "glm4_moe_lite": ("glm4_moe_lite", {"n_group": 1, "topk_group": 1, "v_head_dim": 24}),
+    "granitemoehybrid": ("granitemoehybrid", {"attention_multiplier": 0.25}),
+    "dense_granite_4": ("granitemoehybrid", {"num_local_experts": 0, "attention_multiplier": 0.25}),
     "qwen3_5": ("qwen3_5", {}),
     "dense_nemotron_h": ("nemotron_h", {"hybrid_override_pattern": "M-*-"}),
     "llama_with_biases": (
@@ -22,7 +24,7 @@ FAMILIES = {
         {"attention_bias": True, "mlp_bias": True, "initializer_range": 0.05},
     ),
 }
-DENSE = ["qwen3_5", "dense_nemotron_h", "llama_with_biases"]
+DENSE = ["qwen3_5", "dense_nemotron_h", "llama_with_biases", "dense_granite_4"]
 WITH_EXPERTS = [name for name in FAMILIES if name not in DENSE]
 WITH_SLOTS = ["gpt_oss", "mixtral", "qwen3_next", "nemotron_h"]
 

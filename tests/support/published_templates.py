@@ -38,7 +38,7 @@ FAMILIES = {
     ),
     "glm": Family(("glm4*", "GLM-4.*"), ("<|endoftext|>", "<|user|>", "<|observation|>")),
     "gpt_oss": Family(("gptoss*", "openai-gpt-oss*"), ("<|return|>", "<|endoftext|>", "<|call|>")),
-    "granite": Family(("ibm-granite-granite-3.3*",), ("<|end_of_text|>",), "<|end_of_text|>"),
+    "granite": Family(("ibm-granite-granite-*",), ("<|end_of_text|>",), "<|end_of_text|>"),
     "kimi": Family(("moonshotai-Kimi-K2", "Kimi-K2-*"), ("[EOS]", "<|im_end|>"), "[BOS]"),
     "llama": Family(
         ("llama3*",), ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"), "<|begin_of_text|>"

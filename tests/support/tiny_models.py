@@ -50,6 +50,17 @@ _DEEPSEEK = {
     "num_experts_per_tok": 3,
     "moe_intermediate_size": 24,
 }
+_GRANITE = {
+    "model_type": "granitemoe",
+    "num_local_experts": 8,
+    "num_experts_per_tok": 3,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+    "tie_word_embeddings": True,
+}
+_GRANITE_4 = _GRANITE | {"model_type": "granitemoehybrid", "shared_intermediate_size": 28}
 _YARN = {
     "rope_type": "yarn",
     "rope_theta": 100.0,
@@ -94,16 +105,7 @@ CONFIGS = {
     "qwen3_moe_dense_layer_raw_probs": _QWEN3_MOE
     | {"norm_topk_prob": False, "mlp_only_layers": [1]}
     | {"attention_bias": True, "use_sliding_window": True, "sliding_window": 70},
-    "granitemoe": {
-        "model_type": "granitemoe",
-        "num_local_experts": 8,
-        "num_experts_per_tok": 3,
-        "embedding_multiplier": 3.0,
-        "attention_multiplier": 0.2,
-        "residual_multiplier": 0.6,
-        "logits_scaling": 2.0,
-        "tie_word_embeddings": True,
-    },
+    "granitemoe": _GRANITE,
     "deepseek_v3": _DEEPSEEK | {"rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 1.0}},
     "moonlight": _DEEPSEEK
     | {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-2},
@@ -179,6 +181,12 @@ CONFIGS = {
     "glm4_moe_lite": _DEEPSEEK
     | {"model_type": "glm4_moe_lite", "n_group": 1, "topk_group": 1, "v_head_dim": 20}
     | {"mlp_layer_types": ["dense", "dense", "sparse"]},
+    "granitemoehybrid": _GRANITE_4
+    | {"layer_types": ["mamba", "attention"], "position_embedding_type": "nope"}
+    | {"mamba_n_heads": 6, "mamba_d_state": 10, "mamba_chunk_size": 16},
+    "granite_4_dense": _GRANITE_4
+    | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope", "mamba_n_heads": 6}
+    | {"num_local_experts": 0, "num_experts_per_tok": 0, "attention_bias": True},
 }
 
 

@@ -38,9 +38,10 @@ ONE_CALL_A_TURN = ("*gpt*oss*", "llama3*")
 WITHOUT_REASONING = (
     *("deepseekv3_v[34]*", "*Kimi-K2", "Kimi-K2-Instruct", "llama3*", "mistral*", "qwen2*"),
     *("qwen3_coder*", "qwen3_instruct_2507", "qwen3_instruct_2507_training", "smollm2*"),
+    "ibm-granite-granite-4*",
 )
 # Transformers' rendering is no oracle where these leave a call out, or garble it.
-WRITES_NO_WHOLE_CALL = ("deepseekv3_v3*", "deepseek_r1*", "ibm-granite*")
+WRITES_NO_WHOLE_CALL = ("deepseekv3_v3*", "deepseek_r1*", "ibm-granite*3.3*")
 
 every_template = pytest.mark.parametrize("name", PUBLISHED)
 

@@ -37,6 +37,7 @@ PUBLISHED = {
     "meta-llama/Llama-3.1-8B": 8_030_261_248,
     "meta-llama/Llama-3.2-3B": 3_212_749_824,
     "ibm-granite/granite-3.1-1b-a400m-instruct": 1_334_628_352,
+    "ibm-granite/granite-4.0-h-tiny": 6_939_037_248,
     "meta-llama/Llama-3.1-8B-Instruct": 8_030_261_248,
     "meta-llama/Llama-3.2-1B": 1_235_814_400,
     "meta-llama/Llama-3.2-1B-Instruct": 1_235_814_400,

@@ -18,6 +18,7 @@ CASES = {
     "minimax_m2": family("minimax_m2"),
     "kimi_k2": family("kimi_k2", qk_nope_head_dim=24),
     "glm4_moe_lite": family("glm4_moe_lite", qk_nope_head_dim=24, v_head_dim=32),
+    "granitemoehybrid": [*family("granitemoehybrid", hidden_size=128), *LORA],
     "dense_nemotron_h": family("dense_nemotron_h"),
 }
 DELTA_NET = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "initializer_range": 0.05}

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from nemo_rl_moe.config.backend import BackendFields
-from nemo_rl_moe.errors import InputError, UnsupportedModel
+from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.models import reading
-from nemo_rl_moe.models.layers import ATTENTION, RECURRENCE, Options
+from nemo_rl_moe.models.layers import Options
 from nemo_rl_moe.models.mixers import Mamba2
 from nemo_rl_moe.models.model import Config, Family, HfConfig, Model, decoder
 from nemo_rl_moe.models.naming import Naming
@@ -18,14 +18,7 @@ from nemo_rl_moe.models.rope import NO_ROTATION, ROPE_KEYS
 
 _PATTERN, _EXPERTS, _DENSE = "hybrid_override_pattern", "E", "-"
 _LISTS = ("layers_block_type", "layer_types")
-_LETTERS = {
-    "linear_attention": RECURRENCE,
-    "mamba": RECURRENCE,
-    "full_attention": ATTENTION,
-    "attention": ATTENTION,
-    "moe": _EXPERTS,
-    "mlp": _DENSE,
-}
+_LETTERS = reading.MIXERS | {"moe": _EXPERTS, "mlp": _DENSE}
 _MODULES = (
     (".embed_tokens.", ".embeddings."),
     ("model.norm.", "model.norm_f."),
@@ -68,8 +61,7 @@ def _pattern(hf: HfConfig) -> str:
 
 
 def _mamba(hf: HfConfig) -> Mamba2:
-    if (limit := hf.get("time_step_limit")) and not _is_no_limit(limit):
-        raise UnsupportedModel(f"its time_step_limit is {limit!r}, and only [0, inf] is built")
+    reading.require_no_time_step_limit(hf)
     mamba = Mamba2(
         groups=hf.size("n_groups", 8),
         heads=hf.size("mamba_num_heads", 128),
@@ -81,11 +73,6 @@ def _mamba(hf: HfConfig) -> Mamba2:
     if mamba.heads % mamba.groups:
         raise InputError("its mamba_num_heads is not a multiple of n_groups")
     return mamba
-
-
-def _is_no_limit(limit: Any) -> bool:
-    """Whether `time_step_limit` is [0, inf]. Transformers 5 writes infinity as a mapping."""
-    return limit in ([0, float("inf")], (0, float("inf")), [0, {"__float__": "Infinity"}])
 
 
 def _experts(hf: HfConfig, pattern: str) -> dict[str, Any]:
@@ -106,8 +93,6 @@ def respell(file: Config) -> Config:
         for name, value in file.items()
         if name not in dropped and not name.startswith("mtp_")
     }
-    if _is_no_limit(file.get("time_step_limit")):
-        del config["time_step_limit"]
     for kinds in (file[name] for name in _LISTS if isinstance(file.get(name), list)):
         config[_PATTERN] = "".join(_LETTERS.get(str(kind), "?") for kind in kinds)
     return config
