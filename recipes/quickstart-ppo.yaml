@@ -20,7 +20,6 @@ policy:
 value:
   model_name: ${policy.model_name}
   megatron_cfg:
-    moe_grouped_gemm: true
     optimizer:
       lr: 1.0e-3
 logger:
