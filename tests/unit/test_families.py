@@ -92,6 +92,18 @@ def test_a_router_that_deepseeks_config_cannot_state_is_a_warning():
     assert sum("--inexact" in warning.message for warning in warnings) == len(router)
 
 
+@pytest.mark.parametrize("stated", [{}, {"mlp_layer_types": ["sparse", "sparse"]}])
+def test_glms_dense_layers_are_written_for_both_transformers_and_vllm(stated):
+    overrides = family("glm4_moe_lite", num_hidden_layers=4, first_k_dense_replace=2, **stated)
+    resolved = ResolvedConfig.of(
+        read_recipe(RECIPE, overrides + cfg(model_overrides__num_layers=3))
+    )
+    exported, _ = config_as_trained(resolved.source.config, resolved.fields)
+    assert [layer.is_moe for layer in resolved.layers] == [False, False, True]
+    assert exported["mlp_layer_types"] == ["dense", "dense", "sparse"]
+    assert exported["first_k_dense_replace"] == 2
+
+
 def test_a_stack_is_interleaved_by_group_and_may_be_cut_inside_one():
     qkv = Linear("qkv", (("q", 8), ("k", 2), ("v", 2)), columns=5, split="out", groups=1)
     assert qkv.local_rows(0, 2) == [("q", 0, 6)]

@@ -32,7 +32,8 @@ def respell(file: Config) -> Config:
 
 
 def as_trained(config: Config, fields: BackendFields) -> Config:
-    return deepseek_v3.as_trained({**config, _KINDS: config[_KINDS][: fields.num_layers]}, fields)
+    kinds = _kinds(config[_DENSE_COUNT], fields.num_layers)
+    return deepseek_v3.as_trained({**config, _KINDS: kinds}, fields)
 
 
 FAMILY = replace(
