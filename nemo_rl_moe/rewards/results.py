@@ -31,8 +31,10 @@ def _numbers_among(values: Mapping[Any, Any]) -> dict[str, float]:
 
 def one_score(value: Any) -> list[Score]:
     """Convert a result that is a number, or a mapping with a `score` and extra metrics."""
-    if not (isinstance(value, Mapping) and "score" in value):
+    if not isinstance(value, Mapping):
         return [Score(_number(value))]
+    if "score" not in value:
+        raise InvalidUserCode(f"it returned {quoted(value)}, which has no key `score`")
     extras = {name: each for name, each in value.items() if name != "score"}
     return [Score(_number(value["score"]), _numbers_among(extras))]
 

@@ -98,7 +98,8 @@ class AgentEpisode:
         last = next(reversed(self.refusals[self.refusals_before_the_last_reply :]), None)
         limit = _STOP_REASONS.get(last.code or "") if last else None
         # An agent that only passes on our refusal has not failed: it was cut off, as ours can be.
-        if limit and self.turns and self.prompt.rewards and limit in self.outcome.summary:
+        raised = self.outcome.summary + self.outcome.causes
+        if limit and self.turns and self.prompt.rewards and limit in raised:
             self.outcome = Outcome()
         if not self.outcome.failure:
             if not self.turns:

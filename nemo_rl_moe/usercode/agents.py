@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nemo_rl_moe.usercode.loading import InvalidUserCode
+from nemo_rl_moe.usercode.roles import agent_arguments
 
 KEY_PREFIX = "sk-episode-"
 CANNOT_SHARE = "it cannot share a process, as "
@@ -21,7 +22,7 @@ _DEFAULTS = ("openai", "agents.models._openai_shared", "litellm")
 # How `signal` and `asyncio` refuse a call from any other thread than the main one.
 _WRONG_THREAD = re.compile("only works in main thread|no current event loop in thread")
 
-Agent = Callable[[Any, str, str], Any]
+Agent = Callable[..., Any]
 
 
 def in_a_shared_process(agent: Agent) -> Agent:
@@ -29,10 +30,11 @@ def in_a_shared_process(agent: Agent) -> Agent:
     folder = os.getcwd()
 
     async def run(*arguments: Any) -> Any:
+        args, kwargs = agent_arguments(agent, *arguments)
         try:
             if inspect.iscoroutinefunction(agent):
-                return await agent(*arguments)
-            value = await asyncio.to_thread(agent, *arguments)
+                return await agent(*args, **kwargs)
+            value = await asyncio.to_thread(agent, *args, **kwargs)
             return await value if inspect.isawaitable(value) else value
         except (ValueError, RuntimeError) as error:
             if _WRONG_THREAD.search(str(error)):
@@ -52,7 +54,8 @@ def in_its_own_process(agent: Agent) -> type:
 
     class Episode:
         def __call__(self, *arguments: Any) -> Any:
-            return agent(*arguments)
+            args, kwargs = agent_arguments(agent, *arguments)
+            return agent(*args, **kwargs)
 
     return Episode
 

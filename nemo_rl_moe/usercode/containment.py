@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from nemo_rl_moe.usercode.loading import place_of, summary
+from nemo_rl_moe.usercode.loading import causes_of, place_of, summary
 from nemo_rl_moe.usercode.protocol import Answer, Outcome
 
 _MEMORY_BYTES = 4 << 30
@@ -79,4 +79,5 @@ def failed(number: int, error: BaseException) -> Answer:
     )
     if is_out_of_memory:
         traceback.clear_frames(error.__traceback__)  # frees enough memory to answer
-    return number, Outcome(None, "error", summary(error), place_of(error)), is_out_of_memory
+    outcome = Outcome(None, "error", summary(error), place_of(error), causes_of(error))
+    return number, outcome, is_out_of_memory

@@ -7,11 +7,14 @@ import inspect
 import os
 import re
 import sys
+import sysconfig
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+_LIBRARIES = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
 
 
 class InvalidUserCode(TypeError):
@@ -69,15 +72,39 @@ def quoted(value: Any) -> str:
     return text if len(text) <= 80 else re.sub(r"[^\s'\"]*$", "...", text[:80], count=1)
 
 
+def _ungrouped(error: BaseException) -> list[BaseException]:
+    """The error and, if it is a group such as a TaskGroup raises, the way to its first member."""
+    if isinstance(error, BaseExceptionGroup):
+        return [error, *_ungrouped(error.exceptions[0])]
+    return [error]
+
+
 def summary(error: BaseException) -> str:
+    error = _ungrouped(error)[-1]
     return str(error) if isinstance(error, InvalidUserCode) else f"{type(error).__name__}: {error}"
 
 
+def causes_of(error: BaseException) -> str:
+    """Summarise the errors that `error` was raised `from`, one on each line."""
+    causes: dict[int, str] = {}
+    while (cause := _ungrouped(error)[-1].__cause__) is not None and id(cause) not in causes:
+        causes[id(cause)], error = summary(cause), cause
+    return "\n".join(causes.values())
+
+
 def place_of(error: BaseException) -> str:
-    """Return ` (file:line)` for the error's innermost frame outside importlib and this package."""
+    """Return ` (file:line)` for the error's innermost frame outside importlib and this package.
+
+    That is a library's frame only if all of them are.
+    """
     ours = os.path.dirname(os.path.dirname(__file__)) + os.sep
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if not frame.filename.startswith((ours, "<"))]
+    frames = [
+        frame
+        for each in _ungrouped(error)
+        for frame in traceback.extract_tb(each.__traceback__)
+        if not frame.filename.startswith((ours, "<"))
+    ]
+    theirs = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames
     return f" ({theirs[-1].filename}:{theirs[-1].lineno})" if theirs else ""
 
 

@@ -76,6 +76,7 @@ class Outcome(NamedTuple):
     failure: Literal["timeout", "error"] | None = None
     summary: str = ""
     place: str = ""  # the file and line in the user's code
+    causes: str = ""  # the errors that it was raised from, which may hold secrets and are not shown
 
     @classmethod
     def timed_out(cls, seconds: float) -> "Outcome":

@@ -8,6 +8,8 @@ from typing import Any
 
 from nemo_rl_moe.usercode.loading import InvalidUserCode
 
+_AGENT_PARAMETERS = "row", "base_url", "api_key"
+
 
 def require_arguments(function: Any, title: str, *args: str, **kwargs: Any) -> None:
     signature = inspect.signature(function)
@@ -29,7 +31,18 @@ def require_estimator(function: Any) -> None:
 def require_agent(function: Any) -> None:
     if inspect.isclass(function):
         raise InvalidUserCode("it is a class, and must be a function of (row, base_url, api_key)")
-    require_arguments(function, "it", "row", "base_url", "api_key")
+    args, kwargs = agent_arguments(function, *_AGENT_PARAMETERS)
+    require_arguments(function, "it", *args, **kwargs)
+
+
+def agent_arguments(agent: Any, *values: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Pass the row, the address and the key in order, unless the agent's names say otherwise."""
+    parameters = inspect.signature(agent).parameters
+    in_order = [name for name, each in parameters.items() if each.kind != each.KEYWORD_ONLY]
+    if not {"base_url", "api_key"} <= set(parameters) or in_order[1:3] == ["base_url", "api_key"]:
+        return values, {}
+    named = dict(zip(_AGENT_PARAMETERS, values, strict=True))
+    return (() if "row" in parameters else (named.pop("row"),)), named
 
 
 def tool_schema(function: Any) -> dict[str, Any]:

@@ -87,6 +87,17 @@ def obedient(row, base_url, api_key):
                 chat(user("More."))
         case ["overflow"]:
             chat(user("x" * 1000))
+        case ["wrap", how]:
+            try:
+                chat(user("x" * 1000))
+            except openai.BadRequestError as error:
+                if how == "cause":
+                    raise RuntimeError("no more attempts") from error
+                if how == "group":
+                    raise ExceptionGroup("tasks", [error]) from None
+                return {}["a fault in the handler"]
+        case ["mistype"]:
+            chat_at(base_url, "wrong")(user("Hi"))
         case ["recover"]:
             try:
                 chat(user("x" * 1000))
@@ -109,6 +120,14 @@ async def with_a_global_key(row, base_url, api_key):
     async with openai.AsyncOpenAI(base_url=base_url) as client:
         answer = await client.chat.completions.create(model="m", messages=[user(row["input"])])
     return float(answer.choices[0].message.content)
+
+
+def in_another_order(task, api_key, base_url):
+    return obedient(task, base_url, api_key)
+
+
+async def with_keywords(*, base_url, api_key, row):
+    return await asyncio.to_thread(obedient, row, base_url, api_key)
 
 
 def silent(row, base_url, api_key):

@@ -107,6 +107,26 @@ def test_an_agents_result_is_the_reward_and_a_failure_leaves_it_unscored(tmp_pat
     assert sum("train/agent_errors" in line for line in caplog.messages) == 1
 
 
+def test_a_wrapped_refusal_is_no_failure_and_a_failure_names_the_agents_line(tmp_path):
+    orders = ["wrap cause", "wrap group", "wrap badly", "mistype", 'return {"reward":1}']
+    source, row = agent("in_another_order", env_name="exact_match"), {"input": "Hi", "output": "7"}
+    group, _ = play(tmp_path, [[order] for order in orders], row=row, **source)
+
+    np.testing.assert_equal(group.rewards, [0, 0, np.nan, np.nan, np.nan])
+    assert "KeyError: 'a fault in the handler'" in group.unscored[2]
+    assert "AuthenticationError" in group.unscored[3] and "endpoint_agents.py:" in group.unscored[3]
+    assert "has no key `score`" in group.unscored[4]
+
+
+@pytest.mark.rotating
+@pytest.mark.parametrize(
+    ("name", "order"), [("with_keywords", "return 0.5"), ("in_another_order", "alarm")]
+)
+def test_an_agent_gets_its_arguments_by_their_names(tmp_path, name, order):
+    group, _ = play(tmp_path, [[order] * 2] * 2, **agent(name))
+    assert group.rewards.tolist() == [0.5, 0.5]
+
+
 @pytest.mark.rotating
 def test_the_timeout_counts_only_the_agents_own_time_since_a_reply(tmp_path, monkeypatch):
     send = ScriptedEngine.send
