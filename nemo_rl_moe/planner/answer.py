@@ -154,7 +154,8 @@ def _engine_entry(search: Search, policy_stages: list[Stage]) -> dict[str, Any]:
     case, engine, memory = search.case, search.case.generation, search.device.memory
     gpus = policy_stages if case.engine_sleeps else search.engine
     problems = (engine.too_little_memory(memory), engine.too_much_memory(gpus, memory))
-    sequences, at_once = engine.replica_sequences, engine.sequences_at_once(memory)
+    sequences = engine.replica_sequences if case.algorithm.generates else 0
+    at_once = engine.sequences_at_once(memory)
     return {
         "backend": search.resolved.get("policy.generation.backend"),
         "colocated": not case.non_colocated,

@@ -41,7 +41,7 @@ def step_seconds(case: Case, whole: Counts, device: Device) -> dict[str, float]:
     )
     reduced_inside, reduced_between = traffic(case, device, _reductions(case, whole, updates))
     return {
-        "generation": case.generation.seconds(whole, device),
+        "generation": case.generation.seconds(whole, device) if case.algorithm.generates else 0.0,
         "compute": compute,
         "bubble": (compute + inside + between) * (layout.pp - 1) / batch.count,
         "traffic inside nodes": inside + reduced_inside,

@@ -216,3 +216,10 @@ def test_plan_says_when_a_rollout_takes_several_waves():
     for enough in (["--completion-tokens", 2900], [f"{SHARE}=0.7"]):
         assert "waves" not in (said := run("plan", QWEN, *enough).stdout) and "It fits" in said
     assert document("plan", QWEN, f"{VLLM_KWARGS}.max_num_seqs=16")["engine"]["waves"] == 8
+
+
+@pytest.mark.parametrize("recipe", ["quickstart-sft", "quickstart-dpo", "quickstart-rm"])
+def test_a_recipe_that_samples_nothing_is_planned_without_a_rollout(recipe):
+    found = document("plan", recipe, "--gpu", "h100")
+    assert (found["engine"]["sequences"], found["engine"]["waves"]) == (0, 0)
+    assert {each["seconds"]["generation"] for each in (found, *found["alternatives"])} == {0}
