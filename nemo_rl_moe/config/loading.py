@@ -59,10 +59,11 @@ class LoadedRecipe:
             message = f"{self.name} has no `sft` section. Add one, or run it with `train`."
             raise RecipeError([self.finding("unsupported", "sft", message)])
         if command != "sft" and not self.algorithm.generates:
+            model = "env.reward_model" if self.algorithm.scalar_head else "policy"
             message = (
                 f"`{command}` scores sampled completions, and the `{section}` section of "
                 f"{self.name} samples none. Train it, and name its checkpoint as a GRPO recipe's "
-                "policy.model_name."
+                f"{model}.model_name."
             )
             raise RecipeError([self.finding("unsupported", section, message)])
         return self

@@ -116,6 +116,9 @@ class Pairs(Chats):
         if prompt is None and isinstance(chosen, str) and isinstance(rejected, str):
             pair = self._pair_of_whole_texts(chosen, rejected, row, place)
         else:
+            opens_with_the_answer = isinstance(chosen, str) or chosen[0]["role"] == "assistant"
+            if prompt is None and opens_with_the_answer and _likely_prompt_column(row):
+                raise self._no_prompt_column(row, place)
             pair = _pair_of_chats(prompt, chosen, rejected, place)
         # The assistant's earlier turns are part of the prompt.
         context = [m | {WEIGHT: 0} if m["role"] == "assistant" else m for m in pair.context]
@@ -199,13 +202,8 @@ class Pairs(Chats):
         """Split TRL's implicit prompt off two texts, unless the row seems to have its own."""
         shared = shared_length(chosen.rstrip()[:-1], rejected.rstrip()[:-1])
         prompt = chosen[:shared]
-        likely = next((name for name in _LIKE_A_PROMPT if has_column(row, name)), None)
-        if likely or self.has_prompts or not prompt.strip():
-            setting = f"{self.source.key('prompt_key')}{f'={likely}' if likely else ''}"
-            raise InputError(
-                f"{place}: this row has no column {self.input_key}; it has "
-                f"{', '.join(row)[:200]}. Set {setting}, or mend the row."
-            )
+        if _likely_prompt_column(row) or self.has_prompts or not prompt.strip():
+            raise self._no_prompt_column(row, place)
         if self.template or self._system_of(row, place):
             raise InputError(
                 f"{place}: two whole texts can take no system message and no prompt_file. Put the "
@@ -213,6 +211,14 @@ class Pairs(Chats):
             )
         first, second = (_as_chat(text[shared:], "assistant") for text in (chosen, rejected))
         return Pair(_as_chat(prompt, "user"), first, second, is_plain_text=True)
+
+    def _no_prompt_column(self, row: Row, place: str) -> InputError:
+        likely = _likely_prompt_column(row)
+        setting = f"{self.source.key('prompt_key')}{f'={likely}' if likely else ''}"
+        return InputError(
+            f"{place}: this row has no column {self.input_key}; it has "
+            f"{', '.join(row)[:200]}. Set {setting}, or mend the row."
+        )
 
     def tokenized(self, example: Example, chat_format: ChatFormat) -> list[Tokenized]:
         assert isinstance(example, PairExample)
@@ -237,6 +243,10 @@ class Pairs(Chats):
 def shared_length(first: Iterable[Any], second: Iterable[Any]) -> int:
     """The length of the common prefix of two texts, chats or arrays of tokens."""
     return len(list(takewhile(bool, map(operator.eq, first, second))))
+
+
+def _likely_prompt_column(row: Row) -> str | None:
+    return next((name for name in _LIKE_A_PROMPT if has_column(row, name)), None)
 
 
 def _as_chat(value: Response, role: str) -> list[Message]:

@@ -89,6 +89,12 @@ class StoredWeights:
                 f"The head in {self.folder} has a bias, and only a head without one is built. Use "
                 "a model that Transformers loads with AutoModelForSequenceClassification."
             )
+        head = self.tensors.get(SCORE) if SCORE in shapes else None
+        if head and len(head.shape) == 2 and head.shape[0] != 1:
+            raise InputError(
+                f"The classifier in {self.folder} has {head.shape[0]} outputs, and a reward model "
+                "or a critic has one. Name a model that was trained with num_labels=1."
+            )
         used = {HEAD}
         for name, shape in shapes.items():
             if self.is_left_to_draw(name):

@@ -167,7 +167,8 @@ def _load(
         if finding.level == "warning":
             logger.warning(finding)
     if notes := sum(finding.level == "note" for finding in findings):
-        logger.info(f"{notes} stated keys have no effect here; `check --notes` lists them.")
+        keys = "key has" if notes == 1 else "keys have"
+        logger.info(f"{notes} stated {keys} no effect here; `check --notes` lists them.")
 
     chat_format = open_chat_format(resolved, folder, files.source)
     if len(chat_format.hf) > resolved.model.vocab_size:
@@ -312,12 +313,17 @@ def _check_first_step(resolved: ResolvedConfig, prompts: PromptStream) -> int:
     skipped = prompts.skipped
     prompts.position = DataPosition()
     if len(first) < wanted:
+        lengths = "policy.max_total_sequence_length or data.max_input_seq_length"
         message = (
             f"cannot be filled: the data has {len(prompts)} rows for {prompts.epochs} epochs, and "
             f"skipped draws were {skipped or 'none'}.\n"
-            f"  Lower it, or raise {resolved.algorithm.section}.max_num_epochs, "
-            "policy.max_total_sequence_length or data.max_input_seq_length."
+            f"  Lower it, or raise {resolved.algorithm.section}.max_num_epochs, {lengths}."
         )
+        if skipped and not first:  # neither a smaller step nor more epochs would help
+            message = (
+                f"cannot be filled: every row is skipped ({skipped}).\n"
+                f"  `nemo-rl-moe data` lists them. For long rows, raise {lengths}."
+            )
         raise RecipeError([resolved.at(resolved.algorithm.rows_key, message)])
     if skipped:
         logger.warning(f"the first step skips prompts: {skipped}. `nemo-rl-moe data` lists them.")

@@ -139,6 +139,18 @@ def test_it_is_rehearsed_in_its_own_layout(rig, judge, caplog):
     assert "The reward model is a tiny qwen3, as 2 ranks (TP2 ETP2)" in caplog.text
 
 
+@pytest.mark.rotating
+def test_a_validation_does_not_call_a_score_outside_0_and_1_an_accuracy(tmp_path):
+    stated = [
+        listing({"function": "position_match", "weight": -1}),
+        "grpo={max_num_steps: 1, max_val_samples: 32}",
+        "cluster={gpus_per_node: 1, in_process: true}",
+        "policy.megatron_cfg.expert_model_parallel_size=1",
+        f"logger.log_dir={tmp_path}",
+    ]
+    assert "validation after step 1: reward -0." in run("train", "quickstart", *stated).output
+
+
 def test_check_refuses_a_reward_model_that_cannot_serve(judge, tiny):
     def refusal(*stated):
         (finding,) = findings("quickstart", *stated)

@@ -15,6 +15,7 @@ from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.spec.resolved import ResolvedConfig
 from nemo_rl_moe.trainer.scoring import score
 from nemo_rl_moe.types import Episode, Sampling, TrainGroup
+from tests.support.commands import run
 from tests.support.rig import ONE, cfg, findings
 from tests.support.tiny_models import CONFIGS
 
@@ -99,3 +100,13 @@ def test_the_head_trains_whole_and_plan_counts_it(rig, tiny, lora):
 def test_a_classifier_is_refused_where_a_vocabulary_head_is_needed(tiny):
     (finding,) = findings("quickstart", f"policy.model_name={tiny.classifier('qwen2')}")
     assert "it is a sequence classifier, which has no head over the vocabulary" in finding.message
+
+
+def test_a_classifier_with_several_outputs_is_refused(tiny, tmp_path):
+    folder = tmp_path / "two-labels"
+    model = AutoModelForSequenceClassification.from_pretrained(tiny.folder("llama"), num_labels=2)
+    model.save_pretrained(folder)
+    stated = [f"policy.model_name={folder}", "policy.tokenizer.name=random:digits"]
+    stated += [*cfg(expert_model_parallel_size=1), f"logger.log_dir={tmp_path / 'logs'}"]
+    said = run("train", "quickstart-rm", *stated, status=2).stderr
+    assert "has 2 outputs, and a reward model or a critic has one" in said

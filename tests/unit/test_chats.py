@@ -75,6 +75,7 @@ def test_a_chat_without_an_answer_is_refused_with_its_line(tmp_path):
     ("command", "recipe", "message"),
     [
         ("eval", "quickstart-sft", "`sft` section of quickstart-sft samples none"),
+        ("eval", "quickstart-rm", "a GRPO recipe's env.reward_model.model_name"),
         ("sft", "quickstart", "has no `sft` section"),
     ],
 )

@@ -175,7 +175,15 @@ def test_train_refuses_bad_input_before_any_worker_starts(write, tiny, tmp_path)
             *own,
             f"data.train.data_path={write('rows.jsonl', 'question,answer')}",
         ],
-        "cannot be filled": ["quickstart", "data.max_input_seq_length=2"],
+        "cannot be filled: the data has": [
+            "quickstart",
+            "grpo={max_num_epochs: 1, num_prompts_per_step: 1024}",
+        ],
+        "cannot be filled: every row is skipped": [
+            "quickstart-ppo",
+            "ppo.max_num_epochs=-1",
+            "data.max_input_seq_length=2",
+        ],
         "cannot be written": ["quickstart", f"logger.log_dir={write('file', '')}/logs"],
         f"512 GPUs (64 x 8), and this machine has {torch.cuda.device_count()}": [
             "dapo-deepseek-v3-64n8g"

@@ -142,6 +142,11 @@ BAD_ROWS = {
     "no column rejected": {"prompt": "Sky?", "chosen": "Blue."},
     "no column prompt": {"chosen": "It is blue.", "rejected": "It is green."},
     "prompt_key=question": {"question": "Sky?", "chosen": "It is blue.", "rejected": "It is red."},
+    "prompt_key=conversations": {
+        "conversations": [{"from": "human", "value": "Sky?"}],
+        "chosen": {"from": "gpt", "value": "Blue."},
+        "rejected": {"from": "gpt", "value": "Green."},
+    },
     "chosen is empty": TEXTS | {"chosen": " "},
     "prompt is empty": TEXTS | {"prompt": None},
     "responses are the same": TEXTS | {"rejected": "Blue."},

@@ -133,7 +133,8 @@ class OnPolicy(Algorithm[Sampled]):
         sources = {source: scored_mean(own) for source, own in by_source(groups).items()}
         accuracy, unscored = scored_mean(rewards), unscored_share(groups)
 
-        result = f"accuracy {accuracy:.3f} on {len(groups)} prompts"
+        name = "reward" if ((rewards < 0) | (rewards > 1)).any() else "accuracy"  # as `eval` has it
+        result = f"{name} {accuracy:.3f} on {len(groups)} prompts"
         left_out = f"; {percent(unscored)} of the episodes are unscored" if unscored else ""
         logger.info(f"validation after step {step}: {result}{left_out}")
         if sources:
