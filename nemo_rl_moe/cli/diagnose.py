@@ -67,7 +67,9 @@ def _diagnose_mismatch(recipe: LoadedRecipe, checkpoint: Path | None, as_json: b
         print(f"\nThe first layer that differs by more than rounding is layer {found.first_layer}.")
     if not found.shows_routes:
         print("The engine cannot record its routes here, so flipped routes count as kernels.")
-    print(textwrap.fill(f"The largest cause is {next(iter(found.causes))}. {found.advice}", 100))
+    cause, change = next(iter(found.causes.items()))
+    largest = f"The largest cause is {cause}. " if change else ""
+    print(textwrap.fill(largest + found.advice, 100))
     if found.override:
         print(inert(f"Against it, set {shlex.quote(found.override)}"))
 
@@ -76,6 +78,11 @@ def _diagnose_run(folder: Path, as_json: bool) -> None:
     from nemo_rl_moe.report.runs import read_run
 
     run = read_run(folder)
+    if run.steps and not any(key.startswith(("train/", "validation")) for key in run.keys):
+        raise InputError(
+            f"{run.name} has no train/ or validation/ metric, so there is nothing to diagnose. "
+            "Name the logger.log_dir of a run of nemo-rl-moe."
+        )
     if as_json:
         listed = [{"kind": f.kind, "step": f.step, "message": f.message} for f in run.findings]
         print_json({"findings": listed})

@@ -65,6 +65,13 @@ def test_the_command_finds_fp8_and_its_override_removes_it(rig):
     assert "The largest cause is kernels. That is float32's rounding" in said
 
 
+def test_no_cause_is_blamed_where_nothing_differs():
+    one_rank = "cluster.in_process=true", "cluster.gpus_per_node=1"
+    greedy = "policy.megatron_cfg.expert_model_parallel_size=1", "policy.generation.top_k=1"
+    said = run("diagnose", "quickstart", *one_rank, *greedy, "--mismatch").stdout
+    assert said.endswith("rounding.\nNo cause changes the log-probabilities of these tokens.\n")
+
+
 def test_a_recipes_options_need_mismatch():
     assert "with a recipe and --mismatch" in run("diagnose", "quickstart", "a=1", status=2).stderr
     assert "samples none" in run("diagnose", "quickstart-sft", "--mismatch", status=2).stderr

@@ -140,7 +140,7 @@ class Experiment:
             tokens=len(self.sampled),
             shows_layers=shows_layers,
             shows_routes=self.has_routes or not self.spec.fields.num_moe_experts,
-            **remedy(next(iter(causes)), self.stated)._asdict(),
+            **remedy(causes, self.stated)._asdict(),
         )
 
     @property

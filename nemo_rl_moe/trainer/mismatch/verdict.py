@@ -56,11 +56,13 @@ class Remedy(NamedTuple):
     advice: str
 
 
-def remedy(cause: str, resolved: ResolvedConfig) -> Remedy:
-    """What removes a cause from this recipe."""
+def remedy(causes: dict[str, float], resolved: ResolvedConfig) -> Remedy:
+    """What removes the first of the causes, which is the largest, from this recipe."""
+    if not any(causes.values()):
+        return Remedy(None, "No cause changes the log-probabilities of these tokens.")
     engine = resolved.engine
     unquantised = f"{engine.section}.precision=null"
-    match cause:
+    match next(iter(causes)):
         case "weights":
             shared = unquantised if engine.colocated else f"{COLOCATED}=true"
             return Remedy(
