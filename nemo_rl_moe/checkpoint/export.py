@@ -132,6 +132,13 @@ def _fp8_settings(
             f"Neither vLLM nor Transformers loads FP8 blocks for {trained.model.family}. "
             "Use --dtype bfloat16."
         )
+    layers, naming = trained.model.layers(trained.fields), trained.model.naming
+    for word in unquantised:
+        if Fp8(keywords=(word,)).matrices(layers, naming) == Fp8().matrices(layers, naming):
+            logger.warning(
+                f"--unquantised {word} has no effect: no module that would be quantised has that "
+                "in its name. Give a part of a Hugging Face name, such as o_proj or layers.0."
+            )
     return Fp8(keywords=(*_NEVER_QUANTISED, *unquantised))
 
 

@@ -112,6 +112,17 @@ _IDLE: list[tuple[list[str], Callable[[ResolvedConfig], Any], str]] = [
         "loss_fn.custom is the whole loss",
     ),
     (
+        _under("loss_fn", "ratio_clip_min", "ratio_clip_max", "use_importance_sampling_correction"),
+        lambda resolved: resolved.get("loss_fn.score_centering"),
+        "score centering replaces the clipped ratio and the importance weight",
+    ),
+    (
+        _under("loss_fn", "score_centering_ratio_min", "score_centering_ratio_max")
+        + _under("loss_fn", "num_sampler_logprobs"),
+        lambda resolved: not resolved.get("loss_fn.score_centering"),
+        "loss_fn.score_centering is off",
+    ),
+    (
         _in_any_algorithm("batch_multiplier", "dynamic_sampling_max_gen_batches"),
         lambda resolved: not resolved.algorithm.max_rounds,
         "use_dynamic_sampling is off",

@@ -87,6 +87,9 @@ def test_an_export_refuses_options_that_contradict_fp8(rig, tmp_path):
     out = tmp_path / "out"
     assert "cannot be FP8" in export(checkpoints, out, "--dtype", "fp8", "--adapter", status=2)
     assert "without --dtype fp8" in export(checkpoints, out, "--unquantised", "mlp", status=2)
+    said = export(checkpoints, out, "--dtype=fp8", "--unquantised=mlp", "--unquantised=o_prj")
+    assert "o_prj has no effect" in said
+    assert "mlp has no effect" not in said
 
 
 @pytest.mark.slow

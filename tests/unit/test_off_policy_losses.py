@@ -182,3 +182,19 @@ def test_score_centering_gives_trls_loss():
 )
 def test_a_setting_that_cannot_work_is_refused(stated, said):
     assert any(said in finding.message for finding in findings("quickstart", *stated))
+
+
+@pytest.mark.parametrize(
+    ("stated", "unread_if"),
+    [
+        ("ratio_clip_max=0.28", True),
+        ("use_importance_sampling_correction=true", True),
+        ("num_sampler_logprobs=4", False),
+        ("score_centering_ratio_max=3", False),
+    ],
+)
+@pytest.mark.parametrize("centers", [False, True])
+def test_a_key_that_the_loss_does_not_read_is_reported(stated, unread_if, centers):
+    overrides = f"loss_fn.{stated}", f"loss_fn.score_centering={centers}"
+    keys = {finding.key for finding in findings("quickstart", *overrides, level="note")}
+    assert (f"loss_fn.{stated.partition('=')[0]}" in keys) == (centers == unread_if)
