@@ -15,6 +15,7 @@ _FEW, _SEVERAL, _MANY = 3, 5, 25  # steps
 STEPS_NEEDED = _SEVERAL  # by most rules
 _REWARD = "train/reward"
 _FLAT_GROUPS = "train/groups_without_signal"
+_MASKED = "train/logprob_error_masked"
 _SOLVED = 0.8  # of a reward between 0 and 1
 _SHORT_TOKENS = 16
 _SPIKE, _NORMS_COMPARED = 20, 50  # a spike is so many times the median of so many steps
@@ -82,7 +83,7 @@ def mismatch(curves: Curves) -> Symptom | None:
         if len(error) >= window and min(error.values[-window:]) > limit:
             break
     else:
-        return None
+        return _masked_mismatch(curves)
     evidence = (
         "The engine and the trainer give the same tokens different probabilities: "
         f"{error.name} is {error.median(window):.3g}, where 1 is agreement."
@@ -93,6 +94,19 @@ def mismatch(curves: Curves) -> Symptom | None:
     if is_stale:
         advice = f"Let the rollouts run fewer steps ahead, or {_LOWER_THE_RATE}. {advice}"
     return Symptom(error.steps[-window], evidence, advice)
+
+
+def _masked_mismatch(curves: Curves) -> Symptom | None:
+    """An episode that is masked for its error is left out of the mean error, which looks sound."""
+    masked = curves[_MASKED]
+    if not (share := masked.mean(_FEW)) >= 0.5:
+        return None
+    return Symptom(
+        masked.since(_FEW, lambda each: each >= 0.5),
+        f"{share:.0%} of the episodes get no loss, as the engine and the trainer disagree on them "
+        f"by more than seq_logprob_error_threshold ({masked.name}).",
+        "Run `diagnose RECIPE --mismatch`, which finds the cause, or raise that threshold.",
+    )
 
 
 def gradient_spike(curves: Curves) -> Symptom | None:
@@ -145,7 +159,8 @@ def truncation(curves: Curves) -> Symptom | None:
 
 def entropy_collapse(curves: Curves) -> Symptom | None:
     entropy, reward = curves["train/approx_entropy"], curves[_REWARD]
-    if not (entropy and _seeks_reward(curves)):
+    # A step whose episodes are all masked measures no entropy, and logs 0.
+    if not (entropy and _seeks_reward(curves)) or curves[_MASKED].mean(1) == 1:
         return None
     now, first = entropy.mean(_FEW), max(entropy.first, entropy.values[0])
     if not now < first / 10 or _has_learned(curves) or _is_solved(curves):
@@ -160,7 +175,7 @@ def entropy_collapse(curves: Curves) -> Symptom | None:
 
 
 def no_signal(curves: Curves) -> Symptom | None:
-    if _seeks_reward(curves) and curves[_FLAT_GROUPS]:
+    if _seeks_reward(curves) and curves[_FLAT_GROUPS].mean(_SEVERAL) >= 0.95:
         return _flat_groups(curves)
     norms, spread = curves["train/grad_norm"], curves["train/reward_std"]
     if _seeks_reward(curves) and spread.mean(_SEVERAL) < 1e-9:
@@ -172,13 +187,16 @@ def no_signal(curves: Curves) -> Symptom | None:
         return None
     if _is_solved(curves) and since > 1:
         return None
-    advice = "See with the `data` command which tokens have loss, and what the rewards give."
+    advice = (
+        "See with the `data` command which tokens have loss, and what the rewards give. A mask or "
+        "a loss of your own may also leave no gradient."
+    )
     return Symptom(since, f"{evidence} for {_SEVERAL} steps, so nothing is learned.", advice)
 
 
 def _flat_groups(curves: Curves) -> Symptom | None:
     flat, reward = curves[_FLAT_GROUPS], curves[_REWARD]
-    if not flat.mean(_SEVERAL) >= 0.95 or curves["train/groups_dropped"].mean(_SEVERAL) > 0:
+    if curves["train/groups_dropped"].mean(_SEVERAL) > 0:
         return None  # dynamic sampling replaces the groups that it drops
     # Groups of one episode never vary, and a baseline over the whole batch does not need them to.
     compares_groups = flat.first == 1 and curves["train/advantage_max"].median(_SEVERAL) > 0

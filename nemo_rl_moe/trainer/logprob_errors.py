@@ -44,6 +44,7 @@ def mismatched(
     return is_over, {
         "max_seq_mult_prob_error": float(errors.max()),
         "num_masked_seqs_by_logprob_error": int(is_over.sum()),
+        "logprob_error_masked": float(is_over.mean()),
     }
 
 

@@ -61,6 +61,7 @@ def test_episodes_above_the_error_threshold_leave_the_exact_gradient_of_the_rest
     )
     kept = np.flatnonzero(errors <= 1.6)
     assert 0 < len(kept) == 9 - metrics["num_masked_seqs_by_logprob_error"] < 9
+    assert metrics["logprob_error_masked"] == pytest.approx(1 - len(kept) / 9)
     assert metrics["max_seq_mult_prob_error"] == pytest.approx(errors.max(), rel=1e-5)
     advantages = rewards - rewards.mean()  # masked episodes stay in the baseline
     sum(-advantages[n] * logp[pairs[n]].sum() / (2 * len(kept)) for n in kept).backward()

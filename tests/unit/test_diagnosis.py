@@ -96,6 +96,8 @@ FAULTS = [
     ("entropy_collapse", {"approx_entropy": 0.02}),
     ("entropy_collapse", {"approx_entropy": 0.0, **FLAT}),
     ("no_signal", FLAT),
+    ("no_signal", {"grad_norm": 0.0}),
+    ("mismatch", {"logprob_error_masked": 0.6}),
     ("expert_collapse", {"experts_unused": 0.7}),
     ("expert_collapse", {"expert_load_max": 15.0}),
     ("reward_falls", {"reward": 0.02}),
@@ -107,8 +109,15 @@ def test_a_fault_in_a_noisy_run_is_named_first_with_its_step(kind, values):
     assert found(planted(cluster_run(100), 60, **values))[0] == (kind, 60)
 
 
+def test_masking_every_episode_is_a_mismatch_and_no_fall_in_entropy():
+    steps = planted(cluster_run(100), 1, logprob_error_masked=0.1)
+    nothing_left = {"token_mult_prob_error": 1.0, "approx_entropy": 0.0, "grad_norm": 0.0}
+    steps = planted(steps, 60, logprob_error_masked=1.0, **nothing_left)
+    assert found(steps) == [("mismatch", 60), ("no_signal", 60)]
+
+
 def test_a_finding_arises_once_and_later_steps_change_nothing_that_it_said():
-    steps = planted(planted(cluster_run(100), 20, **FLAT), 40, groups_without_signal=0.3)
+    steps = planted(cluster_run(100), 20, **FLAT)[:39] + cluster_run(100)[39:]
     diagnosis = Diagnosis()
     arisen = {step["step"]: new[0].evidence for step in steps if (new := diagnosis.add(step))}
     (finding,) = diagnosis.findings
@@ -220,6 +229,8 @@ def test_the_command_refuses_what_is_no_log_folder(tmp_path, write):
     write("runs/a/metrics.jsonl", "")
     assert f"such as {tmp_path}/runs/a" in run("diagnose", tmp_path / "runs", status=2).stderr
     assert not document("diagnose", tmp_path / "runs/a", status=2)["ok"]
+    write("other/metrics.jsonl", '{"step": 1, "loss": 2.0}\n')
+    assert "nothing to diagnose" in run("diagnose", tmp_path / "other", status=2).stderr
     write("runs/a/messages.jsonl", '{"step": 0, "format_version": 2}\n')
     assert "Upgrade" in run("diagnose", tmp_path / "runs/a", status=2).stderr
 
