@@ -21,9 +21,9 @@ class LossTokens:
     advantages: Tensor
     rollout: Tensor  # the engine's log-probabilities; `old` and `reference` are the trainer's
     old: Tensor | None = None  # None in a step's first optimizer step, where it equals `logp`
-    after_update: bool = False  # whether the step has already changed the weights
     reference: Tensor | None = None
     columns: Mapping[str, Tensor] = field(default_factory=dict)  # the episodes' named columns
+    after_update: bool = False  # whether the step has already changed the weights
 
     def by_sequence(self, values: Tensor) -> Tensor:
         """Sum per-token values over each sequence."""

@@ -243,6 +243,9 @@ def test_the_most_even_split_stands_in_for_a_pipeline_layout_and_reaches_the_ran
 def test_a_wrong_choice_lists_only_the_values_that_run(path):
     value = "[wrong]" if path.endswith("_modules") else "wrong"
     engine = VLLM if ".vllm_cfg." in path else DTENSOR if ".dtensor_cfg." in path else []
+    if path.startswith("policy.optimizer.kwargs."):
+        fused_adam = "transformer_engine.pytorch.optimizers.fused_adam.FusedAdam"
+        engine = [*DTENSOR, f"policy.optimizer.name={fused_adam}"]
     engine = top_k("random:llama") if path == "loss_fn.kl_type" else engine
     (error,) = [
         finding
@@ -283,7 +286,7 @@ def test_a_silent_hub_skips_the_shape_rules_and_says_so(monkeypatch):
 @pytest.mark.parametrize(
     ("key", "suggested"),
     [
-        ("data.train.agent", None),
+        ("data.train.planner", None),
         ("grpo.HF_TOKEN", None),
         ("policy.critic_head", None),
         ("grpo.sede", "seed"),

@@ -94,7 +94,10 @@ def test_nvls_is_off_for_a_non_colocated_replica_that_spans_nodes(
     monkeypatch.setattr(os, "environ", {"NCCL_NVLS_ENABLE": stated} if stated else {})
     monkeypatch.setattr(actors, "why_no_cuda", lambda: "there is none")
     spec = SimpleNamespace(
-        trains=trains, engine=resolved.engine, settings=resolved.settings, layout=resolved.layout
+        awaits_weights=not trains,
+        engine=resolved.engine,
+        settings=resolved.settings,
+        layout=resolved.layout,
     )
     actors._open_gpu(None, spec, SimpleNamespace(node_gpus=["0"] * node_gpus))
     assert os.environ.get("NCCL_NVLS_ENABLE") == expected

@@ -84,7 +84,7 @@ def test_the_snapshot_shows_each_recipe_that_a_default_would_change(monkeypatch)
         f"{name} moe_grouped_gemm false"
         for name in shipped_recipes()
         if "moe_grouped_gemm" not in load_recipe(name)["policy"]["megatron_cfg"]
-        and name != "granite-lora"
+        and f"{name} moe_grouped_gemm true" in committed
     }
 
 

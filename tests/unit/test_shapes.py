@@ -16,6 +16,8 @@ from tests.unit.test_families import in_transformers
 
 # A tied head counts once. A router's bias, a vision tower and multi-token prediction do not count.
 PUBLISHED = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": 134_515_008,
+    "HuggingFaceTB/SmolLM2-360M-Instruct": 361_821_120,
     "Qwen/Qwen2.5-0.5B": 494_032_768,
     "Qwen/Qwen2.5-1.5B": 1_543_714_304,
     "Qwen/Qwen2.5-Math-1.5B-Instruct": 1_543_714_304,

@@ -36,7 +36,7 @@ def test_the_share_of_peak_flops_by_hand():
 
 def test_a_step_counts_every_gpu_and_a_phase_those_that_work_in_it():
     apart = "policy.generation.colocated={enabled: false, resources: {num_nodes: 1}}"
-    sampled = [SimpleNamespace(tokens=range(n), num_loss_tokens=n) for n in (400, 200)]
+    sampled = [SimpleNamespace(tokens=range(n), num_loss_tokens=n, branches=()) for n in (400, 200)]
     groups = [SimpleNamespace(prompt=SimpleNamespace(tokens=range(20)), episodes=sampled)]
     shared, split = (
         flagship("NVIDIA H200", *overrides).metrics(groups, groups, Work(tokens=1), SECONDS)

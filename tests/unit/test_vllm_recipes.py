@@ -179,7 +179,7 @@ def test_what_vllm_can_run_passes(overrides):
 REFUSED = {
     f"{VLLM_CFG}.kv_cache_dtype=fp8_e4m3": "use auto",
     f"{VLLM_CFG}.logprobs_mode=raw_logprobs": "use processed_logprobs",
-    f"{VLLM_CFG}.expose_http_server=true": "set it to false",
+    f"{VLLM_CFG}.expose_http_server=true": "Set it to false",
     f"{VLLM_CFG}.env_vars.VLLM_HOST_IP=127.0.0.2": "node's address",
     f"{VLLM_CFG}.env_vars.VLLM_NO_USAGE_STATS=0": "always off",
     f"{VLLM_CFG}.env_vars.CUDA_VISIBLE_DEVICES=0": "its own GPU",
