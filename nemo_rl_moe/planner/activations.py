@@ -249,11 +249,11 @@ def saved_by_layers(case: Case, stage: int) -> tuple[float, float]:
 
 
 def logits_at_peak(case: Case) -> float:
-    """The peak bytes of one chunk of logits: what it saves, and its float32 working copies."""
+    """The peak bytes of one chunk of logits: what it saves, and its working copies."""
     batch, chunk = case.microbatch, case.settings["policy"]["logprob_chunk_size"]
     sorted_for_cut = case.model.vocab_size * 24 if _cuts(case) else 0
     rows = min(chunk or batch.loss_tokens, batch.loss_tokens)
-    copies = head_rows(case) * (8 if _has_entropy(case) else 4)
+    copies = head_rows(case) * (8 if _has_entropy(case) else case.width)
     return rows * (_saved_by_logits(case) + copies + sorted_for_cut)
 
 

@@ -136,7 +136,7 @@ def _objects(path: Path) -> Iterator[dict[str, Any]]:
             )
         yield found
     if damaged:
-        others = f" So are {len(damaged) - 1} more lines." if len(damaged) > 1 else ""
+        others = f" In all, {len(damaged)} lines are." if len(damaged) > 1 else ""
         logger.warning(f"{path}:{damaged[0]} is not a whole step, and is left out.{others}")
 
 

@@ -93,8 +93,10 @@ class CheckpointManager:
     ) -> None:
         """Restore the roles that train. From now on, they are saved with the policy."""
         self.trained_roles = {name: w for name, w in roles.items() if w.spec.algorithm.trains}
-        for name, workers in self.trained_roles.items() if checkpoint else ():
-            if checkpoint and (own := checkpoint.of_role(name)):
+        if checkpoint is None:
+            return
+        for name, workers in self.trained_roles.items():
+            if own := checkpoint.of_role(name):
                 workers.restore(own)
             else:
                 logger.warning(f"the checkpoint has no {name}, so that starts afresh.")

@@ -43,7 +43,7 @@ class Profiler:
             )
         most = run.resolved.placement.ranks
         if absent := [rank for rank in self.ranks or () if rank >= most]:
-            logger.warning(f"logger.profile_ranks has {absent}, but the run has {most} ranks.")
+            logger.warning(f"logger.profile_ranks has {absent}, but the last rank is {most - 1}.")
         names = itertools.chain(["trace"], (f"trace-{n}" for n in itertools.count(2)))
         paths = (folder / f"{name}.json.gz" for name in names)
         self.trace = Trace(next(path for path in paths if not path.exists()))

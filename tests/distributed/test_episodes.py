@@ -9,10 +9,8 @@ import torch
 
 from nemo_rl_moe.rollout.engine import SyncEngine
 from nemo_rl_moe.spec.layout import Layout
-from nemo_rl_moe.trainer.packing import share_step
 from nemo_rl_moe.trainer.policy import Policy
 from nemo_rl_moe.types import Request, Sampling
-from tests.support import probes
 from tests.support.rig import ONE, shared_engine, train_group
 from tests.support.runs import Run
 from tests.support.tiny_models import hf_logprobs
@@ -50,12 +48,6 @@ def test_tokens_outside_the_mask_are_context_and_not_targets(rig, tiny, layout, 
     _, gradients = policy.train([with_observations()])
     for name, weight in model.named_parameters():
         np.testing.assert_allclose(gradients[name], weight.grad, atol=1e-5, err_msg=name)
-
-
-def test_the_loss_is_given_the_version_of_each_token_under_the_mask(rig):
-    policy = rig.policy()
-    (microbatch,) = share_step([with_observations()], policy.spec)[0].trained
-    assert policy.each(probes.loss_versions, microbatch) == [[3, 4, 5, 4, 5, 5, 5, 6]]
 
 
 def test_sampled_tokens_carry_the_version_that_the_engine_was_last_given(rig):

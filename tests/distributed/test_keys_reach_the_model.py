@@ -64,6 +64,7 @@ FLIPS = {
     "optimizer.lr": (0.5, "weights", []),
     "optimizer.min_lr": (5e-4, "weights", DECAY),
     "optimizer.weight_decay": (0.5, "weights", []),
+    "optimizer.decoupled_weight_decay": (False, "weights", cfg(optimizer__weight_decay=0.5)),
     "optimizer.adam_beta1": (0.5, "weights", []),
     "optimizer.adam_beta2": (0.5, "weights", []),
     "optimizer.adam_eps": (0.5, "weights", []),

@@ -222,7 +222,7 @@ def test_damaged_lines_and_steps_that_a_resume_took_again_are_left_out(tmp_path,
     write("metrics.jsonl", as_lines(planted(healthy[:20], 11, **FLAT) + healthy[10:]) + damaged)
     result = run("diagnose", tmp_path)
     assert "no finding in 30 steps" in result.stdout
-    assert "metrics.jsonl:41 is not a whole step, and is left out. So are 3 more" in result.stderr
+    assert "metrics.jsonl:41 is not a whole step, and is left out. In all, 4 lines" in result.stderr
 
 
 def test_the_command_refuses_what_is_no_log_folder(tmp_path, write):

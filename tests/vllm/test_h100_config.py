@@ -80,7 +80,7 @@ def test_its_limits_are_those_that_plan_assumes(found):
     for name in ENGINES.keys() - {"pipeline"}:
         engine = found["engines"][name]
         assert engine.get("limits") == list(batch_limits(spec_of(name).engine)), (name, engine)
-        assert engine["sleeps"] == ("async" not in name)
+        assert engine["sleeps"] == spec_of(name).engine.colocated
         assert engine["batches_in_flight"] == 2
         assert engine["returns_routes"] == spec_of(name).replays_routes
     assert found["engines"]["replay"]["returns_routes"]
