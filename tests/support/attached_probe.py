@@ -21,7 +21,7 @@ if __name__ == "__main__":
             "gpus": [place.gpu_id for place in cluster.places],
         }
         versions = attach._versions() | {"torch": "1.0"}
-        attach._versions, cluster.weights = lambda: versions, Path("/no/such/model")
+        attach._versions, cluster.weights = lambda: versions, [Path("/no/such/model")]
         try:
             cluster.occupy(4)
         except InputError as error:
