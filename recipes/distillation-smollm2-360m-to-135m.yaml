@@ -30,4 +30,3 @@ logger:
   log_dir: logs/distillation-smollm2-360m-to-135m
 cluster:
   device: cpu
-  in_process: true

@@ -30,4 +30,3 @@ logger:
   log_dir: logs/grpo-smollm2-sql-agent
 cluster:
   device: cpu
-  in_process: true
