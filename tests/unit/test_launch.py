@@ -327,8 +327,10 @@ def test_a_fetch_holds_no_gpu_and_a_rehearsal_two_nodes():
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_every_shipped_recipe_gets_a_job_on_its_own_cluster(name):
     cluster = read_recipe(name).settings["cluster"]
-    assert f"#SBATCH --nodes={cluster['num_nodes']}\n" in launch("slurm", recipe=name).stdout
-    (workers,) = rayjob(recipe=name)["spec"]["rayClusterSpec"]["workerGroupSpecs"]
+    on_ray = ["cluster.in_process=false"] if cluster["in_process"] else []
+    script = launch("slurm", *on_ray, recipe=name).stdout
+    assert f"#SBATCH --nodes={cluster['num_nodes']}\n" in script
+    (workers,) = rayjob(*on_ray, recipe=name)["spec"]["rayClusterSpec"]["workerGroupSpecs"]
     assert workers["replicas"] == cluster["num_nodes"]
 
 
