@@ -1,7 +1,7 @@
 """Our core attention module, and the gated attention that some families need."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -29,13 +29,15 @@ class AttentionBackend(NamedTuple):
 
 @dataclass(kw_only=True)
 class AttentionMetadata(PackedSeqParams):
-    """The RoPE angles and the attention backend of one forward pass.
+    """The RoPE angles, the attention backend and the token ids of one forward pass.
 
     It travels as `packed_seq_params`, which Megatron hands to every layer, also in recomputation.
     """
 
     rotation: Rotation
     attention_backend: AttentionBackend
+    # The ids of the tokens that this rank has between the layers, on every pipeline stage.
+    tokens: Tensor = field(default_factory=Tensor)
 
 
 class CoreAttention(nn.Module):

@@ -11,6 +11,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer.attention import SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.moe.moe_layer import MoESubmodules
@@ -35,6 +36,7 @@ from nemo_rl_moe.mcore.norms import AllKeysNorm, AllQueriesNorm
 from nemo_rl_moe.mcore.parameters import ReplicatedLinear, local_parameter, replicated_parameter
 from nemo_rl_moe.mcore.recurrent import GatedDeltaNetMixer, Mamba2Mixer
 from nemo_rl_moe.mcore.shards import modules_of
+from nemo_rl_moe.mcore.streams import GatedConnection, GatedMerge, StreamsLayer
 from nemo_rl_moe.models.layers import LayerSpec
 from nemo_rl_moe.models.mixers import (
     GatedDeltaNet,
@@ -45,6 +47,7 @@ from nemo_rl_moe.models.mixers import (
 )
 from nemo_rl_moe.models.mlps import DenseMLP, FeedForward, MixtureOfExperts
 from nemo_rl_moe.models.model import Model
+from nemo_rl_moe.models.streams import GatedStreams, Streams
 from nemo_rl_moe.models.weights import Linear
 from nemo_rl_moe.moe.experts import RaggedExperts
 
@@ -68,9 +71,11 @@ def build_gpt(config: Any, model: Model, max_length: int) -> Any:
     layers = {index: model.options.layer(fields, index) for index in indices}
     specs = [_layer_spec(layer, model, modules, config) for layer in layers.values()]
     tp = config.tensor_model_parallel_size
+    streams = model.options.streams
+    final_norm = IdentityOp if streams and not streams.has_norms else modules.norm
     gpt = HeadlessGPT(
         config,
-        TransformerBlockSubmodules(layer_specs=specs, layer_norm=modules.norm),
+        TransformerBlockSubmodules(layer_specs=specs, layer_norm=final_norm),
         vocab_size=math.ceil(model.vocab_size / tp) * tp,
         max_sequence_length=max_length,
         pre_process=parallel_state.is_pipeline_first_stage(),
@@ -82,7 +87,19 @@ def build_gpt(config: Any, model: Model, max_length: int) -> Any:
     gpt.described_layers = layers
     for built, layer in zip(gpt.decoder.layers, layers.values(), strict=True):
         _add_extras(built, layer, config, max_length)
+    if streams and gpt.post_process:
+        merge = gpt.decoder.stream_merge = _stream_modules(streams)[1](config, streams)
+        gpt.decoder.final_layernorm.register_forward_pre_hook(lambda _, inputs: merge(*inputs))
     return gpt
+
+
+def _stream_modules(streams: Streams) -> tuple[Any, Any]:
+    """Return the classes of a block's hyper-connection and of the final merge."""
+    match streams:
+        case GatedStreams():
+            return GatedConnection, GatedMerge
+        case _:
+            assert_never(streams)
 
 
 def _layer_spec(layer: LayerSpec, model: Model, modules: Modules, config: Any) -> Any:
@@ -92,13 +109,15 @@ def _layer_spec(layer: LayerSpec, model: Model, modules: Modules, config: Any) -
         )
 
     parts: dict[str, Any] = {}  # Megatron passes the input through a part that is left out
+    norm = modules.norm if layer.has_norms else IdentityOp
     if layer.mixer:
-        parts |= {"input_layernorm": modules.norm, "self_attn_bda": residual_adder}
+        parts |= {"input_layernorm": norm, "self_attn_bda": residual_adder}
         parts["self_attention"] = _mixer_spec(layer.mixer, modules)
     if layer.mlp:
-        parts |= {"pre_mlp_layernorm": modules.norm, "mlp_bda": residual_adder}
+        parts |= {"pre_mlp_layernorm": norm, "mlp_bda": residual_adder}
         parts["mlp"] = _mlp_spec(layer.mlp, modules, config)
-    return ModuleSpec(module=modules.layer, submodules=TransformerLayerSubmodules(**parts))
+    kind = StreamsLayer if layer.streams else modules.layer
+    return ModuleSpec(module=kind, submodules=TransformerLayerSubmodules(**parts))
 
 
 def _mixer_spec(mixer: Mixer, modules: Modules) -> Any:
@@ -174,6 +193,10 @@ def _add_extras(layer: Any, spec: LayerSpec, config: Any, longest_sequence: int)
     Megatron's `add_bias_linear` applies to all projections or none, and refuses ETP. Its latent
     projections need Transformer Engine.
     """
+    if streams := spec.streams:
+        connection = _stream_modules(streams)[0]
+        layer.attention_connection = connection(config, streams)
+        layer.mlp_connection = connection(config, streams)
     if isinstance(mixer := spec.mixer, GroupedQueryAttention):
         core = layer.self_attention.core_attention
         core.window, core.clip = mixer.window_within(longest_sequence), mixer.clip

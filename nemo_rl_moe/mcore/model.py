@@ -147,8 +147,10 @@ class PolicyModel:
                 )
 
     def _after_embedding(self, _module: Any, _inputs: Any, hidden: Tensor) -> Tensor:
-        """Scale the embeddings, and make them require a gradient if layers are recomputed."""
+        """Scale the embeddings, copy them to each stream, and prepare them for recomputation."""
         hidden = hidden * self.spec.model.embedding_scale
+        if self.spec.model.options.streams:
+            hidden = hidden.repeat(1, 1, self.spec.model.stream_count)
         if torch.is_grad_enabled() and self.config.recompute_granularity:
             # Megatron's recomputation passes no gradient to a layer whose input needs none, as
             # with frozen embeddings.
@@ -164,14 +166,17 @@ class PolicyModel:
     ) -> Tensor:
         """Run this pipeline stage on a flat list of tokens, and return [token, 1, hidden].
 
-        Under sequence parallelism it holds only this TP rank's tokens.
+        Under sequence parallelism it holds only this TP rank's tokens. Before the last stage it
+        holds every residual stream.
         """
+        routing = dataclasses.replace(routing, tokens=self.own_tokens(tokens))
         if torch.is_grad_enabled() and self._recomputes_routing:
             routing = dataclasses.replace(routing, kept={})
         self.slot.current = routing
         metadata = AttentionMetadata(
             rotation=self.rope.at(positions, self.config.params_dtype),
             attention_backend=attention_backend,
+            tokens=routing.tokens,
         )
         hidden = self.gpt(tokens[None], None, None, packed_seq_params=metadata)
         if hidden.requires_grad and self.config.recompute_granularity:

@@ -38,6 +38,7 @@ class Routing:
     chosen: dict[int, Tensor] | None = None  # if given, receives each layer's [token, top-k]
     rollout: Tensor | None = None  # the experts chosen in the rollout: [token, layer, top-k]
     replay: bool = False
+    tokens: Tensor = field(default_factory=Tensor)  # their ids, which `PolicyModel.forward` sets
     # [token]: the number of sequences that share the token; 0 for padding.
     weights: Tensor = field(default_factory=Tensor)
     # [token]: of those sequences, how many have their routes in `rollout`.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.modules import projection_name
-from nemo_rl_moe.models.tensors import EMBEDDING, FINAL_NORM, HEAD, SCORE, layer_prefix
+from nemo_rl_moe.models.tensors import EMBEDDING, HEAD, SCORE, layer_prefix
 from nemo_rl_moe.models.weights import Linear, PerHead, RowRange, Split
 
 ALL = slice(None)
@@ -81,7 +81,8 @@ def sharded_params(gpt: Any, model: Model) -> Iterator[ShardedParam]:
     """Yield every parameter of this rank, and the routers' bias buffers."""
     tables = [(gpt.embedding.word_embeddings.weight, EMBEDDING)] if gpt.pre_process else []
     if gpt.post_process:
-        yield _whole(gpt.decoder.final_layernorm.weight, FINAL_NORM)
+        for final in model.final_weights(gpt.config.hidden_size):
+            yield _whole(attrgetter(final.name)(gpt.decoder), final.hf_name)
         if model.scalar_head:
             yield _whole(gpt.output_layer.weight, SCORE)
         elif gpt.output_layer.weight is not None:

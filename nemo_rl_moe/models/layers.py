@@ -4,6 +4,7 @@ Building, loading, checkpoints, export, LoRA and `plan` all read a `LayerSpec`. 
 or MLP is a class that lists its weights, and a case in `mcore.build` that names its modules.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,6 +17,7 @@ from nemo_rl_moe.models.mixers import (
     Recurrent,
 )
 from nemo_rl_moe.models.mlps import DenseMLP, FeedForward, MixtureOfExperts
+from nemo_rl_moe.models.streams import Block, Streams
 from nemo_rl_moe.models.weights import Linear, PerHead, Replicated, Weight, norm
 
 ATTENTION, RECURRENCE = "*", "M"
@@ -28,20 +30,32 @@ class LayerSpec:
     hidden: int
     mixer: Mixer | None
     mlp: FeedForward | None
+    streams: Streams | None = None  # hyper-connections, which replace the two residuals
 
     @property
     def is_moe(self) -> bool:
         return isinstance(self.mlp, MixtureOfExperts)
+
+    @property
+    def has_norms(self) -> bool:
+        return not self.streams or self.streams.has_norms
+
+    def _before(self, block: Block, name: str, hf_name: str) -> Iterator[Weight]:
+        """The weights that prepare a block's input: any hyper-connection, and the named norm."""
+        if self.streams:
+            yield from self.streams.weights(self.hidden, block)
+        if self.has_norms:
+            yield norm(name, hf_name, self.hidden)
 
     @cached_property
     def weights(self) -> tuple[Weight, ...]:
         """The layer's weights, in the order of the forward pass."""
         weights: list[Weight] = []
         if self.mixer:
-            weights.append(norm("input_layernorm", "input_layernorm", self.hidden))
+            weights += self._before("attention", "input_layernorm", "input_layernorm")
             weights += self.mixer.weights(self.hidden)
         if self.mlp:
-            weights.append(norm("pre_mlp_layernorm", "post_attention_layernorm", self.hidden))
+            weights += self._before("mlp", "pre_mlp_layernorm", "post_attention_layernorm")
             weights += self.mlp.weights(self.hidden)
         return tuple(weights)
 
@@ -81,6 +95,8 @@ class Options:
     pattern: str = ""  # by layer: ATTENTION, RECURRENCE, or any other letter for no mixer
     one_block_a_layer: bool = False  # a layer with a mixer has no MLP
 
+    streams: Streams | None = None
+
     def layer(self, fields: BackendFields, index: int) -> LayerSpec:
         """Return the spec of layer `index`, counted from 0 over the whole model."""
         kind = self.pattern[index] if self.pattern else ATTENTION
@@ -88,7 +104,7 @@ class Options:
         if kind == ATTENTION:
             mixer = self.attention(fields, self.windows[index] if self.windows else 0)
         mlp = None if mixer and self.one_block_a_layer else self._mlp(fields, index)
-        return LayerSpec(fields.hidden_size, mixer, mlp)
+        return LayerSpec(fields.hidden_size, mixer, mlp, self.streams)
 
     def attention(self, fields: BackendFields, window: int = 0) -> Attention:
         if fields.multi_latent_attention:

@@ -9,6 +9,7 @@ from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.errors import InputError, UnsupportedModel
 from nemo_rl_moe.models.layers import LayerSpec, Options
 from nemo_rl_moe.models.naming import Naming
+from nemo_rl_moe.models.weights import Replicated, norm
 
 _REQUIRED: Any = object()
 MAX_LAYERS = 1024
@@ -70,6 +71,21 @@ class Model:
         fields = self.own_fields
         share = self.rope.get("partial_rotary_factor", 1)
         return fields.qk_pos_emb_head_dim or int(fields.kv_channels * share)
+
+    @property
+    def stream_count(self) -> int:
+        """The number of residual streams, which lie side by side between the layers."""
+        return self.options.streams.count if self.options.streams else 1
+
+    def final_weights(self, hidden: int) -> list[Replicated]:
+        """The weights between the last layer and the output layer: a merge of streams, and a norm.
+
+        Their Megatron names are relative to the decoder, and their Hugging Face names are whole.
+        """
+        final_norm = [norm("final_layernorm", "model.norm", hidden)]
+        if not (streams := self.options.streams):
+            return final_norm
+        return [*streams.final_weights(hidden), *(final_norm if streams.has_norms else ())]
 
     def layers(self, fields: BackendFields) -> list[LayerSpec]:
         """Return the layer specs for a run with these effective fields.

@@ -11,7 +11,6 @@ from nemo_rl_moe.models.weights import Linear
 from nemo_rl_moe.models.weights import Shape as Shape
 
 EMBEDDING = "model.embed_tokens.weight"
-FINAL_NORM = "model.norm.weight"
 HEAD = "lm_head.weight"
 SCORE = "score.weight"  # a scalar head, as Transformers' sequence classifiers name it
 _STACKS = QKV, GATE_UP, DELTA_INPUTS, FUSED_DELTA_INPUTS
@@ -25,7 +24,8 @@ def layer_prefix(index: int) -> str:
 
 def tensor_shapes(model: Model, fields: BackendFields) -> dict[str, Shape]:
     hidden = fields.hidden_size
-    shapes: dict[str, Shape] = {EMBEDDING: (model.vocab_size, hidden), FINAL_NORM: (hidden,)}
+    shapes: dict[str, Shape] = {EMBEDDING: (model.vocab_size, hidden)}
+    shapes |= {weight.hf_name: weight.shape for weight in model.final_weights(hidden)}
     if model.scalar_head:
         shapes[SCORE] = (1, hidden)
     elif not model.tied_embeddings:

@@ -48,8 +48,22 @@ class PassMemory:
 
     @cached_property
     def hidden(self) -> float:
-        """Bytes of the hidden states between layers."""
+        """Bytes of a block's input or output."""
         return self.own * self.case.fields.hidden_size * self.case.width
+
+    @cached_property
+    def streams(self) -> float:
+        """Bytes of the hidden states between layers, in all the residual streams."""
+        return self.hidden * self.case.model.stream_count
+
+    @cached_property
+    def before_a_block(self) -> float:
+        """What a block's norm and any hyper-connection save, as do those of the output layer."""
+        hidden, streams = self.case.fields.hidden_size, self.case.model.options.streams
+        if not streams:
+            return self.norm(self.own * hidden)
+        connection = self.own * streams.saved_bytes(hidden, self.case.width)
+        return connection + streams.has_norms * self.norm(self.own * hidden)
 
     @cached_property
     def rows(self) -> float:
@@ -113,8 +127,9 @@ class PassMemory:
                 spec.is_moe or "mlp" in recomputed or self._keeps_input(kind, "mlp.linear_fc1")
             )
         if "layernorm" in recomputed:
-            return len(kept) * self.hidden
-        return len(kept) * self.norm(self.own * spec.hidden) + self.hidden * kept.count(True)
+            # A hyper-connection keeps the streams, and its block's input and output.
+            return len(kept) * (self.streams + 2 * self.hidden if spec.streams else self.hidden)
+        return len(kept) * self.before_a_block + self.hidden * kept.count(True)
 
     def _recurrence(self, kind: LayerKind, mixer: Recurrent, recomputed: frozenset[str]) -> float:
         """What a recurrent layer saves on the portable path. The fused kernels save less."""
@@ -227,7 +242,7 @@ class PassMemory:
             mlp = self.rows * (moved * (kind.spec.mlp.latent_width or fields.hidden_size) + inner)
             if fields.moe_token_dispatcher_type == "allgather":
                 mlp += 2 * self.own * layout.ep * layout.etp * fields.hidden_size
-        return 4 * self.hidden + max(2 * attention, mlp) * size + 2 * self.gathered_weights(kind)
+        return 4 * self.streams + max(2 * attention, mlp) * size + 2 * self.gathered_weights(kind)
 
 
 def saved_by_layers(case: Case, stage: int) -> tuple[float, float]:
@@ -243,9 +258,9 @@ def saved_by_layers(case: Case, stage: int) -> tuple[float, float]:
         return sum(whole[kind] * times for kind, times in kinds.items()), 0
     count, largest = fields.recompute_num_layers, max(whole.values())
     if fields.recompute_method == "uniform":
-        return math.ceil(case.stages[stage] / count) * one.hidden, count * largest
+        return math.ceil(case.stages[stage] / count) * one.streams, count * largest
     layers = case.stage_layers(stage)
-    return len(layers[:count]) * one.hidden + sum(whole[kind] for kind in layers[count:]), largest
+    return len(layers[:count]) * one.streams + sum(whole[kind] for kind in layers[count:]), largest
 
 
 def logits_at_peak(case: Case) -> float:
@@ -262,7 +277,7 @@ def saved_by_head(case: Case) -> tuple[float, float]:
     batch, hidden = case.microbatch, case.fields.hidden_size
     chunk = case.settings["policy"]["logprob_chunk_size"]
     one = PassMemory(case, batch.tokens, batch.keys)
-    inputs = one.norm(one.own * hidden)
+    inputs = one.before_a_block
     if chunk or not case.lora_rank:
         inputs += batch.loss_tokens * hidden * case.width
     logits = 0 if chunk else batch.loss_tokens * _saved_by_logits(case)

@@ -104,7 +104,7 @@ def _activation_exchanges(case: Case, whole: Counts) -> list[_Exchange]:
         _Exchange(4 * hidden * layers, layout.tp, layout.tp),
         _Exchange(keys, layout.cp, layout.tp * layout.cp),
         _Exchange(2 * hidden / layout.tp * copies * layers, experts, experts),
-        _Exchange(hidden / layout.tp, layout.pp, layout.ranks),
+        _Exchange(hidden * case.model.stream_count / layout.tp, layout.pp, layout.ranks),
     ]
 
 

@@ -83,7 +83,7 @@ def stage_counts(case: Case, stage: int) -> Counts:
     hidden = case.fields.hidden_size
     ends = vocabulary_rows(case) * hidden if first else 0
     if last:
-        ends += hidden  # the final norm
+        ends += sum(math.prod(each.shape) for each in case.model.final_weights(hidden))
         if not (first and case.model.head_is_embedding):
             ends += head_rows(case) * hidden
     with_lora = hidden if last and case.model.scalar_head else 0  # such a head trains whole

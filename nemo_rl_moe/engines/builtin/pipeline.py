@@ -80,7 +80,8 @@ class Pipeline:
 
     def _receive(self, coming: Pass) -> None:
         model, config = self.model, self.model.config
-        shape = (coming.length // model.spec.token_multiple, 1, config.hidden_size)
+        width = config.hidden_size * model.spec.model.stream_count
+        shape = (coming.length // model.spec.token_multiple, 1, width)
         hidden = torch.empty(shape, dtype=config.params_dtype, device=model.device)
         dist.recv(hidden, self.ranks[self.stage - 1], self.group)
         model.gpt.set_input_tensor(hidden)
