@@ -18,8 +18,8 @@ def router(resolved: ResolvedConfig) -> Iterator[Finding]:
     experts, topk = fields.num_moe_experts, fields.moe_router_topk
     if not experts:
         return
-    sigmoid = fields.moe_router_score_function == "sigmoid"
-    if fields.moe_router_enable_expert_bias and not sigmoid:
+    softmax = fields.moe_router_score_function == "softmax"
+    if fields.moe_router_enable_expert_bias and softmax:
         yield resolved.at_field(
             "moe_router_enable_expert_bias", "needs a sigmoid router, and this one is softmax."
         )
@@ -36,7 +36,7 @@ def router(resolved: ResolvedConfig) -> Iterator[Finding]:
             yield resolved.at_field(
                 "moe_router_topk", f"is more than the {reach} experts that a token can choose from."
             )
-    if topk == 1 and (sigmoid or not fields.moe_router_pre_softmax):
+    if topk == 1 and not (softmax and fields.moe_router_pre_softmax):
         yield resolved.at_field(
             "moe_router_topk",
             "is not built with normalised weights, which are then always 1. "

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from megatron.core.transformer.moe.moe_utils import (
     MoEAuxLossAutoScaler,
     topk_routing_with_score_function,
@@ -13,6 +14,7 @@ from megatron.core.transformer.moe.moe_utils import (
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
+from nemo_rl_moe.models.mlps import SQRT_SOFTPLUS
 from nemo_rl_moe.types import Totals
 
 
@@ -64,6 +66,18 @@ def unchanged(scores: Tensor) -> Tensor:
     return scores
 
 
+def _sqrt_softplus(logits: Tensor) -> Tensor:
+    # Far below the limit softplus rounds to 0, where the root's gradient is infinite.
+    return F.softplus(logits.float().clamp(min=-80)).sqrt()
+
+
+_SCORES: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda logits: logits.softmax(dim=1),
+    "sigmoid": torch.sigmoid,
+    SQRT_SOFTPLUS: _sqrt_softplus,
+}
+
+
 class Router(TopKRouter):
     """Megatron's top-k router, extended with what the current `Routing` asks for."""
 
@@ -74,6 +88,8 @@ class Router(TopKRouter):
     # True if the dispatcher takes weights and expert indices as [token, top-k]. Megatron's
     # dispatchers take dense weights and a routing map, both [token, expert].
     is_compact = False
+    # [vocabulary, top-k]: set in a hash router, which looks up each token's experts by its id.
+    table: Tensor
 
     def routing(self, logits: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
         routing = self.slot.current
@@ -108,6 +124,8 @@ class Router(TopKRouter):
 
     def _by_expert(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         config = self.config
+        if self.score_function == SQRT_SOFTPLUS:
+            return self._by_sqrt_softplus(logits)
         return topk_routing_with_score_function(
             logits,
             config.moe_router_topk,
@@ -117,6 +135,17 @@ class Router(TopKRouter):
             expert_bias=self.expert_bias,
             router_replay=self,
         )
+
+    def _by_sqrt_softplus(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Route as a sigmoid router does, with a score that megatron-core 0.16 lacks."""
+        scores = _sqrt_softplus(logits)
+        biased = scores if self.expert_bias is None else scores + self.expert_bias
+        _, chosen = self.get_replay_topk(biased, self.config.moe_router_topk)
+        weights = scores.gather(1, chosen)
+        weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
+        weights = weights * (self.config.moe_router_topk_scaling_factor or 1.0)
+        routed = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, chosen, True)
+        return torch.zeros_like(logits).scatter(1, chosen, weights.to(logits.dtype)), routed
 
     def once(self, name: str, compute: Callable[[], Any]) -> Any:
         """Compute a value once per forward pass, and reuse it when that pass is recomputed."""
@@ -134,12 +163,22 @@ class Router(TopKRouter):
 
         Under replay the weights still come from `scores`, so the router trains.
         """
+        if hasattr(self, "table"):
+            return self._looked_up(scores)
         deciding = self._within_best_groups(self.scores_for_choice(scores))
         best, chosen = deciding.topk(topk, dim=1)
         self.chosen = self.once("chosen", lambda: self._replayed(chosen))
         if self.chosen is not chosen or deciding is not scores:
             best = scores.gather(1, self.chosen)
         return best, self.chosen
+
+    def _looked_up(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """Take the experts from the table. A rollout cannot differ, so nothing is replayed."""
+        routing = self.slot.current
+        self.chosen = self.table.index_select(0, routing.tokens)
+        if routing.chosen is not None:
+            routing.chosen[self.layer_number - 1] = self.chosen
+        return scores.gather(1, self.chosen), self.chosen
 
     def _replayed(self, chosen: Tensor) -> Tensor:
         """Record the router's own choice, and return the rollout's instead under replay."""
@@ -183,11 +222,7 @@ class Router(TopKRouter):
                 config.moe_z_loss_coeff * logits.float().logsumexp(dim=1).square() / totals.tokens
             )
         if (coefficients := self._balance_coefficients(routing, totals)) is not None:
-            scores = (
-                logits.float().sigmoid()
-                if self.score_function == "sigmoid"
-                else logits.float().softmax(dim=1)
-            )
+            scores = _SCORES[self.score_function](logits.float())
             shares = scores / (scores.sum(dim=1, keepdim=True) + 1e-20)
             per_token.append(config.moe_aux_loss_coeff * (shares * coefficients).sum(dim=1))
         return torch.stack(per_token).sum(dim=0) @ routing.weights if per_token else None
@@ -197,6 +232,8 @@ class Router(TopKRouter):
 
         The Switch loss is experts * sum(load fraction * mean score), so it is linear in the scores.
         """
+        if hasattr(self, "table"):
+            return None  # no score can change a hash router's load
         experts, topk = self.config.num_moe_experts, self.config.moe_router_topk
         if routing.step_load is not None:
             step_load = routing.step_load[self.layer_number - 1]

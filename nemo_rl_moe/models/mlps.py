@@ -9,6 +9,9 @@ GATE_UP = ("gate_proj", "up_proj")  # which Megatron stacks into one linear laye
 # Granite 4's names, where one module holds the gate's rows and then the up projection's.
 _FUSED_GATE_UP, _FUSED_DOWN = ("input_linear", "input_linear"), "output_linear"
 ROUTER_BIAS = "mlp.gate.e_score_correction_bias"
+EXPERT_TABLE = "mlp.gate.tid2eid"  # a hash router's, and the only tensor of integers
+BUFFERS = ROUTER_BIAS, EXPERT_TABLE  # they are never rounded to the dtype of training
+SQRT_SOFTPLUS = "sqrtsoftplus"  # DeepSeek-V4's `moe_router_score_function`
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,15 @@ class MixtureOfExperts:
     shared_gate: bool = False  # a sigmoid of the token scales the shared experts' output
     latent_width: int = 0  # if set, routed experts work on a projection of this width
     fused_shared_inputs: bool = False  # as `DenseMLP.fused_inputs`, for the shared experts
+    table: tuple[int, int] | None = None  # a hash router's experts: [vocabulary, top-k]
 
     def weights(self, hidden: int) -> Iterator[Weight]:
         yield Replicated("mlp.router.weight", "mlp.gate.weight", (self.experts, hidden), "router")
         if self.bias:
             yield Replicated("mlp.router.bias", "mlp.gate.bias", (self.experts,), "router")
-        if self.router_bias:
+        if self.table:
+            yield Replicated("mlp.router.table", EXPERT_TABLE, self.table, "buffer")
+        elif self.router_bias:
             yield Replicated("mlp.router.expert_bias", ROUTER_BIAS, (self.experts,), "buffer")
         inner = self.latent_width or hidden
         if self.latent_width:

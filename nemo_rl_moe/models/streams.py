@@ -43,4 +43,34 @@ class GatedStreams:
         yield Replicated(f"{name}.up", f"{mix}_up.weight", (wide, self.rank))
 
 
+@dataclass(frozen=True)
+class SinkhornStreams:
+    """DeepSeek-V4's mHC: each block also mixes the streams, by a doubly stochastic matrix."""
+
+    count: int
+    iterations: int  # of Sinkhorn's normalisation
+    eps: float
+
+    has_norms: ClassVar[bool] = True
+
+    def weights(self, hidden: int, block: Block) -> Iterator[Replicated]:
+        prefix = "attn_hc." if block == "attention" else "ffn_hc."
+        rows = self.count * (2 + self.count)
+        return self._projection(f"{block}_connection", prefix, rows, 3, hidden)
+
+    def final_weights(self, hidden: int) -> Iterator[Replicated]:
+        return self._projection("stream_merge", "model.hc_head.hc_", self.count, 1, hidden)
+
+    def saved_bytes(self, hidden: int, width: int) -> int:
+        """What a connection saves for a token: the streams, and the block's output."""
+        return (self.count + 1) * (hidden + self.count) * width
+
+    def _projection(
+        self, name: str, prefix: str, rows: int, groups: int, hidden: int
+    ) -> Iterator[Replicated]:
+        shapes = {"fn": (rows, self.count * hidden), "base": (rows,), "scale": (groups,)}
+        for part, shape in shapes.items():
+            yield Replicated(f"{name}.{part}", prefix + part, shape)
+
+
 Streams = GatedStreams
