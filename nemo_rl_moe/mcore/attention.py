@@ -10,6 +10,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor, nn
 
+from nemo_rl_moe.mcore.contexts import Contexts
 from nemo_rl_moe.mcore.rope import Rotation, rotate
 from nemo_rl_moe.mcore.segments import Recur
 from nemo_rl_moe.mcore.spans import AttentionOptions
@@ -23,6 +24,7 @@ class AttentionBackend(NamedTuple):
 
     attend: Attend
     recur: Recur
+    contexts: Callable[[int], Contexts]  # for sparse attention, given the pass's number of rows
     # Set if `attend` uses a KV cache: whether this pass is a prefill or a decode step.
     phase: Literal["prefill", "decode"] | None = None
 

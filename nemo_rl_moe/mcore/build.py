@@ -87,6 +87,7 @@ def build_gpt(config: Any, model: Model, max_length: int) -> Any:
     gpt.described_layers = layers
     for built, layer in zip(gpt.decoder.layers, layers.values(), strict=True):
         _add_extras(built, layer, config, max_length)
+        _freeze(built, layer)
     if streams and gpt.post_process:
         merge = gpt.decoder.stream_merge = _stream_modules(streams)[1](config, streams)
         gpt.decoder.final_layernorm.register_forward_pre_hook(lambda _, inputs: merge(*inputs))
@@ -213,6 +214,16 @@ def _add_extras(layer: Any, spec: LayerSpec, config: Any, longest_sequence: int)
         for module, _ in modules_of(layer, linear) if linear.bias else ():
             if module.bias is None:
                 _add_bias(module, linear, config)
+
+
+def _freeze(layer: Any, spec: LayerSpec) -> None:
+    """Keep the weights that get no gradient out of the optimizer, which would decay them."""
+    for tensor in spec.replicated:
+        if tensor.role == "frozen":
+            layer.get_parameter(tensor.name).requires_grad_(False)
+    for linear in spec.linears:
+        if linear.frozen:
+            layer.get_submodule(linear.name).requires_grad_(False)
 
 
 def _add_bias(module: Any, linear: Linear, config: Any) -> None:

@@ -1,4 +1,4 @@
-"""Row indices, and selecting rows that may repeat, as a prompt's do for its completions."""
+"""Row indices, and what is done to rows in float32: products, and the gradient of a selection."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +13,14 @@ def to_device(device: torch.device, *arrays: Sequence[int] | NDArray[np.int64]) 
     """Copy index arrays to the device in one transfer, since each transfer blocks the host."""
     joined = np.concatenate([np.asarray(array, np.int64) for array in arrays])
     return list(torch.as_tensor(joined, device=device).split([len(array) for array in arrays]))
+
+
+def product_in_float32(left: Tensor, right: Tensor) -> Tensor:
+    """A batched product that is not rounded to a 16-bit type."""
+    needs_gradient = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
+    if left.is_cuda and left.dtype != torch.float32 and not needs_gradient:
+        return torch.bmm(left, right, out_dtype=torch.float32)
+    return torch.bmm(left.float(), right.float())
 
 
 def select_rows(values: Tensor, rows: Tensor) -> Tensor:

@@ -26,13 +26,15 @@ WIDTH_MULTIPLE = 8  # CUDA's fused kernels need a head width that is a multiple 
 
 
 class AttentionOptions(NamedTuple):
-    """A layer's attention options: softmax scale, sliding window, sinks and MLA expansion."""
+    """A layer's attention options: its scale, window, sinks, MLA expansion and chosen keys."""
 
     scale: float
     window: int = 0  # sliding window in tokens, including the query's own; 0 is off
     sinks: Tensor | None = None  # [head]
     # For MLA: expands the cached latents that are read into key and value heads.
     expand: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None
+    # For sparse attention, the only positions that each query sees: [token, n], with -1 for none.
+    chosen: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -153,15 +155,28 @@ class SpanAttention:
             key.split(key_sizes),
             value.split(key_sizes),
         )
-        # Without the math kernel, CUDA raises rather than build a score matrix.
-        fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
-        with sdpa_kernel(fused) if query.is_cuda else contextlib.nullcontext():
+        with _only_fused_kernels(query):
             outputs = [
                 _attend(*parts, scoring)
                 for parts in zip(blocks, queries, keys, values, strict=True)
             ]
         output = torch.cat(outputs)
         return output if restore is None else output.index_select(0, restore)
+
+
+def attend_under_mask(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: AttentionOptions
+) -> Tensor:
+    """Attend in spans of one size, which lie end to end. `mask` is [span, query, key]."""
+    spans, queries, keys = mask.shape
+    with _only_fused_kernels(query):
+        return _attend(_Block(spans, queries, keys, mask[:, None]), query, key, value, scoring)
+
+
+def _only_fused_kernels(query: Tensor) -> contextlib.AbstractContextManager[object]:
+    """Without the math kernel, CUDA raises rather than build a score matrix."""
+    fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+    return sdpa_kernel(fused) if query.is_cuda else contextlib.nullcontext()
 
 
 def _block(spans: Sequence[Span], window: int, device: torch.device) -> _Block:

@@ -12,6 +12,16 @@ FUSED_DELTA_INPUTS = ("in_proj_qkvz", "in_proj_ba")
 
 
 @dataclass(frozen=True)
+class KeyChoice:
+    """What an indexer does: it scores a query's entries with `heads` heads, and takes `top`."""
+
+    heads: int
+    width: int
+    top: int
+    every: int = 1  # the tokens in an entry
+
+
+@dataclass(frozen=True)
 class GroupedQueryAttention:
     heads: int
     kv_heads: int

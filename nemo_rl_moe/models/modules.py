@@ -29,7 +29,8 @@ def adapted_linears(index: int, layer: LayerSpec, peft: PeftConfig) -> list[Line
     """Return the layer's linear layers that get a LoRA adapter, or none if LoRA is off."""
     if not peft["enabled"]:
         return []
-    return [each for each in layer.linears if is_adapted(module_names(index, each, peft)[0], peft)]
+    trained = (each for each in layer.linears if not each.frozen)
+    return [each for each in trained if is_adapted(module_names(index, each, peft)[0], peft)]
 
 
 def adapted_projections(layers: Sequence[LayerSpec], peft: PeftConfig) -> set[str]:

@@ -22,7 +22,8 @@ class Replicated:
     name: str  # the attribute in Megatron's layer, such as `input_layernorm.weight`
     hf_name: str
     shape: Shape
-    role: Literal["parameter", "router", "buffer"] = "parameter"  # a recipe can freeze routers
+    # A recipe can freeze routers. A frozen parameter is one that no gradient reaches.
+    role: Literal["parameter", "router", "frozen", "buffer"] = "parameter"
 
 
 def norm(name: str, hf_name: str, width: int) -> Replicated:
@@ -51,6 +52,7 @@ class Linear:
     groups: int | None = None
     # For routed experts, how many there are. `{expert}` in a part's name stands for the index.
     experts: int = 0
+    frozen: bool = False  # no gradient reaches it, so it is neither trained nor adapted
 
     @cached_property
     def rows(self) -> int:

@@ -28,12 +28,14 @@ class Counts(NamedTuple):
 
 
 def layer_counts(case: Case, kind: LayerKind) -> Counts:
-    dense = expert = dense_adapters = expert_adapters = routers = 0
+    dense = expert = dense_adapters = expert_adapters = routers = frozen = 0
     for tensor in kind.spec.replicated:
         if tensor.role != "buffer":
             dense += math.prod(tensor.shape)
         if tensor.role == "router":
             routers += math.prod(tensor.shape)
+        if tensor.role == "frozen":
+            frozen += math.prod(tensor.shape)
     dense += sum(math.prod(each.shape) for each in kind.spec.per_head) // case.layout.tp
     for linear in kind.spec.linears:
         lora_rank = case.lora_rank if linear.name in kind.adapted else 0
@@ -44,11 +46,12 @@ def layer_counts(case: Case, kind: LayerKind) -> Counts:
         else:
             dense += base
             dense_adapters += adapter
+            frozen += base if linear.frozen else 0
     if case.lora_rank:
         return Counts(
             dense + dense_adapters, expert + expert_adapters, dense_adapters, expert_adapters
         )
-    frozen = routers if case.settings["policy"]["megatron_cfg"]["freeze_moe_router"] else 0
+    frozen += routers if case.settings["policy"]["megatron_cfg"]["freeze_moe_router"] else 0
     return Counts(dense, expert, dense - frozen, expert)
 
 

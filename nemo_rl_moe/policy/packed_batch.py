@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,13 @@ from torch import Tensor
 from nemo_rl_moe.algorithms.loss import LossTokens
 from nemo_rl_moe.algorithms.prefix_tree import GroupRows, Path, Runs, indices
 from nemo_rl_moe.mcore.attention import AttentionBackend
+from nemo_rl_moe.mcore.contexts import Contexts, SpanContexts
 from nemo_rl_moe.mcore.model import PolicyModel
 from nemo_rl_moe.mcore.router import Routing
 from nemo_rl_moe.mcore.rows import to_device
 from nemo_rl_moe.mcore.segments import EVERY_GROUP, Scan, SpanScan
 from nemo_rl_moe.mcore.spans import AttentionOptions, Span, SpanAttention
+from nemo_rl_moe.mcore.sparse import attend_to_positions
 from nemo_rl_moe.spec.batching import shares_prompts
 from nemo_rl_moe.types import Microbatch
 
@@ -141,6 +144,7 @@ class PackedBatch:
         gathered_at = np.argsort(np.concatenate(rows_by_rank))
         spans = list(_local_spans(rows.spans, chunks[cp_rank]))
         self.attention = SpanAttention(spans, model.device, gathered_at)
+        self._gathered_at = gathered_at
         self.scan = None
         if model.spec.model.options.recurrent:
             self.scan = SpanScan(rows.spans, gathered_at, model.device)
@@ -240,7 +244,12 @@ class PackedBatch:
 
     @property
     def attention_backend(self) -> AttentionBackend:
-        return AttentionBackend(self._attend, self._recur)
+        return AttentionBackend(self._attend, self._recur, lambda _rows: self._contexts)
+
+    @cached_property
+    def _contexts(self) -> Contexts:
+        spans, device = self.attention.spans, self.model.device
+        return SpanContexts(spans, self._gathered_at, device, self.cp_group)
 
     def _recur(self, _layer: int, inputs: Tensor, mixer: Scan) -> Tensor:
         """Run a recurrent layer's scan. Under CP, each rank scans all tokens of some groups."""
@@ -264,4 +273,6 @@ class PackedBatch:
                 torch.cat([key, value], -1), group=self.cp_group
             )
             key, value = both.split([key.shape[-1], value.shape[-1]], dim=-1)
+        if scoring.chosen is not None:
+            return attend_to_positions(self._contexts, query, key, value, scoring)
         return self.attention(query, key, value, scoring)

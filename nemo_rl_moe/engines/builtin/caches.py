@@ -21,14 +21,15 @@ from nemo_rl_moe.engines.builtin.paged_attention import (
     NativePagedAttention,
     PagedAttention,
     flash_takes,
-    product_in_float32,
 )
+from nemo_rl_moe.engines.builtin.paged_contexts import KeptPages, PagedContexts
 from nemo_rl_moe.engines.builtin.scheduler import Scheduler
 from nemo_rl_moe.engines.builtin.sequence import Chunk, Sequence
 from nemo_rl_moe.mcore.attention import Attend, AttentionBackend
-from nemo_rl_moe.mcore.rows import to_device
+from nemo_rl_moe.mcore.rows import product_in_float32, to_device
 from nemo_rl_moe.mcore.segments import Scan, Segments, State
 from nemo_rl_moe.mcore.spans import AttentionOptions, Span, SpanAttention
+from nemo_rl_moe.mcore.sparse import Source, attend_to_positions, attend_to_rows
 from nemo_rl_moe.spec.capacity import Capacity, doubled
 
 
@@ -117,11 +118,6 @@ class StatePass:
         self._prefills: dict[int, tuple[Tensor, SpanAttention]] = {}
         self._masks: dict[int, Tensor] = {}
 
-    @classmethod
-    def decoding(cls, cache: StateCache, sequences: list[Sequence]) -> "StatePass":
-        newest = (Chunk(s.prefix, range(len(s.tokens) - 1, len(s.tokens)), s) for s in sequences)
-        return cls(cache, list(newest))
-
     def recur(self, layer: int, inputs: Tensor, mixer: Scan) -> Tensor:
         output = inputs.new_zeros(*inputs.shape[:2], mixer.output_width, dtype=torch.float32)
         for part in (part for part in (self.prompts, self.sequences) if part.runs):
@@ -201,6 +197,7 @@ class KVCache:
         # By layer: keys and values, each [head, block, token, width], or one tensor that is both.
         # A slot is block * block size + token.
         self.layers: dict[int, list[Tensor]] = {}
+        self.kept = KeptPages(capacity.block_size, device)
 
     def hold(self, blocks: int) -> None:
         """Grow to at least so many blocks.
@@ -210,6 +207,7 @@ class KVCache:
         if blocks <= self.blocks:
             return
         self.blocks = self.capacity.allocated(blocks)
+        self.kept.grow(self.blocks)
         for stores in self.layers.values():
             for index in range(len(stores)):
                 missing = self.blocks - stores[index].shape[1]
@@ -270,6 +268,24 @@ class KVCache:
 
         return attend
 
+    def attend_to_chosen(
+        self,
+        contexts: PagedContexts,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scoring: AttentionOptions,
+    ) -> Tensor:
+        """Cache the pass's tokens, and attend to the positions in `scoring.chosen`."""
+        assert scoring.chosen is not None
+        stores = self._write(layer, contexts.written()[1], key, value)
+        keys, values = (store.flatten(1, 2).transpose(0, 1) for store in stores)
+        if scoring.expand or any(len(run.rows) > 1 for run in contexts.runs):
+            return attend_to_positions(contexts, query, keys, values, scoring)
+        source = Source(keys, keys if key is value else values, contexts.rows(scoring.chosen))
+        return attend_to_rows(query, [source], scoring)
+
     def _slots_seen_by(self, chunk: Chunk) -> NDArray[np.int64]:
         prompt = self._slots(chunk.prefix.blocks, len(chunk.prefix.tokens))
         if chunk.sequence is None:
@@ -308,9 +324,7 @@ class Caches:
 
     def prefill(self, chunks: list[Chunk]) -> AttentionBackend:
         """The backend that prefills `chunks`. They lie end to end, followed by any padding."""
-        attention_backend = _mixing(
-            lambda: self.pages.prefill(chunks), lambda: StatePass(self.states, chunks)
-        )
+        attention_backend = self._mixing(lambda: self.pages.prefill(chunks), lambda: chunks)
         return (
             attention_backend._replace(phase="prefill")
             if chunks
@@ -319,24 +333,32 @@ class Caches:
 
     def decode(self, sequences: list[Sequence]) -> AttentionBackend:
         """The backend that decodes one row for each sequence, followed by any padding."""
-        return _mixing(
-            lambda: self.pages.decode(sequences), lambda: StatePass.decoding(self.states, sequences)
+        return self._mixing(lambda: self.pages.decode(sequences), lambda: _newest(sequences))
+
+    def _mixing(
+        self, paged: Callable[[], Attend], chunks: Callable[[], list[Chunk]]
+    ) -> AttentionBackend:
+        """Combine the caches in one backend. Each is prepared when a layer first needs it."""
+        paged, in_slots = cache(paged), cache(lambda: StatePass(self.states, chunks()))
+        contexts = cache(lambda rows: PagedContexts(self.pages.kept, chunks(), rows))
+
+        def attend(
+            layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: AttentionOptions
+        ) -> Tensor:
+            inputs = layer, query, key, value, scoring
+            if scoring.chosen is not None:
+                return self.pages.attend_to_chosen(contexts(len(query)), *inputs)
+            output = (in_slots().attend if scoring.window else paged())(*inputs)
+            missing = query.shape[0] - output.shape[0]
+            return F.pad(output, (0, 0, 0, 0, 0, missing)) if missing else output
+
+        return AttentionBackend(
+            attend, lambda *arguments: in_slots().recur(*arguments), contexts, "decode"
         )
 
 
-def _mixing(paged: Callable[[], Attend], in_slots: Callable[[], StatePass]) -> AttentionBackend:
-    """Combine the two caches in one backend. Each is prepared when a layer first needs it."""
-    paged, in_slots = cache(paged), cache(in_slots)
-
-    def attend(
-        layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: AttentionOptions
-    ) -> Tensor:
-        chosen = in_slots().attend if scoring.window else paged()
-        output = chosen(layer, query, key, value, scoring)
-        missing = query.shape[0] - output.shape[0]
-        return F.pad(output, (0, 0, 0, 0, 0, missing)) if missing else output
-
-    return AttentionBackend(attend, lambda *arguments: in_slots().recur(*arguments), "decode")
+def _newest(sequences: list[Sequence]) -> list[Chunk]:
+    return [Chunk(s.prefix, range(len(s.tokens) - 1, len(s.tokens)), s) for s in sequences]
 
 
 def _to_nothing(

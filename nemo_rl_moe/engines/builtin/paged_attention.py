@@ -13,7 +13,7 @@ from torch.backends.cuda import SDPAParams, can_use_flash_attention
 
 from nemo_rl_moe.cpu import kernels
 from nemo_rl_moe.engines.builtin.sequence import Prefix, Sequence
-from nemo_rl_moe.mcore.rows import to_device
+from nemo_rl_moe.mcore.rows import product_in_float32, to_device
 from nemo_rl_moe.mcore.spans import WIDTH_MULTIPLE, AttentionOptions
 
 _NOBODY = -1
@@ -167,12 +167,6 @@ class PagedAttention:
             for part, right in parts
         ]
         return torch.cat(products)
-
-
-def product_in_float32(left: Tensor, right: Tensor) -> Tensor:
-    if left.is_cuda and left.dtype != torch.float32:
-        return torch.bmm(left, right, out_dtype=torch.float32)
-    return torch.bmm(left.float(), right.float())
 
 
 class NativePagedAttention:
