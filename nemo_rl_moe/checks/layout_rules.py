@@ -182,6 +182,10 @@ def _recurrent_groups(resolved: ResolvedConfig) -> Iterator[Finding]:
         yield from _divides(resolved, "tp", mixer.groups, what)
     else:
         yield from _divides(resolved, "cp", mixer.groups // tp, what + " on a TP rank" * (tp > 1))
+    if any(layer.ngrams for layer in resolved.layers):
+        total = resolved.model.stream_count * resolved.fields.hidden_size
+        short, total = ("tp", total) if total % tp else ("cp", total // tp)
+        yield from _divides(resolved, short, total, "channels of the n-grams' convolution")
 
 
 def pipeline_split(resolved: ResolvedConfig) -> Iterator[Finding]:

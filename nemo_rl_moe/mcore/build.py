@@ -30,8 +30,10 @@ from torch import Tensor
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.mcore import compat
 from nemo_rl_moe.mcore.attention import GatedSelfAttention
+from nemo_rl_moe.mcore.block_sparse import BlockIndexer, BlockSparseAttention
 from nemo_rl_moe.mcore.latent import LatentAttention
 from nemo_rl_moe.mcore.modules import Modules, modules_for
+from nemo_rl_moe.mcore.ngrams import NgramLayer
 from nemo_rl_moe.mcore.norms import AllKeysNorm, AllQueriesNorm
 from nemo_rl_moe.mcore.parameters import ReplicatedLinear, local_parameter, replicated_parameter
 from nemo_rl_moe.mcore.recurrent import GatedDeltaNetMixer, Mamba2Mixer
@@ -86,7 +88,7 @@ def build_gpt(config: Any, model: Model, max_length: int) -> Any:
     )
     gpt.described_layers = layers
     for built, layer in zip(gpt.decoder.layers, layers.values(), strict=True):
-        _add_extras(built, layer, config, max_length)
+        _add_extras(built, layer, model, config, max_length)
         _freeze(built, layer)
     if streams and gpt.post_process:
         merge = gpt.decoder.stream_merge = _stream_modules(streams)[1](config, streams)
@@ -127,8 +129,9 @@ def _mixer_spec(mixer: Mixer, modules: Modules) -> Any:
             norms = [modules.norm if mixer.qk_norm else None] * 2
             if mixer.norms_all_heads:
                 norms = [AllQueriesNorm, AllKeysNorm]
+            dense = GatedSelfAttention if mixer.gated else modules.self_attention
             return ModuleSpec(
-                module=GatedSelfAttention if mixer.gated else modules.self_attention,
+                module=BlockSparseAttention if mixer.choice else dense,
                 params={"attn_mask_type": AttnMaskType.causal},
                 submodules=SelfAttentionSubmodules(
                     linear_qkv=modules.column_linear,
@@ -188,7 +191,9 @@ def _mlp(modules: Modules) -> Any:
     return MLPSubmodules(linear_fc1=modules.column_linear, linear_fc2=modules.row_linear)
 
 
-def _add_extras(layer: Any, spec: LayerSpec, config: Any, longest_sequence: int) -> None:
+def _add_extras(
+    layer: Any, spec: LayerSpec, model: Model, config: Any, longest_sequence: int
+) -> None:
     """Add to a built layer what its `LayerSpec` has but Megatron's config cannot ask for.
 
     Megatron's `add_bias_linear` applies to all projections or none, and refuses ETP. Its latent
@@ -198,9 +203,14 @@ def _add_extras(layer: Any, spec: LayerSpec, config: Any, longest_sequence: int)
         connection = _stream_modules(streams)[0]
         layer.attention_connection = connection(config, streams)
         layer.mlp_connection = connection(config, streams)
+    if spec.ngrams:
+        layer.ngrams = NgramLayer(config, layer.layer_number, spec.ngrams)
     if isinstance(mixer := spec.mixer, GroupedQueryAttention):
         core = layer.self_attention.core_attention
         core.window, core.clip = mixer.window_within(longest_sequence), mixer.clip
+        if mixer.choice:
+            indexer = BlockIndexer(config, layer.layer_number, mixer.choice, model)
+            layer.self_attention.indexer = indexer
         if mixer.sinks:
             core.sinks = local_parameter(config, mixer.heads // config.tensor_model_parallel_size)
     if isinstance(mlp := spec.mlp, MixtureOfExperts):

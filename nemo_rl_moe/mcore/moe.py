@@ -79,7 +79,7 @@ def shard_experts(
         prefetch(layers)
     params = []
     for param in sharded_params:
-        if param.expert:
+        if param.expert and not param.sharded:  # a table is built with only its own rows
             slices = list(_own_slices(param, rows[param.tensor], group.rank()))
             params.append(replace(param, slices=slices, sharded=True))
         else:
@@ -111,7 +111,8 @@ class LoadScaling:
         # Each expert parameter, with the index layer * experts + expert for each of its rows.
         self.owners: list[tuple[Tensor, Tensor]] = []
         for param in sharded_params:
-            if param.expert and param.tensor.requires_grad:
+            is_routed = any(".experts." in each.name for each in param.slices)  # and not a table
+            if is_routed and param.tensor.requires_grad:
                 owners = torch.zeros(len(param.tensor), dtype=torch.long)
                 for shard_slice in param.slices:
                     layer, expert = map(int, re.findall(r"\.(\d+)\.", shard_slice.name))

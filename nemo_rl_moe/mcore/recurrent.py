@@ -16,7 +16,7 @@ from nemo_rl_moe.mcore.modules import modules_for
 from nemo_rl_moe.mcore.parameters import local_parameter
 from nemo_rl_moe.mcore.recurrence import delta_rule, state_space
 from nemo_rl_moe.mcore.segments import EVERY_GROUP, Recur, Segments, State
-from nemo_rl_moe.models.mixers import Recurrent
+from nemo_rl_moe.models.mixers import GatedDeltaNet, Recurrent
 from nemo_rl_moe.models.weights import Linear, PerHead
 from nemo_rl_moe.moe.recomputation import recomputed
 
@@ -90,36 +90,38 @@ class _RecurrentMixer(nn.Module):
         windows = segments.windows(tail.shape[1])
         rows = torch.cat([tail.flatten(0, 1), inputs.float()]).index_select(0, windows.order)
         taps = self.by_group(self.conv_weight, groups)[:, :, 0].movedim(-1, 0).contiguous()
-        output = _Convolution.apply(rows, taps).index_select(0, windows.outputs)
+        output = DepthwiseConvolution.apply(rows, taps, 1).index_select(0, windows.outputs)
         if hasattr(self, "conv_bias"):
             output = output + self.by_group(self.conv_bias, groups)
         return F.silu(output), rows.index_select(0, windows.tails).view(tail.shape)
 
 
-class _Convolution(torch.autograd.Function):
+class DepthwiseConvolution(torch.autograd.Function):
     """A depthwise convolution over rows. Autograd would zero-fill a gradient for each tap."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, taps: Tensor) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, taps: Tensor, dilation: int) -> Tensor:
         ctx.save_for_backward(rows, taps)
-        length = len(rows) - len(taps) + 1
+        ctx.dilation, length = dilation, len(rows) - (len(taps) - 1) * dilation
         output = rows[:length] * taps[0]
-        for shift in range(1, len(taps)):
-            output.addcmul_(rows[shift : shift + length], taps[shift])
+        for index in range(1, len(taps)):
+            output.addcmul_(rows[index * dilation : index * dilation + length], taps[index])
         return output
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         rows, taps = ctx.saved_tensors
         of_rows, of_taps = torch.zeros_like(rows), torch.empty_like(taps)
-        for shift, tap in enumerate(taps):
-            seen = slice(shift, shift + len(gradient))
+        for index, tap in enumerate(taps):
+            seen = slice(index * ctx.dilation, index * ctx.dilation + len(gradient))
             of_rows[seen].addcmul_(gradient, tap)
-            of_taps[shift] = (gradient * rows[seen]).sum(dim=0)
-        return of_rows, of_taps
+            of_taps[index] = (gradient * rows[seen]).sum(dim=0)
+        return of_rows, of_taps, None
 
 
 class GatedDeltaNetMixer(_RecurrentMixer):
+    spec: GatedDeltaNet
+
     def mix(self, projected: Tensor, recur: Recur) -> Tensor:
         channels = self.spec.channels // self.spec.groups
         inputs, gate, controls = projected.split([channels, self.output_width, 2 * self.heads], -1)
@@ -127,7 +129,8 @@ class GatedDeltaNetMixer(_RecurrentMixer):
         # Every rank has the whole weight, and some of the heads.
         weight = tensor_parallel.copy_to_tensor_model_parallel_region(self.norm_weight).float()
         normed = F.rms_norm(output.unflatten(2, (self.heads, -1)), weight.shape, weight, self.eps)
-        return normed.flatten(2) * F.silu(gate.float())
+        activation = torch.sigmoid if self.spec.sigmoid_gate else F.silu
+        return normed.flatten(2) * activation(gate.float())
 
     def scan(
         self, inputs: Tensor, segments: Segments, state: State | None, groups: slice = EVERY_GROUP

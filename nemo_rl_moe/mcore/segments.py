@@ -5,7 +5,7 @@ A segment is a run of tokens that continues one recurrent state, such as a promp
 
 import bisect
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from itertools import chain, pairwise
 from typing import NamedTuple, Protocol
@@ -113,7 +113,8 @@ class Scan(Protocol):
         """Run the recurrence for `groups` of this TP rank's groups, on [token, group, width]."""
 
 
-Recur = Callable[[int, Tensor, Scan], Tensor]  # (layer, inputs, mixer) -> output
+# (key of its state in a cache, inputs, mixer) -> output. A mixer's key is its layer's index.
+Recur = Callable[[Hashable, Tensor, Scan], Tensor]
 
 
 class SpanScan:

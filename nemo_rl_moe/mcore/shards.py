@@ -11,7 +11,7 @@ from torch import Tensor
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.modules import projection_name
 from nemo_rl_moe.models.tensors import EMBEDDING, HEAD, SCORE, layer_prefix
-from nemo_rl_moe.models.weights import Linear, PerHead, RowRange, Split
+from nemo_rl_moe.models.weights import Linear, PerHead, RowRange, Split, Table
 
 ALL = slice(None)
 
@@ -101,6 +101,8 @@ def sharded_params(gpt: Any, model: Model) -> Iterator[ShardedParam]:
             yield _whole(attrgetter(tensor.name)(layer), layer_prefix(index) + tensor.hf_name)
         for weight in gpt.described_layers[index].per_head:
             yield _per_head(attrgetter(weight.name)(layer), weight, layer_prefix(index))
+        for split in gpt.described_layers[index].tables:
+            yield _table(layer, split, layer_prefix(index))
     for projection in projections(gpt):
         yield from projection.sharded_params()
 
@@ -162,6 +164,19 @@ def _per_head(tensor: Tensor, weight: PerHead, prefix: str) -> ShardedParam:
         slices.append(ShardSlice(prefix + name, source, (slice(at, at + stop - start),)))
         at += stop - start
     return ShardedParam(tensor, slices, split=True)
+
+
+def _table(layer: Any, table: Table, prefix: str) -> ShardedParam:
+    """Describe a rank's rows of a table. Its gradient is reduced as an expert's is."""
+    module = layer.get_submodule(table.name.removesuffix(".weight"))
+    first, slices = module.group.rank() * len(module.weight), []
+    for name, top, bottom in table.shards():
+        start, stop = max(top, first), min(bottom, first + len(module.weight))
+        if start < stop:
+            source, local = slice(start - top, stop - top), slice(start - first, stop - first)
+            slices.append(ShardSlice(prefix + name, (source, ALL), (local,)))
+    sharded = layer.config.moe_shard_expert_weights
+    return ShardedParam(module.weight, slices, split=True, expert=True, sharded=sharded)
 
 
 def _whole(tensor: Tensor, name: str) -> ShardedParam:

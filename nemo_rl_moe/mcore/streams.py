@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from nemo_rl_moe.mcore.attention import AttentionMetadata
 from nemo_rl_moe.mcore.parameters import replicated_parameter
 from nemo_rl_moe.models.streams import GatedStreams
+from nemo_rl_moe.moe.dispatchers import FixedShapeDispatcher
 from nemo_rl_moe.moe.grouped import linear
 from nemo_rl_moe.moe.recomputation import recomputed
 
@@ -49,6 +50,9 @@ class StreamsLayer(TransformerLayer):
             return recomputed(lambda x: self.mlp(x)[0], hidden, when=self.recompute_mlp)
 
         streams = hidden_states
+        if hasattr(self, "ngrams"):
+            in_fixed_shapes = isinstance(self.mlp.token_dispatcher, FixedShapeDispatcher)
+            streams = streams + self.ngrams(streams, packed_seq_params, in_fixed_shapes)
         streams = self._around(attend, self.input_layernorm, self.attention_connection, streams)
         streams = self._around(feed_forward, self.pre_mlp_layernorm, self.mlp_connection, streams)
         # The pipeline schedule frees a stage's output, which therefore must not be a view.

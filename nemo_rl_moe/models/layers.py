@@ -12,13 +12,15 @@ from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.models.mixers import (
     Attention,
     GroupedQueryAttention,
+    KeyChoice,
     Mixer,
     MultiLatentAttention,
     Recurrent,
 )
 from nemo_rl_moe.models.mlps import DenseMLP, FeedForward, MixtureOfExperts
+from nemo_rl_moe.models.ngrams import NgramEmbedding
 from nemo_rl_moe.models.streams import Block, Streams
-from nemo_rl_moe.models.weights import Linear, PerHead, Replicated, Weight, norm
+from nemo_rl_moe.models.weights import Linear, PerHead, Replicated, Table, Weight, norm
 
 ATTENTION, RECURRENCE = "*", "M"
 
@@ -31,6 +33,7 @@ class LayerSpec:
     mixer: Mixer | None
     mlp: FeedForward | None
     streams: Streams | None = None  # hyper-connections, which replace the two residuals
+    ngrams: NgramEmbedding | None = None  # which is added to the streams before the mixer
 
     @property
     def is_moe(self) -> bool:
@@ -50,7 +53,7 @@ class LayerSpec:
     @cached_property
     def weights(self) -> tuple[Weight, ...]:
         """The layer's weights, in the order of the forward pass."""
-        weights: list[Weight] = []
+        weights = list(self.ngrams.weights(self.hidden)) if self.ngrams else []
         if self.mixer:
             weights += self._before("attention", "input_layernorm", "input_layernorm")
             weights += self.mixer.weights(self.hidden)
@@ -70,6 +73,10 @@ class LayerSpec:
     @cached_property
     def per_head(self) -> tuple[PerHead, ...]:
         return tuple(weight for weight in self.weights if isinstance(weight, PerHead))
+
+    @cached_property
+    def tables(self) -> tuple[Table, ...]:
+        return tuple(weight for weight in self.weights if isinstance(weight, Table))
 
 
 @dataclass(frozen=True)
@@ -96,6 +103,8 @@ class Options:
     one_block_a_layer: bool = False  # a layer with a mixer has no MLP
 
     streams: Streams | None = None
+    ngrams: tuple[NgramEmbedding | None, ...] = ()  # by layer; empty if no layer has any
+    block_choice: KeyChoice | None = None  # makes grouped-query attention sparse
 
     def layer(self, fields: BackendFields, index: int) -> LayerSpec:
         """Return the spec of layer `index`, counted from 0 over the whole model."""
@@ -104,7 +113,8 @@ class Options:
         if kind == ATTENTION:
             mixer = self.attention(fields, self.windows[index] if self.windows else 0)
         mlp = None if mixer and self.one_block_a_layer else self._mlp(fields, index)
-        return LayerSpec(fields.hidden_size, mixer, mlp, self.streams)
+        ngrams = self.ngrams[index] if index < len(self.ngrams) else None
+        return LayerSpec(fields.hidden_size, mixer, mlp, self.streams, ngrams)
 
     def attention(self, fields: BackendFields, window: int = 0) -> Attention:
         if fields.multi_latent_attention:
@@ -128,6 +138,7 @@ class Options:
             window=window,
             sinks=self.sinks,
             gated=bool(fields.attention_output_gate),
+            choice=self.block_choice,
         )
 
     def _mlp(self, fields: BackendFields, index: int) -> FeedForward:

@@ -34,6 +34,7 @@ class GroupedQueryAttention:
     window: int = 0  # sliding window in tokens, including the query's own; 0 is off
     sinks: bool = False  # attention sinks: one extra softmax logit per head, with no value
     gated: bool = False  # each query head is followed by a sigmoid gate on its output
+    choice: KeyChoice | None = None  # of blocks of tokens, to which a query's attention is limited
 
     @property
     def head_widths(self) -> tuple[int, int]:
@@ -42,7 +43,9 @@ class GroupedQueryAttention:
 
     def cached_values(self, ranks: int) -> int:
         """Return the KV-cache elements per token on one of `ranks` TP ranks."""
-        return max(self.kv_heads // ranks, 1) * 2 * self.head_width
+        # An indexer caches a key for each token, and one for each block.
+        indexed = self.choice.width + self.choice.width // self.choice.every if self.choice else 0
+        return max(self.kv_heads // ranks, 1) * 2 * self.head_width + indexed
 
     def window_within(self, longest_sequence: int) -> int:
         """Return the sliding window, or 0 if no sequence is long enough to exceed it."""
@@ -68,6 +71,19 @@ class GroupedQueryAttention:
             yield PerHead("self_attention.core_attention.sinks", "self_attn.sinks", (self.heads,))
         output = (("self_attn.o_proj", hidden),)
         yield Linear("self_attention.linear_proj", output, query_rows, "in", bias=self.out_bias)
+        if self.choice:
+            yield from _block_indexer(self.choice, hidden)
+
+
+def _block_indexer(choice: KeyChoice, hidden: int) -> Iterator[Replicated]:
+    """The weights of Qwen4's indexer, whose projection gives its query heads and then one key."""
+    for name, hf_name, shape in (
+        ("weight", "index_qk_proj", ((choice.heads + 1) * choice.width, hidden)),
+        ("q_norm.weight", "q_layernorm", (choice.width,)),
+        ("k_norm.weight", "k_layernorm", (choice.width,)),
+    ):
+        names = f"self_attention.indexer.{name}", f"self_attn.indexer.{hf_name}.weight"
+        yield Replicated(*names, shape, "frozen")
 
 
 @dataclass(frozen=True)
@@ -181,6 +197,7 @@ class GatedDeltaNet(_Recurrence):
     """
 
     fused_inputs: bool  # the files store the input projection as two tensors, already interleaved
+    sigmoid_gate: bool = False  # on the output, in the place of SiLU
 
     def weights(self, hidden: int) -> Iterator[Weight]:
         channels = self.key_rows, self.key_rows, self.value_rows

@@ -7,7 +7,7 @@ from nemo_rl_moe.models.layers import LayerSpec
 from nemo_rl_moe.models.mixers import DELTA_INPUTS, FUSED_DELTA_INPUTS, QKV
 from nemo_rl_moe.models.mlps import GATE_UP
 from nemo_rl_moe.models.model import Model
-from nemo_rl_moe.models.weights import Linear
+from nemo_rl_moe.models.weights import Linear, Table
 from nemo_rl_moe.models.weights import Shape as Shape
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -36,6 +36,25 @@ def tensor_shapes(model: Model, fields: BackendFields) -> dict[str, Shape]:
     return shapes
 
 
+def hash_constants(model: Model, fields: BackendFields) -> dict[str, list[int]]:
+    """The int64 tensors of the n-gram hashes. They follow from the config, and files hold them."""
+    return {
+        layer_prefix(index) + name: values
+        for index, layer in enumerate(model.layers(fields))
+        for name, values in (layer.ngrams.constants.items() if layer.ngrams else ())
+    }
+
+
+def table_shards(model: Model) -> dict[str, tuple[str, Shape, int]]:
+    """Map each shard of a table to the whole table's name and shape, and its first row there."""
+    return {
+        layer_prefix(index) + name: (layer_prefix(index) + table.hf_name, table.shape, start)
+        for index, layer in enumerate(model.layers(model.own_fields))
+        for table in layer.tables
+        for name, start, _ in table.shards()
+    }
+
+
 def lora_a_name(module: str, shapes: Mapping[str, Shape]) -> str:
     """Return the name of a module's LoRA A matrix.
 
@@ -57,7 +76,7 @@ def shape_of(name: str, shapes: Mapping[str, Shape], lora_rank: int) -> Shape:
 
 def _layer_shapes(layer: LayerSpec) -> Iterator[tuple[str, Shape]]:
     for weight in layer.weights:
-        if isinstance(weight, Linear):
+        if isinstance(weight, Linear | Table):
             yield from weight.hf_shapes()
         else:
             yield weight.hf_name, weight.shape

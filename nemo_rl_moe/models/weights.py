@@ -133,4 +133,27 @@ def _rows_of_rank(parts: Parts, groups: int, rank: int, ranks: int) -> list[RowR
     return ranges
 
 
-Weight = Linear | PerHead | Replicated
+@dataclass(frozen=True)
+class Table:
+    """An embedding table whose rows are split over the ranks that split the experts.
+
+    Transformers holds it whole. Files, checkpoints and weight updates have it in shards of rows.
+    """
+
+    name: str  # the attribute in Megatron's layer
+    hf_name: str  # of the whole table
+    shape: tuple[int, int]
+    shard_rows: int
+
+    def shards(self) -> Iterator[RowRange]:
+        """Yield each shard's Hugging Face name, with its rows in the whole table."""
+        module, rows = self.hf_name.removesuffix(".weight"), self.shape[0]
+        for index, start in enumerate(range(0, rows, self.shard_rows)):
+            stop = min(start + self.shard_rows, rows)
+            yield RowRange(f"{module}.shard_{index}.weight", start, stop)
+
+    def hf_shapes(self) -> Iterator[tuple[str, Shape]]:
+        return ((name, (stop - start, self.shape[1])) for name, start, stop in self.shards())
+
+
+Weight = Linear | PerHead | Replicated | Table

@@ -12,6 +12,7 @@ from nemo_rl_moe.models.mixers import (
     Recurrent,
 )
 from nemo_rl_moe.models.mlps import DenseMLP, MixtureOfExperts
+from nemo_rl_moe.models.ngrams import NgramEmbedding
 from nemo_rl_moe.planner.case import Case, LayerKind
 from nemo_rl_moe.planner.parameters import head_rows, layer_counts, vocabulary_rows
 
@@ -103,6 +104,8 @@ class PassMemory:
         saved = (
             self._inputs(kind, recomputed) + adapter_rows * self.case.lora_rank * self.case.width
         )
+        if kind.spec.ngrams:
+            saved += self._ngrams(kind.spec.ngrams)
         if isinstance(mixer, Attention):
             saved += self._attention(kind, mixer, recomputed)
         elif mixer:
@@ -130,6 +133,11 @@ class PassMemory:
             # A hyper-connection keeps the streams, and its block's input and output.
             return len(kept) * (self.streams + 2 * self.hidden if spec.streams else self.hidden)
         return len(kept) * self.before_a_block + self.hidden * kept.count(True)
+
+    def _ngrams(self, ngrams: NgramEmbedding) -> float:
+        """What an n-gram embedding saves: its rows, three norms, and a float32 convolution."""
+        wide, size = ngrams.streams * self.case.fields.hidden_size, self.case.width
+        return self.own * (ngrams.width * size + wide * (3 * 8 + 2 * size + 2 * 4))
 
     def _recurrence(self, kind: LayerKind, mixer: Recurrent, recomputed: frozenset[str]) -> float:
         """What a recurrent layer saves on the portable path. The fused kernels save less."""

@@ -49,6 +49,8 @@ def _bucket(resolved: ResolvedConfig) -> int:
         return 0
     linears = (linear for layer in set(resolved.layers) for linear in layer.linears)
     tensors = [math.prod(s) for each in linears for _, s in replace(each, experts=0).hf_shapes()]
+    tables = (table for layer in set(resolved.layers) for table in layer.tables)
+    tensors += [table.shard_rows * table.shape[1] for table in tables]
     largest = max(resolved.model.vocab_size * resolved.fields.hidden_size, *tensors)
     return max(resolved.bucket_bytes, largest * (2 if resolved.fields.bf16 else 4))
 

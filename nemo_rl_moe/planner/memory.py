@@ -94,14 +94,17 @@ def resting(case: Case, counts: Counts) -> tuple[dict[str, float], dict[str, flo
 def _largest_tensor(case: Case, stage: int) -> float:
     """Estimate the number of elements in the largest tensor that trains.
 
-    That is a layer's first expert projection, or else the embedding or the output layer.
+    That is a layer's first expert projection, or else a table or the output layer.
     """
-    layers = (layer_counts(case, kind) for kind in case.stage_kinds(stage))
+    layers = [layer_counts(case, kind) for kind in case.stage_kinds(stage)]
+    ngrams = [0 if case.lora_rank else each.table for each in layers]
+    experts = [each.trained_expert - own for each, own in zip(layers, ngrams, strict=True)]
     has_a_table = stage == 0 or (stage == len(case.stages) - 1 and not case.model.scalar_head)
     table = vocabulary_rows(case) if has_a_table and not case.lora_rank else 0
     return max(
         table * case.fields.hidden_size,
-        *(2 / 3 * (each.trained_expert or each.trained) for each in layers),
+        *ngrams,
+        *(2 / 3 * (own or each.trained) for each, own in zip(layers, experts, strict=True)),
     )
 
 

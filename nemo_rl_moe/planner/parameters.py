@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from nemo_rl_moe.models.weights import Linear
+from nemo_rl_moe.models.weights import Linear, Table
 from nemo_rl_moe.planner.case import Case, LayerKind
 from nemo_rl_moe.spec.layout import Layout
 
@@ -13,14 +13,15 @@ class Counts(NamedTuple):
     dense: int = 0
     expert: int = 0
     trained_dense: int = 0
-    trained_expert: int = 0
+    trained_expert: int = 0  # with the tables, which train as experts do
+    table: int = 0  # of n-grams. A token reads only a few of their rows
 
     def plus(self, other: "Counts", times: int = 1) -> "Counts":
         return Counts(*(mine + times * theirs for mine, theirs in zip(self, other, strict=True)))
 
     @property
     def held(self) -> int:
-        return self.dense + self.expert
+        return self.dense + self.expert + self.table
 
     @property
     def trained(self) -> int:
@@ -47,12 +48,19 @@ def layer_counts(case: Case, kind: LayerKind) -> Counts:
             dense += base
             dense_adapters += adapter
             frozen += base if linear.frozen else 0
+    table = sum(_table_count(case, each) for each in kind.spec.tables)
     if case.lora_rank:
         return Counts(
-            dense + dense_adapters, expert + expert_adapters, dense_adapters, expert_adapters
+            dense + dense_adapters, expert + expert_adapters, dense_adapters, expert_adapters, table
         )
     frozen += routers if case.settings["policy"]["megatron_cfg"]["freeze_moe_router"] else 0
-    return Counts(dense, expert, dense - frozen, expert)
+    return Counts(dense, expert, dense - frozen, expert + table, table)
+
+
+def _table_count(case: Case, table: Table) -> int:
+    layout, (rows, width) = case.layout, table.shape
+    ranks = layout.ep * layout.etp * (layout.edp if case.fields.moe_shard_expert_weights else 1)
+    return math.ceil(rows / ranks) * width
 
 
 def _linear_counts(case: Case, linear: Linear, lora_rank: int) -> tuple[int, int]:

@@ -1,6 +1,6 @@
 """A microbatch as one rank's tensors: a flat list of tokens, with each shared prefix once."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -251,7 +251,7 @@ class PackedBatch:
         spans, device = self.attention.spans, self.model.device
         return SpanContexts(spans, self._gathered_at, device, self.cp_group)
 
-    def _recur(self, _layer: int, inputs: Tensor, mixer: Scan) -> Tensor:
+    def _recur(self, _layer: Hashable, inputs: Tensor, mixer: Scan) -> Tensor:
         """Run a recurrent layer's scan. Under CP, each rank scans all tokens of some groups."""
         assert self.scan is not None
         ranks, rank = self.cp_group.size(), self.cp_group.rank()

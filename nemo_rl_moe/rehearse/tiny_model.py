@@ -69,7 +69,7 @@ def _model(resolved: ResolvedConfig) -> dict[str, Any]:
         "head_dim": 16,
         "initializer_range": _DEVIATION_OF_A_ROLE if resolved.is_a_role else _DEVIATION,
         "quantization_config": None,
-        "eos_token_id": None,
+        "eos_token_id": family.tiny.get("eos_token_id"),
     }
     sized = (
         "num_layers",

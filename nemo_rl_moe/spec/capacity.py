@@ -38,8 +38,15 @@ class CacheSize(NamedTuple):
     @classmethod
     def of(cls, layers: Iterable[LayerSpec], fields: BackendFields, longest: int) -> "CacheSize":
         """The cache size of these layers, for sequences of up to `longest` tokens."""
-        counts = Counter(layer.mixer for layer in layers).items()
-        sizes = [(cls._of_mixer(mixer, fields, longest), n) for mixer, n in counts if mixer]
+        counts, ranks = Counter(layers).items(), fields.tensor_model_parallel_size
+        sizes = [
+            (cls._of_mixer(each.mixer, fields, longest), n) for each, n in counts if each.mixer
+        ]
+        sizes += [
+            (cls(0, each.ngrams.state_values(each.hidden, ranks) * 4), n)
+            for each, n in counts
+            if each.ngrams
+        ]
         return cls(*(sum(size[part] * n for size, n in sizes) for part in range(2)))
 
     @classmethod

@@ -4,7 +4,7 @@ Each prompt and each sequence has a slot, and a sequence's slot starts as a copy
 sliding window is a ring buffer, in which a token lies at its position modulo the window.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from collections.abc import Sequence as Many
 from functools import cache, cached_property
 from itertools import accumulate, chain
@@ -38,7 +38,7 @@ class StateCache:
 
     def __init__(self, most: int, device: torch.device) -> None:
         self.most, self.device, self.slots = most, device, 0
-        self.layers: dict[int, list[Tensor]] = {}  # each tensor [slot, ...]
+        self.layers: dict[Hashable, list[Tensor]] = {}  # each tensor [slot, ...]
 
     def hold(self, slots: int) -> None:
         """Grow to at least so many slots."""
@@ -50,7 +50,7 @@ class StateCache:
                 missing = (0, 0) * (store.dim() - 1) + (0, self.slots - len(store))
                 stores[index] = F.pad(store, missing)
 
-    def states(self, layer: int, like: State) -> State:
+    def states(self, layer: Hashable, like: State) -> State:
         if layer not in self.layers:
             self.layers[layer] = [x.new_zeros(self.slots, *x.shape[1:]) for x in like]
         return State(*self.layers[layer])
@@ -118,7 +118,7 @@ class StatePass:
         self._prefills: dict[int, tuple[Tensor, SpanAttention]] = {}
         self._masks: dict[int, Tensor] = {}
 
-    def recur(self, layer: int, inputs: Tensor, mixer: Scan) -> Tensor:
+    def recur(self, layer: Hashable, inputs: Tensor, mixer: Scan) -> Tensor:
         output = inputs.new_zeros(*inputs.shape[:2], mixer.output_width, dtype=torch.float32)
         for part in (part for part in (self.prompts, self.sequences) if part.runs):
             state = None
