@@ -23,6 +23,7 @@ from nemo_rl_moe.mcore.lora import Adapter
 from nemo_rl_moe.mcore.model import PolicyModel
 from nemo_rl_moe.mcore.shards import ShardedParam, ShardSlice
 from nemo_rl_moe.models.fp8 import SCALES, Fp8
+from nemo_rl_moe.models.mlps import EXPERT_TABLE
 from nemo_rl_moe.models.modules import projection_name
 from nemo_rl_moe.models.tensors import Shape, layer_prefix, lora_a_name, tensor_shapes
 from nemo_rl_moe.spec.policy_spec import PolicySpec
@@ -120,6 +121,8 @@ def pack(shapes: Mapping[str, Shape], dtype: str, limit: int) -> list[Bucket]:
     buckets: list[list[Entry]] = [[]]
     for name, shape in shapes.items():
         own_dtype = dtype if len(shape) > 1 else "float32"  # a router's bias is always float32
+        if name.endswith(EXPERT_TABLE):
+            own_dtype = "int32"
         if buckets[-1] and aligned(_appended(buckets[-1], name, shape, own_dtype).stop) > limit:
             buckets.append([])
         buckets[-1].append(_appended(buckets[-1], name, shape, own_dtype))

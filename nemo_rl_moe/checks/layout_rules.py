@@ -7,6 +7,7 @@ from dataclasses import astuple, replace
 from nemo_rl_moe.config.inactive import COLOCATED, ENGINE, RESOURCES
 from nemo_rl_moe.config.roles import roles_of
 from nemo_rl_moe.errors import Finding
+from nemo_rl_moe.models.mixers import CompressedAttention
 from nemo_rl_moe.models.mlps import DenseMLP, MixtureOfExperts
 from nemo_rl_moe.spec.effective import CFG
 from nemo_rl_moe.spec.layout import ENDS, FIELDS, divisors, even_split
@@ -166,6 +167,8 @@ def heads_and_widths(resolved: ResolvedConfig) -> Iterator[Finding]:
             resolved, "tp", stacked * fields.kv_channels, "query, key and value channels"
         )
     yield from _recurrent_groups(resolved)
+    if isinstance(mixer := resolved.layers[0].mixer, CompressedAttention) and heads % tp == 0:
+        yield from _divides(resolved, "tp", mixer.output_groups, "groups of attention's output")
     mlps = dict.fromkeys(layer.mlp for layer in resolved.layers)
     for width in (mlp.width for mlp in mlps if isinstance(mlp, DenseMLP)):
         yield from _divides(resolved, "tp", width, "hidden units a dense layer")

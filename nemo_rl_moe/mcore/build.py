@@ -31,6 +31,7 @@ from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.mcore import compat
 from nemo_rl_moe.mcore.attention import GatedSelfAttention
 from nemo_rl_moe.mcore.block_sparse import BlockIndexer, BlockSparseAttention
+from nemo_rl_moe.mcore.compressed import CompressedSelfAttention
 from nemo_rl_moe.mcore.latent import LatentAttention
 from nemo_rl_moe.mcore.modules import Modules, modules_for
 from nemo_rl_moe.mcore.ngrams import NgramLayer
@@ -38,9 +39,11 @@ from nemo_rl_moe.mcore.norms import AllKeysNorm, AllQueriesNorm
 from nemo_rl_moe.mcore.parameters import ReplicatedLinear, local_parameter, replicated_parameter
 from nemo_rl_moe.mcore.recurrent import GatedDeltaNetMixer, Mamba2Mixer
 from nemo_rl_moe.mcore.shards import modules_of
+from nemo_rl_moe.mcore.sinkhorn_streams import SinkhornConnection, SinkhornMerge
 from nemo_rl_moe.mcore.streams import GatedConnection, GatedMerge, StreamsLayer
 from nemo_rl_moe.models.layers import LayerSpec
 from nemo_rl_moe.models.mixers import (
+    CompressedAttention,
     GatedDeltaNet,
     GroupedQueryAttention,
     Mamba2,
@@ -49,7 +52,7 @@ from nemo_rl_moe.models.mixers import (
 )
 from nemo_rl_moe.models.mlps import DenseMLP, FeedForward, MixtureOfExperts
 from nemo_rl_moe.models.model import Model
-from nemo_rl_moe.models.streams import GatedStreams, Streams
+from nemo_rl_moe.models.streams import GatedStreams, SinkhornStreams, Streams
 from nemo_rl_moe.models.weights import Linear
 from nemo_rl_moe.moe.experts import RaggedExperts
 
@@ -101,6 +104,8 @@ def _stream_modules(streams: Streams) -> tuple[Any, Any]:
     match streams:
         case GatedStreams():
             return GatedConnection, GatedMerge
+        case SinkhornStreams():
+            return SinkhornConnection, SinkhornMerge
         case _:
             assert_never(streams)
 
@@ -143,6 +148,8 @@ def _mixer_spec(mixer: Mixer, modules: Modules) -> Any:
             )
         case MultiLatentAttention():
             return LatentAttention
+        case CompressedAttention():
+            return ModuleSpec(module=CompressedSelfAttention, params={"spec": mixer})
         case GatedDeltaNet():
             return ModuleSpec(module=GatedDeltaNetMixer, params={"spec": mixer})
         case Mamba2():
@@ -216,6 +223,9 @@ def _add_extras(
     if isinstance(mlp := spec.mlp, MixtureOfExperts):
         if mlp.bias:
             layer.mlp.router.bias = replicated_parameter(config, mlp.experts)
+        if mlp.table:
+            router = layer.mlp.router
+            router.register_buffer("table", router.weight.new_zeros(mlp.table, dtype=torch.long))
         if mlp.latent_width:
             config.moe_latent_size = mlp.latent_width  # then Megatron's layer calls these two
             layer.mlp.fc1_latent_proj = ReplicatedLinear(spec.hidden, mlp.latent_width, config)

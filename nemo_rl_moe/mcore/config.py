@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from torch import Tensor
 
+from nemo_rl_moe.models.mlps import SQRT_SOFTPLUS
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.spec.policy_spec import PolicySpec
 
@@ -32,7 +33,11 @@ class PolicyTransformerConfig(TransformerConfig):
         pass
 
     def finalize(self) -> None:
+        stated: str = self.moe_router_score_function
+        if stated == SQRT_SOFTPLUS:  # our router has it, and Megatron would refuse it a bias
+            self.moe_router_score_function = "sigmoid"
         super().__post_init__()
+        vars(self)["moe_router_score_function"] = stated
 
 
 @dataclass
@@ -76,7 +81,7 @@ def _activation(model: Model) -> dict[str, Any]:
     return {
         "activation_func": partial(_swish, model.options.swiglu_alpha),
         "activation_func_clamp_value": model.options.swiglu_limit,
-        "glu_linear_offset": 1.0,
+        "glu_linear_offset": model.options.swiglu_offset,
     }
 
 

@@ -53,6 +53,7 @@ class Contexts(ABC):
         # [token]: its position, or -1 for padding, and the index of its run.
         self.positions, self._owners = to_device(device, positions, owners)
         self._tiles: dict[tuple[int, ...], list[Tile]] = {}
+        self._block_ends: dict[int, Tensor] = {}
 
     @abstractmethod
     def keep(self, name: Hashable, values: Tensor, every: int = 1) -> Tensor:
@@ -74,6 +75,23 @@ class Contexts(ABC):
         is_unseen = (entries < 0) | (positions > self.positions[of, None])
         rows = self._stored_at(self._owners[of, None], positions.masked_fill_(is_unseen, 0), every)
         return rows.masked_fill_(is_unseen, -1)
+
+    def block_ends(self, every: int) -> Tensor:
+        """The tokens of the pass that end a block of `every`."""
+        if every not in self._block_ends:
+            ending = (run.rows[(-run.first - 1) % every :: every] for run in self.runs)
+            (self._block_ends[every],) = to_device(self.device, list(chain.from_iterable(ending)))
+        return self._block_ends[every]
+
+    def recent(
+        self, name: Hashable, values: Tensor, count: int, of: Tensor | slice = slice(None)
+    ) -> tuple[Tensor, Tensor]:
+        """Store `values` as `keep` does, for readers that look back over only `count` tokens.
+
+        Returns the store, and for the tokens `of` the rows of the `count` that end with each.
+        """
+        positions = self.positions[of, None] + torch.arange(1 - count, 1, device=self.device)
+        return self.keep(name, values), self.rows(positions, 1, of)
 
     def rows_of_tile(self, tile: Tile, every: int = 1) -> Tensor:
         """The rows of all the entries of a tile's runs, flat. Row 0 pads a short run's."""

@@ -92,10 +92,12 @@ class Options:
     mlp_bias: bool = False  # in dense layers
     moe_bias: bool = False
     fused_mlp_inputs: bool = False  # in dense layers and shared experts
-    # With a limit, SwiGLU is g * sigmoid(alpha * g) * (u + 1), after clamping the gate g to at most
-    # the limit and the up projection u to [-limit, limit].
+    # With a limit, SwiGLU is g * sigmoid(alpha * g) * (u + offset), after clamping the gate g to at
+    # most the limit and the up projection u to [-limit, limit].
     swiglu_limit: float | None = None
     swiglu_alpha: float = 1.0
+    swiglu_offset: float = 1.0
+    hashed_tokens: tuple[int, ...] = ()  # by layer: the rows of a hash router's table, or 0
     latent_width: int = 0
 
     recurrent: Recurrent | None = None
@@ -149,6 +151,7 @@ class Options:
                 self.mlp_bias,
                 self.fused_mlp_inputs,
             )
+        hashed = self.hashed_tokens[index] if self.hashed_tokens else 0
         return MixtureOfExperts(
             experts=fields.num_moe_experts,
             expert_width=fields.moe_ffn_hidden_size,
@@ -159,6 +162,7 @@ class Options:
             shared_gate=bool(fields.moe_shared_expert_gate),
             latent_width=self.latent_width,
             fused_shared_inputs=self.fused_mlp_inputs,
+            table=(hashed, fields.moe_router_topk) if hashed else None,
         )
 
 

@@ -1,7 +1,9 @@
 """Specs of the token mixers (attention or a recurrence). Each spec lists its weights."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from nemo_rl_moe.models.weights import Linear, PerHead, Replicated, Split, Weight, norm
 
@@ -136,6 +138,113 @@ def _attention_linear(name: str, hf_name: str, rows: int, columns: int, split: S
 
 
 @dataclass(frozen=True)
+class Compression:
+    """What a compressor does: it pools each block of `every` tokens into one entry."""
+
+    every: int
+    width: int
+    overlaps: bool = False  # an entry also pools the block before its own
+
+    ROPE: ClassVar[str] = "compress"  # the RoPE of a layer that compresses
+
+    @property
+    def reach(self) -> int:
+        """The tokens that an entry pools."""
+        return self.every * (1 + self.overlaps)
+
+    @property
+    def projected(self) -> int:
+        """The width of a token's values, and of its gates."""
+        return self.width * (1 + self.overlaps)
+
+    def weights(self, name: str, hf_name: str, hidden: int) -> Iterator[Linear | Replicated]:
+        for part in ("kv", "gate"):
+            rows = ((f"{hf_name}.{part}_proj", self.projected),)
+            yield Linear(f"{name}.linear_{part}", rows, hidden, None)
+        shape = self.every, self.projected
+        yield Replicated(f"{name}.position_bias", f"{hf_name}.position_bias", shape)
+        yield norm(f"{name}.norm", f"{hf_name}.kv_norm", self.width)
+
+
+@dataclass(frozen=True)
+class CompressedAttention:
+    """DeepSeek-V4's attention: one key head, in a sliding window and in any compressed entries."""
+
+    heads: int
+    head_width: int
+    q_rank: int
+    output_groups: int  # of heads, each with a projection of its own to `output_rank` values
+    output_rank: int
+    window: int
+    compression: Compression | None = None
+    choice: KeyChoice | None = None  # without an indexer, a query attends to every entry
+
+    kv_heads: ClassVar[int] = 1
+    ROPE: ClassVar[str] = "main"  # unless the layer compresses
+
+    @property
+    def head_widths(self) -> tuple[int, int]:
+        return self.head_width, self.head_width
+
+    @property
+    def group_width(self) -> int:
+        return self.heads // self.output_groups * self.head_width
+
+    @property
+    def indexer_compression(self) -> Compression | None:
+        if not (self.compression and self.choice):
+            return None
+        return replace(self.compression, width=self.choice.width)
+
+    @property
+    def compressions(self) -> list[Compression]:
+        return [each for each in (self.compression, self.indexer_compression) if each]
+
+    def cached_values(self, _ranks: int) -> int:
+        """Return the entries' elements per token. Even the smallest page has room for an entry."""
+        return sum(each.width // math.gcd(each.every, 16) for each in self.compressions)
+
+    @property
+    def state_values(self) -> int:
+        """The elements cached per sequence: the window, and the tokens that await compression."""
+        waiting = sum(each.reach * 2 * each.projected for each in self.compressions)
+        return self.window * self.head_width + waiting
+
+    def window_within(self, longest_sequence: int) -> int:
+        """Return the most keys that a query attends to, which costs as a window of that size."""
+        entries = longest_sequence // self.compression.every if self.compression else 0
+        return self.window + (min(entries, self.choice.top) if self.choice else entries)
+
+    def weights(self, hidden: int) -> Iterator[Weight]:
+        query_rows, outputs = self.heads * self.head_width, self.output_groups * self.output_rank
+        yield _attention_linear("linear_q_down_proj", "q_a_proj", self.q_rank, hidden, None)
+        yield norm("self_attention.q_latent_norm", "self_attn.q_a_norm", self.q_rank)
+        yield _attention_linear("linear_q_up_proj", "q_b_proj", query_rows, self.q_rank, "out")
+        yield _attention_linear("linear_kv_proj", "kv_proj", self.head_width, hidden, None)
+        yield norm("self_attention.kv_norm", "self_attn.kv_norm", self.head_width)
+        if self.compression:
+            names = "self_attention.compressor", "self_attn.compressor"
+            yield from self.compression.weights(*names, hidden)
+        yield from self._indexer_weights(hidden)
+        yield PerHead("self_attention.sinks", "self_attn.sinks", (self.heads,))
+        # Not a `Linear`, as each group's rows have other inputs: LoRA and PEFT cannot adapt it.
+        grouped = "self_attention.grouped_output", "self_attn.o_a_proj.weight"
+        yield PerHead(*grouped, (outputs,), (self.group_width,))
+        yield _attention_linear("linear_proj", "o_b_proj", hidden, outputs, "in")
+
+    def _indexer_weights(self, hidden: int) -> Iterator[Weight]:
+        if not (self.choice and (keys := self.indexer_compression)):
+            return
+        name, hf_name = "self_attention.indexer", "self_attn.compressor.indexer"
+        for x in keys.weights(f"{name}.compressor", hf_name, hidden):
+            yield replace(x, frozen=True) if isinstance(x, Linear) else replace(x, role="frozen")
+        queries = ((f"{hf_name}.q_b_proj", self.choice.heads * self.choice.width),)
+        yield Linear(f"{name}.linear_q", queries, self.q_rank, None, frozen=True)
+        of_heads = ((f"{hf_name}.scorer.weights_proj", self.choice.heads),)
+        yield Linear(f"{name}.linear_weights", of_heads, hidden, None, frozen=True)
+
+
+@dataclass(frozen=True)
 class _Recurrence:
     """A recurrent mixer: a short convolution, then a [value_width, key_width] state per head.
 
@@ -236,6 +345,6 @@ class Mamba2(_Recurrence):
         yield PerHead("self_attention.norm_weight", "mixer.norm.weight", (self.value_rows,))
 
 
-Attention = GroupedQueryAttention | MultiLatentAttention
+Attention = GroupedQueryAttention | MultiLatentAttention | CompressedAttention
 Recurrent = GatedDeltaNet | Mamba2
 Mixer = Attention | Recurrent

@@ -73,4 +73,4 @@ class SinkhornStreams:
             yield Replicated(f"{name}.{part}", prefix + part, shape)
 
 
-Streams = GatedStreams
+Streams = GatedStreams | SinkhornStreams

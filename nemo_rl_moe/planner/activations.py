@@ -6,6 +6,7 @@ from functools import cached_property
 
 from nemo_rl_moe.models.mixers import (
     Attention,
+    CompressedAttention,
     GatedDeltaNet,
     GroupedQueryAttention,
     MultiLatentAttention,
@@ -15,6 +16,7 @@ from nemo_rl_moe.models.mlps import DenseMLP, MixtureOfExperts
 from nemo_rl_moe.models.ngrams import NgramEmbedding
 from nemo_rl_moe.planner.case import Case, LayerKind
 from nemo_rl_moe.planner.parameters import head_rows, layer_counts, vocabulary_rows
+from nemo_rl_moe.spec.sparse_tiles import tile_elements
 
 _INDEX = 8  # bytes
 _CHUNK = 64  # tokens, of a recurrence
@@ -106,7 +108,9 @@ class PassMemory:
         )
         if kind.spec.ngrams:
             saved += self._ngrams(kind.spec.ngrams)
-        if isinstance(mixer, Attention):
+        if isinstance(mixer, CompressedAttention):
+            saved += self._compressed_attention(kind, mixer, recomputed)
+        elif isinstance(mixer, Attention):
             saved += self._attention(kind, mixer, recomputed)
         elif mixer:
             saved += self._recurrence(kind, mixer, recomputed)
@@ -184,6 +188,25 @@ class PassMemory:
                 return saved
         return saved + core
 
+    def _compressed_attention(
+        self, kind: LayerKind, mixer: CompressedAttention, recomputed: frozenset[str]
+    ) -> float:
+        """What it saves: its stores, each query's rows of them, and copies of the query heads."""
+        layout, size = self.case.layout, self.case.width
+        stored = mixer.head_width
+        if mixer.compression:
+            stored += 2 * mixer.compression.projected + mixer.head_width
+        saved = self.tokens * (layout.cp * stored * size + self.case.window(mixer) * _INDEX)
+        saved += self.norm(self.own * (mixer.q_rank + mixer.head_width))
+        saved += self.own * mixer.q_rank * size
+        if self._keeps_input(kind, "self_attention.linear_proj"):
+            saved += self.tokens * mixer.output_groups * mixer.output_rank / layout.tp * size
+        heads = self.tokens * mixer.heads / layout.tp * mixer.head_width
+        if "core_attn" in recomputed:
+            return saved + heads * size
+        normed = heads * (4 if self.case.on_cpu else size)  # its norm has no weight
+        return saved + normed + heads * size * (1 if self.case.lora_rank else 2)
+
     def _core_attention(self, mixer: Attention, heads: int, kv_heads: int) -> float:
         """What the attention kernel saves for this rank's heads."""
         size, (key, value) = self.case.width, mixer.head_widths
@@ -238,7 +261,11 @@ class PassMemory:
         """The bytes of a layer's largest temporary tensors, in the forward or backward pass."""
         fields, layout, size = self.case.fields, self.case.layout, self.case.width
         mixer, attention, mlp = kind.spec.mixer, 0.0, 0.0
-        if isinstance(mixer, Attention):
+        if isinstance(mixer, CompressedAttention):  # its keys are gathered one tile at a time
+            attention = 2 * self.tokens * mixer.heads / layout.tp * mixer.head_width
+            tile = tile_elements("cpu" if self.case.on_cpu else "cuda")
+            attention += 3 * min(tile, self.tokens * self.case.window(mixer) * mixer.head_width)
+        elif isinstance(mixer, Attention):
             attention = (self.tokens + self.keys) * mixer.heads / layout.tp * sum(mixer.head_widths)
         elif mixer:
             attention = 3 * self.tokens * mixer.channels / layout.tp * 4 / size

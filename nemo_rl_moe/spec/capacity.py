@@ -9,7 +9,7 @@ from typing import NamedTuple
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.models.layers import LayerSpec
-from nemo_rl_moe.models.mixers import Attention, Mixer
+from nemo_rl_moe.models.mixers import Attention, CompressedAttention, Mixer
 
 _BLOCK_SIZES = (64, 32, 16)  # larger blocks are faster to attend over, and leave more slots unused
 
@@ -63,7 +63,10 @@ class CacheSize(NamedTuple):
         ranks = fields.tensor_model_parallel_size
         if not isinstance(mixer, Attention):
             return cls(0, mixer.state_values // ranks * 4)
-        token = mixer.cached_values(ranks) * (2 if fields.bf16 else 4)
+        width = 2 if fields.bf16 else 4
+        token = mixer.cached_values(ranks) * width
+        if isinstance(mixer, CompressedAttention):
+            return cls(token, mixer.state_values * width)
         window = mixer.window_within(longest)
         return cls(0, token * window) if window else cls(token, 0)
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor
-from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.model_executor.layers.quantization.kv_cache import KVCacheScaleParameter
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
@@ -59,6 +59,35 @@ class GptOssTensors:
         """Write attention sinks to the live parameter, as vLLM would copy them to a placeholder."""
         if (own := self.live.get(name.replace(".self_attn.", ".attn."))) is not None:
             own.copy_(tensor.split(len(own))[get_tensor_model_parallel_rank()])
+
+
+class DeepseekV4Tensors:
+    """Loads what a layerwise reload of vLLM's DeepSeek-V4 would lose."""
+
+    def __init__(self, live: Mapping[str, Tensor]) -> None:
+        self.sinks = {name: each for name, each in live.items() if name.endswith(".attn_sink")}
+
+    def converted(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """Write sinks to the live parameters, whose padding must last, and yield the rest."""
+        for name, tensor in tensors:
+            if not name.endswith(".attn_sink"):
+                yield name, tensor
+            elif (own := self.sinks.get(f"model.{name}")) is not None:
+                parts = tensor.chunk(get_tensor_model_parallel_world_size())
+                own[: len(parts[0])].copy_(parts[get_tensor_model_parallel_rank()])
+
+    @staticmethod
+    @contextlib.contextmanager
+    def deriving_afterwards(model: Any) -> Iterator[None]:
+        """Derive the first hyper-connection's summed matrix once the reload has ended.
+
+        vLLM 0.32 would do it after each bucket, from placeholders, and 0.36 not at all.
+        """
+        derive = model.process_weights_after_loading
+        vars(model)["process_weights_after_loading"] = lambda: None
+        yield
+        del vars(model)["process_weights_after_loading"]
+        derive()
 
 
 @dataclass
@@ -115,6 +144,11 @@ class BucketReceiver(WeightTransferEngine):
         if self.model_config.hf_config.model_type == "granitemoehybrid":
             # Its loader does not report experts that come one by one. `awaited` still counts them.
             self.unloaded -= {name for name in live if ".routed_experts." in name}
+        if self.model_config.hf_config.model_type == "deepseek_v4":
+            tensors = DeepseekV4Tensors(live)
+            self.convert = tensors.converted
+            self.unloaded -= tensors.sinks.keys()
+            self.reloading.enter_context(tensors.deriving_afterwards(self.model))
         for layer in self.model.modules():
             if isinstance(layer, VocabParallelEmbedding):
                 # Its padding never comes, so vLLM would hold its copy until the update ends.

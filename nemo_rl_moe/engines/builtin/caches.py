@@ -55,7 +55,7 @@ class StateCache:
             self.layers[layer] = [x.new_zeros(self.slots, *x.shape[1:]) for x in like]
         return State(*self.layers[layer])
 
-    def rings(self, layer: int, window: int, *like: Tensor) -> list[Tensor]:
+    def rings(self, layer: Hashable, window: int, *like: Tensor) -> list[Tensor]:
         """A layer's ring buffers of keys and of values, each [slot, place, head, width]."""
         if layer not in self.layers:
             self.layers[layer] = [x.new_zeros(self.slots, window, *x.shape[1:]) for x in like]
@@ -151,6 +151,20 @@ class StatePass:
         if sequences.runs:
             sequences.keep_last(window, rings, (key, value))
         return attention(query, keys, values, scoring)
+
+    def turn_rings(self, name: Hashable, values: Tensor, size: int) -> Tensor:
+        """Write `values` to ring buffers, and return each chunk's as its first token finds it."""
+        rings = self.cache.rings(name, size, values)
+        self.prompts.keep_last(size, rings, (values,))
+        self.sequences.start_from_prompts(rings)
+        before = rings[0].index_select(0, self._slots)
+        self.sequences.keep_last(size, rings, (values,))
+        return before
+
+    @cached_property
+    def _slots(self) -> Tensor:
+        slots = [(chunk.sequence or chunk.prefix).slots[0] for chunk, _ in self.runs]
+        return to_device(self.cache.device, slots)[0]
 
     def _prefill(self, window: int) -> tuple[Tensor, SpanAttention]:
         """The ring positions that the chunks see, and attention over those and the new rows."""
@@ -340,7 +354,11 @@ class Caches:
     ) -> AttentionBackend:
         """Combine the caches in one backend. Each is prepared when a layer first needs it."""
         paged, in_slots = cache(paged), cache(lambda: StatePass(self.states, chunks()))
-        contexts = cache(lambda rows: PagedContexts(self.pages.kept, chunks(), rows))
+        contexts = cache(
+            lambda rows: PagedContexts(
+                self.pages.kept, chunks(), rows, lambda *x: in_slots().turn_rings(*x)
+            )
+        )
 
         def attend(
             layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: AttentionOptions

@@ -1,7 +1,7 @@
 """The contexts of sparse attention in the built-in engine, whose stores are paged."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from itertools import accumulate, chain
 
 import torch
@@ -11,6 +11,9 @@ from torch import Tensor
 from nemo_rl_moe.engines.builtin.sequence import Chunk
 from nemo_rl_moe.mcore.contexts import Contexts, Run
 from nemo_rl_moe.mcore.rows import to_device
+
+# (name, values, size) -> each chunk's ring buffer before the pass, which then takes the values.
+Rings = Callable[[Hashable, Tensor, int], Tensor]
 
 
 class KeptPages:
@@ -39,29 +42,29 @@ class KeptPages:
 class PagedContexts(Contexts):
     """The contexts of `chunks`, which lie end to end at the start of a pass of `length` rows."""
 
-    def __init__(self, pages: KeptPages, chunks: list[Chunk], length: int) -> None:
+    def __init__(self, pages: KeptPages, chunks: list[Chunk], length: int, rings: Rings) -> None:
         ends = accumulate(len(chunk.rows) for chunk in chunks)
         runs = [
             Run(range(end - len(chunk.rows), end), chunk.positions.start)
             for chunk, end in zip(chunks, ends, strict=True)
         ]
         super().__init__(runs, length, pages.device)
-        self.pages = pages
+        self.pages, self.rings = pages, rings
         tables = [(c.prefix.blocks, c.sequence.blocks if c.sequence else []) for c in chunks]
         # Each list has a spare entry, which a pass of nothing but padding reads.
-        self._blocks, self._starts, self._prompt_lengths = to_device(
+        self._blocks, self._starts, self._prompt_lengths, self._firsts = to_device(
             pages.device,
             [*chain.from_iterable(chain(*tables)), 0],
             list(accumulate(map(len, chain(*tables)), initial=0)),
             [*(len(chunk.prefix.tokens) for chunk in chunks), 1],
+            [*(run.first for run in runs), 0],
         )
         self._written: dict[int, tuple[Tensor, Tensor]] = {}
 
     def written(self, every: int = 1) -> tuple[Tensor, Tensor]:
         """The tokens of the pass that end a block of `every`, and their rows in a store."""
         if every not in self._written:
-            ending = (run.rows[(-run.first - 1) % every :: every] for run in self.runs)
-            (tokens,) = to_device(self.device, list(chain.from_iterable(ending)))
+            tokens = self.block_ends(every)
             entries = self.positions[tokens, None] // every
             self._written[every] = tokens, self.rows(entries, every, tokens).flatten()
         return self._written[every]
@@ -70,6 +73,20 @@ class PagedContexts(Contexts):
         tokens, rows = self.written(every)
         store = self.pages.flat(name, values, every)
         return store.index_copy_(0, rows, values.index_select(0, tokens))
+
+    def recent(
+        self, name: Hashable, values: Tensor, count: int, of: Tensor | slice = slice(None)
+    ) -> tuple[Tensor, Tensor]:
+        """Read earlier tokens from ring buffers, whose size does not grow with the sequence."""
+        store = torch.cat([values, self.rings(name, values, count).flatten(0, 1)])
+        back, owners = torch.arange(1 - count, 1, device=self.device), self._owners[of, None]
+        positions = self.positions[of, None] + back
+        rows = torch.where(
+            positions >= self._firsts[owners],
+            torch.arange(self.length, device=self.device)[of, None] + back,
+            self.length + owners * count + positions % count,
+        )
+        return store, rows.masked_fill_(positions < 0, -1)
 
     def _stored_at(self, owners: Tensor, positions: Tensor, every: int) -> Tensor:
         size, prompts = self.pages.block_size, self._prompt_lengths[owners]

@@ -38,6 +38,10 @@ def blocks(resolved: ResolvedConfig, vllm: VllmSpec) -> Iterator[Finding]:
         text = f"is unsupported: vLLM loads no FP8 blocks for {resolved.model.family}."
         yield resolved.at(_PRECISION, f"{text} Use bfloat16.", "unsupported")
         return
+    if resolved.model.family == "deepseek_v4":
+        text = "is unsupported: vLLM takes deepseek_v4 in an FP8 format that we do not write."
+        yield resolved.at(_PRECISION, f"{text} Use bfloat16.", "unsupported")
+        return
     quantised = vllm.fp8.matrices(resolved.layers, resolved.model.naming)
     on_cpu = resolved.get("cluster.device") == "cpu"
     faults: dict[str, str] = {}  # by the keyword that leaves the module out

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from nemo_rl_moe.config.backend import BackendFields
+from nemo_rl_moe.models.mlps import SQRT_SOFTPLUS
 
 PYTHON_VARIABLE = "NEMO_RL_MOE_VLLM_PYTHON"
 OLDEST, NEWEST = (0, 32), (0, 36)  # the series that pyproject.toml allows
@@ -79,6 +80,8 @@ def why_not_on_cpu(fields: BackendFields) -> str | None:
     """A clause on why vLLM's CPU build cannot run such a model; None where it can."""
     if fields.num_moe_experts and not fields.gated_linear_unit:
         return "vLLM on cpu has no experts without a gate"
+    if fields.moe_router_score_function == SQRT_SOFTPLUS:
+        return "vLLM's DeepSeek-V4 on cpu packs its weights in a way that no update can follow"
     return None
 
 

@@ -28,7 +28,7 @@ from nemo_rl_moe.errors import Finding, InputError, Level
 from nemo_rl_moe.models.as_trained import config_as_trained, differences
 from nemo_rl_moe.models.families import families
 from nemo_rl_moe.models.layers import head_widths
-from nemo_rl_moe.models.mixers import GatedDeltaNet, Mamba2
+from nemo_rl_moe.models.mixers import CompressedAttention, GatedDeltaNet, Mamba2
 from nemo_rl_moe.models.mlps import DenseMLP, MixtureOfExperts
 from nemo_rl_moe.models.source import RANDOM, describe
 from nemo_rl_moe.spec.engine import EngineRules
@@ -112,6 +112,8 @@ def _tensor_problem(resolved: ResolvedConfig, layout: VllmLayout) -> str | None:
         totals["recurrent heads"] = mixer.heads
     elif mixer:
         totals["groups of recurrent heads"] = mixer.groups
+    if isinstance(attention := resolved.layers[0].mixer, CompressedAttention):
+        totals["groups of attention's output"] = attention.output_groups
     totals["tokens, as vLLM pads them"] = padded_vocabulary(resolved.model.vocab_size)
     for what, total in totals.items():
         if total % tp:
@@ -357,6 +359,22 @@ def same_head(resolved: ResolvedConfig, _vllm: VllmSpec) -> Iterator[Finding]:
         yield resolved.at(key, f"differs from {ours}, {why}", "warning")
 
 
+def compressed_attention(resolved: ResolvedConfig, _vllm: VllmSpec) -> Iterator[Finding]:
+    """Say what vLLM's GPU kernels for DeepSeek-V4 need, and that they round the KV cache."""
+    mixer, other_engine = resolved.layers[0].mixer, "policy.generation.backend=megatron"
+    if not isinstance(mixer, CompressedAttention) or resolved.get("cluster.device") == "cpu":
+        return
+    if not resolved.fields.bf16 or (mixer.head_width, resolved.model.rotary_width) != (512, 64):
+        needs = "bfloat16, and heads of 512 of which RoPE rotates 64"
+        yield resolved.at(MODEL_KEY, f"runs in vLLM only with {needs}. Set {other_engine}.")
+    elif not resolved.get("loss_fn.use_importance_sampling_correction"):
+        text = (
+            "has its KV cache in FP8 in vLLM, so that samples from a slightly different model.\n"
+            f"  Set loss_fn.use_importance_sampling_correction=true, or {other_engine}."
+        )
+        yield resolved.at(MODEL_KEY, text, "warning")
+
+
 def cpu_layers(resolved: ResolvedConfig, _vllm: VllmSpec) -> Iterator[Finding]:
     if resolved.get("cluster.device") != "cpu":
         return
@@ -394,6 +412,7 @@ RULES = EngineRules(
         same_model,
         same_head,
         cpu_layers,
+        compressed_attention,
         cache_budget,
         fp8_rules.blocks,
     ),

@@ -320,6 +320,8 @@ class VllmSpec(EngineSpec):
             return why
         if device == "cpu" and resolved.model.family.startswith("qwen3_5"):
             return "vLLM's Qwen3.5 imports torchvision, which its CPU build comes without"
+        if resolved.model.family == "deepseek_v4":
+            return "vLLM's kernels for DeepSeek-V4 take no tiny model"
         layout = _cut(self.layout, ranks)
         cfg = {
             "tensor_parallel_size": layout.tp,
