@@ -80,6 +80,8 @@ class Fp8:
     ) -> dict[str, Any]:
         """The `quantization_config` of config.json, for tensors that are named by `renames`."""
         quantised, kept = self.matrices(layers, naming), [HEAD, SCORE]
+        if streams := layers[-1].streams:
+            kept += [each.hf_name for each in streams.final_weights(layers[-1].hidden)]
         for index, layer in enumerate(layers):
             # A loader may build any module that has a matrix as a linear layer, such as a router.
             others = (each for each in layer.weights if not isinstance(each, Linear))

@@ -367,9 +367,5 @@ def _hf_config(resolved: ResolvedConfig, config: Mapping[str, Any]) -> dict[str,
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     as_trained, _ = config_as_trained(config, resolved.fields)
-    architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[as_trained["model_type"]]
-    return {
-        **as_trained,
-        **resolved.engine.extra_hf_config(resolved),
-        "architectures": [architecture],
-    }
+    whole = as_trained | resolved.engine.extra_hf_config(resolved)
+    return whole | {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[whole["model_type"]]]}

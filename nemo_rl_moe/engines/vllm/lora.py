@@ -36,6 +36,8 @@ def unmerged(resolved: ResolvedConfig, layout: "VllmLayout", dtype: str) -> dict
     projections, on_experts = adapted(resolved), takes_experts(resolved, layout)
 
     def is_taken(name: str, linear: Linear) -> bool:
+        if resolved.model.options.block_choice and linear.name == "self_attention.linear_qkv":
+            return False  # vLLM may stack the indexer's projection onto it
         if not linear.experts:
             return linear.name not in _ALWAYS_MERGED
         experts = name.rpartition(".")[0]

@@ -54,6 +54,7 @@ class VllmRank:
     workspace: int
     cache: CacheSize
     max_model_len: int
+    tables: int  # the bytes of n-gram tables, which vLLM keeps in host memory
 
     def sequence(self, tokens: int) -> int:
         return tokens * self.cache.per_token + self.cache.per_slot
@@ -140,7 +141,9 @@ class VllmEstimate(EngineEstimate):
             start += size
             first, last = stage == 0, stage == layout.pp - 1
             tables = 1 if first and last and self.case.model.tied_embeddings else first + last
-            ends = tables * table + (hidden if last else 0)
+            final = sum(math.prod(each.shape) for each in self.case.model.final_weights(hidden))
+            ends = tables * table + (final if last else 0)
+            ngrams = [each.shape for kind in kinds for each in kind.spec.tables]
             workspace = max(self._pass_bytes(kind.spec) for kind in set(kinds))
             ranks.append(
                 VllmRank(
@@ -151,6 +154,7 @@ class VllmEstimate(EngineEstimate):
                     workspace=max(workspace, self._logit_bytes() if last else 0),
                     cache=self.vllm.cache_size(kind.spec for kind in kinds),
                     max_model_len=self.vllm.max_model_len,
+                    tables=sum(map(math.prod, ngrams)) // layout.tp * self.vllm.width,
                 )
             )
         return ranks
@@ -200,7 +204,8 @@ class VllmEstimate(EngineEstimate):
             mlp = 3 * layer.mlp.width // self.vllm.layout.tp
         else:
             mlp = 2 * self.case.fields.moe_router_topk * layer.hidden
-        return int(batch_limits(self.vllm)[0] * (4 * layer.hidden + mlp) * self.vllm.width)
+        streams = layer.hidden * self.case.model.stream_count
+        return int(batch_limits(self.vllm)[0] * (4 * streams + mlp) * self.vllm.width)
 
     def _logit_bytes(self) -> int:
         _, sequences = batch_limits(self.vllm)
@@ -235,6 +240,7 @@ class VllmEstimate(EngineEstimate):
             TRANSFER: summed(resting, {} if self.case.engine_sleeps else awake, update),
         }
         processes = {VLLM_RUNTIME: CUDA_PROCESS, RUNTIME: CUDA_PROCESS * has_receiver}
+        processes[VLLM_WEIGHTS] = rank.tables
         host = {} if self.case.on_cpu else {phase: summed(processes) for phase in device}
         return Stage(rank.layers, rank.parameters, 0, device, host)
 

@@ -31,6 +31,7 @@ from nemo_rl_moe.models.layers import head_widths
 from nemo_rl_moe.models.mixers import CompressedAttention, GatedDeltaNet, Mamba2
 from nemo_rl_moe.models.mlps import DenseMLP, MixtureOfExperts
 from nemo_rl_moe.models.source import RANDOM, describe
+from nemo_rl_moe.models.streams import GatedStreams
 from nemo_rl_moe.spec.engine import EngineRules
 from nemo_rl_moe.spec.layout import divisors
 from nemo_rl_moe.spec.resolved import MODEL_KEY, ResolvedConfig
@@ -386,6 +387,26 @@ def cpu_layers(resolved: ResolvedConfig, _vllm: VllmSpec) -> Iterator[Finding]:
         yield resolved.at("policy.precision", text, "unsupported")
 
 
+def qwen4(resolved: ResolvedConfig, vllm: VllmSpec) -> Iterator[Finding]:
+    """Refuse what vLLM's Qwen4 lacks: CPU kernels, float32, and n-grams under a pipeline."""
+    if not isinstance(resolved.model.options.streams, GatedStreams):
+        return
+    other_engine = "policy.generation.backend=megatron."
+    if resolved.get("cluster.device") == "cpu":
+        text = f"cannot run: vLLM has Qwen4's kernels only for GPUs. Set {other_engine}"
+        yield resolved.at(MODEL_KEY, text, "unsupported")
+    elif vllm.dtype != "bfloat16":
+        key = f"{VLLM_CFG}.precision"
+        text = f"cannot run Qwen4's attention in vLLM. Use bfloat16, or set {other_engine}"
+        yield resolved.at(key if resolved.stated(key) else "policy.precision", text, "unsupported")
+    if vllm.layout.pp > 1 and any(layer.ngrams for layer in resolved.layers):
+        text = (
+            "is unsupported: vLLM's later stages lack the token ids that n-grams need.\n"
+            "  Use 1, and a larger tensor_parallel_size or expert_parallel_size."
+        )
+        yield resolved.at(PP, text, "unsupported")
+
+
 def cache_budget(resolved: ResolvedConfig, vllm: VllmSpec) -> Iterator[Finding]:
     """Require a stated cache size to hold one sequence. `plan` checks a share of a GPU."""
     key = f"{VLLM_KWARGS}.kv_cache_memory_bytes"
@@ -412,6 +433,7 @@ RULES = EngineRules(
         same_model,
         same_head,
         cpu_layers,
+        qwen4,
         compressed_attention,
         cache_budget,
         fp8_rules.blocks,

@@ -322,6 +322,8 @@ class VllmSpec(EngineSpec):
             return "vLLM's Qwen3.5 imports torchvision, which its CPU build comes without"
         if resolved.model.family == "deepseek_v4":
             return "vLLM's kernels for DeepSeek-V4 take no tiny model"
+        if device == "cpu" and resolved.model.family.startswith("qwen4"):
+            return "vLLM has Qwen4's kernels only for GPUs"
         layout = _cut(self.layout, ranks)
         cfg = {
             "tensor_parallel_size": layout.tp,
@@ -339,6 +341,10 @@ class VllmSpec(EngineSpec):
             widths |= {"qk_nope_head_dim": 128, "v_head_dim": 128}
         elif resolved.fields.multi_latent_attention:
             widths = {"qk_rope_head_dim": 8, "qk_nope_head_dim": head - 8}
+        if choice := resolved.model.options.block_choice:  # its kernels keep the real sizes
+            widths |= {"indexer_n_heads": choice.heads, "indexer_head_dim": choice.width}
+            widths |= {"indexer_budget": choice.top * choice.every}
+            widths |= {"indexer_compress_ratio": choice.every}
         if is_delta_net := isinstance(resolved.model.options.recurrent, GatedDeltaNet):
             widths |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
         values = {
