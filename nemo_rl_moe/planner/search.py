@@ -174,7 +174,10 @@ class Search:
         if self.resolved.fields.moe_shard_expert_weights:
             expert *= layout.edp
         share = Counts(
-            *(count // parts for count, parts in zip(whole, (dense, expert) * 2, strict=True))
+            *(
+                count // parts
+                for count, parts in zip(whole, (*(dense, expert) * 2, expert), strict=True)
+            )
         )
         return sum(
             resting(replace(self.case, layout=layout, fields=self.resolved.fields), share)[
