@@ -117,9 +117,8 @@ def changes_lost_in_adapter(
             "the base model is not at hand to compare (see --base)"
         ]
     exported = describe(config | {"model_type": manifest.model_config["model_type"]}).model
-    changed = [
-        name for name in differences(published, exported) if name not in ("fp8_block", "init_std")
-    ]
+    harmless = "fp8_block", "int4_group", "init_std"
+    changed = [name for name in differences(published, exported) if name not in harmless]
     if (
         published.own_fields.moe_router_enable_expert_bias
         and not manifest.fields.moe_router_enable_expert_bias
@@ -131,9 +130,16 @@ def changes_lost_in_adapter(
 
 
 def write_adapter(
-    trained: TrainedWeights, modules: list[str], base_name: str, dtype: torch.dtype, folder: Path
+    trained: TrainedWeights,
+    modules: list[str],
+    base_name: str,
+    dtype: torch.dtype,
+    folder: Path,
+    is_wrapped: bool,
 ) -> None:
-    renames = trained.model.naming.in_transformers
+    """Write PEFT's files. `is_wrapped` says that the base loads only in its multimodal class."""
+    naming = trained.model.naming
+    renames = naming.in_transformers + (naming.in_wrapper if is_wrapped else ())
     targets = {module: renamed(f"{module}.", renames).removesuffix(".") for module in modules}
     tensors = {
         f"base_model.model.{target}.lora_{side}.weight": factor.to(dtype)
@@ -149,17 +155,27 @@ def write_adapter(
         "lora_alpha": trained.peft["alpha"],
         "target_modules": list(targets.values()),
     }
+    if is_wrapped:
+        from transformers.models.auto import modeling_auto
+
+        name = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[trained.model.family]
+        auto_mapping = {"base_model_class": name, "parent_library": "transformers"}
+        config |= {"task_type": None, "auto_mapping": auto_mapping}
     write_json(folder / ADAPTER_CONFIG, config)
 
 
-def require_peft_loads(adapter: Path, config: dict[str, Any]) -> None:
-    """If PEFT is installed, check that it can load the adapter into a model without weights."""
+def require_peft_loads(adapter: Path, config: dict[str, Any], wrapper: str | None) -> None:
+    """If PEFT is installed, check that it can load the adapter into a model without weights.
+
+    `config` is the text model's. `wrapper` is the type of the multimodal model around it, if any.
+    """
     if not importlib.util.find_spec("peft"):
         return
     from transformers import AutoConfig
 
     try:
-        attach_adapter(empty_model(AutoConfig.for_model(**config)), adapter)
+        whole = {"model_type": wrapper, "text_config": config} if wrapper else config
+        attach_adapter(empty_model(AutoConfig.for_model(**whole), bool(wrapper)), adapter)
     except Exception as error:  # the libraries raise many kinds
         raise InputError(
             f"The installed PEFT cannot load this adapter: {peft_error(error)}. {_EXPORT_MERGED}"

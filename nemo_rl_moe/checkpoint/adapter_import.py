@@ -39,7 +39,8 @@ _PROBE_SHAPE = 4, 16  # sequences and tokens
 _TOLERANCE = 1e-4
 # The share of tokens that must agree. Rounding can send a token to another expert at a near tie.
 _AGREEING_SHARE = 0.9
-_VISION_TOWER, _LANGUAGE_MODEL = ".visual.", ".language_model."
+_VISION_PARTS = ".visual.", ".vision_tower.", ".mm_projector."
+_LANGUAGE_MODEL = ".language_model."
 # With other initialisations, such as PiSSA and OLoRA, PEFT reads or rewrites the base weights.
 _PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
@@ -52,6 +53,8 @@ def import_adapter(adapter: Path, base: Path, out: Path) -> None:
         config = transformers_config(base, base_model)
         unmerged = _adapted_model(adapter, config, _weights(base, base_model))
         tokens = torch.randint(base_model.vocab_size, _PROBE_SHAPE)
+        for key in ("image_token_id", "video_token_id"):  # a wrapper does not embed these as text
+            tokens[tokens == (getattr(config, key, None) or 0)] = 0
         parts = UntrainedParts.of(StoredWeights(base, base_model), base_model.own_fields.num_layers)
         merge = _Merge(unmerged, parts, ShardWriter(draft))
         logits = unmerged.run(tokens, merge.finish_layer)
@@ -143,7 +146,7 @@ def _adapted_model(adapter: Path, config: Any, weights: BaseWeights) -> Layerwis
         if getattr(options, option, None):
             raise InputError(f"it has {option}, which cannot be merged into a model's weights")
     names = list(load_peft_weights(str(adapter), device="cpu"))
-    if all(_VISION_TOWER in name for name in names):
+    if all(any(part in name for part in _VISION_PARTS) for name in names):
         raise InputError("it has no tensor for the text model, which is all that trains here")
     with_tower = hasattr(config, "vision_config") and any(_LANGUAGE_MODEL in each for each in names)
     model = LayerwiseModel(config, weights, with_tower)
@@ -195,7 +198,7 @@ class _Merge:
         for name, tensor in self.untrained.tensors(torch.bfloat16):
             self.writer.add(name, tensor)
         self.writer.finish()
-        return replace(description, tied_embeddings=is_tied, fp8_block=None)
+        return replace(description, tied_embeddings=is_tied, fp8_block=None, int4_group=None)
 
     def _write(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         renames = self.model.weights.model.naming.in_transformers + self.untrained.renames

@@ -9,13 +9,14 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from nemo_rl_moe.checkpoint import int4
 from nemo_rl_moe.checkpoint.manifest import MERGED_ADAPTER
 from nemo_rl_moe.checkpoint.rounding import round_stochastically, rounding_noise
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.naming import Stacking
 from nemo_rl_moe.models.stored import Location, Stored, StoredWeights, reading
-from nemo_rl_moe.models.tensors import EMBEDDING, HEAD, Shape, tensor_shapes
+from nemo_rl_moe.models.tensors import EMBEDDING, Shape, tensor_shapes
 
 
 def seeded_normal(seed: int, name: str, shape: Shape, deviation: float) -> Tensor:
@@ -80,6 +81,13 @@ class BaseWeights(ExitStack):
             return torch.empty(list(map(len, ranges)))
         if at.stacking and self.model.naming.experts == "interleaved":
             return self._interleaved(at, at.stacking)[source]
+        if at.int4_group and at.scales:
+            whole_rows = slice(ranges[0].start, ranges[0].stop), slice(None)
+            packed, scales = (
+                self._slice(each, None, whole_rows) for each in (at.tensor, at.scales)
+            )
+            values = int4.dequantise(packed, scales, at.int4_group, shape[1])
+            return values[:, ranges[1].start : ranges[1].stop]
         expert, first = (at.stacking.expert, at.stacking.part) if at.stacking else (None, 0)
         ranges[0] = range(ranges[0].start + first * shape[0], ranges[0].stop + first * shape[0])
         values = self._slice(at.tensor, expert, tuple(slice(r.start, r.stop) for r in ranges))
@@ -109,7 +117,7 @@ class BaseWeights(ExitStack):
 
     def has_a_head_of_its_own(self) -> bool:
         """Whether the files hold an output layer that differs from the embedding."""
-        if self.stored is None or not (head := self.stored.tensors.get(HEAD)):
+        if self.stored is None or not (head := self.stored.head):
             return False
         embedding = self.stored.locate(EMBEDDING, self.shapes[EMBEDDING]).tensor
         parts = ((slice(first, first + 4096),) for first in range(0, embedding.shape[0], 4096))

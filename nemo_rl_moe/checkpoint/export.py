@@ -80,7 +80,9 @@ def export(
     try:
         with new_folder(out) as draft:
             if adapter:
-                writer.write_adapter(draft, modules, base_name or str(out.absolute() / _BASE))
+                is_wrapped = bool(trained.model.naming.in_wrapper and (base_name or parts.wrapper))
+                named = base_name or str(out.absolute() / _BASE)
+                writer.write_adapter(draft, modules, named, is_wrapped)
                 if base_name is None:
                     logger.info(f"Transformers cannot load its base, so that is in {out / _BASE}.")
                     writer.write_base(draft / _BASE)
@@ -186,11 +188,14 @@ class _Writer:
             lost = "part of what trained in float32"
         return f"rounding to bfloat16 loses {lost}"
 
-    def write_adapter(self, folder: Path, modules: list[str], base_name: str) -> None:
+    def write_adapter(
+        self, folder: Path, modules: list[str], base_name: str, is_wrapped: bool
+    ) -> None:
         dtype = self.stated_dtype or self.trained.training_dtype
         _copy_tokenizer(self.checkpoint, folder)
-        adapter_export.write_adapter(self.trained, modules, base_name, dtype, folder)
-        adapter_export.require_peft_loads(folder, copy.deepcopy(self.config))
+        adapter_export.write_adapter(self.trained, modules, base_name, dtype, folder, is_wrapped)
+        wrapper = self.trained.model.family if is_wrapped else None
+        adapter_export.require_peft_loads(folder, copy.deepcopy(self.config), wrapper)
 
     def write_base(self, folder: Path) -> None:
         """Write the model that the adapters were added to."""

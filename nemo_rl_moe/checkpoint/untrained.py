@@ -14,6 +14,9 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from nemo_rl_moe.checkpoint.int4 import dequantise as from_int4
+from nemo_rl_moe.errors import InputError
+from nemo_rl_moe.models import int4
 from nemo_rl_moe.models.families import families
 from nemo_rl_moe.models.fp8 import BLOCK, SCALES, fused_name
 from nemo_rl_moe.models.model import Config
@@ -63,7 +66,11 @@ class UntrainedParts:
         `in_fp8` says that the export is in block-wise FP8.
         """
         for name, stored in self.stored.items():
-            if self._keeps_blocks(in_fp8):
+            weight = name.rpartition("_")[0]
+            if weight + int4.PACKED in self.stored:
+                if name.endswith(int4.PACKED):
+                    yield weight, self._unpacked(weight).to(dtype)
+            elif self._keeps_blocks(in_fp8):
                 yield name, _read(stored)
             elif name + SCALES in self.stored:
                 yield name, self._dequantised(stored).to(dtype)
@@ -76,7 +83,7 @@ class UntrainedParts:
         for name, stored in self.stored.items():
             is_quantised = self._keeps_blocks(in_fp8=True) and name + SCALES in self.stored
             if len(stored.shape) > 1 and not is_quantised and not name.endswith(SCALES):
-                module = name.removesuffix(".weight")
+                module = re.sub(rf"\.weight({int4.PACKED}|{int4.SCALES})?$", "", name)
                 modules += [module, fused_name(module)]
         return list(dict.fromkeys(modules))
 
@@ -107,6 +114,15 @@ class UntrainedParts:
 
     def _keeps_blocks(self, in_fp8: bool) -> bool:
         return in_fp8 and self.base is not None and self.base.model.fp8_block == (BLOCK, BLOCK)
+
+    def _unpacked(self, weight: str) -> Tensor:
+        assert self.base is not None
+        if not (shape := self.stored.get(weight + int4.SHAPE)):
+            raise InputError(f"The weights in {self.base.folder} lack {weight}{int4.SHAPE}.")
+        rows, columns = _read(shape).tolist()
+        at = self.base.locate(weight, (rows, columns))
+        assert at.scales and at.int4_group
+        return from_int4(_read(at.tensor), _read(at.scales), at.int4_group, columns)
 
     def _dequantised(self, stored: Stored) -> Tensor:
         assert self.base is not None

@@ -7,6 +7,7 @@ from typing import Any
 
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.errors import InputError, UnsupportedModel
+from nemo_rl_moe.models import int4
 from nemo_rl_moe.models.layers import LayerSpec, Options
 from nemo_rl_moe.models.naming import Naming
 from nemo_rl_moe.models.weights import Replicated, norm
@@ -52,6 +53,7 @@ class Model:
     logit_scale: float = 1.0
     scalar_head: bool = False  # it ends in a linear layer of one output, and has no vocabulary head
     fp8_block: tuple[int, int] | None = None
+    int4_group: int | None = None  # how many of a row's packed INT4 values share a scale
     naming: Naming = field(default_factory=Naming)
     options: Options = field(default_factory=Options)
 
@@ -234,6 +236,7 @@ def decoder(
         rope=hf.get("rope_parameters"),
         init_std=hf.number("initializer_range", 0.02),
         fp8_block=_fp8_block(hf, more.get("naming", Naming())),
+        int4_group=int4.group_size(hf.get("quantization_config")),
         options=options or Options(),
         **more,
     )
@@ -268,11 +271,12 @@ def _fp8_block(hf: HfConfig, naming: Naming) -> tuple[int, int] | None:
     if not quantisation:
         return None
     method = quantisation.get("quant_method") if isinstance(quantisation, dict) else quantisation
-    if method == "mxfp4" and naming.experts == "interleaved":
+    if int4.group_size(quantisation) or (method == "mxfp4" and naming.experts == "interleaved"):
         return None
     if method != "fp8" or not quantisation.get("weight_block_size"):
         raise UnsupportedModel(
-            f"it is quantised with {method}, and only block-wise fp8 is read; use the plain weights"
+            f"it is quantised with {method}, and only block-wise fp8 and the packed INT4 of "
+            f"{int4.METHOD} are read; use the plain weights"
         )
     block = quantisation["weight_block_size"]
     if not (

@@ -19,6 +19,10 @@ class Naming:
     in_transformers: Renames = ()  # in a loaded Transformers model, and so in an adapter
     in_vllm: Renames | None = None  # set if vLLM's loader rejects the published names
     multimodal: Renames = ()  # applied after `published`, in files that also hold a vision tower
+    # In Transformers' multimodal class, and so in an adapter. Set it only if that is the one class
+    # in which Transformers loads the published model.
+    in_wrapper: Renames = ()
+    also_read: tuple[Renames, ...] = ()  # further spellings in files, which we never write
     # How published files store experts. "apart" has separate tensors for each expert. "stacked" is
     # [expert, out, in], with the gate's rows before the up projection's. "interleaved" is [expert,
     # in, out], with gate and up columns alternating, and may be MXFP4.
@@ -31,7 +35,8 @@ class Naming:
     def spellings(self, name: str) -> list[str]:
         """Return every name that a file may use for this tensor."""
         each = (), self.published, self.in_transformers, self.published + self.multimodal
-        return list(dict.fromkeys(renamed(name, renames) for renames in each))
+        others = self.in_wrapper, *self.also_read
+        return list(dict.fromkeys(renamed(name, renames) for renames in (*each, *others)))
 
 
 def renamed(name: str, renames: Renames) -> str:

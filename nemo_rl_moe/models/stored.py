@@ -10,6 +10,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from nemo_rl_moe.errors import InputError
+from nemo_rl_moe.models import int4
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.naming import Stacking
 from nemo_rl_moe.models.source import RANDOM, names_a_classifier, read_json_object
@@ -35,7 +36,8 @@ class Location:
 
     tensor: Stored
     stacking: Stacking | None = None  # where all experts share one tensor
-    scales: Stored | None = None  # of FP8 or MXFP4 blocks
+    scales: Stored | None = None  # of FP8 or MXFP4 blocks, or of INT4 groups
+    int4_group: int | None = None  # set if the tensor is packed INT4
 
 
 class StoredWeights:
@@ -57,6 +59,8 @@ class StoredWeights:
         """Find a tensor. Raises InputError if it is missing or has the wrong shape or dtype."""
         if stored := self._find(name):
             return Location(stored, None, self._fp8_scales(stored, shape))
+        if (group := self.model.int4_group) and (packed := self._find(name + int4.PACKED)):
+            return Location(packed, None, self._int4_scales(packed, shape, group), group)
         if stacking := Stacking.of(name, self.model.own_fields.gated_linear_unit):
             experts, rows = self.model.own_fields.num_moe_experts, shape[0] * stacking.parts
             is_interleaved = self.model.naming.experts == "interleaved"
@@ -75,6 +79,11 @@ class StoredWeights:
             f"The weights in {self.folder} lack the tensor {first}{also}. "
             "Fetch or export them again."
         )
+
+    @property
+    def head(self) -> Stored | None:
+        """The vocabulary head, which the files may hold even if the model's is tied or scalar."""
+        return self._find(HEAD)
 
     def is_left_to_draw(self, name: str) -> bool:
         """Whether `name` is a new scalar head, on a model whose files are not a classifier's."""
@@ -95,12 +104,14 @@ class StoredWeights:
                 f"The classifier in {self.folder} has {head.shape[0]} outputs, and a reward model "
                 "or a critic has one. Name a model that was trained with num_labels=1."
             )
-        used = {HEAD}
+        used = set(self._names(HEAD))
         for name, shape in shapes.items():
             if self.is_left_to_draw(name):
                 continue
             at = self.locate(name, shape)
             used |= {each.name for each in (at.tensor, at.scales) if each}
+            if at.int4_group:
+                used.add(at.tensor.name.removesuffix(int4.PACKED) + int4.SHAPE)
         return [name for name in self.tensors if name not in used and "inv_freq" not in name]
 
     def _fp8_scales(self, stored: Stored, shape: Shape) -> Stored | None:
@@ -118,9 +129,20 @@ class StoredWeights:
                 )
         return scales
 
+    def _int4_scales(self, packed: Stored, shape: Shape, group: int) -> Stored:
+        """Check a packed matrix's shape and dtype, and return the scales of its groups."""
+        *rows, columns = shape
+        _require(packed, (*rows, -(-columns // int4.VALUES_PER_WORD)), ("I32",))
+        name = packed.name.removesuffix(int4.PACKED) + int4.SCALES
+        if not (scales := self.tensors.get(name)):
+            raise InputError(f"The weights in {self.folder} lack {name}. Fetch them again.")
+        _require(scales, (*rows, -(-columns // group)), _PLAIN)
+        return scales
+
     def _names(self, name: str) -> list[str]:
-        tied = [HEAD] if name == EMBEDDING and self.model.tied_embeddings else []
-        return self.model.naming.spellings(name) + tied
+        spellings = self.model.naming.spellings
+        is_tied = name == EMBEDDING and self.model.tied_embeddings
+        return spellings(name) + (spellings(HEAD) if is_tied else [])
 
     def _find(self, name: str) -> Stored | None:
         stored = next(filter(None, map(self.tensors.get, self._names(name))), None)
@@ -141,8 +163,8 @@ def _require(stored: Stored, shape: Shape, dtypes: tuple[str, ...]) -> None:
     if stored.dtype not in dtypes:
         raise InputError(
             f"{stored.file}: {stored.name} is {stored.dtype}. Only floating-point tensors are "
-            f"read, FP8 ones with {stored.name}_scale_inv and a block size in config.json, and "
-            "GPT-OSS's MXFP4 blocks of bytes."
+            f"read, FP8 ones with {stored.name}_scale_inv and a block size in config.json, "
+            "INT4 that is packed in I32, and GPT-OSS's MXFP4 blocks of bytes."
         )
 
 

@@ -61,7 +61,7 @@ def _check_weights(resolved: ResolvedConfig, folder: Path) -> None:
         if resolved.is_a_role:
             fate = f"Left out of the {resolved.as_role.role.name}"
         logger.info(f"{fate}: {_by_part(unused)}.")
-    if resolved.model.tied_embeddings and HEAD in stored.tensors and not resolved.stated(key):
+    if resolved.model.tied_embeddings and stored.head and not resolved.stated(key):
         from nemo_rl_moe.checkpoint.base import BaseWeights
 
         if BaseWeights(resolved.model, resolved.fields, folder, 0).has_a_head_of_its_own():

@@ -94,12 +94,12 @@ def said(text):
     return " ".join(text.split())
 
 
-EVERY_FAMILY = [*CONFIGS, "random:kimi_k2"]
+EVERY_FAMILY = [*CONFIGS, "random:kimi_k2", "random:kimi_k25"]
 
 
 def test_the_walk_has_every_family():
     kinds = {config["model_type"].removesuffix("_text") for config in CONFIGS.values()}
-    assert kinds | {"kimi_k2"} == set(families())
+    assert kinds | {"kimi_k2", "kimi_k25"} == set(families())
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ FAMILIES = {
     "nemotron_h": ("nemotron_h", {"moe_latent_size": 32}),
     "glm4_moe_lite": ("glm4_moe_lite", {"n_group": 1, "topk_group": 1, "v_head_dim": 24}),
     "granitemoehybrid": ("granitemoehybrid", {"attention_multiplier": 0.25}),
+    "kimi_k25": ("kimi_k25", {"n_group": 1, "topk_group": 1}),
     "dense_granite_4": ("granitemoehybrid", {"num_local_experts": 0, "attention_multiplier": 0.25}),
     "qwen3_5": ("qwen3_5", {}),
     "dense_nemotron_h": ("nemotron_h", {"hybrid_override_pattern": "M-*-"}),

@@ -46,6 +46,7 @@ PUBLISHED = {
     "meta-llama/Llama-3.3-70B-Instruct": 70_553_706_496,
     "moonshotai/Moonlight-16B-A3B-Instruct": 15_960_108_544,  # and 3,392 more on the hub
     "moonshotai/Kimi-K2-Instruct": 1_026_408_209_408,
+    "moonshotai/Kimi-K2.5": 1_026_408_209_408,
     "mistralai/Mixtral-8x7B-Instruct-v0.1": 46_702_792_704,
     "allenai/OLMoE-1B-7B-0924": 6_919_161_856,
     "allenai/OLMoE-1B-7B-0125-Instruct": 6_919_161_856,
@@ -77,5 +78,7 @@ def test_a_shape_gives_the_published_count_here_and_in_transformers(file, monkey
     ours = sum(math.prod(shape) for key, shape in shapes.items() if "correction_bias" not in key)
     assert ours == PUBLISHED[name]
     assert model_counts(Case.of(resolved)).held == ours
-    config = json.loads(file.read_text().replace("kimi_k2", "deepseek_v3"))
+    config = json.loads(file.read_text().replace('"kimi_k2"', '"deepseek_v3"'))
+    if config["model_type"] == "kimi_k25":  # Transformers has no text-only class for the wrapper
+        config = config["text_config"]
     assert in_transformers(config).num_parameters() == PUBLISHED[name]

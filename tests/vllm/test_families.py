@@ -17,6 +17,7 @@ CASES = {
     "gpt_oss": [*family("gpt_oss", swiglu_limit=7.0), *LORA],
     "minimax_m2": family("minimax_m2"),
     "kimi_k2": family("kimi_k2", qk_nope_head_dim=24),
+    "kimi_k25": [*family("kimi_k25", qk_nope_head_dim=24), *LORA],
     "glm4_moe_lite": family("glm4_moe_lite", qk_nope_head_dim=24, v_head_dim=32),
     "granitemoehybrid": [*family("granitemoehybrid", hidden_size=128), *LORA],
     "dense_nemotron_h": family("dense_nemotron_h"),
