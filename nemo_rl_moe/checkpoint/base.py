@@ -89,7 +89,8 @@ class BaseWeights(ExitStack):
             values = int4.dequantise(packed, scales, at.int4_group, shape[1])
             return values[:, ranges[1].start : ranges[1].stop]
         expert, first = (at.stacking.expert, at.stacking.part) if at.stacking else (None, 0)
-        ranges[0] = range(ranges[0].start + first * shape[0], ranges[0].stop + first * shape[0])
+        above = at.first_row + first * shape[0]
+        ranges[0] = range(ranges[0].start + above, ranges[0].stop + above)
         values = self._slice(at.tensor, expert, tuple(slice(r.start, r.stop) for r in ranges))
         if at.scales is None or self.model.fp8_block is None:
             return values

@@ -17,6 +17,7 @@ from nemo_rl_moe.models.families import families
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.naming import Stacking
 from nemo_rl_moe.models.source import read_json_object
+from nemo_rl_moe.models.tensors import table_shards
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,8 @@ class LayerwiseModel:
             parts = [self.weights.read(part) for part in self.parts[name]]
             if self.parts[name] == [name]:
                 return parts[0].to(torch.float32, copy=True)
+            if self.parts[name][0] in table_shards(self.weights.model):
+                return torch.cat(parts).float()
             return stack_experts(parts, self.weights.model).float()
 
     def names_in(self, layer: int | None) -> list[str]:
@@ -157,9 +160,10 @@ class LayerwiseModel:
 
 
 def _parts_by_stack(weights: BaseWeights) -> dict[str, list[str]]:
-    """Map each Transformers tensor to our tensors in it: one, or a stack of experts."""
-    parts = defaultdict(list)
+    """Map each Transformers tensor to our tensors in it: one, a stack of experts, or shards."""
+    parts, shards = defaultdict(list), table_shards(weights.model)
     for name in weights.shapes:
         stacking = Stacking.of(name, weights.model.own_fields.gated_linear_unit)
-        parts[stacking.name if stacking else name].append(name)
+        whole = shards[name][0] if name in shards else name
+        parts[stacking.name if stacking else whole].append(name)
     return dict(parts)

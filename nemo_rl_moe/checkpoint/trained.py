@@ -25,7 +25,7 @@ from nemo_rl_moe.models.mlps import ROUTER_BIAS
 from nemo_rl_moe.models.naming import Stacking, renamed
 from nemo_rl_moe.models.source import RANDOM, at_commits, describe, fetch_folder
 from nemo_rl_moe.models.stored import fingerprint, reading, weight_files
-from nemo_rl_moe.models.tensors import lora_a_name, shape_of, tensor_shapes
+from nemo_rl_moe.models.tensors import hash_constants, lora_a_name, shape_of, tensor_shapes
 
 logger = logging.getLogger(__name__)
 
@@ -199,6 +199,8 @@ class TrainedWeights:
             if len(stacks[stacking.name]) == stacking.parts * self.fields.num_moe_experts:
                 stack = stack_experts(stacks.pop(stacking.name), self.model)
                 yield renamed(stacking.name, naming.published), stack
+        for name, values in hash_constants(self.model, self.fields).items():
+            yield renamed(name, naming.published), torch.tensor(values)
         if self.model.own_fields.moe_router_enable_expert_bias:
             # The family's files have a router bias, even if training had none.
             shapes = tensor_shapes(

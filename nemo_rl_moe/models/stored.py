@@ -14,7 +14,7 @@ from nemo_rl_moe.models import int4
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.naming import Stacking
 from nemo_rl_moe.models.source import RANDOM, names_a_classifier, read_json_object
-from nemo_rl_moe.models.tensors import EMBEDDING, HEAD, SCORE, Shape
+from nemo_rl_moe.models.tensors import EMBEDDING, HEAD, SCORE, Shape, hash_constants, table_shards
 
 MXFP4_BLOCK = 32  # values that share a scale
 _PLAIN = ("F64", "F32", "F16", "BF16")
@@ -38,6 +38,7 @@ class Location:
     stacking: Stacking | None = None  # where all experts share one tensor
     scales: Stored | None = None  # of FP8 or MXFP4 blocks, or of INT4 groups
     int4_group: int | None = None  # set if the tensor is packed INT4
+    first_row: int = 0  # of a table's shard, where the files hold that table whole
 
 
 class StoredWeights:
@@ -52,6 +53,7 @@ class StoredWeights:
             )
         self.tensors: dict[str, Stored] = {}
         self.duplicates: dict[str, Stored] = {}
+        self.table_shards = table_shards(model)
         for stored in (stored for file in weight_files(folder) for stored in _header(file)):
             (self.duplicates if stored.name in self.tensors else self.tensors)[stored.name] = stored
 
@@ -61,6 +63,11 @@ class StoredWeights:
             return Location(stored, None, self._fp8_scales(stored, shape))
         if (group := self.model.int4_group) and (packed := self._find(name + int4.PACKED)):
             return Location(packed, None, self._int4_scales(packed, shape, group), group)
+        if name in self.table_shards:
+            table, whole_shape, first_row = self.table_shards[name]
+            if stored := self._find(table):
+                _require(stored, whole_shape, _PLAIN)
+                return Location(stored, first_row=first_row)
         if stacking := Stacking.of(name, self.model.own_fields.gated_linear_unit):
             experts, rows = self.model.own_fields.num_moe_experts, shape[0] * stacking.parts
             is_interleaved = self.model.naming.experts == "interleaved"
@@ -105,6 +112,7 @@ class StoredWeights:
                 "or a critic has one. Name a model that was trained with num_labels=1."
             )
         used = set(self._names(HEAD))
+        used |= self._verify_hashes()
         for name, shape in shapes.items():
             if self.is_left_to_draw(name):
                 continue
@@ -113,6 +121,23 @@ class StoredWeights:
             if at.int4_group:
                 used.add(at.tensor.name.removesuffix(int4.PACKED) + int4.SHAPE)
         return [name for name in self.tensors if name not in used and "inv_freq" not in name]
+
+    def _verify_hashes(self) -> set[str]:
+        """Check any stored constants of n-gram hashes against the config's, and name them."""
+        names = set()
+        for name, values in hash_constants(self.model, self.model.own_fields).items():
+            if stored := self._find(name):
+                _require(stored, (len(values),), ("I64",))
+                with reading(stored.file), safe_open(stored.file, "numpy") as opened:
+                    found = opened.get_tensor(stored.name).tolist()
+                if found != values:
+                    raise InputError(
+                        f"{stored.file}: {stored.name} is not what seed, vocab_size and "
+                        "ngram_vocab_size_base give, so n-grams would read other rows of their "
+                        "table. Give those keys the values with which the model was made."
+                    )
+                names.add(stored.name)
+        return names
 
     def _fp8_scales(self, stored: Stored, shape: Shape) -> Stored | None:
         """Check a tensor's shape and dtype, and return its FP8 block scales if it has any."""

@@ -49,7 +49,7 @@ def test_logprobs_greedy_tokens_and_gradients_agree_with_transformers(rig, tiny,
     expected = gradients_by_our_names(model, advantages, policy.spec, tmp_path)
     assert found.keys() == expected.keys()
     # Behind a delta net, a small element rounds as the tensor's largest does.
-    share = 5e-5 if name.startswith(("qwen3_next", "qwen3_5")) else 0
+    share = 5e-5 if name.startswith(("qwen3_next", "qwen3_5", "qwen4")) else 0
     for key, gradient in expected.items():
         atol = max(1e-5, share * float(abs(gradient).max()))
         np.testing.assert_allclose(found[key], gradient, atol=atol, rtol=1e-4, err_msg=key)
@@ -63,10 +63,18 @@ def gradients_by_our_names(model, advantages, spec, folder):
     weights = torch.tensor(np.repeat(advantages, list(map(len, COMPLETIONS))))
     model.zero_grad()
     (-(expected_logprobs(model) * weights).mean()).backward()
-    gradients = {key: each.grad.contiguous() for key, each in model.named_parameters()}
+    return read_gradients(model, spec, folder)
+
+
+def read_gradients(model, spec, folder):
+    """Transformers' gradients by our names. It gives an indexer none, and so must we."""
+    gradients = {key: each.grad for key, each in model.named_parameters()}
+    assert all((each is None) == (".indexer." in key) for key, each in gradients.items())
+    gradients = {key: each.contiguous() for key, each in gradients.items() if each is not None}
     save_file(gradients, folder / "model.safetensors")
     stored = BaseWeights(spec.model, spec.fields, folder, 0)
-    return {key: stored.read(key) for key in stored.shapes if "correction_bias" not in key}
+    untrained = "correction_bias", ".indexer."
+    return {key: stored.read(key) for key in stored.shapes if not any(x in key for x in untrained)}
 
 
 def test_a_family_added_as_one_module_agrees_with_transformers_under_tp(rig, tiny, monkeypatch):

@@ -230,6 +230,7 @@ RESTING = {
     "llama": ([*model("llama", **WIDE, tie_word_embeddings=True), *BF16], Layout(2)),
     "gpt-oss": (model("gpt_oss", **WIDE), Layout(2, tp=2, etp=2)),
     "qwen3-next": (model("qwen3_next", **WIDE), Layout(2, tp=2, ep=2)),
+    "qwen4": (model("qwen4_moe", **WIDE), Layout(4, tp=2, pp=2, ep=2)),
     "nemotron": (model("nemotron_h", **WIDE, moe_latent_size=32), Layout(4, tp=2, pp=2)),
 }
 
@@ -324,6 +325,7 @@ SAVED = {
         64,
         192,
     ),
+    "qwen4": (model("qwen4_moe", **BIG, **DELTA_NET, indexer_head_dim=32), ONE, 64, 192),
     "mamba": (model("nemotron_h", **BIG, **MAMBA, moe_latent_size=64), ONE, 64, 192),
     "tp-ep": (MOE, Layout(2, tp=2, ep=2), 16, 40),
     "tp-etp-2d": (

@@ -5,10 +5,8 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from nemo_rl_moe.algorithms.loss import filtered_logprobs
-from nemo_rl_moe.checkpoint.base import BaseWeights
 from nemo_rl_moe.rehearse.compare import assemble
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.trainer.packing import share_step
@@ -25,6 +23,7 @@ from tests.distributed.test_layouts import (
     UNSHARED,
     balancing,
 )
+from tests.distributed.test_parity import read_gradients
 from tests.support import probes
 from tests.support.families import family
 from tests.support.rig import ONE, cfg
@@ -71,6 +70,7 @@ def arbitrary_routes(spec):
 CASES = {
     "delta-net-tp-cp": (family("qwen3_next"), Layout(4, tp=2, cp=2, ep=2), ROOMY),
     "delta-net-parts": (family("qwen3_5_moe"), Layout(2, ep=2), FULL),
+    "ngrams-tp-cp": (family("qwen4_moe"), Layout(4, tp=2, cp=2, ep=2), ROOMY),
     "mamba-pp": (family("nemotron_h"), Layout(2, pp=2), ROOMY),
     "windows-sinks-cp": (family("gpt_oss"), Layout(2, cp=2), ROOMY),
     "latent-tp": ([*DEEPSEEK, *cfg(moe_router_bias_update_rate=0.02)], Layout(2, tp=2), ROOMY),
@@ -98,7 +98,9 @@ def test_the_gradient_is_that_of_separate_rows(rig, name):
 
 
 @pytest.mark.rotating(core=["qwen3_next"])
-@pytest.mark.parametrize("name", ["qwen3_next", "nemotron_h", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "name", ["qwen4_moe", "qwen3_next", "nemotron_h", "gpt_oss", "deepseek_v3"]
+)
 def test_scores_and_a_whole_episodes_loss_agree_with_transformers(rig, tiny, tmp_path, name):
     """The importance weight is of a whole episode, also of one that takes several microbatches."""
     policy = rig.policy(tiny.override(name), *ONE_STEP, *GSPO, *CORRECTED, *NO_KL)
@@ -115,10 +117,7 @@ def test_scores_and_a_whole_episodes_loss_agree_with_transformers(rig, tiny, tmp
             np.testing.assert_allclose(column[episode.loss_mask], logp.detach(), atol=1e-4)
             episode.logprobs[episode.loss_mask] = logp.detach().numpy() - 0.05
             (-advantage * np.exp(0.05 * len(logp)) * logp.mean() / 6).backward()
-    gradients = {key: each.grad.contiguous() for key, each in model.named_parameters()}
-    save_file(gradients, tmp_path / "model.safetensors")
-    stored = BaseWeights(policy.spec.model, policy.spec.fields, tmp_path, 0)
-    expected = {key: stored.read(key) for key in stored.shapes if "correction_bias" not in key}
+    expected = read_gradients(model, policy.spec, tmp_path)
     assert_same_gradients(policy.train(groups)[1], expected)
 
 

@@ -78,7 +78,7 @@ def assert_sees_as(base, out, **more):
 
 @pytest.mark.rotating(core=["qwen3_5_moe-whole"])
 @pytest.mark.parametrize("lora", [[], LORA], ids=["whole", "lora"])
-@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe", "qwen4_moe", "qwen4_exp"])
 def test_a_model_that_training_left_unchanged_sees_an_image_as_its_base(tiny, name, lora):
     base = tiny.multimodal(name)
     grpo(base, *lora, *STILL)

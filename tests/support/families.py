@@ -18,6 +18,11 @@ FAMILIES = {
     "granitemoehybrid": ("granitemoehybrid", {"attention_multiplier": 0.25}),
     "kimi_k25": ("kimi_k25", {"n_group": 1, "topk_group": 1}),
     "dense_granite_4": ("granitemoehybrid", {"num_local_experts": 0, "attention_multiplier": 0.25}),
+    # Its n-grams are in the second layer, and so on a stage without the embedding.
+    "qwen4_moe": (
+        "qwen4_moe",
+        {"layer_types": ["full_attention", "linear_attention"], "ple_layer_ids": [2]},
+    ),
     "qwen3_5": ("qwen3_5", {}),
     "dense_nemotron_h": ("nemotron_h", {"hybrid_override_pattern": "M-*-"}),
     "llama_with_biases": (
@@ -27,7 +32,7 @@ FAMILIES = {
 }
 DENSE = ["qwen3_5", "dense_nemotron_h", "llama_with_biases", "dense_granite_4"]
 WITH_EXPERTS = [name for name in FAMILIES if name not in DENSE]
-WITH_SLOTS = ["gpt_oss", "mixtral", "qwen3_next", "nemotron_h"]
+WITH_SLOTS = ["gpt_oss", "mixtral", "qwen3_next", "nemotron_h", "qwen4_moe"]
 
 
 def family(name, **more):

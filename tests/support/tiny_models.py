@@ -96,6 +96,18 @@ _NEMOTRON = {
     "moe_shared_expert_intermediate_size": 28,
     "routed_scaling_factor": 2.5,
 }
+_QWEN4 = {
+    **_DELTA_NET,
+    **_SHARED_EXPERT,
+    "hc_lowrank": 6,
+    "indexer_n_heads": 24,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 18,
+    "indexer_budget": 12,
+    "ple_embed_dim": 30,
+    "ngram_vocab_size_base": 50,
+    "split_ngram_parts": 5,
+}
 
 IMAGE_TOKENS = {"vision_start_token_id": 33, "image_token_id": 34, "vision_end_token_id": 35}
 
@@ -187,6 +199,15 @@ CONFIGS = {
     "granite_4_dense": _GRANITE_4
     | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope", "mamba_n_heads": 6}
     | {"num_local_experts": 0, "num_experts_per_tok": 0, "attention_bias": True},
+    "qwen4_moe": _QWEN4
+    | {"model_type": "qwen4_moe_text", "num_hidden_layers": 3, "partial_rotary_factor": 0.25}
+    | {"layer_types": ["linear_attention", "linear_attention", "full_attention"]}
+    | {"ple_layer_ids": [1, 2], "heads_per_ngram": 3, "output_gate_type": "sigmoid"},
+    "qwen4_exp": _QWEN4
+    | {"model_type": "qwen4_exp_text", "layer_types": ["full_attention", "linear_attention"]}
+    | {"ple_layer_ids": [2], "ngram_size": 4, "heads_per_ngram": 2, "ple_conv_kernel_size": 3}
+    | {"indexer_compress_ratio": 3, "hc_count": 3, "seed": 7, "norm_topk_prob": False}
+    | {"attention_bias": True, "tie_word_embeddings": True, "rope_parameters": _PARTIAL_YARN},
 }
 
 
@@ -201,6 +222,8 @@ class TinyModels:
                 AutoConfig.for_model(**copy.deepcopy(_COMMON | CONFIGS[name]))
             ).eval()
             for key, tensor in model.state_dict().items():
+                if "ple_embedding" in key and not tensor.is_floating_point():
+                    continue  # the constants of a hash, which follow from the config
                 tensor.copy_(torch.randn_like(tensor) * 0.15 + ("norm" in key))
                 if key.endswith("A_log"):  # from heads that forget at once to ones that hardly do
                     tensor += torch.linspace(-5, 2, len(tensor))

@@ -61,6 +61,7 @@ PUBLISHED = {
     "Qwen/Qwen3.5-9B": 8_953_803_264,
     "Qwen/Qwen3.5-35B-A3B": 34_660_610_688,
     "Qwen/Qwen3.5-397B-A17B": 396_346_350_336,
+    "Qwen/Qwen3.8-Flash-Next": 176_943_899_520,
     "nvidia/NVIDIA-Nemotron-Nano-12B-v2": 12_310_001_152,
     "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": 31_577_937_344,
     "nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-BF16": 120_668_687_360,
