@@ -13,9 +13,18 @@ from nemo_rl_moe.checkpoint import int4
 from nemo_rl_moe.checkpoint.manifest import MERGED_ADAPTER
 from nemo_rl_moe.checkpoint.rounding import round_stochastically, rounding_noise
 from nemo_rl_moe.config.backend import BackendFields
+from nemo_rl_moe.errors import InputError
+from nemo_rl_moe.models.mlps import EXPERT_TABLE
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.naming import Stacking
-from nemo_rl_moe.models.stored import Location, Stored, StoredWeights, reading
+from nemo_rl_moe.models.stored import (
+    MXFP4_BLOCK,
+    PACKED_FP4,
+    Location,
+    Stored,
+    StoredWeights,
+    reading,
+)
 from nemo_rl_moe.models.tensors import EMBEDDING, Shape, tensor_shapes
 
 
@@ -45,6 +54,12 @@ def _from_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
     codes = torch.stack([blocks & 15, blocks >> 4], dim=-1).flatten(2)
     values = torch.cat([magnitudes, -magnitudes])[codes.int()]
     return torch.ldexp(values, scales[..., None].int() - 127).flatten(1)
+
+
+def from_packed_fp4(packed: Tensor, scales: Tensor) -> Tensor:
+    """Dequantise rows of an MXFP4 matrix as DeepSeek-V4 stores it, in bytes [row, column / 2]."""
+    blocks = packed.view(torch.uint8).unflatten(1, (-1, MXFP4_BLOCK // 2))
+    return _from_mxfp4(blocks, scales.view(torch.uint8))
 
 
 class BaseWeights(ExitStack):
@@ -88,6 +103,12 @@ class BaseWeights(ExitStack):
             )
             values = int4.dequantise(packed, scales, at.int4_group, shape[1])
             return values[:, ranges[1].start : ranges[1].stop]
+        if at.tensor.dtype == PACKED_FP4 and at.scales:
+            own = (slice(ranges[0].start, ranges[0].stop),)
+            values = from_packed_fp4(*(self._slice(x, None, own) for x in (at.tensor, at.scales)))
+            return values[:, ranges[1].start : ranges[1].stop]
+        if name.endswith(EXPERT_TABLE):
+            return self._expert_table(at.tensor)[source]
         expert, first = (at.stacking.expert, at.stacking.part) if at.stacking else (None, 0)
         above = at.first_row + first * shape[0]
         ranges[0] = range(ranges[0].start + above, ranges[0].stop + above)
@@ -99,10 +120,23 @@ class BaseWeights(ExitStack):
             for r, n in zip(ranges, self.model.fp8_block, strict=True)
         )
         scales = self._slice(at.scales, expert, (slice(None), slice(None)))
-        return values.float() * scales[rows][:, columns].float()
+        return values.float() * scales.float()[rows][:, columns]
+
+    def _expert_table(self, stored: Stored) -> Tensor:
+        """Read a hash router's table. The dispatchers need a token's experts to differ."""
+        table, experts = self._slice(stored, None, ()).long(), self.model.own_fields.num_moe_experts
+        if table.min() < 0 or table.max() >= experts or not table.sort().values.diff().all():
+            raise InputError(
+                f"{stored.file}: {stored.name} must give each token {table.shape[1]} different "
+                f"experts below {experts}. Transformers leaves a new model's table at zero."
+            )
+        return table
 
     def _draw(self, name: str, shape: Shape) -> Tensor:
-        if name.endswith(("norm.weight", ".D")):
+        if name.endswith(EXPERT_TABLE):
+            scores = shape[0], self.model.own_fields.num_moe_experts
+            return seeded_normal(self.seed, name, scores, 1.0).topk(shape[1]).indices
+        if name.endswith(("norm.weight", ".D", "hc.scale", "hc_scale")):
             centred = self.model.own_fields.layernorm_zero_centered_gamma
             is_offset = centred and "linear_attn" not in name
             return torch.zeros(shape) if is_offset else torch.ones(shape)

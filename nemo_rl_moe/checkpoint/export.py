@@ -134,6 +134,11 @@ def _fp8_settings(
             f"Neither vLLM nor Transformers loads FP8 blocks for {trained.model.family}. "
             "Use --dtype bfloat16."
         )
+    if trained.model.family == "deepseek_v4":
+        raise InputError(
+            "deepseek_v4 has an FP8 format of its own, which is read but not written. "
+            "Use --dtype bfloat16."
+        )
     layers, naming = trained.model.layers(trained.fields), trained.model.naming
     for word in unquantised:
         if Fp8(keywords=(word,)).matrices(layers, naming) == Fp8().matrices(layers, naming):

@@ -21,7 +21,7 @@ from nemo_rl_moe.checkpoint.rounding import RoundingLoss
 from nemo_rl_moe.checkpoint.warm_start import WarmStart, is_whole_model, require_intact_copy
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.models.fp8 import SCALES
-from nemo_rl_moe.models.mlps import ROUTER_BIAS
+from nemo_rl_moe.models.mlps import BUFFERS, EXPERT_TABLE
 from nemo_rl_moe.models.naming import Stacking, renamed
 from nemo_rl_moe.models.source import RANDOM, at_commits, describe, fetch_folder
 from nemo_rl_moe.models.stored import fingerprint, reading, weight_files
@@ -190,7 +190,9 @@ class TrainedWeights:
                 published = renamed(name, naming.published)
                 yield from zip((published, published + SCALES), quantise(read(name)), strict=True)
                 continue
-            tensor = read(name) if name.endswith(ROUTER_BIAS) else read(name).to(dtype)
+            tensor = read(name) if name.endswith(BUFFERS) else read(name).to(dtype)
+            if name.endswith(EXPERT_TABLE):
+                tensor = tensor.long()
             stacking = Stacking.of(name, self.fields.gated_linear_unit)
             if naming.experts == "apart" or stacking is None:
                 yield renamed(name, naming.published), tensor
@@ -220,7 +222,7 @@ class TrainedWeights:
             weight, change = self._base_weight(name), self._adapters_change(name)
             return weight if change is None else weight + change
         weight = self._read(name)
-        if name.endswith(ROUTER_BIAS):  # it is float32 in training too
+        if name.endswith(BUFFERS):
             return weight
         if not masters:
             weight = weight.to(self.training_dtype).float()
@@ -232,7 +234,7 @@ class TrainedWeights:
 
     def _base_weight(self, name: str) -> Tensor:
         """Read a base weight as float32, rounded as in training unless an adapter is merged in."""
-        is_exact = self.began_with_merged_adapter or name.endswith(ROUTER_BIAS)
+        is_exact = self.began_with_merged_adapter or name.endswith(BUFFERS)
         with self.base:
             weight = self.base.read_as(name, torch.float32 if is_exact else self.training_dtype)
             return weight.to(torch.float32, copy=True)

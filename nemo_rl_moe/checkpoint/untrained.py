@@ -14,6 +14,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from nemo_rl_moe.checkpoint.base import from_packed_fp4
 from nemo_rl_moe.checkpoint.int4 import dequantise as from_int4
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.models import int4
@@ -22,7 +23,7 @@ from nemo_rl_moe.models.fp8 import BLOCK, SCALES, fused_name
 from nemo_rl_moe.models.model import Config
 from nemo_rl_moe.models.naming import Renames
 from nemo_rl_moe.models.source import MTP_COUNTS, mtp_layers, read_json_object
-from nemo_rl_moe.models.stored import Stored, StoredWeights, reading
+from nemo_rl_moe.models.stored import PACKED_FP4, Stored, StoredWeights, reading
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +66,8 @@ class UntrainedParts:
 
         `in_fp8` says that the export is in block-wise FP8.
         """
+        scaled = {name: x for name in self.stored if self.base and (x := self.base.scales_of(name))}
+        scales = {each.name for each in scaled.values()}
         for name, stored in self.stored.items():
             weight = name.rpartition("_")[0]
             if weight + int4.PACKED in self.stored:
@@ -72,9 +75,9 @@ class UntrainedParts:
                     yield weight, self._unpacked(weight).to(dtype)
             elif self._keeps_blocks(in_fp8):
                 yield name, _read(stored)
-            elif name + SCALES in self.stored:
+            elif name in scaled:
                 yield name, self._dequantised(stored).to(dtype)
-            elif not name.endswith(SCALES):
+            elif name not in scales:
                 yield name, _read(stored)
 
     def unquantised_modules(self) -> list[str]:
@@ -126,6 +129,10 @@ class UntrainedParts:
 
     def _dequantised(self, stored: Stored) -> Tensor:
         assert self.base is not None
+        if stored.dtype == PACKED_FP4:
+            at = self.base.locate(stored.name, (stored.shape[0], 2 * stored.shape[-1]))
+            assert at.scales is not None
+            return from_packed_fp4(_read(stored), _read(at.scales))
         at, values = self.base.locate(stored.name, stored.shape), _read(stored).float()
         if not (at.scales and (block := self.base.model.fp8_block)):
             return values

@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.models import int4
+from nemo_rl_moe.models.mlps import EXPERT_TABLE
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.naming import Stacking
 from nemo_rl_moe.models.source import RANDOM, names_a_classifier, read_json_object
@@ -18,6 +19,7 @@ from nemo_rl_moe.models.tensors import EMBEDDING, HEAD, SCORE, Shape, hash_const
 
 MXFP4_BLOCK = 32  # values that share a scale
 _PLAIN = ("F64", "F32", "F16", "BF16")
+PACKED_FP4 = "I8"  # how DeepSeek-V4 stores an MXFP4 matrix, with two values in each byte
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,13 @@ class StoredWeights:
     def locate(self, name: str, shape: Shape) -> Location:
         """Find a tensor. Raises InputError if it is missing or has the wrong shape or dtype."""
         if stored := self._find(name):
+            if name.endswith(EXPERT_TABLE):
+                _require(stored, shape, ("I64", "I32", "F32"))
+                return Location(stored)
+            if stored.dtype == PACKED_FP4 and (scales := self.scales_of(stored.name)):
+                _require(stored, (shape[0], shape[-1] // 2), (PACKED_FP4,))
+                _require(scales, (shape[0], -(-shape[-1] // MXFP4_BLOCK)), ("F8_E8M0", "U8"))
+                return Location(stored, None, scales)
             return Location(stored, None, self._fp8_scales(stored, shape))
         if (group := self.model.int4_group) and (packed := self._find(name + int4.PACKED)):
             return Location(packed, None, self._int4_scales(packed, shape, group), group)
@@ -91,6 +100,11 @@ class StoredWeights:
     def head(self) -> Stored | None:
         """The vocabulary head, which the files may hold even if the model's is tied or scalar."""
         return self._find(HEAD)
+
+    def scales_of(self, name: str) -> Stored | None:
+        """Return a stored tensor's block scales, under DeepSeek-V3's name for them or V4's."""
+        beside = f"{name.removesuffix('.weight')}.scale"
+        return self.tensors.get(f"{name}_scale_inv") or self.tensors.get(beside)
 
     def is_left_to_draw(self, name: str) -> bool:
         """Whether `name` is a new scalar head, on a model whose files are not a classifier's."""
@@ -142,12 +156,12 @@ class StoredWeights:
     def _fp8_scales(self, stored: Stored, shape: Shape) -> Stored | None:
         """Check a tensor's shape and dtype, and return its FP8 block scales if it has any."""
         block = self.model.fp8_block
-        scales = self.tensors.get(f"{stored.name}_scale_inv") if block else None
+        scales = self.scales_of(stored.name) if block else None
         _require(stored, shape, (*_PLAIN, "F8_E4M3") if scales else _PLAIN)
         if scales and block:
             *experts, rows, columns = shape
             blocks = (*experts, -(-rows // block[0]), -(-columns // block[1]))
-            if scales.shape != blocks or scales.dtype not in _PLAIN:
+            if scales.shape != blocks or scales.dtype not in (*_PLAIN, "F8_E8M0"):
                 raise InputError(
                     f"{scales.file}: {scales.name} is {scales.dtype} {list(scales.shape)}, and "
                     f"the weight_block_size in config.json needs floating-point {list(blocks)}."
@@ -189,7 +203,7 @@ def _require(stored: Stored, shape: Shape, dtypes: tuple[str, ...]) -> None:
         raise InputError(
             f"{stored.file}: {stored.name} is {stored.dtype}. Only floating-point tensors are "
             f"read, FP8 ones with {stored.name}_scale_inv and a block size in config.json, "
-            "INT4 that is packed in I32, and GPT-OSS's MXFP4 blocks of bytes."
+            "INT4 that is packed in I32, and the MXFP4 of GPT-OSS and DeepSeek-V4."
         )
 
 
