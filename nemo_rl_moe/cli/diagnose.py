@@ -67,6 +67,8 @@ def _diagnose_mismatch(recipe: LoadedRecipe, checkpoint: Path | None, as_json: b
         print(f"\nThe first layer that differs by more than rounding is layer {found.first_layer}.")
     if not found.shows_routes:
         print("The engine cannot record its routes here, so flipped routes count as kernels.")
+    if (share := found.indexer_disagreement) is not None:
+        print(f"The two sides' indexers differ in {share:.2%} of the keys that they choose.")
     cause, change = next(iter(found.causes.items()))
     largest = f"The largest cause is {cause}. " if change else ""
     print(textwrap.fill(largest + found.advice, 100))

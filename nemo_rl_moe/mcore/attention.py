@@ -40,6 +40,8 @@ class AttentionMetadata(PackedSeqParams):
     attention_backend: AttentionBackend
     # The ids of the tokens that this rank has between the layers, on every pipeline stage.
     tokens: Tensor = field(default_factory=Tensor)
+    # The keys that an indexer chose, by each layer that passes them on to the next.
+    choices: dict[int, Tensor] = field(default_factory=dict)
 
 
 class CoreAttention(nn.Module):

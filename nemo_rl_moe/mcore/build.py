@@ -147,7 +147,7 @@ def _mixer_spec(mixer: Mixer, modules: Modules) -> Any:
                 ),
             )
         case MultiLatentAttention():
-            return LatentAttention
+            return ModuleSpec(module=LatentAttention, params={"spec": mixer})
         case CompressedAttention():
             return ModuleSpec(module=CompressedSelfAttention, params={"spec": mixer})
         case GatedDeltaNet():

@@ -9,7 +9,7 @@ from megatron.core import parallel_state
 from torch import Tensor, nn
 
 from nemo_rl_moe.mcore.contexts import Contexts, Tile
-from nemo_rl_moe.mcore.router import unchanged
+from nemo_rl_moe.mcore.router import RoutingSlot, unchanged
 from nemo_rl_moe.mcore.rows import product_in_float32
 
 
@@ -25,6 +25,7 @@ class Indexer(nn.Module):
     def __init__(self, config: Any, layer_number: int, top: int, every: int = 1) -> None:
         super().__init__()
         self.config, self.layer, self.top, self.every = config, layer_number - 1, top, every
+        self.slot = RoutingSlot()  # `PolicyModel` gives it the routers'
 
     @torch.no_grad()
     def choose(
@@ -51,7 +52,42 @@ class Indexer(nn.Module):
         if tiles and ranks > 1:  # no choice is below `first`
             group = parallel_state.get_tensor_model_parallel_group()
             dist.all_reduce(chosen, dist.ReduceOp.MAX, group)
-        return chosen[:-1].masked_fill_(chosen[:-1] >= seen[:, None], -1)
+        chosen = chosen[:-1].masked_fill_(chosen[:-1] >= seen[:, None], -1)
+        self._record(chosen, seen)
+        return chosen
+
+    def _record(self, chosen: Tensor, seen: Tensor) -> None:
+        """Give the engine's record a MinHash of each choice, or compare one with the rollout's.
+
+        A choice is too large to record, at up to 2,048 entries a layer. Its MinHash is one byte,
+        which travels in the routes, in a row after those of the routers.
+        """
+        routing, row = self.slot.current, self.config.num_layers + self.layer
+        rollout = routing.rollout if routing.tally is not None else None
+        if routing.chosen is None and (rollout is None or rollout.shape[1] <= row):
+            return
+        if self.config.sequence_parallel:
+            rank = parallel_state.get_tensor_model_parallel_rank()
+            ranks = self.config.tensor_model_parallel_size
+            chosen, seen = (each.chunk(ranks)[rank] for each in (chosen, seen))
+        own = min_hash(chosen, seen * self.config.num_layers + self.layer)
+        if routing.chosen is not None:
+            routing.chosen[row] = own[:, None].expand(-1, self.config.moe_router_topk)
+        if rollout is not None and routing.tally is not None:
+            compared = routing.recorded * (seen > self.top)
+            differing = compared * (own != rollout[:, row, 0])
+            routing.tally.choices += torch.stack([compared.sum(), differing.sum()])
+
+
+def min_hash(chosen: Tensor, seeds: Tensor) -> Tensor:
+    """Hash each row's set of entries to a byte.
+
+    Two sets' bytes differ with the probability 1 - intersection / union, less 1 part in 256.
+    """
+    mixed = chosen + seeds.int()[:, None] * 0x2545F491  # the products wrap around
+    for multiplier in (0x2C1B3C6D, 0x297A2D39):
+        mixed = mixed.bitwise_xor_(mixed >> 15).mul_(multiplier)
+    return (mixed.amin(dim=1) & 0xFF).long()
 
 
 def _scores(tile: Tile, query: Tensor, keys: Tensor, weights: Tensor | None) -> Tensor:

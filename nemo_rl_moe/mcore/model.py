@@ -13,8 +13,10 @@ from nemo_rl_moe.cpu.heap import reuse_heap
 from nemo_rl_moe.mcore import shards
 from nemo_rl_moe.mcore.attention import AttentionBackend, AttentionMetadata
 from nemo_rl_moe.mcore.build import build_gpt
+from nemo_rl_moe.mcore.choice_relay import ChoiceRelay
 from nemo_rl_moe.mcore.config import transformer_config
 from nemo_rl_moe.mcore.cpu_modules import FastGeneration
+from nemo_rl_moe.mcore.indexer import Indexer
 from nemo_rl_moe.mcore.lora import Adapter
 from nemo_rl_moe.mcore.modules import modules_for, rebuild_output_layer
 from nemo_rl_moe.mcore.moe import install_dispatchers, set_dispatcher, shard_experts
@@ -73,6 +75,10 @@ class PolicyModel:
         for router in self.routers:
             router.slot = self.slot
             router.requires_grad_(not spec.settings["policy"]["megatron_cfg"]["freeze_moe_router"])
+        self.indexers = [each for each in self.gpt.decoder.modules() if isinstance(each, Indexer)]
+        for indexer in self.indexers:
+            indexer.slot = self.slot
+        self.relay = ChoiceRelay(self.gpt)
         self.adapters = self._add_adapters()
         self.sharded_params = list(shards.sharded_params(self.gpt, spec.model))
         self.moe_layers = [layer.mlp for layer in self.gpt.decoder.layers if layer.is_moe_layer]
@@ -167,7 +173,7 @@ class PolicyModel:
         """Run this pipeline stage on a flat list of tokens, and return [token, 1, hidden].
 
         Under sequence parallelism it holds only this TP rank's tokens. Before the last stage it
-        holds every residual stream.
+        holds every residual stream, and any choice of keys that the next stage reuses.
         """
         routing = dataclasses.replace(routing, tokens=self.own_tokens(tokens))
         if torch.is_grad_enabled() and self._recomputes_routing:
@@ -177,8 +183,10 @@ class PolicyModel:
             rotation=self.rope.at(positions, self.config.params_dtype),
             attention_backend=attention_backend,
             tokens=routing.tokens,
+            choices=self.relay.receive(),
         )
         hidden = self.gpt(tokens[None], None, None, packed_seq_params=metadata)
+        hidden = self.relay.attached(hidden, metadata.choices, self.tp_rank)
         if hidden.requires_grad and self.config.recompute_granularity:
             # Other microbatches may run before this one's backward pass, whose recomputation must
             # route as now.

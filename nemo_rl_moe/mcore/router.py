@@ -24,13 +24,14 @@ class RouterStats:
 
     load: Tensor  # [layer, expert]
     sums: Tensor  # [tokens compared with the rollout's routes, tokens that differ, auxiliary loss]
+    choices: Tensor  # of indexers: [choices compared with the rollout's, whose hashes differ]
 
     @classmethod
     def empty(cls, config: Any, device: torch.device) -> "RouterStats":
         load = torch.zeros(
             config.num_layers, config.num_moe_experts or 0, dtype=torch.float64, device=device
         )
-        return cls(load, load.new_zeros(3))
+        return cls(load, load.new_zeros(3), load.new_zeros(2))
 
 
 @dataclass

@@ -91,6 +91,8 @@ def mismatch(curves: Curves) -> Symptom | None:
     advice = "Run `diagnose RECIPE --mismatch`, which finds the cause."
     if (routes := curves["train/routing_disagreement"].mean(1)) >= 0.01:
         evidence += f" They choose different experts for {routes:.0%} of the tokens in a layer."
+    if (keys := curves["train/indexer_disagreement"].mean(1)) >= 0.01:
+        evidence += f" Their indexers differ in {keys:.0%} of the keys that they choose."
     if is_stale:
         advice = f"Let the rollouts run fewer steps ahead, or {_LOWER_THE_RATE}. {advice}"
     return Symptom(error.steps[-window], evidence, advice)

@@ -5,7 +5,7 @@ or MLP is a class that lists its weights, and a case in `mcore.build` that names
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from nemo_rl_moe.config.backend import BackendFields
@@ -13,6 +13,7 @@ from nemo_rl_moe.models.mixers import (
     Attention,
     GroupedQueryAttention,
     KeyChoice,
+    LatentChoice,
     Mixer,
     MultiLatentAttention,
     Recurrent,
@@ -107,6 +108,8 @@ class Options:
     streams: Streams | None = None
     ngrams: tuple[NgramEmbedding | None, ...] = ()  # by layer; empty if no layer has any
     block_choice: KeyChoice | None = None  # makes grouped-query attention sparse
+    indexer: LatentChoice | None = None  # makes latent attention sparse
+    reusing_choice: tuple[int, ...] = ()  # the layers that take the choice of the one before
 
     def layer(self, fields: BackendFields, index: int) -> LayerSpec:
         """Return the spec of layer `index`, counted from 0 over the whole model."""
@@ -114,6 +117,9 @@ class Options:
         mixer: Mixer | None = self.recurrent if kind == RECURRENCE else None
         if kind == ATTENTION:
             mixer = self.attention(fields, self.windows[index] if self.windows else 0)
+        if isinstance(mixer, MultiLatentAttention):
+            reuses, passes = (each in self.reusing_choice for each in (index, index + 1))
+            mixer = replace(mixer, reuses_choice=reuses, passes_choice=passes)
         mlp = None if mixer and self.one_block_a_layer else self._mlp(fields, index)
         ngrams = self.ngrams[index] if index < len(self.ngrams) else None
         return LayerSpec(fields.hidden_size, mixer, mlp, self.streams, ngrams)
@@ -127,6 +133,7 @@ class Options:
                 nope_width=fields.qk_head_dim,
                 rotary_width=fields.qk_pos_emb_head_dim,
                 value_width=fields.v_head_dim,
+                indexer=self.indexer,
             )
         return GroupedQueryAttention(
             heads=fields.num_attention_heads,

@@ -89,6 +89,26 @@ def _block_indexer(choice: KeyChoice, hidden: int) -> Iterator[Replicated]:
 
 
 @dataclass(frozen=True)
+class LatentChoice(KeyChoice):
+    """DeepSeek-V3.2's indexer of single tokens."""
+
+    interleaved: bool = False  # the two values of a rotary pair are adjacent
+
+    def weights(self, hidden: int, q_rank: int) -> Iterator[Weight]:
+        """Only the first is a `Linear`, which FP8 quantises. vLLM runs the others in bfloat16."""
+        ours, theirs = "self_attention.indexer", "self_attn.indexer"
+        queries = ((f"{theirs}.wq_b", self.heads * self.width),)
+        yield Linear(f"{ours}.wq_b", queries, q_rank, None, frozen=True)
+        for name, hf_name, shape in (
+            ("wk", "wk.weight", (self.width, hidden)),
+            ("k_norm_weight", "k_norm.weight", (self.width,)),
+            ("k_norm_bias", "k_norm.bias", (self.width,)),
+            ("weights_proj", "weights_proj.weight", (self.heads, hidden)),
+        ):
+            yield Replicated(f"{ours}.{name}", f"{theirs}.{hf_name}", shape, "frozen")
+
+
+@dataclass(frozen=True)
 class MultiLatentAttention:
     heads: int
     q_rank: int  # 0 where the queries are projected in one step
@@ -96,6 +116,14 @@ class MultiLatentAttention:
     nope_width: int  # the dimensions of a query or key head without RoPE
     rotary_width: int
     value_width: int
+    indexer: LatentChoice | None = None  # makes it sparse
+    reuses_choice: bool = False  # of the layer before it, and so has no indexer of its own
+    passes_choice: bool = False  # the next layer reuses it
+
+    @property
+    def choice(self) -> LatentChoice | None:
+        """What the layer's own indexer chooses."""
+        return None if self.reuses_choice else self.indexer
 
     @property
     def kv_heads(self) -> int:
@@ -108,7 +136,7 @@ class MultiLatentAttention:
 
     def cached_values(self, _ranks: int) -> int:
         """Return the KV-cache elements per token. Every TP rank caches the whole latent."""
-        return self.kv_rank + self.rotary_width
+        return self.kv_rank + self.rotary_width + (self.choice.width if self.choice else 0)
 
     def window_within(self, _longest_sequence: int) -> int:
         return 0
@@ -131,6 +159,8 @@ class MultiLatentAttention:
         yield _attention_linear(
             "linear_proj", "o_proj", hidden, self.heads * self.value_width, "in"
         )
+        if self.choice:
+            yield from self.choice.weights(hidden, self.q_rank)
 
 
 def _attention_linear(name: str, hf_name: str, rows: int, columns: int, split: Split) -> Linear:

@@ -6,6 +6,7 @@ Two of them overwrite the policy's weights, so a worker cannot train afterwards.
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -13,9 +14,11 @@ from nemo_rl_moe.algorithms.loss import unfiltered_logprobs
 from nemo_rl_moe.checkpoint.base import seeded_normal
 from nemo_rl_moe.mcore import shards
 from nemo_rl_moe.mcore.model import PolicyModel
+from nemo_rl_moe.mcore.router import RouterStats
 from nemo_rl_moe.moe.experts import GroupedLinear
 from nemo_rl_moe.moe.grouped import grouped_product
 from nemo_rl_moe.policy.packed_batch import PackedBatch
+from nemo_rl_moe.policy.passes import Passes
 from nemo_rl_moe.policy.worker import Worker
 from nemo_rl_moe.transfer import (
     Gather,
@@ -71,6 +74,31 @@ def add_noise(worker: Worker, size: float) -> None:
         if model.gpt.pre_process:
             embedding = model.gpt.embedding
             trial.enter_context(embedding.register_forward_hook(lambda *c: disturbed(-1, c[-1])))
+
+
+def disturb_indexers(worker: Worker, size: float) -> None:
+    """Give the indexers' scores errors of this size, relative to a row's. `add_noise` ends that."""
+
+    def disturbed(scores: Tensor) -> Tensor:
+        is_seen = scores > -torch.inf
+        typical = scores.where(is_seen, 0).norm(dim=1) / is_seen.sum(dim=1).sqrt()
+        noise = seeded_normal(0, "noise", tuple(scores.shape), size).to(scores.device)
+        return scores + noise * typical[:, None]
+
+    for indexer in worker.model.indexers:
+        worker.trial.callback(setattr, indexer, "scores_for_choice", indexer.scores_for_choice)
+        indexer.scores_for_choice = disturbed
+
+
+def compare_choices(
+    worker: Worker, microbatches: Sequence[Microbatch], replay: bool
+) -> NDArray[np.float64]:
+    """This rank's part of `RouterStats.choices`. The policy must have just scored."""
+    model = worker.model
+    tally = RouterStats.empty(model.config, model.device)
+    batches = PackedBatch.each_of(microbatches, model)
+    Passes(model).run(batches, lambda *_: None, replay=replay, tally=tally)
+    return tally.choices.cpu().numpy()
 
 
 def merge_adapters(worker: Worker) -> None:

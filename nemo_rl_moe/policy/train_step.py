@@ -135,6 +135,8 @@ class TrainStep:
         if not self.passes.reports:
             sums.clear()
         sums["routes_compared"], sums["routes_differing"], auxiliary = tally.sums
+        if self.model.indexers:
+            sums["choices_compared"], sums["choices_differing"] = tally.choices
         if self.spec.balancing or self.spec.fields.moe_z_loss_coeff:
             sums["aux_loss"] = auxiliary
         return StepReport(

@@ -1,15 +1,17 @@
-"""Replay the scores from which the reference chose its experts and tokens.
+"""Replay the scores from which the reference chose its experts, keys and tokens.
 
-A router's top-k, the sampler's draw and its top-k and top-p cut are discrete choices. Where two
-candidates are nearly tied, rounding decides, and two correct runs then part by far more than
-rounding. So the reference records each row of scores, and the run under test chooses from the
-recorded row wherever its own is within the tolerance of one.
+A router's or an indexer's top-k, the sampler's draw and its top-k and top-p cut are discrete
+choices. Where two candidates are nearly tied, rounding decides, and two correct runs then part by
+far more than rounding. So the reference records each row of scores, and the run under test chooses
+from the recorded row wherever its own is within the tolerance of one.
 
 That hides no fault. Wrong scores match no recorded row, and are used as they are. The code that
 chooses is the run's own, as are the scores that weight the experts and take the gradient.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -28,7 +30,7 @@ _UNMATCHED = -1
 
 
 class ScoreLog:
-    """The rows of scores that one router, or the output layer, gave in the reference run.
+    """The rows of scores that a router, an indexer or the output layer gave in the reference run.
 
     A row is found by its values, so it does not matter how a layout splits and packs the tokens.
     """
@@ -84,11 +86,21 @@ class ScoreLog:
         return torch.from_numpy(values).to(scores.device)
 
 
+def _of_any_width(log: "Callable[[Tensor], Tensor]", width: int, scores: "Tensor") -> "Tensor":
+    """Pass an indexer's scores through a log, whatever the width of the tile that they fill."""
+    import torch
+
+    columns, is_unseen = scores.shape[1], scores == -torch.inf
+    padded = torch.nn.functional.pad(scores.masked_fill(is_unseen, 0), (0, max(width - columns, 0)))
+    return log(padded)[:, :columns].masked_fill(is_unseen, -torch.inf)
+
+
 @dataclass(frozen=True)
 class Scores:
-    """All the router scores and logits that the reference run recorded."""
+    """All the scores and logits that the reference run recorded."""
 
     routers: dict[int, ScoreLog]  # by layer number
+    indexers: dict[int, ScoreLog]  # by layer index
     logits: ScoreLog
 
 
@@ -96,10 +108,16 @@ def record_scores(worker: Worker) -> None:
     """Make the reference's one rank log its scores, until `recorded_scores` fetches them."""
     model = worker.model
     routers = {each.layer_number: ScoreLog(each.config.num_moe_experts) for each in model.routers}
-    vars(worker)["scores"] = scores = Scores(routers, ScoreLog(model.spec.model.vocab_size))
+    longest = model.spec.settings["policy"]["max_total_sequence_length"]
+    indexers = {each.layer: ScoreLog(longest // each.every) for each in model.indexers}
+    scores = Scores(routers, indexers, ScoreLog(model.spec.model.vocab_size))
+    vars(worker)["scores"] = scores
     model.logits_for_choice = scores.logits.record
     for router in model.routers:
         router.scores_for_choice = routers[router.layer_number].record
+    for indexer in model.indexers:
+        log = indexers[indexer.layer]
+        indexer.scores_for_choice = partial(_of_any_width, log.record, log.width)
 
 
 def recorded_scores(worker: Worker) -> Scores:
@@ -111,3 +129,6 @@ def replay_scores(worker: Worker, scores: Scores) -> None:
     worker.model.logits_for_choice = scores.logits.replay
     for router in worker.model.routers:
         router.scores_for_choice = scores.routers[router.layer_number].replay
+    for indexer in worker.model.indexers:
+        log = scores.indexers[indexer.layer]
+        indexer.scores_for_choice = partial(_of_any_width, log.replay, log.width)

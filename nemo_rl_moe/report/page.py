@@ -55,6 +55,7 @@ _PLOTS_UNLESS_ZERO = {
     "train/out_of_turns": "Episodes out of turns",
     "train/out_of_tokens": "Episodes out of tokens",
     "train/routing_disagreement": "Rollout against trainer: share of routes that differ",
+    "train/indexer_disagreement": "Rollout against trainer: share of chosen keys that differ",
     "train/experts_unused": "Share of experts that are unused",
 }
 # These metrics are followed by a plot for each reward or validation source logged below them.

@@ -8,6 +8,7 @@ from typing import Any
 from nemo_rl_moe.config.algorithms import AlgorithmConfig
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.config.schema.run import Recipe
+from nemo_rl_moe.models.choices import key_choices
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.modules import adapted_projections
 from nemo_rl_moe.spec.batching import balancing, completion_room
@@ -150,6 +151,10 @@ class PolicySpec:
         if moves_bias or not self.engine.unmerged:
             return False
         return adapted_projections(self.model.layers(fields), peft) <= self.engine.unmerged
+
+    @property
+    def has_indexers(self) -> bool:
+        return bool(key_choices(self.model.layers(self.fields)))
 
     @property
     def replays_routes(self) -> bool:

@@ -159,6 +159,14 @@ def _summed(by_rank: Iterable[Mapping[str, float]]) -> dict[str, float]:
     return dict(sums)
 
 
+def share_of_other_keys(compared: float, differing: float) -> float:
+    """Estimate the share of a choice's keys that another lacks, from their MinHashes.
+
+    If that share is d, the hashes differ with the probability 2d / (1 + d).
+    """
+    return differing / (2 * compared - differing)
+
+
 def _step_metrics(reports: Sequence[StepReport]) -> dict[str, float]:
     """Combine every rank's report into the metrics of one optimizer step."""
     sums = _summed(report.sums for report in reports)
@@ -166,6 +174,9 @@ def _step_metrics(reports: Sequence[StepReport]) -> dict[str, float]:
     compared, differing = metrics.pop("routes_compared", 0), metrics.pop("routes_differing", 0)
     if compared:
         metrics["routing_disagreement"] = differing / compared
+    compared, differing = metrics.pop("choices_compared", 0), metrics.pop("choices_differing", 0)
+    if compared:
+        metrics["indexer_disagreement"] = share_of_other_keys(compared, differing)
     if metrics.get("token_mult_prob_error") == 0:  # no token had loss, so none disagreed
         metrics["token_mult_prob_error"] = metrics["probs_ratio"] = 1.0
     return metrics

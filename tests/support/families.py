@@ -23,6 +23,9 @@ FAMILIES = {
         "qwen4_moe",
         {"layer_types": ["full_attention", "linear_attention"], "ple_layer_ids": [2]},
     ),
+    "deepseek_v32": ("deepseek_v32", {}),
+    # The third layer reuses the first's choice, and so would the second of two pipeline stages.
+    "glm_moe_dsa": ("glm_moe_dsa", {"num_hidden_layers": 4, "index_topk_pattern": "FSSF"}),
     "qwen3_5": ("qwen3_5", {}),
     "dense_nemotron_h": ("nemotron_h", {"hybrid_override_pattern": "M-*-"}),
     "llama_with_biases": (

@@ -193,6 +193,13 @@ CONFIGS = {
     "glm4_moe_lite": _DEEPSEEK
     | {"model_type": "glm4_moe_lite", "n_group": 1, "topk_group": 1, "v_head_dim": 20}
     | {"mlp_layer_types": ["dense", "dense", "sparse"]},
+    "deepseek_v32": _DEEPSEEK
+    | {"model_type": "deepseek_v32", "index_n_heads": 20, "index_head_dim": 14, "index_topk": 7}
+    | {"rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 1.0}},
+    "glm_moe_dsa": _DEEPSEEK
+    | {"model_type": "glm_moe_dsa", "index_n_heads": 20, "index_head_dim": 14, "index_topk": 11}
+    | {"n_group": 1, "topk_group": 1, "v_head_dim": 20, "num_hidden_layers": 4}
+    | {"indexer_types": ["full", "full", "shared", "shared"]},
     "granitemoehybrid": _GRANITE_4
     | {"layer_types": ["mamba", "attention"], "position_embedding_type": "nope"}
     | {"mamba_n_heads": 6, "mamba_d_state": 10, "mamba_chunk_size": 16},

@@ -139,8 +139,11 @@ class RouteRecord:
         self.model, self.count = model, 0
         self.dtype = torch.uint8 if (model.config.num_moe_experts or 0) <= 256 else torch.int32
         self.parts: list[Tensor] = []
-        layers = [router.layer_number - 1 for router in model.routers]
-        self.layers = torch.tensor(layers, dtype=torch.long, device=model.device)
+        depth = model.config.num_layers
+        self.depth = depth * 2 if model.spec.has_indexers else depth  # see `Indexer._record`
+        self.own = [router.layer_number - 1 for router in model.routers]
+        self.own += [depth + indexer.layer for indexer in model.indexers]
+        self.layers = torch.tensor(self.own, dtype=torch.long, device=model.device)
 
     def keep(self, chosen: dict[int, Tensor], length: int, rows: Many[int]) -> int:
         """Keep `rows` of a pass over `length` tokens. Returns the first one's index here."""
@@ -148,13 +151,13 @@ class RouteRecord:
         if rows:
             routes = torch.zeros(
                 length,
-                config.num_layers,
+                self.depth,
                 config.moe_router_topk,
                 dtype=self.dtype,
                 device=self.model.device,
             )
             if chosen:
-                by_layer = torch.stack(list(chosen.values()), 1).to(self.dtype)
+                by_layer = torch.stack([chosen[layer] for layer in self.own], 1).to(self.dtype)
                 self.model.own_tokens(routes)[:, self.layers] = by_layer
             self.parts.append(routes[list(rows)])
             self.count += len(rows)

@@ -24,6 +24,7 @@ from nemo_rl_moe.cluster.in_process import driver_environment
 from nemo_rl_moe.cluster.workers import Launcher, WorkerGroup
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.errors import InputError
+from nemo_rl_moe.models.choices import longest_without_a_choice
 from nemo_rl_moe.policy import mismatch as on_ranks
 from nemo_rl_moe.spec.engine import adapted
 from nemo_rl_moe.spec.resolved import ResolvedConfig
@@ -35,11 +36,13 @@ from nemo_rl_moe.trainer.mismatch.verdict import (
     REPLAY_ROUTES,
     REPLAY_SETS,
     Mismatch,
+    indexer_rounding_size,
     remedy,
     rounding_size,
     split_remainder,
 )
 from nemo_rl_moe.trainer.packing import pack
+from nemo_rl_moe.trainer.policy import share_of_other_keys
 from nemo_rl_moe.trainer.prepare import Prepared, prepare
 from nemo_rl_moe.trainer.scoring import score
 from nemo_rl_moe.types import SAMPLING_SET, Request, TimeSlice, TrainGroup, sampling_of
@@ -106,7 +109,12 @@ class Experiment:
         if not prompts:
             raise InputError("data.train has no prompt to sample from; see `nemo-rl-moe data`.")
         logger.info(f"Sampling {len(prompts)} completions.")
-        numbered = [(n, Request(p, (n,), range(1), _MOST_TOKENS)) for n, p in enumerate(prompts)]
+        # Indexers cannot disagree until a sequence has more keys than they take.
+        dense = longest_without_a_choice(run.resolved.layers) or 0
+        numbered = [
+            (n, Request(prompt, (n,), range(1), _MOST_TOKENS + max(dense - len(prompt), 0)))
+            for n, prompt in enumerate(prompts)
+        ]
         by_replica = [dict(numbered[replica::replicas]) for replica in range(replicas)]
         ended = self.engine.generate(by_replica, self.time_slice)
         self.engine.raise_any_fault()
@@ -116,6 +124,7 @@ class Experiment:
         logger.info(f"Scoring their {len(self.sampled):,} tokens on the trainer.")
         trains_on_sets = self.stated.get(REPLAY_SETS)
         trained = self._score(self.trains_on_routes, trains_on_sets)[:, 0]
+        other_keys = self._indexer_disagreement()
         first_layer, shows_layers = self._first_layer(self._worst_episode(trained))
         policy, merged, alike = self._with_the_engines_weights()
         with self._noise():
@@ -125,12 +134,13 @@ class Experiment:
 
         cut = self._as_the_engine_cut(alike)
         remainder = _change(cut(alike), self.sampled)
+        flips = _change(cut(alike), cut(self._with_flips())) if self.spec.has_indexers else None
         causes = {
             "quantisation": _change(cut(merged), cut(alike)),
             "adapter_merge": _change(cut(policy), cut(merged)),
             "sampling_mask": _change(cut(alike), own_sets[:, 0]),
             "routing": _change(cut(alike), cut(own_routes)),
-            **split_remainder(remainder, rounding=_change(cut(alike), cut(disturbed))),
+            **split_remainder(remainder, _change(cut(alike), cut(disturbed)), flips),
         }
         causes = dict(sorted(causes.items(), key=lambda each: -each[1]))
         return Mismatch(
@@ -140,12 +150,29 @@ class Experiment:
             tokens=len(self.sampled),
             shows_layers=shows_layers,
             shows_routes=self.has_routes or not self.spec.fields.num_moe_experts,
+            indexer_disagreement=other_keys,
             **remedy(causes, self.stated)._asdict(),
         )
 
     @property
     def _would_route_itself(self) -> bool:
         return self.has_routes and not self.trains_on_routes
+
+    def _indexer_disagreement(self) -> float | None:
+        if not (self.spec.has_indexers and self.has_routes):
+            return None
+        shares, layout = pack(self.groups, self.spec, {}, at_least=0), self.spec.layout
+        arguments = [(shares[layout.dp_of(r)], self.trains_on_routes) for r in range(layout.ranks)]
+        counts = self.workers.ranks.call(on_ranks.compare_choices, arguments)
+        compared, differing = np.sum(counts, axis=0).tolist()
+        return share_of_other_keys(compared, differing) if compared else None
+
+    def _with_flips(self) -> Values:
+        """Score with the indexers' scores disturbed, as much as rounding disturbs either side's."""
+        self._on_every_rank(on_ranks.disturb_indexers, indexer_rounding_size(self.spec))
+        scores = self._score()
+        self._on_every_rank(on_ranks.add_noise, 0)
+        return scores
 
     def _with_the_engines_weights(self) -> tuple[Values, Values, Values]:
         """Score with the policy's weights, then with adapters merged, and then quantised too."""

@@ -25,6 +25,8 @@ class Mismatch:
     tokens: int
     shows_layers: bool
     shows_routes: bool  # if it does not, flipped routes count as `kernels`
+    # The share of the keys that an indexer chose on one side only, where the engine records that.
+    indexer_disagreement: float | None = None
 
 
 def rounding_size(spec: PolicySpec) -> float:
@@ -41,14 +43,27 @@ def rounding_size(spec: PolicySpec) -> float:
     return 2**-10 if on_gpu else 2**-17  # a GPU may multiply float32 as TF32
 
 
-def split_remainder(remainder: float, rounding: float) -> dict[str, float]:
+def indexer_rounding_size(spec: PolicySpec) -> float:
+    """The relative error of an indexer's scores. On a GPU, vLLM computes them in FP8."""
+    in_fp8 = spec.settings["cluster"]["device"] == "cuda" and not spec.engine.uses_megatron_model
+    return 2**-5 if in_fp8 else rounding_size(spec)
+
+
+def split_remainder(
+    remainder: float, rounding: float, flips: float | None = None
+) -> dict[str, float]:
     """Attribute what is left once the trainer does all that the engine is meant to do.
 
     `rounding` is the change from noise of rounding's size. If the remainder is far beyond that,
-    the engine does not compute with the weights that it was sent.
+    the engine does not compute with the weights that it was sent. `flips` is the change from such
+    noise in the indexers' scores alone, if the model has any.
     """
-    kernels = remainder if remainder <= BEYOND_ROUNDING * rounding else rounding
-    return {"kernels": kernels, "weights": remainder - kernels}
+    expected = max(rounding, flips or 0)  # noise in the layers flips choices too
+    explained = remainder if remainder <= BEYOND_ROUNDING * expected else expected
+    if flips is None:
+        return {"kernels": explained, "weights": remainder - explained}
+    indexer = explained * flips / expected if flips else 0.0
+    return {"indexer": indexer, "kernels": explained - indexer, "weights": remainder - explained}
 
 
 class Remedy(NamedTuple):
@@ -85,6 +100,12 @@ def remedy(causes: dict[str, float], resolved: ResolvedConfig) -> Remedy:
             return Remedy(engine.without_merging(resolved), why)
         case "routing":
             return Remedy(f"{REPLAY_ROUTES}=true", "The two sides choose different experts.")
+        case "indexer":
+            return Remedy(
+                None if resolved.get(CORRECTION) else f"{CORRECTION}=true",
+                "Rounding makes the two sides' indexers choose different keys, which are too many "
+                "to replay. Importance sampling corrects the loss for that.",
+            )
         case "sampling_mask" if not resolved.get(REPLAY_SETS):
             return Remedy(f"{REPLAY_SETS}=true", "Top-k or top-p keeps other tokens on each side.")
         case "sampling_mask":
