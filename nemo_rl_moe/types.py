@@ -367,6 +367,8 @@ class Totals:
     loss_tokens: int
     tokens: int  # that enter the model, counting a shared prefix for each path through it
     paths: int = 1  # the sequences, counting each branch as one
+    # For each depth of multi-token prediction: the loss tokens that lie far enough from the start.
+    mtp_tokens: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from nemo_rl_moe.models.stored import (
     StoredWeights,
     reading,
 )
-from nemo_rl_moe.models.tensors import EMBEDDING, Shape, tensor_shapes
+from nemo_rl_moe.models.tensors import EMBEDDING, Shape, mtp_shapes, tensor_shapes
 
 
 def seeded_normal(seed: int, name: str, shape: Shape, deviation: float) -> Tensor:
@@ -68,9 +68,17 @@ class BaseWeights(ExitStack):
     Files stay open, and their pages mapped, until `close`. It can be read from again afterwards.
     """
 
-    def __init__(self, model: Model, fields: BackendFields, folder: Path | None, seed: int) -> None:
+    def __init__(
+        self,
+        model: Model,
+        fields: BackendFields,
+        folder: Path | None,
+        seed: int,
+        mtp_layers: int = 0,
+    ) -> None:
         super().__init__()
-        self.model, self.seed, self.shapes = model, seed, tensor_shapes(model, fields)
+        self.model, self.seed = model, seed
+        self.shapes = tensor_shapes(model, fields) | mtp_shapes(model, fields, mtp_layers)
         self.stored = StoredWeights(folder, model) if folder else None
         self.opened: dict[Path, Any] = {}
         self.holds_merged_adapter = bool(folder and (folder / MERGED_ADAPTER).is_file())

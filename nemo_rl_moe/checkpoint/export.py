@@ -20,6 +20,7 @@ from nemo_rl_moe.checkpoint.model_folder import SHARD_BYTES, ShardWriter, new_fo
 from nemo_rl_moe.checkpoint.rounding import mark_merged_adapter
 from nemo_rl_moe.checkpoint.store import open_checkpoint
 from nemo_rl_moe.checkpoint.trained import NAME_THE_BASE, TrainedWeights, base_folder
+from nemo_rl_moe.checkpoint.trained_mtp import TrainedMtp
 from nemo_rl_moe.checkpoint.untrained import UntrainedParts
 from nemo_rl_moe.errors import InputError, RunError
 from nemo_rl_moe.models.as_trained import config_as_trained
@@ -76,7 +77,10 @@ def export(
         logger.warning(message)
     stated_dtype = getattr(torch, dtype) if dtype and not fp8 else None
     parts = UntrainedParts() if text_only or base_name else _untrained_parts(trained)
-    writer = _Writer(checkpoint, trained, parts, config, stated_dtype, shard_bytes)
+    mtp, parts = (None, parts) if text_only else TrainedMtp.take_from(parts, trained)
+    writer = _Writer(checkpoint, trained, mtp, parts, config, stated_dtype, shard_bytes)
+    if parts.base and parts.stored:
+        logger.info(f"Copying {len(parts.stored)} untrained tensors from {parts.base.folder}.")
     try:
         with new_folder(out) as draft:
             if adapter:
@@ -110,9 +114,7 @@ def _untrained_parts(trained: TrainedWeights) -> UntrainedParts:
     if stored is None:
         return UntrainedParts()
     parts = UntrainedParts.of(stored, trained.fields.num_layers)
-    if parts.stored:
-        logger.info(f"Copying {len(parts.stored)} untrained tensors from {stored.folder}.")
-    elif trained.warm_start and not trained.given_base:
+    if not parts.stored and trained.warm_start and not trained.given_base:
         logger.warning(
             f"the export is the text model alone, as the cached copy {stored.folder} is. If the "
             "first base model had more, move that copy away, and export again."
@@ -155,6 +157,7 @@ class _Writer:
 
     checkpoint: Checkpoint
     trained: TrainedWeights
+    mtp: TrainedMtp | None
     untrained: UntrainedParts
     config: dict[str, Any]  # config.json of the text model that trained
     stated_dtype: torch.dtype | None
@@ -179,6 +182,7 @@ class _Writer:
         layers, naming = model.layers(self.trained.fields), model.naming
         quantisation = fp8.hf_config(layers, naming, naming.published + self.untrained.renames)
         quantisation["modules_to_not_convert"] += self.untrained.unquantised_modules()
+        quantisation["modules_to_not_convert"] += self.mtp.modules() if self.mtp else []
         stated = {"quantization_config": quantisation}
         tensors = self.trained.quantised(fp8.matrices(layers, naming))
         replace(self, config=self.config | stated)._write_model(folder, tensors, torch.bfloat16)
@@ -219,7 +223,8 @@ class _Writer:
         self.untrained.copy_processor(folder)
         text = ((renamed(name, self.untrained.renames), tensor) for name, tensor in tensors)
         rest = self.untrained.tensors(dtype, in_fp8="quantization_config" in self.config)
-        for name, tensor in itertools.chain(text, rest):
+        mtp = self.mtp.tensors(dtype, masters=bool(self.stated_dtype)) if self.mtp else ()
+        for name, tensor in itertools.chain(text, mtp, rest):
             shards.add(name, tensor)
         shards.finish()
         config = self.config | {"dtype": str(dtype).removeprefix("torch.")}

@@ -19,13 +19,22 @@ from nemo_rl_moe.checkpoint.hub_commits import recorded_commits
 from nemo_rl_moe.checkpoint.manifest import MERGED_ADAPTER, Checkpoint, Manifest
 from nemo_rl_moe.checkpoint.rounding import RoundingLoss
 from nemo_rl_moe.checkpoint.warm_start import WarmStart, is_whole_model, require_intact_copy
+from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.models.fp8 import SCALES
 from nemo_rl_moe.models.mlps import BUFFERS, EXPERT_TABLE
+from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.naming import Stacking, renamed
 from nemo_rl_moe.models.source import RANDOM, at_commits, describe, fetch_folder
 from nemo_rl_moe.models.stored import fingerprint, reading, weight_files
-from nemo_rl_moe.models.tensors import hash_constants, lora_a_name, shape_of, tensor_shapes
+from nemo_rl_moe.models.tensors import (
+    Shape,
+    hash_constants,
+    lora_a_name,
+    mtp_shapes,
+    shape_of,
+    tensor_shapes,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -74,6 +83,10 @@ def _warm_start_copy(start: WarmStart, manifest: Manifest, given: Path | None) -
     return (found or replace(start, source=None)).whole_model()
 
 
+def _trained_mtp_shapes(model: Model, fields: BackendFields) -> dict[str, Shape]:
+    return mtp_shapes(model, fields, fields.mtp.distinct_layers)
+
+
 class TrainedWeights:
     """Reads a checkpoint's trained weights for an export, merged or as LoRA factors.
 
@@ -87,6 +100,7 @@ class TrainedWeights:
         self.model = describe(self.manifest.model_config).model
         self.fields = self.manifest.fields
         self.shapes = tensor_shapes(self.model, self.fields)
+        self.mtp_shapes = _trained_mtp_shapes(self.model, self.fields)
         self.peft = self.manifest.peft or {"dim": 1, "alpha": 1}
         self.training_dtype = getattr(torch, self.fields.params_dtype)
         self.began_with_merged_adapter = MERGED_ADAPTER in self.manifest.files
@@ -115,7 +129,7 @@ class TrainedWeights:
             require_intact_copy(folder, _checksum(folder))
         else:
             require_base_weights(manifest, folder)
-        weights = BaseWeights(self.model, self.fields, folder, 0)
+        weights = BaseWeights(self.model, self.fields, folder, 0, self.fields.mtp.distinct_layers)
         # As it was when the run began.
         weights.holds_merged_adapter = self.began_with_merged_adapter
         return weights
@@ -166,11 +180,16 @@ class TrainedWeights:
 
     def merged(self, dtype: torch.dtype, masters: bool) -> Iterator[tuple[str, Tensor]]:
         """Yield the trained model's tensors. `masters` takes the float32 master weights."""
-        return self._as_published(lambda name: self._trained_weight(name, dtype, masters), dtype)
+        return self._as_published(partial(self.weight, dtype=dtype, masters=masters), dtype)
+
+    def mtp(self, dtype: torch.dtype, masters: bool) -> Iterator[tuple[str, Tensor]]:
+        """Yield the tensors of the multi-token-prediction layers that trained."""
+        read = partial(self.weight, dtype=dtype, masters=masters)
+        return self._published(_trained_mtp_shapes, read, dtype)
 
     def quantised(self, matrices: frozenset[str]) -> Iterator[tuple[str, Tensor]]:
         """Yield the trained model's tensors, with `matrices` in FP8 and the rest in bfloat16."""
-        read = partial(self._trained_weight, dtype=self.training_dtype, masters=False)
+        read = partial(self.weight, dtype=self.training_dtype, masters=False)
         return self._as_published(read, torch.bfloat16, matrices)
 
     def unadapted(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
@@ -180,12 +199,24 @@ class TrainedWeights:
     def _as_published(
         self, read: Callable[[str], Tensor], dtype: torch.dtype, fp8: frozenset[str] = frozenset()
     ) -> Iterator[tuple[str, Tensor]]:
-        """Yield every tensor with the name and expert stacking of the family's published files.
+        yield from self._published(tensor_shapes, read, dtype, fp8)
+        for name, values in hash_constants(self.model, self.fields).items():
+            yield renamed(name, self.model.naming.published), torch.tensor(values)
+
+    def _published(
+        self,
+        shapes_of: Callable[[Model, BackendFields], dict[str, Shape]],
+        read: Callable[[str], Tensor],
+        dtype: torch.dtype,
+        fp8: frozenset[str] = frozenset(),
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Yield these tensors with the name and expert stacking of the family's published files.
 
         The `fp8` matrices are quantised. Their experts stay apart, as vLLM reads no stacked scales.
         """
         naming, stacks = self.model.naming, defaultdict(list)
-        for name in self.shapes:
+        trained = shapes_of(self.model, self.fields)
+        for name in trained:
             if is_quantised(name, fp8):
                 published = renamed(name, naming.published)
                 yield from zip((published, published + SCALES), quantise(read(name)), strict=True)
@@ -201,23 +232,22 @@ class TrainedWeights:
             if len(stacks[stacking.name]) == stacking.parts * self.fields.num_moe_experts:
                 stack = stack_experts(stacks.pop(stacking.name), self.model)
                 yield renamed(stacking.name, naming.published), stack
-        for name, values in hash_constants(self.model, self.fields).items():
-            yield renamed(name, naming.published), torch.tensor(values)
         if self.model.own_fields.moe_router_enable_expert_bias:
             # The family's files have a router bias, even if training had none.
-            shapes = tensor_shapes(
+            shapes = shapes_of(
                 self.model, self.fields.changed({"moe_router_enable_expert_bias": True})
             )
             yield from (
                 (renamed(name, naming.published), torch.zeros(shape))
                 for name, shape in shapes.items()
-                if name not in self.shapes
+                if name not in trained
             )
 
     def _read(self, name: str) -> Tensor:
-        return self.reader.read(name, shape_of(name, self.shapes, self.peft["dim"]))
+        shape = self.mtp_shapes.get(name) or shape_of(name, self.shapes, self.peft["dim"])
+        return self.reader.read(name, shape)
 
-    def _trained_weight(self, name: str, dtype: torch.dtype, masters: bool) -> Tensor:
+    def weight(self, name: str, dtype: torch.dtype, masters: bool) -> Tensor:
         if self.manifest.peft and not self.reader.has(name):
             weight, change = self._base_weight(name), self._adapters_change(name)
             return weight if change is None else weight + change

@@ -21,8 +21,9 @@ from nemo_rl_moe.models import int4
 from nemo_rl_moe.models.families import families
 from nemo_rl_moe.models.fp8 import BLOCK, SCALES, fused_name
 from nemo_rl_moe.models.model import Config
+from nemo_rl_moe.models.mtp import MTP_COUNTS
 from nemo_rl_moe.models.naming import Renames
-from nemo_rl_moe.models.source import MTP_COUNTS, mtp_layers, read_json_object
+from nemo_rl_moe.models.source import mtp_layers, read_json_object
 from nemo_rl_moe.models.stored import PACKED_FP4, Stored, StoredWeights, reading
 
 logger = logging.getLogger(__name__)

@@ -33,17 +33,37 @@ class DDPFields:
 
 
 @dataclass(frozen=True)
+class MtpFields:
+    """Megatron's `mtp_` fields, of multi-token prediction. A run without it has none of them."""
+
+    num_layers: int  # the number of depths that have a loss
+    loss_scaling_factor: float
+    use_repeated_layer: bool
+    detach_heads: bool
+
+    @property
+    def distinct_layers(self) -> int:
+        """The number of the model's MTP layers that train."""
+        return min(self.num_layers, 1) if self.use_repeated_layer else self.num_layers
+
+    def needs_embedding_copy(self, stages: int, is_tied: bool) -> bool:
+        """Whether the last pipeline stage holds the embedding for MTP alone."""
+        return bool(self.num_layers) and stages > 1 and not is_tied
+
+
+@dataclass(frozen=True)
 class BackendFields:
     """The fields of Megatron's TransformerConfig, with those that our MoE modules add.
 
     A size that the model does not have, which is None in Megatron, is 0 here. `values` has each
     field exactly as Megatron does. The optimizer's and DDP's have the prefix `optimizer.` or
-    `ddp.`.
+    `ddp.`. Those of multi-token prediction have `mtp.`, as Megatron's config must not get them.
     """
 
     values: Mapping[str, Any]
     optimizer: OptimizerFields
     ddp: DDPFields
+    mtp: MtpFields
 
     tensor_model_parallel_size: int
     pipeline_model_parallel_size: int
@@ -115,6 +135,7 @@ class BackendFields:
             values=values,
             optimizer=OptimizerFields(**_read(OptimizerFields, values, "optimizer.")),
             ddp=DDPFields(**_read(DDPFields, values, "ddp.")),
+            mtp=MtpFields(**_read(MtpFields, values, "mtp.")),
             **_read(cls, values, ""),
         )
 
@@ -133,7 +154,7 @@ def _read(kind: type, values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
 @cache
 def _attributes(kind: Any) -> list[tuple[str, bool]]:
     """List the attributes that mirror a Megatron field, each with whether it is an integer size."""
-    nested = ("values", "optimizer", "ddp") if kind is BackendFields else ()
+    nested = ("values", "optimizer", "ddp", "mtp") if kind is BackendFields else ()
     return [
         (each.name, each.type is int)
         for each in dataclasses.fields(kind)

@@ -8,10 +8,11 @@ from typing import Any
 from megatron.core import parallel_state
 from torch import Tensor
 
+from nemo_rl_moe.models.layers import LayerSpec
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.modules import projection_name
 from nemo_rl_moe.models.tensors import EMBEDDING, HEAD, SCORE, layer_prefix
-from nemo_rl_moe.models.weights import Linear, PerHead, RowRange, Split, Table
+from nemo_rl_moe.models.weights import Linear, PerHead, Replicated, RowRange, Split, Table
 
 ALL = slice(None)
 
@@ -34,6 +35,7 @@ class ShardedParam:
     split: bool = False  # over TP, or ETP for an expert's
     expert: bool = False
     sharded: bool = False  # no other data-parallel rank holds these rows
+    mtp: bool = False  # it belongs to a multi-token-prediction layer
 
 
 @dataclass(frozen=True)
@@ -81,29 +83,37 @@ def sharded_params(gpt: Any, model: Model) -> Iterator[ShardedParam]:
     """Yield every parameter of this rank, and the routers' bias buffers."""
     tables = [(gpt.embedding.word_embeddings.weight, EMBEDDING)] if gpt.pre_process else []
     if gpt.post_process:
-        for final in model.final_weights(gpt.config.hidden_size):
-            yield _whole(attrgetter(final.name)(gpt.decoder), final.hf_name)
+        yield from replicated(gpt.decoder, model.final_weights(gpt.config.hidden_size))
         if model.scalar_head:
             yield _whole(gpt.output_layer.weight, SCORE)
         elif gpt.output_layer.weight is not None:
             tables.append((gpt.output_layer.weight, EMBEDDING if model.tied_embeddings else HEAD))
-    for table, name in tables:
-        start = min(parallel_state.get_tensor_model_parallel_rank() * len(table), model.vocab_size)
-        stop = min(start + len(table), model.vocab_size)  # the rest is padding
-        yield ShardedParam(
-            table,
-            [ShardSlice(name, (slice(start, stop), ALL), (slice(0, stop - start),))],
-            split=True,
-        )
+    yield from (table(tensor, name, model.vocab_size) for tensor, name in tables)
     for layer in gpt.decoder.layers:
         index = layer.layer_number - 1
-        for tensor in gpt.described_layers[index].replicated:
-            yield _whole(attrgetter(tensor.name)(layer), layer_prefix(index) + tensor.hf_name)
-        for weight in gpt.described_layers[index].per_head:
-            yield _per_head(attrgetter(weight.name)(layer), weight, layer_prefix(index))
-        for split in gpt.described_layers[index].tables:
-            yield _table(layer, split, layer_prefix(index))
-    for projection in projections(gpt):
+        yield from of_layer(layer, gpt.described_layers[index], layer_prefix(index))
+
+
+def table(tensor: Tensor, name: str, vocab_size: int) -> ShardedParam:
+    """This rank's rows of the embedding or of the output layer."""
+    start = min(parallel_state.get_tensor_model_parallel_rank() * len(tensor), vocab_size)
+    stop = min(start + len(tensor), vocab_size)  # the rest is padding
+    own = ShardSlice(name, (slice(start, stop), ALL), (slice(0, stop - start),))
+    return ShardedParam(tensor, [own], split=True)
+
+
+def replicated(module: Any, weights: Sequence[Replicated], prefix: str = "") -> list[ShardedParam]:
+    return [_whole(attrgetter(each.name)(module), prefix + each.hf_name) for each in weights]
+
+
+def of_layer(layer: Any, spec: LayerSpec, prefix: str) -> Iterator[ShardedParam]:
+    """Yield the parameters of a transformer layer whose Hugging Face names begin with `prefix`."""
+    yield from replicated(layer, spec.replicated, prefix)
+    for weight in spec.per_head:
+        yield _per_head(attrgetter(weight.name)(layer), weight, prefix)
+    for split in spec.tables:
+        yield _table(layer, split, prefix)
+    for projection in _projections_of(layer, spec, prefix):
         yield from projection.sharded_params()
 
 
@@ -111,9 +121,13 @@ def projections(gpt: Any) -> Iterator[Projection]:
     """Yield every linear layer in this rank's transformer layers."""
     for layer in gpt.decoder.layers:
         index = layer.layer_number - 1
-        for linear in gpt.described_layers[index].linears:
-            for module, experts in modules_of(layer, linear):
-                yield _projection(index, linear, module, experts)
+        yield from _projections_of(layer, gpt.described_layers[index], layer_prefix(index))
+
+
+def _projections_of(layer: Any, spec: LayerSpec, prefix: str) -> Iterator[Projection]:
+    for linear in spec.linears:
+        for module, experts in modules_of(layer, linear):
+            yield _projection(layer.layer_number - 1, prefix, linear, module, experts)
 
 
 def modules_of(layer: Any, linear: Linear) -> list[tuple[Any, Sequence[int | None]]]:
@@ -131,7 +145,7 @@ def modules_of(layer: Any, linear: Linear) -> list[tuple[Any, Sequence[int | Non
 
 
 def _projection(
-    index: int, linear: Linear, module: Any, experts: Sequence[int | None]
+    index: int, prefix: str, linear: Linear, module: Any, experts: Sequence[int | None]
 ) -> Projection:
     if linear.experts:
         rank = parallel_state.get_expert_tensor_parallel_rank()
@@ -139,7 +153,7 @@ def _projection(
     else:
         rank = parallel_state.get_tensor_model_parallel_rank()
         ranks = parallel_state.get_tensor_model_parallel_world_size()
-    prefix, ranges = layer_prefix(index), linear.local_rows(rank, ranks)
+    ranges = linear.local_rows(rank, ranks)
     rows = [
         [RowRange(prefix + name.format(expert=expert), start, stop) for name, start, stop in ranges]
         for expert in experts

@@ -12,7 +12,7 @@ from nemo_rl_moe.checkpoint.boxes import WEIGHT, BoxReader, rectangles
 from nemo_rl_moe.checkpoint.manifest import Checkpoint
 from nemo_rl_moe.mcore.optimizer import PolicyOptimizer
 from nemo_rl_moe.mcore.shards import ShardedParam, ShardSlice
-from nemo_rl_moe.models.tensors import shape_of, tensor_shapes
+from nemo_rl_moe.models.tensors import mtp_shapes, shape_of, tensor_shapes
 
 _STATE = {"adam": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum_buffer",)}
 
@@ -95,6 +95,7 @@ def restore(built: PolicyOptimizer, checkpoint: Checkpoint) -> None:
     spec, manifest = built.model.spec, checkpoint.manifest
     reader = BoxReader(checkpoint.tensor_files)
     shapes = tensor_shapes(spec.model, spec.fields)
+    shapes |= mtp_shapes(spec.model, spec.fields, spec.fields.mtp.distinct_layers)
     lora_rank = spec.settings["policy"]["megatron_cfg"]["peft"]["dim"]
     kinds: tuple[str, ...] = ()
     if manifest.optimizer and manifest.optimizer == built.config.optimizer:

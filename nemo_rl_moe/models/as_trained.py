@@ -40,6 +40,7 @@ def config_as_trained(
     }
     unread = describe(config, common).unread_overrides
     result = {name: value for name, value in config.items() if name not in _OUTDATED}
+    result = {name: value for name, value in result.items() if not name.startswith("mtp_")}
     result |= {name: value for name, value in common.items() if name not in unread}
     if len(kinds := config.get("layer_types") or ()) >= fields.num_layers:
         result["layer_types"] = list(kinds[: fields.num_layers])
@@ -59,7 +60,7 @@ def differences(then: Model, now: Model) -> dict[str, tuple[Any, Any]]:
     if then.family != now.family:
         return {"family": (then.family, now.family)}
     old, new = ({**vars(model), **vars(model.options), **model.fields} for model in (then, now))
-    ignored = ("fields", "own_fields", "max_positions", "naming", "options")
+    ignored = ("fields", "own_fields", "max_positions", "mtp", "naming", "options")
     return {
         name: (old.get(name), new.get(name))
         for name in old | new

@@ -9,6 +9,7 @@ from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.errors import InputError, UnsupportedModel
 from nemo_rl_moe.models import int4
 from nemo_rl_moe.models.layers import LayerSpec, Options
+from nemo_rl_moe.models.mtp import Mtp
 from nemo_rl_moe.models.naming import Naming
 from nemo_rl_moe.models.weights import Replicated, norm
 
@@ -56,6 +57,7 @@ class Model:
     int4_group: int | None = None  # how many of a row's packed INT4 values share a scale
     naming: Naming = field(default_factory=Naming)
     options: Options = field(default_factory=Options)
+    mtp: Mtp | None = None  # its multi-token-prediction layers
 
     @cached_property
     def own_fields(self) -> BackendFields:
@@ -99,6 +101,10 @@ class Model:
         specs = [self.options.layer(fields, index) for index in range(depth)]
         shared = {spec: spec for spec in specs}  # equal layers share one cached weight list
         return [shared[spec] for spec in specs]
+
+    def mtp_blocks(self, fields: BackendFields) -> list[LayerSpec]:
+        """Return the specs of the transformer layers in one multi-token-prediction layer."""
+        return self.mtp.blocks(self.options, fields) if self.mtp else []
 
 
 class HfConfig:
@@ -188,6 +194,8 @@ class Family:
     text_section: str | None = None
     # Its files may hold a vision tower or MTP layers that the text model's config does not state.
     has_untrained_parts: bool = False
+    # What `check` says of a model for which `describe` gives no `mtp`.
+    why_no_mtp: str = "the model has no multi-token-prediction layer"
     exported_type: str | None = None  # set if Transformers uses another `model_type`
     # For `export`: writes the fields used in training back into the family's own config keys.
     as_trained: Callable[[Config, BackendFields], Config] = _unchanged

@@ -1,12 +1,13 @@
 """Parsers for the groups of `config.json` keys that several families share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.errors import InputError, UnsupportedModel
 from nemo_rl_moe.models.layers import ATTENTION, RECURRENCE
 from nemo_rl_moe.models.model import Config, HfConfig
+from nemo_rl_moe.models.mtp import MTP_COUNTS, Mtp, MtpNames
 
 # RL must not add a term to the objective, or move a router's bias, unless the recipe asks.
 _MOE_DEFAULTS = {
@@ -123,6 +124,19 @@ def deepseek_experts(hf: HfConfig, dense_layers: int) -> dict[str, Any]:
         "moe_shared_expert_intermediate_size": shared or None,
         "moe_layer_freq": [int(layer >= dense) for layer in range(hf.layers)],
     }
+
+
+def mtp_count(hf: HfConfig, keys: Sequence[str], default: int) -> int:
+    """Read the number of multi-token-prediction layers, which few runs need, and so leniently."""
+    stated = [value for value in map(hf.get, keys) if type(value) is int]
+    return max(stated[0], 0) if stated else default
+
+
+def deepseek_mtp(hf: HfConfig) -> Mtp | None:
+    """Read DeepSeek's multi-token-prediction layers, which are numbered after the last layer."""
+    count = mtp_count(hf, MTP_COUNTS, 1)
+    config = {MTP_COUNTS[0]: count}
+    return Mtp(count, MtpNames("model.layers"), config, first_block=hf.layers) if count else None
 
 
 def layers_of_type(hf: HfConfig, kind: str, unless_stated: Callable[[int], bool]) -> list[bool]:

@@ -24,6 +24,7 @@ from nemo_rl_moe.models.derived import (
 )
 from nemo_rl_moe.models.families import families
 from nemo_rl_moe.models.model import TINY, Family, HfConfig, Model, max_positions
+from nemo_rl_moe.models.mtp import MTP_COUNTS
 from nemo_rl_moe.models.rope import ROPE_KEYS, rope_config, unread_rope_overrides
 from nemo_rl_moe.redaction import scrub
 
@@ -32,7 +33,6 @@ logger = logging.getLogger(__name__)
 RANDOM = "random:"
 HUB_DEADLINE_SECONDS = 4.0
 MAX_JSON_BYTES = 128 << 20  # ten times the index of a model with 400 experts per layer
-MTP_COUNTS = "num_nextn_predict_layers", "num_mtp_layers"  # two names of one key
 _SHAPES = Path(__file__).parent / "shapes"
 _CLASSIFIER = "ForSequenceClassification"  # how a classifier's architecture ends
 _BASE_HAS_THE_SAME_SHAPE = ("Qwen/Qwen3.5-", "nvidia/NVIDIA-Nemotron-")

@@ -106,6 +106,9 @@ class StoredWeights:
         beside = f"{name.removesuffix('.weight')}.scale"
         return self.tensors.get(f"{name}_scale_inv") or self.tensors.get(beside)
 
+    def has(self, name: str) -> bool:
+        return self._find(name) is not None
+
     def is_left_to_draw(self, name: str) -> bool:
         """Whether `name` is a new scalar head, on a model whose files are not a classifier's."""
         if name != SCORE or name in self.tensors:

@@ -55,6 +55,18 @@ def table_shards(model: Model) -> dict[str, tuple[str, Shape, int]]:
     }
 
 
+def mtp_shapes(model: Model, fields: BackendFields, layers: int) -> dict[str, Shape]:
+    """The tensors of the first so many multi-token-prediction layers, beside `tensor_shapes`."""
+    shapes: dict[str, Shape] = {}
+    for layer in range(layers):
+        assert model.mtp is not None
+        own = model.mtp.weights(layer, fields.hidden_size)
+        shapes |= {weight.hf_name: weight.shape for weight in own}
+        for prefix, block in zip(model.mtp.prefixes(layer), model.mtp_blocks(fields), strict=True):
+            shapes |= {prefix + name: shape for name, shape in _layer_shapes(block)}
+    return shapes
+
+
 def lora_a_name(module: str, shapes: Mapping[str, Shape]) -> str:
     """Return the name of a module's LoRA A matrix.
 

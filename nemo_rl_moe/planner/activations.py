@@ -16,6 +16,7 @@ from nemo_rl_moe.models.mlps import DenseMLP, MixtureOfExperts
 from nemo_rl_moe.models.ngrams import NgramEmbedding
 from nemo_rl_moe.planner.case import Case, LayerKind
 from nemo_rl_moe.planner.parameters import head_rows, layer_counts, vocabulary_rows
+from nemo_rl_moe.spec.batching import mtp_chunk_size
 from nemo_rl_moe.spec.sparse_tiles import tile_elements
 
 _INDEX = 8  # bytes
@@ -296,6 +297,29 @@ def saved_by_layers(case: Case, stage: int) -> tuple[float, float]:
         return math.ceil(case.stages[stage] / count) * one.streams, count * largest
     layers = case.stage_layers(stage)
     return len(layers[:count]) * one.streams + sum(whole[kind] for kind in layers[count:]), largest
+
+
+def saved_by_mtp(case: Case) -> tuple[float, float]:
+    """What multi-token prediction keeps for the backward pass, and what it needs briefly."""
+    fields, batch = case.fields, case.microbatch
+    if not (fields.mtp.num_layers and case.mtp_blocks):
+        return 0, 0
+    one = PassMemory(case, batch.tokens, batch.keys)
+    around = 2 * one.hidden + 3 * one.norm(one.own * fields.hidden_size)
+    whole = kept = around + sum(map(one.layer, case.mtp_blocks))
+    if fields.recompute_granularity == "full":
+        kept = one.hidden
+    elif fields.recompute_granularity:
+        modules = frozenset(fields.recompute_modules)
+        kept = around + sum(one.layer(kind, modules) for kind in case.mtp_blocks)
+    head_inputs = batch.loss_tokens * fields.hidden_size * case.width
+    rows = min(mtp_chunk_size(case.settings), batch.loss_tokens)
+    logits = rows * vocabulary_rows(case) * (4 + case.width)
+    recomputed = whole - kept + max(map(one.working, case.mtp_blocks))
+    # The hidden states of the whole microbatch are gathered, and their gradient is float32.
+    gathered = batch.tokens * case.layout.cp * fields.hidden_size * (4 + case.width)
+    passing = max(logits, recomputed, gathered)
+    return one.hidden + fields.mtp.num_layers * (kept + head_inputs), passing
 
 
 def logits_at_peak(case: Case) -> float:

@@ -191,6 +191,16 @@ class Case:
     def group(self) -> int:
         return self.algorithm.sequences_per_row
 
+    @cached_property
+    def mtp_blocks(self) -> list[LayerKind]:
+        """The blocks of one multi-token-prediction layer, if the last stage holds any."""
+        blocks = self.model.mtp_blocks(self.fields) if self.held_mtp_layers else []
+        return [LayerKind(block, frozenset()) for block in blocks]
+
+    @property
+    def held_mtp_layers(self) -> int:
+        return self.engine.held_mtp_layers(self.fields) if self.model.mtp else 0
+
     def stage_layers(self, stage: int) -> Sequence[LayerKind]:
         first = sum(self.stages[:stage])
         return self.layers[first : first + self.stages[stage]]

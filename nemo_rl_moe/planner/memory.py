@@ -9,6 +9,7 @@ from nemo_rl_moe.planner.activations import (
     logits_at_peak,
     saved_by_head,
     saved_by_layers,
+    saved_by_mtp,
 )
 from nemo_rl_moe.planner.case import Case
 from nemo_rl_moe.planner.hardware import GIB
@@ -116,10 +117,11 @@ def estimate_stage(case: Case, stage: int) -> Stage:
     mine = owned(case, counts)
     largest = _largest_tensor(case, stage)
     kept, recomputed = saved_by_layers(case, stage)
-    head = passing = logits = 0.0
+    head = passing = logits = mtp = mtp_passing = 0.0
     if stage == len(case.stages) - 1:
         head, passing = saved_by_head(case)
         logits = logits_at_peak(case)
+        mtp, mtp_passing = saved_by_mtp(case)
     working = max(map(PassMemory(case, batch.tokens, batch.keys).working, case.stage_kinds(stage)))
     in_flight = min(len(case.stages) - stage, batch.count)
     float32_gradients = mine * 4 if gradient_width(case) == 2 else 0
@@ -131,9 +133,10 @@ def estimate_stage(case: Case, stage: int) -> Stage:
         # A weight's gradient is formed whole before it is added to the buffer. The logits are gone
         # by then.
         "training": {
-            "activations": kept * in_flight,
+            "activations": kept * in_flight + mtp,
             "logits": head + passing,
-            "workspace": max(recomputed + working - passing, 0) + largest * case.width,
+            "workspace": max(max(recomputed + working, mtp_passing) - passing, 0)
+            + largest * case.width,
         },
         "update": {"workspace": float32_gradients + fetched_moments},
         **({TRANSFER: {BUCKET: buckets * case.bucket}} if case.bucket else {}),

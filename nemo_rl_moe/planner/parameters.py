@@ -101,7 +101,26 @@ def stage_counts(case: Case, stage: int) -> Counts:
     counts = Counts(dense=ends, trained_dense=with_lora if case.lora_rank else ends)
     for kind, times in case.stage_kinds(stage).items():
         counts = counts.plus(layer_counts(case, kind), times)
-    return counts
+    return counts.plus(_mtp_counts(case)) if last and case.held_mtp_layers else counts
+
+
+def mtp_own_parameters(case: Case) -> int:
+    """The parameters of a multi-token-prediction layer outside its blocks, on any rank."""
+    assert case.model.mtp is not None
+    return sum(math.prod(each.shape) for each in case.model.mtp.weights(0, case.fields.hidden_size))
+
+
+def _mtp_counts(case: Case) -> Counts:
+    """What multi-token prediction adds to a rank of the last stage."""
+    mtp, own = case.fields.mtp, mtp_own_parameters(case)
+    layer = Counts(dense=own, trained_dense=own)
+    for kind in case.mtp_blocks:
+        layer = layer.plus(layer_counts(case, kind))
+    if not mtp.num_layers:  # it is held only for the engine's drafter
+        return Counts(layer.dense, layer.expert)
+    is_copied = mtp.needs_embedding_copy(len(case.stages), case.model.head_is_embedding)
+    copy = vocabulary_rows(case) * case.fields.hidden_size * is_copied
+    return Counts(dense=copy, trained_dense=copy).plus(layer, case.held_mtp_layers)
 
 
 def model_counts(case: Case) -> Counts:

@@ -1,5 +1,6 @@
 """A microbatch as one rank's tensors: a flat list of tokens, with each shared prefix once."""
 
+import copy
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -144,7 +145,7 @@ class PackedBatch:
         gathered_at = np.argsort(np.concatenate(rows_by_rank))
         spans = list(_local_spans(rows.spans, chunks[cp_rank]))
         self.attention = SpanAttention(spans, model.device, gathered_at)
-        self._gathered_at = gathered_at
+        self._gathered_at, self._chunks = gathered_at, chunks[cp_rank]
         self.scan = None
         if model.spec.model.options.recurrent:
             self.scan = SpanScan(rows.spans, gathered_at, model.device)
@@ -245,6 +246,29 @@ class PackedBatch:
     @property
     def attention_backend(self) -> AttentionBackend:
         return AttentionBackend(self._attend, self._recur, lambda _rows: self._contexts)
+
+    @property
+    def spans(self) -> list[Span]:
+        """The spans of the whole microbatch, before context parallelism splits it."""
+        return self._rows.spans
+
+    def attention_over(self, spans: list[Span]) -> AttentionBackend:
+        """An attention backend for other spans over the same rows."""
+        other, own = copy.copy(self), list(_local_spans(spans, self._chunks))
+        other.attention = SpanAttention(own, self.model.device, self._gathered_at)
+        vars(other).pop("_contexts", None)
+        return other.attention_backend
+
+    def gathered_parents(self) -> Tensor:
+        """For each row that this rank's norms see, where an all-gather puts the row before it.
+
+        A sequence's first row has none, and stands for it.
+        """
+        parents = np.arange(self.microbatch.length) - 1
+        for span in self.spans:
+            earlier = [run for run in span.keys[:-1] if run]
+            parents[span.queries.start] = earlier[-1][-1] if earlier else span.queries.start
+        return self._tensor(self._gathered_at[parents[self._routed]])
 
     @cached_property
     def _contexts(self) -> Contexts:

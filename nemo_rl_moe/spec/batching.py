@@ -25,6 +25,11 @@ def microbatch_tokens(settings: Recipe) -> int:
     return policy["sequence_packing"]["train_mb_tokens"] or unpacked
 
 
+def mtp_chunk_size(settings: Recipe) -> int:
+    """The rows of logits that multi-token prediction forms at once. It saves none of them."""
+    return settings["policy"]["logprob_chunk_size"] or 1024
+
+
 def balancing(fields: BackendFields) -> str | None:
     """What the auxiliary loss is taken over, `sequence` or `step`, where there is one."""
     kind = fields.moe_router_load_balancing_type

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.config.keys import keys_of
 from nemo_rl_moe.config.schema.vllm import Fp8Config
 from nemo_rl_moe.errors import Finding
@@ -70,6 +71,8 @@ class EngineSpec(ABC):
     fp8: Fp8 | None = field(default=None, kw_only=True)  # if its weights are quantised
     # The projections whose LoRA adapters it applies itself. Any others reach it merged.
     unmerged: frozenset[str] = field(default=frozenset(), kw_only=True)
+    # Whether it drafts tokens with the model's multi-token-prediction layer, and so needs that too.
+    drafts: bool = field(default=False, kw_only=True)
 
     @classmethod
     @abstractmethod
@@ -106,6 +109,10 @@ class EngineSpec(ABC):
     def shares_weights(self) -> bool:
         """Whether it samples from the policy's own tensors, and so needs no weight update."""
         return self.shares_model and not self.fp8
+
+    def held_mtp_layers(self, fields: BackendFields) -> int:
+        """The multi-token-prediction layers on the policy's ranks: to train, or only to send."""
+        return max(fields.mtp.distinct_layers, int(self.drafts))
 
     def sleeps_on(self, device: str) -> bool:
         """Whether it and the policy's optimizer take turns in the same GPU memory."""

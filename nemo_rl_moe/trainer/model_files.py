@@ -11,7 +11,8 @@ from nemo_rl_moe.checkpoint.warm_start import WarmStart
 from nemo_rl_moe.errors import RecipeError
 from nemo_rl_moe.models.source import RANDOM, fetch_folder
 from nemo_rl_moe.models.stored import StoredWeights
-from nemo_rl_moe.models.tensors import HEAD, tensor_shapes
+from nemo_rl_moe.models.tensors import HEAD, mtp_shapes, tensor_shapes
+from nemo_rl_moe.spec.effective import CFG
 from nemo_rl_moe.spec.resolved import MODEL_KEY, ResolvedConfig
 from nemo_rl_moe.trainer.chat_setup import about_the_model
 
@@ -56,7 +57,16 @@ def model_folder(resolved: ResolvedConfig, weights: bool) -> Path | None:
 def _check_weights(resolved: ResolvedConfig, folder: Path) -> None:
     key = "policy.hf_config_overrides.tie_word_embeddings"
     stored = StoredWeights(folder, resolved.model)
-    if unused := stored.verify(tensor_shapes(resolved.model, resolved.fields)):
+    mtp = mtp_shapes(
+        resolved.model, resolved.fields, resolved.engine.held_mtp_layers(resolved.fields)
+    )
+    if mtp and not stored.has(next(iter(mtp))):
+        message = (
+            f"has no multi-token-prediction layer in its files, which lack {next(iter(mtp))}.\n"
+            f"  Set {CFG}.mtp_num_layers=0, and remove any speculative_config."
+        )
+        raise RecipeError([resolved.at(MODEL_KEY, message)])
+    if unused := stored.verify(tensor_shapes(resolved.model, resolved.fields) | mtp):
         fate = "Not trained"
         if resolved.is_a_role:
             fate = f"Left out of the {resolved.as_role.role.name}"

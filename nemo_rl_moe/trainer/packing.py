@@ -22,6 +22,7 @@ def share_step(groups: Sequence[TrainGroup], spec: PolicySpec) -> list[StepShare
         loss_tokens=max(sum(episode.num_loss_tokens for episode in episodes), 1),
         tokens=max(sum(GroupRows.of(group).separate_length for group in groups), 1),
         paths=max(sum(len(episode.branches) or 1 for episode in episodes), 1),
+        mtp_tokens=_mtp_tokens(groups, spec.fields.mtp.num_layers),
     )
     trained, observed = list(groups), []
     if spec.loss_needs_an_advantage:
@@ -35,6 +36,16 @@ def share_step(groups: Sequence[TrainGroup], spec: PolicySpec) -> list[StepShare
         strict=True,
     )
     return [StepShare(first, second, totals) for first, second in shares]
+
+
+def _mtp_tokens(groups: Sequence[TrainGroup], depths: int) -> tuple[int, ...]:
+    """For each depth, count the loss tokens whose predicting row has that many rows before it."""
+    counts = np.zeros(depths, np.int64)
+    for group in groups if depths else ():
+        for path in GroupRows.of(group).paths:
+            positions = sum(map(len, path.rows)) - len(path.own) + path.with_loss
+            counts += (positions[:, None] > np.arange(depths)).sum(axis=0)
+    return tuple(counts.clip(min=1).tolist())
 
 
 def empty_columns(groups: Sequence[TrainGroup]) -> dict[str, NDArray[Any]]:

@@ -102,6 +102,9 @@ def _model_differences(
     if "family" not in changed:
         layers_then = BackendFields.of(manifest.backend).num_layers
         changed["num_layers"] = layers_then, run.spec.fields.num_layers
+        changed["the number of MTP layers that train"] = tuple(
+            each.mtp.distinct_layers for each in (manifest.fields, run.spec.fields)
+        )
         changed["peft"] = manifest.peft, adapter_shape(run)
     yield from (
         f"{name} was {show(then)} and is {show(now)}"

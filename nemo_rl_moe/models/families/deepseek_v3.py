@@ -32,7 +32,8 @@ def describe(hf: HfConfig) -> Model:
         "softmax_scale": sharpening**2 / math.sqrt(plain + rotary),
     }
     hf.assume(n_group=8, topk_group=4, routed_scaling_factor=2.5)
-    return decoder(hf, fields | reading.deepseek_experts(hf, dense_layers=3))
+    fields |= reading.deepseek_experts(hf, dense_layers=3)
+    return decoder(hf, fields, mtp=reading.deepseek_mtp(hf))
 
 
 def as_trained(config: Config, fields: BackendFields) -> Config:

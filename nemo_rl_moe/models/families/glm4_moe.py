@@ -10,7 +10,7 @@ def describe(hf: HfConfig) -> Model:
         **reading.qkv_bias(hf),
         **reading.deepseek_experts(hf, dense_layers=1),
     }
-    return decoder(hf, fields)
+    return decoder(hf, fields, mtp=reading.deepseek_mtp(hf))
 
 
 FAMILY = Family(

@@ -18,7 +18,7 @@ _TEXT_MODELS = "kimi_k2", "deepseek_v3"
 
 
 def describe(hf: HfConfig) -> Model:
-    return replace(deepseek_v3.describe(hf), naming=NAMING)
+    return replace(deepseek_v3.describe(hf), naming=NAMING, mtp=None)
 
 
 def text_model(file: Config) -> Config:

@@ -13,10 +13,12 @@ from nemo_rl_moe.models import reading
 from nemo_rl_moe.models.layers import Options
 from nemo_rl_moe.models.mixers import Mamba2
 from nemo_rl_moe.models.model import Config, Family, HfConfig, Model, decoder
+from nemo_rl_moe.models.mtp import MTP_COUNTS, Mtp, MtpNames
 from nemo_rl_moe.models.naming import Naming
 from nemo_rl_moe.models.rope import NO_ROTATION, ROPE_KEYS
 
 _PATTERN, _EXPERTS, _DENSE = "hybrid_override_pattern", "E", "-"
+_MTP_PATTERN, _MTP_LIST = f"mtp_{_PATTERN}", "mtp_layers_block_type"
 _LISTS = ("layers_block_type", "layer_types")
 _LETTERS = reading.MIXERS | {"moe": _EXPERTS, "mlp": _DENSE}
 _MODULES = (
@@ -45,7 +47,16 @@ def describe(hf: HfConfig) -> Model:
         one_block_a_layer=True,
         latent_width=hf.size("moe_latent_size") if is_latent else 0,
     )
-    return replace(decoder(hf, fields, options, naming=_NAMING), rope=NO_ROTATION)
+    return replace(decoder(hf, fields, options, naming=_NAMING, mtp=_mtp(hf)), rope=NO_ROTATION)
+
+
+def _mtp(hf: HfConfig) -> Mtp | None:
+    """Read the MTP layers, which are built where their blocks are attention and then experts."""
+    count, pattern = reading.mtp_count(hf, MTP_COUNTS, 0), hf.get(_MTP_PATTERN, "*E")
+    if not count or pattern != "*E" or _EXPERTS not in hf.get(_PATTERN):
+        return None
+    names = MtpNames("mtp.layers", final_norm="{last}final_layernorm")
+    return Mtp(count, names, {MTP_COUNTS[0]: count, _MTP_PATTERN: pattern}, pattern=pattern)
 
 
 def _pattern(hf: HfConfig) -> str:
@@ -87,14 +98,11 @@ def _experts(hf: HfConfig, pattern: str) -> dict[str, Any]:
 
 def respell(file: Config) -> Config:
     """Convert a list of layer types to a pattern, which sets the depth, as in Transformers."""
-    dropped = (*_LISTS, *ROPE_KEYS, "num_hidden_layers")
-    config = {
-        name: value
-        for name, value in file.items()
-        if name not in dropped and not name.startswith("mtp_")
-    }
-    for kinds in (file[name] for name in _LISTS if isinstance(file.get(name), list)):
-        config[_PATTERN] = "".join(_LETTERS.get(str(kind), "?") for kind in kinds)
+    dropped = (*_LISTS, _MTP_LIST, *ROPE_KEYS, "num_hidden_layers")
+    config = {name: value for name, value in file.items() if name not in dropped}
+    for name, key in (dict.fromkeys(_LISTS, _PATTERN) | {_MTP_LIST: _MTP_PATTERN}).items():
+        if isinstance(kinds := file.get(name), list):
+            config[key] = "".join(_LETTERS.get(str(kind), "?") for kind in kinds)
     return config
 
 
@@ -147,6 +155,7 @@ FAMILY = Family(
         "mamba_dt_limit": "time_step_limit",
     },
     respell=respell,
+    why_no_mtp="the model has no multi-token-prediction layer of attention and experts",
     as_trained=as_trained,
     tiny_like=tiny_like,
 )

@@ -4,7 +4,13 @@ from dataclasses import replace
 
 from nemo_rl_moe.models import reading
 from nemo_rl_moe.models.families.qwen2_moe import NAMING
-from nemo_rl_moe.models.families.qwen3_5 import MULTIMODAL_RENAMES, TEXT_SECTION, text_model
+from nemo_rl_moe.models.families.qwen3_5 import (
+    MTP_COUNT,
+    MULTIMODAL_RENAMES,
+    TEXT_SECTION,
+    mtp,
+    text_model,
+)
 from nemo_rl_moe.models.families.qwen3_next import DEFAULTS, TINY_EXPERTS, TINY_MIXERS, mixers
 from nemo_rl_moe.models.model import Family, HfConfig, Model, decoder
 
@@ -17,12 +23,12 @@ def describe(hf: HfConfig) -> Model:
     fields |= reading.experts(hf, "num_experts", "moe_intermediate_size")
     fields |= reading.gated_shared_expert(hf)
     naming = replace(NAMING, multimodal=MULTIMODAL_RENAMES)
-    return decoder(hf, fields, options, naming=naming)
+    return decoder(hf, fields, options, naming=naming, mtp=mtp(hf))
 
 
 FAMILY = Family(
     describe,
-    TINY_MIXERS | TINY_EXPERTS,
+    TINY_MIXERS | TINY_EXPERTS | {MTP_COUNT: 1},
     defaults=DEFAULTS,
     respell=text_model,
     text_section=TEXT_SECTION,

@@ -8,7 +8,11 @@ from nemo_rl_moe.models.families.qwen2_moe import NAMING
 from nemo_rl_moe.models.layers import ATTENTION, RECURRENCE, Options
 from nemo_rl_moe.models.mixers import GatedDeltaNet
 from nemo_rl_moe.models.model import Family, HfConfig, Model, decoder
+from nemo_rl_moe.models.mtp import Mtp, MtpNames
 
+MTP_NAMES = MtpNames(
+    "mtp.layers", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"
+)
 TINY_MIXERS = {
     "head_dim": 16,
     "full_attention_interval": 2,
@@ -67,7 +71,8 @@ def describe(hf: HfConfig) -> Model:
         **reading.softmax_router(hf),
         **reading.gated_shared_expert(hf),
     }
-    return decoder(hf, fields, options, naming=NAMING)
+    # Its files have one MTP layer, which its config does not state.
+    return decoder(hf, fields, options, naming=NAMING, mtp=Mtp(1, MTP_NAMES, {}))
 
 
 FAMILY = Family(

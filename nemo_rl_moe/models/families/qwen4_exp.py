@@ -9,17 +9,30 @@ from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.errors import InputError, UnsupportedModel
 from nemo_rl_moe.models import reading
 from nemo_rl_moe.models.families.qwen2_moe import NAMING
-from nemo_rl_moe.models.families.qwen3_5 import MULTIMODAL_RENAMES, TEXT_SECTION, text_model
-from nemo_rl_moe.models.families.qwen3_next import DEFAULTS, TINY_EXPERTS, TINY_MIXERS, mixers
+from nemo_rl_moe.models.families.qwen3_5 import (
+    MTP_COUNT,
+    MULTIMODAL_RENAMES,
+    TEXT_SECTION,
+    text_model,
+)
+from nemo_rl_moe.models.families.qwen3_next import (
+    DEFAULTS,
+    MTP_NAMES,
+    TINY_EXPERTS,
+    TINY_MIXERS,
+    mixers,
+)
 from nemo_rl_moe.models.layers import ATTENTION, RECURRENCE
 from nemo_rl_moe.models.mixers import GatedDeltaNet, KeyChoice
 from nemo_rl_moe.models.model import Config, Family, HfConfig, Model, decoder
+from nemo_rl_moe.models.mtp import StreamsMtp
 from nemo_rl_moe.models.ngrams import NgramEmbedding
 from nemo_rl_moe.models.streams import GatedStreams
 
 # Transformers' names, now and before 5.18, for what the published files call full_attention.
 _SPARSE = "indexed_attention", "qwen_sparse_attention"
 _TINY = {
+    MTP_COUNT: 1,
     "hc_lowrank": 8,
     "indexer_n_heads": 16,  # with few, ReLU would often tie the scores at zero
     "indexer_kv_heads": 1,
@@ -56,7 +69,17 @@ def describe(hf: HfConfig) -> Model:
     model = decoder(hf, fields, options, naming=replace(NAMING, multimodal=MULTIMODAL_RENAMES))
     if options.block_choice and options.block_choice.width < model.rotary_width:
         raise InputError(f"its indexer_head_dim is below the {model.rotary_width} rotated values")
-    return model
+    return replace(model, mtp=_mtp(hf, streams) if options.block_choice else None)
+
+
+def _mtp(hf: HfConfig, streams: GatedStreams) -> StreamsMtp | None:
+    """Read the MTP layer, which is built where there is one, with sparse attention."""
+    section = hf.get("mtp")
+    kinds = hf.get("mtp_layer_types") or (isinstance(section, dict) and section.get("layer_types"))
+    is_sparse = not kinds or kinds in ([kind] for kind in ("full_attention", *_SPARSE))
+    if reading.mtp_count(hf, ("num_mtp_layers", MTP_COUNT), 0) != 1 or not is_sparse:
+        return None
+    return StreamsMtp(1, MTP_NAMES, {MTP_COUNT: 1}, streams=streams)
 
 
 def _block_choice(hf: HfConfig) -> KeyChoice:
