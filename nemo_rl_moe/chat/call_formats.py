@@ -32,7 +32,9 @@ def _json(start: str, open_pattern: str, close_pattern: str, **more: Any) -> Syn
     return Syntax(start, field | more)
 
 
-def _tags(start: str, open_pattern: str, close_pattern: str, key: str, value_end: str) -> Syntax:
+def _tags(
+    start: str, open_pattern: str, close_pattern: str, key: str, value_end: str, **more: Any
+) -> Syntax:
     """Build a syntax whose arguments are XML-like tags.
 
     A value may contain its own closing tag, unless the next argument's tag follows that.
@@ -40,7 +42,8 @@ def _tags(start: str, open_pattern: str, close_pattern: str, key: str, value_end
     next_tag = key.partition("(")[0]
     tag = rf"{key}(?P<value>(?:(?!\n{next_tag}).)*?){value_end}(?=\s*(?:{next_tag}|\Z))"
     field = {"open_pattern": open_pattern, "close_pattern": close_pattern, "transform": _CALL}
-    return Syntax(start, field | {"content": "xml-inline", "content_args": {"tag_pattern": tag}})
+    arguments = {"tag_pattern": tag, **more}
+    return Syntax(start, field | {"content": "xml-inline", "content_args": arguments})
 
 
 def _deepseek(text: str) -> str:
@@ -73,6 +76,9 @@ def _write_deepseek_v3(calls: Calls) -> str:
 _DEEPSEEK_START, _DEEPSEEK_END = _deepseek("<!tool~call~begin!>"), _deepseek("<!tool~call~end!>")
 _DEEPSEEK_SEPARATOR = _deepseek("<!tool~sep!>")
 _DEEPSEEK_MARKUP = (_deepseek("<!tool~call"), _DEEPSEEK_SEPARATOR)
+_DSML = _deepseek("!DSML!")  # V4.1 writes a space between this token and a tag's name
+_JSON_OR_TEXT = {"name": "json", "args": {"allow_non_json": True}}
+_GEMMA_START = r"<\|tool_call>"
 _GRANITE_START = r"<\|tool_call\|>|<tool_call>"
 # Harmony names the recipient before or after the channel, and may add the arguments' type.
 _HARMONY_HEADER = r"(?:\s|json|code|<\|constrain\|>|<\|channel\|>\w+)*<\|message\|>"
@@ -143,6 +149,31 @@ FORMATS = {
             )
         ],
         _DEEPSEEK_MARKUP,
+    ),
+    "deepseek_dsml": CallFormat(
+        [
+            _tags(
+                rf"<{_DSML} ?invoke\b",
+                rf'<{_DSML} ?invoke name="(?P<name>[^"]+)">',
+                f"</{_DSML} ?invoke>",
+                key=rf'<{_DSML} ?parameter name="(?P<key>[^"]+)" string="(?P<string>true|false)">',
+                value_end=f"</{_DSML} ?parameter>",
+                value_parser_by={"group": "string", "parsers": {"false": _JSON_OR_TEXT}},
+            )
+        ],
+        [f"<{_DSML}", _DSML],
+    ),
+    "gemma4": CallFormat(
+        [
+            _json(
+                _GEMMA_START,
+                rf"{_GEMMA_START}call:(?P<name>[^\s{{<]+)",
+                r"<tool_call\|>",
+                content_args={"string_delims": [['<|"|>', '<|"|>']], "unquoted_keys": True},
+                transform=_CALL,
+            )
+        ],
+        ["<tool_call|>"],
     ),
     "kimi_k2": CallFormat(
         [

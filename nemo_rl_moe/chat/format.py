@@ -32,7 +32,13 @@ from nemo_rl_moe.chat.template import (
     stand_in_for,
     tool_call,
 )
-from nemo_rl_moe.chat.tokenizer import TEMPLATE_KEY, chat_templates, end_tokens, load_tokenizer
+from nemo_rl_moe.chat.tokenizer import (
+    TEMPLATE_KEY,
+    chat_templates,
+    end_tokens,
+    load_tokenizer,
+    require_a_template,
+)
 from nemo_rl_moe.chat.tool_calls import ToolCallParser
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.errors import InputError, RecipeError, did_you_mean, first_line
@@ -58,6 +64,7 @@ class ChatFormat:
         """`folder` has the model's tokenizer. `configs` are model configs that may name EOS ids."""
         self.recipe, self.settings = recipe, recipe.settings["policy"]["tokenizer"]
         self.hf = load_tokenizer(recipe, folder)
+        require_a_template(recipe, self.hf, configs)
         self.source, for_tools = chat_templates(recipe, self.hf)
         beside_the_tokenizer = generation_config(Path(self.hf.name_or_path or os.devnull))
         self.end_tokens = end_tokens(self.hf, [*configs, beside_the_tokenizer])

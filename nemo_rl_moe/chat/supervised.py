@@ -242,7 +242,18 @@ class _TurnRenderer:
         else:
             header = self._render_up_to(stand_in(mark=NEXT)).partition(NEXT)[0]
             lead = commonprefix([text, header])  # noqa: RUF071 (texts, not paths)
-        return Turn(lead, text[len(lead) :])
+        written = text[len(lead) :]
+        return Turn(self._with_empty_reasoning(lead, written), written)
+
+    def _with_empty_reasoning(self, lead: str, written: str) -> str:
+        """Add the empty reasoning that the prompt ends with, if a finished turn lacks it.
+
+        With thinking off, the larger Gemma 4 models answer only after such a prompt.
+        """
+        tags, prompt = self.template.reasoning_tags, self.prompt or ""
+        if not (tags and prompt.startswith(lead)) or tags.closing in written:
+            return lead
+        return prompt if "".join(prompt[len(lead) :].split()) == "".join(tags) else lead
 
     def missing_parts(self, message: Message) -> list[str]:
         """Name the parts of `message` that the template leaves out."""
@@ -281,12 +292,11 @@ def _split_reasoning(template: Template, message: Message, tags: Tags) -> tuple[
         rf"{re.escape(tags.opening)}(\\n|\n)", source
     )
     line = "" if is_tight else "\n"
+    gap = line * 2 if tags.opening.startswith("<think") else ""  # Gemma 4 answers straight on
     rest = {key: value for key, value in message.items() if key != REASONING}
     reasoning = ""
     if REASONING in message:
-        reasoning = (
-            f"{tags.opening}{line}{message[REASONING].strip()}{line}{tags.closing}{line * 2}"
-        )
+        reasoning = f"{tags.opening}{line}{message[REASONING].strip()}{line}{tags.closing}{gap}"
     if tags.closing in (content := message["content"]):
         rest["content"] = content.rpartition(tags.closing)[2].lstrip()
         inline = content.removesuffix(rest["content"]).lstrip()

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from nemo_rl_moe.chat import typescript
 from nemo_rl_moe.config.reasoning import KNOWN_TAGS, Tags
 from nemo_rl_moe.errors import InputError, first_line
 from nemo_rl_moe.types import Message
@@ -163,12 +164,15 @@ class Template:
     def _apply(self, chat: Chat, **how: bool) -> Any:
         if self.source is None:
             return "".join(message["content"] for message in chat.messages)
+        variables = {**self.variables, **chat.template_kwargs}
+        if chat.tools and typescript.VARIABLE in (self.source_for_tools or ""):
+            variables.setdefault(typescript.VARIABLE, typescript.declarations(chat.tools))
         try:
             return self.hf.apply_chat_template(
                 list(chat.messages),
                 chat_template=self.source_for_tools if chat.tools else self.source,
                 **({"tools": list(chat.tools)} if chat.tools else {}),
-                **{**self.variables, **chat.template_kwargs},
+                **variables,
                 **how,
             )
         except Exception as error:  # a template can raise anything
@@ -190,6 +194,11 @@ class Template:
         if (usual := _USUAL_ROLES.get(message["role"])) and not self.names(message["role"]):
             adapted["role"] = usual if self.names(usual) else message["role"]
         if adapted["role"] == "tool":
+            if self.names("tool_responses") and "tool_call_id" not in source:
+                raise TemplateError(
+                    "the chat template fails to read `tool` messages as results. Gemma 4's first "
+                    "release does so, and its later revisions read them"
+                )
             adapted["content"] = self._result(message["content"])
         if REASONING in message:  # GPT-OSS's template has another name for it
             adapted["thinking"] = message[REASONING]
@@ -379,6 +388,13 @@ class Template:
         sets = (plain | of_calls, headers, of_history, of_calls - plain - set(self._plain_closing))
         return TurnEndTokens(*map(frozenset, sets))
 
+    @cached_property
+    def result_headers(self) -> frozenset[str]:
+        """The stop tokens that end a turn of calls and also open each result, as Gemma 4's does."""
+        results = _sample_result(NEXT), _sample_result("a") | {"tool_call_id": numbered_id(1)}
+        between = self._try_render(USER, stand_in(2), *results, tools=True).partition(NEXT)[2]
+        return frozenset(token for token in self.closers.only_after_calls if token in between)
+
     def closing_header(self, after_calls: bool) -> str:
         """Return the next message's header if the model ends a turn with it, or else ""."""
         headers, of_calls = self.closers.next_headers, self.closers.only_after_calls
@@ -425,7 +441,7 @@ class Template:
         closer = any_of(self.stops | self.closers.of_history).match(text.lstrip())
         if not (closed_by and closer):
             return text
-        if closer[0] in self.closers.next_headers and closer[0] != closed_by:
+        if closer[0] != closed_by and closer[0] in self.closers.next_headers | self.result_headers:
             return text
         return text.lstrip().removeprefix(closer[0])
 

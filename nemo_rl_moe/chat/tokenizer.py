@@ -11,6 +11,15 @@ from nemo_rl_moe.errors import RecipeError, first_line
 from nemo_rl_moe.models.source import RANDOM
 
 TEMPLATE_KEY = "policy.tokenizer.chat_template"
+_DEEPSEEK_ROLE = "<\N{FULLWIDTH VERTICAL LINE}Assistant\N{FULLWIDTH VERTICAL LINE}>"
+_IN_LLAMA_CPP = "llama.cpp has a port of it, models/templates/deepseek-ai-DeepSeek-{}.jinja"
+# The families whose publishers give the chat format as Python code. Each has a token by which we
+# know the publisher's tokenizer, and says where a template is.
+_WITHOUT_A_TEMPLATE = {
+    "deepseek_v32": (_DEEPSEEK_ROLE, _IN_LLAMA_CPP.format("V3.2")),
+    "deepseek_v4": (_DEEPSEEK_ROLE, _IN_LLAMA_CPP.format("V4")),
+    "qwen4_moe": ("<|im_start|>", "Qwen3.8's template has its tags for reasoning and tool calls"),
+}
 
 
 def digit_tokenizer() -> Any:
@@ -40,8 +49,12 @@ def tokenizer_in(recipe: LoadedRecipe, name: str, key: str) -> Any:
         return digit_tokenizer()
     from transformers import AutoTokenizer
 
+    path = os.path.expanduser(name)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
+        # Transformers would convert such a vocabulary with another model's pattern for words.
+        if Path(path, "tiktoken.model").is_file() and not Path(path, "tokenizer.json").is_file():
+            raise ValueError("it has a tiktoken.model and no tokenizer.json")
+        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
         # Given only a config.json, Transformers returns a tokenizer with only its special tokens.
         is_empty = len(tokenizer) <= len(tokenizer.all_special_ids)
         if is_empty or not hasattr(tokenizer, "backend_tokenizer"):
@@ -73,6 +86,24 @@ def chat_templates(recipe: LoadedRecipe, tokenizer: Any) -> tuple[str | None, st
     else:
         source = _template_file(recipe, stated) if stated.endswith(".jinja") else stated
     return source, named.get("tool_use", source) if source in named.values() else source
+
+
+def require_a_template(
+    recipe: LoadedRecipe, tokenizer: Any, configs: Iterable[Mapping[str, Any]]
+) -> None:
+    """Refuse to pass text through by default, if the model has a chat format but no template."""
+    stated = recipe.settings["policy"]["tokenizer"]["chat_template"]
+    if tokenizer.chat_template or (stated or "").lower() != "default":
+        return
+    kinds = [config.get("model_type") for config in configs]
+    for kind, (token, where) in _WITHOUT_A_TEMPLATE.items():
+        if kind in kinds and tokenizer.backend_tokenizer.token_to_id(token) is not None:
+            message = (
+                f"The tokenizer has no chat template. The publisher of {kind} gives its chat "
+                f"format as Python code, which is never run.\n  Name a .jinja file in "
+                f"{TEMPLATE_KEY}: {where}. For a base model, set that key to null."
+            )
+            raise RecipeError([recipe.finding("error", TEMPLATE_KEY, message)])
 
 
 def _template_file(recipe: LoadedRecipe, stated: str) -> str:

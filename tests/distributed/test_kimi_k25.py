@@ -110,6 +110,17 @@ def test_an_adapter_of_the_wrapper_is_merged_into_the_int4_base(tiny):
     assert_sees_as(model, "out")
 
 
+@pytest.mark.rotating
+def test_an_fp8_export_loads_in_the_wrapper(tiny):
+    base, plain = kimi.published(tiny)
+    grpo(base, *STILL)
+    export("rl/checkpoints", "out", "--dtype", "fp8")
+    found = load_whole("out", dtype=torch.float32).state_dict()
+    for name, exact in load_whole(plain).state_dict().items():
+        error = (found[name] - exact).norm() / exact.norm()
+        assert error < 0.04 and (error == 0 or "language_model" in name or "head" in name), name
+
+
 def test_a_head_under_the_wrappers_name_is_not_silently_tied_away(tiny):
     with_key(shutil.copytree(kimi.saved(tiny), Path("base")), tie_word_embeddings=True)
     with pytest.raises(InputError, match="differs from its embedding"):

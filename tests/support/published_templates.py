@@ -19,7 +19,10 @@ LLAMA_CPP = Path(__file__).parents[2] / ".venv" / "llama-cpp-templates"
 BAR = "\N{FULLWIDTH VERTICAL LINE}"
 # Added tokens that the publishers do not mark as special.
 _ORDINARY = rf"</?(?:think|tool_call|tool_response|arg_key|arg_value)>|<{BAR}[^{BAR}]+{BAR}>"
-_SPECIAL = r"<\|\w+\|>|<SPECIAL_\d+>|<sop>|\[gMASK\]|\]~!b\[|\]~b\]|\[e~\[|\[TOOL_CALLS\]"
+_SPECIAL = (
+    r"<\|\w+\|>|<SPECIAL_\d+>|<sop>|\[gMASK\]|\]~!b\[|\]~b\]|\[e~\[|\[TOOL_CALLS\]"
+    rf'|{BAR}DSML{BAR}|<\|\w+>|<\w+\|>|<\|"\|>'
+)
 
 
 class Family(NamedTuple):
@@ -32,11 +35,14 @@ class Family(NamedTuple):
 
 FAMILIES = {
     "deepseek": Family(
-        ("deepseekv3*", "deepseek_r1*", "deepseek-ai-DeepSeek-V3.1"),
+        ("deepseekv[34]*", "deepseek_r1*", "deepseek-ai-DeepSeek-V*"),
         (f"<{BAR}end▁of▁sentence{BAR}>",),
         f"<{BAR}begin▁of▁sentence{BAR}>",
     ),
-    "glm": Family(("glm4*", "GLM-4.*"), ("<|endoftext|>", "<|user|>", "<|observation|>")),
+    "gemma": Family(
+        ("gemma4*", "google-gemma-4-*"), ("<eos>", "<turn|>", "<|tool_response>"), "<bos>"
+    ),
+    "glm": Family(("glm[45]*", "GLM-4.*"), ("<|endoftext|>", "<|user|>", "<|observation|>")),
     "gpt_oss": Family(("gptoss*", "openai-gpt-oss*"), ("<|return|>", "<|endoftext|>", "<|call|>")),
     "granite": Family(("ibm-granite-granite-*",), ("<|end_of_text|>",), "<|end_of_text|>"),
     "kimi": Family(("moonshotai-Kimi-K2", "Kimi-K2-*"), ("[EOS]", "<|im_end|>"), "[BOS]"),

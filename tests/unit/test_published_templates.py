@@ -31,6 +31,7 @@ TOOLS = [tool_schema(add)]
 NO_FORMAT = "has no format for them|Assistant message content must be non-empty"
 WITHOUT_TOOLS = {
     "Kimi-K2-*": "attribute 'append' of 'list' object is unsafe",  # llama.cpp's edits
+    "gemma4_v[26]": "fails to read `tool` messages as results",
     **dict.fromkeys(["llama3", "llama3_training", "llama3_1_v2*", "mistral*"], NO_FORMAT),
     **dict.fromkeys(["qwen2", "qwen2_training", "qwen2_base*", "smollm2*"], NO_FORMAT),
 }
@@ -42,6 +43,8 @@ WITHOUT_REASONING = (
 )
 # Transformers' rendering is no oracle where these leave a call out, or garble it.
 WRITES_NO_WHOLE_CALL = ("deepseekv3_v3*", "deepseek_r1*", "ibm-granite*3.3*")
+
+EMPTY_THOUGHT = "<|channel>thought\n<channel|>"
 
 every_template = pytest.mark.parametrize("name", PUBLISHED)
 
@@ -112,6 +115,7 @@ def _with_trls_response_template(name):
 
 def bare(text):
     """Without empty reasoning, which templates drop from earlier turns, and GPT-OSS's two ends."""
+    text = text.replace(EMPTY_THOUGHT, "")
     text = re.sub(r"\s*(?:<think>\s*)?</think>\s*|\s*<think>\s*", "", text)
     return re.sub(r"\s+", "", text.replace("<|return|>", "<|end|>"))
 
@@ -163,7 +167,13 @@ def test_sft_on_a_plain_chat(chat_format, name):
 
     one_turn, _ = supervised(chat_format(name), messages[:2])
     if name != "NVIDIA-Nemotron-Nano-v2":  # which would leave the answer inside open reasoning
-        assert one_turn == up_to_the_stop(name, transformers(name, messages[:2]))
+        expected = up_to_the_stop(name, transformers(name, messages[:2]))
+        prompt = transformers(name, messages[:1], add_generation_prompt=True)
+        if prompt.endswith(EMPTY_THOUGHT):  # which the template leaves out of a finished turn
+            expected = f"{prompt}A1<turn|>\n"
+        elif name == "Qwen-QwQ-32B":  # as does llama.cpp's copy of this one
+            expected = f"{prompt}A1<|im_end|>\n"
+        assert one_turn == expected
 
 
 @every_template
@@ -292,6 +302,96 @@ def test_an_agent_gets_reasoning_text_and_calls_apart(chat_format, name):
         assert [call.arguments for call in parts.calls] == arguments
 
 
+THINKING = ["gemma4_v5", "gemma4_v10", "glm5", "glm5_2", "qwen3_8", "deepseekv4_1_flash"]
+THINKING += [f"deepseek-ai-DeepSeek-{version}" for version in ("V3.2", "V4")]
+
+
+@pytest.mark.parametrize("name", THINKING)
+def test_with_thinking_on_an_episode_and_sft_give_the_templates_own_text(chat_format, name):
+    ours, on = chat_format(name), {"enable_thinking": True}
+    turns = [assistant("", {"a": n, "b": 4}, reasoning_content=f"R{n}") for n in range(2)]
+    messages = [user("Q1"), turns[0], *results(1), turns[1], *results(1)]
+    messages.append(assistant("A", reasoning_content="R2"))
+    whole = up_to_the_stop(name, transformers(name, messages, TOOLS, **on))
+    chat = Chat(as_messages(messages), TOOLS, on)
+    text, tokens, mask = ours.encode_supervised(chat, [True] * 3)
+    assert text == whole
+
+    prompt = chat.of(user("Q1"))
+    text, _ = ours.encode_prompt(prompt)
+    dialogue, edges = ours.dialogue(prompt, text), np.flatnonzero(np.diff(mask)) + 1
+    for n, with_loss in enumerate(np.split(tokens, edges)[1:4:2]):
+        turn = np.array(ours.hf.encode(ours.hf.decode(with_loss.tolist()).rstrip()))
+        parts = read_turn(dialogue, turn)
+        assert parts.reasoning == f"R{n}"
+        assert [call.arguments for call in parts.calls] == [{"a": n, "b": 4}]
+        text += ours.hf.decode([*turn, *dialogue.observe(turn, parts.calls, results(1))])
+    assert text == transformers(name, messages[:-1], TOOLS, add_generation_prompt=True, **on)
+
+
+@pytest.mark.parametrize("name", ["gemma4_v2", "gemma4", "gemma4_v10"])
+def test_gemmas_reasoning_is_written_as_its_newest_template_writes_it(chat_format, name):
+    messages = [user("Q1"), assistant("A1", reasoning_content="R1")]
+    assert supervised(chat_format(name), messages)[0] == transformers("gemma4_v5", messages)
+
+
+@pytest.mark.parametrize("stop", PUBLISHED["gemma4"].family.stops)
+def test_gemmas_result_is_opened_once_whichever_token_ended_the_call(chat_format, stop):
+    ours, chat = chat_format("gemma4_v5"), Chat([user("Q1")], TOOLS)
+    dialogue = ours.dialogue(chat, ours.encode_prompt(chat)[0])
+    turn = np.array(ours.hf.encode(f"<|tool_call>call:add{{a:3,b:4}}<tool_call|>{stop}"))
+    text = ours.hf.decode([*turn, *dialogue.observe(turn, dialogue.calls_in(turn), results(1))])
+    assert text.count("<|tool_response>") == text.count("<|tool_response>response:add{") == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("deepseek_v32", "deepseek-ai-DeepSeek-V3.2"),
+        ("deepseek_v4", "deepseek-ai-DeepSeek-V4"),
+        ("qwen4_moe", "qwen3_8"),
+    ],
+)
+def test_a_chat_model_that_comes_without_a_template_needs_one_named(tmp_path, kind, name):
+    stated, key = PUBLISHED[name].save(tmp_path), "policy.tokenizer.chat_template"
+    (tmp_path / "tokenizer/chat_template.jinja").unlink()
+
+    def source(*more, kind=kind):
+        recipe = read_recipe("quickstart", [*stated, *more])
+        return ChatFormat(recipe, None, [{"model_type": kind}]).source
+
+    with pytest.raises(InputError, match="Qwen3.8" if "qwen" in name else f"{name}.jinja"):
+        source(f"{key}=default")
+    assert source(f"{key}={PUBLISHED[name].path}") == PUBLISHED[name].source
+    assert source(f"{key}=null") is source(f"{key}=default", kind="llama") is None
+
+
+def test_a_tiktoken_vocabulary_is_not_converted_with_another_models_pattern(tmp_path):
+    (tmp_path / "tiktoken.model").write_text("IQ== 0\n")
+    with pytest.raises(InputError, match=r"(?s)a tiktoken\.model and no .* convert it once"):
+        ChatFormat(read_recipe("quickstart", [f"policy.tokenizer.name={tmp_path}"]), None)
+
+
+def test_a_template_that_asks_for_typescript_gets_its_tools_so(tmp_path):
+    asking = "{{ tools_ts_str or tools | tojson }}" + PLAIN
+    ours = ChatFormat(read_recipe("quickstart", with_chat_tokenizer(tmp_path, asking)), None)
+    properties = {
+        "units": {"enum": ["C", "F"], "default": "C"},
+        "days": {"type": "array", "items": {"type": "integer", "minimum": 0}},
+        "place": {"type": "string", "description": "A town."},
+    }
+    parameters = {"type": "object", "properties": properties, "required": ["place"]}
+    function = {"name": "weather", "description": "Forecast.", "parameters": parameters}
+    chat = Chat([user("Q1")], [{"type": "function", "function": function}])
+    assert ours.template.prompt(chat).startswith(
+        "# Tools\n\n## functions\nnamespace functions {\n// Forecast.\ntype weather = (_: {\n"
+        "  // A town.\n  place: string,\n  days?: Array<\n    // minimum: 0\n    number\n  >,\n"
+        '  // Default: "C"\n  units?: "C" | "F"\n}) => any;\n}\n'
+    )
+    properties["other"] = {"oneOf": []}
+    assert ours.template.prompt(chat).startswith(json.dumps(chat.tools))
+
+
 def between_random_turns(ours, has_tools):
     """The text after each of 15 turns of every kind, and the most messages that were rendered."""
     chat, rng = Chat([user("Q1")], TOOLS if has_tools else ()), random.Random(0)
@@ -324,6 +424,7 @@ def test_a_template_that_numbers_its_turns_is_given_them_all(tmp_path):
 ONE_OF_EACH_FORMAT = (
     *("qwen3", "qwen3_5_think", "glm4moe", "glm4_7", "gptoss", "llama3_2", "deepseekv3"),
     *("deepseekv3_v5", "moonshotai-Kimi-K2", "MiniMax-M2", "NVIDIA-Nemotron-Nano-v2"),
+    *("deepseek-ai-DeepSeek-V4", "gemma4_v10"),
 )
 
 

@@ -85,6 +85,21 @@ WRITTEN = {
         "",
         deepseek("<|tool▁calls▁begin|>{}<|tool▁calls▁end|>"),
     ),
+    "deepseek_dsml": (
+        lambda t: (
+            deepseek('<|DSML|invoke name="note">\n<|DSML|parameter name="text" string="true">')
+            + t
+            + deepseek('</|DSML|parameter>\n<|DSML|parameter name="count" string="false">3')
+            + deepseek("</|DSML|parameter>\n</|DSML|invoke>")
+        ),
+        "\n",
+        deepseek("\n\n<|DSML|tool_calls>\n{}\n</|DSML|tool_calls>"),
+    ),
+    "gemma4": (
+        lambda t: f'<|tool_call>call:note{{text:<|"|>{t}<|"|>,count:3}}<tool_call|>',
+        "",
+        "{}",
+    ),
     "kimi_k2": (
         lambda t: (
             f"<|tool_call_begin|>functions.note:0<|tool_call_argument_begin|>{as_json(t)}"
@@ -112,6 +127,7 @@ WRITTEN = {
 CLOSING_TAGS = (
     *("</tool_call>", "</function>", "</parameter>", "</arg_value>", "</invoke>", "</TOOLCALL>"),
     *("</think>", "<think>", "<tool_call>", "```", "}", "<|tool_call_end|>", "<|end|>"),
+    *("<tool_call|>", deepseek("</|DSML|parameter>"), deepseek("</|DSML|invoke>")),
 )
 SCHEMAS = [tool_schema(note)]
 PARSERS = {name: ToolCallParser(each) for name, each in FORMATS.items()}
@@ -155,7 +171,8 @@ def test_a_tag_inside_a_string_is_text(name, tag):
 def test_a_malformed_call_spoils_no_other(name):
     good = WRITTEN[name][0]("a")
     bad = good.replace('"count":', "count").replace("</parameter>", "", 1)
-    bad = bad.replace("</arg_key>", "", 1)
+    bad = bad.replace("</arg_key>", "", 1).replace(",count:", ",count")
+    bad = bad.replace(deepseek("</|DSML|parameter>"), "", 1)
     assert read(name, turn(name, bad, good)) == ["malformed", noted("a")]
     assert read(name, turn(name, good, bad)) == [noted("a"), "malformed"]
 
