@@ -38,7 +38,7 @@ def test_a_layout_gives_one_ranks_numbers(rig, case):
 
 @pytest.mark.rotating
 def test_the_experts_ranks_load_their_own_rows_of_the_table(rig, tiny):
-    policy = rig.policy(tiny.override("qwen4_exp"), *LONG, layout=Layout(2, ep=2))
+    policy = rig.policy(tiny.override("qwen4_exp"), *LONG, layout=Layout(2, tp=2, ep=2))
     assert_matches(policy, tiny.model("qwen4_exp"))
     whole = tiny.model("qwen4_exp").model.layers[1].ple.ple_embedding.ngram_embedding.weight
     for held, half in zip(policy.each(probes.weights), whole.detach().chunk(2), strict=True):
