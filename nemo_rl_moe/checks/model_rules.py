@@ -142,6 +142,7 @@ def _lora_patterns(resolved: ResolvedConfig) -> Iterator[Finding]:
         module_names(index, linear, peft)
         for index, layer in enumerate(resolved.layers)
         for linear in layer.linears
+        if not linear.frozen
     ]
     names = [name for stack in stacks for name in stack]
     # A list in Hugging Face's names may exclude what we never adapt, such as the output layer.

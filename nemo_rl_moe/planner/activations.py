@@ -9,6 +9,7 @@ from nemo_rl_moe.models.mixers import (
     CompressedAttention,
     GatedDeltaNet,
     GroupedQueryAttention,
+    KeyChoice,
     MultiLatentAttention,
     Recurrent,
 )
@@ -171,9 +172,13 @@ class PassMemory:
         key, value = mixer.head_widths
         if "core_attn" in recomputed:
             core = self.tokens * (heads * key + kv_heads * (key + value)) * size
+        elif self._sparsity(mixer):  # its inputs alone, with the keys of every CP rank
+            core = (
+                self.tokens * (heads * key + self.case.layout.cp * kv_heads * (key + value)) * size
+            )
         else:
             core = self._core_attention(mixer, heads, kv_heads)
-        saved = 0.0
+        saved = self.choice(kind)
         if self._keeps_input(kind, "self_attention.linear_proj"):
             saved += self.tokens * heads * value * size
         if isinstance(mixer, GroupedQueryAttention) and mixer.qk_norm:
@@ -188,6 +193,29 @@ class PassMemory:
             if "mla_up_proj" in recomputed:
                 return saved
         return saved + core
+
+    def _sparsity(self, mixer: object) -> KeyChoice | None:
+        """The choice that limits a mixer's attention, if the sequences are longer than it."""
+        choice = getattr(mixer, "indexer", None) or getattr(mixer, "choice", None)
+        length = self.case.prompt + self.case.completion
+        return choice if choice and length > choice.top * choice.every else None
+
+    def choice(self, kind: LayerKind) -> float:
+        """Bytes of the positions that a layer's own indexer chooses."""
+        choice = getattr(kind.spec.mixer, "choice", None)
+        return 4 * self.tokens * choice.top * choice.every if choice else 0
+
+    def _choosing(self, kind: LayerKind) -> float:
+        """The temporary bytes of an indexer, or of the tiles of the attention that it limits."""
+        if not (choice := self._sparsity(kind.spec.mixer)):
+            return 0
+        entries = (self.case.prompt + self.case.completion) // choice.every
+        most = tile_elements("cpu" if self.case.on_cpu else "cuda")
+        queries = 3 * self.tokens * choice.heads * choice.width * self.case.width
+        # A score is a float32, and so is a gathered value's gradient. Either has a few copies.
+        return (
+            queries + 2 * self.choice(kind) + 12 * min(most, self.tokens * entries * choice.heads)
+        )
 
     def _compressed_attention(
         self, kind: LayerKind, mixer: CompressedAttention, recomputed: frozenset[str]
@@ -278,7 +306,8 @@ class PassMemory:
             mlp = self.rows * (moved * (kind.spec.mlp.latent_width or fields.hidden_size) + inner)
             if fields.moe_token_dispatcher_type == "allgather":
                 mlp += 2 * self.own * layout.ep * layout.etp * fields.hidden_size
-        return 4 * self.streams + max(2 * attention, mlp) * size + 2 * self.gathered_weights(kind)
+        largest = max(2 * attention * size + self._choosing(kind), mlp * size)
+        return 4 * self.streams + largest + 2 * self.gathered_weights(kind)
 
 
 def saved_by_layers(case: Case, stage: int) -> tuple[float, float]:
@@ -293,10 +322,12 @@ def saved_by_layers(case: Case, stage: int) -> tuple[float, float]:
     if fields.recompute_granularity != "full":
         return sum(whole[kind] * times for kind, times in kinds.items()), 0
     count, largest = fields.recompute_num_layers, max(whole.values())
-    if fields.recompute_method == "uniform":
-        return math.ceil(case.stages[stage] / count) * one.streams, count * largest
     layers = case.stage_layers(stage)
-    return len(layers[:count]) * one.streams + sum(whole[kind] for kind in layers[count:]), largest
+    shared = sum(one.choice(k) for k in layers if getattr(k.spec.mixer, "passes_choice", False))
+    if fields.recompute_method == "uniform":
+        return shared + math.ceil(case.stages[stage] / count) * one.streams, count * largest
+    others = sum(whole[kind] for kind in layers[count:])
+    return shared + len(layers[:count]) * one.streams + others, largest
 
 
 def saved_by_mtp(case: Case) -> tuple[float, float]:

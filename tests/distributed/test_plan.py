@@ -221,6 +221,7 @@ RESTING = {
         [*DEEPSEEK, *cfg(num_layers_in_last_pipeline_stage=1)],
         Layout(4, tp=2, pp=2, ep=2),
     ),
+    "glm-5-frozen-indexers": (model("glm_moe_dsa", **WIDE), Layout(2, tp=2, ep=2)),
     "moonlight-lora": (
         [*model("deepseek_v3", **WIDE, q_lora_rank=None), *LORA, *cfg(peft__dim=32)],
         Layout(2, tp=2),
@@ -309,6 +310,16 @@ SAVED = {
     "core-attn-moe-act": ([*MOE, *selective("core_attn", "moe_act")], ONE, 16, 40),
     "moe-layernorm": ([*MOE, *selective("moe", "layernorm")], ONE, 16, 40),
     "latent": (LATENT, ONE, 16, 40),
+    "sparse-latent": (
+        [
+            *LATENT,
+            "policy.model_name=random:glm_moe_dsa",
+            "policy.hf_config_overrides.index_topk=16",
+        ],
+        ONE,
+        50,
+        200,
+    ),
     "latent-recomputed": (
         [*LATENT, *selective("mla_up_proj", "shared_experts", "mlp")],
         ONE,
