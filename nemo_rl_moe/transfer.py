@@ -25,7 +25,7 @@ from nemo_rl_moe.mcore.shards import ShardedParam, ShardSlice
 from nemo_rl_moe.models.fp8 import SCALES, Fp8
 from nemo_rl_moe.models.mlps import EXPERT_TABLE
 from nemo_rl_moe.models.modules import projection_name
-from nemo_rl_moe.models.tensors import Shape, layer_prefix, lora_a_name, tensor_shapes
+from nemo_rl_moe.models.tensors import Shape, layer_prefix, lora_a_name, mtp_shapes, tensor_shapes
 from nemo_rl_moe.spec.policy_spec import PolicySpec
 
 TensorInfo = tuple[str, Shape, str]  # the name, the shape and the dtype
@@ -96,7 +96,15 @@ def buckets_of(spec: PolicySpec, with_base: bool = True) -> list[Bucket]:
     Without the base weights, they hold just the adapters that the engine takes unmerged.
     """
     shapes = tensor_shapes(spec.model, spec.fields) if with_base else {}
-    return pack(shapes | adapter_shapes(spec), spec.fields.params_dtype, spec.bucket_bytes)
+    drafter = drafter_shapes(spec) if with_base else {}  # it comes last, in buckets of its own
+    parts = filter(None, (shapes | adapter_shapes(spec), drafter))
+    dtype = spec.fields.params_dtype
+    return [bucket for part in parts for bucket in pack(part, dtype, spec.bucket_bytes)]
+
+
+def drafter_shapes(spec: PolicySpec) -> dict[str, Shape]:
+    """The multi-token-prediction layer's tensors, if the engine drafts with it."""
+    return mtp_shapes(spec.model, spec.fields, int(spec.engine.drafts))
 
 
 def adapter_shapes(spec: PolicySpec) -> dict[str, Shape]:
@@ -201,7 +209,7 @@ class IntoModel(Transport):
 
     def __init__(self, params: Iterable[ShardedParam], device: torch.device) -> None:
         super().__init__(device)
-        self.parts = _by_name(params)
+        self.parts = _by_name(param for param in params if not param.mtp)
 
     def begin(self, buckets: Sequence[Bucket]) -> None:
         names = {entry.name for bucket in buckets for entry in bucket}

@@ -11,6 +11,7 @@ from nemo_rl_moe.checks import (
     dtensor_rules,
     layout_rules,
     model_rules,
+    mtp_rules,
     override_rules,
     ppo_rules,
     role_rules,
@@ -86,6 +87,7 @@ _WITH_THE_SHAPE = (
     model_rules.lengths,
     model_rules.exportability,
     model_rules.recurrent_kernels,
+    mtp_rules.training,
 )
 _OF_A_ROLE = (layout_rules.rank_grids, layout_rules.sequence_parallelism)
 _ORDER = ("unsupported", "error", "warning", "note")

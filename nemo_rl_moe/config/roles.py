@@ -17,6 +17,7 @@ from nemo_rl_moe.config.keys import key_at, keys_of, lookup
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.merging import Statement
 from nemo_rl_moe.config.rewards import uses_a_reward_model
+from nemo_rl_moe.config.schema.megatron import MegatronConfig
 from nemo_rl_moe.config.schema.policy import GenerationConfig
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.config.teachers import teacher_roles
@@ -64,6 +65,7 @@ _OF_TRAINING = (
     "megatron_cfg.moe_router_bias_update_rate",
     "megatron_cfg.moe_gradient_scale",
 )
+_OF_MTP = [f"megatron_cfg.{name}" for name in keys_of(MegatronConfig) if name.startswith("mtp_")]
 _OF_READING_TEXT = (
     "max_total_sequence_length",
     "tokenizer.chat_template",
@@ -166,6 +168,7 @@ class RoleRecipe(LoadedRecipe):
 def _unread_keys(role: Role) -> dict[str, str]:
     """The keys of `policy` that mean nothing for a role, each with the reason."""
     reasons = dict.fromkeys(_OF_GENERATION, "only the policy generates")
+    reasons |= dict.fromkeys(_OF_MTP, "only the policy trains multi-token prediction")
     if role.algorithm.scalar_head:
         reasons["generation.temperature"] = f"the {role.name} has no logits"
     if not role.algorithm.trains:

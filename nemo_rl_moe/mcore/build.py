@@ -16,7 +16,7 @@ from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.moe.moe_layer import MoESubmodules
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
-from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.spec_utils import ModuleSpec, build_module
 from megatron.core.transformer.transformer_block import (
     TransformerBlockSubmodules,
     get_num_layers_to_build,
@@ -97,6 +97,18 @@ def build_gpt(config: Any, model: Model, max_length: int) -> Any:
         merge = gpt.decoder.stream_merge = _stream_modules(streams)[1](config, streams)
         gpt.decoder.final_layernorm.register_forward_pre_hook(lambda _, inputs: merge(*inputs))
     return gpt
+
+
+def build_layer(config: Any, model: Model, layer: LayerSpec, index: int, max_length: int) -> Any:
+    """Build a layer outside the decoder. `index` counts on from the whole model's layers."""
+    spec = _layer_spec(layer, model, modules_for(config), config)
+    number = index + 1 - get_transformer_layer_offset(config)  # Megatron adds the offset again
+    latent, config.moe_latent_size = config.moe_latent_size, None  # see `_add_extras`
+    built = build_module(spec, config=config, layer_number=number)
+    config.moe_latent_size = latent
+    _add_extras(built, layer, model, config, max_length)
+    _freeze(built, layer)
+    return built
 
 
 def _stream_modules(streams: Streams) -> tuple[Any, Any]:

@@ -20,6 +20,7 @@ from nemo_rl_moe.mcore.indexer import Indexer
 from nemo_rl_moe.mcore.lora import Adapter
 from nemo_rl_moe.mcore.modules import modules_for, rebuild_output_layer
 from nemo_rl_moe.mcore.moe import install_dispatchers, set_dispatcher, shard_experts
+from nemo_rl_moe.mcore.mtp import MtpLayers
 from nemo_rl_moe.mcore.parameters import ScalarHead
 from nemo_rl_moe.mcore.rope import Rope
 from nemo_rl_moe.mcore.router import Router, Routing, RoutingSlot, unchanged
@@ -79,9 +80,15 @@ class PolicyModel:
         for indexer in self.indexers:
             indexer.slot = self.slot
         self.relay = ChoiceRelay(self.gpt)
+        self.mtp: MtpLayers | None = None  # its routers are not among `routers`
+        if self.gpt.post_process and spec.held_mtp_layers:
+            self.mtp = self.gpt.mtp_layers = MtpLayers(self.gpt, spec).to(device)
         self.adapters = self._add_adapters()
         self.sharded_params = list(shards.sharded_params(self.gpt, spec.model))
-        self.moe_layers = [layer.mlp for layer in self.gpt.decoder.layers if layer.is_moe_layer]
+        self.sharded_params += self.mtp.sharded_params() if self.mtp else ()
+        mtp_blocks = self.mtp.blocks if self.mtp else []
+        every_layer = *self.gpt.decoder.layers, *mtp_blocks
+        self.moe_layers = [layer.mlp for layer in every_layer if layer.is_moe_layer]
         dispatcher = "alltoall_2d" if config.moe_alltoall_2d else config.moe_token_dispatcher_type
         install_dispatchers(self.moe_layers, config, dispatcher, spec.layout)
         self._fixed_shapes = {
@@ -93,7 +100,7 @@ class PolicyModel:
         if config.moe_shard_expert_weights:
             in_float32 = spec.fields.ddp.grad_reduce_in_fp32
             self.sharded, self.sharded_params = shard_experts(
-                self.gpt, self.sharded_params, spec.layout, in_float32
+                self.gpt, mtp_blocks, self.sharded_params, spec.layout, in_float32
             )
         if device.type == "cpu":
             reuse_heap(self.gpt)
@@ -107,9 +114,20 @@ class PolicyModel:
             self.gpt.output_layer.allreduce_dgrad = True
 
     @property
+    def all_routers(self) -> list[Router]:
+        """The `routers`, and those of multi-token prediction."""
+        return [module for module in self.gpt.modules() if isinstance(module, Router)]
+
+    @property
+    def all_indexers(self) -> list[Indexer]:
+        return [module for module in self.gpt.modules() if isinstance(module, Indexer)]
+
+    @property
     def checkpointed_params(self) -> list[shards.ShardedParam]:
         """The parameters that a checkpoint saves: all, or with LoRA all but the frozen ones."""
         frozen = {id(p) for p in self.gpt.parameters() if self.adapters and not p.requires_grad}
+        if not self.spec.fields.mtp.num_layers:  # a layer that only drafts stays the base's
+            frozen |= {id(param.tensor) for param in self.sharded_params if param.mtp}
         return [param for param in self.sharded_params if id(param.tensor) not in frozen]
 
     def _add_adapters(self) -> list[Adapter]:
@@ -179,12 +197,8 @@ class PolicyModel:
         if torch.is_grad_enabled() and self._recomputes_routing:
             routing = dataclasses.replace(routing, kept={})
         self.slot.current = routing
-        metadata = AttentionMetadata(
-            rotation=self.rope.at(positions, self.config.params_dtype),
-            attention_backend=attention_backend,
-            tokens=routing.tokens,
-            choices=self.relay.receive(),
-        )
+        metadata = self.metadata(tokens, positions, attention_backend)
+        metadata.choices = self.relay.receive()
         hidden = self.gpt(tokens[None], None, None, packed_seq_params=metadata)
         hidden = self.relay.attached(hidden, metadata.choices, self.tp_rank)
         if hidden.requires_grad and self.config.recompute_granularity:
@@ -193,6 +207,15 @@ class PolicyModel:
             again = dataclasses.replace(routing, tally=None)
             hidden.register_hook(lambda _: setattr(self.slot, "current", again))
         return hidden
+
+    def metadata(
+        self, tokens: Tensor, positions: Tensor, attention_backend: AttentionBackend
+    ) -> AttentionMetadata:
+        return AttentionMetadata(
+            rotation=self.rope.at(positions, self.config.params_dtype),
+            attention_backend=attention_backend,
+            tokens=self.own_tokens(tokens),
+        )
 
     @property
     def _recomputes_routing(self) -> bool:
@@ -212,13 +235,15 @@ class PolicyModel:
             )
         return hidden.squeeze(1)
 
-    def logits(self, hidden: Tensor, temperature: float) -> Tensor:
+    def logits(self, hidden: Tensor, temperature: float, detach_head: bool = False) -> Tensor:
         """Return this TP rank's slice of the logits in float32, with vocabulary padding masked."""
         weight = (
             self.gpt.shared_embedding_or_output_weight()
             if self.spec.model.tied_embeddings
             else None
         )
+        if detach_head:
+            weight = (self.gpt.output_layer.weight if weight is None else weight).detach()
         logits = self.gpt.output_layer(hidden.unsqueeze(1), weight=weight)[0].squeeze(1).float()
         scale = self.spec.model.logit_scale / (temperature or 1.0)
         real = max(self.spec.model.vocab_size - self.tp_rank * logits.shape[1], 0)

@@ -57,7 +57,11 @@ def set_dispatcher(layer: Any, dispatcher: Any) -> None:
 
 
 def shard_experts(
-    gpt: Any, sharded_params: Sequence[ShardedParam], layout: Layout, sum_in_float32: bool
+    gpt: Any,
+    mtp_blocks: Sequence[Any],
+    sharded_params: Sequence[ShardedParam],
+    layout: Layout,
+    sum_in_float32: bool,
 ) -> tuple[list[ShardedExperts], list[ShardedParam]]:
     """Cut every expert tensor down to this rank's rows.
 
@@ -72,11 +76,11 @@ def shard_experts(
     rows = {param.tensor: param.tensor.shape[1] for param in sharded_params if param.expert}
     layers = [
         (layer, ShardedExperts(layer.mlp.experts, Channel(group, side, sum_in_float32)))
-        for layer in gpt.decoder.layers
+        for layer in (*gpt.decoder.layers, *mtp_blocks)
         if layer.is_moe_layer
     ]
     if side:
-        prefetch(layers)
+        prefetch([each for each in layers if each[0] not in mtp_blocks])  # few passes run those
     params = []
     for param in sharded_params:
         if param.expert and not param.sharded:  # a table is built with only its own rows
@@ -112,7 +116,7 @@ class LoadScaling:
         self.owners: list[tuple[Tensor, Tensor]] = []
         for param in sharded_params:
             is_routed = any(".experts." in each.name for each in param.slices)  # and not a table
-            if is_routed and param.tensor.requires_grad:
+            if is_routed and param.tensor.requires_grad and not param.mtp:
                 owners = torch.zeros(len(param.tensor), dtype=torch.long)
                 for shard_slice in param.slices:
                     layer, expert = map(int, re.findall(r"\.(\d+)\.", shard_slice.name))

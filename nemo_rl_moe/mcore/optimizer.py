@@ -16,7 +16,7 @@ from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
-from nemo_rl_moe.mcore import compat, groups
+from nemo_rl_moe.mcore import compat, groups, mtp
 from nemo_rl_moe.mcore.model import PolicyModel
 from nemo_rl_moe.mcore.schedule import build_schedule
 from nemo_rl_moe.spec.layout import Layout
@@ -65,6 +65,10 @@ class PolicyOptimizer:
             if config.moe_shard_expert_weights
             else None
         )
+        embedding = mtp.shared_embedding(model.gpt, spec)
+        if embedding is not None:
+            # DDP gives it a bucket of its own, so that both stages shard it alike.
+            vars(embedding)["shared_embedding"] = True
         self.ddp = DistributedDataParallel(
             config, ddp_config, model.gpt, pg_collection=process_groups
         )
@@ -89,10 +93,14 @@ class PolicyOptimizer:
                     group["fused"] = True
             if stated["optimizer_cpu_offload"]:
                 self.offloaded |= _offload_moments(inner, stated["optimizer_offload_fraction"])
-        # Given no token count, Megatron only sums the gradients.
-        config.finalize_model_grads_func = lambda model, _tokens, **more: finalize_model_grads(
-            model, None, **more
-        )
+
+        def finalize(chunks: Any, _tokens: Any, **more: Any) -> None:
+            finalize_model_grads(chunks, None, **more)  # without a token count, it only sums
+            if embedding is not None:
+                mtp.sum_embedding_gradients(embedding)
+
+        config.finalize_model_grads_func = finalize
+        self.mtp_grad_norm: float | None = None  # of the latest step, where it is clipped apart
         config.no_sync_func = self.ddp.no_sync if ddp_config.overlap_grad_reduce else None
 
     def _inner_optimizers(self) -> list[Any]:
@@ -127,11 +135,13 @@ class PolicyOptimizer:
         A step is skipped if the norm is not finite. The norm is global, so all ranks agree.
         """
         self.optimizer.prepare_grads()
-        norm = float(self.optimizer.get_grad_norm())
+        if self.model.spec.fields.mtp.detach_heads:
+            norm, self.mtp_grad_norm = map(self._clip_alone, (False, True))
+            norm = norm if math.isfinite(self.mtp_grad_norm) else self.mtp_grad_norm
+        else:
+            norm = self._clip()
         if math.isfinite(norm):
             # Megatron's own `step` would prepare the gradients and take their norm a second time.
-            if self.config.clip_grad:
-                self._clip(norm)
             self.optimizer.step_with_ready_grads()
             self._round_moments()
             self.updates += 1
@@ -142,10 +152,29 @@ class PolicyOptimizer:
             self.schedule.step(1)
         return norm, not math.isfinite(norm)
 
-    def _clip(self, norm: float) -> None:
-        for part in self.optimizer.chained_optimizers:
-            if part.optimizer and (parameters := part.get_parameters()):
+    def _clip(self) -> float:
+        """Clip the gradients, and return the norm that they had."""
+        norm = float(self.optimizer.get_grad_norm())
+        clips = self.config.clip_grad and math.isfinite(norm)
+        for part in self.optimizer.chained_optimizers if clips else ():
+            own = part.get_parameters() if part.optimizer else ()
+            if parameters := [each for each in own if each.grad is not None]:
                 clip_grad_by_total_norm_fp32(parameters, self.config.clip_grad, norm)
+        return norm
+
+    def _clip_alone(self, of_mtp: bool) -> float:
+        """Clip the multi-token-prediction layers' gradients, or all others, and hide the rest."""
+        own = (self.master_of(param.tensor) for param in self.model.sharded_params if param.mtp)
+        mtp_masters = {master.values for master in own if master}
+        groups = (group for inner in self._inner_optimizers() for group in inner.param_groups)
+        masters = (master for group in groups for master in group["params"])
+        hidden = {each: each.grad for each in masters if (each in mtp_masters) != of_mtp}
+        for master in hidden:
+            master.grad = None
+        norm = self._clip()
+        for master, gradient in hidden.items():
+            master.grad = gradient
+        return norm
 
     def _round_moments(self) -> None:
         """Keep only the bits of a moment that Transformer Engine's Adam would store in bfloat16."""

@@ -14,7 +14,9 @@ from nemo_rl_moe.spec.policy_spec import PolicySpec
 
 @torch.no_grad()
 def load_weights(sharded_params: Iterable[ShardedParam], spec: PolicySpec) -> None:
-    base = BaseWeights(spec.model, spec.fields, spec.weights, spec.algorithm.seed)
+    base = BaseWeights(
+        spec.model, spec.fields, spec.weights, spec.algorithm.seed, spec.held_mtp_layers
+    )
     for param in sharded_params:
         param.tensor.zero_()  # the vocabulary's padding belongs to no slice
         if spec.awaits_weights:

@@ -41,8 +41,8 @@ class Mtp:
     pattern: str = ATTENTION  # a letter for each block of a layer, as `Options.pattern` has
 
     def blocks(self, options: Options, fields: BackendFields) -> list[LayerSpec]:
-        """One layer's blocks. They have no window or n-grams, and experts if the model has any."""
-        own = replace(options, pattern=self.pattern, windows=(), ngrams=())
+        """One layer's blocks. They are its plainest kind of attention, and any experts."""
+        own = replace(options, pattern=self.pattern, windows=(), ngrams=(), reusing_choice=())
         sparse = fields.changed({"moe_layer_freq": 1})
         return [own.layer(sparse, index) for index in range(len(self.pattern))]
 

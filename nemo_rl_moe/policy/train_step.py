@@ -16,6 +16,7 @@ from nemo_rl_moe.mcore.optimizer import PolicyOptimizer
 from nemo_rl_moe.mcore.router import RouterStats
 from nemo_rl_moe.policy.logprobs import ModelOutputs
 from nemo_rl_moe.policy.memory import MemoryMeter
+from nemo_rl_moe.policy.mtp_loss import MtpLoss
 from nemo_rl_moe.policy.packed_batch import PackedBatch
 from nemo_rl_moe.policy.passes import Passes
 from nemo_rl_moe.policy.reference import Reference
@@ -121,8 +122,10 @@ class TrainStep:
 
     def _step(self, step: _PackedStep, keep_gradients: bool, update: Update) -> StepReport:
         tally = RouterStats.empty(self.model.config, self.model.device)
+        trains_mtp = self.model.mtp and self.spec.fields.mtp.num_layers
+        mtp = MtpLoss(self.model, step.totals) if trains_mtp else None
         with self.memory.phase("training"):
-            sums = self._forward_backward(step, tally)
+            sums = self._forward_backward(step, tally, mtp)
         with self.memory.phase("update"):
             if self.scaling:
                 self.scaling.apply(tally.load)
@@ -134,6 +137,9 @@ class TrainStep:
 
         if not self.passes.reports:
             sums.clear()
+        sums |= mtp.metrics() if mtp else {}
+        if self.optimizer.mtp_grad_norm is not None and dist.get_rank() == 0:
+            sums["mtp/grad_norm"] = self.optimizer.mtp_grad_norm
         sums["routes_compared"], sums["routes_differing"], auxiliary = tally.sums
         if self.model.indexers:
             sums["choices_compared"], sums["choices_differing"] = tally.choices
@@ -149,10 +155,17 @@ class TrainStep:
             peak_bytes=self.memory.take_peaks(),
         )
 
-    def _forward_backward(self, step: _PackedStep, tally: RouterStats) -> dict[str, Any]:
+    def _forward_backward(
+        self, step: _PackedStep, tally: RouterStats, mtp: MtpLoss | None
+    ) -> dict[str, Any]:
         """Accumulate the step's gradients. Returns the sums of the loss's metrics."""
         sums: dict[str, Any] = {}
         loss_of = functools.partial(self._loss, step.totals, sums)
+
+        def whole_loss(batch: PackedBatch, hidden: Tensor) -> Tensor:
+            loss = loss_of(batch, hidden)
+            return loss + mtp(batch, hidden) if mtp else loss
+
         load = self._step_load(step.trained) if self.spec.balancing == "step" else None
         self.optimizer.zero_grad()
         if self.loss.couples_tokens:
@@ -164,7 +177,7 @@ class TrainStep:
         self.passes.run(step.observed, loss_of, replay=self.replay, tally=tally)
         self.passes.run(
             step.trained,
-            loss_of,
+            whole_loss,
             backward=True,
             replay=self.replay,
             tally=tally,

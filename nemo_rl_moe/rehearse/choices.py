@@ -107,15 +107,17 @@ class Scores:
 def record_scores(worker: Worker) -> None:
     """Make the reference's one rank log its scores, until `recorded_scores` fetches them."""
     model = worker.model
-    routers = {each.layer_number: ScoreLog(each.config.num_moe_experts) for each in model.routers}
+    routers = {
+        each.layer_number: ScoreLog(each.config.num_moe_experts) for each in model.all_routers
+    }
     longest = model.spec.settings["policy"]["max_total_sequence_length"]
-    indexers = {each.layer: ScoreLog(longest // each.every) for each in model.indexers}
+    indexers = {each.layer: ScoreLog(longest // each.every) for each in model.all_indexers}
     scores = Scores(routers, indexers, ScoreLog(model.spec.model.vocab_size))
     vars(worker)["scores"] = scores
     model.logits_for_choice = scores.logits.record
-    for router in model.routers:
+    for router in model.all_routers:
         router.scores_for_choice = routers[router.layer_number].record
-    for indexer in model.indexers:
+    for indexer in model.all_indexers:
         log = indexers[indexer.layer]
         indexer.scores_for_choice = partial(_of_any_width, log.record, log.width)
 
@@ -127,8 +129,8 @@ def recorded_scores(worker: Worker) -> Scores:
 def replay_scores(worker: Worker, scores: Scores) -> None:
     """Make a rank of the run under test choose from the reference's scores."""
     worker.model.logits_for_choice = scores.logits.replay
-    for router in worker.model.routers:
+    for router in worker.model.all_routers:
         router.scores_for_choice = scores.routers[router.layer_number].replay
-    for indexer in worker.model.indexers:
+    for indexer in worker.model.all_indexers:
         log = scores.indexers[indexer.layer]
         indexer.scores_for_choice = partial(_of_any_width, log.replay, log.width)

@@ -4,6 +4,7 @@ A recipe is resolved here, once, on a copy of Megatron's defaults, so that no to
 rank writes the stated fields onto Megatron's real configuration, and holds that to the result.
 """
 
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ from nemo_rl_moe.config.apply import (
     keys_by_field,
     optimizer_arguments,
 )
+from nemo_rl_moe.config.backend import MtpFields
 from nemo_rl_moe.config.keys import keys_of, lookup
 from nemo_rl_moe.config.loading import LoadedRecipe
 from nemo_rl_moe.config.merging import COMMAND_LINE
@@ -115,6 +117,12 @@ def effective_backend(
             elif value != settings[name].value:
                 put(name, value, "recipe", "an apply step, though no key states it")
 
+    for name, value in _mtp_values(recipe).items():
+        if lookup(recipe.values, key := f"{CFG}.mtp_{name}") is None:
+            put(f"mtp.{name}", value, "megatron", _THEIR_DEFAULT)
+        else:
+            put_stated(f"mtp.{name}", value, _behind(recipe, key))
+
     findings = []
     for name, outcome in _model_overrides(recipe, written):
         if isinstance(outcome, Finding):
@@ -138,6 +146,13 @@ def effective_backend(
         if settings[name].value is None:
             settings[name] = settings[umbrella]
     return settings, findings
+
+
+def _mtp_values(recipe: LoadedRecipe) -> dict[str, Any]:
+    """The values of `MtpFields`, or none if the recipe has no multi-token-prediction loss."""
+    names = (field.name for field in dataclasses.fields(MtpFields))
+    values = {name: lookup(recipe.settings, f"{CFG}.mtp_{name}") for name in names}
+    return values if values["num_layers"] and values["loss_scaling_factor"] else {}
 
 
 def stated_fields(settings: dict[str, Setting]) -> list[str]:

@@ -135,8 +135,13 @@ class PolicySpec:
             self.settings["loss_fn"]["entropy_coeff"],
             self.balancing,
             self.fields.moe_z_loss_coeff,
+            self.fields.mtp.num_layers,
         )
         return not any(other_terms)
+
+    @property
+    def held_mtp_layers(self) -> int:
+        return self.engine.held_mtp_layers(self.fields)
 
     @property
     def awaits_weights(self) -> bool:

@@ -20,9 +20,10 @@ from nemo_rl_moe.config.roles import RoleRecipe, roles_of
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.errors import Finding, InputError, Level, UnsupportedModel
+from nemo_rl_moe.models.families import families
 from nemo_rl_moe.models.layers import LayerSpec
 from nemo_rl_moe.models.model import Model
-from nemo_rl_moe.models.source import HubUnavailable, ModelSource, find_model
+from nemo_rl_moe.models.source import RANDOM, HubUnavailable, ModelSource, find_model
 from nemo_rl_moe.spec.capacity import CacheSize
 from nemo_rl_moe.spec.effective import CFG, PIPELINE_LAYOUT, Setting, effective_backend, values_of
 from nemo_rl_moe.spec.engine import ENGINE_FIELDS, EngineSpec, engine_class
@@ -142,6 +143,8 @@ class ResolvedConfig:
         overrides = engine_class(self.get("policy.generation.backend")).own_overrides(self)
         if overrides is None:
             return None
+        if self.fields.mtp.num_layers:  # it samples without those layers
+            overrides = [*overrides, f"{CFG}.mtp_num_layers=0"]
         recipe = self.recipe.with_overrides(overrides)
         backend, _ = effective_backend(recipe, self.source.model if self.source else None)
         return ResolvedConfig(recipe, self.source, backend, [], self.folder, layout_section=ENGINE)
@@ -163,6 +166,20 @@ class ResolvedConfig:
     def layers(self) -> list[LayerSpec]:
         """The model's layers. The list is shorter than `num_layers` if the model has too few."""
         return self.model.layers(self.fields)
+
+    @property
+    def why_no_mtp(self) -> str | None:
+        """Why the model of this run has no multi-token-prediction layer to use, as a clause."""
+        if not self.model.mtp:
+            return families()[self.model.family].why_no_mtp
+        is_cut = "num_hidden_layers" in str(self.get(_OVERRIDES_KEY))
+        is_cut &= not self.get(MODEL_KEY).startswith(RANDOM)
+        if is_cut or self.fields.num_layers != self.model.own_fields.num_layers:
+            return (
+                "the multi-token-prediction layer reads the output of all the published layers, "
+                "and the recipe sets their number"
+            )
+        return None
 
     @property
     def cache_size(self) -> CacheSize:

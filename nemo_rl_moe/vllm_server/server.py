@@ -140,10 +140,15 @@ class Server:
         self.engine.wake_up([tag])
 
     def begin_update(self, update: dict[str, Any]) -> None:
+        self.of_drafter = set(update["of_drafter"])
         self.engine.collective_rpc("init_weight_transfer_engine", args=(update,))
         self.engine.collective_rpc("start_weight_update")
 
     def load_bucket(self, entries: list[Any]) -> None:
+        if entries[0][0] in self.of_drafter:  # its buckets come last, in a session of their own
+            self.of_drafter.clear()
+            self.engine.collective_rpc("finish_weight_update")
+            self.engine.collective_rpc("start_draft_weight_update")
         self.engine.collective_rpc("update_weights", args=({"entries": entries},))
 
     def finish_update(self) -> None:

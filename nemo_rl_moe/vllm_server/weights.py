@@ -27,6 +27,7 @@ from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.model_executor.model_loader.reload.meta import materialize_layer
 
 from nemo_rl_moe.vllm_server.adapter import unwrapped
+from nemo_rl_moe.vllm_server.drafter import without_borrowed_modules
 
 _OF_AN_EXPERT = re.compile(r"(.*\.experts\.\d+)\.(gate|up|down)_proj\.(weight|bias)")
 
@@ -94,6 +95,7 @@ class DeepseekV4Tensors:
 class Update:
     names: list[str]  # of every tensor that must come
     lora_scale: float
+    of_drafter: list[str]  # the names of the drafter's tensors, for speculative decoding
     memory_file: int | None = None  # the buffer on a CPU
     cuda_ipc: dict[str, Any] | None = None  # or on a GPU: `rebuild_cuda_tensor`'s arguments
 
@@ -116,6 +118,9 @@ class BucketReceiver(WeightTransferEngine):
     def init_transfer_engine(self, init_info: Update) -> None:
         """Map the buffer. It is done for each update, as the buffer is freed in between."""
         self.awaited, self.lora_scale = set(init_info.names), init_info.lora_scale
+        self.later = self.awaited.intersection(init_info.of_drafter)
+        self.awaited -= self.later
+        self.policy = self.model  # vLLM changes `model` for the drafter's session
         self.has_base = any(".lora_" not in name for name in init_info.names)
         self.factors: dict[str, Tensor] = {}  # the LoRA matrices, on the host
         if init_info.memory_file is not None:
@@ -126,11 +131,15 @@ class BucketReceiver(WeightTransferEngine):
 
     def start_weight_update(self) -> None:
         self.unloaded: set[str] = set()
+        if self.model is not self.policy:
+            self.awaited, self.later = self.later, set()
         if self.has_base:
             self._start_reload()
 
     def _start_reload(self) -> None:
         self.reloading = contextlib.ExitStack()
+        if self.model is not self.policy:
+            self.reloading.enter_context(without_borrowed_modules(self.model, self.policy))
         self.reloading.enter_context(unwrapped(self.model))
         live = dict(self.model.named_parameters())  # where a tied head is not listed
         is_gpt_oss = self.model_config.hf_config.model_type == "gpt_oss"
@@ -181,7 +190,8 @@ class BucketReceiver(WeightTransferEngine):
             )
         if self.has_base:
             self._finish_reload()
-        del self.buffer
+        if not self.later:
+            del self.buffer
 
     def _finish_reload(self) -> None:
         finalize_layerwise_reload(self.model, self.model_config)

@@ -42,7 +42,6 @@ def _optimizer(doc: str, backend_default: Any, **more: Any) -> Backend:
 _FOLLOWS_PRECISION = NoEffect(
     "the optimizer follows policy.precision and always keeps float32 master weights"
 )
-_NO_MTP = NoEffect("multi-token prediction is not built")
 _NO_FLEX = SwitchedOff("it configures the flex dispatcher, in whose place alltoall runs")
 _NO_FUSION = SwitchedOff(
     "it needs Transformer Engine, so it is switched off and PyTorch's operations run"
@@ -462,13 +461,22 @@ class MegatronConfig(TypedDict, total=False):
     train_iters: Annotated[
         Count, NoEffect("the length of the run comes from grpo.max_num_steps and the data")
     ]
-    mtp_loss_scaling_factor: Annotated[NonNegative, _NO_MTP]
-    mtp_use_repeated_layer: Annotated[Flag, _NO_MTP]
-    mtp_detach_heads: Annotated[Flag, _NO_MTP]
 
     mtp_num_layers: Annotated[
-        Count, Unsupported("Multi-token prediction is not built; set it to 0.")
+        Count,
+        Honoured("Train multi-token prediction (MTP) of so many further tokens. 0 is off.", 0),
     ]
+    mtp_loss_scaling_factor: Annotated[
+        NonNegative, Honoured("The weight of the MTP loss, which is the mean over its depths.", 0.1)
+    ]
+    mtp_use_repeated_layer: Annotated[
+        Flag, Honoured("Use the model's first MTP layer at every depth.", False)
+    ]
+    mtp_detach_heads: Annotated[
+        Flag,
+        Honoured("The MTP loss trains only the MTP layers, which are clipped apart.", False),
+    ]
+
     fp8_cfg: Annotated[
         Open, Unsupported("Set fp8_cfg.enabled=false; for the experts, see moe_expert_precision.")
     ]

@@ -34,7 +34,7 @@ from nemo_rl_moe.engines.vllm.process import (
 from nemo_rl_moe.engines.vllm.spec import VllmSpec
 from nemo_rl_moe.models.naming import renamed
 from nemo_rl_moe.spec.policy_spec import PolicySpec
-from nemo_rl_moe.transfer import Bucket, Transport, bytes_of
+from nemo_rl_moe.transfer import Bucket, Transport, bytes_of, drafter_shapes
 from nemo_rl_moe.types import (
     EngineFault,
     Episode,
@@ -57,6 +57,7 @@ class _IntoVllm(Transport):
         super().__init__(device)
         self.process = process
         self.renames = spec.model.naming.for_vllm
+        self.of_drafter = [renamed(name, self.renames) for name in drafter_shapes(spec)]
         peft = spec.settings["policy"]["megatron_cfg"]["peft"]
         self.lora_scale = peft["alpha"] / peft["dim"]
 
@@ -67,7 +68,8 @@ class _IntoVllm(Transport):
     def begin(self, buckets: Sequence[Bucket]) -> None:
         handle = self.share(max(map(bytes_of, buckets)))
         names = [renamed(entry.name, self.renames) for bucket in buckets for entry in bucket]
-        self.process.call("begin_update", {"names": names, "lora_scale": self.lora_scale, **handle})
+        update = {"names": names, "lora_scale": self.lora_scale, **handle}
+        self.process.call("begin_update", update | {"of_drafter": self.of_drafter})
 
     def deliver(self, bucket: Bucket) -> None:
         entries = [(renamed(entry.name, self.renames), *entry[1:]) for entry in bucket]

@@ -29,7 +29,7 @@ from nemo_rl_moe.planner.memory import (
     Terms,
     summed,
 )
-from nemo_rl_moe.planner.parameters import Counts
+from nemo_rl_moe.planner.parameters import Counts, mtp_own_parameters
 from nemo_rl_moe.spec.capacity import CacheSize
 from nemo_rl_moe.spec.layout import Pool
 
@@ -144,6 +144,9 @@ class VllmEstimate(EngineEstimate):
             final = sum(math.prod(each.shape) for each in self.case.model.final_weights(hidden))
             ends = tables * table + (final if last else 0)
             ngrams = [each.shape for kind in kinds for each in kind.spec.tables]
+            drafter = self._drafter_blocks if last else []
+            ends += sum(_layer_parameters(block, layout) for block in drafter)
+            ends += mtp_own_parameters(self.case) if drafter else 0
             workspace = max(self._pass_bytes(kind.spec) for kind in set(kinds))
             ranks.append(
                 VllmRank(
@@ -152,12 +155,16 @@ class VllmEstimate(EngineEstimate):
                     weights=sum(layers) + ends * self.vllm.width,
                     largest_layer=max(*layers, table * self.vllm.width if tables else 0),
                     workspace=max(workspace, self._logit_bytes() if last else 0),
-                    cache=self.vllm.cache_size(kind.spec for kind in kinds),
+                    cache=self.vllm.cache_size([*(kind.spec for kind in kinds), *drafter]),
                     max_model_len=self.vllm.max_model_len,
                     tables=sum(map(math.prod, ngrams)) // layout.tp * self.vllm.width,
                 )
             )
         return ranks
+
+    @property
+    def _drafter_blocks(self) -> list[LayerSpec]:
+        return [kind.spec for kind in self.case.mtp_blocks] * self.vllm.drafts
 
     def _layer_bytes(self, counts: Mapping[LayerKind, int]) -> list[int]:
         """The bytes of each layer on a rank, given the parameters of each kind of layer."""
@@ -180,9 +187,8 @@ class VllmEstimate(EngineEstimate):
         if stated := self.vllm.arguments.get("kv_cache_memory_bytes"):
             return int(stated)
         if self.case.on_cpu:
-            return self.vllm.cpu_cache_bytes(
-                self.case.settings, (kind.spec for kind in self.case.layers), self.case.rollout
-            )
+            layers = [kind.spec for kind in self.case.layers] + self._drafter_blocks
+            return self.vllm.cpu_cache_bytes(self.case.settings, layers, self.case.rollout)
         share = math.ceil(self.vllm.arguments["gpu_memory_utilization"] * gpu_bytes)
         return share - rank.weights - rank.workspace
 

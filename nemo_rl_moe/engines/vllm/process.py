@@ -129,7 +129,7 @@ def engine_arguments(spec: PolicySpec, vllm: VllmSpec) -> dict[str, Any]:
         arguments["enable_sleep_mode"] = settings["policy"]["generation"]["colocated"]["enabled"]
         arguments["enable_return_routed_experts"] = spec.replays_routes
         return arguments
-    layers = spec.model.layers(spec.fields)
+    layers = spec.model.layers(spec.fields) + spec.model.mtp_blocks(spec.fields) * vllm.drafts
     cache_bytes = vllm.cpu_cache_bytes(settings, layers, spec.algorithm.sequences_per_step)
     arguments.setdefault("kv_cache_memory_bytes", cache_bytes)
     if spec.fields.multi_latent_attention:

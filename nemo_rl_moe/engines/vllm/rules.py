@@ -9,7 +9,7 @@ from dataclasses import replace
 from nemo_rl_moe.config.inactive import COLOCATED, RESOURCES, VLLM_CFG, VLLM_KWARGS
 from nemo_rl_moe.config.schema.marks import as_bool
 from nemo_rl_moe.config.validation import show
-from nemo_rl_moe.engines.vllm import fp8_rules, spec
+from nemo_rl_moe.engines.vllm import drafting, fp8_rules, spec
 from nemo_rl_moe.engines.vllm.install import (
     INSTEAD_OF_A_PIPELINE,
     NEWEST,
@@ -253,11 +253,10 @@ def _verdict(resolved: ResolvedConfig, name: str, value: object) -> tuple[Level,
             return "error", "is not an argument's name. Write a dotted key as nested sections."
         meant = re.sub(r"\W+", "_", name).strip("_")
         return "error", f"is not an argument's name. Did you mean {meant}?"
-    if spec.speculates_with_mtp(name, value):
-        return "warning", (
-            "has no effect: the multi-token-prediction layer is not built, "
-            "so vLLM decodes one token at a time, from the same distribution."
-        )
+    if drafting.asks_for_mtp(name, value):
+        instead = "So vLLM decodes one token at a time, from the same distribution."
+        why = drafting.why_no_drafter(resolved)
+        return ("warning", f"has no effect: {why}. {instead}") if why else None
     if advice := spec.refusal(name, value):
         return "unsupported", f"is unsupported. {advice}"
     if wanted := spec.type_problem(name, value):

@@ -15,7 +15,7 @@ from nemo_rl_moe.config.schema.policy import EngineConfig
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.config.schema.vllm import NO_FP8_CACHE
 from nemo_rl_moe.config.validation import expectation
-from nemo_rl_moe.engines.vllm import lora
+from nemo_rl_moe.engines.vllm import drafting, lora
 from nemo_rl_moe.engines.vllm.install import (
     PYTHON_VARIABLE,
     has_amx,
@@ -71,7 +71,10 @@ _REFUSED = {
     "enable_sleep_mode": "vLLM sleeps where it shares the policy's GPUs; remove it.",
     "enable_return_routed_experts": _instead("policy.router_replay.enabled"),
     "quantization": f"Remove it. FP8 is the one kind that is built: see {VLLM_CFG}.precision.",
-    "speculative_config": "Draft models get no weight updates; set it to null.",
+    "speculative_config": (
+        "Only method mtp is built, without a model of its own or synthetic acceptance; "
+        "set it to null."
+    ),
 }
 # These are harmless while they are false, which is vLLM's default.
 _REFUSED_WHEN_ON = {
@@ -90,15 +93,6 @@ _TYPES: dict[str, Any] = {
     "max_num_seqs": Size,
     "max_num_batched_tokens": Size,
 }
-
-
-def speculates_with_mtp(name: str, value: Any) -> bool:
-    """Whether the entry asks to draft with the model's own multi-token-prediction layer.
-
-    We do not build that layer. Decoding without it samples from the same distribution.
-    """
-    is_section = name == "speculative_config" and isinstance(value, dict)
-    return is_section and str(value.get("method")).endswith("mtp") and not value.get("model")
 
 
 def refusal(name: str, value: Any) -> str | None:
@@ -229,6 +223,8 @@ class VllmSpec(EngineSpec):
         if cfg.get("fp32_lm_head", settings["policy"]["megatron_cfg"]["fp32_lm_head"]):
             arguments["hf_overrides"] = {"head_dtype": "float32"}
         arguments |= passed_on(generation["vllm_kwargs"] or {})
+        if speculation := drafting.speculative_config(resolved):
+            arguments[drafting.NAME] = speculation
         device = settings["cluster"]["device"]
         if device == "cpu":
             del arguments["gpu_memory_utilization"]
@@ -260,6 +256,7 @@ class VllmSpec(EngineSpec):
             stall_seconds=cfg["stall_timeout_seconds"] or _STALL_SECONDS[device],
             fp8=fp8,
             unmerged=frozenset(unmerged),
+            drafts=bool(speculation),
         )
 
     def replica_of(self, rank: int) -> int:
@@ -301,6 +298,8 @@ class VllmSpec(EngineSpec):
 
     def extra_hf_config(self, resolved: ResolvedConfig) -> dict[str, Any]:
         config, naming = dict(families()[resolved.model.family].for_vllm), resolved.model.naming
+        if self.drafts and resolved.model.mtp:
+            config |= resolved.model.mtp.config
         if self.fp8:
             config["quantization_config"] = self.fp8.hf_config(
                 resolved.layers, naming, naming.for_vllm
@@ -350,7 +349,10 @@ class VllmSpec(EngineSpec):
         values = {
             f"{GENERATION}.backend": "vllm",
             f"{GENERATION}.vllm_cfg": cfg,
-            f"{GENERATION}.vllm_kwargs": None,  # they suit the real model's size
+            # The others suit the real model's size.
+            f"{GENERATION}.vllm_kwargs": {drafting.NAME: self.arguments[drafting.NAME]}
+            if self.drafts
+            else None,
             "policy.precision": "bfloat16" if device == "cuda" or is_delta_net else "float32",
             **{f"policy.hf_config_overrides.{name}": width for name, width in widths.items()},
         }
