@@ -54,6 +54,7 @@ nav:
       - keys.md
       - algorithms.md
       - families.md
+      - mtp.md
       - moe-layer.md
       - performance.md
       - limits.md

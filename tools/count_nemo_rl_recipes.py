@@ -25,7 +25,7 @@ NEEDS = {
     "FP8 training": r"fp8_cfg",
     "MXFP8 rollouts": r"is_mx",
     "NVFP4 quantisation": r"quant_cfg|real_quant",
-    "A multi-token-prediction loss": r"mtp_num_layers",
+    "A `train_mb_tokens` that holds the longest sequence": r"train_mb_tokens",
     "A draft model": r"draft|speculative_config",
     "An FP8 KV cache": r"kv_cache_dtype",
     "A model's name, as in NeMo RL: add `policy.model_name=deepseek-ai/DeepSeek-V3`": r"model_name",

@@ -65,5 +65,4 @@ def test_the_text_model_comes_out_of_a_checkpoint_with_a_vision_tower(rig, tiny,
     with caplog.at_level(logging.INFO, "nemo_rl_moe"):
         assert_matches(rig.policy(model, *LONG), tiny.model(name))
     assert caplog.text.count(f"Not trained: model.visual ({towers} tensors), mtp (1 ") == 1
-    (refusal,) = findings("quickstart", model, *cfg(mtp_num_layers=1), level="unsupported")
-    assert "Multi-token" in refusal.message
+    assert not findings("quickstart", model, *cfg(mtp_num_layers=1), level="unsupported")
