@@ -55,7 +55,7 @@ def _type(schema: Schema | bool, indent: str) -> str:
         return " | ".join(f'"{v}"' if isinstance(v, str) else str(v) for v in schema["enum"])
     kind = schema["type"]
     if isinstance(kind, list):
-        return " | ".join(_IN_A_UNION.get(each, each) for each in kind)
+        return " | ".join(_IN_A_UNION.get(each, each) for each in map(str, kind))
     if kind == "object":
         return _object(schema, indent)
     if kind == "array":
