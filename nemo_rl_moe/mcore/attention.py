@@ -11,7 +11,7 @@ from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor, nn
 
 from nemo_rl_moe.mcore.contexts import Contexts
-from nemo_rl_moe.mcore.rope import Rotation, rotate
+from nemo_rl_moe.mcore.rope import Rope, Rotation, rotate
 from nemo_rl_moe.mcore.segments import Recur
 from nemo_rl_moe.mcore.spans import AttentionOptions
 
@@ -40,6 +40,9 @@ class AttentionMetadata(PackedSeqParams):
     attention_backend: AttentionBackend
     # The ids of the tokens that this rank has between the layers, on every pipeline stage.
     tokens: Tensor = field(default_factory=Tensor)
+    # Each of `Model.ropes` by its name, and its angles at this pass's positions.
+    ropes: dict[str, Rope] = field(default_factory=dict)
+    rotations: dict[str, Rotation] = field(default_factory=dict)
     # The keys that an indexer chose, by each layer that passes them on to the next.
     choices: dict[int, Tensor] = field(default_factory=dict)
 

@@ -68,6 +68,7 @@ class PolicyModel:
         self.tp_rank = parallel_state.get_tensor_model_parallel_rank()
         self.layers = [layer.layer_number - 1 for layer in self.gpt.decoder.layers]
         self.rope = Rope(spec.model.rope, spec.model.rotary_width, device)
+        self.ropes = {name: Rope(*rotary, device) for name, rotary in spec.model.ropes.items()}
         # A hook on the logits that decide sampling and top-k and top-p filtering. `rehearse`
         # substitutes its reference run's logits.
         self.logits_for_choice: Callable[[Tensor], Tensor] = unchanged
@@ -211,8 +212,12 @@ class PolicyModel:
     def metadata(
         self, tokens: Tensor, positions: Tensor, attention_backend: AttentionBackend
     ) -> AttentionMetadata:
+        dtype = self.config.params_dtype
+        rotations = {name: rope.at(positions, dtype) for name, rope in self.ropes.items()}
         return AttentionMetadata(
-            rotation=self.rope.at(positions, self.config.params_dtype),
+            rotation=[*rotations.values()][-1] if rotations else self.rope.at(positions, dtype),
+            ropes=self.ropes,
+            rotations=rotations,
             attention_backend=attention_backend,
             tokens=self.own_tokens(tokens),
         )

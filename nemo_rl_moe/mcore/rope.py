@@ -12,7 +12,7 @@ Rotation = tuple[Tensor, Tensor]
 
 
 class Rope:
-    """A model's RoPE frequencies, with linear, YaRN or Llama 3 scaling."""
+    """A model's RoPE frequencies, with linear, YaRN, Llama 3 or proportional scaling."""
 
     def __init__(self, parameters: Mapping[str, Any], width: int, device: torch.device) -> None:
         kind, factor = parameters["rope_type"], parameters.get("factor", 1)
@@ -25,6 +25,9 @@ class Rope:
             turns = plain * parameters["original_max_position_embeddings"] / (2 * math.pi)
             low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
             slowed = ((high - turns) / (high - low)).clamp(0, 1)
+        elif kind == "proportional":  # the frequencies of a whole head, but only the first turn
+            plain[int(parameters.get("partial_rotary_factor", 1) * width // 2) :] = 0
+            slowed = torch.ones_like(plain)
         elif kind == "linear":
             slowed = torch.ones_like(plain)
         else:

@@ -89,6 +89,8 @@ class Options:
     norms_all_heads: bool = False
     clip_qkv: float | None = None
     sinks: bool = False
+    # Each layer's attention, in a family whose layers differ in more than their windows.
+    attention_of_layer: tuple[Attention, ...] = ()
 
     mlp_bias: bool = False  # in dense layers
     moe_bias: bool = False
@@ -115,7 +117,9 @@ class Options:
         """Return the spec of layer `index`, counted from 0 over the whole model."""
         kind = self.pattern[index] if self.pattern else ATTENTION
         mixer: Mixer | None = self.recurrent if kind == RECURRENCE else None
-        if kind == ATTENTION:
+        if kind == ATTENTION and self.attention_of_layer:
+            mixer = self.attention_of_layer[index]
+        elif kind == ATTENTION:
             mixer = self.attention(fields, self.windows[index] if self.windows else 0)
         if isinstance(mixer, MultiLatentAttention):
             reuses, passes = (each in self.reusing_choice for each in (index, index + 1))

@@ -11,6 +11,7 @@ from nemo_rl_moe.models import int4
 from nemo_rl_moe.models.layers import LayerSpec, Options
 from nemo_rl_moe.models.mtp import Mtp
 from nemo_rl_moe.models.naming import Naming
+from nemo_rl_moe.models.rope import Rotary, rope_config
 from nemo_rl_moe.models.weights import Replicated, norm
 
 _REQUIRED: Any = object()
@@ -57,6 +58,8 @@ class Model:
     int4_group: int | None = None  # how many of a row's packed INT4 values share a scale
     naming: Naming = field(default_factory=Naming)
     options: Options = field(default_factory=Options)
+    # Set if layers differ in their RoPE: each one by its name. `rope` is then that of the last.
+    ropes: Mapping[str, Rotary] = field(default_factory=dict)
     mtp: Mtp | None = None  # its multi-token-prediction layers
 
     @cached_property
@@ -72,6 +75,8 @@ class Model:
     @property
     def rotary_width(self) -> int:
         """The number of dimensions of a query or key head that RoPE rotates."""
+        if self.ropes:
+            return [*self.ropes.values()][-1].width
         fields = self.own_fields
         share = self.rope.get("partial_rotary_factor", 1)
         return fields.qk_pos_emb_head_dim or int(fields.kv_channels * share)
@@ -190,6 +195,8 @@ class Family:
     defaults: Config = field(default_factory=dict)
     aliases: Mapping[str, str] = field(default_factory=dict)  # maps other spellings to our keys
     respell: Callable[[Config], Config] = dict  # normalises a config.json for `describe`
+    # Gives the config's RoPE keys from the file, the overrides, the defaults and the positions.
+    read_rope: Callable[[Config, Config, Config, int], dict[str, Any]] = rope_config
     # The key under which a multimodal config, and so an override, holds the text model's keys.
     text_section: str | None = None
     # Its files may hold a vision tower or MTP layers that the text model's config does not state.
@@ -235,24 +242,26 @@ def decoder(
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
     }
+    ropes = [*more.get("ropes", {}).values()]
     model = Model(
         family=hf.get("model_type"),
         fields=common | dict(fields),
         vocab_size=hf.size("vocab_size"),
         tied_embeddings=bool(hf.get("tie_word_embeddings", False)),
         max_positions=max_positions(hf),
-        rope=hf.get("rope_parameters"),
+        rope=ropes[-1].parameters if ropes else hf.get("rope_parameters"),
         init_std=hf.number("initializer_range", 0.02),
         fp8_block=_fp8_block(hf, more.get("naming", Naming())),
         int4_group=int4.group_size(hf.get("quantization_config")),
         options=options or Options(),
         **more,
     )
-    if model.rotary_width % 2 or not model.rotary_width:
-        raise InputError(
-            f"its head_dim and partial_rotary_factor rotate {model.rotary_width} values of a "
-            "head, which must be pairs"
-        )
+    for width in [each.width for each in ropes] or [model.rotary_width]:
+        if width % 2 or not width:
+            raise InputError(
+                f"its head_dim and partial_rotary_factor rotate {width} values of a "
+                "head, which must be pairs"
+            )
     return model
 
 

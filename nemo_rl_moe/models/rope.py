@@ -6,7 +6,7 @@ file has.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from nemo_rl_moe.errors import InputError, UnsupportedModel
 
@@ -18,14 +18,23 @@ _REQUIRED = {
     "linear": ("factor",),
     "yarn": ("factor", _ORIGINAL),
     "llama3": ("factor", _ORIGINAL, "low_freq_factor", "high_freq_factor"),
+    "proportional": (),
 }
 _OPTIONAL = {
     "default": (),
     "linear": ("mscale_all_dim",),
     "yarn": ("mscale_all_dim", "mscale", "attention_factor", "beta_fast", "beta_slow"),
     "llama3": ("mscale_all_dim",),
+    "proportional": ("factor", _PARTIAL),
 }
 NO_ROTATION = {"rope_type": "default", "rope_theta": 10000.0, _PARTIAL: 0}
+
+
+class Rotary(NamedTuple):
+    """One of a model's RoPEs: its `rope_parameters`, and how many values of a head it rotates."""
+
+    parameters: Mapping[str, Any]
+    width: int
 
 
 def rope_config(
@@ -36,7 +45,10 @@ def rope_config(
 ) -> dict[str, Any]:
     """Return the RoPE keys in both spellings, so that every library builds the same model."""
     stated = _overridden(_from_file(file, defaults), file, overrides)
-    rope = _checked(stated, max_positions) | _partial_rotary_factor(stated, _PARTIAL in defaults)
+    rope = checked_rope(stated, max_positions)
+    if rope["rope_type"] == "proportional":
+        raise UnsupportedModel("its rotary scaling is proportional, which its family does not have")
+    rope |= _partial_rotary_factor(stated, _PARTIAL in defaults)
     outside = _stated(rope, "rope_theta", _PARTIAL)
     scaling = {name: value for name, value in rope.items() if name not in outside} | {
         "type": rope["rope_type"]
@@ -48,8 +60,50 @@ def rope_config(
     }
 
 
-def unread_rope_overrides(overrides: Mapping[str, Any], rope: Mapping[str, Any]) -> list[str]:
-    """Return the RoPE overrides that have no effect with this RoPE type."""
+def rope_config_by_kind(
+    file: Mapping[str, Any],
+    overrides: Mapping[str, Any],
+    defaults: Mapping[str, Any],
+    max_positions: int,
+) -> dict[str, Any]:
+    """Like `rope_config`, for a family whose `rope_parameters` have a mapping for each kind.
+
+    The kinds are those of `defaults`. An override that names a type replaces that kind's scaling.
+    """
+    kinds = defaults["rope_parameters"]
+    where = f"rope_parameters.{' and rope_parameters.'.join(kinds)}"
+    for config in (file, overrides):
+        nested = config.get("rope_parameters") or {}
+        flat = [*_stated(config, *ROPE_KEYS[1:])]
+        if not isinstance(nested, dict) or flat or nested.keys() - kinds.keys():
+            stray = flat[0] if flat else "rope_parameters"
+            raise UnsupportedModel(f"its {stray} names no kind of layer. State {where}")
+    ropes = {}
+    for kind in kinds:
+        rope = _mapping(file.get("rope_parameters") or kinds, kind)
+        changes = _mapping(overrides.get("rope_parameters") or {}, kind)
+        rope = (_stated(rope, "rope_theta", _PARTIAL) if "rope_type" in changes else rope) | changes
+        ropes[kind] = checked_rope(rope, max_positions)
+        if _PARTIAL in rope:
+            ropes[kind] |= _partial_rotary_factor(rope, may_be_partial=True)
+    return {"rope_parameters": ropes}
+
+
+def _is_by_kind(value: Any) -> bool:
+    return isinstance(value, dict) and any(isinstance(item, dict) for item in value.values())
+
+
+def unread_rope_overrides(
+    overrides: Mapping[str, Any], rope: Mapping[str, Any], by_kind: Mapping[str, Rotary]
+) -> list[str]:
+    """Return the RoPE overrides that have no effect with this RoPE type, or with their kind's."""
+    if _is_by_kind(nested := overrides.get("rope_parameters", {})):
+        return [
+            f"rope_parameters.{kind}.{name}"
+            for kind, rotary in by_kind.items()
+            for name in _mapping(nested, kind)
+            if name not in (*rotary.parameters, "type")
+        ]
     read = {*rope, "type", _PARTIAL}
     stated = [(f"{key}.{name}", name) for key in _MAPPINGS for name in _mapping(overrides, key)]
     if _ORIGINAL in overrides:
@@ -61,7 +115,7 @@ def _mapping(config: Mapping[str, Any], key: str) -> dict[str, Any]:
     value = config.get(key) or {}
     if not isinstance(value, dict):
         raise InputError(f"its {key} must be a mapping")
-    if any(isinstance(item, dict) for item in value.values()):
+    if _is_by_kind(value):
         raise UnsupportedModel(f"its {key} differ by layer type, which is not built")
     if value.get("truncate", True) is None:
         value = value | {"truncate": False}
@@ -112,7 +166,7 @@ def _partial_rotary_factor(rope: Mapping[str, Any], may_be_partial: bool) -> dic
     return {_PARTIAL: share}
 
 
-def _checked(rope: dict[str, Any], max_positions: int) -> dict[str, Any]:
+def checked_rope(rope: dict[str, Any], max_positions: int) -> dict[str, Any]:
     """Validate the rotary keys, and keep only those that the type reads."""
     kind = rope.get("rope_type") or rope.get("type") or "default"
     if not isinstance(kind, str) or kind not in _REQUIRED:

@@ -25,7 +25,7 @@ from nemo_rl_moe.models.derived import (
 from nemo_rl_moe.models.families import families
 from nemo_rl_moe.models.model import TINY, Family, HfConfig, Model, max_positions
 from nemo_rl_moe.models.mtp import MTP_COUNTS
-from nemo_rl_moe.models.rope import ROPE_KEYS, rope_config, unread_rope_overrides
+from nemo_rl_moe.models.rope import ROPE_KEYS, unread_rope_overrides
 from nemo_rl_moe.redaction import scrub
 
 logger = logging.getLogger(__name__)
@@ -111,12 +111,12 @@ def describe(file: Mapping[str, Any], overrides: Mapping[str, Any] | None = None
     overrides, nested = _flattened(overrides, family)
     config = {**family.defaults, **_respelled(file, family), **_respelled(overrides, family)}
     config["model_type"] = kind
-    rope = rope_config(file, overrides, family.defaults, max_positions(HfConfig(config)))
+    rope = family.read_rope(file, overrides, family.defaults, max_positions(HfConfig(config)))
     hf = HfConfig({name: value for name, value in config.items() if name not in ROPE_KEYS} | rope)
     model = family.describe(hf)
     read = {*hf.read, *family.aliases, *ROPE_KEYS, "eos_token_id"}
     unread = [name for name in overrides if name not in read] + unread_rope_overrides(
-        overrides, model.rope
+        overrides, model.rope, model.ropes
     )
     # Exports, checkpoints and vLLM read this config again. An override that had no effect here must
     # not take effect there, as one that `respell` translates would.

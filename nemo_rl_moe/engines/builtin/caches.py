@@ -266,9 +266,11 @@ class KVCache:
             in_one_call = NativePagedAttention(sequences)
             return lambda layer, *new: in_one_call(self._stores(layer), *new)
 
+        first_of_shape: dict[tuple[torch.Size, ...], int] = {}  # such layers share their indices
+
         @cache
-        def attention_for(query_heads: int) -> FlashDecoding | PagedAttention:
-            keys, values = self._stores(first)
+        def attention_for(query_heads: int, like: int) -> FlashDecoding | PagedAttention:
+            keys, values = self._stores(like)
             if flash_takes(keys, values):
                 return FlashDecoding(sequences, keys, query_heads)
             return PagedAttention(sequences, self.capacity.block_size, self.device)
@@ -276,7 +278,8 @@ class KVCache:
         def attend(
             layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: AttentionOptions
         ) -> Tensor:
-            attention = attention_for(query.shape[1])
+            like = first_of_shape.setdefault((key.shape, value.shape), layer)
+            attention = attention_for(query.shape[1], like)
             keys, values = self._write(layer, attention.newest, key, value)
             return attention(keys, values, query[: len(sequences)], scoring)
 
