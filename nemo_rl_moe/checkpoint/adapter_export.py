@@ -24,6 +24,7 @@ from nemo_rl_moe.checkpoint.warm_start import is_whole_model
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.models.as_trained import differences
 from nemo_rl_moe.models.derived import ADAPTER_CONFIG, checkpoint_in, is_adapter
+from nemo_rl_moe.models.families import families
 from nemo_rl_moe.models.mixers import Mamba2
 from nemo_rl_moe.models.naming import renamed
 from nemo_rl_moe.models.source import RANDOM, describe, find_model, is_hub_name, read_json_object
@@ -127,6 +128,17 @@ def changes_lost_in_adapter(
     if not changed:
         return []
     return [f"an adapter cannot carry the recipe's {', '.join(changed)}, as a merged export does"]
+
+
+def loads_in_wrapper(trained: TrainedWeights, base_name: str) -> bool:
+    """Whether Transformers loads this base in its multimodal class, and not as a text model."""
+    if not trained.model.naming.in_wrapper:
+        return False
+    if is_hub_name(base_name) and not os.path.isdir(trained.manifest.model_folder or ""):
+        return True  # as the family is published
+    folder = trained.manifest.model_folder if is_hub_name(base_name) else base_name
+    config = read_json_object(Path(str(folder), "config.json"))
+    return families()[trained.model.family].text_section in config
 
 
 def write_adapter(

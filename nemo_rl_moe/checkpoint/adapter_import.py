@@ -39,7 +39,7 @@ _PROBE_SHAPE = 4, 16  # sequences and tokens
 _TOLERANCE = 1e-4
 # The share of tokens that must agree. Rounding can send a token to another expert at a near tie.
 _AGREEING_SHARE = 0.9
-_VISION_PARTS = ".visual.", ".vision_tower.", ".mm_projector."
+_VISION_PARTS = ".visual.", ".vision_tower.", ".mm_projector.", ".audio_tower."
 _LANGUAGE_MODEL = ".language_model."
 # With other initialisations, such as PiSSA and OLoRA, PEFT reads or rewrites the base weights.
 _PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
@@ -53,7 +53,7 @@ def import_adapter(adapter: Path, base: Path, out: Path) -> None:
         config = transformers_config(base, base_model)
         unmerged = _adapted_model(adapter, config, _weights(base, base_model))
         tokens = torch.randint(base_model.vocab_size, _PROBE_SHAPE)
-        for key in ("image_token_id", "video_token_id"):  # a wrapper does not embed these as text
+        for key in ("image_token_id", "video_token_id", "audio_token_id"):  # not embedded as text
             tokens[tokens == (getattr(config, key, None) or 0)] = 0
         parts = UntrainedParts.of(StoredWeights(base, base_model), base_model.own_fields.num_layers)
         merge = _Merge(unmerged, parts, ShardWriter(draft))

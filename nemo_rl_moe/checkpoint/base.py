@@ -27,6 +27,9 @@ from nemo_rl_moe.models.stored import (
 )
 from nemo_rl_moe.models.tensors import EMBEDDING, Shape, mtp_shapes, tensor_shapes
 
+# Gemma 4's numbered norms and its scales, which start at 1.
+_FACTORS = "norm_1.weight", "norm_2.weight", "router.scale", "per_expert_scale", "layer_scalar"
+
 
 def seeded_normal(seed: int, name: str, shape: Shape, deviation: float) -> Tensor:
     return torch.randn(shape, generator=_generator(f"{seed}/{name}")) * deviation
@@ -144,6 +147,8 @@ class BaseWeights(ExitStack):
         if name.endswith(EXPERT_TABLE):
             scores = shape[0], self.model.own_fields.num_moe_experts
             return seeded_normal(self.seed, name, scores, 1.0).topk(shape[1]).indices
+        if name.endswith(_FACTORS):
+            return torch.ones(shape)
         if name.endswith(("norm.weight", ".D", "hc.scale", "hc_scale")):
             centred = self.model.own_fields.layernorm_zero_centered_gamma
             is_offset = centred and "linear_attn" not in name

@@ -84,7 +84,9 @@ def export(
     try:
         with new_folder(out) as draft:
             if adapter:
-                is_wrapped = bool(trained.model.naming.in_wrapper and (base_name or parts.wrapper))
+                is_wrapped = bool(trained.model.naming.in_wrapper and parts.wrapper)
+                if base_name:
+                    is_wrapped = adapter_export.loads_in_wrapper(trained, base_name)
                 named = base_name or str(out.absolute() / _BASE)
                 writer.write_adapter(draft, modules, named, is_wrapped)
                 if base_name is None:

@@ -153,7 +153,8 @@ def experts(resolved: ResolvedConfig) -> Iterator[Finding]:
 
 def heads_and_widths(resolved: ResolvedConfig) -> Iterator[Finding]:
     fields, tp = resolved.fields, resolved.layout.tp
-    heads, kv_heads = fields.num_attention_heads, fields.num_query_groups
+    heads, counts = fields.num_attention_heads, resolved.model.kv_head_counts(fields)
+    kv_heads = next((n for n in counts if n % tp and tp % n), counts[0])
     yield from _divides(resolved, "tp", heads, "attention heads")
     if kv_heads % tp and tp % kv_heads and kv_heads != heads:
         yield resolved.at_field(
@@ -161,6 +162,10 @@ def heads_and_widths(resolved: ResolvedConfig) -> Iterator[Finding]:
             f"neither divides the model's {kv_heads} KV heads nor is a multiple of them.\n"
             f"  Use {FIELDS['tp']}={divisors(kv_heads, tp)[-1]}.",
         )
+    elif tp > kv_heads and heads % tp == 0 and resolved.model.options.sandwich:
+        stacks = (each for layer in dict.fromkeys(resolved.layers) for each in layer.linears)
+        for rows in {each.rows for each in stacks if each.name.endswith("linear_qkv")}:
+            yield from _divides(resolved, "tp", rows, "query, key and value channels")
     elif tp > kv_heads and heads % tp == 0:
         stacked = heads * (1 + bool(fields.attention_output_gate)) + 2 * kv_heads
         yield from _divides(
@@ -197,6 +202,8 @@ def pipeline_split(resolved: ResolvedConfig) -> Iterator[Finding]:
         yield resolved.at_field(
             "num_layers", f"is more than the model's {len(resolved.layers)} layers."
         )
+    if why := resolved.model.why_not_cut_to(layers):
+        yield resolved.at_field("num_layers", f"cannot cut this model there: {why}.", "unsupported")
     if resolved.stages is not None:
         return
     ends = {

@@ -209,7 +209,8 @@ def recurrent_kernels(resolved: ResolvedConfig) -> Iterator[Finding]:
 
 def exportability(resolved: ResolvedConfig) -> Iterator[Finding]:
     assert resolved.source is not None
-    if resolved.fields.num_layers > len(resolved.layers):
+    depth = resolved.fields.num_layers
+    if depth > len(resolved.layers) or resolved.model.why_not_cut_to(depth):
         return  # another rule refuses that
     for name in config_as_trained(resolved.source.config, resolved.fields)[1]:
         if resolved.backend[name].key and not resolved.engine.uses_megatron_model:

@@ -43,6 +43,8 @@ class AttentionMetadata(PackedSeqParams):
     # Each of `Model.ropes` by its name, and its angles at this pass's positions.
     ropes: dict[str, Rope] = field(default_factory=dict)
     rotations: dict[str, Rotation] = field(default_factory=dict)
+    # Inside a layer: what came in beside the residual stream, and will go on with it.
+    carried: dict[str, Tensor] = field(default_factory=dict)
     # The keys that an indexer chose, by each layer that passes them on to the next.
     choices: dict[int, Tensor] = field(default_factory=dict)
 

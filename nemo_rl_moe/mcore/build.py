@@ -1,6 +1,7 @@
 """Build Megatron's GPTModel for one rank."""
 
 import copy
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -38,6 +39,13 @@ from nemo_rl_moe.mcore.ngrams import NgramLayer
 from nemo_rl_moe.mcore.norms import AllKeysNorm, AllQueriesNorm
 from nemo_rl_moe.mcore.parameters import ReplicatedLinear, local_parameter, replicated_parameter
 from nemo_rl_moe.mcore.recurrent import GatedDeltaNetMixer, Mamba2Mixer
+from nemo_rl_moe.mcore.sandwich import (
+    NormedSelfAttention,
+    PerLayerEmbedding,
+    SandwichLayer,
+    SandwichMoELayer,
+    ScaledRouter,
+)
 from nemo_rl_moe.mcore.shards import modules_of
 from nemo_rl_moe.mcore.sinkhorn_streams import SinkhornConnection, SinkhornMerge
 from nemo_rl_moe.mcore.streams import GatedConnection, GatedMerge, StreamsLayer
@@ -52,6 +60,7 @@ from nemo_rl_moe.models.mixers import (
 )
 from nemo_rl_moe.models.mlps import DenseMLP, FeedForward, MixtureOfExperts
 from nemo_rl_moe.models.model import Model
+from nemo_rl_moe.models.sandwich import NormedAttention
 from nemo_rl_moe.models.streams import GatedStreams, SinkhornStreams, Streams
 from nemo_rl_moe.models.weights import Linear
 from nemo_rl_moe.moe.experts import RaggedExperts
@@ -93,6 +102,12 @@ def build_gpt(config: Any, model: Model, max_length: int) -> Any:
     for built, layer in zip(gpt.decoder.layers, layers.values(), strict=True):
         _add_extras(built, layer, model, config, max_length)
         _freeze(built, layer)
+    for index, built in zip(layers, gpt.decoder.layers, strict=True):
+        if isinstance(built, SandwichLayer):
+            built.carried_in = model.options.carried(fields, index)
+            built.carried_out = list(model.options.carried(fields, index + 1))
+    if model.per_layer_inputs and gpt.pre_process:
+        gpt.per_layer_embedding = PerLayerEmbedding(config, model.per_layer_inputs)
     if streams and gpt.post_process:
         merge = gpt.decoder.stream_merge = _stream_modules(streams)[1](config, streams)
         gpt.decoder.final_layernorm.register_forward_pre_hook(lambda _, inputs: merge(*inputs))
@@ -128,6 +143,8 @@ def _layer_spec(layer: LayerSpec, model: Model, modules: Modules, config: Any) -
             residual, output[0], alpha=model.residual_scale
         )
 
+    if layer.sandwich:
+        modules = dataclasses.replace(modules, moe_layer=SandwichMoELayer, router=ScaledRouter)
     parts: dict[str, Any] = {}  # Megatron passes the input through a part that is left out
     norm = modules.norm if layer.has_norms else IdentityOp
     if layer.mixer:
@@ -136,12 +153,19 @@ def _layer_spec(layer: LayerSpec, model: Model, modules: Modules, config: Any) -
     if layer.mlp:
         parts |= {"pre_mlp_layernorm": norm, "mlp_bda": residual_adder}
         parts["mlp"] = _mlp_spec(layer.mlp, modules, config)
+    if layer.sandwich:
+        if layer.is_moe:
+            parts["pre_mlp_layernorm"] = IdentityOp  # the block has a norm for each of its parts
+        submodules = TransformerLayerSubmodules(**parts)
+        return ModuleSpec(module=SandwichLayer, params={"spec": layer}, submodules=submodules)
     kind = StreamsLayer if layer.streams else modules.layer
     return ModuleSpec(module=kind, submodules=TransformerLayerSubmodules(**parts))
 
 
 def _mixer_spec(mixer: Mixer, modules: Modules) -> Any:
     match mixer:
+        case NormedAttention():
+            return ModuleSpec(module=NormedSelfAttention, params={"spec": mixer})
         case GroupedQueryAttention():
             norms = [modules.norm if mixer.qk_norm else None] * 2
             if mixer.norms_all_heads:

@@ -76,6 +76,8 @@ def transformer_config(spec: PolicySpec, device: torch.device) -> Any:
 def _activation(model: Model) -> dict[str, Any]:
     if not model.own_fields.gated_linear_unit:
         return {"activation_func": _squared_relu}
+    if model.options.gelu:
+        return {"activation_func": partial(F.gelu, approximate="tanh")}
     if model.options.swiglu_limit is None:
         return {"activation_func": F.silu}
     return {

@@ -51,6 +51,24 @@ class _ScaledInPlace(torch.autograd.Function):
         return gradient if ctx.scale == 1 else gradient.mul_(ctx.scale), None, None
 
 
+class _SoftCapped(torch.autograd.Function):
+    """Returns cap * tanh(logits / cap) in float32. It saves only its input, in that one's type."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, cap: float) -> Tensor:
+        ctx.save_for_backward(logits)
+        ctx.cap = cap
+        return logits.to(torch.float32, copy=True).div_(cap).tanh_().mul_(cap)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (logits,) = ctx.saved_tensors
+        # In blocks of rows, so that the temporaries are a small part of the logits.
+        for rows, own in zip(logits.chunk(16), gradient.chunk(16), strict=True):
+            own.mul_(1 - (rows.float() / ctx.cap).tanh_().square_())
+        return gradient, None
+
+
 class PolicyModel:
     """One rank's part of the model: Megatron's GPTModel with its weights, routers and adapters."""
 
@@ -108,7 +126,7 @@ class PolicyModel:
         self._mark_parameters()
         load_weights(self.sharded_params, spec)
         if self.gpt.pre_process:
-            self.gpt.embedding.register_forward_hook(self._after_embedding)
+            self.gpt.embedding.register_forward_hook(self._after_embedding, with_kwargs=True)
         if self.gpt.post_process and config.sequence_parallel:
             # `all_tokens` gathers instead, so that rows can be chosen before the output layer.
             self.gpt.output_layer.sequence_parallel = False
@@ -171,9 +189,14 @@ class PolicyModel:
                     not param.split and parallel_state.get_expert_tensor_parallel_rank() > 0
                 )
 
-    def _after_embedding(self, _module: Any, _inputs: Any, hidden: Tensor) -> Tensor:
+    def _after_embedding(self, _module: Any, _args: Any, kwargs: Any, hidden: Tensor) -> Tensor:
         """Scale the embeddings, copy them to each stream, and prepare them for recomputation."""
-        hidden = hidden * self.spec.model.embedding_scale
+        scale = self.spec.model.embedding_scale
+        if self.spec.model.rounds_embedding_scale:
+            scale = torch.tensor(scale, dtype=hidden.dtype, device="cpu").item()
+        hidden = hidden * scale
+        if self.spec.model.per_layer_inputs:
+            hidden = self.gpt.per_layer_embedding(kwargs["input_ids"], hidden)
         if self.spec.model.options.streams:
             hidden = hidden.repeat(1, 1, self.spec.model.stream_count)
         if torch.is_grad_enabled() and self.config.recompute_granularity:
@@ -249,7 +272,9 @@ class PolicyModel:
         )
         if detach_head:
             weight = (self.gpt.output_layer.weight if weight is None else weight).detach()
-        logits = self.gpt.output_layer(hidden.unsqueeze(1), weight=weight)[0].squeeze(1).float()
+        logits = self.gpt.output_layer(hidden.unsqueeze(1), weight=weight)[0].squeeze(1)
+        cap = self.spec.model.logit_cap
+        logits = _SoftCapped.apply(logits, cap) if cap else logits.float()
         scale = self.spec.model.logit_scale / (temperature or 1.0)
         real = max(self.spec.model.vocab_size - self.tp_rank * logits.shape[1], 0)
         return _ScaledInPlace.apply(logits, scale, real)
@@ -298,8 +323,10 @@ class PolicyModel:
         """Call `function` with each layer's index and output in the block. It may replace that."""
 
         def hook(layer: Any, _inputs: Any, output: tuple[Tensor, Any]) -> Any:
-            changed = function(layer.layer_number - 1, output[0])
-            return None if changed is None else (changed, output[1])
+            width = self.config.hidden_size * self.spec.model.stream_count
+            streams, carried = output[0].tensor_split([width], dim=2)
+            changed = function(layer.layer_number - 1, streams)
+            return None if changed is None else (torch.cat([changed, carried], dim=2), output[1])
 
         with contextlib.ExitStack() as stack:
             for layer in self.gpt.decoder.layers:

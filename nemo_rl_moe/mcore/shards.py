@@ -11,6 +11,7 @@ from torch import Tensor
 from nemo_rl_moe.models.layers import LayerSpec
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.modules import projection_name
+from nemo_rl_moe.models.sandwich import PER_LAYER_TABLE
 from nemo_rl_moe.models.tensors import EMBEDDING, HEAD, SCORE, layer_prefix
 from nemo_rl_moe.models.weights import Linear, PerHead, Replicated, RowRange, Split, Table
 
@@ -80,7 +81,7 @@ class Projection:
 
 
 def sharded_params(gpt: Any, model: Model) -> Iterator[ShardedParam]:
-    """Yield every parameter of this rank, and the routers' bias buffers."""
+    """Yield every parameter of this rank, and buffers such as the routers' biases."""
     tables = [(gpt.embedding.word_embeddings.weight, EMBEDDING)] if gpt.pre_process else []
     if gpt.post_process:
         yield from replicated(gpt.decoder, model.final_weights(gpt.config.hidden_size))
@@ -89,6 +90,10 @@ def sharded_params(gpt: Any, model: Model) -> Iterator[ShardedParam]:
         elif gpt.output_layer.weight is not None:
             tables.append((gpt.output_layer.weight, EMBEDDING if model.tied_embeddings else HEAD))
     yield from (table(tensor, name, model.vocab_size) for tensor, name in tables)
+    if gpt.pre_process and (inputs := model.per_layer_inputs):
+        module = gpt.per_layer_embedding
+        yield table(module.table.weight, PER_LAYER_TABLE, inputs.rows)
+        yield from replicated(module, list(inputs.replicated(gpt.config.hidden_size)))
     for layer in gpt.decoder.layers:
         index = layer.layer_number - 1
         yield from of_layer(layer, gpt.described_layers[index], layer_prefix(index))

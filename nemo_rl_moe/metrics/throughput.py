@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from nemo_rl_moe.planner.case import Case
 from nemo_rl_moe.planner.hardware import GIB, identify
-from nemo_rl_moe.planner.parameters import model_counts
+from nemo_rl_moe.planner.parameters import model_counts, per_layer_table
 from nemo_rl_moe.types import Group, Work
 
 
@@ -20,6 +20,7 @@ class Throughput:
         table = case.model.vocab_size * fields.hidden_size
         head = fields.hidden_size if case.model.scalar_head else table
         in_layers = counts.dense - table - (0 if case.model.head_is_embedding else head)
+        in_layers -= per_layer_table(case)
         chosen = counts.expert * fields.moe_router_topk / (fields.num_moe_experts or 1)
         # Only full-attention layers' scores are counted, not those of sliding-window layers.
         attention = sum(mixer.heads * sum(mixer.head_widths) for mixer in case.full_attention)

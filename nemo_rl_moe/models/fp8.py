@@ -82,6 +82,8 @@ class Fp8:
         quantised, kept = self.matrices(layers, naming), [HEAD, SCORE]
         if streams := layers[-1].streams:
             kept += [each.hf_name for each in streams.final_weights(layers[-1].hidden)]
+        if (sandwich := layers[0].sandwich) and sandwich.inputs:
+            kept += [each.hf_name for each in sandwich.inputs.replicated(layers[0].hidden)]
         for index, layer in enumerate(layers):
             # A loader may build any module that has a matrix as a linear layer, such as a router.
             others = (each for each in layer.weights if not isinstance(each, Linear))

@@ -20,6 +20,7 @@ from nemo_rl_moe.models.mixers import (
 )
 from nemo_rl_moe.models.mlps import DenseMLP, FeedForward, MixtureOfExperts
 from nemo_rl_moe.models.ngrams import NgramEmbedding
+from nemo_rl_moe.models.sandwich import PER_LAYER_INPUTS, NormedAttention, Sandwich
 from nemo_rl_moe.models.streams import Block, Streams
 from nemo_rl_moe.models.weights import Linear, PerHead, Replicated, Table, Weight, norm
 
@@ -35,6 +36,7 @@ class LayerSpec:
     mlp: FeedForward | None
     streams: Streams | None = None  # hyper-connections, which replace the two residuals
     ngrams: NgramEmbedding | None = None  # which is added to the streams before the mixer
+    sandwich: Sandwich | None = None  # set if each block's output is normalised too
 
     @property
     def is_moe(self) -> bool:
@@ -58,7 +60,9 @@ class LayerSpec:
         if self.mixer:
             weights += self._before("attention", "input_layernorm", "input_layernorm")
             weights += self.mixer.weights(self.hidden)
-        if self.mlp:
+        if self.mlp and self.sandwich:
+            weights += self.sandwich.weights(self.hidden, self.mlp)
+        elif self.mlp:
             weights += self._before("mlp", "pre_mlp_layernorm", "post_attention_layernorm")
             weights += self.mlp.weights(self.hidden)
         return tuple(weights)
@@ -92,6 +96,8 @@ class Options:
     # Each layer's attention, in a family whose layers differ in more than their windows.
     attention_of_layer: tuple[Attention, ...] = ()
 
+    dense_widths: tuple[int, ...] = ()  # each layer's, if they can differ
+    gelu: bool = False  # gated MLPs have GELU's tanh form in the place of SiLU
     mlp_bias: bool = False  # in dense layers
     moe_bias: bool = False
     fused_mlp_inputs: bool = False  # in dense layers and shared experts
@@ -108,6 +114,7 @@ class Options:
     one_block_a_layer: bool = False  # a layer with a mixer has no MLP
 
     streams: Streams | None = None
+    sandwich: Sandwich | None = None
     ngrams: tuple[NgramEmbedding | None, ...] = ()  # by layer; empty if no layer has any
     block_choice: KeyChoice | None = None  # makes grouped-query attention sparse
     indexer: LatentChoice | None = None  # makes latent attention sparse
@@ -126,7 +133,21 @@ class Options:
             mixer = replace(mixer, reuses_choice=reuses, passes_choice=passes)
         mlp = None if mixer and self.one_block_a_layer else self._mlp(fields, index)
         ngrams = self.ngrams[index] if index < len(self.ngrams) else None
-        return LayerSpec(fields.hidden_size, mixer, mlp, self.streams, ngrams)
+        return LayerSpec(fields.hidden_size, mixer, mlp, self.streams, ngrams, self.sandwich)
+
+    def carried(self, fields: BackendFields, index: int) -> dict[str, int]:
+        """The width of each thing that enters layer `index` beside a rank's residual stream."""
+        if not self.sandwich or index == fields.num_layers:
+            return {}
+        inputs, tp = self.sandwich.inputs, fields.tensor_model_parallel_size
+        widths = {PER_LAYER_INPUTS: (inputs.layers - index) * inputs.width} if inputs else {}
+        for mixer in self.attention_of_layer[:index]:
+            if isinstance(mixer, NormedAttention) and mixer.lends:
+                # Under sequence parallelism, a row holds the keys and values of `tp` tokens.
+                widths[mixer.kind] = mixer.cached_values(tp) * (
+                    tp if fields.sequence_parallel else 1
+                )
+        return widths
 
     def attention(self, fields: BackendFields, window: int = 0) -> Attention:
         if fields.multi_latent_attention:
@@ -157,7 +178,7 @@ class Options:
     def _mlp(self, fields: BackendFields, index: int) -> FeedForward:
         if not fields.num_moe_experts or not _has_experts(fields.moe_layer_freq, index):
             return DenseMLP(
-                fields.ffn_hidden_size,
+                self.dense_widths[index] if self.dense_widths else fields.ffn_hidden_size,
                 fields.gated_linear_unit,
                 self.mlp_bias,
                 self.fused_mlp_inputs,

@@ -12,6 +12,7 @@ from nemo_rl_moe.models.layers import LayerSpec, Options
 from nemo_rl_moe.models.mtp import Mtp
 from nemo_rl_moe.models.naming import Naming
 from nemo_rl_moe.models.rope import Rotary, rope_config
+from nemo_rl_moe.models.sandwich import PerLayerInputs, borrows
 from nemo_rl_moe.models.weights import Replicated, norm
 
 _REQUIRED: Any = object()
@@ -51,8 +52,10 @@ class Model:
     rope: Mapping[str, Any]
     init_std: float
     embedding_scale: float = 1.0
+    rounds_embedding_scale: bool = False  # to the type of the weights
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float | None = None  # a soft cap: the logits are cap * tanh(logits / cap)
     scalar_head: bool = False  # it ends in a linear layer of one output, and has no vocabulary head
     fp8_block: tuple[int, int] | None = None
     int4_group: int | None = None  # how many of a row's packed INT4 values share a scale
@@ -85,6 +88,31 @@ class Model:
     def stream_count(self) -> int:
         """The number of residual streams, which lie side by side between the layers."""
         return self.options.streams.count if self.options.streams else 1
+
+    def kv_head_counts(self, fields: BackendFields) -> list[int]:
+        """Each number of KV heads that a layer of this model has."""
+        by_layer = {mixer.kv_heads for mixer in self.options.attention_of_layer}
+        return sorted(by_layer) or [fields.num_query_groups]
+
+    def width_before(self, fields: BackendFields, index: int) -> int:
+        """The width of a rank's input to layer `index`: the streams, and what is carried."""
+        carried = self.options.carried(fields, index)
+        return fields.hidden_size * self.stream_count + sum(carried.values())
+
+    @property
+    def per_layer_inputs(self) -> PerLayerInputs | None:
+        return self.options.sandwich.inputs if self.options.sandwich else None
+
+    def why_not_cut_to(self, depth: int) -> str | None:
+        """Why its config.json could not describe its first `depth` layers alone, as a clause."""
+        if not self.options.sandwich or not 0 < depth < self.own_fields.num_layers:
+            return None
+        mixers = self.options.attention_of_layer
+        if self.per_layer_inputs or any(map(borrows, mixers)):
+            return "its layers share per-layer embeddings, or keys and values"
+        if mixers[depth - 1].window_within(MAX_SIZE + 1):
+            return "its last layer must have full attention"
+        return None
 
     def final_weights(self, hidden: int) -> list[Replicated]:
         """The weights between the last layer and the output layer: a merge of streams, and a norm.

@@ -26,12 +26,14 @@ MIXERS = {
 }
 
 
-def experts(hf: HfConfig, count: str, width: str) -> dict[str, Any]:
-    """Read the routed experts' fields. `count` and `width` name the config keys to read."""
+def experts(
+    hf: HfConfig, count: str, width: str, top_k: str = "num_experts_per_tok"
+) -> dict[str, Any]:
+    """Read the routed experts' fields. The other arguments name the config keys to read."""
     return _MOE_DEFAULTS | {
         "num_moe_experts": hf.experts(count),
         "moe_ffn_hidden_size": hf.size(width),
-        "moe_router_topk": hf.size("num_experts_per_tok"),
+        "moe_router_topk": hf.size(top_k),
     }
 
 

@@ -7,6 +7,7 @@ from nemo_rl_moe.models.layers import LayerSpec
 from nemo_rl_moe.models.mixers import DELTA_INPUTS, FUSED_DELTA_INPUTS, QKV
 from nemo_rl_moe.models.mlps import GATE_UP
 from nemo_rl_moe.models.model import Model
+from nemo_rl_moe.models.sandwich import PER_LAYER_TABLE
 from nemo_rl_moe.models.weights import Linear, Table
 from nemo_rl_moe.models.weights import Shape as Shape
 
@@ -26,6 +27,9 @@ def tensor_shapes(model: Model, fields: BackendFields) -> dict[str, Shape]:
     hidden = fields.hidden_size
     shapes: dict[str, Shape] = {EMBEDDING: (model.vocab_size, hidden)}
     shapes |= {weight.hf_name: weight.shape for weight in model.final_weights(hidden)}
+    if inputs := model.per_layer_inputs:
+        shapes[PER_LAYER_TABLE] = inputs.table_shape
+        shapes |= {weight.hf_name: weight.shape for weight in inputs.replicated(hidden)}
     if model.scalar_head:
         shapes[SCORE] = (1, hidden)
     elif not model.tied_embeddings:

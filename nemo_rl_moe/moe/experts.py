@@ -98,9 +98,9 @@ class RaggedExperts(nn.Module):
         if not config.gated_linear_unit:
             return (config.activation_func(inner) * weights).to(inner.dtype)
         gate, up = inner.chunk(2, dim=1)
-        limit = config.activation_func_clamp_value
-        up = up.clamp(-limit, limit) + config.glu_linear_offset
-        return (config.activation_func(gate.clamp(max=limit)) * up * weights).to(inner.dtype)
+        if (limit := config.activation_func_clamp_value) is not None:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + config.glu_linear_offset
+        return (config.activation_func(gate) * up * weights).to(inner.dtype)
 
 
 def _bias_of_rows(weights: Tensor, bias: Tensor, ends: Tensor) -> Tensor:

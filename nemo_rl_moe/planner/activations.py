@@ -22,6 +22,7 @@ from nemo_rl_moe.spec.sparse_tiles import tile_elements
 
 _INDEX = 8  # bytes
 _CHUNK = 64  # tokens, of a recurrence
+_WIDEST_FLASH_HEAD = 256
 _READ_THE_LAYERS_INPUT = [
     f"self_attention.{name}"
     for name in (
@@ -58,8 +59,12 @@ class PassMemory:
 
     @cached_property
     def streams(self) -> float:
-        """Bytes of the hidden states between layers, in all the residual streams."""
-        return self.hidden * self.case.model.stream_count
+        """Bytes of the hidden states between layers, in all the residual streams.
+
+        What is carried beside them narrows from layer to layer, so the middle one's is taken.
+        """
+        width = self.case.model.width_before(self.case.fields, len(self.case.layers) // 2)
+        return self.own * width * self.case.width
 
     @cached_property
     def before_a_block(self) -> float:
@@ -108,6 +113,8 @@ class PassMemory:
         saved = (
             self._inputs(kind, recomputed) + adapter_rows * self.case.lora_rank * self.case.width
         )
+        if kind.spec.sandwich:
+            saved += self._sandwich(kind, recomputed)
         if kind.spec.ngrams:
             saved += self._ngrams(kind.spec.ngrams)
         if isinstance(mixer, CompressedAttention):
@@ -144,6 +151,18 @@ class PassMemory:
         """What an n-gram embedding saves: its rows, three norms, and a float32 convolution."""
         wide, size = ngrams.streams * self.case.fields.hidden_size, self.case.width
         return self.own * (ngrams.width * size + wide * (3 * 8 + 2 * size + 2 * 4))
+
+    def _sandwich(self, kind: LayerKind, recomputed: frozenset[str]) -> float:
+        """What the norms after the blocks and inside an MoE block save, and a per-layer input."""
+        spec, size = kind.spec, self.case.width
+        norm = self.norm(self.own * spec.hidden)
+        saved = 2 * norm
+        if spec.is_moe and "moe" not in recomputed:
+            # On CUDA the three norms before its parts keep one and the same input.
+            saved += (4 if self.case.on_cpu else 2) * norm + 2 * self.hidden
+        if inputs := self.case.model.per_layer_inputs:
+            saved += norm + self.hidden + 4 * self.own * inputs.width * size
+        return saved
 
     def _recurrence(self, kind: LayerKind, mixer: Recurrent, recomputed: frozenset[str]) -> float:
         """What a recurrent layer saves on the portable path. The fused kernels save less."""
@@ -246,7 +265,7 @@ class PassMemory:
             keys = self.tokens * seen / (seen - window) * (kv_heads if self.case.on_cpu else heads)
             return ((self.tokens * heads + keys) * (key + value) + self.tokens * seen) * size
         # Only flash attention, of CUDA's kernels, takes grouped heads.
-        grouped = self.case.on_cpu or (self.case.fields.bf16 and key == value)
+        grouped = self.case.on_cpu or (self.case.fields.bf16 and key == value <= _WIDEST_FLASH_HEAD)
         key_heads = kv_heads if grouped else heads
         core = (self.tokens * heads + self.keys * key_heads) * (key + value) * size
         core += self.tokens * heads * 4
@@ -383,7 +402,10 @@ def _saved_by_logits(case: Case) -> int:
     """The bytes that a token's logits save: a float32 softmax, more for top-k/p or entropy."""
     if case.model.scalar_head:
         return 4 * case.fields.hidden_size  # its input, in float32
-    return vocabulary_rows(case) * ((9 if _cuts(case) else 4) + 4 * _has_entropy(case))
+    saved = (9 if _cuts(case) else 4) + 4 * _has_entropy(case)
+    if case.model.logit_cap:  # which keeps the output layer's result
+        saved += 4 if case.settings["policy"]["megatron_cfg"]["fp32_lm_head"] else case.width
+    return vocabulary_rows(case) * saved
 
 
 def _has_entropy(case: Case) -> bool:

@@ -8,7 +8,7 @@ from nemo_rl_moe.models.mixers import Attention
 from nemo_rl_moe.planner.case import Case
 from nemo_rl_moe.planner.hardware import Device
 from nemo_rl_moe.planner.memory import gradient_width
-from nemo_rl_moe.planner.parameters import Counts
+from nemo_rl_moe.planner.parameters import Counts, per_layer_table
 
 _EFFICIENCY = 0.4  # of the peak FLOPs, in large products
 LAYER_SECONDS = 5e-4  # to launch one layer's kernels
@@ -83,7 +83,7 @@ def _forward_seconds(case: Case, whole: Counts, device: Device) -> float:
     attention = (
         2 * context * sum(each.heads * sum(each.head_widths) for each in case.full_attention)
     )
-    flops = 2 * (whole.dense + chosen) + attention
+    flops = 2 * (whole.dense - per_layer_table(case) + chosen) + attention
     seconds = case.microbatch.tokens * flops / layout.tp / device.flops / _EFFICIENCY
     return stage_share(case) * max(seconds, layers * LAYER_SECONDS)
 

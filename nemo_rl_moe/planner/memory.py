@@ -13,7 +13,13 @@ from nemo_rl_moe.planner.activations import (
 )
 from nemo_rl_moe.planner.case import Case
 from nemo_rl_moe.planner.hardware import GIB
-from nemo_rl_moe.planner.parameters import Counts, layer_counts, stage_counts, vocabulary_rows
+from nemo_rl_moe.planner.parameters import (
+    Counts,
+    layer_counts,
+    per_layer_table,
+    stage_counts,
+    vocabulary_rows,
+)
 
 Terms = dict[str, int]
 
@@ -104,6 +110,7 @@ def _largest_tensor(case: Case, stage: int) -> float:
     table = vocabulary_rows(case) if has_a_table and not case.lora_rank else 0
     return max(
         table * case.fields.hidden_size,
+        per_layer_table(case) / case.layout.tp if table and stage == 0 else 0,
         *ngrams,
         *(2 / 3 * (own or each.trained) for each, own in zip(layers, experts, strict=True)),
     )

@@ -82,6 +82,12 @@ def vocabulary_rows(case: Case) -> int:
     return math.ceil(case.model.vocab_size / case.layout.tp)
 
 
+def per_layer_table(case: Case) -> int:
+    """The parameters of any table of per-layer embeddings, which cost no FLOPs."""
+    inputs = case.model.per_layer_inputs
+    return inputs.table_size if inputs else 0
+
+
 def head_rows(case: Case) -> int:
     """The outputs of one rank's part of the output layer."""
     return 1 if case.model.scalar_head else vocabulary_rows(case)
@@ -93,6 +99,8 @@ def stage_counts(case: Case, stage: int) -> Counts:
     last = stage == len(case.stages) - 1
     hidden = case.fields.hidden_size
     ends = vocabulary_rows(case) * hidden if first else 0
+    if first and (inputs := case.model.per_layer_inputs):
+        ends += inputs.parameters(hidden, case.layout.tp)
     if last:
         ends += sum(math.prod(each.shape) for each in case.model.final_weights(hidden))
         if not (first and case.model.head_is_embedding):

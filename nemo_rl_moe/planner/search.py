@@ -92,7 +92,7 @@ class Search:
 
     def layouts(self, ranks: int) -> Iterator[Layout]:
         fields = self.resolved.fields
-        kv_heads, experts = fields.num_query_groups, fields.num_moe_experts or 1
+        kv_heads, experts = self.resolved.model.kv_head_counts(fields), fields.num_moe_experts or 1
         widths = [
             fields.num_attention_heads,
             fields.moe_shared_expert_intermediate_size or 0,
@@ -100,7 +100,11 @@ class Search:
         ]
         if not all(kind.spec.is_moe for kind in self.case.layers):
             widths.append(fields.ffn_hidden_size)
-        tps = [tp for tp in divisors(math.gcd(*widths)) if kv_heads % tp == 0 or tp % kv_heads == 0]
+        tps = [
+            tp
+            for tp in divisors(math.gcd(*widths))
+            if all(n % tp == 0 or tp % n == 0 for n in kv_heads)
+        ]
         for pp in divisors(ranks, len(self.case.layers)):
             stage = ranks // pp
             eps, cps = divisors(math.gcd(stage, experts)), divisors(stage, _MOST_CP)

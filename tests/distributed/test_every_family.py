@@ -52,6 +52,18 @@ def test_a_dense_model_under_tp_without_sequence_parallelism(rig, name):
 PARTICULAR = {
     "all-heads-norm-past-kv-heads": ("olmoe", Layout(4, tp=4, ep=4), []),
     "gates-past-kv-heads": ("qwen3_next", Layout(4, tp=4, ep=4), UNSHARED),
+    "scaled-routing-in-sequence": (
+        "gemma4",
+        Layout(2, pp=2),
+        [*SEQUENTIAL, *selective("moe", "layernorm")],
+    ),
+    "carried-through-stages": ("small_gemma4", Layout(4, pp=4), FULL),
+    "carried-under-tp-and-cp": (
+        "small_gemma4",
+        Layout(4, tp=2, cp=2),
+        selective("core_attn", "layernorm", "mlp"),
+    ),
+    "carried-under-tp-and-pp": ("small_gemma4", Layout(4, tp=2, pp=2), []),
     "sequential-biases": ("gpt_oss", Layout(2, etp=2), SEQUENTIAL),
     "sharded-biases": ("gpt_oss", Layout(3), SIDE),
     "sequential-latent-experts": ("nemotron_h", Layout(2, tp=2, etp=2), SEQUENTIAL),

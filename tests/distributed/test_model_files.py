@@ -25,6 +25,8 @@ SCALINGS = [
     {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8},
     {"rope_type": "yarn", "factor": 3.0, "beta_fast": 8.0, "truncate": False},
 ]
+# The others have a RoPE for each kind of layer, which has one spelling.
+ONE_ROPE = [name for name in CONFIGS if not name.startswith(("gemma4", "deepseek_v4"))]
 
 
 def spell_rope(draw, config):
@@ -155,7 +157,7 @@ def draw_overrides(draw, config):
 def test_any_spelling_layout_and_overrides_give_transformers_logits_on_load_and_after_export(
     rig, tiny, tmp_path, seed
 ):
-    draw, name = random.Random(seed), list(CONFIGS)[seed % len(CONFIGS)]
+    draw, name = random.Random(seed), ONE_ROPE[seed % len(ONE_ROPE)]
     base = shutil.copytree(tiny.folder(name), tmp_path / "base")
     spell_config(draw, file := json.loads((base / "config.json").read_text()))
     (base / "config.json").write_text(json.dumps(file))
@@ -173,7 +175,7 @@ def test_any_spelling_layout_and_overrides_give_transformers_logits_on_load_and_
     assert_gives(load(tmp_path / "out"), expected)
 
 
-@given(st.randoms(use_true_random=False), st.sampled_from(list(CONFIGS)))
+@given(st.randoms(use_true_random=False), st.sampled_from(ONE_ROPE))
 def test_a_config_is_read_as_transformers_reads_it_and_written_so_that_it_reads_alike(
     tiny, draw, name
 ):

@@ -71,9 +71,10 @@ def read_gradients(model, spec, folder):
     gradients = {key: each.grad for key, each in model.named_parameters()}
     assert all((each is None) == (".indexer." in key) for key, each in gradients.items())
     gradients = {key: each.contiguous() for key, each in gradients.items() if each is not None}
+    gradients |= {key: each for key, each in model.named_buffers() if "layer_scalar" in key}
     save_file(gradients, folder / "model.safetensors")
     stored = BaseWeights(spec.model, spec.fields, folder, 0)
-    untrained = "correction_bias", ".indexer."
+    untrained = "correction_bias", ".indexer.", "layer_scalar"
     return {key: stored.read(key) for key in stored.shapes if not any(x in key for x in untrained)}
 
 

@@ -3,6 +3,15 @@
 import json
 
 _WINDOW = {"sliding_window": 5}
+_SMALL_GEMMA = {
+    "enable_moe_block": False,
+    "attention_k_eq_v": False,
+    "num_key_value_heads": 1,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 6,
+}
 FAMILIES = {
     "mixtral": ("mixtral", _WINDOW),
     "olmoe": ("olmoe", {"clip_qkv": 1.5, "attention_bias": True}),
@@ -26,6 +35,8 @@ FAMILIES = {
     "deepseek_v32": ("deepseek_v32", {}),
     # The third layer reuses the first's choice, and so would the second of two pipeline stages.
     "glm_moe_dsa": ("glm_moe_dsa", {"num_hidden_layers": 4, "index_topk_pattern": "FSSF"}),
+    "gemma4": ("gemma4", {}),
+    "small_gemma4": ("gemma4", _SMALL_GEMMA),
     "qwen3_5": ("qwen3_5", {}),
     "dense_nemotron_h": ("nemotron_h", {"hybrid_override_pattern": "M-*-"}),
     "llama_with_biases": (
@@ -33,9 +44,9 @@ FAMILIES = {
         {"attention_bias": True, "mlp_bias": True, "initializer_range": 0.05},
     ),
 }
-DENSE = ["qwen3_5", "dense_nemotron_h", "llama_with_biases", "dense_granite_4"]
+DENSE = ["qwen3_5", "dense_nemotron_h", "llama_with_biases", "dense_granite_4", "small_gemma4"]
 WITH_EXPERTS = [name for name in FAMILIES if name not in DENSE]
-WITH_SLOTS = ["gpt_oss", "mixtral", "qwen3_next", "nemotron_h", "qwen4_moe"]
+WITH_SLOTS = ["gpt_oss", "small_gemma4", "mixtral", "qwen3_next", "nemotron_h", "qwen4_moe"]
 
 
 def family(name, **more):

@@ -108,6 +108,14 @@ _QWEN4 = {
     "ngram_vocab_size_base": 50,
     "split_ngram_parts": 5,
 }
+_GEMMA = {
+    "model_type": "gemma4_text",
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "sliding_window": 6,
+    "final_logit_softcapping": 2.0,
+    "vocab_size_per_layer_input": 37,
+}
 
 IMAGE_TOKENS = {"vision_start_token_id": 33, "image_token_id": 34, "vision_end_token_id": 35}
 
@@ -203,6 +211,13 @@ CONFIGS = {
     "granitemoehybrid": _GRANITE_4
     | {"layer_types": ["mamba", "attention"], "position_embedding_type": "nope"}
     | {"mamba_n_heads": 6, "mamba_d_state": 10, "mamba_chunk_size": 16},
+    "gemma4": _GEMMA
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+    | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 20},
+    "gemma4_small": _GEMMA
+    | {"num_hidden_layers": 5, "num_kv_shared_layers": 3, "use_double_wide_mlp": True}
+    | {"layer_types": ["sliding_attention", "full_attention"] * 2 + ["full_attention"]}
+    | {"hidden_size_per_layer_input": 6},
     "granite_4_dense": _GRANITE_4
     | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope", "mamba_n_heads": 6}
     | {"num_local_experts": 0, "num_experts_per_tok": 0, "attention_bias": True},
@@ -232,6 +247,8 @@ class TinyModels:
                 if "ple_embedding" in key and not tensor.is_floating_point():
                     continue  # the constants of a hash, which follow from the config
                 tensor.copy_(torch.randn_like(tensor) * 0.15 + ("norm" in key))
+                if key.endswith(("router.scale", "per_expert_scale", "layer_scalar")):
+                    tensor += 1
                 if key.endswith("A_log"):  # from heads that forget at once to ones that hardly do
                     tensor += torch.linspace(-5, 2, len(tensor))
             model.save_pretrained(self.root / name)

@@ -58,6 +58,10 @@ PUBLISHED = {
     "zai-org/GLM-5": 743_911_199_232,
     "zai-org/GLM-5.1": 743_911_199_232,
     "zai-org/GLM-5.2": 743_377_000_704,
+    "google/gemma-4-E2B-it": 4_628_569_344,
+    "google/gemma-4-E4B-it": 7_463_013_376,
+    "google/gemma-4-26B-A4B-it": 25_233_141_760,
+    "google/gemma-4-31B-it": 30_697_345_280,
     "openai/gpt-oss-20b": 20_914_757_184,
     "openai/gpt-oss-120b": 116_829_156_672,
     "MiniMaxAI/MiniMax-M2": 228_689_748_992,
@@ -80,6 +84,7 @@ def test_a_shape_gives_the_published_count_here_and_in_transformers(file, monkey
         read_recipe("quickstart", [f"policy.model_name={name}", *laid_out(ONE)])
     )
     shapes = tensor_shapes(resolved.model, resolved.fields)
+    shapes = {key: shape for key, shape in shapes.items() if not key.endswith("layer_scalar")}
     ours = sum(math.prod(shape) for key, shape in shapes.items() if "correction_bias" not in key)
     assert ours == PUBLISHED[name]
     assert model_counts(Case.of(resolved)).held == ours

@@ -9,6 +9,7 @@ from tests.support.families import family
 from tests.support.vllm import VLLM, assert_engines_agree, vllm_cfg
 
 WIDE = {"hidden_size": 128, "head_dim": 32}
+GEMMA = WIDE | {"global_head_dim": 64}
 CASES = {
     "mixtral": family("mixtral"),
     "olmoe": family("olmoe", clip_qkv=None, attention_bias=False, **WIDE),
@@ -21,6 +22,10 @@ CASES = {
     "glm4_moe_lite": family("glm4_moe_lite", qk_nope_head_dim=24, v_head_dim=32),
     "granitemoehybrid": [*family("granitemoehybrid", hidden_size=128), *LORA],
     "dense_nemotron_h": family("dense_nemotron_h"),
+    "gemma4": family("gemma4", **GEMMA),
+    "gemma4_with_lora": [*family("gemma4", **GEMMA), *LORA],
+    "small_gemma4": family("small_gemma4", **GEMMA),
+    "small_gemma4_with_lora": [*family("small_gemma4", **GEMMA), *LORA],
 }
 DELTA_NET = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "initializer_range": 0.05}
 # vLLM's Qwen3.5 imports these for images. They need torchvision, which has no build for this torch.
@@ -54,6 +59,7 @@ ON_THE_NEWEST = {
     "deepseek": [*DEEPSEEK, "policy.hf_config_overrides.qk_nope_head_dim=24"],
     "granite": [*GRANITE, "policy.hf_config_overrides.hidden_size=128"],
     "minimax_m2": CASES["minimax_m2"],
+    "gemma4": CASES["gemma4"],
 }
 
 

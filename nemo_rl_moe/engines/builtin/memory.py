@@ -130,9 +130,9 @@ class BuiltInEstimate(EngineEstimate):
         # gathered.
         pairs = (cache.held + sequences * case.prompt) / cache.block_size * rows / sequences
         latent = fields.multi_latent_attention and fields.kv_lora_rank + fields.qk_pos_emb_head_dim
-        of_pair = heads * (
-            cache.block_size * (4 + case.width) + 8 * (latent or head_widths(fields)[1])
-        )
+        by_layer = (mixer.head_widths[1] for mixer in case.model.options.attention_of_layer)
+        widest = max(by_layer, default=head_widths(fields)[1])
+        of_pair = heads * (cache.block_size * (4 + case.width) + 8 * (latent or widest))
         of_pair += heads * latent * case.width
         layers = [case.cache_size([kind]) for kind in case.stage_kinds(stage)]
         per_token, per_slot = map(max, zip(*layers, strict=True))

@@ -80,7 +80,9 @@ class Pipeline:
 
     def _receive(self, coming: Pass) -> None:
         model, config = self.model, self.model.config
-        width = config.hidden_size * model.spec.model.stream_count + model.relay.columns
+        width = (
+            model.spec.model.width_before(model.spec.fields, model.layers[0]) + model.relay.columns
+        )
         shape = (coming.length // model.spec.token_multiple, 1, width)
         hidden = torch.empty(shape, dtype=config.params_dtype, device=model.device)
         dist.recv(hidden, self.ranks[self.stage - 1], self.group)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 ENABLE_LORA = f"{VLLM_KWARGS}.enable_lora"
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM can make room for
+_KEYS_ARE_VALUES = ["self_attn.q_proj", "self_attn.k_proj"]
 _ALWAYS_MERGED = (
     "self_attention.linear_kv_up_proj",  # vLLM decodes with matrices that it derives from this
     "self_attention.in_proj",  # of a recurrent mixer
@@ -38,6 +39,8 @@ def unmerged(resolved: ResolvedConfig, layout: "VllmLayout", dtype: str) -> dict
     def is_taken(name: str, linear: Linear) -> bool:
         if resolved.model.options.block_choice and linear.name == "self_attention.linear_qkv":
             return False  # vLLM may stack the indexer's projection onto it
+        if [module for module, _ in linear.parts] == _KEYS_ARE_VALUES:
+            return False  # vLLM copies k_proj's weights to its values, but not k_proj's adapter
         if not linear.experts:
             return linear.name not in _ALWAYS_MERGED
         experts = name.rpartition(".")[0]

@@ -13,6 +13,7 @@ from nemo_rl_moe.models.layers import LayerSpec
 from nemo_rl_moe.models.mixers import GroupedQueryAttention
 from nemo_rl_moe.models.mlps import DenseMLP
 from nemo_rl_moe.models.modules import projection_name
+from nemo_rl_moe.models.sandwich import borrows
 from nemo_rl_moe.models.weights import Linear
 from nemo_rl_moe.planner.case import Case, LayerKind
 from nemo_rl_moe.planner.cost import LAYER_SECONDS, WAIT_SECONDS
@@ -89,7 +90,11 @@ def _linear_parameters(layer: LayerSpec, linear: Linear, layout: VllmLayout) -> 
     is_copied = ".shared_experts." in linear.name and layout.copies_shared_experts
     rows, columns = linear.local_shape(1 if is_copied else layout.tp)
     mixer = layer.mixer
-    if isinstance(mixer, GroupedQueryAttention) and linear.name.endswith("linear_qkv"):
+    if (
+        isinstance(mixer, GroupedQueryAttention)
+        and linear.name.endswith("linear_qkv")
+        and not borrows(mixer)
+    ):
         # Where TP is above the number of KV heads, each rank still has a whole one.
         heads = mixer.heads // layout.tp * (1 + mixer.gated) + 2 * max(
             mixer.kv_heads // layout.tp, 1
@@ -132,6 +137,8 @@ class VllmEstimate(EngineEstimate):
         """One rank of each pipeline stage."""
         layout, hidden = self.vllm.layout, self.case.fields.hidden_size
         table = padded_vocabulary(self.case.model.vocab_size) // layout.tp * hidden
+        inputs = self.case.model.per_layer_inputs
+        per_layer = inputs.parameters(hidden, layout.tp) if inputs else 0
         counts = {kind: _layer_parameters(kind.spec, layout) for kind in set(self.case.layers)}
         layer_bytes = self._layer_bytes(counts)
         ranks, start = [], 0
@@ -142,7 +149,7 @@ class VllmEstimate(EngineEstimate):
             first, last = stage == 0, stage == layout.pp - 1
             tables = 1 if first and last and self.case.model.tied_embeddings else first + last
             final = sum(math.prod(each.shape) for each in self.case.model.final_weights(hidden))
-            ends = tables * table + (final if last else 0)
+            ends = tables * table + per_layer + (final if last else 0)
             ngrams = [each.shape for kind in kinds for each in kind.spec.tables]
             drafter = self._drafter_blocks if last else []
             ends += sum(_layer_parameters(block, layout) for block in drafter)
@@ -153,7 +160,9 @@ class VllmEstimate(EngineEstimate):
                     layers=size,
                     parameters=sum(counts[kind] for kind in kinds) + ends,
                     weights=sum(layers) + ends * self.vllm.width,
-                    largest_layer=max(*layers, table * self.vllm.width if tables else 0),
+                    largest_layer=max(
+                        *layers, max(table if tables else 0, per_layer) * self.vllm.width
+                    ),
                     workspace=max(workspace, self._logit_bytes() if last else 0),
                     cache=self.vllm.cache_size([*(kind.spec for kind in kinds), *drafter]),
                     max_model_len=self.vllm.max_model_len,

@@ -30,6 +30,7 @@ from nemo_rl_moe.models.families import families
 from nemo_rl_moe.models.layers import head_widths
 from nemo_rl_moe.models.mixers import CompressedAttention, GatedDeltaNet, Mamba2
 from nemo_rl_moe.models.mlps import DenseMLP, MixtureOfExperts
+from nemo_rl_moe.models.sandwich import borrows
 from nemo_rl_moe.models.source import RANDOM, describe
 from nemo_rl_moe.models.streams import GatedStreams
 from nemo_rl_moe.spec.engine import EngineRules
@@ -122,8 +123,9 @@ def _tensor_problem(resolved: ResolvedConfig, layout: VllmLayout) -> str | None:
                 f"does not divide the model's {total} {what} "
                 f"({total} = {tp} x {total // tp} + {total % tp})"
             )
-    if (kv_heads := fields.num_query_groups) % tp and tp % kv_heads:
-        return f"neither divides the model's {kv_heads} KV heads nor is a multiple of them"
+    for kv_heads in resolved.model.kv_head_counts(fields):
+        if kv_heads % tp and tp % kv_heads:
+            return f"neither divides the model's {kv_heads} KV heads nor is a multiple of them"
     if resolved.model.family == "qwen3_moe" and tp > fields.num_moe_experts:
         return f"is more than the model's {fields.num_moe_experts} experts, which vLLM refuses"
     return None
@@ -154,6 +156,9 @@ def experts_and_layers(resolved: ResolvedConfig, vllm: VllmSpec) -> Iterator[Fin
         )
     if layout.pp > layers:
         yield resolved.at(PP, f"is more than the model's {layers} layers. Use {layers} or fewer.")
+    elif layout.pp > 1 and any(borrows(layer.mixer) for layer in resolved.layers):
+        why = "needs layers that keep their own keys and values, and this model's share them."
+        yield resolved.at(PP, f"{why} Use 1.", "unsupported")
 
 
 def cpu_widths(resolved: ResolvedConfig, vllm: VllmSpec) -> Iterator[Finding]:
@@ -184,6 +189,10 @@ def cpu_widths(resolved: ResolvedConfig, vllm: VllmSpec) -> Iterator[Finding]:
             "head_dim",
             min(_CPU_HEAD_WIDTHS, key=lambda each: abs(each - width)),
         )
+    elif resolved.model.options.sandwich:
+        width = resolved.model.options.attention_of_layer[-1].head_widths[0]
+        if width not in _CPU_HEAD_WIDTHS:
+            yield refuse(takes(width), "global_head_dim", 64)
     if (hidden := fields.hidden_size) % _CPU_HIDDEN_MULTIPLE:
         yield refuse(
             f"has a hidden size of {hidden}, and vLLM on cpu takes multiples of "

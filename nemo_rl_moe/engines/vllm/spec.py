@@ -28,6 +28,7 @@ from nemo_rl_moe.models.fp8 import Fp8
 from nemo_rl_moe.models.layers import LayerSpec
 from nemo_rl_moe.models.mixers import Attention, GatedDeltaNet
 from nemo_rl_moe.models.modules import module_names
+from nemo_rl_moe.models.sandwich import borrows
 from nemo_rl_moe.spec.capacity import CacheSize, cache_budget
 from nemo_rl_moe.spec.effective import CFG
 from nemo_rl_moe.spec.engine import EngineSpec, TinyEngine, adapted
@@ -371,7 +372,7 @@ class VllmSpec(EngineSpec):
         values = states = 0
         for mixer in (layer.mixer for layer in layers):
             if isinstance(mixer, Attention):
-                values += mixer.cached_values(self.layout.tp)
+                values += 0 if borrows(mixer) else mixer.cached_values(self.layout.tp)
             elif mixer:
                 states += mixer.state_values // self.layout.tp
         return CacheSize(values * self.width, states * 4)
