@@ -141,8 +141,11 @@ class LayerwiseModel:
         """
         index_of = {layer: index for index, layer in enumerate(self.decoder.layers)}
 
-        def finish(layer: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
-            output = after_layer(index_of[layer], output)
+        def finish(layer: nn.Module, _inputs: Any, output: Any) -> Any:
+            if isinstance(output, tuple):  # GLM-5's layers also pass on their choice of keys
+                output = (after_layer(index_of[layer], output[0]), *output[1:])
+            else:
+                output = after_layer(index_of[layer], output)
             for parameter in layer.parameters():
                 parameter.data = _placeholder(parameter)
             return output

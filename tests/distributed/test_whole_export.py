@@ -169,9 +169,9 @@ def test_an_fp8_export_lists_the_tower_as_unquantised(tiny):
         assert error < 0.04 and (error == 0) == (".visual." in name), name
 
 
-def with_a_drafter(tiny):
+def with_a_drafter(tiny, family="deepseek_v3"):
     """A DeepSeek-V3 with an MTP layer after its last, as it is published."""
-    base = shutil.copytree(tiny.folder("deepseek_v3"), Path("base"))
+    base = shutil.copytree(tiny.folder(family), Path("base"))
     tensors, generator = tensors_in(base), torch.Generator().manual_seed(0)
     last = "model.layers.2."
     shapes = {name.removeprefix(last): each.shape for name, each in tensors.items() if last in name}
@@ -202,6 +202,17 @@ def test_deepseeks_drafter_drafts_as_the_bases(tiny):
     export("rl/checkpoints", "text", "--text-only")
     assert_gives(load("text"), expected)
     assert [config_of(each)["num_nextn_predict_layers"] for each in ("out", "text")] == [1, 0]
+
+
+@pytest.mark.rotating
+def test_indexers_and_a_sparse_drafter_are_exported_as_they_were_loaded(tiny):
+    base = with_a_drafter(tiny, "deepseek_v32")
+    expected = grpo(base)
+    export("rl/checkpoints", "out")
+    indexers = (f"model.layers.{layer}.self_attn.indexer." for layer in range(3))
+    assert_unchanged(base, "out", MTP, *indexers)
+    export("rl/checkpoints", "text", "--text-only")
+    assert_gives(load("text"), expected)
 
 
 @pytest.mark.rotating

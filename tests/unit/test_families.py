@@ -104,6 +104,28 @@ def test_glms_dense_layers_are_written_for_both_transformers_and_vllm(stated):
     assert exported["first_k_dense_replace"] == 2
 
 
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"index_topk_pattern": "FSFSS"},
+        {"index_topk_freq": 3, "index_skip_topk_offset": 1},
+        {"index_topk_freq": 2},
+        {"indexer_types": ["full", "shared", "shared", "full", "shared"], "index_topk_freq": 2},
+    ],
+)
+def test_glm_5_s_shared_choices_are_written_for_both_transformers_and_vllm(stated):
+    overrides = family("glm_moe_dsa", **{"index_topk_pattern": None, **stated}, num_hidden_layers=5)
+    resolved = ResolvedConfig.of(
+        read_recipe(RECIPE, overrides + cfg(model_overrides__num_layers=4))
+    )
+    kinds = AutoConfig.for_model("glm_moe_dsa", num_hidden_layers=5, **stated).indexer_types[:4]
+    assert [not layer.mixer.choice for layer in resolved.layers] == [k == "shared" for k in kinds]
+    exported, _ = config_as_trained(resolved.source.config, resolved.fields)
+    assert exported["indexer_rope_interleave"]
+    assert exported.pop("indexer_types") == kinds  # vLLM reads only the other keys
+    assert AutoConfig.for_model(**exported).indexer_types == kinds
+
+
 def test_a_stack_is_interleaved_by_group_and_may_be_cut_inside_one():
     qkv = Linear("qkv", (("q", 8), ("k", 2), ("v", 2)), columns=5, split="out", groups=1)
     assert qkv.local_rows(0, 2) == [("q", 0, 6)]
@@ -116,6 +138,7 @@ VLLM = "policy.generation.backend=vllm", "policy.hf_config_overrides.head_dim=32
 NOT_FOR_VLLM = {
     "a key that it ignores": (family("gpt_oss"), "swiglu_limit = 1.0, which vLLM ignores"),
     "float32 on a cpu": (family("qwen3_next"), "Use bfloat16"),
+    "sparse attention on a cpu": (family("deepseek_v32"), "no sparse attention"),
     "ungated experts on a cpu": (family("nemotron_h"), "no experts without a gate"),
 }
 

@@ -163,7 +163,7 @@ def experts_and_layers(resolved: ResolvedConfig, vllm: VllmSpec) -> Iterator[Fin
 
 def cpu_widths(resolved: ResolvedConfig, vllm: VllmSpec) -> Iterator[Finding]:
     fields = resolved.fields
-    if resolved.get("cluster.device") != "cpu":
+    if resolved.get("cluster.device") != "cpu" or resolved.model.options.indexer:
         return
 
     def takes(width: int) -> str:
@@ -384,6 +384,34 @@ def compressed_attention(resolved: ResolvedConfig, _vllm: VllmSpec) -> Iterator[
         yield resolved.at(MODEL_KEY, text, "warning")
 
 
+def sparse_latent_attention(resolved: ResolvedConfig, vllm: VllmSpec) -> Iterator[Finding]:
+    """Say what vLLM's DeepSeek-V3.2 and GLM-5 need, and that their indexer runs in FP8."""
+    options, other_engine = resolved.model.options, "policy.generation.backend=megatron."
+    if not options.indexer:
+        return
+    if resolved.get("cluster.device") == "cpu":
+        text = f"cannot run: vLLM on cpu has no sparse attention. Set {other_engine}"
+        yield resolved.at(MODEL_KEY, text, "unsupported")
+        return
+    if vllm.dtype != "bfloat16":
+        key = f"{VLLM_CFG}.precision"
+        text = f"cannot run sparse attention in vLLM. Use bfloat16, or set {other_engine}"
+        yield resolved.at(key if resolved.stated(key) else "policy.precision", text, "unsupported")
+    if vllm.layout.pp > 1 and options.reusing_choice:
+        text = (
+            "is unsupported: this model's layers share a choice of keys, which vLLM does not pass "
+            "between its stages.\n  Use 1, and a larger tensor_parallel_size."
+        )
+        yield resolved.at(PP, text, "unsupported")
+    correction = "loss_fn.use_importance_sampling_correction"
+    if resolved.longest_sequence > options.indexer.top and not resolved.get(correction):
+        text = (
+            f"has an FP8 indexer in vLLM, which past {options.indexer.top} tokens chooses other "
+            f"keys than the trainer's.\n  Set {correction}=true."
+        )
+        yield resolved.at(MODEL_KEY, text, "warning")
+
+
 def cpu_layers(resolved: ResolvedConfig, _vllm: VllmSpec) -> Iterator[Finding]:
     if resolved.get("cluster.device") != "cpu":
         return
@@ -441,6 +469,7 @@ RULES = EngineRules(
         same_model,
         same_head,
         cpu_layers,
+        sparse_latent_attention,
         qwen4,
         compressed_attention,
         cache_budget,

@@ -324,6 +324,8 @@ class VllmSpec(EngineSpec):
             return "vLLM's kernels for DeepSeek-V4 take no tiny model"
         if device == "cpu" and resolved.model.family.startswith("qwen4"):
             return "vLLM has Qwen4's kernels only for GPUs"
+        if resolved.model.options.indexer:
+            return "vLLM's kernels for sparse latent attention take no tiny model"
         layout = _cut(self.layout, ranks)
         cfg = {
             "tensor_parallel_size": layout.tp,
