@@ -13,7 +13,6 @@ from nemo_rl_moe.checkpoint import int4
 from nemo_rl_moe.checkpoint.manifest import MERGED_ADAPTER
 from nemo_rl_moe.checkpoint.rounding import round_stochastically, rounding_noise
 from nemo_rl_moe.config.backend import BackendFields
-from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.models.mlps import EXPERT_TABLE
 from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.naming import Stacking
@@ -118,8 +117,6 @@ class BaseWeights(ExitStack):
             own = (slice(ranges[0].start, ranges[0].stop),)
             values = from_packed_fp4(*(self._slice(x, None, own) for x in (at.tensor, at.scales)))
             return values[:, ranges[1].start : ranges[1].stop]
-        if name.endswith(EXPERT_TABLE):
-            return self._expert_table(at.tensor)[source]
         expert, first = (at.stacking.expert, at.stacking.part) if at.stacking else (None, 0)
         above = at.first_row + first * shape[0]
         ranges[0] = range(ranges[0].start + above, ranges[0].stop + above)
@@ -132,16 +129,6 @@ class BaseWeights(ExitStack):
         )
         scales = self._slice(at.scales, expert, (slice(None), slice(None)))
         return values.float() * scales.float()[rows][:, columns]
-
-    def _expert_table(self, stored: Stored) -> Tensor:
-        """Read a hash router's table. The dispatchers need a token's experts to differ."""
-        table, experts = self._slice(stored, None, ()).long(), self.model.own_fields.num_moe_experts
-        if table.min() < 0 or table.max() >= experts or not table.sort().values.diff().all():
-            raise InputError(
-                f"{stored.file}: {stored.name} must give each token {table.shape[1]} different "
-                f"experts below {experts}. Transformers leaves a new model's table at zero."
-            )
-        return table
 
     def _draw(self, name: str, shape: Shape) -> Tensor:
         if name.endswith(EXPERT_TABLE):

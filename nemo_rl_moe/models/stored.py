@@ -63,7 +63,7 @@ class StoredWeights:
         """Find a tensor. Raises InputError if it is missing or has the wrong shape or dtype."""
         if stored := self._find(name):
             if name.endswith(EXPERT_TABLE):
-                _require(stored, shape, ("I64", "I32", "F32"))
+                _require(stored, shape, ("I64", "I32", *_PLAIN))
                 return Location(stored)
             if stored.dtype == PACKED_FP4 and (scales := self.scales_of(stored.name)):
                 _require(stored, (shape[0], shape[-1] // 2), (PACKED_FP4,))
@@ -134,6 +134,8 @@ class StoredWeights:
             if self.is_left_to_draw(name):
                 continue
             at = self.locate(name, shape)
+            if name.endswith(EXPERT_TABLE) and at.tensor.dtype not in _PLAIN:
+                _require_distinct_experts(at.tensor, self.model.own_fields.num_moe_experts)
             used |= {each.name for each in (at.tensor, at.scales) if each}
             if at.int4_group:
                 used.add(at.tensor.name.removesuffix(int4.PACKED) + int4.SHAPE)
@@ -207,6 +209,18 @@ def _require(stored: Stored, shape: Shape, dtypes: tuple[str, ...]) -> None:
             f"{stored.file}: {stored.name} is {stored.dtype}. Only floating-point tensors are "
             f"read, FP8 ones with {stored.name}_scale_inv and a block size in config.json, "
             "INT4 that is packed in I32, and the MXFP4 of GPT-OSS and DeepSeek-V4."
+        )
+
+
+def _require_distinct_experts(stored: Stored, experts: int) -> None:
+    """Check a hash router's table, as the dispatchers cannot send a token twice to one expert."""
+    with reading(stored.file), safe_open(stored.file, "numpy") as opened:
+        table = opened.get_tensor(stored.name).copy()
+    table.sort()
+    if table.min() < 0 or table.max() >= experts or (table[:, 1:] == table[:, :-1]).any():
+        raise InputError(
+            f"{stored.file}: {stored.name} must give each token {table.shape[1]} different "
+            f"experts below {experts}. Transformers leaves a new model's table at zero."
         )
 
 

@@ -74,7 +74,7 @@ def read_gradients(model, spec, folder):
     gradients |= {key: each for key, each in model.named_buffers() if "layer_scalar" in key}
     save_file(gradients, folder / "model.safetensors")
     stored = BaseWeights(spec.model, spec.fields, folder, 0)
-    untrained = "correction_bias", ".indexer.", "layer_scalar"
+    untrained = "correction_bias", "tid2eid", ".indexer.", "layer_scalar"
     return {key: stored.read(key) for key in stored.shapes if not any(x in key for x in untrained)}
 
 

@@ -37,6 +37,7 @@ FAMILIES = {
     "glm_moe_dsa": ("glm_moe_dsa", {"num_hidden_layers": 4, "index_topk_pattern": "FSSF"}),
     "gemma4": ("gemma4", {}),
     "small_gemma4": ("gemma4", _SMALL_GEMMA),
+    "deepseek_v4": ("deepseek_v4", {"swiglu_limit": 1.0}),
     "qwen3_5": ("qwen3_5", {}),
     "dense_nemotron_h": ("nemotron_h", {"hybrid_override_pattern": "M-*-"}),
     "llama_with_biases": (
@@ -46,7 +47,15 @@ FAMILIES = {
 }
 DENSE = ["qwen3_5", "dense_nemotron_h", "llama_with_biases", "dense_granite_4", "small_gemma4"]
 WITH_EXPERTS = [name for name in FAMILIES if name not in DENSE]
-WITH_SLOTS = ["gpt_oss", "small_gemma4", "mixtral", "qwen3_next", "nemotron_h", "qwen4_moe"]
+WITH_SLOTS = [
+    "gpt_oss",
+    "small_gemma4",
+    "mixtral",
+    "qwen3_next",
+    "nemotron_h",
+    "qwen4_moe",
+    "deepseek_v4",
+]
 
 
 def family(name, **more):

@@ -375,8 +375,9 @@ def cache_sizes(worker, prompt):
     generation.add({0: request})
     generation.run()
     pages, states = generation.cache.pages, generation.cache.states
+    kept = sum(store[0].nbytes for store in pages.kept.stores.values()) / pages.kept.block_size
     return (
-        sum(store[:, 0, 0].nbytes for layer in pages.layers.values() for store in layer),
+        kept + sum(store[:, 0, 0].nbytes for layer in pages.layers.values() for store in layer),
         sum(store[0].nbytes for layer in states.layers.values() for store in layer),
     )
 

@@ -117,6 +117,35 @@ _GEMMA = {
     "vocab_size_per_layer_input": 37,
 }
 
+# The tests' prompts end inside both kinds of block. Fewer indexer heads would leave exact ties.
+_DEEPSEEK_V4 = {
+    "model_type": "deepseek_v4",
+    "hidden_size": 64,
+    "intermediate_size": 32,  # of an expert
+    "num_hidden_layers": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "qk_rope_head_dim": 4,
+    "q_lora_rank": 24,
+    "o_groups": 2,
+    "o_lora_rank": 8,
+    "sliding_window": 5,
+    "compress_ratios": [0, 4, 128, 4],
+    "compress_rate_hca": 7,
+    "compress_rope_theta": 100.0,
+    "rope_theta": 50.0,
+    "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 64},
+    "index_n_heads": 24,
+    "index_head_dim": 8,
+    "index_topk": 3,
+    "hc_mult": 3,
+    "hc_sinkhorn_iters": 2,  # too few to converge, so that the order of its steps shows
+    "num_hash_layers": 1,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "swiglu_limit": 1.5,
+}
+
 IMAGE_TOKENS = {"vision_start_token_id": 33, "image_token_id": 34, "vision_end_token_id": 35}
 
 # Between them, they switch on every option that a family has.
@@ -230,6 +259,7 @@ CONFIGS = {
     | {"ple_layer_ids": [2], "ngram_size": 4, "heads_per_ngram": 2, "ple_conv_kernel_size": 3}
     | {"indexer_compress_ratio": 3, "hc_count": 3, "seed": 7, "norm_topk_prob": False}
     | {"attention_bias": True, "tie_word_embeddings": True, "rope_parameters": _PARTIAL_YARN},
+    "deepseek_v4": _DEEPSEEK_V4,
 }
 
 
@@ -246,6 +276,10 @@ class TinyModels:
             for key, tensor in model.state_dict().items():
                 if "ple_embedding" in key and not tensor.is_floating_point():
                     continue  # the constants of a hash, which follow from the config
+                if key.endswith("tid2eid"):
+                    scores = torch.rand(len(tensor), model.config.n_routed_experts)
+                    tensor.copy_(scores.topk(tensor.shape[1]).indices)
+                    continue
                 tensor.copy_(torch.randn_like(tensor) * 0.15 + ("norm" in key))
                 if key.endswith(("router.scale", "per_expert_scale", "layer_scalar")):
                     tensor += 1

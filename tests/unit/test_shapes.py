@@ -7,6 +7,7 @@ import pytest
 
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.models import source
+from nemo_rl_moe.models.mlps import BUFFERS
 from nemo_rl_moe.models.tensors import tensor_shapes
 from nemo_rl_moe.planner.case import Case
 from nemo_rl_moe.planner.parameters import model_counts
@@ -35,6 +36,7 @@ PUBLISHED = {
     "Qwen/Qwen3-235B-A22B": 235_093_634_560,
     "deepseek-ai/DeepSeek-V3": 671_026_404_352,
     "deepseek-ai/DeepSeek-V3.2": 671_877_929_216,
+    "deepseek-ai/DeepSeek-V4-Flash": 284_332_230_231,
     "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B": 1_777_088_000,
     "deepseek-ai/DeepSeek-R1-Distill-Qwen-7B": 7_615_616_512,
     "meta-llama/Llama-3.1-8B": 8_030_261_248,
@@ -85,7 +87,7 @@ def test_a_shape_gives_the_published_count_here_and_in_transformers(file, monkey
     )
     shapes = tensor_shapes(resolved.model, resolved.fields)
     shapes = {key: shape for key, shape in shapes.items() if not key.endswith("layer_scalar")}
-    ours = sum(math.prod(shape) for key, shape in shapes.items() if "correction_bias" not in key)
+    ours = sum(math.prod(shape) for key, shape in shapes.items() if not key.endswith(BUFFERS))
     assert ours == PUBLISHED[name]
     assert model_counts(Case.of(resolved)).held == ours
     config = json.loads(file.read_text().replace('"kimi_k2"', '"deepseek_v3"'))
