@@ -64,6 +64,11 @@ PARTICULAR = {
         selective("core_attn", "layernorm", "mlp"),
     ),
     "carried-under-tp-and-pp": ("small_gemma4", Layout(4, tp=2, pp=2), []),
+    "deepseek_v4-hash-router-on-a-later-stage": (
+        "deepseek_v4",
+        Layout(4, pp=2, ep=2),
+        [*ALLGATHER, *selective("core_attn", "layernorm", "moe")],
+    ),
     "sequential-biases": ("gpt_oss", Layout(2, etp=2), SEQUENTIAL),
     "sharded-biases": ("gpt_oss", Layout(3), SIDE),
     "sequential-latent-experts": ("nemotron_h", Layout(2, tp=2, etp=2), SEQUENTIAL),
