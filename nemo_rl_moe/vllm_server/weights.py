@@ -28,6 +28,7 @@ from vllm.model_executor.model_loader.reload.meta import materialize_layer
 
 from nemo_rl_moe.vllm_server.adapter import unwrapped
 from nemo_rl_moe.vllm_server.drafter import without_borrowed_modules
+from nemo_rl_moe.vllm_server.ngram_tables import without_ngram_tables
 
 _OF_AN_EXPERT = re.compile(r"(.*\.experts\.\d+)\.(gate|up|down)_proj\.(weight|bias)")
 
@@ -145,7 +146,8 @@ class BucketReceiver(WeightTransferEngine):
         is_gpt_oss = self.model_config.hf_config.model_type == "gpt_oss"
         self.convert = GptOssTensors(live).converted if is_gpt_oss else iter
         _name_weight_loaders(self.model)
-        initialize_layerwise_reload(self.model)
+        with without_ngram_tables(self.model):
+            initialize_layerwise_reload(self.model)
         # Those that vLLM derives from others, as for latent attention, are gone for now.
         self.unloaded = live.keys() & dict(self.model.named_parameters())
         # With FP8 weights vLLM may keep scales for the KV cache, which is never quantised.

@@ -253,7 +253,9 @@ CONFIGS = {
     "qwen4_moe": _QWEN4
     | {"model_type": "qwen4_moe_text", "num_hidden_layers": 3, "partial_rotary_factor": 0.25}
     | {"layer_types": ["linear_attention", "linear_attention", "full_attention"]}
-    | {"ple_layer_ids": [1, 2], "heads_per_ngram": 3, "output_gate_type": "sigmoid"},
+    # An n-gram's gate is a square root. With the default seed one score is so near 0 that an error
+    # of one bit in the weights moves Transformers' own gradients by 0.5%.
+    | {"ple_layer_ids": [1, 2], "heads_per_ngram": 3, "seed": 1, "output_gate_type": "sigmoid"},
     "qwen4_exp": _QWEN4
     | {"model_type": "qwen4_exp_text", "layer_types": ["full_attention", "linear_attention"]}
     | {"ple_layer_ids": [2], "ngram_size": 4, "heads_per_ngram": 2, "ple_conv_kernel_size": 3}
