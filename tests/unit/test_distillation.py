@@ -69,7 +69,7 @@ def test_the_loss_is_nemo_rls(outside_data, seed, k, cfg):
             "shares the",
         ),
         ([f"{CFG}.expert_model_parallel_size=2"], f"{CFG}.expert_model_parallel_size", "is dense"),
-        ([f"{CFG}.fp8_cfg.enabled=true"], f"{CFG}.fp8_cfg", "is unsupported"),
+        ([f"{CFG}.fp8_cfg.enabled=true"], f"{CFG}.fp8_cfg.enabled", "is unsupported"),
         (["teacher.resources.gpus_per_node=2"], "teacher.resources", "no GPUs.\n  They come out"),
         (["teacher.resources={num_nodes: 2, gpus_per_node: 1}"], "teacher.resources", "2 nodes"),
         (["distillation.topk_logits_k=1"], "distillation.topk_logits_k", "nothing is learned"),
