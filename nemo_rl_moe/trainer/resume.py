@@ -102,9 +102,8 @@ def _model_differences(
     if "family" not in changed:
         layers_then = BackendFields.of(manifest.backend).num_layers
         changed["num_layers"] = layers_then, run.spec.fields.num_layers
-        changed["the number of MTP layers that train"] = tuple(
-            each.mtp.distinct_layers for each in (manifest.fields, run.spec.fields)
-        )
+        then, now = (each.mtp.distinct_layers for each in (manifest.fields, run.spec.fields))
+        changed["the number of MTP layers that train"] = then, now
         changed["peft"] = manifest.peft, adapter_shape(run)
     yield from (
         f"{name} was {show(then)} and is {show(now)}"
