@@ -27,7 +27,10 @@ class LayerRecorder:
     def _keep(self, index: int, _layer: Any, _inputs: Any, output: Any) -> None:
         # Most layers return their last block's output and the residual, which the next norm adds.
         parts = output if isinstance(output, tuple) else (output,)
-        hidden = torch.stack([part.float() for part in parts if part is not None]).sum(0)
+        terms = [part.float() for part in parts if part is not None]
+        if any(term.shape != terms[0].shape for term in terms):
+            return  # hyper-connections leave their last write to the next layer's kernel
+        hidden = torch.stack(terms).sum(0)
         self.passes[index].append(hidden.flatten(0, -2).cpu())
 
     def finish(self, rows: slice) -> dict[int, bytes]:

@@ -1,8 +1,8 @@
 """DeepSeek-V4: compressed attention, hyper-connections, and hash routers in the first layers.
 
 The publisher's `config.json` says by `compress_ratios`, `num_hash_layers` and `qk_rope_head_dim`
-what Transformers says by lists of layer types and a `partial_rotary_factor`. We read both forms and
-write both, as vLLM 0.32 reads only the first.
+what Transformers says by lists of layer types and a `partial_rotary_factor`. We read both forms,
+and write the first, as vLLM 0.32 refuses those lists.
 """
 
 from dataclasses import replace
@@ -196,13 +196,15 @@ def _flat_rope(key: str, main: Config, compress: Config) -> Config:
 
 
 def as_trained(config: Config, fields: BackendFields) -> Config:
-    hf, outdated = HfConfig(config), ("intermediate_size", "expert_dtype")
+    hf, outdated = HfConfig(config), ["intermediate_size", "expert_dtype", "layer_types"]
     kinds, routers = _layer_types(hf), _routers(hf)
+    if _LEARNED not in routers[: routers.count(_HASHED)]:  # a count then says the same
+        outdated.append("mlp_layer_types")
+    else:
+        config = {**config, "mlp_layer_types": routers}
     drafters = [0] * hf.size("num_nextn_predict_layers", 0, least=0)
     return {name: value for name, value in config.items() if name not in outdated} | {
-        "layer_types": kinds,
         "compress_ratios": [_RATIOS[kind] for kind in kinds] + drafters,
-        "mlp_layer_types": routers,
         "num_hash_layers": routers.count(_HASHED),
         "qk_rope_head_dim": _rotary_width(hf),
         "routed_scaling_factor": fields.moe_router_topk_scaling_factor or 1.0,
