@@ -107,7 +107,10 @@ def test_it_takes_our_sleep_tags_and_ipc_handle(found):
 
 
 def test_it_knows_the_architecture_of_every_family(found):
-    types = {family.exported_type or name for name, family in families().items()}
+    types = {
+        family.for_vllm.get("model_type", family.exported_type or name)
+        for name, family in families().items()
+    }
     assert {MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[each] for each in types} <= {*found["architectures"]}
 
 
