@@ -18,6 +18,7 @@ from nemo_rl_moe.config.schema.marks import (
     Unsupported,
 )
 from nemo_rl_moe.config.schema.megatron import MegatronConfig
+from nemo_rl_moe.config.schema.policy import SPARSE_TRANSPORTS
 from nemo_rl_moe.config.validation import show
 from nemo_rl_moe.errors import Finding, Level
 from nemo_rl_moe.spec.effective import CFG
@@ -69,6 +70,7 @@ def _in_any_algorithm(*names: str) -> list[str]:
 
 
 # Honoured keys that another setting can leave without effect: the keys, when, and why.
+_TRANSPORT = "policy.generation.refit_transport"
 _IDLE: list[tuple[list[str], Callable[[ResolvedConfig], Any], str]] = [
     (
         _under("data", "add_bos", "add_eos"),
@@ -260,6 +262,20 @@ _IDLE: list[tuple[list[str], Callable[[ResolvedConfig], Any], str]] = [
         + _under(VLLM_CFG, "gpu_memory_utilization"),
         lambda resolved: resolved.get("cluster.device") == "cpu",
         "the device is cpu",
+    ),
+    (
+        [_TRANSPORT],
+        lambda resolved: (
+            resolved.get(_TRANSPORT) in SPARSE_TRANSPORTS and resolved.engine.colocated
+        ),
+        "a colocated engine is sent all of its weights",
+    ),
+    (
+        [_TRANSPORT],
+        lambda resolved: (
+            resolved.get(_TRANSPORT) not in (*SPARSE_TRANSPORTS, "nccl_reshard", "nixl")
+        ),
+        "no transport plugin is loaded, and weights travel as with nccl_reshard",
     ),
     (
         _under(VLLM_CFG, "enforce_eager"),

@@ -9,9 +9,12 @@ from typing import Any
 
 from nemo_rl_moe.cluster.calls import LOST_A_PEER
 from nemo_rl_moe.cluster.workers import Launcher, Poll, Ranks, WorkerGroup
+from nemo_rl_moe.config.schema.policy import SPARSE_TRANSPORTS
 from nemo_rl_moe.errors import EngineError, WorkerError
 from nemo_rl_moe.policy.worker import Worker
 from nemo_rl_moe.spec.policy_spec import PolicySpec
+from nemo_rl_moe.transfer.buckets import drafter_shapes, tensors_of, transform_of
+from nemo_rl_moe.transfer.schedule import Scheduler
 from nemo_rl_moe.types import EngineFault, Episode, Request, TimeSlice
 
 logger = logging.getLogger(__name__)
@@ -50,16 +53,18 @@ class EngineGroup:
             self._start_own_ranks()
         if self.server_size:
             self._start_servers()
+        if not self.engine.shares_weights:
+            self._schedule_updates()
 
     def _start_own_ranks(self) -> None:
         assert self.own is not None
         with self._on_the_engine():
             self.ranks = self.launcher.non_colocated().start(self.own)
         (rendezvous,) = self.policy.ranks.rendezvous([0])
-        ranks = self.size + 1
-        of_policy = [0, *[None] * (self.policy.spec.layout.ranks - 1)]
-        with self._meanwhile(Worker.connect, [(rendezvous, r, ranks) for r in range(1, ranks)]):
-            self.policy.ranks.call(Worker.connect, [(rendezvous, r, ranks) for r in of_policy])
+        senders = self.policy.spec.layout.ranks
+        places = [(rendezvous, rank, senders + self.size) for rank in range(senders + self.size)]
+        with self._meanwhile(Worker.connect, places[senders:]):
+            self.policy.ranks.call(Worker.connect, places[:senders])
 
     def _start_servers(self) -> None:
         assert self.ranks is not None
@@ -74,6 +79,24 @@ class EngineGroup:
             self.running = set(range(self.size // self.server_size))
             self.ranks.call(Worker.start_server, [(place,) for place in places])
         self.raise_any_fault()
+
+    def _schedule_updates(self) -> None:
+        """Ask what each rank holds and what each loads, and tell all of them who sends what."""
+        assert self.ranks is not None
+        spec, senders = self.policy.spec, self.policy.spec.layout.ranks
+        offers = self.policy.ranks.call(Worker.offer_weights, [()] * senders)
+        with self._on_the_engine():
+            wants = self.ranks.call(Worker.want_weights, [()] * self.size)
+        self.raise_any_fault()
+        scheduler = Scheduler(tensors_of(spec), transform_of(spec), offers, wants, not self.own)
+        kinds = (True, False) if self.engine.unmerged else (True,)
+        drafter = drafter_shapes(spec)
+        schedules = {each: scheduler.schedule(spec.bucket_bytes, each, drafter) for each in kinds}
+        is_sparse = spec.settings["policy"]["generation"]["refit_transport"] in SPARSE_TRANSPORTS
+        self.policy.ranks.call(Worker.adopt_schedules, [(schedules, is_sparse)] * senders)
+        if self.own:
+            with self._on_the_engine():
+                self.ranks.call(Worker.adopt_schedules, [(schedules, is_sparse)] * self.size)
 
     def _is_running(self, rank: int) -> bool:
         return rank // self.server_size in self.running

@@ -1,11 +1,11 @@
 """The interface of a generation engine on one rank."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from nemo_rl_moe.transfer import Transport
+from nemo_rl_moe.transfer.buckets import Box, TensorInfo, Transport
 from nemo_rl_moe.types import EngineFault, Episode, Finished, Rendezvous, Request, TimeSlice
 
 if TYPE_CHECKING:
@@ -32,6 +32,10 @@ class Backend(ABC):
         """
 
     @abstractmethod
+    def wanted(self, tensors: Sequence[TensorInfo]) -> tuple[Box | None, ...]:
+        """The slice of each tensor that this rank loads, or None for one that it need not see."""
+
+    @abstractmethod
     def updating(self) -> AbstractContextManager[Transport]:
         """Return a context manager for a weight update, which yields the buckets' transport."""
 
@@ -43,8 +47,11 @@ class Backend(ABC):
         """
         return nullcontext({})
 
-    def sleep(self) -> None:  # noqa: B027
-        """Give up the GPU's memory. `step` and `updating` wake what they need."""
+    def sleep(self, until_update: bool = False) -> None:  # noqa: B027
+        """Give up the GPU's memory. `step` and `updating` wake what they need.
+
+        `until_update` promises an update before the next `step`, so the weights need not be kept.
+        """
 
     def start(self, rendezvous: Rendezvous) -> None:  # noqa: B027
         """Start this rank's server process, which meets its peers at `rendezvous`."""

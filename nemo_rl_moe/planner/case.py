@@ -44,7 +44,10 @@ def _layer_kinds(resolved: ResolvedConfig) -> list[LayerKind]:
 
 
 def _bucket(resolved: ResolvedConfig) -> int:
-    """Bytes of the buffer that a weight update goes through, which holds any one tensor."""
+    """Bytes of the buffer that a weight update goes through, which holds two rounds.
+
+    A round has half of `bucket_bytes`, or one larger tensor.
+    """
     if not resolved.bucket_bytes:
         return 0
     linears = (linear for layer in set(resolved.layers) for linear in layer.linears)
@@ -52,7 +55,10 @@ def _bucket(resolved: ResolvedConfig) -> int:
     tables = (table for layer in set(resolved.layers) for table in layer.tables)
     tensors += [table.shard_rows * table.shape[1] for table in tables]
     largest = max(resolved.model.vocab_size * resolved.fields.hidden_size, *tensors)
-    return max(resolved.bucket_bytes, largest * (2 if resolved.fields.bf16 else 4))
+    return max(
+        resolved.bucket_bytes,
+        largest * (2 if resolved.fields.bf16 else 4) + resolved.bucket_bytes // 2,
+    )
 
 
 @dataclass(frozen=True)

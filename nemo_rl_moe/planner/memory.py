@@ -133,7 +133,9 @@ def estimate_stage(case: Case, stage: int) -> Stage:
     in_flight = min(len(case.stages) - stage, batch.count)
     float32_gradients = mine * 4 if gradient_width(case) == 2 else 0
     fetched_moments = min(largest, mine) * 8 if host["optimizer"] else 0
-    buckets = 2 if case.engine.fp8 else 1  # one as it is gathered, and one as it is sent
+    # The messages that it sends; a tensor as it is transformed or assembled; and gathered parts.
+    is_split = case.layout.tp * case.layout.etp > 1 or case.fields.moe_shard_expert_weights
+    buckets = 3 if is_split else 2 if case.engine.fp8 else 1
     phases: dict[str, dict[str, float]] = {
         GENERATION: case.generation.generation_terms(stage) if case.generates else {},
         FORWARD: {"workspace": max(working - logits, 0), "logits": logits},

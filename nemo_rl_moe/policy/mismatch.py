@@ -4,31 +4,27 @@ Two of them overwrite the policy's weights, so a worker cannot train afterwards.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
 from nemo_rl_moe.algorithms.loss import unfiltered_logprobs
 from nemo_rl_moe.checkpoint.base import seeded_normal
 from nemo_rl_moe.mcore import shards
-from nemo_rl_moe.mcore.model import PolicyModel
 from nemo_rl_moe.mcore.router import RouterStats
 from nemo_rl_moe.moe.experts import GroupedLinear
 from nemo_rl_moe.moe.grouped import grouped_product
 from nemo_rl_moe.policy.packed_batch import PackedBatch
 from nemo_rl_moe.policy.passes import Passes
 from nemo_rl_moe.policy.worker import Worker
-from nemo_rl_moe.transfer import (
-    Gather,
-    IntoModel,
-    Transform,
-    buckets_of,
-    is_adapter,
-    transfer,
-    transform_of,
-)
+from nemo_rl_moe.transfer.buckets import IntoModel, Transform, Unchanged, as_sent, is_adapter
+from nemo_rl_moe.transfer.links import GroupLink
+from nemo_rl_moe.transfer.schedule import Scheduler, Want
+from nemo_rl_moe.transfer.update import Sender, Update
 from nemo_rl_moe.types import Episode, Microbatch, Request, Sampling, TimeSlice
 
 Layers = dict[int, NDArray[np.float32]]  # each layer's output, as [token, hidden]
@@ -104,9 +100,8 @@ def compare_choices(
 def merge_adapters(worker: Worker) -> None:
     """Merge into the policy's weights the adapters that reach the engine merged."""
     model = worker.model
-    gather = Gather(model, buckets_of(model.spec))
-    with gather.merging():
-        _overwrite(model, gather, None)
+    with worker.updates.held.merging():
+        _overwrite(worker, Unchanged())
     for projection in shards.projections(model.gpt):
         adapter = getattr(projection.module, "adapter", None)
         if adapter and projection.name not in model.spec.engine.unmerged:
@@ -116,14 +111,23 @@ def merge_adapters(worker: Worker) -> None:
 def quantise_as_the_engine(worker: Worker) -> None:
     """Round the policy's weights as the engine's are, and quantise nothing that it does not."""
     model = worker.model
-    if transform := transform_of(model.spec):
-        _overwrite(model, Gather(model, buckets_of(model.spec)), transform)
+    if model.spec.engine.fp8:
+        _overwrite(worker, worker.updates.transform)
     for module in model.gpt.modules():
         if isinstance(module, GroupedLinear) and not model.spec.engine.uses_megatron_model:
             module.product = grouped_product
 
 
-def _overwrite(model: PolicyModel, gather: Gather, transform: Transform | None) -> None:
+def _overwrite(worker: Worker, transform: Transform) -> None:
     """Run a weight update whose destination is the policy's own base weights."""
+    model, updates, tensors = worker.model, worker.updates, worker.updates.tensors
     base = [p for p in model.sharded_params if not any(is_adapter(s.name) for s in p.slices)]
-    transfer(buckets_of(model.spec), gather.fill, IntoModel(base, model.device), transform)
+    transport, offer = IntoModel(base, model.device), updates.offer()
+    want = Want(offer.node, transport.wanted(as_sent(tensors, transform)))
+    by_rank: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(by_rank, (offer, want))
+    offers, wants = zip(*by_rank, strict=True)
+    scheduler = Scheduler(tensors, transform, offers, wants, colocated=True)
+    peers = GroupLink(dist.group.WORLD, model.device)
+    schedule, sender = scheduler.schedule(model.spec.bucket_bytes), Sender(updates.held, peers)
+    Update(schedule, tensors, transform, dist.get_rank(), peers, sender).run(transport)

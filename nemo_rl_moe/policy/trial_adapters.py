@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from nemo_rl_moe.checkpoint.base import seeded_normal
 from nemo_rl_moe.mcore.model import PolicyModel
-from nemo_rl_moe.transfer import adapter_shapes
+from nemo_rl_moe.transfer.buckets import adapter_shapes
 
 # The size of an adapter's output over that of its input. It moves log-probabilities by many times
 # what rounding to 16 bits does.

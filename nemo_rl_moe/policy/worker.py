@@ -7,7 +7,7 @@ import contextlib
 import functools
 import gc
 import queue
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from nemo_rl_moe.checkpoint.manifest import Checkpoint
 from nemo_rl_moe.policy.process import prepare_process
 from nemo_rl_moe.policy.snapshot import SavedShard, Snapshot
+from nemo_rl_moe.spec.asynchrony import MaxStaleness
 from nemo_rl_moe.spec.policy_spec import PolicySpec
 from nemo_rl_moe.types import (
     EngineFault,
@@ -36,7 +37,8 @@ if TYPE_CHECKING:
     from nemo_rl_moe.algorithms.loss import Readout
     from nemo_rl_moe.engines.backend import Backend
     from nemo_rl_moe.policy.guest import Guest
-    from nemo_rl_moe.transfer import Broadcast, Gather
+    from nemo_rl_moe.policy.updates import WeightUpdates
+    from nemo_rl_moe.transfer.schedule import Offer, Schedule, Want
 
 
 @functools.cache
@@ -69,7 +71,6 @@ class Worker:
         self.spec, self.rank_info = spec, rank_info
         self.memory = MemoryMeter(self.device)
         self.finished: queue.SimpleQueue[Finished] = queue.SimpleQueue()
-        self.link: Broadcast | None = None  # between the policy and a non-colocated engine
         self.snapshot: Snapshot | None = None
         self.trial = contextlib.ExitStack()  # undoes a change to the model that a check has made
         self.guests: dict[str, Guest] = {}  # by role
@@ -109,7 +110,6 @@ class Worker:
         readback.verify(self.optimizer)
         self.trainer = TrainStep(self.model, self.optimizer, self.memory)
         self.residency = TrainingState(self.optimizer)
-        self.gather: Gather | None = None
 
     def _make_room_for_the_engine(self) -> None:
         if self.spec.engine.sleeps_on(self.device.type):
@@ -160,21 +160,25 @@ class Worker:
             self.engine.stop()
             self.engine = type(self.engine)(self)
 
-    def connect(self, rendezvous: Rendezvous, rank: int | None, ranks: int) -> None:
-        """Join the weight broadcast group as `rank`. If that is None, stay out of it."""
-        from nemo_rl_moe.mcore.groups import open_store
-        from nemo_rl_moe.transfer import Broadcast
+    @functools.cached_property
+    def updates(self) -> "WeightUpdates":
+        from nemo_rl_moe.policy.updates import WeightUpdates
 
-        self._disconnect()
-        if rank is not None:
-            seconds = self.spec.settings["cluster"]["rank_timeout_seconds"]
-            store = open_store(rendezvous, rank, ranks)
-            self.link = Broadcast(store, rank, ranks, self.device, seconds)
+        return WeightUpdates(self)
 
-    def _disconnect(self) -> None:
-        if self.link:
-            self.link.close()
-        self.link = None
+    def connect(self, rendezvous: Rendezvous, rank: int, ranks: int) -> None:
+        """Join the link between the policy and a non-colocated engine, as `rank`."""
+        self.updates.connect(rendezvous, rank, ranks)
+
+    def offer_weights(self) -> "Offer":
+        return self.updates.offer()
+
+    def want_weights(self) -> "Want":
+        self._make_room_for_the_engine()
+        return self.updates.want()
+
+    def adopt_schedules(self, schedules: Mapping[bool, "Schedule"], is_sparse: bool) -> None:
+        self.updates.adopt(schedules, is_sparse)
 
     def describe(self) -> WorkerInfo:
         import torch
@@ -191,6 +195,8 @@ class Worker:
         return WorkerInfo(experts, products, self.model.kernels(), total, trainable, gpu)
 
     def train(self, steps: Sequence[StepShare], keep_gradients: bool = False) -> list[StepReport]:
+        # Unless generation runs ahead, the engine gets new weights before it generates again.
+        self.engine.sleep(until_update=not MaxStaleness.of(self.spec.settings).steps)
         self._take_the_gpu()
         reports = self.trainer.train(steps, keep_gradients)
         self.release_memory()
@@ -220,31 +226,16 @@ class Worker:
             return Passes(self.model).score(microbatches, readout, sampling, replay)
 
     def send_weights(self, with_base: bool) -> None:
-        """Gather the policy's weights and send them to the engine. Every policy rank calls this.
+        """Run a weight update on a rank of the policy, which also feeds a colocated engine.
 
-        Each rank feeds its own part of a colocated engine. For a non-colocated engine, only the
-        first rank sends, over `link`. Without the base weights, only unmerged adapters travel.
+        Without the base weights, only unmerged adapters travel.
         """
-        from nemo_rl_moe.transfer import Gather, Transport, buckets_of, transfer, transform_of
-
-        buckets = buckets_of(self.spec, with_base)
-        self.gather = gather = self.gather or Gather(self.model, buckets_of(self.spec))
-        with contextlib.ExitStack() as stack:
-            transport = self.link or Transport(self.device)
-            if self.spec.engine.colocated:
-                self._make_room_for_the_engine()
-                transport = stack.enter_context(self.engine.updating())
-            with self.memory.phase("transfer"), gather.merging():
-                transfer(buckets, gather.fill, transport, transform_of(self.spec))
+        self._make_room_for_the_engine()
+        self.updates.run(with_base)
 
     def receive_weights(self, with_base: bool) -> None:
-        """Pass what arrives over the link to this rank's non-colocated engine."""
-        from nemo_rl_moe.transfer import as_sent, buckets_of, transfer, transform_of
-
-        assert self.link is not None
-        buckets = as_sent(buckets_of(self.spec, with_base), transform_of(self.spec))
-        with self.memory.phase("transfer"), self.engine.updating() as transport:
-            transfer(buckets, self.link.receive, transport)
+        """Run a weight update on a rank of a non-colocated engine."""
+        self.updates.run(with_base)
 
     def try_adapters(self, on: bool) -> None:
         """Put random adapters in the place of those that the engine takes, or put those back."""
@@ -306,9 +297,10 @@ class Worker:
         self.await_snapshot()
         if self.spec.trains:
             self.optimizer.close()
-            del self.optimizer, self.trainer, self.residency, self.gather
+            del self.optimizer, self.trainer, self.residency
         self.reset_engine(True)
-        self._disconnect()
+        if updates := vars(self).pop("updates", None):
+            updates.close()
         # megatron-core 0.21 keeps its import errors forever, and their tracebacks keep this worker
         # alive, so the model is dropped explicitly.
         vars(self).pop("model", None)

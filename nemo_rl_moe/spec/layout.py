@@ -87,6 +87,14 @@ class Layout:
         return f"{self.ranks} ranks ({' '.join(sizes)})" if sizes else "1 rank"
 
 
+def layers_at_once(stages: int) -> int:
+    """How many layers a weight update sends together, each from another pipeline stage.
+
+    More would keep more links busy, but vLLM holds a second copy of each layer that it is loading.
+    """
+    return min(max(stages, 1), 8)
+
+
 def divisors(number: int, most: int = _LARGEST_SIZE) -> list[int]:
     return [size for size in range(1, min(number, most, _LARGEST_SIZE) + 1) if number % size == 0]
 

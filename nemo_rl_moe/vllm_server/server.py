@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -132,29 +133,41 @@ class Server:
     def report_layers(self, rows: slice) -> None:
         self.report(self.layers.finish(rows))
 
-    def sleep(self) -> None:
-        """Move the weights to the host, and drop the KV cache."""
-        self.engine.sleep(level=1)
+    def sleep(self, keeps_weights: bool) -> None:
+        """Drop the KV cache, and either move the weights to the host or drop them too.
+
+        Vectors and scalars are always kept, as an update does not write some, or their padding.
+        """
+        parameters = () if keeps_weights else self.worker.model_runner.get_model().parameters()
+        self.kept = [(p.data, p.data.to("cpu", copy=True)) for p in parameters if p.dim() < 2]
+        self.engine.sleep(level=1 if keeps_weights else 2)
 
     def wake(self, tag: str) -> None:
         self.engine.wake_up([tag])
+        while tag == "weights" and self.kept:
+            torch.Tensor.copy_(*self.kept.pop())
 
     def begin_update(self, update: dict[str, Any]) -> None:
-        self.of_drafter = set(update["of_drafter"])
+        self.of_drafter, self.loads_drafter = set(update["of_drafter"]), False
         self.engine.collective_rpc("init_weight_transfer_engine", args=(update,))
         self.engine.collective_rpc("start_weight_update")
 
     def load_bucket(self, entries: list[Any]) -> None:
-        if entries[0][0] in self.of_drafter:  # its buckets come last, in a session of their own
-            self.of_drafter.clear()
-            self.engine.collective_rpc("finish_weight_update")
-            self.engine.collective_rpc("start_draft_weight_update")
-        self.engine.collective_rpc("update_weights", args=({"entries": entries},))
+        """Load the entries. The drafter's come after all others, in a session of their own."""
+        for is_the_drafters, run in groupby(entries, lambda entry: entry[0] in self.of_drafter):
+            if is_the_drafters and not self.loads_drafter:
+                self.loads_drafter = True
+                self.engine.collective_rpc("finish_weight_update")
+                self.engine.collective_rpc("start_draft_weight_update")
+            self.engine.collective_rpc("update_weights", args=({"entries": list(run)},))
 
     def finish_update(self) -> None:
         self.engine.collective_rpc("finish_weight_update")
-        if self.lora:  # only now, as the end of an update drops every adapter
-            adapter.install(self.worker.model_runner, self.worker.weight_transfer_engine.factors)
+        receiver = self.worker.weight_transfer_engine
+        if receiver.recorder:
+            self.report(receiver.recorder.boxes)
+        elif self.lora:  # only now, as the end of an update drops every adapter
+            adapter.install(self.worker.model_runner, receiver.factors)
         self.updates += 1
         if not self.under_way:
             self._forget_kv_cache()

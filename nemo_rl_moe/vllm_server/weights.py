@@ -6,6 +6,7 @@ It loads through vLLM's layerwise reload, which turns each layer into its kernel
 
 import contextlib
 import functools
+import math
 import mmap
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -29,6 +30,7 @@ from vllm.model_executor.model_loader.reload.meta import materialize_layer
 from nemo_rl_moe.vllm_server.adapter import unwrapped
 from nemo_rl_moe.vllm_server.drafter import without_borrowed_modules
 from nemo_rl_moe.vllm_server.ngram_tables import without_ngram_tables
+from nemo_rl_moe.vllm_server.reads import ReadRecorder
 
 _OF_AN_EXPERT = re.compile(r"(.*\.experts\.\d+)\.(gate|up|down)_proj\.(weight|bias)")
 
@@ -50,9 +52,10 @@ class GptOssTensors:
                 continue
             expert, projection, kind = match.groups()
             if projection == "gate":
-                self.gates[kind] = tensor.clone()
+                self.gates[f"{expert}.{kind}"] = tensor.clone()
             elif projection == "up":
-                interleaved = torch.stack([self.gates.pop(kind), tensor], dim=1).flatten(0, 1)
+                gate = self.gates.pop(f"{expert}.{kind}")
+                interleaved = torch.stack([gate, tensor], dim=1).flatten(0, 1)
                 yield f"{expert}.w13_{kind}", interleaved.t()
             else:
                 yield f"{expert}.w2_{kind}", tensor.t()
@@ -97,13 +100,14 @@ class Update:
     names: list[str]  # of every tensor that must come
     lora_scale: float
     of_drafter: list[str]  # the names of the drafter's tensors, for speculative decoding
+    is_dry: bool  # the tensors are zeros, and serve to find which slices this rank reads
     memory_file: int | None = None  # the buffer on a CPU
     cuda_ipc: dict[str, Any] | None = None  # or on a GPU: `rebuild_cuda_tensor`'s arguments
 
 
 @dataclass
 class Bucket:
-    entries: list[Any]  # each `transfer.Entry`, as a plain tuple
+    entries: list[Any]  # each `Entry` of `transfer.buckets`, as a plain tuple
 
 
 def _name_weight_loaders(model: torch.nn.Module) -> None:
@@ -111,6 +115,13 @@ def _name_weight_loaders(model: torch.nn.Module) -> None:
     for parameter in model.parameters():
         if isinstance(loader := getattr(parameter, "weight_loader", None), functools.partial):
             vars(loader)["__name__"] = loader.func.__name__
+
+
+def _in_a_blank(values: Tensor, shape: tuple[int, ...], box: tuple[range, ...]) -> Tensor:
+    """A tensor of the whole shape that has `values` at `box`, and is uninitialised elsewhere."""
+    whole = values.new_empty(shape)
+    whole[tuple(slice(each.start, each.stop) for each in box)] = values
+    return whole
 
 
 class BucketReceiver(WeightTransferEngine):
@@ -124,6 +135,7 @@ class BucketReceiver(WeightTransferEngine):
         self.policy = self.model  # vLLM changes `model` for the drafter's session
         self.has_base = any(".lora_" not in name for name in init_info.names)
         self.factors: dict[str, Tensor] = {}  # the LoRA matrices, on the host
+        self.recorder = ReadRecorder() if init_info.is_dry else None
         if init_info.memory_file is not None:
             self.buffer = torch.frombuffer(mmap.mmap(init_info.memory_file, 0), dtype=torch.uint8)
         else:
@@ -148,6 +160,7 @@ class BucketReceiver(WeightTransferEngine):
         _name_weight_loaders(self.model)
         with without_ngram_tables(self.model):
             initialize_layerwise_reload(self.model)
+        self.layers = [(layer, get_layerwise_info(layer)) for layer in self.model.modules()]
         # Those that vLLM derives from others, as for latent attention, are gone for now.
         self.unloaded = live.keys() & dict(self.model.named_parameters())
         # With FP8 weights vLLM may keep scales for the KV cache, which is never quantised.
@@ -171,16 +184,30 @@ class BucketReceiver(WeightTransferEngine):
             cpu_repairs.forget_expert_kernels(self.model)
 
     def receive_weights(self, update_info: Bucket) -> None:
-        weights = []
-        for name, shape, dtype, start, stop in update_info.entries:
-            tensor = self.buffer[start:stop].view(getattr(torch, dtype)).view(shape)
+        """Load a bucket. vLLM's loaders take whole tensors, so each slice is put into a blank one.
+
+        Those are loaded whenever they take as much memory as the buffer.
+        """
+        weights, blank_bytes = [], 0
+        for name, shape, dtype, box, start, stop in update_info.entries:
+            tensor = self.buffer[start:stop].view(getattr(torch, dtype)).view([*map(len, box)])
+            self.awaited.discard(name)
             if ".lora_" in name:
                 self.factors[name] = (tensor * (self.lora_scale if ".lora_B." in name else 1)).cpu()
-            else:
-                weights.append((name, tensor))
-            self.awaited.discard(name)
+                continue
+            if tensor.shape != shape:
+                size = math.prod(shape) * tensor.element_size()
+                if blank_bytes + size > len(self.buffer):
+                    self._load(weights)
+                    weights, blank_bytes = [], 0
+                tensor, blank_bytes = _in_a_blank(tensor, shape, box), blank_bytes + size
+            weights.append((name, tensor))
+        self._load(weights)
+
+    @torch.no_grad()
+    def _load(self, weights: list[tuple[str, Tensor]]) -> None:
         if weights:
-            with torch.no_grad():
+            with self.recorder.watching(weights) if self.recorder else contextlib.nullcontext():
                 self.unloaded -= self.model.load_weights(self.convert(weights))
                 self._write_unfinished_layers()
 
@@ -212,8 +239,7 @@ class BucketReceiver(WeightTransferEngine):
         vLLM would keep the tensors until the layer is complete. They are views of a buffer that the
         next bucket overwrites, and copies would hold all of a layer's experts on every rank.
         """
-        for layer in self.model.modules():
-            info = get_layerwise_info(layer)
+        for layer, info in self.layers:
             if info.loaded_weights:
                 materialize_layer(layer, info)
                 for name, call in info.loaded_weights:

@@ -9,19 +9,20 @@ import torch
 from nemo_rl_moe.errors import RunError
 from nemo_rl_moe.rehearse.compare import difference
 from nemo_rl_moe.spec.layout import FIELDS, Layout
-from nemo_rl_moe.transfer import IntoModel
+from nemo_rl_moe.transfer.buckets import IntoModel
 from tests.distributed.test_layouts import DEEPSEEK, GRANITE, LORA, QWEN2, SEQUENTIAL, SHARD
 from tests.support.rig import apart
 from tests.support.runs import Interfering, Run
 
 # About ten buckets, so that a layer and its experts are split between some.
 SMALL_BUCKETS = ["policy.refit_buffer_size_gb=1e-4"]
+SPARSE = ["policy.generation.refit_transport=vllm_zmq_sparse"]
 
 # name: what defines the run, the policy's layout, its switches, and the engine's layout
 CASES = {
     "lora-split-to-whole": (LORA, Layout(2, tp=2, etp=2), SEQUENTIAL, Layout(1)),
     "lora-sharded-to-split": (LORA, Layout(3), SHARD, Layout(2, tp=2, etp=2)),
-    "tied-stages": (GRANITE, Layout(2, pp=2), [], Layout(2, tp=2, ep=2)),
+    "tied-stages": (GRANITE, Layout(2, pp=2), SPARSE, Layout(2, tp=2, ep=2)),
     "latent-to-stages": (DEEPSEEK, Layout(2, tp=2, ep=2), [], Layout(2, pp=2)),
     "biases-past-kv-heads": (QWEN2, Layout(4, tp=4), [], Layout(2)),
 }
@@ -84,7 +85,7 @@ def kill_the_engine(cluster):
 @pytest.mark.slow
 def test_a_dead_rank_of_the_engine_is_replaced_while_the_policy_lives(rig, tmp_path, capsys):
     unbroken = Run(rig, tmp_path / "a", *apart(1)).train()
-    run = Run(rig, tmp_path / "b", *apart(1), "cluster.max_restarts=1")
+    run = Run(rig, tmp_path / "b", *apart(1), *SPARSE, "cluster.max_restarts=1")
     run.train(cluster=Interfering(rig.cluster, "send_weights", 3, kill_the_engine))
     said = "".join(capsys.readouterr())
     assert "Among the generation ranks: Rank 0 died during receive_weights" in said

@@ -9,7 +9,7 @@ import pytest
 from nemo_rl_moe.config.inactive import ENGINE
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.trainer.mismatch.experiment import diagnose_mismatch
-from nemo_rl_moe.transfer import Transport
+from nemo_rl_moe.transfer.buckets import Transport
 from nemo_rl_moe.types import Sampling
 from tests.distributed.test_engine_apart import engine_in
 from tests.distributed.test_layouts import DEEPSEEK, LLAMA, LORA, SHARD

@@ -4,7 +4,9 @@ import contextlib
 import json
 
 import psutil
+import torch
 
+from nemo_rl_moe.transfer.buckets import as_sent, pack, tensors_of, transform_of, view
 from tests.support.rig import cfg
 
 # At this learning rate, weights that are one step old give an error of about 1.5.
@@ -36,3 +38,25 @@ def assert_engines_agree(metrics, limit=1.001):
     assert len(metrics) > 1
     assert all(step["train/grad_norm"] > 0 for step in metrics)
     assert max(step["train/token_mult_prob_error"] for step in metrics) < limit
+
+
+def send_whole(backend, read):
+    """Update a rank's backend without a policy. `read` gives each whole tensor by its name."""
+    transform, tensors = transform_of(backend.spec), tensors_of(backend.spec)
+    values = {
+        output.name: tensor
+        for info in tensors
+        for output, tensor in zip(
+            transform.outputs(info),
+            transform.apply(info, read(info.name).to(getattr(torch, info.dtype))),
+            strict=True,
+        )
+    }
+    buckets = pack(as_sent(tensors, transform), backend.spec.bucket_bytes)
+    with backend.updating() as transport:
+        transport.begin(buckets)
+        for bucket in buckets:
+            for entry in bucket:
+                view(transport.buffer, entry).copy_(values[entry.name])
+            transport.deliver(bucket)
+        transport.end()

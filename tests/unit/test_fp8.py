@@ -17,7 +17,7 @@ from nemo_rl_moe.planner.case import Case
 from nemo_rl_moe.planner.memory import whole_gpu
 from nemo_rl_moe.spec.policy_spec import CORRECTION, PolicySpec
 from nemo_rl_moe.spec.resolved import ResolvedConfig
-from nemo_rl_moe.transfer import as_sent, buckets_of, transform_of
+from nemo_rl_moe.transfer.buckets import as_sent, tensors_of, transform_of
 from tests.support.nemo_rl_source import definitions
 from tests.support.rig import findings
 from tests.support.vllm import vllm_cfg
@@ -119,10 +119,10 @@ def test_the_first_and_last_layers_can_stay():
 def test_about_half_the_bytes_travel_and_plan_counts_them():
     one_rank = vllm_cfg(tensor_parallel_size=1, num_last_layers_in_bf16=1)
     spec = spec_of(FLAGSHIP, *FP8, *one_rank)
-    gathered = buckets_of(spec)
+    gathered = tensors_of(spec)
     before, after = (
-        sum(entry.stop - entry.start for bucket in buckets for entry in bucket)
-        for buckets in (gathered, as_sent(gathered, transform_of(spec)))
+        sum(info.bytes_in(info.whole) for info in tensors)
+        for tensors in (gathered, as_sent(gathered, transform_of(spec)))
     )
     assert 0.5 < after / before < 0.525
     (rank,) = Case.of(resolve(FLAGSHIP, *FP8, *one_rank)).generation.ranks

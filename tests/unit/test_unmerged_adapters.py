@@ -4,7 +4,7 @@ import pytest
 
 from nemo_rl_moe.planner.case import Case
 from nemo_rl_moe.spec.engine import adapted
-from nemo_rl_moe.transfer import buckets_of, bytes_of
+from nemo_rl_moe.transfer.buckets import is_adapter, tensors_of
 from tests.support.rig import apart, cfg
 from tests.support.vllm import vllm_cfg
 from tests.unit.test_fp8 import FLAGSHIP, resolve, spec_of
@@ -60,5 +60,6 @@ def test_plan_counts_the_adapter_that_travels():
     (plain,), (adapted_rank,) = (
         Case.of(resolve(FLAGSHIP, *one_rank, *more)).generation.ranks for more in ([], lora)
     )
-    sent = sum(map(bytes_of, buckets_of(spec_of(FLAGSHIP, *lora), with_base=False)))
+    tensors = tensors_of(spec_of(FLAGSHIP, *lora))
+    sent = sum(info.bytes_in(info.whole) for info in tensors if is_adapter(info.name))
     assert adapted_rank.weights - plain.weights == sent

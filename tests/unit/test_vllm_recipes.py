@@ -204,7 +204,9 @@ def test_refusals_say_what_to_do(override):
 @pytest.mark.parametrize(
     ("overrides", "level", "message"),
     [
-        (["policy.generation.refit_transport=nixl"], "warning", "by NCCL between GPUs"),
+        (["policy.generation.refit_transport=nixl"], "warning", "so nccl_reshard runs"),
+        (["policy.generation.refit_transport=vllm_zmq_sparse"], "note", "a colocated engine is"),
+        (["policy.generation.refit_transport=my.Plugin"], "note", "no transport plugin"),
         (
             [*under(VLLM_CFG, max_model_len=100), "data.max_input_seq_length=99"],
             "warning",

@@ -12,14 +12,13 @@ from nemo_rl_moe.engines.vllm import backend, spec
 from nemo_rl_moe.engines.vllm.install import has_amx
 from nemo_rl_moe.models.families import families
 from nemo_rl_moe.trainer.prepare import prepare
-from nemo_rl_moe.transfer import buckets_of, transfer, transform_of, view
 from nemo_rl_moe.types import RankInfo, Request, Sampling, TimeSlice
 from tests.distributed.test_export import export
 from tests.distributed.test_layouts import DEEPSEEK, GRANITE, LORA
 from tests.support.official_vllm import VERSIONS, variables, with_plugin
 from tests.support.rig import apart, cfg
 from tests.support.runs import Run
-from tests.support.vllm import VLLM, vllm_cfg
+from tests.support.vllm import VLLM, send_whole, vllm_cfg
 
 SIZES = {"hidden_size": 256, "head_dim": 128, "intermediate_size": 256}
 IN_BLOCKS = [
@@ -54,13 +53,7 @@ def sampled(policy, rendezvous, updates=()):
     engine.start(rendezvous)
     try:
         for weights in updates:
-
-            def gather(buffer, bucket, weights=weights):
-                for entry in bucket:
-                    view(buffer, entry).copy_(weights.read(entry.name))
-
-            with engine.updating() as transport:
-                transfer(buckets_of(policy), gather, transport, transform_of(policy))
+            send_whole(engine, weights.read)
         request = Request(np.array([3, 4, 5], np.int32), (0,), range(2))
         ended = engine.step({0: request}, TimeSlice(math.inf, Sampling(), 0))
         assert engine.fault() is None, engine.fault()

@@ -10,8 +10,6 @@ import pytest
 from nemo_rl_moe.cluster.host import name_of
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.trainer.launch import launch
-from nemo_rl_moe.trainer.prepare import prepare
-from nemo_rl_moe.transfer import buckets_of, bytes_of
 from tests.e2e.test_benchmarks import tool
 from tests.support.pretrained import download_or_skip
 from tests.support.runs import Interfering
@@ -29,6 +27,10 @@ def resident(pid, field):
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
+def shared_bytes(worker):
+    return max(entry.stop for bucket in worker.updates.updates[True].buckets for entry in bucket)
+
+
 class WatchingUpdates(Interfering):
     """Notes how far the memory of the rank and of its vLLM rises in each update."""
 
@@ -39,6 +41,7 @@ class WatchingUpdates(Interfering):
         if name_of(function) != "send_weights":
             return self.cluster.call(function, *arguments)
         (vllm,) = self.cluster.call(lambda worker: worker.engine.process.process.pid, [()])
+        (self.shared,) = self.cluster.call(shared_bytes, [()])
         before = {pid: resident(pid, "VmRSS") for pid in (psutil.Process(vllm).ppid(), vllm)}
         for pid in before:
             Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak
@@ -70,7 +73,7 @@ def test_three_steps_on_gsm8k_with_two_buckets_of_memory(rig, outside_data, tmp_
     assert_engines_agree(launch(recipe, watching, quiet=True))
     print(f"Rises in MiB: {[[size >> 20 for size in each] for each in watching.rises]}")
     # The bucket is shared, and counts in both processes.
-    shared = max(map(bytes_of, buckets_of(prepare(recipe).spec)))
+    shared = watching.shared
     assert len(watching.rises) == 4
     assert all(shared <= sum(each) - shared <= 2 * BUCKET for each in watching.rises)
 

@@ -24,11 +24,10 @@ from nemo_rl_moe.engines.vllm.install import PYTHON_VARIABLE
 from nemo_rl_moe.engines.vllm.process import engine_arguments
 from nemo_rl_moe.spec.asynchrony import MaxStaleness
 from nemo_rl_moe.trainer.prepare import prepare
-from nemo_rl_moe.transfer import buckets_of, transfer, view
 from nemo_rl_moe.types import RankInfo, Request, Sampling, TimeSlice
 from tests.support.official_vllm import VERSIONS, interpreter, version_that_ran
 from tests.support.rig import cfg
-from tests.support.vllm import VLLM, vllm_cfg
+from tests.support.vllm import VLLM, send_whole, vllm_cfg
 
 OLD, NEW = VERSIONS
 LENGTH = 128
@@ -79,15 +78,7 @@ class Replica:
         tensors = revert_weight_conversion(model, model.state_dict())
         self.models.append(model)
 
-        def fill(buffer, bucket):
-            for entry in bucket:
-                view(buffer, entry).copy_(tensors[entry.name])
-
-        def send(rank):
-            with rank.updating() as transport:
-                transfer(buckets_of(self.spec), fill, transport)
-
-        self.each(send)
+        self.each(lambda rank: send_whole(rank, tensors.__getitem__))
 
     def stop_at(self, tokens):
         for rank in self.ranks:
@@ -198,6 +189,14 @@ def a_cache_that_sleep_has_destroyed(replica):
         replica.each(VllmBackend.sleep)
 
 
+def weights_that_sleep_has_dropped(replica):
+    replica.each(lambda rank: rank.sleep(until_update=True))
+    with pytest.raises(RuntimeError, match="before it had the policy's weights"):
+        replica.advance([], 0)
+    replica.update()
+    replica.assert_a_rollout_is_right(requests_of(4))
+
+
 def an_engine_without_requests(replica):
     replica.update()
     replica.assert_a_rollout_is_right(requests_of(4)[:1])
@@ -240,6 +239,7 @@ def test_a_replica_samples_rightly_through_all_that_a_run_does(
         replica.stop_at([])
         a_cache_that_sleep_has_destroyed(replica)
         an_engine_without_requests(replica)
+        weights_that_sleep_has_dropped(replica)
         updates_in_flight(replica, recompute=True)
         updates_in_flight(replica, recompute=False)
         aborted_requests(replica)

@@ -25,8 +25,9 @@ from nemo_rl_moe.config.schema.marks import (
 from nemo_rl_moe.config.schema.megatron import MegatronConfig
 from nemo_rl_moe.config.schema.vllm import Fp8Config, VllmConfig
 
+SPARSE_TRANSPORTS = ("vllm_zmq_sparse", "vllm_s3_sparse")
 _ONE_TRANSPORT = NoEffect(
-    "whole weights travel in buckets: by NCCL between GPUs, by CUDA IPC on a shared GPU, "
+    "weights travel in buckets: by NCCL between GPUs, by CUDA IPC on a shared GPU, "
     "and by gloo or shared memory on CPUs"
 )
 _MEGATRON_ENGINE = NoEffect(
@@ -216,7 +217,15 @@ class GenerationConfig(TypedDict, total=False):
     _pad_token_id: Annotated[Any, _INTERNAL]
     _mtp_weights_from_refit: Annotated[Any, _INTERNAL]
     _debug_payload_metrics: Annotated[Any, _INTERNAL]
-    refit_transport: Annotated[Text, NoEffect(_ONE_TRANSPORT.reason, loud=True)]
+    refit_transport: Annotated[
+        Text | None,
+        Honoured(
+            "With `vllm_zmq_sparse` or `vllm_s3_sparse`, a non-colocated engine is sent only the "
+            "elements that changed, by NCCL. Otherwise it gets all, as by `nccl_reshard`.",
+            None,
+            replaces={"nixl": "nccl_reshard"},
+        ),
+    ]
     refit_cfg: Annotated[Open, _ONE_TRANSPORT]
     quant_cfg: Annotated[Any, _NO_QUANTISATION]
     real_quant: Annotated[Flag, Unsupported("Quantised generation is not built; set it to false.")]

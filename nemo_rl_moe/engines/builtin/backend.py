@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from nemo_rl_moe.mcore.shards import ShardedParam
 from nemo_rl_moe.spec.asynchrony import MaxStaleness
 from nemo_rl_moe.spec.capacity import Demand
 from nemo_rl_moe.spec.policy_spec import PolicySpec
-from nemo_rl_moe.transfer import IntoModel, Transport
+from nemo_rl_moe.transfer.buckets import Box, IntoModel, TensorInfo, Transport
 from nemo_rl_moe.types import Episode, Request, TimeSlice
 
 
@@ -47,6 +47,9 @@ class BuiltInBackend(Backend):
             del engine
             self.worker.release_memory()
         return ended if is_leader else {}
+
+    def wanted(self, tensors: Sequence[TensorInfo]) -> tuple[Box | None, ...]:
+        return IntoModel(self.worker.model.sharded_params, self.device).wanted(tensors)
 
     def updating(self) -> contextlib.AbstractContextManager[Transport]:
         params = self._copies or self.worker.model.sharded_params

@@ -7,7 +7,7 @@ import mmap
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +33,18 @@ from nemo_rl_moe.engines.vllm.process import (
 )
 from nemo_rl_moe.engines.vllm.spec import VllmSpec
 from nemo_rl_moe.models.naming import renamed
+from nemo_rl_moe.spec.asynchrony import MaxStaleness
 from nemo_rl_moe.spec.policy_spec import PolicySpec
-from nemo_rl_moe.transfer import Bucket, Transport, bytes_of, drafter_shapes
+from nemo_rl_moe.transfer.buckets import (
+    Box,
+    Bucket,
+    TensorInfo,
+    Transport,
+    bytes_of,
+    drafter_shapes,
+    is_adapter,
+    pack,
+)
 from nemo_rl_moe.types import (
     EngineFault,
     Episode,
@@ -48,6 +58,7 @@ from nemo_rl_moe.vllm_server.protocol import Completion, Sample
 
 _EXPANDABLE = re.compile(r"expandable_segments\s*:\s*True")
 _CUDA_HANDLE_BYTES = 64
+_OF_AN_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 class _IntoVllm(Transport):
@@ -60,6 +71,17 @@ class _IntoVllm(Transport):
         self.of_drafter = [renamed(name, self.renames) for name in drafter_shapes(spec)]
         peft = spec.settings["policy"]["megatron_cfg"]["peft"]
         self.lora_scale = peft["alpha"] / peft["dim"]
+        self.reads: dict[str, Box] | None = None  # filled by a dry run
+
+    def dry_run(self, buckets: Sequence[Bucket]) -> dict[str, Box]:
+        """Load zeros, and return the slice that vLLM read of each tensor, by vLLM's name."""
+        self.reads = {}
+        self.begin(buckets)
+        self.buffer.zero_()
+        for bucket in buckets:
+            self.deliver(bucket)
+        self.end()
+        return self.reads
 
     def share(self, size: int) -> dict[str, Any]:
         """Allocate `buffer`. Returns what the process needs to map it."""
@@ -68,15 +90,16 @@ class _IntoVllm(Transport):
     def begin(self, buckets: Sequence[Bucket]) -> None:
         handle = self.share(max(map(bytes_of, buckets)))
         names = [renamed(entry.name, self.renames) for bucket in buckets for entry in bucket]
-        update = {"names": names, "lora_scale": self.lora_scale, **handle}
-        self.process.call("begin_update", update | {"of_drafter": self.of_drafter})
+        update = {"names": names, "lora_scale": self.lora_scale, "is_dry": self.reads is not None}
+        self.process.call("begin_update", update | handle | {"of_drafter": self.of_drafter})
 
     def deliver(self, bucket: Bucket) -> None:
         entries = [(renamed(entry.name, self.renames), *entry[1:]) for entry in bucket]
         self.process.call("load_bucket", entries)
 
     def end(self) -> None:
-        self.process.call("finish_update")
+        report = None if self.reads is None else self.reads.update
+        self.process.call("finish_update", on_progress=report)
         super().end()
 
 
@@ -89,7 +112,8 @@ class CudaIpc(_IntoVllm):
         return {"cuda_ipc": named | {"storage_handle": _bare(named["storage_handle"])}}
 
     def deliver(self, bucket: Bucket) -> None:
-        torch.cuda.synchronize(self.device)  # the other process's stream knows nothing of ours
+        # The other process knows nothing of our stream. NCCL's may go on with the next bucket.
+        torch.cuda.current_stream(self.device).synchronize()
         super().deliver(bucket)
 
     def end(self) -> None:
@@ -167,6 +191,8 @@ class VllmBackend(Backend):
         self.vllm, self.top = spec.engine, TopTokens.of(spec)
         self.is_leader = rank_info.rank % self.vllm.layout.engine_size == 0
         self.asleep: set[str] = set()  # of SLEEP_TAGS
+        self.has_weights = False
+        self.boxes: tuple[Box | None, ...] | None = None  # the result of `wanted`
         self.has_generated = False
         self.first_version: int | None = None  # the weight version of its first time slice
         # On the leader, the episodes under way by request and sample. Each is None until it ends.
@@ -189,6 +215,9 @@ class VllmBackend(Backend):
             self.process = VllmProcess(python, self.env, files, Timeouts(stall, busy))
         self.is_started = True
         self._build_engine(rendezvous if isinstance(rendezvous, tuple) else str(rendezvous))
+        # So the check of the first update also shows that such a sleep loses nothing else.
+        if self.vllm.colocated and not MaxStaleness.of(spec.settings).steps:
+            self.sleep(until_update=True)
 
     def _build_engine(self, rendezvous: str | tuple[str, int, int]) -> None:
         # vLLM's own record of the routes needs a GPU.
@@ -207,9 +236,12 @@ class VllmBackend(Backend):
     def fault(self) -> EngineFault | None:
         return self.process.fault if self.is_started else None
 
-    def sleep(self) -> None:
+    def sleep(self, until_update: bool = False) -> None:
         if self.is_started and "weights" not in self.asleep:
-            self.process.call("sleep")
+            # With unmerged adapters, the update may hold nothing else.
+            keeps_weights = bool(self.vllm.unmerged) or not until_update
+            self.process.call("sleep", keeps_weights)
+            self.has_weights &= keeps_weights
             self.asleep = set(SLEEP_TAGS)
 
     def wake(self, *tags: str) -> None:
@@ -218,19 +250,43 @@ class VllmBackend(Backend):
                 self.process.call("wake", tag)
                 self.asleep.remove(tag)
 
+    def wanted(self, tensors: Sequence[TensorInfo]) -> tuple[Box | None, ...]:
+        """Find the slices by watching vLLM's own loader, so they hold for any model and layout."""
+        if self.vllm.layout.replica_size == 1:
+            return tuple(info.whole for info in tensors)
+        if self.boxes is None:
+            base = [info for info in tensors if not is_adapter(info.name)]
+            self.wake("weights")
+            reads = self._transport().dry_run(pack(base, self.spec.bucket_bytes))
+            self.boxes = tuple(self._slice_of(info, reads) for info in tensors)
+        return self.boxes
+
+    def _slice_of(self, info: TensorInfo, reads: Mapping[str, Box]) -> Box | None:
+        if is_adapter(info.name):
+            return info.whole
+        if box := reads.get(renamed(info.name, self.spec.model.naming.for_vllm)):
+            return box
+        # The loader must still see a tensor of which it reads nothing, as it may pad the parameter.
+        return None if _OF_AN_EXPERT.search(info.name) else (range(0),) * len(info.shape)
+
     @contextlib.contextmanager
     def updating(self) -> Iterator[Transport]:
         """Wake the weights for the update. The KV cache sleeps on, to leave room for the bucket."""
         self.wake("weights")
-        if self.device.type == "cuda":
-            yield CudaIpc(self.device, self.process, self.spec)
-        else:
-            yield SharedMemory(self.process, self.spec, self.memory_file.fileno())
+        yield self._transport()
+        self.has_weights = True
         self.wake("kv_cache")
+
+    def _transport(self) -> _IntoVllm:
+        if self.device.type == "cuda":
+            return CudaIpc(self.device, self.process, self.spec)
+        return SharedMemory(self.process, self.spec, self.memory_file.fileno())
 
     def step(
         self, new: dict[int, Request], time_slice: TimeSlice, on_finished: OnFinished = None
     ) -> dict[int, list[Episode]]:
+        if not self.has_weights:
+            raise RuntimeError("vLLM was asked to generate before it had the policy's weights")
         weight_version = time_slice.weight_version
         if time_slice.is_endless:
             self.episodes.clear()

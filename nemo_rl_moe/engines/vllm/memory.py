@@ -32,7 +32,7 @@ from nemo_rl_moe.planner.memory import (
 )
 from nemo_rl_moe.planner.parameters import Counts, mtp_own_parameters
 from nemo_rl_moe.spec.capacity import CacheSize
-from nemo_rl_moe.spec.layout import Pool
+from nemo_rl_moe.spec.layout import Pool, layers_at_once
 
 VLLM_WEIGHTS, VLLM_CACHE = "vLLM weights", "vLLM KV cache"
 VLLM_WORKSPACE, VLLM_RUNTIME = "vLLM workspace", "vLLM runtime"
@@ -249,7 +249,10 @@ class VllmEstimate(EngineEstimate):
             VLLM_CACHE: max(self._cache_bytes(rank, gpu_bytes), rank.one_sequence),
             VLLM_WORKSPACE: rank.workspace,
         }
-        update = {VLLM_WORKSPACE: rank.largest_layer, BUCKET: self.case.bucket}
+        # A rank that gets slices puts them into blank tensors, which take another bucket.
+        buckets = 2 if self.vllm.layout.replica_size > 1 else 1
+        loading = min(layers_at_once(case.layout.pp), rank.layers) * rank.largest_layer
+        update = {VLLM_WORKSPACE: loading, BUCKET: buckets * case.bucket}
         device = {
             GENERATION: summed(resting, awake),
             TRANSFER: summed(resting, {} if self.case.engine_sleeps else awake, update),

@@ -76,11 +76,21 @@ class _LoneGroup:
 
     def __init__(self, store, rank, size, timeout):
         self.gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
-        self.abort = self.gloo.abort
+        self.abort, self.size = self.gloo.abort, self.gloo.size
 
-    def broadcast(self, tensor, root):
-        _check("broadcast_", [tensor])
-        return self.gloo.broadcast(on_host(tensor), root)
+    def alltoall(self, outputs, inputs):
+        _check("alltoall_", [*outputs, *inputs])
+        sizes, sent = ([len(part) for part in parts] for parts in (outputs, inputs))
+        received = torch.empty(sum(sizes), dtype=torch.uint8)
+        work = self.gloo.alltoall_base(received, torch.cat(on_host(inputs)), sizes, sent)
+
+        def wait(timeout):
+            """Nothing arrives earlier, so reading a message too soon shows."""
+            work.wait(timeout)
+            for output, part in zip(on_host(outputs), received.split(sizes), strict=True):
+                output.copy_(part)
+
+        return SimpleNamespace(wait=wait)
 
 
 def _staged(name):
@@ -100,7 +110,8 @@ def _staged(name):
         if name not in _POINT_TO_POINT and group not in _world.connected:
             _world.connected.add(group)
             _connect(group)
-        if name in _UNEVEN and len({tensor.shape for tensor in tensors}) > 1:
+        # A rank cannot tell from its own messages whether an all-to-all is even.
+        if name in _UNEVEN and (name == "alltoall_" or len({each.shape for each in tensors}) > 1):
             _UNEVEN[name](group, *args)
             return _finished(op, args)
         return op.redispatch(_HOST, *args)
@@ -165,6 +176,7 @@ def _sum_unevenly(group, outputs, inputs, *_):
 
 # NCCL takes tensors of different sizes in these, and gloo does not.
 _UNEVEN = {"allgather_": _gather_unevenly, "reduce_scatter_": _sum_unevenly}
+_UNEVEN["alltoall_"] = lambda group, outputs, inputs, *_: _exchange(group, outputs, inputs)
 
 
 def _nothing(*_):

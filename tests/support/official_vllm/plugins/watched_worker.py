@@ -1,4 +1,4 @@
-"""vLLM's CPU worker, which also notes batches in flight, and whose sleep destroys the KV cache."""
+"""vLLM's CPU worker, which also notes batches in flight, and whose sleep destroys what it drops."""
 
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm_stand_ins import FOLDER
@@ -28,6 +28,8 @@ class Worker(CPUWorker):
         assert not self.in_flight, "put to sleep with a batch in flight"
         for cache in self.model_runner.kv_caches:
             cache.fill_(7)
+        for parameter in self.model_runner.get_model().parameters() if level == 2 else ():
+            parameter.data.fill_(7)
 
     def start_weight_update(self):
         assert not self.in_flight, "given weights with a batch in flight"

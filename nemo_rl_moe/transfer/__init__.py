@@ -1,0 +1,1 @@
+"""Weight updates, from the policy's shards to an engine's ranks."""
