@@ -9,7 +9,7 @@ from nemo_rl_moe.errors import RecipeError
 from nemo_rl_moe.planner.case import Case, LayerKind
 from nemo_rl_moe.planner.cost import step_seconds
 from nemo_rl_moe.planner.hardware import Device
-from nemo_rl_moe.planner.memory import BUCKET, RUNTIME, Stage, whole_gpu
+from nemo_rl_moe.planner.memory import BUCKET, LAST_UPDATE, RUNTIME, Stage, whole_gpu
 from nemo_rl_moe.planner.parameters import model_counts
 from nemo_rl_moe.planner.search import Proposal, Search, Split, obstacles, propose_splits
 from nemo_rl_moe.spec.asynchrony import MaxStaleness
@@ -40,6 +40,7 @@ _REMEDIES = {
     "reference": f"loss_fn.reference_policy_kl_penalty=0, or {_LORA}",
     "checkpoint": "checkpointing.save_optimizer=false, or more nodes",
     RUNTIME: "nothing: every rank needs it",
+    LAST_UPDATE: "policy.generation.refit_transport=null",
     BUCKET: "a lower policy.refit_buffer_size_gb, down to the largest tensor",
 }
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from nemo_rl_moe.config.algorithms import AlgorithmConfig
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.config.roles import RoleRecipe
+from nemo_rl_moe.config.schema.policy import SPARSE_TRANSPORTS
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.models.layers import LayerSpec
 from nemo_rl_moe.models.mixers import Attention
@@ -169,6 +170,12 @@ class Case:
     def has_reference(self) -> bool:
         """Whether the loss needs a reference model. A custom loss is assumed to need one."""
         return bool(self.algorithm.kl_penalty or self.settings["loss_fn"]["custom"])
+
+    @property
+    def sends_changes_only(self) -> bool:
+        """Whether both sides keep the last weight update in host memory, for a sparse transport."""
+        transport = self.settings["policy"]["generation"]["refit_transport"]
+        return transport in SPARSE_TRANSPORTS and not self.engine.colocated
 
     @property
     def engine_sleeps(self) -> bool:

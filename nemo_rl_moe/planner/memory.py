@@ -23,7 +23,7 @@ from nemo_rl_moe.planner.parameters import (
 
 Terms = dict[str, int]
 
-RUNTIME, BUCKET = "runtime", "bucket"
+RUNTIME, BUCKET, LAST_UPDATE = "runtime", "bucket", "last weight update"
 GENERATION, TRANSFER = "generation", "transfer"  # the phases that an engine takes part in
 FORWARD = "log-probabilities"  # a frozen model's only phase
 _TRAINING_STATE = ("gradients", "optimizer")  # they make room for an engine or another model
@@ -116,6 +116,11 @@ def _largest_tensor(case: Case, stage: int) -> float:
     )
 
 
+def whole_tensors(case: Case, parameters: int) -> int:
+    """At most the bytes of the tensors of which a rank with so many parameters holds a part."""
+    return parameters * case.width * max(case.layout.tp, case.layout.etp)
+
+
 def estimate_stage(case: Case, stage: int) -> Stage:
     counts, batch, settings = stage_counts(case, stage), case.microbatch, case.settings
     if not case.algorithm.trains:
@@ -158,6 +163,8 @@ def estimate_stage(case: Case, stage: int) -> Stage:
     phases |= {name: guest.at_work for name, guest in guests.items()}
     for guest in guests.values():
         host |= guest.idle
+    if case.sends_changes_only and not case.as_role:
+        host[LAST_UPDATE] = whole_tensors(case, counts.held)
     at_rest = {phase: dict(device) for phase in phases}
     on_host = {phase: dict(host) for phase in phases}
     taking_turns = [*(() if case.on_cpu else guests), *(GENERATION, TRANSFER) * case.engine_sleeps]

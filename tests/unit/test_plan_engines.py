@@ -69,9 +69,11 @@ def test_on_a_shared_gpu_vllm_and_the_optimizer_take_turns():
     resident = state["weights"] + (4 + 2) * GIB
     assert sum(device["generation"].values()) == resident + math.ceil(0.6 * H100)
     assert device["training"] == alone["device"]["training"] | {"vLLM runtime": 2 * GIB}
-    # The embedding is larger than half a GiB, and each side has a buffer for it.
+    # A bucket has the embedding and a round of a quarter GiB. vLLM, with TP, holds two.
     layer = 2 * (attention(16, 2) + 64 * EXPERT + UNSPLIT)
-    assert sum(device["transfer"].values()) == resident + weights + layer + 2 * 2 * TABLE
+    assert sum(device["transfer"].values()) == resident + weights + layer + 3 * (
+        2 * TABLE + GIB // 4
+    )
     assert (host["generation"]["optimizer"], host["generation"]["gradients"]) == (
         state["optimizer"],
         state["gradients"],
@@ -91,8 +93,14 @@ def test_apart_each_side_has_only_its_own():
     assert policy["generation"] == alone["device"]["saving"]
     assert policy["transfer"] == alone["device"]["saving"] | {"bucket": 2 * GIB}
     layer = 2 * (attention(16, 2) + 64 * EXPERT + UNSPLIT)
-    assert engine["peak_bytes"] == math.ceil(0.6 * H100) + (2 + 1 + 2) * GIB + layer
+    assert engine["peak_bytes"] == math.ceil(0.6 * H100) + (2 + 1 + 2 * 2) * GIB + layer
     assert "GiB on a rank of the engine" in run("plan", QWEN, *overrides).stdout
+    sparse = document("plan", QWEN, *overrides, "policy.generation.refit_transport=vllm_s3_sparse")
+    sent, received = (
+        side["stages"][0]["host"]["generation"] for side in (sparse, sparse["engine"])
+    )
+    assert sent["last weight update"] == policy["training"]["weights"]
+    assert received["last weight update"] == ranks_of(QWEN)[0].weights
 
 
 def test_the_built_in_engine_apart_holds_weights_and_a_cache_in_its_own_layout():

@@ -60,7 +60,9 @@ class BuiltInEstimate(EngineEstimate):
             GENERATION: summed(resting, self.generation_terms(stage)),
             TRANSFER: summed(resting, {BUCKET: self.case.bucket}),
         }
-        host = {} if own.on_cpu else {phase: {RUNTIME: memory.CUDA_PROCESS} for phase in device}
+        last = memory.whole_tensors(own, parameters) * self.case.sends_changes_only
+        process = summed({RUNTIME: memory.CUDA_PROCESS, memory.LAST_UPDATE: last})
+        host = {} if own.on_cpu else dict.fromkeys(device, process)
         return Stage(own.stages[stage], parameters, 0, device, host)
 
     def whole_gpu(self, policy: Stage, own: list[Stage]) -> Stage:

@@ -24,6 +24,7 @@ from nemo_rl_moe.planner.memory import (
     CPU_PROCESS,
     CUDA_PROCESS,
     GENERATION,
+    LAST_UPDATE,
     RUNTIME,
     TRANSFER,
     Stage,
@@ -259,6 +260,7 @@ class VllmEstimate(EngineEstimate):
         }
         processes = {VLLM_RUNTIME: CUDA_PROCESS, RUNTIME: CUDA_PROCESS * has_receiver}
         processes[VLLM_WEIGHTS] = rank.tables
+        processes[LAST_UPDATE] = rank.weights * case.sends_changes_only
         host = {} if self.case.on_cpu else {phase: summed(processes) for phase in device}
         return Stage(rank.layers, rank.parameters, 0, device, host)
 
