@@ -50,6 +50,8 @@ def test_logprobs_greedy_tokens_and_gradients_agree_with_transformers(rig, tiny,
     assert found.keys() == expected.keys()
     # Behind a delta net, a small element rounds as the tensor's largest does.
     share = 5e-5 if name.startswith(("qwen3_next", "qwen3_5", "qwen4")) else 0
+    if name == "gemma4_small":  # Transformers' own float32 is 2.7e-5 from its float64
+        share = 1e-4
     for key, gradient in expected.items():
         atol = max(1e-5, share * float(abs(gradient).max()))
         np.testing.assert_allclose(found[key], gradient, atol=atol, rtol=1e-4, err_msg=key)

@@ -43,10 +43,12 @@ with set_current_vllm_config(config), torch.no_grad():
     receiver.device, receiver.has_base = SimpleNamespace(type="cuda"), True
     sent = load_file(folder / "sent.safetensors")
     receiver.awaited, receiver.later, receiver.policy = set(sent), set(), model
+    receiver.recorder = None
     receiver.start_weight_update()
     for name, tensor in sent.items():
         receiver.buffer = tensor.flatten().view(torch.uint8)
         dtype = str(tensor.dtype).removeprefix("torch.")
-        receiver.receive_weights(weights.Bucket([(name, tensor.shape, dtype, 0, tensor.nbytes)]))
+        entry = name, tensor.shape, dtype, tuple(map(range, tensor.shape)), 0, tensor.nbytes
+        receiver.receive_weights(weights.Bucket([entry]))
     receiver.finish_weight_update()
 save_file({name: x.clone() for name, x in model.named_parameters()}, folder / "held.safetensors")

@@ -16,7 +16,7 @@ from nemo_rl_moe.models.naming import renamed
 from nemo_rl_moe.spec.policy_spec import PolicySpec
 from nemo_rl_moe.spec.resolved import ResolvedConfig
 from nemo_rl_moe.trainer.prepare import _hf_config
-from nemo_rl_moe.transfer import buckets_of
+from nemo_rl_moe.transfer.buckets import tensors_of
 from nemo_rl_moe.types import RankInfo
 from tests.support import official_vllm
 from tests.support.families import family
@@ -48,8 +48,7 @@ def test_an_update_reaches_every_parameter(tmp_path, tmp_path_factory, version):
     base = BaseWeights(spec.model, spec.fields, None, 0)
     ours = {
         entry.name: base.read_as(entry.name, getattr(torch, entry.dtype))
-        for bucket in buckets_of(spec)
-        for entry in bucket
+        for entry in tensors_of(spec)
     }
     sent = {renamed(name, spec.model.naming.for_vllm): each for name, each in ours.items()}
     save_file(sent, tmp_path / "sent.safetensors")
