@@ -41,7 +41,7 @@ class Indexer(nn.Module):
         first = torch.arange(self.top, dtype=torch.int32, device=query.device)
         # A query that sees no more than `top` entries takes them all. The last row is spare.
         chosen = first.repeat(len(seen) + 1, 1)
-        tiles = contexts.tiles(*query.shape[1:], self.every, above=self.top)
+        tiles = contexts.tiles(query.shape[1], query.shape[2], self.every, above=self.top)
         ranks = self.config.tensor_model_parallel_size
         rank = parallel_state.get_tensor_model_parallel_rank() if ranks > 1 else 0
         for tile in tiles[rank::ranks]:
