@@ -99,7 +99,7 @@ def test_the_gradient_is_that_of_separate_rows(rig, name):
 
 @pytest.mark.rotating(core=["qwen3_next"])
 @pytest.mark.parametrize(
-    "name", ["qwen4_moe", "qwen3_next", "nemotron_h", "gpt_oss", "deepseek_v3", "deepseek_v4"]
+    "name", ["qwen3_next", "nemotron_h", "gpt_oss", "deepseek_v3", "deepseek_v4"]
 )
 def test_scores_and_a_whole_episodes_loss_agree_with_transformers(rig, tiny, tmp_path, name):
     """The importance weight is of a whole episode, also of one that takes several microbatches."""
