@@ -30,7 +30,7 @@ NEEDS = {
     "An FP8 KV cache": r"kv_cache_dtype",
     "A model's name, as in NeMo RL: add `policy.model_name=deepseek-ai/DeepSeek-V3`": r"model_name",
 }
-UNBUILT_FAMILIES = r"gemma|[Mm]istral|GLM-5"
+UNBUILT_FAMILIES = r"gemma-3|[Mm]istral"
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Verdict:
     def need(self) -> str | None:
         """What it lacks to run, or to be checked in full."""
         if re.search(UNBUILT_FAMILIES, " ".join(self.unknown_models)):
-            return "A family that is not built: Gemma, Mistral or GLM-5"
+            return "A family that is not built: Gemma 3 or Mistral"
         if self.refused:
             keys = " ".join(self.refused)
             return next((need for need in NEEDS if re.search(NEEDS[need], keys)), keys)

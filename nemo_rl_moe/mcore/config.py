@@ -33,11 +33,12 @@ class PolicyTransformerConfig(TransformerConfig):
         pass
 
     def finalize(self) -> None:
-        stated: str = self.moe_router_score_function
+        fields: Any = vars(self)
+        stated = fields["moe_router_score_function"]
         if stated == SQRT_SOFTPLUS:  # our router has it, and Megatron would refuse it a bias
-            self.moe_router_score_function = "sigmoid"
+            fields["moe_router_score_function"] = "sigmoid"
         super().__post_init__()
-        vars(self)["moe_router_score_function"] = stated
+        fields["moe_router_score_function"] = stated
 
 
 @dataclass

@@ -74,7 +74,8 @@ class Scheduler:
         colocated: bool,
     ) -> None:
         self.tensors = tensors
-        self.nodes = [each.node for each in (*offers, *(() if colocated else wants))]
+        self.nodes = [offer.node for offer in offers]
+        self.nodes += [] if colocated else [want.node for want in wants]
         self.holders = _holders(tensors, offers)
         self.outputs = [transform.outputs(info) for info in tensors]
         # Replicas want the same slices, so each distinct list of slices is read only once.
@@ -132,7 +133,7 @@ class Scheduler:
         embedding goes first and the head last, so that the two largest are never under way at once.
         """
         layers: dict[str, list[int]] = defaultdict(list)
-        others = []
+        others: list[int] = []
         for index in chosen:
             layer = _LAYER.match(self.tensors[index].name)
             (layers[layer[0]] if layer else others).append(index)
@@ -152,7 +153,7 @@ class Scheduler:
     def _route(self, index: int, turn: int) -> Route:
         """Route a tensor. `turn` rotates the choice among equally near ranks."""
         info, senders = self.tensors[index], self._senders(index)
-        sends = []
+        sends: list[Move] = []
         for rank, kind in self.kind_of.items():
             boxes = self.wanted[index][kind]
             if any(box is not None for box in boxes):

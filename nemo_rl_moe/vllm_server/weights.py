@@ -188,7 +188,7 @@ class BucketReceiver(WeightTransferEngine):
 
         Those are loaded whenever they take as much memory as the buffer.
         """
-        weights, blank_bytes = [], 0
+        weights, blank_bytes = list[tuple[str, Tensor]](), 0
         for name, shape, dtype, box, start, stop in update_info.entries:
             tensor = self.buffer[start:stop].view(getattr(torch, dtype)).view([*map(len, box)])
             self.awaited.discard(name)

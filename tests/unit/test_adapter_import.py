@@ -39,7 +39,11 @@ def assert_imports_as(model, base, folder):
     assert not any(report.values()), report
     expected = logits(model)
     assert (expected - logits(AutoModelForCausalLM.from_pretrained(base))).abs().max() > 0.01
-    torch.testing.assert_close(logits(merged), expected, atol=2e-5, rtol=0)
+    # A delta net magnifies the merge's rounding, by how much depends on the CPU.
+    has_delta_net = any("linear_attn" in name for name, _ in merged.named_modules())
+    torch.testing.assert_close(
+        logits(merged), expected, atol=1e-4 if has_delta_net else 2e-5, rtol=0
+    )
 
 
 def refusal(base, folder):

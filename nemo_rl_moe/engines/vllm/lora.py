@@ -32,8 +32,8 @@ def unmerged(resolved: ResolvedConfig, layout: "VllmLayout", dtype: str) -> dict
     )
     if not has_kernels or as_bool(resolved.get(ENABLE_LORA)) is False:
         return {}
-    if resolved.model.family == "deepseek_v4":  # its kernels read several weights directly
-        return {}
+    if resolved.source and resolved.model.family == "deepseek_v4":
+        return {}  # its kernels read several weights directly
     projections, on_experts = adapted(resolved), takes_experts(resolved, layout)
 
     def is_taken(name: str, linear: Linear) -> bool:
