@@ -30,7 +30,7 @@ from nemo_rl_moe.models.model import Model
 from nemo_rl_moe.models.naming import renamed
 from nemo_rl_moe.models.source import ModelSource, find_model
 from nemo_rl_moe.models.stored import StoredWeights
-from nemo_rl_moe.models.tensors import EMBEDDING, HEAD
+from nemo_rl_moe.models.tensors import EMBEDDING, HEAD, hash_constants
 
 logger = logging.getLogger(__name__)
 
@@ -172,6 +172,7 @@ class _Merge:
 
     def __init__(self, model: LayerwiseModel, parts: UntrainedParts, writer: ShardWriter) -> None:
         self.model, self.untrained, self.writer = model, parts, writer
+        self.renames = model.weights.model.naming.in_transformers + parts.renames
         self.outputs: list[Tensor] = []
         self.loss = RoundingLoss()
 
@@ -195,20 +196,21 @@ class _Merge:
         head = hf.get_output_embeddings().weight.detach()
         is_tied = description.tied_embeddings and torch.equal(head, tensors[EMBEDDING])
         self._write((tensors if is_tied else tensors | {HEAD: head}).items())
+        for name, values in hash_constants(description, description.own_fields).items():
+            self.writer.add(renamed(name, self.renames), torch.tensor(values))
         for name, tensor in self.untrained.tensors(torch.bfloat16):
             self.writer.add(name, tensor)
         self.writer.finish()
         return replace(description, tied_embeddings=is_tied, fp8_block=None, int4_group=None)
 
     def _write(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        renames = self.model.weights.model.naming.in_transformers + self.untrained.renames
         for name, merged in tensors:
             base = self.model.read(name if name in self.model.slots else EMBEDDING)
             if not torch.equal(merged, base):
                 self.loss.add(base, merged - base)
             halved = merged.bfloat16()
             exact = halved if torch.equal(halved.float(), merged) else merged
-            self.writer.add(renamed(name, renames), exact)
+            self.writer.add(renamed(name, self.renames), exact)
 
 
 def _merged(module: nn.Module) -> nn.Module:

@@ -92,7 +92,7 @@ def layers_at_once(stages: int) -> int:
 
     More would keep more links busy, but vLLM holds a second copy of each layer that it is loading.
     """
-    return min(max(stages, 1), 8)
+    return min(max(stages, 1), 6)
 
 
 def divisors(number: int, most: int = _LARGEST_SIZE) -> list[int]:

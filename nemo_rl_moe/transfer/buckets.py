@@ -8,18 +8,20 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from nemo_rl_moe.checkpoint import fp8
-from nemo_rl_moe.mcore.shards import ShardedParam, ShardSlice
 from nemo_rl_moe.models.fp8 import SCALES, Fp8
 from nemo_rl_moe.models.mlps import EXPERT_TABLE
 from nemo_rl_moe.models.modules import projection_name
 from nemo_rl_moe.models.tensors import Shape, layer_prefix, mtp_shapes, tensor_shapes
 from nemo_rl_moe.spec.policy_spec import PolicySpec
+
+if TYPE_CHECKING:  # the driver imports this module, and must not import Megatron
+    from nemo_rl_moe.mcore.shards import ShardedParam, ShardSlice
 
 Box = tuple[range, ...]  # a slice's place in its whole tensor
 _ALIGNMENT = 256  # bytes
@@ -200,7 +202,7 @@ class IntoModel(Transport):
     It turns FP8 weights back into the model's type, so they keep only their rounding.
     """
 
-    def __init__(self, params: Iterable[ShardedParam], device: torch.device) -> None:
+    def __init__(self, params: Iterable["ShardedParam"], device: torch.device) -> None:
         super().__init__(device)
         self.parts = parts_by_name(param for param in params if not param.mtp)
 
@@ -228,7 +230,7 @@ class IntoModel(Transport):
                 tensor[part.local].copy_(whole[part.source])
 
 
-def parts_by_name(params: Iterable[ShardedParam]) -> dict[str, list[tuple[Tensor, ShardSlice]]]:
+def parts_by_name(params: Iterable["ShardedParam"]) -> dict[str, list[tuple[Tensor, "ShardSlice"]]]:
     """A rank's slices of each Hugging Face tensor, with the parameters that hold them."""
     parts = defaultdict(list)
     for param in params:

@@ -93,6 +93,8 @@ def test_each_of_pefts_options(tiny, tmp_path, option):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_all_linear_layers_of_every_family(tiny, tmp_path, name):
     excluded = ["out_proj"] if name.startswith("nemotron") else None  # PEFT refuses it in Mamba
+    if name == "deepseek_v4":
+        excluded = ["o_a_proj"]  # PEFT's own forward pass fails on a grouped projection
     config = lora(target_modules="all-linear", exclude_modules=excluded)
     model = adapted(tiny.folder(name), config, tmp_path / "adapter")
     assert_imports_as(model, tiny.folder(name), tmp_path)

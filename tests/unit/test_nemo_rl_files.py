@@ -19,6 +19,8 @@ from tests.support.rig import findings
 from tests.unit.test_recipes import CHILDREN, ROOTS
 from tools.count_nemo_rl_recipes import Verdict, tables
 
+NO_DRAFTER = "policy.generation.vllm_kwargs.speculative_config"
+
 
 @pytest.fixture
 def configs(outside_data):
@@ -79,7 +81,7 @@ def test_the_six_roots_pass_with_either_engine(configs, name):
 def test_our_vllm_recipes_ask_of_vllm_what_their_namesakes_do(configs, name):
     file, overrides = namesake(configs, name)
     theirs, ours = (
-        ResolvedConfig.of(read_recipe(file, overrides[1:])),
+        ResolvedConfig.of(read_recipe(file, [*overrides[1:], f"{NO_DRAFTER}=null"])),
         ResolvedConfig.of(read_recipe(f"{name}-vllm")),
     )
     assert ours.engine.name == "vLLM"
@@ -128,6 +130,7 @@ def test_our_recipes_have_their_namesakes_settings(configs, name):
         "policy.generation.max_new_tokens",
         "policy.sequence_packing.train_mb_tokens",
         "policy.megatron_cfg.optimizer.optimizer_offload_fraction",
+        "policy.megatron_cfg.mtp_loss_scaling_factor",
         "policy.megatron_cfg.pipeline_dtype",
         "policy.megatron_cfg.recompute_granularity",
         "policy.megatron_cfg.scheduler.lr_decay_iters",
