@@ -16,7 +16,7 @@ from nemo_rl_moe.mcore.indexer import Indexer
 from nemo_rl_moe.mcore.spans import AttentionOptions, Span
 from nemo_rl_moe.spec.capacity import Capacity
 
-CPU, ONE_RANK = torch.device("cpu"), SimpleNamespace(tensor_model_parallel_size=1)
+CPU, ONE_RANK = torch.device("cpu"), SimpleNamespace(tensor_model_parallel_size=1, num_layers=1)
 # A prompt with two branches, of which the second forks again, and then a lone sequence.
 PROMPT, FIRST, SECOND, THIRD, LONE = map(range, (0, 21, 40, 46, 63), (21, 40, 46, 63, 70))
 PATHS = [(PROMPT,), (PROMPT, FIRST), (PROMPT, SECOND), (PROMPT, SECOND, THIRD), (LONE,)]
