@@ -50,7 +50,7 @@ class MtpLayer(nn.Module, ABC):
 
     def run_blocks(self, hidden: Tensor, metadata: AttentionMetadata) -> Tensor:
         for block in self.blocks:
-            hidden = block(hidden_states=hidden, attention_mask=None, packed_seq_params=metadata)[0]
+            hidden = block(hidden, attention_mask=None, packed_seq_params=metadata)[0]
         return hidden
 
     def sharded_params(self) -> Iterator[shards.ShardedParam]:

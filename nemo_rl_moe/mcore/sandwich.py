@@ -76,7 +76,7 @@ class SandwichLayer(TransformerLayer):
             hidden, carried = hidden.contiguous(), dict(zip(self.carried_in, parts, strict=True))
         rotation = packed_seq_params.rotations[self.self_attention.spec.kind]
         metadata = dataclasses.replace(packed_seq_params, rotation=rotation, carried=carried)
-        hidden, _ = super().forward(hidden_states=hidden, packed_seq_params=metadata, **kwargs)
+        hidden, _ = super().forward(hidden, packed_seq_params=metadata, **kwargs)
         if width := self.input_width:
             inputs = carried[PER_LAYER_INPUTS]
             own, carried[PER_LAYER_INPUTS] = inputs.split([width, inputs.shape[2] - width], 2)
