@@ -97,7 +97,7 @@ LAYOUTS = {
     "sharded": (DEEPSEEK, Layout(2), cfg(moe_shard_expert_weights=True)),
     "engine apart": (DEEPSEEK, Layout(1), apart(1)),
     "detached": (NEMOTRON, Layout(4, pp=2, ep=2), [*RECOMPUTED, *OVERLAPPED]),
-    "streams": ([*family("qwen4_moe"), *MTP], Layout(4, tp=2, pp=2), RECOMPUTED),
+    "streams": ([*family("qwen4_moe", ple_layer_ids=[]), *MTP], Layout(4, tp=2, pp=2), RECOMPUTED),
     "tied": (TIED, Layout(4, tp=2, pp=2), cfg(sequence_parallel=False)),
 }
 

@@ -24,6 +24,8 @@ RUNS |= {
     "pp": ([], Layout(2, pp=2)),
 }
 CORE = ["qwen3_moe", "gpt_oss", "qwen3_next", "nemotron_h", "lora-tp"]
+TOP_KEYS = dict.fromkeys(("deepseek_v32", "glm_moe_dsa", "deepseek_v4"), "index_topk")
+TOP_KEYS |= dict.fromkeys(("qwen4_exp", "qwen4_moe"), "indexer_budget")
 
 
 def test_nothing_of_the_cpus_path_is_loaded(rig, cuda):
@@ -48,6 +50,8 @@ def distance(found, expected):
 def test_bfloat16_is_as_near_to_float32_as_on_the_cpu(rig, cpu, name):
     """Two roundings cannot be equal. Routes are replayed, so no near tie moves a token."""
     overrides, layout = RUNS[name]
+    if name in TOP_KEYS:  # an indexer's choice is not replayed, so it is given room for every key
+        overrides = [*overrides, f"policy.hf_config_overrides.{TOP_KEYS[name]}=48"]
     policy, exact_policy = (
         rig.policy(*overrides, *REPLAY, BF16, layout=layout),
         cpu.policy(*overrides, *REPLAY),
@@ -60,7 +64,9 @@ def test_bfloat16_is_as_near_to_float32_as_on_the_cpu(rig, cpu, name):
     metrics, found = policy.train(groups)
     size = distance(dict.fromkeys(exact, 0), exact)
     # A tiny delta net rounds worse: Transformers' own gradient moves by 5% or more in bfloat16.
-    share = 0.08 if name in ("qwen3_next", "qwen3_5", "qwen3_5_moe") else 0.06
+    share = (
+        0.08 if name in ("qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen4_exp", "qwen4_moe") else 0.06
+    )
     assert 0 < distance(found, exact) < 1.5 * distance(rounded, exact) < share * size
     assert metrics["token_mult_prob_error"] < 1.02
     assert policy.train(policy.rollout(PROMPTS, 4))[0]["token_mult_prob_error"] < 1.02

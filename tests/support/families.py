@@ -10,7 +10,7 @@ _SMALL_GEMMA = {
     "layer_types": ["sliding_attention", "full_attention"] * 2,
     "num_kv_shared_layers": 2,
     "use_double_wide_mlp": True,
-    "hidden_size_per_layer_input": 6,
+    "hidden_size_per_layer_input": 62,
 }
 FAMILIES = {
     "mixtral": ("mixtral", _WINDOW),

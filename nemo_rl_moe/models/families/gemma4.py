@@ -158,7 +158,8 @@ def _as_trained(config: Config, fields: BackendFields) -> Config:
 
 def _tiny_like(config: Config, fields: BackendFields) -> Config:
     """Make a tiny model keep the real one's kinds of layer."""
-    sizes = {"hidden_size_per_layer_input": 8, "num_kv_shared_layers": 2}
+    # A narrower input is often near zero, where the norm after it magnifies rounding.
+    sizes = {"hidden_size_per_layer_input": 64, "num_kv_shared_layers": 2}
     sizes["final_logit_softcapping"] = _TINY["final_logit_softcapping"]
     return {
         **{name: size if config.get(name) else config.get(name) for name, size in sizes.items()},

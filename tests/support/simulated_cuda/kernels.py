@@ -227,13 +227,14 @@ def _efficient_backward(gradient, query, key, value, bias, output, *more, scale=
 
 def _rms_norm(hidden, _shape, weight, eps):
     scale = (hidden.float().square().mean(-1, keepdim=True) + eps).rsqrt()
-    return (hidden * scale * weight).to(hidden.dtype).contiguous(), scale
+    return (hidden * scale * (1 if weight is None else weight)).to(hidden.dtype).contiguous(), scale
 
 
 def _rms_norm_backward(gradient, hidden, _shape, scale, weight, _wanted):
-    normed, weighted = hidden * scale, gradient.float() * weight
+    normed, weighted = hidden * scale, gradient.float() * (1 if weight is None else weight)
     of_hidden = scale * (weighted - normed * (weighted * normed).mean(-1, keepdim=True))
-    return of_hidden.to(hidden.dtype), (gradient * normed).flatten(0, -2).sum(0).to(weight.dtype)
+    of_weight = (gradient * normed).flatten(0, -2).sum(0)
+    return of_hidden.to(hidden.dtype), None if weight is None else of_weight.to(weight.dtype)
 
 
 def _grouped_mm(left, right, offs=None, *_):
