@@ -136,6 +136,9 @@ class BaseWeights(ExitStack):
             return seeded_normal(self.seed, name, scores, 1.0).topk(shape[1]).indices
         if name.endswith(_FACTORS):
             return torch.ones(shape)
+        if name.endswith("q_norm.weight") and self.model.fields.get("softmax_scale") == 1:
+            # This gives unscaled attention the scores of other families, which round no worse.
+            return torch.full(shape, shape[0] ** -0.5)
         if name.endswith(("norm.weight", ".D", "hc.scale", "hc_scale")):
             centred = self.model.own_fields.layernorm_zero_centered_gamma
             is_offset = centred and "linear_attn" not in name

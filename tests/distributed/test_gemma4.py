@@ -54,7 +54,8 @@ def test_an_adapter_has_the_wrappers_names_and_can_start_a_run(tiny):
 
 
 def test_the_cap_comes_before_the_temperature(rig, tiny):
-    policy = rig.policy(tiny.override("gemma4"), "policy.max_total_sequence_length=64")
+    long = "policy.max_total_sequence_length=64", "policy.sequence_packing.train_mb_tokens=64"
+    policy = rig.policy(tiny.override("gemma4"), *long)
     ((episode,),) = policy.generate([PROMPT], 1, Sampling(temperature=0.5))
     with torch.no_grad():
         expected = hf_logprobs(tiny.model("gemma4"), PROMPT, episode.tokens.tolist(), 0.5)

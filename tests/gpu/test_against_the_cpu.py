@@ -64,9 +64,8 @@ def test_bfloat16_is_as_near_to_float32_as_on_the_cpu(rig, cpu, name):
     metrics, found = policy.train(groups)
     size = distance(dict.fromkeys(exact, 0), exact)
     # A tiny delta net rounds worse: Transformers' own gradient moves by 5% or more in bfloat16.
-    share = (
-        0.08 if name in ("qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen4_exp", "qwen4_moe") else 0.06
-    )
+    # DeepSeek-V4's moves by 4.6% on the CPU.
+    share = 0.08 if name.startswith(("qwen3_next", "qwen3_5", "qwen4", "deepseek_v4")) else 0.06
     assert 0 < distance(found, exact) < 1.5 * distance(rounded, exact) < share * size
     assert metrics["token_mult_prob_error"] < 1.02
     assert policy.train(policy.rollout(PROMPTS, 4))[0]["token_mult_prob_error"] < 1.02
