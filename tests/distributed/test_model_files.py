@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from nemo_rl_moe.errors import InputError
+from nemo_rl_moe.models.families import families
 from nemo_rl_moe.models.source import describe
 from tests.distributed.test_export import COMPLETION, PROMPT, assert_gives, export, load, trained
 from tests.distributed.test_layouts import LORA
@@ -186,7 +187,8 @@ def test_a_config_is_read_as_transformers_reads_it_and_written_so_that_it_reads_
             file.pop(key, None)
     source = describe(file)
     assert describe(source.config).model == source.model
-    for written in (file, source.config):
+    kind = families()[source.model.family].exported_type or source.config["model_type"]
+    for written in (file, {**source.config, "model_type": kind}):
         theirs, model = AutoConfig.for_model(**json.loads(json.dumps(written))), source.model
         if model.rotary_width:
             theirs.standardize_rope_params()
