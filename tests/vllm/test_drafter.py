@@ -56,7 +56,7 @@ def test_the_drafter_has_the_latest_weights_whether_it_trains_or_not(rig, write,
 
 @pytest.mark.rotating
 def test_the_engines_agree_while_vllm_drafts_for_an_adapter(rig):
-    stated = *family("kimi_k2", qk_nope_head_dim=24), *LORA, "policy.generation.top_k=8"
+    stated = *family("kimi_k2", qk_nope_head_dim=24), *LORA, "policy.generation.top_p=0.9"
     assert_engines_agree(rig.trace(*VLLM, DRAFTS, *stated, BRIEF).metrics)
 
 

@@ -5,7 +5,7 @@ import pytest
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.spec.resolved import ResolvedConfig
 from tests.distributed.test_layouts import DEEPSEEK
-from tests.support.rig import apart
+from tests.support.rig import apart, cfg
 from tests.support.runs import Interfering, Run
 from tests.support.vllm import VLLM, assert_engines_agree, vllm_cfg
 from tools import count_weight_update as tool
@@ -59,7 +59,7 @@ def test_sparse_updates_give_the_run_of_whole_ones_also_after_a_replica_is_repla
         *VLLM,
         *apart(1),
         "policy.precision=bfloat16",
-        "policy.megatron_cfg.optimizer.lr=1e-5",
+        *cfg(optimizer__lr=1e-4),
     ]
     whole = Run(rig, tmp_path / "whole", *recipe).train()
     sparse = Run(rig, tmp_path / "sparse", *recipe, SPARSE, "cluster.max_restarts=1")

@@ -31,6 +31,8 @@ def why_no_drafter(resolved: ResolvedConfig) -> str | None:
         return "in vLLM's pipeline the drafter has an embedding of its own, which gets no updates"
     if resolved.get("policy.router_replay.enabled") and resolved.fields.num_moe_experts:
         return "router replay is not built for drafted tokens"
+    if resolved.get("cluster.device") == "cpu" and resolved.get("policy.generation.top_k"):
+        return "on a CPU, vLLM's top-k fails in a step that has no drafted token"
     return None
 
 

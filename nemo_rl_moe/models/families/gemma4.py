@@ -152,7 +152,9 @@ def _respell(file: Config) -> Config:
 
 
 def _as_trained(config: Config, fields: BackendFields) -> Config:
-    routing = {"top_k_experts": fields.moe_router_topk} if fields.num_moe_experts else {}
+    routing: dict[str, Any] = {"top_k_experts": fields.moe_router_topk}
+    if not fields.num_moe_experts:  # vLLM builds experts wherever their number is stated
+        routing = {"num_experts": None} if config.get("num_experts") else {}
     return {**config, "layer_types": _layer_kinds(HfConfig(config)), **routing}
 
 
