@@ -108,6 +108,7 @@ def test_slots_last_through_turns_and_pre_emption(rig, name):
     assert_one_ranks_numbers(rig, run, Layout(1), [*cramped, f"{engine}.max_tokens=6"])
 
 
+@pytest.mark.rotating(core=["gpt_oss", "qwen3_next"])
 @pytest.mark.parametrize("name", WITH_SLOTS)
 def test_a_slot_has_the_planned_size_however_long_the_sequence(rig, name):
     stated = "policy.generation.ignore_eos=true", "policy.generation.max_new_tokens=19"

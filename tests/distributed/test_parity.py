@@ -32,6 +32,20 @@ def assert_matches(policy, model):
     np.testing.assert_allclose(found, expected_logprobs(model).detach(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.rotating(
+    core=[
+        "qwen3_moe",
+        "granitemoe",
+        "deepseek_v3",
+        "gpt_oss",
+        "qwen3_next",
+        "nemotron_h",
+        "glm_moe_dsa",
+        "gemma4",
+        "qwen4_exp",
+        "deepseek_v4",
+    ]
+)
 @pytest.mark.parametrize("name", CONFIGS)
 def test_logprobs_greedy_tokens_and_gradients_agree_with_transformers(rig, tiny, tmp_path, name):
     stated = "policy.generation.max_new_tokens=20", "loss_fn.reference_policy_kl_penalty=0"

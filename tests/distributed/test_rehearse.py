@@ -42,6 +42,7 @@ def pairs_of_kinds(layout):
     )
 
 
+@pytest.mark.rotating(core=["grpo-qwen3-30ba3b-4n8g", "grpo-deepseek-v3-64n8g-async-1off"])
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_the_shrunken_recipes_can_run_and_cover_every_pair_of_kinds(name):
     resolved = ResolvedConfig.of(read_recipe(name))

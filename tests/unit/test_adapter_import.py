@@ -82,6 +82,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.rotating(core=["rslora", "tied-head", "experts"])
 @pytest.mark.parametrize("option", OPTIONS)
 def test_each_of_pefts_options(tiny, tmp_path, option):
     name, config = OPTIONS[option]

@@ -173,6 +173,7 @@ def random_cluster(seed):
     return Cluster(weights, offers, wants, colocated, limit, transform, sparse), offers, limit
 
 
+@pytest.mark.rotating(core=list("0123456789"))
 @pytest.mark.parametrize("seed", range(40))
 def test_each_rank_gets_its_slices_from_the_nearest_holder_within_the_buffer(seed):
     cluster, offers, limit = random_cluster(seed)

@@ -46,7 +46,14 @@ WRITES_NO_WHOLE_CALL = ("deepseekv3_v3*", "deepseek_r1*", "ibm-granite*3.3*")
 
 EMPTY_THOUGHT = "<|channel>thought\n<channel|>"
 
-every_template = pytest.mark.parametrize("name", PUBLISHED)
+CORE = "qwen3", "qwen3_5_think", "gptoss", "deepseekv3", "gemma4"
+every_template = pytest.mark.parametrize(
+    "name",
+    [
+        name if name in CORE else pytest.param(name, marks=pytest.mark.rotating)
+        for name in PUBLISHED
+    ],
+)
 
 
 def among(name, patterns):

@@ -78,6 +78,7 @@ PUBLISHED = {
 }
 
 
+@pytest.mark.rotating(core=["Qwen--Qwen3-30B-A3B", "deepseek-ai--DeepSeek-V3"])
 @pytest.mark.parametrize("file", sorted(source._SHAPES.iterdir()), ids=lambda file: file.stem)
 def test_a_shape_gives_the_published_count_here_and_in_transformers(file, monkeypatch):
     monkeypatch.setattr(source, "hub_file", lambda *_: pytest.fail("The hub was asked."))
