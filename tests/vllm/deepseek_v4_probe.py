@@ -9,6 +9,7 @@ import os
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -24,6 +25,8 @@ from vllm.model_executor.models import registry
 from vllm.models.deepseek_v4.cpu.cpu_sparse import DeepseekV4CPUAttention
 
 from nemo_rl_moe.vllm_server import startup, weights
+
+torch.cuda.Event = Mock  # its attention makes some, on any device
 
 registry._run_in_subprocess = lambda function: function()
 # As on a GPU, the weights stay as they are loaded.
