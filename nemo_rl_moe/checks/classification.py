@@ -264,6 +264,11 @@ _IDLE: list[tuple[list[str], Callable[[ResolvedConfig], Any], str]] = [
         "the device is cpu",
     ),
     (
+        _under(CFG, "mtp_loss_scaling_factor", "mtp_use_repeated_layer", "mtp_detach_heads"),
+        lambda resolved: not resolved.get(f"{CFG}.mtp_num_layers"),
+        "mtp_num_layers is 0",
+    ),
+    (
         [_TRANSPORT],
         lambda resolved: (
             resolved.get(_TRANSPORT) in SPARSE_TRANSPORTS and resolved.engine.colocated

@@ -220,7 +220,8 @@ def _require_distinct_experts(stored: Stored, experts: int) -> None:
     if table.min() < 0 or table.max() >= experts or (table[:, 1:] == table[:, :-1]).any():
         raise InputError(
             f"{stored.file}: {stored.name} must give each token {table.shape[1]} different "
-            f"experts below {experts}. Transformers leaves a new model's table at zero."
+            f"experts below {experts}. Transformers leaves a new model's table at zero, so fill it "
+            "before you save the model."
         )
 
 

@@ -97,6 +97,7 @@ REFUSED = {
     "2 groups of attention's output": laid_out(Layout(4, tp=4)),
     "scoring_func is 'softmax'": family("deepseek_v4", scoring_func="softmax"),
     "compress_ratios are not all among": family("deepseek_v4", compress_ratios=[0, 4, 8, 4]),
+    "compress_rates name 'csa'": family("deepseek_v4", compress_rates={"csa": 4}),
     "DeepSeek-V4 on cpu": [VLLM],
     "which vLLM ignores": [VLLM, "cluster.device=cuda"],
     "heads of 512": [VLLM, "cluster.device=cuda"],

@@ -14,7 +14,10 @@ from tests.support.rig import cfg, findings
 DEEPSEEK = "policy.model_name=random:deepseek_v3"
 ON = cfg(mtp_num_layers=1)
 SPECULATION = "policy.generation.vllm_kwargs.speculative_config"
-DRAFTS = "policy.generation.backend=vllm", f"{SPECULATION}={{method: mtp}}"
+DRAFTS = (
+    "policy.generation.backend=vllm",
+    f"{SPECULATION}={{method: mtp, num_speculative_tokens: 2}}",
+)
 
 
 def resolved(*overrides):
@@ -53,6 +56,20 @@ def test_a_drafter_that_no_update_would_reach_is_left_out_with_a_warning(stated)
     assert "speculative_config" not in resolved(DEEPSEEK, *DRAFTS, stated).engine.arguments
     found = findings("quickstart", DEEPSEEK, *DRAFTS, stated, level="warning")
     assert [each for each in found if each.key == SPECULATION]
+
+
+def test_the_other_keys_have_no_effect_without_a_depth():
+    stated = DEEPSEEK, *cfg(mtp_detach_heads=True)
+    (note,) = findings("quickstart", *stated, level="note")
+    assert "mtp_detach_heads has no effect: mtp_num_layers is 0" in note.message
+    assert not findings("quickstart", *stated, *ON, level="note")
+
+
+@pytest.mark.parametrize(("length", "is_refused"), [("null", True), (0, True), (1, False)])
+def test_drafts_need_a_length(length, is_refused):
+    stated = f"{SPECULATION}.num_speculative_tokens={length}"
+    found = findings("quickstart", DEEPSEEK, *DRAFTS, stated, level="error")
+    assert (SPECULATION in [each.key for each in found]) == is_refused
 
 
 def test_drafts_that_are_accepted_unverified_are_refused():

@@ -6,6 +6,7 @@ from nemo_rl_moe.config.inactive import VLLM_CFG, VLLM_KWARGS
 from nemo_rl_moe.spec.resolved import ResolvedConfig
 
 NAME = "speculative_config"
+LENGTH = "num_speculative_tokens"
 
 
 def asks_for_mtp(name: str, value: Any) -> bool:
@@ -14,6 +15,11 @@ def asks_for_mtp(name: str, value: Any) -> bool:
         return False
     is_exact = value.get("rejection_sample_method") != "synthetic"
     return is_exact and str(value.get("method")).endswith("mtp")
+
+
+def states_a_length(value: Any) -> bool:
+    """Whether a `speculative_config` says how many tokens to draft, which vLLM needs to start."""
+    return type(value.get(LENGTH)) is int and value[LENGTH] >= 1
 
 
 def why_no_drafter(resolved: ResolvedConfig) -> str | None:

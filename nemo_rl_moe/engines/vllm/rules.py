@@ -264,8 +264,11 @@ def _verdict(resolved: ResolvedConfig, name: str, value: object) -> tuple[Level,
         return "error", f"is not an argument's name. Did you mean {meant}?"
     if drafting.asks_for_mtp(name, value):
         instead = "So vLLM decodes one token at a time, from the same distribution."
-        why = drafting.why_no_drafter(resolved)
-        return ("warning", f"has no effect: {why}. {instead}") if why else None
+        if why := drafting.why_no_drafter(resolved):
+            return "warning", f"has no effect: {why}. {instead}"
+        if not drafting.states_a_length(value):
+            return "error", f"needs {drafting.LENGTH}. Set it to a whole number of at least 1."
+        return None
     if advice := spec.refusal(name, value):
         return "unsupported", f"is unsupported. {advice}"
     if wanted := spec.type_problem(name, value):

@@ -134,6 +134,8 @@ def _attention(hf: HfConfig) -> tuple[CompressedAttention, ...]:
         raise InputError(f"its o_groups, {plain.output_groups}, do not divide its attention heads")
     if not isinstance(stated := hf.get("compress_rates") or {}, dict):
         raise InputError("its compress_rates must be a mapping")
+    if unknown := [kind for kind in stated if kind not in _RATIOS]:
+        raise InputError(f"its compress_rates name {unknown[0]!r}. Use {_SPARSE} or {_HEAVY}")
     rates = HfConfig(_RATIOS | stated)
     sparse = Compression(rates.size(_SPARSE), plain.head_width, overlaps=True)
     indexer = hf.size("index_n_heads", 64), hf.size("index_head_dim", 128)
