@@ -51,6 +51,7 @@ def sampled(policy, rendezvous, updates=()):
     place = SimpleNamespace(spec=policy, rank_info=RankInfo(0, None, 1), device=torch.device("cpu"))
     engine = backend.VllmBackend(place)
     engine.start(rendezvous)
+    engine.has_weights = not updates  # then vLLM has loaded a folder by itself
     try:
         for weights in updates:
             send_whole(engine, weights.read)
