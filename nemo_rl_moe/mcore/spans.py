@@ -145,7 +145,7 @@ class SpanAttention:
         key_sizes = [block.spans * block.keys for block in blocks]
         query_sizes = [block.spans * block.queries for block in blocks]
         if query_rows is not None:
-            query = query.index_select(0, query_rows)
+            query = select_rows(query, query_rows)  # padding repeats a row
         elif len(query) > sum(query_sizes):  # a prefill's padding
             query = query[: sum(query_sizes)]
         key = select_rows(key, key_rows)
