@@ -147,7 +147,7 @@ offline-wheels:
 	rm -rf offline-wheels && mkdir offline-wheels
 	sed -e '/python_version </d' -e 's/;.*//' constraints.txt > offline-wheels/constraints.txt
 	$(DOWNLOAD) --no-deps megatron-core torchao
-	$(DOWNLOAD) hypothesis omegaconf psutil pydantic pytest pytest-timeout rich typer
+	$(DOWNLOAD) hypothesis omegaconf psutil pydantic pytest pytest-timeout rich starlette typer uvicorn
 	du -sh offline-wheels
 
 lint: install

@@ -1,16 +1,18 @@
 """Count the kernels, host syncs and collectives of a recipe's rank 0, on a simulated CUDA device.
 
-The model has its true depth and layout, and narrow widths. Exit status 1 means a violation of
-CUDA's or NCCL's rules.
+The model has its true depth and layout, and narrow widths. With --bytes, it also counts a full
+microbatch's memory traffic. Exit status 1 means a violation of CUDA's or NCCL's rules.
 """
 
 import argparse
 import json
 import os
+import re
 import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,6 +22,7 @@ from nemo_rl_moe.checks.check import require_runnable
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.policy.worker import Worker
+from nemo_rl_moe.spec.batching import microbatch_tokens
 from nemo_rl_moe.spec.policy_spec import PolicySpec, Schedule
 from nemo_rl_moe.spec.resolved import ResolvedConfig
 from nemo_rl_moe.trainer.model_files import model_folder
@@ -31,10 +34,15 @@ from tests.support import simulated_cuda
 
 KINDS = {"kernels": "kernel", "syncs": "sync", "collectives": "collective"}
 PROMPT = np.arange(5, dtype=np.int32)
+# The widths that --bytes divides, where a model has them.
+WIDTHS = ["hidden_size", "vocab_size", "intermediate_size", "moe_intermediate_size", "head_dim"]
+WIDTHS += ["q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"]
+PRODUCTS_AND_ATTENTION = re.compile(r"mm_?(\.dtype)?$|_product$|attention")
 Events = dict[str, Counter[str]]
 
 
-def narrow_spec(name: str, overrides: list[str]) -> PolicySpec:
+def narrow_spec(name: str, overrides: list[str], divisor: int | None = None) -> PolicySpec:
+    """The recipe with very narrow widths, or with its own divided by `divisor`."""
     recipe = read_recipe(name, [*overrides, "cluster.device=cuda"])
     resolved, folder = ResolvedConfig.of(recipe), None
     require_runnable(resolved)
@@ -52,6 +60,9 @@ def narrow_spec(name: str, overrides: list[str]) -> PolicySpec:
         }
     optional = {"moe_intermediate_size": mlp, "q_lora_rank": 16}
     widths |= {key: width for key, width in optional.items() if resolved.source.config.get(key)}
+    if divisor:
+        own = resolved.source.config
+        widths = {key: own[key] // divisor for key in WIDTHS if own.get(key)}
     resolved = ResolvedConfig.of(
         recipe.with_overrides([f"policy.hf_config_overrides={json.dumps(widths)}"]), folder
     )
@@ -67,13 +78,15 @@ def generate(worker: Worker, tokens: int) -> None:
     worker.generate(dict(enumerate(requests)), TimeSlice(float("inf"), sampling, 0))
 
 
-def train(worker: Worker, microbatches: int) -> None:
-    spec, routes, tokens = worker.model.spec, None, np.arange(3, dtype=np.int32)
+def train(worker: Worker, microbatches: int, lengths: tuple[int, int] = (len(PROMPT), 3)) -> None:
+    """Train on copies of a microbatch that has a prompt and two completions, of these lengths."""
+    spec, routes = worker.model.spec, None
+    prompt, tokens = (np.arange(n, dtype=np.int32) % spec.model.vocab_size for n in lengths)
     if spec.settings["policy"]["router_replay"]["enabled"] and spec.fields.num_moe_experts:
-        shape = (len(PROMPT) + len(tokens) - 1, spec.fields.num_layers, 1)
+        shape = (len(prompt) + len(tokens) - 1, spec.fields.num_layers, 1)
         routes = np.tile(np.arange(spec.fields.moe_router_topk), shape)
     group = TrainGroup(
-        PROMPT,
+        prompt,
         [Episode.sampled(tokens, np.zeros(len(tokens), np.float32), False, routes)] * 2,
         [1.0, -1.0],
     )
@@ -105,14 +118,40 @@ def count(spec: PolicySpec, folder: Path) -> tuple[dict[str, Events], list[str]]
 
         counts = {"decode": of_one_more(generate, 2), "microbatch": of_one_more(train, 1)}
         worker.save(folder / "rank_0.safetensors", with_optimizer=True)
+        worker.close()
     return counts, sorted(events["violation"])
+
+
+def _traffic(spec: PolicySpec, divisor: int, store: Path) -> Counter[str]:
+    from tests.support.simulated_cuda import device
+
+    tokens = microbatch_tokens(spec.settings) // divisor
+    with device.recording() as events, closing(Worker(spec, RankInfo(0, store, 1))) as worker:
+        totals = []
+        for microbatches in (1, 1, 2):
+            train(worker, microbatches, (tokens // 8, tokens * 7 // 16))
+            totals.append(events.pop("bytes"))
+    return totals[2] - totals[1]
+
+
+def count_bytes(name: str, overrides: list[str], folder: Path) -> Counter[str]:
+    """The bytes that each kernel moves for a full microbatch, except in products and attention.
+
+    The true widths would not fit in memory. If the widths and the tokens are all divided by n, the
+    bytes are a / n + b / n**2. So two such runs give a + b, the bytes at the true size.
+    """
+    by_16, by_8 = (
+        _traffic(narrow_spec(name, overrides, n), n, folder / f"store-{n}") for n in (16, 8)
+    )
+    kernels = (each for each in by_8 if not PRODUCTS_AND_ATTENTION.search(each))
+    return Counter({each: 120 * by_8[each] - 224 * by_16[each] for each in kernels})
 
 
 def show(counts: dict[str, Events], violations: list[str]) -> None:
     for part, by_kind in counts.items():
         for kind, events in by_kind.items():
             print(f"{part}: {events.total():,} {kind}")
-            for what, times in events.most_common(5):
+            for what, times in events.most_common(10):
                 print(f"{times:10,}  {what}")
     print("\n".join(f"violation: {each}" for each in violations) or "No violation.")
 
@@ -122,6 +161,7 @@ def main() -> int:
     parser.add_argument("recipe")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--json", action="store_true")
+    parser.add_argument("--bytes", action="store_true", help="also count memory traffic")
     args = parser.parse_intermixed_args()
     if not simulated_cuda.is_active():
         os.execve(sys.executable, [sys.executable, *sys.argv], simulated_cuda.environment(gpus=1))
@@ -132,9 +172,11 @@ def main() -> int:
         return 2
     with tempfile.TemporaryDirectory() as folder:
         counts, violations = count(spec, Path(folder))
+        if args.bytes:
+            counts["microbatch"]["bytes"] = count_bytes(args.recipe, args.overrides, Path(folder))
     if args.json:
         totals = {
-            part: {kind: each[kind].total() for kind in KINDS} for part, each in counts.items()
+            part: {kind: each[kind].total() for kind in each} for part, each in counts.items()
         }
         print(json.dumps(totals | {"violations": violations}, indent=2))
     else:

@@ -24,6 +24,8 @@ PARTS = {
     "machine": ("The machine", 0.15),
     "quickstart": ("The quickstart, in process, in bfloat16", 0.2),
     "wide": ("Qwen3-30B-A3B's widths, 4 layers, random weights", 0.3),
+    "kernels": ("Each fused kernel against the plain operations", 0.15),
+    "step": ("A training step of that wide model, against Transformers", 0.35),
     "layer": ("The MoE layer, forward and backward", 0.15),
     "memory": ("`plan` against measured memory", 0.15),
     "tests": ("`tests/gpu`", 1.0),

@@ -5,6 +5,7 @@ imports, so that a missing package fails only the parts that need it.
 """
 
 import argparse
+import functools
 import gc
 import json
 import math
@@ -15,7 +16,7 @@ import statistics
 import subprocess
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,9 @@ IN_PROCESS += ["policy.megatron_cfg.expert_model_parallel_size=1"]
 LAYER_SHAPES = ((8, 2, 2048, 0.0), (8, 2, 2048, 0.6), (64, 8, 256, 0.0), (64, 8, 256, 0.6))
 LAYER_TARGET = 1.9
 PLAN_TOLERANCE = 0.15
+WIDE_BYTES = 75 * 2**30  # of a GPU that holds the wide model with every weight's optimizer state
+# Of a training step: its speed as a multiple of Transformers', and its share of the GPU's peak.
+STEP_TARGET, PEAK_TARGET = 1.5, 0.4
 TIMING = "timing/train/"
 Lines = Iterator[str]
 Metrics = dict[str, Any]
@@ -131,21 +135,26 @@ def memory_rows(title: str, recipe: Any, metrics: Metrics, runtime: int) -> tupl
 MEMORY_HEADER = header("Run", "Phase", "Planned, MiB of tensors", "Measured", "Error")
 
 
-def wide(folder: Path, shrunk: bool) -> Lines:
-    import torch
-
+def wide_sizes(shrunk: bool) -> dict[str, Any]:
     from nemo_rl_moe.models.source import find_model
-    from tests.support.shapes import workload
 
     sizes = {**find_model("Qwen/Qwen3-30B-A3B").config, "num_hidden_layers": 4}
     if shrunk:
         sizes |= {"hidden_size": 32, "moe_intermediate_size": 16, "head_dim": 8, "vocab_size": 512}
+    return sizes
+
+
+def wide(folder: Path, shrunk: bool) -> Lines:
+    import torch
+
+    from tests.support.shapes import workload
+
+    sizes = wide_sizes(shrunk)
     prompts, prompt_tokens, new_tokens = (2, 16, 4) if shrunk else (8, 256, 96)
     overrides = workload(
         folder, "qwen3_moe", sizes, prompts, 8, prompt_tokens, new_tokens, microbatch=4096
     )
-    # Every weight's optimizer state takes the run to 65 GiB.
-    lora = torch.cuda.get_device_properties(0).total_memory < 75 * 2**30
+    lora = torch.cuda.get_device_properties(0).total_memory < WIDE_BYTES
     overrides += [
         "policy.precision=bfloat16",
         "grpo.max_num_steps=3",
@@ -160,6 +169,74 @@ def wide(folder: Path, shrunk: bool) -> Lines:
     yield from memory_rows("LoRA" if lora else "Whole", recipe, steps[-1], runtime=0)[0]
     yield ""
     yield from speed(steps)
+
+
+def milliseconds(run: Callable[[], object], shrunk: bool) -> float:
+    """The median time of a call on the GPU, with a cold cache."""
+    if shrunk:
+        run()
+        return math.nan
+    from triton.testing import do_bench
+
+    return do_bench(run, warmup=5, rep=30, return_mode="median")
+
+
+def kernels(_folder: Path, shrunk: bool) -> Lines:
+    import torch
+
+    from nemo_rl_moe.gpu import fused
+    from tests.support import gpu_kernels
+
+    tokens, sizes = (16, gpu_kernels.ODD) if shrunk else (4096, gpu_kernels.QWEN3)
+    draw = fused.Draw(torch.device("cuda", 0))
+    if not shrunk:  # the host would take a minute to draw so many values
+        draw.normal = lambda shape, dtype: torch.randn(shape, dtype=dtype, device=draw.device)
+    yield f"{tokens:,} tokens at Qwen3-30B-A3B's widths, in bfloat16.\n"
+    yield header("Operation", "Case", "Fused, ms", "Plain, ms", "Plain / fused")
+
+    def timed(name: str, title: str, *runs: Callable[[], object]) -> str:
+        ours, plain = (milliseconds(run, shrunk) for run in runs)
+        return row(f"`{name}`", title, f"{ours:.3f}", f"{plain:.3f}", f"{plain / ours:.1f}x")
+
+    for name, title, arguments in gpu_kernels.cases(draw, tokens, torch.bfloat16, **sizes):
+        operation = gpu_kernels.operations()[name]
+        runs = (functools.partial(run, *arguments) for run in (operation, operation.plain))
+        yield timed(name, title, *runs)
+    for title, *runs in gpu_kernels.attention_cases(draw, tokens):
+        yield timed("attention", title, *runs)
+    require(all(fused.verdicts.values()), "A kernel failed its check, and the plain code ran.")
+
+
+def step(folder: Path, shrunk: bool) -> Lines:
+    import torch
+    from bench_gpu_step import Shape, measure
+
+    if not shrunk and torch.cuda.get_device_properties(0).total_memory < WIDE_BYTES:
+        yield "Skipped, as this GPU cannot hold the optimizer's state."
+        return
+    shapes = {Shape(8, 8, 256, 96): (4096, 8192, 12288), Shape(2, 16, 256, 3840): (8192, 16384)}
+    shapes = {Shape(2, 2, 16, 4): (64,)} if shrunk else shapes
+    yield header("Side", "Prompts x completions", "Seconds", "Microbatch", "Peak GiB", "Of peak")
+    found = {}
+    with simulated_cuda.allowing_atomic_sums():
+        for side, shape, timing in measure(wide_sizes(shrunk), shapes, folder, repeats=2):
+            found[side, shape] = timing
+            title = "{} x {}, of {} + {:,} tokens".format(*shape)
+            memory, share = timing.peak_bytes / 2**30, timing.peak_share
+            cells = f"{timing.seconds:.3f}", timing.microbatch, f"{memory:.1f}"
+            yield row(side, title, *cells, f"{share:.0%}" if share else "")
+    for shape in shapes:
+        ours, theirs = found["Ours", shape], found["Transformers", shape]
+        ratio, share = theirs.seconds / ours.seconds, ours.peak_share or math.nan
+        yield (
+            f"\nWith completions of {shape.new_tokens:,} tokens, ours is {ratio:.2f}x Transformers "
+            f"(the target is {STEP_TARGET}x) at {share:.0%} of the peak ({PEAK_TARGET:.0%}). "
+            f"The gradients' norms are {ours.grad_norm:.4g} and {theirs.grad_norm:.4g}."
+        )
+        require(
+            math.isclose(ours.grad_norm, theirs.grad_norm, rel_tol=0.03),
+            "Our gradient's norm differs from Transformers' by more than 3%.",
+        )
 
 
 def layer(_folder: Path, shrunk: bool) -> Lines:
@@ -241,7 +318,8 @@ def tests(folder: Path, shrunk: bool) -> Lines:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (machine, quickstart, wide, layer, memory, tests)}
+    every = machine, quickstart, wide, kernels, step, layer, memory, tests
+    parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("markdown", type=Path)

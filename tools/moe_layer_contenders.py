@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
+from nemo_rl_moe.cpu import kernels
 from nemo_rl_moe.mcore.model import PolicyModel
 from nemo_rl_moe.spec.policy_spec import PolicySpec
 
@@ -78,11 +79,16 @@ class Field:
         return self.routes(self.tokens)[1].flatten().bincount(minlength=len(self.first))
 
     def ours(self) -> Contender:
-        if self.device.type == "cpu" and not self.spec.fields.bf16:
-            for weight in (self.first, self.second):
-                weight.main_grad = torch.zeros_like(weight)  # as DDP gives it
+        """Our layer, whose products add to the buffers that DDP would give the experts."""
+        fields = self.spec.fields
+        has_kernel = kernels.serves(self.first) or (self.first.is_cuda and fields.bf16)
+        adds = has_kernel and not fields.moe_expert_precision
+        for weight in (self.first, self.second) if adds else ():
+            weight.main_grad, weight.grad_added_to_main_grad = torch.zeros_like(weight), False
         return Contender(
-            lambda x: self.layer(x)[0], list(self.layer.parameters()), lambda: self.second.grad
+            lambda x: self.layer(x)[0],
+            list(self.layer.parameters()),
+            lambda: self.second.main_grad if adds else self.second.grad,
         )
 
     def megatron(self) -> Contender:

@@ -35,6 +35,7 @@ _FORWARDED = (
     *(name for engine in engine_classes().values() for name in engine.variables),
     switches.NATIVE,
     switches.PRODUCTS,
+    switches.FUSED,
 )
 _CONNECT_SECONDS = 10
 

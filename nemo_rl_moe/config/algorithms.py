@@ -36,6 +36,7 @@ class AlgorithmConfig:
     unread_keys: ClassVar[tuple[str, ...]] = ()  # those that other algorithms read, and it does not
     needs_old_logprobs: ClassVar[bool] = True  # whether its loss reads `LossTokens.old`
     scalar_head: ClassVar[bool] = False  # whether its model gives one number in place of logits
+    reads_top_logits: ClassVar[bool] = False  # which it takes from whole float32 logits
     needs_rewards: ClassVar[bool] = True  # if it generates; otherwise they only go into the metrics
 
     seed: int
@@ -113,6 +114,7 @@ class FrozenModel(AlgorithmConfig):
     """The settings of a role that only runs forward passes."""
 
     section, generates, trains = "frozen", False, False  # no recipe has that section
+    reads_top_logits = True  # a teacher may be asked for them
 
 
 class Resources(NamedTuple):
@@ -214,6 +216,7 @@ class DistillationAlgorithm(OnPolicyAlgorithm):
 
     section, loss = "distillation", "topk_kl"
     needs_old_logprobs = needs_rewards = False
+    reads_top_logits = True
     rows_key, async_key = "distillation.num_prompts_per_step", "distillation.async_distillation"
     other_keys = ("teacher", *(f"loss_fn.{name}" for name in _OF_THE_KL))
     unread_keys = (

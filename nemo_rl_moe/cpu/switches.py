@@ -1,4 +1,4 @@
-"""The environment variables that pin the CPU kernels. The driver reads them without torch."""
+"""The environment variables that choose kernels. The driver reads them without torch."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -7,9 +7,14 @@ from nemo_rl_moe.errors import InputError
 
 NATIVE = "NEMO_RL_MOE_NATIVE"  # the best instruction set that our kernels may use
 PRODUCTS = "NEMO_RL_MOE_PRODUCTS"  # whether our kernels or torch compute large GEMMs
+FUSED = "NEMO_RL_MOE_FUSED"  # 0 switches off our fused GPU kernels
 
 _INSTRUCTION_SETS = ("0", "avx2", "avx512", "avx512_bf16")  # the best comes last; 0 is none
-_VALUES = {NATIVE: (*_INSTRUCTION_SETS, "1"), PRODUCTS: ("auto", "ours", "torch")}
+_VALUES = {
+    NATIVE: (*_INSTRUCTION_SETS, "1"),
+    PRODUCTS: ("auto", "ours", "torch"),
+    FUSED: ("0", "1"),
+}
 
 
 def check(environment: Mapping[str, str]) -> None:

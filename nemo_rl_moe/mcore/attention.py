@@ -71,13 +71,18 @@ class CoreAttention(nn.Module):
         packed_seq_params: AttentionMetadata,
         **_: Any,
     ) -> Tensor:  # [token, 1, head, width] -> [token, 1, head * width]
-        metadata, scoring = packed_seq_params, AttentionOptions(self.scale, self.window, self.sinks)
+        metadata = packed_seq_params
         if self.clip:
             query, key, value = (x.clamp(-self.clip, self.clip) for x in (query, key, value))
         query, key = self.rotated(query, metadata), self.rotated(key, metadata)
-        context = metadata.attention_backend.attend(
-            self.layer, query, key, value.squeeze(1), scoring
-        )
+        return self.attend(query, key, value.squeeze(1), metadata)
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, metadata: AttentionMetadata
+    ) -> Tensor:
+        """Attend with heads [token, head, width] that have already been rotated."""
+        scoring = AttentionOptions(self.scale, self.window, self.sinks)
+        context = metadata.attention_backend.attend(self.layer, query, key, value, scoring)
         return context.reshape(context.shape[0], 1, -1)
 
     def rotated(self, heads: Tensor, metadata: AttentionMetadata) -> Tensor:

@@ -13,10 +13,9 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer.attention import SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.identity_op import IdentityOp
-from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.moe.moe_layer import MoESubmodules
-from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron.core.transformer.spec_utils import ModuleSpec, build_module
 from megatron.core.transformer.transformer_block import (
     TransformerBlockSubmodules,
@@ -197,7 +196,7 @@ def _mixer_spec(mixer: Mixer, modules: Modules) -> Any:
 def _mlp_spec(mlp: FeedForward, modules: Modules, config: Any) -> Any:
     match mlp:
         case DenseMLP():
-            return compat.mlp_spec(MLP, _mlp(modules))
+            return compat.mlp_spec(modules.mlp, _mlp(modules))
         case MixtureOfExperts():
             return _moe_spec(mlp, modules, config)
         case _:
@@ -210,7 +209,7 @@ def _moe_spec(mlp: MixtureOfExperts, modules: Modules, config: Any) -> Any:
         _latent_experts(kind, mlp.latent_width) if mlp.latent_width else kind,
         None if config.moe_grouped_gemm else _mlp(modules),
     )
-    shared = compat.mlp_spec(SharedExpertMLP, _mlp(modules))
+    shared = compat.mlp_spec(modules.shared_experts, _mlp(modules))
     return compat.mlp_spec(
         modules.moe_layer,
         MoESubmodules(experts=experts, shared_experts=shared, router=modules.router),

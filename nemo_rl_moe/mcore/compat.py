@@ -1,15 +1,24 @@
 """Bridge the interfaces that differ between megatron-core 0.16 and 0.21."""
 
+import logging
 from functools import partial
 from typing import Any
 
 from megatron.core import tensor_parallel
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_layer import TransformerLayer
 
 # Later versions take plain callables where earlier ones take a ModuleSpec.
 _TAKES_BUILDERS = hasattr(MLP, "as_mlp_submodule")
+
+# Version 0.16 warns of any subclass of MLP or MoELayer, and then builds it on the default process
+# groups, which are the ones that we use.
+logging.getLogger(TransformerLayer.__module__).addFilter(
+    lambda record: not str(record.msg).startswith("Unknown MLP type")
+)
 
 
 def patch_megatron() -> None:
@@ -33,4 +42,5 @@ def mlp_spec(module: Any, submodules: Any = None) -> Any:
     """Return the layer-spec entry for a dense MLP, an MoE layer or experts in this version."""
     if not _TAKES_BUILDERS:
         return ModuleSpec(module=module, submodules=submodules)
-    return partial(MLP.as_mlp_submodule if module is MLP else module, submodules=submodules)
+    is_dense = issubclass(module, MLP) and not issubclass(module, SharedExpertMLP)
+    return partial(module.as_mlp_submodule if is_dense else module, submodules=submodules)

@@ -6,29 +6,22 @@ backward pass, so at other times each `forward` is its parent's.
 tests/distributed/test_cpu_kernels.py compares every class with its parent.
 """
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
 from megatron.core import tensor_parallel
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.attention import SelfAttention
-from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
 
 from nemo_rl_moe.cpu import kernels, ops, products
 from nemo_rl_moe.mcore.attention import AttentionMetadata, CoreAttention
+from nemo_rl_moe.mcore.moe import OverlappingMoELayer
 from nemo_rl_moe.mcore.norms import RMSNorm
 from nemo_rl_moe.mcore.router import Router
 from nemo_rl_moe.moe.dispatchers import LocalDispatcher
 from nemo_rl_moe.moe.grouped import dense_product
-
-# megatron-core 0.16 warns of any subclass of MoELayer, and then builds it on the default process
-# groups, which are the ones that we use.
-logging.getLogger(TransformerLayer.__module__).addFilter(
-    lambda record: not str(record.msg).startswith("Unknown MLP type")
-)
 
 
 class FastGeneration:
@@ -157,7 +150,7 @@ class CpuRouter(FastGeneration, Router):
         return super().gating(input)
 
 
-class CpuMoELayer(FastGeneration, MoELayer):
+class CpuMoELayer(FastGeneration, OverlappingMoELayer):
     def has_fast_path(self) -> bool:
         """Whether the kernel fits: all experts are local, plain SwiGLU and without adapters."""
         return (

@@ -217,11 +217,11 @@ class PolicyModel:
         Under sequence parallelism it holds only this TP rank's tokens. Before the last stage it
         holds every residual stream, and any choice of keys that the next stage reuses.
         """
-        routing = dataclasses.replace(routing, tokens=self.own_tokens(tokens))
+        metadata = self.metadata(tokens, positions, attention_backend)
+        routing = dataclasses.replace(routing, tokens=metadata.tokens)
         if torch.is_grad_enabled() and self._recomputes_routing:
             routing = dataclasses.replace(routing, kept={})
         self.slot.current = routing
-        metadata = self.metadata(tokens, positions, attention_backend)
         metadata.choices = self.relay.receive()
         hidden = self.gpt(tokens[None], None, None, packed_seq_params=metadata)
         hidden = self.relay.attached(hidden, metadata.choices, self.tp_rank)
@@ -263,8 +263,14 @@ class PolicyModel:
             )
         return hidden.squeeze(1)
 
-    def logits(self, hidden: Tensor, temperature: float, detach_head: bool = False) -> Tensor:
+    def logits(self, hidden: Tensor, temperature: float) -> Tensor:
         """Return this TP rank's slice of the logits in float32, with vocabulary padding masked."""
+        logits, cap = self.unscaled_logits(hidden), self.spec.model.logit_cap
+        logits = _SoftCapped.apply(logits, cap) if cap else logits.float()
+        return _ScaledInPlace.apply(logits, self.logit_scale(temperature), self.real_logits(logits))
+
+    def unscaled_logits(self, hidden: Tensor, detach_head: bool = False) -> Tensor:
+        """Return the output layer's result, before any soft cap, `logit_scale` or masking."""
         weight = (
             self.gpt.shared_embedding_or_output_weight()
             if self.spec.model.tied_embeddings
@@ -272,16 +278,19 @@ class PolicyModel:
         )
         if detach_head:
             weight = (self.gpt.output_layer.weight if weight is None else weight).detach()
-        logits = self.gpt.output_layer(hidden.unsqueeze(1), weight=weight)[0].squeeze(1)
-        cap = self.spec.model.logit_cap
-        logits = _SoftCapped.apply(logits, cap) if cap else logits.float()
-        scale = self.spec.model.logit_scale / (temperature or 1.0)
-        real = max(self.spec.model.vocab_size - self.tp_rank * logits.shape[1], 0)
-        return _ScaledInPlace.apply(logits, scale, real)
+        return self.gpt.output_layer(hidden.unsqueeze(1), weight=weight)[0].squeeze(1)
+
+    def logit_scale(self, temperature: float) -> float:
+        return self.spec.model.logit_scale / (temperature or 1.0)
+
+    def real_logits(self, logits: Tensor) -> int:
+        """The number of this TP rank's columns that are tokens, and not padding."""
+        width = logits.shape[1]
+        return min(max(self.spec.model.vocab_size - self.tp_rank * width, 0), width)
 
     def kernels(self) -> str:
         """Describe the kernels that this rank uses, for messages."""
-        return modules_for(self.config).kernels
+        return modules_for(self.config).kernels()
 
     @contextlib.contextmanager
     def generating(self) -> Iterator[None]:

@@ -1,17 +1,21 @@
-"""Choose between the plain classes of a layer and their subclasses with CPU kernels."""
+"""Choose between the plain classes of a layer and their subclasses with our kernels."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.attention import SelfAttention
-from megatron.core.transformer.moe.moe_layer import MoELayer
+from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron.core.transformer.transformer_layer import TransformerLayer
 
 from nemo_rl_moe.cpu import kernels
-from nemo_rl_moe.mcore import cpu_modules
+from nemo_rl_moe.gpu import fused
+from nemo_rl_moe.mcore import cpu_modules, gpu_modules
 from nemo_rl_moe.mcore.attention import CoreAttention
-from nemo_rl_moe.mcore.float32_head import Float32Head
+from nemo_rl_moe.mcore.linear import Float32Head
+from nemo_rl_moe.mcore.moe import OverlappingMoELayer
 from nemo_rl_moe.mcore.norms import RMSNorm
 from nemo_rl_moe.mcore.router import Router
 
@@ -26,9 +30,11 @@ class Modules:
     core_attention: Any = CoreAttention
     column_linear: Any = ColumnParallelLinear
     row_linear: Any = RowParallelLinear
-    moe_layer: Any = MoELayer
+    mlp: Any = MLP
+    shared_experts: Any = SharedExpertMLP
+    moe_layer: Any = OverlappingMoELayer
     router: Any = Router
-    kernels: str = "torch's kernels"  # a description for messages
+    kernels: Callable[[], str] = lambda: "torch's kernels"  # a description for messages
 
 
 _ON_CPU_KERNELS = Modules(
@@ -40,16 +46,24 @@ _ON_CPU_KERNELS = Modules(
     row_linear=cpu_modules.CpuRowParallelLinear,
     moe_layer=cpu_modules.CpuMoELayer,
     router=cpu_modules.CpuRouter,
-    kernels="our CPU kernels",
+    kernels=lambda: "our CPU kernels",
+)
+_ON_GPU_KERNELS = Modules(
+    self_attention=gpu_modules.GpuSelfAttention,
+    column_linear=gpu_modules.GpuColumnParallelLinear,
+    row_linear=gpu_modules.GpuRowParallelLinear,
+    mlp=gpu_modules.GpuMLP,
+    shared_experts=gpu_modules.GpuSharedExperts,
+    router=gpu_modules.GpuRouter,
+    kernels=fused.describe,
 )
 
 
 def modules_for(config: Any) -> Modules:
     """Return the module classes for the device and the precision of a TransformerConfig."""
-    # The library comes last, since asking for it compiles and loads it.
-    if config.use_cpu_initialization and kernels.exist(config.params_dtype):
-        return _ON_CPU_KERNELS
-    return Modules()
+    if config.use_cpu_initialization:
+        return _ON_CPU_KERNELS if kernels.exist(config.params_dtype) else Modules()
+    return _ON_GPU_KERNELS if fused.is_on() else Modules()
 
 
 def rebuild_output_layer(gpt: Any, in_float32: bool) -> None:

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import Tensor
 
 from nemo_rl_moe.mcore import groups
 from nemo_rl_moe.mcore.shards import ShardedParam, ShardSlice
+from nemo_rl_moe.moe.collectives import Channel
 from nemo_rl_moe.moe.dispatchers import (
     AllGatherDispatcher,
     AllToAll2DDispatcher,
@@ -22,9 +24,31 @@ from nemo_rl_moe.moe.dispatchers import (
     TopKDispatcher,
 )
 from nemo_rl_moe.moe.experts import RaggedExperts, load_scales
-from nemo_rl_moe.moe.gather import Channel
 from nemo_rl_moe.moe.sharding import ShardedExperts, prefetch
 from nemo_rl_moe.spec.layout import Layout
+
+
+class OverlappingMoELayer(MoELayer):
+    """An MoE layer that runs its shared experts while the routed tokens are on their way."""
+
+    _held: Tensor | None = None  # the shared experts' input, and then their output
+
+    def shared_experts_compute(self, hidden_states: Tensor) -> Tensor | None:
+        if not (self.use_shared_expert and type(self.token_dispatcher) is RaggedAllToAllDispatcher):
+            return super().shared_experts_compute(hidden_states)
+        self._held = hidden_states
+        return None
+
+    def dispatch(self, hidden_states: Tensor, probs: Tensor) -> Any:
+        travelling = super().dispatch(hidden_states, probs)
+        if self._held is not None:
+            self._held = super().shared_experts_compute(self._held)
+        return travelling
+
+    def postprocess(self, output: Tensor, shared_expert_output: Tensor | None) -> Tensor:
+        if self._held is not None:
+            shared_expert_output, self._held = self._held, None
+        return super().postprocess(output, shared_expert_output)
 
 
 def install_dispatchers(layers: Sequence[Any], config: Any, kind: str, layout: Layout) -> None:

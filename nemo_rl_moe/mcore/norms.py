@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor, nn
 
+from nemo_rl_moe.mcore.heads import normed_and_rotated
 from nemo_rl_moe.mcore.parameters import replicated_parameter
 
 
@@ -18,6 +19,12 @@ class RMSNorm(nn.Module):
         self.weight = replicated_parameter(config, hidden_size)
 
     def forward(self, hidden: Tensor) -> Tensor:
+        if self.zero_centred and hidden.is_cuda:
+            heads = hidden.flatten(1, -2)[:, :, None] if hidden.dim() > 2 else hidden[:, None, None]
+            gains = self.weight, None
+            return normed_and_rotated(heads, gains, eps=self.eps, zero_centred=True)[0].view_as(
+                hidden
+            )
         if self.zero_centred:  # in bfloat16, adding 1 would round most of the weight away
             gain = self.weight.float() + 1
             return F.rms_norm(hidden.float(), gain.shape, gain, self.eps).to(hidden.dtype)

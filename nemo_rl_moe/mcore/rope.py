@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nemo_rl_moe.gpu import fused
+from nemo_rl_moe.mcore.heads import normed_and_rotated
+
 # Cosines [token, 1, 1, width / 2], and negated and plain sines [token, 1, 2, width / 2].
 Rotation = tuple[Tensor, Tensor]
 
@@ -43,6 +46,8 @@ class Rope:
 
 def rotate(pairs: Tensor, rotation: Rotation) -> Tensor:
     """Rotate each pair by its angle. [token, head, 2, width / 2] -> [token, head, width]."""
+    if pairs.is_cuda and fused.is_on():
+        return normed_and_rotated(pairs.flatten(2)[:, :, None], rotation=rotation)[0]
     turn = _Rotate.apply if pairs.requires_grad else _rotated
     return turn(pairs, *rotation).flatten(2)
 

@@ -17,12 +17,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from nemo_rl_moe.cpu import kernels
+from nemo_rl_moe.gpu import fused
 from nemo_rl_moe.mcore.rows import select_rows, to_device
+from nemo_rl_moe.mcore.varlen import WIDEST_HEAD, WIDTH_MULTIPLE, VarlenAttention
 
 # On the CPU, call overhead exceeds a small span's work, so small spans are batched under a mask.
 _SMALL_SPAN_SCORES = 128 * 128
 _LEAST_TILE = 64  # queries
-WIDTH_MULTIPLE = 8  # CUDA's fused kernels need a head width that is a multiple of this
 
 
 class AttentionOptions(NamedTuple):
@@ -99,6 +100,7 @@ class SpanAttention:
         self.spans, self.device, self.key_rows = spans, device, key_rows
         self.batch_small = device.type == "cpu" if batch_small is None else batch_small
         self._arrangements: dict[int, _Arrangement] = {}
+        self._varlen: dict[int, VarlenAttention] = {}
 
     def arranged(self, window: int) -> _Arrangement:
         if window not in self._arrangements:
@@ -141,6 +143,27 @@ class SpanAttention:
         self, query: Tensor, key: Tensor, value: Tensor, scoring: AttentionOptions
     ) -> Tensor:
         """Attend. Each tensor is [token, head, width], and key heads may be fewer (GQA)."""
+        run = self.in_one_call if _varlen_takes(query, key, value, scoring) else self.in_blocks
+        return run(query, key, value, scoring)
+
+    def in_one_call(
+        self, query: Tensor, key: Tensor, value: Tensor, scoring: AttentionOptions
+    ) -> Tensor:
+        window = scoring.window
+        if window not in self._varlen:
+            spans, keys = sorted(self.spans, key=lambda span: span.queries.start), []
+            for span in spans:
+                seen = np.concatenate([np.arange(run.start, run.stop) for run in span.keys])
+                seen = seen[-(len(span.queries) + window - 1) :] if window else seen
+                keys.append(seen if self.key_rows is None else self.key_rows[seen])
+            queries = [len(span.queries) for span in spans]
+            self._varlen[window] = VarlenAttention(queries, keys, self.device)
+        return self._varlen[window](query, key, value, scoring.scale, window, scoring.sinks)
+
+    def in_blocks(
+        self, query: Tensor, key: Tensor, value: Tensor, scoring: AttentionOptions
+    ) -> Tensor:
+        """Attend with a call for each span, or for each batch of small spans or window tiles."""
         blocks, query_rows, key_rows, restore = self.arranged(scoring.window)
         key_sizes = [block.spans * block.keys for block in blocks]
         query_sizes = [block.spans * block.queries for block in blocks]
@@ -164,6 +187,38 @@ class SpanAttention:
         return output if restore is None else output.index_select(0, restore)
 
 
+def _varlen_takes(query: Tensor, key: Tensor, value: Tensor, scoring: AttentionOptions) -> bool:
+    """Whether the flash kernel takes these heads, and has matched `in_blocks` on such heads."""
+    if not query.is_cuda or query.dtype == torch.float32 or scoring.expand:
+        return False
+    if max(key.shape[2], value.shape[2]) > WIDEST_HEAD:
+        return False
+    shapes = (heads.shape[1:] for heads in (query, key, value))
+    kind = query.device, query.dtype, *shapes, scoring.window > 0, scoring.sinks is None
+    return fused.passes("attention", kind, lambda: _both_on_a_sample(query, key, value, scoring))
+
+
+def _both_on_a_sample(
+    query: Tensor, key: Tensor, value: Tensor, scoring: AttentionOptions
+) -> tuple[object, object]:
+    """The output and gradients of both ways, for a prompt with two completions."""
+    draw = fused.Draw(query.device)
+    prompt, first, second = range(13), range(13, 14), range(14, draw.ROWS)
+    spans = [Span(prompt, (prompt,)), Span(first, (prompt, first)), Span(second, (prompt, second))]
+    attention, sinks = SpanAttention(spans, query.device), draw.like(scoring.sinks)
+    scoring = AttentionOptions(key.shape[2] ** -0.5, min(scoring.window, 9), sinks)
+    heads = [draw.rows(each) for each in (query, key, value)]
+    leaves = [each.requires_grad_() for each in (*heads, sinks) if each is not None]
+    gradient = draw.normal((draw.ROWS, query.shape[1], value.shape[2]), query.dtype)
+
+    def results(run: Callable[..., Tensor]) -> object:
+        with torch.enable_grad():
+            output = run(*heads, scoring)
+        return output.detach(), torch.autograd.grad(output, leaves, gradient)
+
+    return results(attention.in_one_call), results(attention.in_blocks)
+
+
 def attend_under_mask(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: AttentionOptions
 ) -> Tensor:
@@ -175,8 +230,8 @@ def attend_under_mask(
 
 def _only_fused_kernels(query: Tensor) -> contextlib.AbstractContextManager[object]:
     """Without the math kernel, CUDA raises rather than build a score matrix."""
-    fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
-    return sdpa_kernel(fused) if query.is_cuda else contextlib.nullcontext()
+    backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+    return sdpa_kernel(backends) if query.is_cuda else contextlib.nullcontext()
 
 
 def _block(spans: Sequence[Span], window: int, device: torch.device) -> _Block:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from nemo_rl_moe.mcore.parameters import local_parameter
 from nemo_rl_moe.models.weights import Table
-from nemo_rl_moe.moe.permutation import Reordering
+from nemo_rl_moe.moe.permutation import Reordering, sort_keys
 
 
 def table_group(config: Any) -> Any:
@@ -42,9 +42,8 @@ class SplitTable(nn.Module):
             found = F.embedding(asked % size, self.weight)
             found.masked_fill_((asked // size != group.rank())[:, None], 0)
             return all_to_all(group, found).view(group.size(), len(rows), -1).sum(dim=0)
-        by_owner = Reordering.sorting(rows // size)
-        owners = torch.arange(group.size() + 1, device=rows.device)
-        counts = torch.searchsorted(by_owner.keys, owners).diff()
+        order, inverse, counts, _ = sort_keys(rows[:, None] // size, group.size())
+        by_owner = Reordering(order, inverse, counts)
         sent, received = torch.stack([counts, all_to_all(group, counts)]).tolist()
         asked = all_to_all(group, rows[by_owner.order] % size, received, sent)
         return by_owner.undo(all_to_all(group, F.embedding(asked, self.weight), sent, received))

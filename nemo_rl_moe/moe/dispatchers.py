@@ -12,9 +12,9 @@ from megatron.core.transformer.moe.token_dispatcher import (
 )
 from torch import Tensor
 
+from nemo_rl_moe.moe.collectives import AllGather, AllToAll, Channel
 from nemo_rl_moe.moe.exchange import combine, dispatch
-from nemo_rl_moe.moe.gather import AllGather, Channel
-from nemo_rl_moe.moe.permutation import Permutation, Reordering
+from nemo_rl_moe.moe.permutation import Permutation, Reordering, sort_keys, transpose_runs
 
 
 class TopKDispatcher(MoETokenDispatcher):
@@ -24,21 +24,17 @@ class TopKDispatcher(MoETokenDispatcher):
         super().__init__(layer.config, get_default_pg_collection())
         self.router, self.local_experts = layer.router, layer.num_local_experts
 
-    def sort(self, hidden: Tensor, slots: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+    def sort(
+        self, hidden: Tensor, slots: Tensor, size: int, probs: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """Return one row and one weight for each (token, slot) pair, sorted by slot.
 
-        A slot is the index of a destination: an expert, or under ETP one rank's slice of it.
+        A slot is one of `size` destinations: an expert, or under ETP one rank's slice of it.
         """
-        self.by_slot = by_slot = Reordering.sorting(slots.flatten())
-        self.permutation = Permutation(
-            by_slot.order // slots.shape[1], by_slot.inverse.view_as(slots)
-        )
-        return self.permutation.permute(hidden), by_slot.apply(probs.flatten())
-
-
-def _counts(slots: Tensor, size: int) -> Tensor:
-    """Count the rows for each slot. Unlike `bincount`, this does not sync with the device."""
-    return slots.new_zeros(size).scatter_(0, slots.flatten(), 1, reduce="add")
+        order, inverse, self.counts, token_of_row = sort_keys(slots, size)
+        self.by_slot = Reordering(order, inverse, self.counts)
+        self.permutation = Permutation(token_of_row, inverse.view_as(slots))
+        return self.permutation.permute(hidden), self.by_slot.apply(probs.flatten())
 
 
 class LocalDispatcher(TopKDispatcher):
@@ -54,8 +50,8 @@ class LocalDispatcher(TopKDispatcher):
             )
             probs = probs.repeat(1, self.tp_size)
         self.shape = hidden.shape
-        self.counts = _counts(slots, self.config.num_moe_experts * self.tp_size)
-        return self.sort(hidden.flatten(0, -2), slots, probs)
+        size = self.config.num_moe_experts * self.tp_size
+        return self.sort(hidden.flatten(0, -2), slots, size, probs)
 
     def token_dispatch(self, rows: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
         return rows, probs
@@ -78,23 +74,29 @@ class LocalDispatcher(TopKDispatcher):
 
 
 class RaggedAllToAllDispatcher(LocalDispatcher):
-    """The `alltoall` dispatcher for grouped experts. It syncs once per layer, Megatron's thrice."""
+    """The `alltoall` dispatcher for grouped experts. It syncs once per layer, Megatron's thrice.
+
+    The rows travel from `token_dispatch` until `dispatch_postprocess`. What the layer computes in
+    between overlaps their all-to-all. In the backward pass, so do the experts' weight gradients.
+    """
 
     def __init__(self, layer: Any) -> None:
         super().__init__(layer)
-        experts = torch.arange(self.local_experts, device=layer.router.weight.device)
-        self.expert_of_run = experts.repeat(self.tp_ep_group.size())
+        self.experts = layer.experts
 
-    def token_dispatch(self, rows: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+    def token_dispatch(self, rows: Tensor, probs: Tensor) -> tuple[Any, Tensor]:
         group = self.tp_ep_group
-        runs = all_to_all(group, self.counts)  # [source * local expert]
-        both = torch.stack([self.counts, runs]).view(2, group.size(), -1)
+        self.runs = all_to_all(group, self.counts).view(group.size(), -1)  # [source, local expert]
+        both = torch.stack([self.counts.view_as(self.runs), self.runs])
         self.sent, self.received = (list(map(sum, each)) for each in self.read_sizes(both))
-        self.counts = runs.view(group.size(), -1).sum(dim=0)
-        experts = self.expert_of_run.repeat_interleave(runs, output_size=sum(self.received))
-        self.by_expert = Reordering.sorting(experts)
-        rows, probs = (all_to_all(group, each, self.received, self.sent) for each in (rows, probs))
-        return self.by_expert.apply(rows), self.by_expert.apply(probs)
+        probs = all_to_all(group, probs, self.received, self.sent)
+        travelling = AllToAll(rows, group, self.sent, self.received)
+        self.experts.defer_weight_gradients()
+        return travelling, probs
+
+    def dispatch_postprocess(self, rows: Any, probs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        self.by_expert = by_expert = Reordering(*transpose_runs(self.runs, sum(self.received)))
+        return by_expert.apply(rows.result()), by_expert.counts, by_expert.apply(probs)
 
     def token_combine(self, rows: Tensor) -> Tensor:
         return all_to_all(self.tp_ep_group, self.by_expert.undo(rows), self.sent, self.received)
@@ -127,9 +129,9 @@ class FixedShapeDispatcher(TopKDispatcher):
 
     def dispatch_postprocess(self, hidden: Tensor, probs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         slots = self.slot_of_expert[self.chosen]
-        rows, probs = self.sort(hidden, slots, probs)
-        self.is_unwritten = self.by_slot.keys[:, None] == self.local_experts
-        return rows, _counts(slots, self.local_experts + 1)[:-1], probs
+        rows, probs = self.sort(hidden, slots, self.local_experts + 1, probs)
+        self.is_unwritten = self.by_slot.apply(slots.flatten())[:, None] == self.local_experts
+        return rows, self.counts[:-1], probs
 
     def combine_preprocess(self, rows: Tensor) -> Tensor:
         return self.permutation.unpermute(rows.masked_fill_(self.is_unwritten, 0))

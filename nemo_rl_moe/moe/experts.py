@@ -11,8 +11,9 @@ from nemo_rl_moe.cpu import kernels, products
 from nemo_rl_moe.moe import mxfp8
 from nemo_rl_moe.moe.exchange import aligned_lengths, padded_indices, scatter_padded
 from nemo_rl_moe.moe.grouped import grouped_product
+from nemo_rl_moe.moe.main_grad import deferred
 from nemo_rl_moe.moe.recomputation import recomputed
-from nemo_rl_moe.moe.swiglu import swiglu
+from nemo_rl_moe.moe.swiglu import narrowed, swiglu
 
 
 class GroupedLinear(nn.Module):
@@ -32,11 +33,13 @@ class GroupedLinear(nn.Module):
         self.bias: nn.Parameter | None = None
         self.product = mxfp8.product if config.moe_expert_precision == "mxfp8" else grouped_product
         self.whole: Callable[[Tensor], Tensor] = lambda parameter: parameter
+        self.deferred: list[Tensor] = []  # an alias of the weight, for the next call to use
 
     def forward(self, rows: Tensor, ends: Tensor) -> tuple[Tensor, Tensor | None]:
         """Return the grouped GEMM's result, and any bias [expert, out] for the caller to add."""
         bias = None if self.bias is None else self.whole(self.bias)
-        return self.product(rows, self.whole(self.weight), ends), bias
+        weight = self.deferred.pop() if self.deferred else self.whole(self.weight)
+        return self.product(rows, weight, ends), bias
 
 
 class RaggedExperts(nn.Module):
@@ -57,6 +60,12 @@ class RaggedExperts(nn.Module):
         if config.moe_expert_precision:
             mxfp8.require_kernels(self.linear_fc1.weight.device)
             self.align = mxfp8.row_alignment(self.linear_fc1.weight.device)
+
+    def defer_weight_gradients(self) -> None:
+        """Put off the next call's weight gradients until the backward pass returns to here."""
+        if not (self.config.moe_shard_expert_weights or self.config.moe_expert_precision):
+            for layer in (self.linear_fc1, self.linear_fc2):
+                layer.deferred[:] = [deferred(layer.weight)]
 
     def forward(
         self, rows: Tensor, tokens_per_expert: Tensor, probs: Tensor
@@ -83,11 +92,11 @@ class RaggedExperts(nn.Module):
         return self._down(gate_up, probs, ends)
 
     def _down(self, gate_up: Tensor, probs: Tensor, ends: Tensor) -> Tensor:
-        # A float64 router would otherwise promote the whole activation.
-        weights = (probs.float() if probs.dtype == torch.float64 else probs)[:, None]
+        weights = probs[:, None]
         if self.is_swiglu:
             inner = swiglu(gate_up, weights)
         else:
+            weights = narrowed(weights)
             inner = recomputed(self._any_activation, gate_up, weights)
         output, bias = self.linear_fc2(inner, ends)
         return output if bias is None else output + _bias_of_rows(weights, bias, ends)

@@ -1,5 +1,6 @@
 """The grouped GEMM: one matrix product for all local experts, over rows sorted by expert."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_rl_moe.cpu import kernels, products
+from nemo_rl_moe.gpu.fused import Draw, fused
+from nemo_rl_moe.moe.main_grad import main_grad_taker
 
 _ALIGNMENT_BYTES = 16
 
@@ -17,6 +20,8 @@ def grouped_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     rows [M, in], weight [E, out, in], ends [E] int32 -> [M, out]. Rows past the last end are left
     unwritten.
     """
+    if _adds_on_the_gpu(rows, weight):
+        return _GpuProduct.apply(rows.contiguous(), weight, ends)
     if not kernels.serves(rows):
         return plain_product(rows, weight, ends)
     counts_fit = (
@@ -54,15 +59,16 @@ def plain_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     width_out = weight.shape[1]
     rows, weight = with_widths_aligned(rows, weight, _ALIGNMENT_BYTES // rows.element_size())
     by_input = weight.transpose(1, 2)
-    if (
-        by_input.requires_grad
-        and rows.is_cuda
-        and torch.cuda.get_device_capability(rows.device)[0] >= 10
-    ):
-        # On Blackwell the kernel may leave garbage in the gradient of an expert that has no rows.
-        is_empty = ends.diff(prepend=ends.new_zeros(1))[:, None, None] == 0
-        by_input.register_hook(lambda gradient: gradient.masked_fill_(is_empty, 0))
+    if by_input.requires_grad:
+        by_input.register_hook(functools.partial(_without_garbage, ends))
     return first_columns(torch._grouped_mm(rows, by_input, offs=ends), width_out)
+
+
+def _without_garbage(ends: Tensor, of_weight: Tensor) -> Tensor:
+    """On Blackwell, torch may leave garbage in the gradient of an expert that has no rows."""
+    if ends.is_cuda and torch.cuda.get_device_capability(ends.device)[0] >= 10:
+        of_weight.masked_fill_(ends.diff(prepend=ends.new_zeros(1))[:, None, None] == 0, 0)
+    return of_weight
 
 
 def with_widths_aligned(rows: Tensor, weight: Tensor, step: int) -> tuple[Tensor, Tensor]:
@@ -93,7 +99,7 @@ class _NativeProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         ctx.save_for_backward(rows if weight.requires_grad else None, weight, ends)
-        ctx.marks = vars(weight)
+        ctx.take = main_grad_taker(weight)
         return _native_product(rows, weight, ends)
 
     @staticmethod
@@ -102,12 +108,57 @@ class _NativeProduct(torch.autograd.Function):
         of_rows = of_weight = None
         if ctx.needs_input_grad[0]:
             of_rows = products.input_gradient(gradient, weight, ends)
-        if ctx.needs_input_grad[1]:
-            # Accumulate directly into DDP's gradient buffer if there is one.
-            # `grad_added_to_main_grad` makes DDP's hook ignore the gradient that autograd passes
-            # it.
-            buffer = ctx.marks.get("main_grad")
-            ctx.marks["grad_added_to_main_grad"] = buffer is not None
-            of_weight = weight.new_zeros(weight.shape) if buffer is None else buffer.detach()
-            products.add_weight_gradient(gradient, rows, of_weight, ends)
+        add = functools.partial(products.add_weight_gradient, gradient, rows, ends=ends)
+        if ctx.take:
+            ctx.take(add)
+        elif ctx.needs_input_grad[1]:
+            add(of_weight := weight.new_zeros(weight.shape))
         return of_rows, of_weight, None
+
+
+def _adds_on_the_gpu(rows: Tensor, weight: Tensor) -> bool:
+    """Whether `_GpuProduct` fits: a bfloat16 weight of aligned widths, with a `main_grad`."""
+    return (
+        rows.is_cuda
+        and torch.is_grad_enabled()
+        and rows.dtype == torch.bfloat16
+        and len(rows) > 0
+        and main_grad_taker(weight) is not None
+        and not any(width * rows.element_size() % _ALIGNMENT_BYTES for width in weight.shape[1:])
+    )
+
+
+def _sample(draw: Draw, gradient: Tensor, rows: Tensor, total: Tensor, _: Tensor) -> Any:
+    """Three experts, of which one is idle. The widths shrink, and keep their alignment."""
+    width_out, width_in = (min(width, 256 + width % 256) for width in total.shape[1:])
+    return (
+        draw.normal((300, width_out), gradient.dtype),
+        draw.normal((300, width_in), rows.dtype),
+        draw.normal((3, width_out, width_in), total.dtype) * 10,
+        torch.tensor([37, 37, 300], dtype=torch.int32, device=draw.device),
+    )
+
+
+@fused(_sample)
+def add_grouped_product(gradient: Tensor, rows: Tensor, total: Tensor, ends: Tensor) -> None:
+    """Add the gradient of each expert's weight to `total`, [E, out, in]."""
+    total.add_(_without_garbage(ends, torch._grouped_mm(gradient.T, rows, offs=ends)))
+
+
+class _GpuProduct(torch.autograd.Function):
+    """Torch's grouped GEMM, with a kernel of ours that adds the weight's gradient to DDP's."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, weight, ends)
+        ctx.take = main_grad_taker(weight)
+        return torch._grouped_mm(rows, weight.mT, offs=ends)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        rows, weight, ends = ctx.saved_tensors
+        gradient, of_rows = gradient.contiguous(), None
+        if ctx.needs_input_grad[0]:
+            of_rows = torch._grouped_mm(gradient, weight, offs=ends)
+        ctx.take(lambda to: add_grouped_product(gradient, rows, to, ends))
+        return of_rows, None, None

@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nemo_rl_moe.gpu.fused import Draw, fused
+
 Move = Callable[[Tensor], Tensor]
 
 
@@ -43,7 +45,19 @@ class Permutation:
     def _sum(self, rows: Tensor) -> Tensor:
         if self.offsets is not None and len(rows) == 0:  # no token chose this rank's experts
             return rows.new_zeros(len(self.offsets), rows.shape[1])
-        return F.embedding_bag(self.rows_of_token, rows, self.offsets, mode="sum")
+        return sum_rows(rows, self.rows_of_token, self.offsets)
+
+
+def _sample_bags(draw: Draw, rows: Tensor, indices: Tensor, offsets: Tensor | None) -> list[Any]:
+    if offsets is not None:
+        offsets = torch.tensor([0, 0, 1, 9, 11], device=draw.device)
+    return [draw.rows(rows), draw.integers(draw.ROWS, 13, *indices.shape[1:]), offsets]
+
+
+@fused(_sample_bags)
+def sum_rows(rows: Tensor, indices: Tensor, offsets: Tensor | None) -> Tensor:
+    """Sum the rows that each row of `indices` names, or each run of it from one of `offsets`."""
+    return F.embedding_bag(indices, rows, offsets, mode="sum")
 
 
 def _with_transpose(values: Tensor, move: Move, move_back: Move) -> Tensor:
@@ -65,18 +79,41 @@ class _WithTranspose(torch.autograd.Function):
         return ctx.move_back(gradient.contiguous()), None, None
 
 
+@fused(lambda draw, keys, size: (draw.integers(size, 4099, keys.shape[1]), size))
+def sort_keys(keys: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Sort the keys [row, n], each less than `size`, stably and as one flat list.
+
+    Returns the fields of a `Reordering`, and the row that each sorted key came from.
+    """
+    flat = keys.flatten()
+    order = flat.argsort(stable=True)
+    counts = flat.new_zeros(size).scatter_(0, flat, 1, reduce="add")  # `bincount` would sync
+    return order, order.argsort(), counts, order // keys.shape[1]
+
+
+def _sample_runs(draw: Draw, lengths: Tensor, _total: int) -> tuple[Tensor, int]:
+    drawn = (draw.integers(400, *lengths.shape) - 100).clamp(min=0)
+    return drawn, int(drawn.sum())
+
+
+@fused(_sample_runs)
+def transpose_runs(lengths: Tensor, total: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the fields of the `Reordering` that sorts runs by their column in `lengths`.
+
+    The runs lie row by row, and have `total` elements in all.
+    """
+    columns = torch.arange(lengths.shape[1], device=lengths.device).repeat(len(lengths))
+    order = columns.repeat_interleave(lengths.flatten(), output_size=total).argsort(stable=True)
+    return order, order.argsort(), lengths.sum(dim=0)
+
+
 @dataclass(frozen=True)
 class Reordering:
-    """A one-to-one reordering of rows, and its inverse."""
+    """A one-to-one reordering that sorts rows by a key, and its inverse."""
 
-    keys: Tensor  # the sort keys, sorted
     order: Tensor
     inverse: Tensor
-
-    @classmethod
-    def sorting(cls, keys: Tensor) -> "Reordering":
-        in_order, order = keys.sort(stable=True)
-        return cls(in_order, order, order.argsort())
+    counts: Tensor  # of the rows with each key
 
     def apply(self, rows: Tensor) -> Tensor:
         return _with_transpose(rows, self._select_in_order, self._select_inverse)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nemo_rl_moe.moe.gather import AllGather, Channel
+from nemo_rl_moe.moe.collectives import AllGather, Channel
 
 
 class ShardedExperts:

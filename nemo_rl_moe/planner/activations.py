@@ -23,6 +23,7 @@ from nemo_rl_moe.spec.sparse_tiles import tile_elements
 _INDEX = 8  # bytes
 _CHUNK = 64  # tokens, of a recurrence
 _WIDEST_FLASH_HEAD = 256
+_IN_BLOCKS = 1  # byte a logit: a few float32 temporaries, of a sixteenth of the rows
 _READ_THE_LAYERS_INPUT = [
     f"self_attention.{name}"
     for name in (
@@ -95,9 +96,7 @@ class PassMemory:
         weight trains.
         """
         if not self.case.on_cpu:
-            return values * (
-                4 if self.case.fields.layernorm_zero_centered_gamma else self.case.width
-            )
+            return values * self.case.width
         return values * (4 if self.case.lora_rank else 8)
 
     def _keeps_input(self, kind: LayerKind, *names: str) -> bool:
@@ -189,22 +188,31 @@ class PassMemory:
         heads = mixer.heads // tp
         kv_heads = max(mixer.kv_heads // tp, 1)
         key, value = mixer.head_widths
+        is_varlen = self.case.fields.bf16 and max(key, value) <= _WIDEST_FLASH_HEAD
+        is_varlen &= not (self.case.on_cpu or "core_attn" in recomputed or self._sparsity(mixer))
         if "core_attn" in recomputed:
             core = self.tokens * (heads * key + kv_heads * (key + value)) * size
         elif self._sparsity(mixer):  # its inputs alone, with the keys of every CP rank
             core = (
                 self.tokens * (heads * key + self.case.layout.cp * kv_heads * (key + value)) * size
             )
+        elif is_varlen:  # its inputs and output at one width, and no copy of a shared prompt's keys
+            rows = self.tokens * (heads + self.case.layout.cp * kv_heads)
+            core = 2 * rows * max(key, value) * size + self.tokens * heads * 4
         else:
             core = self._core_attention(mixer, heads, kv_heads)
         saved = self.choice(kind)
-        if self._keeps_input(kind, "self_attention.linear_proj"):
+        is_gated = isinstance(mixer, GroupedQueryAttention) and mixer.gated
+        projects_its_output = is_varlen and key <= value and not is_gated
+        if self._keeps_input(kind, "self_attention.linear_proj") and not projects_its_output:
             saved += self.tokens * heads * value * size
         if isinstance(mixer, GroupedQueryAttention) and mixer.qk_norm:
             # The keys are a view, which keeps the projection's whole output.
             normed = self.tokens * (heads + kv_heads) * key
-            saved += self.norm(normed) + normed * size
-        if isinstance(mixer, GroupedQueryAttention) and mixer.gated:
+            saved += normed * size
+            if self.case.on_cpu or is_gated or mixer.norms_all_heads or kind.spec.sandwich:
+                saved += self.norm(normed)  # the fused kernel needs only that output
+        if is_gated:
             saved += self.tokens * heads * value * (4 + size)
         if isinstance(mixer, MultiLatentAttention):
             latents = self.own * (mixer.q_rank + mixer.kv_rank)
@@ -256,7 +264,7 @@ class PassMemory:
         return saved + normed + heads * size * (1 if self.case.lora_rank else 2)
 
     def _core_attention(self, mixer: Attention, heads: int, kv_heads: int) -> float:
-        """What the attention kernel saves for this rank's heads."""
+        """What attention saves for this rank's heads, where it takes a call for each span."""
         size, (key, value) = self.case.width, mixer.head_widths
         if isinstance(mixer, GroupedQueryAttention) and mixer.sinks:
             key = value = key + 8
@@ -264,9 +272,7 @@ class PassMemory:
             seen = max(window, 64) + window  # by a tile of queries, which has a mask
             keys = self.tokens * seen / (seen - window) * (kv_heads if self.case.on_cpu else heads)
             return ((self.tokens * heads + keys) * (key + value) + self.tokens * seen) * size
-        # Only flash attention, of CUDA's kernels, takes grouped heads.
-        grouped = self.case.on_cpu or (self.case.fields.bf16 and key == value <= _WIDEST_FLASH_HEAD)
-        key_heads = kv_heads if grouped else heads
+        key_heads = kv_heads if self.case.on_cpu else heads  # CUDA's kernel takes no grouped heads
         core = (self.tokens * heads + self.keys * key_heads) * (key + value) * size
         core += self.tokens * heads * 4
         if self.case.on_cpu:
@@ -276,8 +282,13 @@ class PassMemory:
         return core
 
     def _mlp(self, kind: LayerKind, name: str, width: int) -> float:
-        """What an MLP saves: gate and up, both factors of their product, and fc2's input."""
-        copies = 4 if self.case.fields.gated_linear_unit else 1
+        """What an MLP saves: gate and up, both factors of their product, and fc2's input.
+
+        The fused SwiGLU of a GPU does not save the factors.
+        """
+        options = self.case.model.options
+        is_fused = not (self.case.on_cpu or options.gelu or options.swiglu_limit)
+        copies = (2 if is_fused else 4) if self.case.fields.gated_linear_unit else 1
         copies += self._keeps_input(kind, f"{name}.linear_fc2")
         return copies * self.tokens * width / self.case.layout.tp * self.case.width
 
@@ -364,7 +375,7 @@ def saved_by_mtp(case: Case) -> tuple[float, float]:
         kept = around + sum(one.layer(kind, modules) for kind in case.mtp_blocks)
     head_inputs = batch.loss_tokens * fields.hidden_size * case.width
     rows = min(mtp_chunk_size(case.settings), batch.loss_tokens)
-    logits = rows * vocabulary_rows(case) * (4 + case.width)
+    logits = rows * vocabulary_rows(case) * (_logit_bytes(case) + _IN_BLOCKS)
     recomputed = whole - kept + max(map(one.working, case.mtp_blocks))
     # The hidden states of the whole microbatch are gathered, and their gradient is float32.
     gathered = batch.tokens * case.layout.cp * fields.hidden_size * (4 + case.width)
@@ -378,6 +389,8 @@ def logits_at_peak(case: Case) -> float:
     sorted_for_cut = case.model.vocab_size * 24 if _cuts(case) else 0
     rows = min(chunk or batch.loss_tokens, batch.loss_tokens)
     copies = head_rows(case) * (8 if _has_entropy(case) else case.width)
+    if not _widens_logits(case):
+        copies = head_rows(case) * _IN_BLOCKS * case.on_cpu
     return rows * (_saved_by_logits(case) + copies + sorted_for_cut)
 
 
@@ -398,13 +411,25 @@ def _cuts(case: Case) -> bool:
     return generation["top_p"] < 1 or (generation["top_k"] or 0) > 0
 
 
+def _widens_logits(case: Case) -> bool:
+    """Whether the loss needs more than its targets' log-probabilities and the entropy."""
+    centers = case.settings["loss_fn"]["score_centering"]
+    return _cuts(case) or centers or case.algorithm.reads_top_logits
+
+
+def _logit_bytes(case: Case) -> int:
+    return 4 if case.settings["policy"]["megatron_cfg"]["fp32_lm_head"] else case.width
+
+
 def _saved_by_logits(case: Case) -> int:
-    """The bytes that a token's logits save: a float32 softmax, more for top-k/p or entropy."""
+    """The bytes that a token's logits save: themselves, or a float32 softmax and more."""
     if case.model.scalar_head:
         return 4 * case.fields.hidden_size  # its input, in float32
+    if not _widens_logits(case):
+        return vocabulary_rows(case) * _logit_bytes(case)
     saved = (9 if _cuts(case) else 4) + 4 * _has_entropy(case)
     if case.model.logit_cap:  # which keeps the output layer's result
-        saved += 4 if case.settings["policy"]["megatron_cfg"]["fp32_lm_head"] else case.width
+        saved += _logit_bytes(case)
     return vocabulary_rows(case) * saved
 
 

@@ -20,7 +20,7 @@ def top_logits(logits: Tensor, k: int) -> Tensor:
     float32 holds every id of a vocabulary of up to 2**24 tokens.
     """
     values, columns = logits.topk(min(k, logits.shape[1]), dim=1)
-    own = torch.stack([values, (columns + _first_id(logits)).float()])
+    own = torch.stack([values.float(), (columns + _first_id(logits)).float()])
     candidates = tensor_parallel.gather_from_tensor_model_parallel_region(own)
     best = candidates[0].topk(k, dim=1).indices
     return candidates.gather(2, best.expand(2, -1, -1)).transpose(1, 2).flatten(0, 1)

@@ -19,6 +19,7 @@ from nemo_rl_moe.mcore.model import PolicyModel
 from nemo_rl_moe.mcore.rows import select_rows
 from nemo_rl_moe.policy.chosen_logits import logits_at, over_vocabulary, top_logits
 from nemo_rl_moe.policy.packed_batch import PackedBatch
+from nemo_rl_moe.policy.softmax import logprobs_and_entropy
 from nemo_rl_moe.types import SAMPLING_SET, Sampling
 
 
@@ -36,6 +37,12 @@ class ModelOutputs:
         model, batch, sampling = self.model, self.batch, self.sampling
 
         def of_chunk(hidden: Tensor, targets: Tensor, recorded: Tensor, ids: Tensor) -> Tensor:
+            if not (sampling.truncates or ids.shape[1]):
+                logits = model.unscaled_logits(hidden)
+                logprobs, entropies = logprobs_and_entropy(
+                    model, logits, targets, sampling.temperature
+                )
+                return torch.stack([logprobs, logprobs, entropies][: 2 + with_entropy])
             logits = model.logits(hidden, sampling.temperature)
             entropy = [_Entropy.apply(logits)[None]] if with_entropy else []
             cut = _filtered(model, logits, targets, recorded, sampling)

@@ -20,6 +20,7 @@ from nemo_rl_moe.mcore.rows import select_rows
 from nemo_rl_moe.mcore.spans import Span
 from nemo_rl_moe.policy.chosen_logits import top_logits
 from nemo_rl_moe.policy.packed_batch import PackedBatch
+from nemo_rl_moe.policy.softmax import logprobs_and_entropy
 from nemo_rl_moe.spec.batching import mtp_chunk_size
 from nemo_rl_moe.types import Totals
 
@@ -85,9 +86,10 @@ class MtpLoss:
         model = self.model
 
         def of_chunk(rows: Tensor, targets: Tensor, counted: Tensor) -> Tensor:
-            logits = model.logits(rows, 1.0, detach_head=self.fields.detach_heads)
+            logits = model.unscaled_logits(rows, detach_head=self.fields.detach_heads)
+            logits.data[:, model.real_logits(logits) :] = torch.finfo(logits.dtype).min
             is_likeliest = top_logits(logits.detach(), 1)[1] == targets
-            losses = tensor_parallel.vocab_parallel_cross_entropy(logits, targets)
+            losses = -logprobs_and_entropy(model, logits, targets, 1.0)[0]
             return (torch.stack([losses, is_likeliest.float()]) * counted).sum(dim=1)
 
         columns = batch.predictors, batch.targets, batch.positions[batch.predictors] >= depth

@@ -100,8 +100,8 @@ class Policy:
             old = int(self.spec.algorithm.needs_old_logprobs and (index > 0 or passes > 1))
             for share in shares:
                 trained = old + reference + passes * (1 + backward)
-                total += trained * _forward_work(share.trained, is_shared)
-                total += (old + passes) * _forward_work(share.observed, is_shared)
+                total += trained * forward_work(share.trained, is_shared)
+                total += (old + passes) * forward_work(share.observed, is_shared)
         return Work(*total.tolist())
 
     def _load_metrics(self, load: dict[int, list[int]]) -> Metrics:
@@ -125,7 +125,7 @@ def _with_loss(group: TrainGroup, filters_truncated: bool) -> TrainGroup:
     return chosen_of(group, kept)
 
 
-def _forward_work(microbatches: Sequence[Microbatch], is_shared: bool) -> np.ndarray:
+def forward_work(microbatches: Sequence[Microbatch], is_shared: bool) -> np.ndarray:
     """The work of one forward pass over the microbatches, in the order of `Work`'s fields."""
     total = np.zeros(3)
     for microbatch in microbatches:

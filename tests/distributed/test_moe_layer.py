@@ -11,6 +11,7 @@ from nemo_rl_moe.policy.worker import Worker
 from nemo_rl_moe.rehearse.compare import difference
 from nemo_rl_moe.spec.layout import Layout
 from nemo_rl_moe.spec.resolved import ResolvedConfig
+from nemo_rl_moe.trainer.packing import share_step
 from nemo_rl_moe.trainer.prepare import prepare
 from nemo_rl_moe.types import Request, Sampling
 from tests.support import moe_probes, probes
@@ -178,6 +179,19 @@ def test_a_late_peer_does_not_hold_up_the_work_between_a_start_and_its_use(rig):
     first_sum, attention = ("sum", "side"), ("attention backward", 1)
     assert events.index(first_sum) < events.index(attention) < events.index(("sum done",))
     assert times[events.index(attention)] < late_times[late_events.index(first_sum)]
+
+
+def test_shared_experts_and_weight_gradients_run_while_the_tokens_travel(rig):
+    one_moe_layer = (
+        "policy.model_name=random:deepseek_v3",
+        "policy.hf_config_overrides.num_hidden_layers=2",
+    )
+    options = "policy.precision=bfloat16", "loss_fn.reference_policy_kl_penalty=0"
+    policy = rig.policy(*one_moe_layer, *options, layout=Layout(2, ep=2))
+    shares = share_step([train_group([1, 2, 3], [[4, 5], [6, 7]], [1.0, -1.0])] * 2, policy.spec)
+    events = policy.ranks.call(moe_probes.events_around_the_all_to_all, [(s,) for s in shares])[0]
+    backward = ["start", "shared backward", "weight gradient", "weight gradient", "done"]
+    assert events == ["start", "shared", "done", *backward]
 
 
 def test_the_tokens_travel_while_the_router_runs(rig):

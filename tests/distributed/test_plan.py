@@ -142,7 +142,7 @@ def test_it_needs_no_heavy_library():
         (selective("moe_act"), "training", "activations", 0.91),
         (["policy.sequence_packing.train_mb_tokens=8192"], "training", "activations", 2),
         (cfg(context_parallel_size=2), "training", "logits", 0.5),
-        (["policy.logprob_chunk_size=896"], "training", "logits", 0.25),
+        (["policy.logprob_chunk_size=896"], "training", "logits", 0.27),
         (["policy.precision=float32"], "training", "weights", 2),
         (FP32_GRADIENTS, "training", "gradients", 2),
         (ATTENTION_LORA, "training", "gradients", 0),
@@ -166,7 +166,7 @@ def test_a_setting_moves_its_term(overrides, phase, term, factor):
 
 
 def test_gathered_experts_take_only_what_generation_leaves_below_the_peak():
-    stated = [*SHARD, *FULL, "policy.generation.mcore_generation_config.buffer_size_gb=4"]
+    stated = [*SHARD, *FULL, "policy.generation.mcore_generation_config.buffer_size_gb=2"]
     (stage,) = estimate(Case.of(ResolvedConfig.of(read_recipe(QWEN_30B, stated))))
     layer, terms = 16 * 3 * 2048 * 768 * 2, stage.device["generation"]
     assert 0 < stage.gathered_layers < 48

@@ -91,3 +91,11 @@ def make_room_for_vllm(worker):
 def free_share(_worker):
     free, total = torch.cuda.mem_get_info()
     return free / total
+
+
+def take_verdicts(_worker):
+    from nemo_rl_moe.gpu import fused
+
+    found = {(name, passed) for (name, _), passed in fused.verdicts.items()}
+    fused.verdicts.clear()
+    return found

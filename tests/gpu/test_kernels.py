@@ -63,20 +63,23 @@ def test_memory_follows_the_tokens_and_not_their_square(cuda, dtype, widths, win
     scoring = AttentionOptions(
         0.1, window, torch.zeros(2, dtype=dtype, device=cuda) if sinks else None
     )
+    attention(*inputs, scoring)  # the first call also checks the kernel
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     attention(*inputs, scoring).sum().backward()
     assert torch.cuda.max_memory_allocated() - before < 10 * sum(x.nbytes for x in inputs)
 
 
-def test_flash_attention_gets_each_key_head_once(cuda):
+def test_flash_attention_saves_each_key_once(cuda):
     attention, inputs = long_spans(cuda, torch.bfloat16, 4, 64, 64)
+    attention(*inputs, AttentionOptions(0.1))  # the first call also checks the kernel
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(
         lambda x: saved.append(x.shape) or x, lambda x: x
     ):
         attention(*inputs, AttentionOptions(0.1))
-    assert [shape[1] for shape in saved if len(shape) == 4 and shape[2] == len(inputs[0])] == [1, 1]
+    tokens = len(inputs[0])  # the copies of the prompt's keys would be more
+    assert saved == [(tokens, heads, 64) for heads in (4, 1, 1, 4)] + [(4, tokens)]
 
 
 def check_grouped_product(device, dtype, counts, width_in, width_out):

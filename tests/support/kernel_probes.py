@@ -93,9 +93,9 @@ def stop_without_bfloat16_instructions(worker):
 
 def plain_modules(worker):
     """The names of the modules whose class has a subclass for the kernels, yet is not that."""
-    from nemo_rl_moe.mcore.modules import Modules
+    from nemo_rl_moe.mcore.modules import _ON_CPU_KERNELS, Modules
 
-    plain = list(vars(Modules()).values())
+    plain = {*vars(Modules()).values()} - {*vars(_ON_CPU_KERNELS).values()}
     return [name for name, module in worker.model.gpt.named_modules() if type(module) in plain]
 
 

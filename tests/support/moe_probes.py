@@ -38,7 +38,7 @@ def exchange(worker, rows, splits, align):
 
 
 def gather_and_sum(worker, side):
-    from nemo_rl_moe.moe.gather import AllGather, Channel
+    from nemo_rl_moe.moe.collectives import AllGather, Channel
 
     rank = dist.get_rank()
     part = torch.tensor([[1.0, 2.0], [3.0, 4.0]][rank], device=worker.device, requires_grad=True)
@@ -73,9 +73,39 @@ class _Watched:
         self.done()
 
 
+def events_around_the_all_to_all(worker, share):
+    """Train, and return the order of the rows' all-to-alls and of the work that may hide them."""
+    from nemo_rl_moe.moe import collectives, main_grad
+
+    events, layer = [], worker.model.moe_layers[-1]
+    experts = set(layer.experts.parameters())
+
+    def exchange(*arguments, **options):
+        events.append("start")
+        return _Watched(
+            dist.all_to_all_single(*arguments, **options), lambda: events.append("done")
+        )
+
+    def add_now(parameter, add, plain=main_grad._add_now):
+        events.extend(["weight gradient"] * (parameter in experts))
+        plain(parameter, add)
+
+    def on_forward(_module, _inputs, output):
+        events.append("shared")
+        output.register_hook(lambda _: events.append("shared backward"))
+
+    with (
+        mock.patch.object(collectives, "dist", mock.Mock(all_to_all_single=exchange)),
+        mock.patch.object(main_grad, "_add_now", add_now),
+        layer.shared_experts.register_forward_hook(on_forward),
+    ):
+        worker.train([share])
+    return events
+
+
 def watch_gathers(worker, late_rank=None):
     """Log, in order, our collectives with their channels, and each router and attention pass."""
-    from nemo_rl_moe.moe import gather
+    from nemo_rl_moe.moe import collectives
 
     worker.events, worker.times = [], []
 
@@ -99,12 +129,12 @@ def watch_gathers(worker, late_rank=None):
 
         return call
 
-    collectives = mock.Mock(
+    watching = mock.Mock(
         all_gather_into_tensor=watched("gather", dist.all_gather_into_tensor),
         reduce_scatter_tensor=watched("sum", dist.reduce_scatter_tensor),
     )
     worker.patches = contextlib.ExitStack()
-    worker.patches.enter_context(mock.patch.object(gather, "dist", collectives))
+    worker.patches.enter_context(mock.patch.object(collectives, "dist", watching))
     for number, layer in enumerate(worker.model.gpt.decoder.layers):
         for name, module in (("attention", layer.self_attention), ("router", layer.mlp.router)):
 

@@ -13,7 +13,7 @@ EXPECTED = [
     r"this CPU lacks \w+",
     r"needs AVX-512 BF16",
     r"this machine has a GPU",
-    r"needs NVSHMEM",
+    r"needs (NVSHMEM|a real GPU)",
     r"vLLM does not run on simulated devices",
     # The test needs other people's files, and was not asked for.
     r"NEMO_RL_MOE_TEST_(DATA|PRETRAINED) is not set",

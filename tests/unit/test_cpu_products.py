@@ -192,7 +192,7 @@ def test_a_mixture_of_both_kernels_sums_in_float32_and_rounds_once(dtype, total_
         with mock.patch.multiple(products.torch_products, _MOST_COPIED=most_copied, _BLOCK=48):
             inputs = rows.requires_grad_(), weight.requires_grad_()
             output = grouped_product(*inputs, ends_of(counts))
-            of_rows, _ = torch.autograd.grad(output, inputs, gradient)
+            (of_rows,) = torch.autograd.grad(output, inputs[0], gradient)
 
         exact = [x.detach().double().requires_grad_() for x in inputs]
         looped = torch.cat([x @ w.T for x, w in zip(exact[0].split(counts), exact[1], strict=True)])

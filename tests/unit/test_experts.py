@@ -119,7 +119,7 @@ def test_every_build_sums_in_float32_and_rounds_once(instructions, dtype):
         earlier = torch.randint(-9, 10, weight.shape).to(draw.choice([dtype, torch.float32]))
         weight.main_grad = earlier.clone()
         output = grouped_product(rows.requires_grad_(), weight.requires_grad_(), ends_of(counts))
-        of_rows, _ = torch.autograd.grad(output, (rows, weight), gradient)
+        (of_rows,) = torch.autograd.grad(output, rows, gradient)
 
         exact = [x.detach().double().requires_grad_() for x in (rows, weight)]
         looped = torch.cat([x @ w.T for x, w in zip(exact[0].split(counts), exact[1], strict=True)])

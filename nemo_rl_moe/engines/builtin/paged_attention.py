@@ -14,7 +14,8 @@ from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from nemo_rl_moe.cpu import kernels
 from nemo_rl_moe.engines.builtin.sequence import Prefix, Sequence
 from nemo_rl_moe.mcore.rows import product_in_float32, to_device
-from nemo_rl_moe.mcore.spans import WIDTH_MULTIPLE, AttentionOptions
+from nemo_rl_moe.mcore.spans import AttentionOptions
+from nemo_rl_moe.mcore.varlen import WIDTH_MULTIPLE
 
 _NOBODY = -1
 

@@ -50,17 +50,27 @@ def test_the_collectives_are_those_counted_by_hand():
     In decoding it gathers three, and exchanges the results.
     """
     found = json.loads(count_ops(FLAGSHIP).stdout)
-    agreeing_on_a_length, in_cross_entropy = 1, 3
+    agreeing_on_a_length = 1
     assert found["decode"]["collectives"] == 48 * 4 + agreeing_on_a_length
-    assert found["microbatch"]["collectives"] == 2 * (48 * 4 + in_cross_entropy) + 48 * 3
+    assert found["microbatch"]["collectives"] == 2 * 48 * 4 + 48 * 3
 
 
 def test_only_trainings_forward_passes_wait_for_the_device_in_a_layer():
     found = json.loads(count_ops(FLAGSHIP).stdout)
     assert found["decode"]["syncs"] <= 10
-    assert found["decode"]["kernels"] <= 2500
-    assert 2 * 48 < found["microbatch"]["syncs"] <= 110
-    assert found["microbatch"]["kernels"] <= 9000
+    assert found["decode"]["kernels"] <= 1800
+    assert 2 * 48 < found["microbatch"]["syncs"] <= 104
+    assert found["microbatch"]["kernels"] <= 5000
+
+
+@pytest.mark.rotating
+def test_the_bytes_of_swiglu_are_those_counted_by_hand():
+    """For each of 4,096 * 8 rows it reads a gate, an up and a weight, and writes their product."""
+    two_layers = "policy.hf_config_overrides.num_hidden_layers=2"
+    done = tool("count_ops.py", FLAGSHIP, two_layers, "--bytes")
+    found = int(re.search(r"([\d,]+)  weighted_swiglu$", done.stdout, re.M)[1].replace(",", ""))
+    layers, passes = 2, 2
+    assert found == layers * passes * 4096 * 8 * (3 * 768 * 2 + 8)
 
 
 @pytest.mark.rotating
@@ -124,12 +134,13 @@ def test_every_part_of_the_report_passes_without_the_packages_that_an_offline_ma
 ):
     blocked = ("ray", "datasets", "math_verify", "pyarrow", "matplotlib")
     status, verdicts, text = report(tmp_path, "--minutes", "30", blocked=blocked)
-    assert (status, verdicts) == (0, ["passed"] * 6), text
+    assert (status, verdicts) == (0, ["passed"] * 8), text
     for part in (
         "it is not a GPU",
         "peak_flops_share",
         "| Whole | training |",
         "| 64, 8, 16 |",
+        "x Transformers",
         " passed, ",
     ):
         assert part in text

@@ -24,6 +24,23 @@ const Names PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"};
 const Names METADATA = {"as_strided",      "view", "_reshape_alias", "unfold", "view_as_real",
                         "view_as_complex", "set_", "is_set_to",      "resize_"};
 
+// These read only the elements of their first operand that an index names, or write only those.
+const Names GATHERING = {"index", "index_select", "gather", "take"};
+const Names SCATTERING = {"_index_put_impl_", "index_add_", "index_copy_", "scatter_", "scatter_add_"};
+
+int64_t bytes_of(const Tensor& tensor) {
+    return std::min<int64_t>(tensor.numel() * tensor.element_size(), tensor.storage().nbytes());
+}
+
+// The least traffic of a kernel: it reads each operand once, and writes each result once.
+int64_t traffic(const std::string& name, std::vector<int64_t> read, int64_t written) {
+    if (name == "zero_" || name == "fill_" || read.empty()) return written;
+    if (GATHERING.count(name)) read[0] = std::min(read[0], written);
+    if (SCATTERING.count(name) && read.size() > 1)
+        read[0] = written = std::min(written, *std::max_element(read.begin() + 1, read.end()));
+    return std::accumulate(read.begin(), read.end(), written);
+}
+
 bool is_narrow(const Tensor& tensor) {
     return tensor.scalar_type() == kBFloat16 || tensor.scalar_type() == kHalf;
 }
@@ -120,6 +137,8 @@ void run_on_host(const OperatorHandle& op, Stack* stack) {
     size_t first = stack->size() - schema.arguments().size();
     bool widens = PRODUCTS.count(call.name) && schema.overload_name().empty();
     std::optional<ScalarType> narrow;
+    std::vector<int64_t> read;
+    int64_t written = 0;
     for (size_t at = 0; at < schema.arguments().size(); at++) {
         const auto& declared = schema.arguments()[at];
         bool is_written = declared.alias_info() && declared.alias_info()->isWrite();
@@ -127,6 +146,7 @@ void run_on_host(const OperatorHandle& op, Stack* stack) {
         IValue& value = (*stack)[first + at];
         if (value.isDevice()) value = Device(kCPU);
         value = each_tensor(value, [&](const Tensor& tensor) {
+            if (!declared.is_out()) read.push_back(bytes_of(tensor));
             return call.argument(tensor, is_written, is_index);
         });
         if (widens && at == 0 && is_narrow(value.toTensor()))
@@ -145,11 +165,16 @@ void run_on_host(const OperatorHandle& op, Stack* stack) {
     op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
     call.settle();
     for (size_t at = first; at < stack->size(); at++)
-        (*stack)[at] = each_tensor(
-            (*stack)[at], [&](const Tensor& t) { return call.result(narrow ? t.to(*narrow) : t); });
+        (*stack)[at] = each_tensor((*stack)[at], [&](const Tensor& tensor) {
+            Tensor result = call.result(narrow ? tensor.to(*narrow) : tensor);
+            written += bytes_of(result);
+            return result;
+        });
     if (call.name != "_local_scalar_dense" &&
-        std::any_of(call.aliases.begin(), call.aliases.end(), has_values))
+        std::any_of(call.aliases.begin(), call.aliases.end(), has_values)) {
         note("kernel", call.name);
+        note("bytes", call.name, traffic(call.name, read, written));
+    }
 }
 
 void run_as_it_is(const OperatorHandle& op, Stack* stack) {
@@ -175,6 +200,7 @@ Tensor empty_strided(IntArrayRef sizes, IntArrayRef strides, std::optional<Scala
 Tensor& copy(Tensor& target, const Tensor& source, bool non_blocking) {
     if (!target.numel()) return target;
     note("kernel", "copy_");
+    note("bytes", "copy_", bytes_of(source) + bytes_of(target));
     if (source.is_cpu()) {
         non_blocking ? deliver_copies() : wait_for_device("copy to the device");
     } else if (target.is_cpu() && non_blocking && PinnedAllocator::holds(target.storage().data())) {
@@ -270,13 +296,15 @@ void install(int devices) {
     define("on_host(Tensor tensor) -> Tensor", on_host);
     define("on_device(Tensor result, int device) -> Tensor", on_device);
     define("resize_storage(Tensor tensor, int size) -> ()", resize_storage);
-    define("note(str kind, str what) -> ()",
-           [](std::string kind, std::string what) { note(kind.c_str(), what); });
+    define("note(str kind, str what, int amount=1) -> ()",
+           [](std::string kind, std::string what, int64_t amount) {
+               note(kind.c_str(), what, amount);
+           });
     define("violation(str what) -> ()", [](std::string what) { violation(what); });
     define("wait_for_device(str why) -> ()", [](std::string why) { wait_for_device(why); });
 }
 
-void listen_with(void (*function)(const char*, const char*)) { listener = function; }
+void listen_with(void (*function)(const char*, const char*, int64_t)) { listener = function; }
 int current_device() { return current; }
 void set_device(int device) { current = device; }
 Usage* usage_of(int device) { return &usage[device]; }

@@ -50,16 +50,16 @@ def on_host(tree):
 
 @contextlib.contextmanager
 def recording():
-    """Yield a Counter for each of `kernel`, `sync`, `collective` and `violation`.
+    """Yield a Counter for each of `kernel`, `bytes`, `sync`, `collective` and `violation`.
 
     Violations do not raise meanwhile.
     """
     events = defaultdict(Counter)
 
-    @ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
-    def listener(kind, what):
-        place = "" if kind == b"kernel" else f" ({_caller()})"
-        events[kind.decode()][what.decode() + place] += 1
+    @ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int64)
+    def listener(kind, what, amount):
+        place = "" if kind in (b"kernel", b"bytes") else f" ({_caller()})"
+        events[kind.decode()][what.decode() + place] += amount
 
     library.listen_with(listener)
     try:

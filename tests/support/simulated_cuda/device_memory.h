@@ -13,6 +13,7 @@
 
 #include <map>
 #include <mutex>
+#include <numeric>
 #include <set>
 
 using namespace at;
@@ -27,10 +28,10 @@ thread_local DeviceIndex current = 0;
 
 // Events
 
-void (*listener)(const char* kind, const char* what) = nullptr;
+void (*listener)(const char* kind, const char* what, int64_t amount) = nullptr;
 
-void note(const char* kind, const std::string& what) {
-    if (listener) listener(kind, what.c_str());
+void note(const char* kind, const std::string& what, int64_t amount = 1) {
+    if (listener) listener(kind, what.c_str(), amount);
 }
 
 void violation(const std::string& what) {

@@ -1,7 +1,9 @@
 """CUDA's fused kernels: what they accept, what they save for backward, and values in float32."""
 
+import sys
 import warnings
 from itertools import pairwise
+from types import ModuleType
 
 import torch
 from torch.backends import cuda as backends
@@ -21,6 +23,7 @@ def install():
         "_scaled_dot_product_flash_attention": _flash,
         "_scaled_dot_product_flash_attention_backward": _flash_backward,
         "_flash_attention_forward": _flash_of_varied_lengths,
+        "_flash_attention_backward": _flash_backward_of_varied_lengths,
         "_efficient_attention_forward": _efficient,
         "_efficient_attention_backward": _efficient_backward,
         "_fused_rms_norm": _rms_norm,
@@ -36,7 +39,47 @@ def install():
     with warnings.catch_warnings(action="ignore"):  # torch warns when a kernel is replaced
         for name, kernel in kernels.items():
             _library.impl(name, _launched(name, kernel), "CUDA")
+        _library.impl("addmm.dtype_out", _addmm_into, "CUDA")
         _library.impl("scaled_dot_product_attention", _choose_attention, "AutogradCUDA")
+    sys.modules["nemo_rl_moe.gpu.kernels"] = _TritonKernels("nemo_rl_moe.gpu.kernels")
+
+
+class _TritonKernels(ModuleType):
+    """Stands for our Triton kernels: each is one launch, with the plain code's values.
+
+    tests/e2e/test_gpu_kernels.py runs their own source.
+    """
+
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if name == "add_grouped_product":
+            return _launched(name, _add_grouped_product)
+        launch = _launched(name, sys.modules["nemo_rl_moe.gpu.fused"].OPERATIONS[name].plain)
+
+        def with_what_follows(*args):
+            results = launch(*args)
+            if name == "softmax_backward":  # it works in place
+                ops.note("bytes", name, args[0].nbytes)
+            if name == "norm_and_rotate_backward" and results[1] is not None:
+                ops.note("kernel", "sum")  # of the programs' parts of the gains' gradient
+            return results
+
+        return with_what_follows
+
+
+def _add_grouped_product(gradient, rows, total, ends):
+    for own, (start, stop) in zip(total, pairwise([0, *ends.tolist()]), strict=True):
+        own += gradient[start:stop].T.float() @ rows[start:stop].float()
+
+
+def _addmm_into(total, left, right, dtype, *, out, **_):
+    if not (total.dtype == out.dtype == dtype == torch.float32 and left.dtype == right.dtype):
+        ops.violation("addmm does not take these types")
+    _launched("addmm", lambda a, b, c, to: to.copy_(a + b.float() @ c.float()).numel())(
+        total, left, right, out
+    )
+    return out
 
 
 def _launched(name, kernel):
@@ -48,6 +91,8 @@ def _launched(name, kernel):
             ops.violation(f"mixed devices in {name}")
         ops.note("kernel", name)
         results = kernel(*on_host(args), **on_host(kwargs))
+        moved = (each for each in tree_leaves((args, results)) if isinstance(each, torch.Tensor))
+        ops.note("bytes", name, sum(each.nbytes for each in moved))
         return tree_map_only(
             torch.Tensor, lambda result: ops.on_device(result, args[0].device.index), results
         )
@@ -175,28 +220,57 @@ def _flash(query, key, value, _dropout=0.0, is_causal=False, _debug=False, scale
     )
 
 
-def _flash_of_varied_lengths(query, key, value, query_starts, key_starts, *more, scale, seqused_k):
-    """[token, head, width]; the log-sum-exp is [head, token]. Rows past a bound stay unwritten."""
-    most_queries, _, _, is_causal, _ = more
-    bounds = query_starts, key_starts, seqused_k
+def _flash_spans(query, key, value, query_starts, key_starts, most, is_causal, options):
+    """Check the inputs, and yield each span's queries, keys and mask.
+
+    Rows past the stated greatest number of queries belong to no span.
+    """
+    counts = options.get("seqused_k")
+    counts = key_starts.diff() if counts is None else counts
+    bounds, window = (query_starts, key_starts, counts), options.get("window_size_left")
     if not (
         query.dtype in (torch.bfloat16, torch.float16)
         and query.shape[2] == key.shape[2] == value.shape[2] in range(8, 257, 8)
         and all(x.stride(2) == 1 for x in (query, key, value))
         and all(x.dtype == torch.int32 and x.is_contiguous() for x in bounds)
-        and len(query_starts) == len(key_starts) == len(seqused_k) + 1
+        and len(query_starts) == len(key_starts) == len(counts) + 1
+        and counts.max() <= most[1]
     ):
-        ops.violation("_flash_attention_forward does not take these inputs")
-    output = torch.full_like(query, torch.nan)
-    logsumexp = torch.full((query.shape[1], len(query)), torch.nan)
+        ops.violation("flash attention does not take these inputs")
     for (start, stop), first, count in zip(
-        pairwise(query_starts.tolist()), key_starts.tolist(), seqused_k.tolist(), strict=False
+        pairwise(query_starts.tolist()), key_starts.tolist(), counts.tolist(), strict=False
     ):
-        rows, keys = slice(start, min(stop, start + most_queries)), slice(first, first + count)
-        by_head = (x.transpose(0, 1)[None] for x in (query[rows], key[keys], value[keys]))
-        found, sums = _attention(*by_head, _BOTTOM_RIGHT * is_causal, scale)
+        mask = _BOTTOM_RIGHT * is_causal
+        if window is not None:
+            distance = torch.arange(count - (stop - start), count)[:, None] - torch.arange(count)
+            mask = torch.where((distance >= 0) & (distance <= window), 0.0, -torch.inf)
+        yield slice(start, min(stop, start + most[0])), slice(first, first + count), mask
+
+
+def _by_head(*tensors):
+    return [x.transpose(0, 1)[None] for x in tensors]
+
+
+def _flash_of_varied_lengths(query, key, value, *more, scale, **options):
+    """[token, head, width]; the log-sum-exp is [head, token]. Rows of no span stay unwritten."""
+    output = torch.full(query.shape, torch.nan, dtype=query.dtype)
+    logsumexp = torch.full((query.shape[1], len(query)), torch.nan)
+    for rows, keys, mask in _flash_spans(query, key, value, *more[:2], more[2:4], more[5], options):
+        found, sums = _attention(*_by_head(query[rows], key[keys], value[keys]), mask, scale)
         output[rows], logsumexp[:, rows] = found[0].transpose(0, 1), sums[0]
     return output, logsumexp, _unused(), _unused(), _unused()
+
+
+def _flash_backward_of_varied_lengths(
+    gradient, query, key, value, output, logsumexp, *more, scale, **options
+):
+    results = [torch.full(x.shape, torch.nan, dtype=x.dtype) for x in (query, key, value)]
+    for rows, keys, mask in _flash_spans(query, key, value, *more[:2], more[2:4], more[5], options):
+        inputs = _by_head(gradient[rows], query[rows], key[keys], value[keys], output[rows])
+        found = _attention_backward(*inputs, logsumexp[None, :, rows], mask, scale)
+        for result, own, each in zip(results, (rows, keys, keys), found, strict=True):
+            result[own] = each[0].transpose(0, 1)
+    return tuple(results)
 
 
 def _flash_backward(gradient, query, key, value, output, logsumexp, *more, scale=None):

@@ -1,0 +1,1 @@
+"""Fused GPU kernels, and the check that each passes before it is used."""

@@ -1,0 +1,73 @@
+"""Dense products on a GPU that skip a rounding: of the result, or of the weight's gradient."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from torch import Tensor
+
+from nemo_rl_moe.gpu.fused import Draw, fused
+from nemo_rl_moe.moe.main_grad import main_grad_taker
+
+
+def gpu_linear(hidden: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Compute `F.linear`. The GEMM of the weight's gradient adds to DDP's buffer, if there is one.
+
+    `dtype` widens the forward pass. For float32, a 16-bit GEMM returns its accumulator, so no
+    operand is copied. The backward pass is in the weight's type, as its results are.
+    """
+    return _Product.apply(hidden.flatten(0, -2), weight, dtype).unflatten(0, hidden.shape[:-1])
+
+
+class Float32Head(tensor_parallel.ColumnParallelLinear):
+    """Computes logits in float32 from 16-bit inputs and weights, as vLLM's `head_dtype` does."""
+
+    def _forward_impl(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
+        if options["allreduce_dgrad"]:
+            input = tensor_parallel.copy_to_tensor_model_parallel_region(input, options["tp_group"])
+        if not input.is_cuda:
+            return F.linear(input.float(), weight.float())
+        return gpu_linear(input, weight, torch.float32)
+
+
+def _sample(draw: Draw, gradient: Tensor, rows: Tensor, total: Tensor) -> list[Tensor]:
+    return [
+        draw.normal((draw.ROWS, 40), gradient.dtype),
+        draw.normal((draw.ROWS, 72), rows.dtype),
+        draw.normal((40, 72), total.dtype),
+    ]
+
+
+def _add_in_cublas(gradient: Tensor, rows: Tensor, total: Tensor) -> None:
+    if total.dtype == rows.dtype:
+        total.addmm_(gradient.T, rows)
+    else:
+        torch.addmm(total, gradient.T, rows, out_dtype=total.dtype, out=total)
+
+
+@fused(_sample, kernel=_add_in_cublas)
+def add_product(gradient: Tensor, rows: Tensor, total: Tensor) -> None:
+    """Add a linear layer's weight gradient to `total`."""
+    total.add_(gradient.T @ rows)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, dtype: torch.dtype | None) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        ctx.take = main_grad_taker(weight)
+        if dtype == torch.float32 != rows.dtype:
+            return torch.mm(rows, weight.T, out_dtype=dtype)
+        return rows.to(dtype or rows.dtype) @ weight.to(dtype or rows.dtype).T
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        rows, weight = ctx.saved_tensors
+        gradient, of_weight = gradient.to(rows.dtype), None
+        if ctx.take:
+            ctx.take(functools.partial(add_product, gradient, rows))
+        elif ctx.needs_input_grad[1]:
+            of_weight = gradient.T @ rows
+        return gradient @ weight if ctx.needs_input_grad[0] else None, of_weight, None
