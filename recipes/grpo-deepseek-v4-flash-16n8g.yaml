@@ -2,8 +2,6 @@
 # dequantised on load. Its 8 groups of attention's output allow a TP of at most 8.
 # The model has no chat template: see "A model without a chat template" in docs/families.md.
 defaults: parents/math.yaml
-loss_fn:
-  use_importance_sampling_correction: true
 policy:
   model_name: deepseek-ai/DeepSeek-V4-Flash
   max_total_sequence_length: 4096

@@ -1,8 +1,5 @@
 # GLM-5.1 on 512 GPUs, with vLLM on the same ones. GLM-5 and 5.2 take the same layout.
 defaults: parents/math.yaml
-loss_fn:
-  # It also corrects for the keys that vLLM's FP8 indexer chooses differently.
-  use_importance_sampling_correction: true
 policy:
   model_name: zai-org/GLM-5.1
   max_total_sequence_length: 8192

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from nemo_rl_moe.errors import Finding
-from nemo_rl_moe.spec.batching import balancing
 from nemo_rl_moe.spec.effective import CFG
 from nemo_rl_moe.spec.resolved import ResolvedConfig
 
@@ -28,13 +27,8 @@ def training(resolved: ResolvedConfig) -> Iterator[Finding]:
             f"needs as many multi-token-prediction layers, and the model has {mtp.count}. "
             f"Use {mtp.count}, or set {CFG}.mtp_use_repeated_layer=true.",
         )
-    stated = {
-        "the load-balancing loss": balancing(fields),
-        "the z-loss": fields.moe_z_loss_coeff,
-        "moe_gradient_scale": fields.moe_gradient_scale,
-    }
-    if fields.num_moe_experts and (names := [name for name, is_on in stated.items() if is_on]):
-        yield resolved.at(_KEY, f"trains its experts without {' or '.join(names)}.", "warning")
+    if fields.num_moe_experts and fields.moe_gradient_scale:
+        yield resolved.at(_KEY, "trains its experts without moe_gradient_scale.", "warning")
 
 
 def _why_not_in_this_run(resolved: ResolvedConfig) -> str | None:

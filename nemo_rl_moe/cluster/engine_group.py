@@ -9,7 +9,6 @@ from typing import Any
 
 from nemo_rl_moe.cluster.calls import LOST_A_PEER
 from nemo_rl_moe.cluster.workers import Launcher, Poll, Ranks, WorkerGroup
-from nemo_rl_moe.config.schema.policy import SPARSE_TRANSPORTS
 from nemo_rl_moe.errors import EngineError, WorkerError
 from nemo_rl_moe.policy.worker import Worker
 from nemo_rl_moe.spec.policy_spec import PolicySpec
@@ -92,7 +91,7 @@ class EngineGroup:
         kinds = (True, False) if self.engine.unmerged else (True,)
         drafter = drafter_shapes(spec)
         schedules = {each: scheduler.schedule(spec.bucket_bytes, each, drafter) for each in kinds}
-        is_sparse = spec.settings["policy"]["generation"]["refit_transport"] in SPARSE_TRANSPORTS
+        is_sparse = self.engine.gets_changes_only(spec.settings)
         self.policy.ranks.call(Worker.adopt_schedules, [(schedules, is_sparse)] * senders)
         if self.own:
             with self._on_the_engine():

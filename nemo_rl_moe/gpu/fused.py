@@ -146,7 +146,7 @@ class Fused:
         return (self.kernel(*copy), copy), (self.plain(*sample), sample)
 
 
-def _kind_of(argument: Any) -> Hashable:
+def _kind_of(argument: Any) -> object:
     """What decides which binary of a kernel runs. Numbers and row counts do not."""
     if isinstance(argument, Tensor):
         return argument.dtype, argument.shape[1:]

@@ -33,7 +33,7 @@ def normed_and_rotated(
 
 def _sample(draw: Draw, heads: Tensor, *more: Any) -> list[Any]:
     gains, rotation, numbers = more[:2], more[2:4], more[4:]
-    angles = [None, None]
+    angles: list[Tensor | None] = [None, None]
     if rotation[0] is not None:  # the gradient is right only for the sines of a true rotation
         cos, sin = draw.rows(rotation[0]), draw.rows(rotation[0])
         angles = [cos, torch.cat([-sin, sin], dim=2)]

@@ -108,7 +108,8 @@ class MtpLayers(nn.Module):
         self.layers: list[MtpLayer] = [kind(config, spec, i) for i in range(spec.held_mtp_layers)]
         self.registered = nn.ModuleList(self.layers)
         self.blocks: list[Any] = [block for layer in self.layers for block in layer.blocks]
-        self.unmerged: Tensor | None = None  # the streams of the latest pass with a gradient
+        self.unmerged: Tensor | None = None  # the streams of the pass that these layers follow
+        self.counts_load = False  # set during a pass without a gradient that they follow
         if kind is StreamsMtpLayer and spec.fields.mtp.num_layers:
             gpt.decoder.stream_merge.register_forward_pre_hook(self._keep_streams)
         for router in (module for module in self.modules() if isinstance(module, Router)):
@@ -123,7 +124,7 @@ class MtpLayers(nn.Module):
             vars(self.embedding)["shared"] = True  # the first stage counts it, and saves it
 
     def _keep_streams(self, _merge: nn.Module, inputs: tuple[Tensor]) -> None:
-        self.unmerged = inputs[0] if torch.is_grad_enabled() else None
+        self.unmerged = inputs[0] if torch.is_grad_enabled() or self.counts_load else None
 
     def first_input(self, hidden: Tensor) -> Tensor:
         """What the first depth reads, after the forward pass that gave `hidden`."""
@@ -165,7 +166,7 @@ class MtpLayers(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Run a depth, counted from 0. Returns the next depth's input and the output layer's."""
         layer = self.layers[0 if self.spec.fields.mtp.use_repeated_layer else depth]
-        granularity = self.config.recompute_granularity
+        granularity = self.config.recompute_granularity if torch.is_grad_enabled() else None
         if granularity == "full" or (granularity and "moe" in self.config.recompute_modules):
             routing = dataclasses.replace(routing, kept={})
         self.slot.current = routing

@@ -53,6 +53,7 @@ class Routing:
     # [token]: each token's sequence index, for the per-sequence load-balancing loss.
     sequences: Tensor | None = None
     sequence_count: int = 0
+    loss_scale: float = 1.0  # of the auxiliary losses, for a layer that runs several times
     kept: dict[tuple[int, str], Any] | None = None  # what `Router.once` saved, by (layer, name)
 
 
@@ -226,7 +227,9 @@ class Router(TopKRouter):
             scores = _SCORES[self.score_function](logits.float())
             shares = scores / (scores.sum(dim=1, keepdim=True) + 1e-20)
             per_token.append(config.moe_aux_loss_coeff * (shares * coefficients).sum(dim=1))
-        return torch.stack(per_token).sum(dim=0) @ routing.weights if per_token else None
+        if not per_token:
+            return None
+        return torch.stack(per_token).sum(dim=0) @ routing.weights * routing.loss_scale
 
     def _balance_coefficients(self, routing: Routing, totals: Totals) -> Tensor | None:
         """Return the load-balancing loss's coefficient for a token's score of each expert.

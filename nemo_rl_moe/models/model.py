@@ -213,6 +213,17 @@ def _no_changes(config: Config, fields: BackendFields) -> Config:
 
 
 @dataclass(frozen=True)
+class VllmLimits:
+    """What vLLM cannot do with a family. Each text is a clause that says why."""
+
+    no_tiny_model: str | None = None  # so a rehearsal runs the built-in engine
+    none_on_cpu: str | None = None
+    no_fp8_weights: str | None = None
+    merges_adapters: bool = False  # its LoRA layers would be bypassed
+    has_fp8_cache: bool = False  # on a GPU, whatever the recipe says
+
+
+@dataclass(frozen=True)
 class Family:
     """Everything that is particular to one `model_type`."""
 
@@ -238,6 +249,7 @@ class Family:
     for_vllm: Config = field(default_factory=dict)
     # Keys that vLLM ignores, with the values it hard-codes. `check` refuses other values with vLLM.
     vllm_assumes: Config = field(default_factory=dict)
+    vllm_limits: VllmLimits = field(default_factory=VllmLimits)
     # For `rehearse`: what to change in the tiny sizes so that they keep a real model's structure.
     tiny_like: Callable[[Config, BackendFields], Config] = _no_changes
 

@@ -9,7 +9,6 @@ from functools import cached_property
 from nemo_rl_moe.config.algorithms import AlgorithmConfig
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.config.roles import RoleRecipe
-from nemo_rl_moe.config.schema.policy import SPARSE_TRANSPORTS
 from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.models.layers import LayerSpec
 from nemo_rl_moe.models.mixers import Attention
@@ -174,8 +173,7 @@ class Case:
     @property
     def sends_changes_only(self) -> bool:
         """Whether both sides keep the last weight update in host memory, for a sparse transport."""
-        transport = self.settings["policy"]["generation"]["refit_transport"]
-        return transport in SPARSE_TRANSPORTS and not self.engine.colocated
+        return self.engine.gets_changes_only(self.settings)
 
     @property
     def engine_sleeps(self) -> bool:

@@ -6,11 +6,13 @@ target, and takes the hidden state of the row before it. At depth `d`, counted f
 first `d` rows of a sequence have no such state. Nothing attends to them, and they have no loss.
 """
 
-from collections.abc import Iterable, Iterator
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import torch
-from megatron.core import tensor_parallel
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -34,34 +36,73 @@ class MtpLoss:
         self.fields = model.spec.fields.mtp
         # By depth: this rank's shares of the mean loss, and of the tokens that it would draft.
         self.sums = torch.zeros(self.fields.num_layers, 2, device=model.device)
-        # The routers count their load here, as they must for their bias to move.
-        blocks = model.config.num_layers + len(self.layers.blocks)
-        load = self.sums.new_zeros(blocks, model.config.num_moe_experts or 0)
-        self.tally = replace(RouterStats.empty(model.config, model.device), load=load)
+        self.tally = self._empty_tally()  # routers must count their load, for their bias to move
+        self.step_loads: list[Tensor] = []  # by depth, if the balancing loss is over the step
+
+    def _empty_tally(self) -> RouterStats:
+        config = self.model.config
+        blocks = config.num_layers + len(self.layers.blocks)
+        load = self.sums.new_zeros(blocks, config.num_moe_experts or 0)
+        return replace(RouterStats.empty(config, self.model.device), load=load)
+
+    @contextlib.contextmanager
+    def counting_load(self) -> Iterator[Callable[[PackedBatch, Tensor], None]]:
+        """Yield what to call after each forward pass of the step, to count its `step_loads`."""
+        tallies = [self._empty_tally() for _ in self.totals.mtp_tokens]
+
+        def count(batch: PackedBatch, hidden: Tensor) -> None:
+            list(self._depths(batch, hidden, [batch.routing(tally=each) for each in tallies]))
+
+        self.layers.counts_load = True
+        try:
+            yield count
+        finally:
+            self.layers.counts_load = False
+        self.step_loads = [tally.load for tally in tallies]
+        stage = parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True)
+        for load in self.step_loads:
+            dist.all_reduce(load, group=stage)
 
     def __call__(self, batch: PackedBatch, hidden: Tensor) -> Tensor:
         """Return a microbatch's share of the loss, given the model's last hidden states."""
-        model, fields = self.model, self.fields
-        embedded = self.layers.embed(model.gpt, batch.tokens)
-        parents = batch.gathered_parents()
-        weights, positions = batch.routing().weights, model.own_tokens(batch.positions)
-        hidden = self.layers.first_input(hidden)
-        hidden = hidden.detach() if fields.detach_heads else hidden
+        routings = [self._routing(batch, index) for index in range(self.fields.num_layers)]
         losses = []
-        for index, count in enumerate(self.totals.mtp_tokens):
-            depth = index + 1
+        for index, final in enumerate(self._depths(batch, hidden, routings)):
+            means = self._sums(batch, final, index + 1) / self.totals.mtp_tokens[index]
+            self.sums[index] += means.detach()
+            losses.append(means[0])
+        return torch.stack(losses).mean() * self.fields.loss_scaling_factor
+
+    def _routing(self, batch: PackedBatch, index: int) -> Routing:
+        """Ask a depth's routers for their auxiliary losses, which a repeated layer averages."""
+        tokens = max(self.totals.tokens - (index + 1) * self.totals.paths, 1)
+        return batch.routing(
+            by_sequence=self.model.spec.balancing == "sequence",
+            tally=self.tally,
+            totals=replace(self.totals, tokens=tokens),
+            step_load=self.step_loads[index] if self.step_loads else None,
+            loss_scale=1 / self.fields.num_layers if self.fields.use_repeated_layer else 1.0,
+        )
+
+    def _depths(
+        self, batch: PackedBatch, hidden: Tensor, routings: Iterable[Routing]
+    ) -> Iterator[Tensor]:
+        """Run each depth in turn, and yield the output layer's input."""
+        model = self.model
+        embedded = self.layers.embed(model.gpt, batch.tokens)
+        parents, positions = batch.gathered_parents(), model.own_tokens(batch.positions)
+        hidden = self.layers.first_input(hidden)
+        hidden = hidden.detach() if self.fields.detach_heads else hidden
+        for depth, routing in enumerate(routings, start=1):
             backend = batch.attention_over(list(without_first_rows(batch.spans, depth)))
             # An indexer counts positions from the first key, and RoPE sees only their differences.
             metadata = model.metadata(batch.tokens, (batch.positions - depth).clamp(min=0), backend)
-            routing = Routing(
-                tokens=metadata.tokens, weights=weights * (positions >= depth), tally=self.tally
-            )
+            weights = routing.weights * (positions >= depth)
+            # The rollout recorded no routes for these layers.
+            routing = replace(routing, tokens=metadata.tokens, weights=weights, rollout=None)
             earlier = select_rows(self._whole_microbatch(batch, hidden), parents)
-            hidden, final = self.layers(index, embedded, earlier, metadata, routing)
-            means = self._sums(batch, final, depth) / count
-            self.sums[index] += means.detach()
-            losses.append(means[0])
-        return torch.stack(losses).mean() * fields.loss_scaling_factor
+            hidden, final = self.layers(depth - 1, embedded, earlier, metadata, routing)
+            yield final
 
     def metrics(self) -> dict[str, float]:
         """This rank's shares of NeMo RL's metrics. All TP ranks have the same, so one reports."""

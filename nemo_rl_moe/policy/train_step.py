@@ -1,5 +1,6 @@
 """One rank's training: old and reference log-probabilities, then each optimizer step."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -144,7 +145,7 @@ class TrainStep:
         if self.model.indexers:
             sums["choices_compared"], sums["choices_differing"] = tally.choices
         if self.spec.balancing or self.spec.fields.moe_z_loss_coeff:
-            sums["aux_loss"] = auxiliary
+            sums["aux_loss"] = auxiliary + (mtp.tally.sums[2] if mtp else 0)
         return StepReport(
             expert_load=tally.load.cpu().numpy() if self.model.routers else None,
             sums={name: float(value) for name, value in sums.items()},
@@ -166,7 +167,7 @@ class TrainStep:
             loss = loss_of(batch, hidden)
             return loss + mtp(batch, hidden) if mtp else loss
 
-        load = self._step_load(step.trained) if self.spec.balancing == "step" else None
+        load = self._step_load(step.trained, mtp) if self.spec.balancing == "step" else None
         self.optimizer.zero_grad()
         if self.loss.couples_tokens:
             # The gradient of an episode's first part depends on the outputs of its later ones.
@@ -187,11 +188,12 @@ class TrainStep:
         )
         return sums
 
-    def _step_load(self, batches: list[PackedBatch]) -> Tensor:
+    def _step_load(self, batches: list[PackedBatch], mtp: MtpLoss | None) -> Tensor:
         """Count the whole step's load on each expert, which its auxiliary loss needs first."""
         tally = RouterStats.empty(self.model.config, self.model.device)
-        self.passes.run(batches, lambda *_: None, replay=self.replay, tally=tally)
-        for router in self.model.routers:
+        with mtp.counting_load() if mtp else contextlib.nullcontext(lambda *_: None) as finish:
+            self.passes.run(batches, finish, replay=self.replay, tally=tally)
+        for router in self.model.all_routers:
             if router.enable_expert_bias:
                 router.local_tokens_per_expert.zero_()  # the training pass counts them again
         dist.all_reduce(tally.load)

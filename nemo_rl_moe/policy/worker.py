@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 from nemo_rl_moe.checkpoint.manifest import Checkpoint
 from nemo_rl_moe.policy.process import prepare_process
 from nemo_rl_moe.policy.snapshot import SavedShard, Snapshot
-from nemo_rl_moe.spec.asynchrony import MaxStaleness
 from nemo_rl_moe.spec.policy_spec import PolicySpec
 from nemo_rl_moe.types import (
     EngineFault,
@@ -195,8 +194,7 @@ class Worker:
         return WorkerInfo(experts, products, self.model.kernels(), total, trainable, gpu)
 
     def train(self, steps: Sequence[StepShare], keep_gradients: bool = False) -> list[StepReport]:
-        # Unless generation runs ahead, the engine gets new weights before it generates again.
-        self.engine.sleep(until_update=not MaxStaleness.of(self.spec.settings).steps)
+        self.engine.sleep(self.spec.engine.is_updated_after_each_step(self.spec.settings))
         self._take_the_gpu()
         reports = self.trainer.train(steps, keep_gradients)
         self.release_memory()

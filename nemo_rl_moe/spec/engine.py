@@ -16,11 +16,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from nemo_rl_moe.config.backend import BackendFields
 from nemo_rl_moe.config.keys import keys_of
+from nemo_rl_moe.config.schema.policy import SPARSE_TRANSPORTS
+from nemo_rl_moe.config.schema.run import Recipe
 from nemo_rl_moe.config.schema.vllm import Fp8Config
 from nemo_rl_moe.errors import Finding
 from nemo_rl_moe.models.fp8 import Fp8
 from nemo_rl_moe.models.modules import adapted_linears, projection_name
 from nemo_rl_moe.models.weights import Linear
+from nemo_rl_moe.spec.asynchrony import MaxStaleness
 from nemo_rl_moe.spec.layout import ENDS, FIELDS
 
 if TYPE_CHECKING:
@@ -73,6 +76,8 @@ class EngineSpec(ABC):
     unmerged: frozenset[str] = field(default=frozenset(), kw_only=True)
     # Whether it drafts tokens with the model's multi-token-prediction layer, and so needs that too.
     drafts: bool = field(default=False, kw_only=True)
+    # A clause, if it quantises a part of attention that the policy does not.
+    rounds_attention: str | None = field(default=None, kw_only=True)
 
     @classmethod
     @abstractmethod
@@ -117,6 +122,15 @@ class EngineSpec(ABC):
     def sleeps_on(self, device: str) -> bool:
         """Whether it and the policy's optimizer take turns in the same GPU memory."""
         return self.colocated and not self.shares_model and device != "cpu"
+
+    def gets_changes_only(self, settings: Recipe) -> bool:
+        """Whether a weight update sends it only the elements that changed."""
+        transport = settings["policy"]["generation"]["refit_transport"]
+        return transport in SPARSE_TRANSPORTS and not self.colocated
+
+    def is_updated_after_each_step(self, settings: Recipe) -> bool:
+        """Whether it is colocated, and never generates between a training step and an update."""
+        return self.colocated and not MaxStaleness.of(settings).steps
 
     def load(self, module: str) -> Any:
         """Import one of this engine's modules."""

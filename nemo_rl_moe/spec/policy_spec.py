@@ -24,7 +24,7 @@ CORRECTION = "loss_fn.use_importance_sampling_correction"
 
 
 def why_the_engine_differs(resolved: ResolvedConfig) -> str | None:
-    """Why the engine's weights are not quite the policy's, as a clause. None where they are."""
+    """Why the engine does not sample from quite the policy, as a clause. None where it does."""
     fields = resolved.fields
     if not resolved.algorithm.generates:
         return None
@@ -36,7 +36,7 @@ def why_the_engine_differs(resolved: ResolvedConfig) -> str | None:
     is_merged = adapted(resolved).keys() - resolved.engine.unmerged
     if is_merged and fields.params_dtype != "float32":
         return f"merging the adapter in {fields.params_dtype} rounds its small changes away"
-    return None
+    return resolved.engine.rounds_attention
 
 
 def settings_with_correction(resolved: ResolvedConfig) -> Recipe:

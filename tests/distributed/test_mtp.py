@@ -85,6 +85,44 @@ def test_the_loss_and_its_gradients_are_transformers(rig, tiny, tmp_path, name):
         np.testing.assert_allclose(own.data, wanted, atol=atol, rtol=1e-4, err_msg=key)
 
 
+@pytest.mark.rotating
+@pytest.mark.parametrize("kind", ["aux_loss", "seq_aux_loss"])
+def test_its_routers_get_the_auxiliary_losses(rig, tiny, tmp_path, kind):
+    """The losses' formulas, on the logits of Transformers' routers in each sequence and depth."""
+    base, depths = with_mtp(tiny, "deepseek_v3", tmp_path / "base"), 2
+    group = train_group([1, 2, 3, 4], [[5, 6], [7, 8, 9, 1, 2], [3, 3, 1]], [0.0] * 3)
+    oracle, seen = Oracle(base), []
+    gate = oracle.mtp.layers[0].mtp_block.mlp.gate
+    gate.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0] @ gate.weight.T))
+    oracle.losses([group], depths)
+
+    def switch_loss(logits):
+        scores, (_, _, chosen) = logits.sigmoid(), route(logits)
+        load = torch.bincount(chosen.flatten(), minlength=len(gate.weight)) / chosen.numel()
+        return len(load) * (load * (scores / scores.sum(1, keepdim=True)).mean(0)).sum()
+
+    def route(logits):
+        """Transformers' own choice, from hidden states that give these logits."""
+        return gate.forward(logits.detach() @ torch.linalg.pinv(gate.weight.detach()).T)
+
+    loss = 0
+    for own in (seen[depth::depths] for depth in range(depths)):
+        balance = (
+            switch_loss(torch.cat(own)) if kind == "aux_loss" else sum(map(switch_loss, own)) / 3
+        )
+        loss += (0.01 * balance + 0.001 * torch.cat(own).logsumexp(1).square().mean()) / depths
+    (expected,) = torch.autograd.grad(loss, gate.weight)
+
+    stated = cfg(
+        moe_router_load_balancing_type=kind, moe_aux_loss_coeff=0.01, moe_z_loss_coeff=0.001
+    )
+    stated += [*MTP, *cfg(mtp_num_layers=depths, mtp_loss_scaling_factor=1e-9), *NO_OTHER_LOSS]
+    policy = rig.policy(f"policy.model_name={base}", *stated, layout=Layout(2, tp=2, ep=2))
+    name = f"model.layers.{len(oracle.model.model.layers)}.mlp.gate.weight"
+    np.testing.assert_allclose(policy.train([group])[1][name], expected, atol=1e-7, rtol=1e-4)
+
+
+BALANCED = cfg(moe_router_load_balancing_type="aux_loss", moe_aux_loss_coeff=0.1)
 DEEPSEEK = ["policy.model_name=random:deepseek_v3", *MTP, *cfg(moe_router_bias_update_rate=0.01)]
 NEMOTRON = [*family("nemotron_h", num_nextn_predict_layers=1), *MTP, *DETACHED]
 TIED = [*family("qwen3_5", tie_word_embeddings=True), *MTP]
@@ -94,6 +132,8 @@ IN_PART = [*RECOMPUTED, *cfg(recompute_granularity="selective", recompute_module
 LAYOUTS = {
     "dp ep pp": (DEEPSEEK, Layout(4, pp=2, ep=2), [*RECOMPUTED, *OVERLAPPED]),
     "tp cp": (DEEPSEEK, Layout(4, tp=2, cp=2, ep=2), IN_PART),
+    "balanced": ([*DEEPSEEK, *BALANCED], Layout(4, pp=2, ep=2), RECOMPUTED),
+    "balanced streams": ([*family("qwen4_moe", ple_layer_ids=[]), *MTP, *BALANCED], Layout(2), []),
     "sharded": (DEEPSEEK, Layout(2), cfg(moe_shard_expert_weights=True)),
     "engine apart": (DEEPSEEK, Layout(1), apart(1)),
     "detached": (NEMOTRON, Layout(4, pp=2, ep=2), [*RECOMPUTED, *OVERLAPPED]),

@@ -6,7 +6,7 @@ import pytest
 
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.errors import InputError
-from nemo_rl_moe.spec.policy_spec import PolicySpec, Schedule
+from nemo_rl_moe.spec.policy_spec import PolicySpec, Schedule, settings_with_correction
 from nemo_rl_moe.spec.resolved import ResolvedConfig
 from nemo_rl_moe.trainer.collectors import open_collectors
 from nemo_rl_moe.trainer.prepare import prepare
@@ -164,3 +164,19 @@ def test_tools_that_the_model_is_never_told_of_are_refused(write):
         start()
     described = write("system.txt", "Call look_up.")
     start(f"data.train.system_prompt_file={described}", "policy.max_total_sequence_length=64")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "more", "is_on"),
+    [
+        ("grpo-deepseek-v4-flash-16n8g", [], True),
+        ("grpo-glm5.1-64n8g", [], True),
+        ("grpo-glm5.1-64n8g", ["policy.max_total_sequence_length=2048"], False),
+        ("grpo-glm5.1-64n8g", ["policy.generation.backend=megatron"], False),
+    ],
+)
+def test_the_correction_is_on_where_vllm_runs_part_of_attention_in_fp8(recipe, more, is_on):
+    resolved = ResolvedConfig.of(read_recipe(recipe, ["policy.generation.backend=vllm", *more]))
+    assert not resolved.stated(CORRECTION)
+    corrected = settings_with_correction(resolved)["loss_fn"]
+    assert corrected["use_importance_sampling_correction"] is is_on

@@ -44,8 +44,9 @@ _FOLLOWS_PRECISION = NoEffect(
 )
 _NO_FLEX = SwitchedOff("it configures the flex dispatcher, in whose place alltoall runs")
 _NO_FUSION = SwitchedOff(
-    "it needs Transformer Engine, so it is switched off and PyTorch's operations run"
+    "it needs Transformer Engine, so it is switched off and our own operations run"
 )
+_FUSED = NoEffect("on a GPU, a fused kernel of ours does this whatever the key says")
 _NO_INFERENCE_LAYERS = SwitchedOff("generation uses the layers that train")
 _NO_GRAPHS = NoEffect("CUDA graphs are not used")
 _NO_CONVERSION = NoEffect("Hugging Face weights are read directly, without a conversion")
@@ -386,9 +387,9 @@ class MegatronConfig(TypedDict, total=False):
     scheduler: SchedulerConfig
     distributed_data_parallel_config: DDPConfig
 
-    apply_rope_fusion: Annotated[Flag, NEEDS_TE]
-    bias_activation_fusion: Annotated[Flag, NEEDS_TE]
-    gradient_accumulation_fusion: Annotated[Flag, NEEDS_TE]
+    apply_rope_fusion: Annotated[Flag, _FUSED]
+    bias_activation_fusion: Annotated[Flag, _FUSED]
+    gradient_accumulation_fusion: Annotated[Flag, _FUSED]
     moe_permute_fusion: Annotated[Flag, _NO_FUSION]
     moe_router_fusion: Annotated[Flag, _NO_FUSION]
     use_fused_weighted_squared_relu: Annotated[Flag, NEEDS_TE]
@@ -397,7 +398,7 @@ class MegatronConfig(TypedDict, total=False):
         Text, NoEffect("layers are built from Megatron's local modules and ours")
     ]
     moe_shared_expert_overlap: Annotated[
-        Flag, SwitchedOff("it is switched off: shared experts run on their own")
+        Flag, SwitchedOff("it is switched off: our `alltoall` overlaps shared experts by itself")
     ]
     moe_enable_deepep: Annotated[
         Flag,

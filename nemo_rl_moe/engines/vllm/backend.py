@@ -33,7 +33,6 @@ from nemo_rl_moe.engines.vllm.process import (
 )
 from nemo_rl_moe.engines.vllm.spec import VllmSpec
 from nemo_rl_moe.models.naming import renamed
-from nemo_rl_moe.spec.asynchrony import MaxStaleness
 from nemo_rl_moe.spec.policy_spec import PolicySpec
 from nemo_rl_moe.transfer.buckets import (
     Box,
@@ -216,7 +215,7 @@ class VllmBackend(Backend):
         self.is_started = True
         self._build_engine(rendezvous if isinstance(rendezvous, tuple) else str(rendezvous))
         # So the check of the first update also shows that such a sleep loses nothing else.
-        if self.vllm.colocated and not MaxStaleness.of(spec.settings).steps:
+        if self.vllm.is_updated_after_each_step(spec.settings):
             self.sleep(until_update=True)
 
     def _build_engine(self, rendezvous: str | tuple[str, int, int]) -> None:

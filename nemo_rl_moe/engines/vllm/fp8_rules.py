@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from nemo_rl_moe.config.inactive import VLLM_CFG
 from nemo_rl_moe.engines.vllm.spec import VllmSpec
 from nemo_rl_moe.errors import Finding
+from nemo_rl_moe.models.families import families
 from nemo_rl_moe.models.fp8 import BLOCK, fused_name
 from nemo_rl_moe.models.layers import LayerSpec
 from nemo_rl_moe.models.mixers import GroupedQueryAttention
@@ -38,9 +39,8 @@ def blocks(resolved: ResolvedConfig, vllm: VllmSpec) -> Iterator[Finding]:
         text = f"is unsupported: vLLM loads no FP8 blocks for {resolved.model.family}."
         yield resolved.at(_PRECISION, f"{text} Use bfloat16.", "unsupported")
         return
-    if resolved.model.family == "deepseek_v4":
-        text = "is unsupported: vLLM takes deepseek_v4 in an FP8 format that we do not write."
-        yield resolved.at(_PRECISION, f"{text} Use bfloat16.", "unsupported")
+    if why := families()[resolved.model.family].vllm_limits.no_fp8_weights:
+        yield resolved.at(_PRECISION, f"is unsupported: {why}. Use bfloat16.", "unsupported")
         return
     quantised = vllm.fp8.matrices(resolved.layers, resolved.model.naming)
     on_cpu = resolved.get("cluster.device") == "cpu"

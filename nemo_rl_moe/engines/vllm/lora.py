@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from nemo_rl_moe.config.inactive import VLLM_KWARGS
 from nemo_rl_moe.config.schema.marks import as_bool
+from nemo_rl_moe.models.families import families
 from nemo_rl_moe.models.fp8 import fused_name
 from nemo_rl_moe.models.weights import Linear
 from nemo_rl_moe.spec.effective import CFG
@@ -32,8 +33,8 @@ def unmerged(resolved: ResolvedConfig, layout: "VllmLayout", dtype: str) -> dict
     )
     if not has_kernels or as_bool(resolved.get(ENABLE_LORA)) is False:
         return {}
-    if resolved.source and resolved.model.family == "deepseek_v4":
-        return {}  # its kernels read several weights directly
+    if resolved.source and families()[resolved.model.family].vllm_limits.merges_adapters:
+        return {}
     projections, on_experts = adapted(resolved), takes_experts(resolved, layout)
 
     def is_taken(name: str, linear: Linear) -> bool:

@@ -372,23 +372,17 @@ def same_head(resolved: ResolvedConfig, _vllm: VllmSpec) -> Iterator[Finding]:
 
 
 def compressed_attention(resolved: ResolvedConfig, _vllm: VllmSpec) -> Iterator[Finding]:
-    """Say what vLLM's GPU kernels for DeepSeek-V4 need, and that they round the KV cache."""
+    """Say what vLLM's GPU kernels for DeepSeek-V4 need."""
     mixer, other_engine = resolved.layers[0].mixer, "policy.generation.backend=megatron"
     if not isinstance(mixer, CompressedAttention) or resolved.get("cluster.device") == "cpu":
         return
     if not resolved.fields.bf16 or (mixer.head_width, resolved.model.rotary_width) != (512, 64):
         needs = "bfloat16, and heads of 512 of which RoPE rotates 64"
         yield resolved.at(MODEL_KEY, f"runs in vLLM only with {needs}. Set {other_engine}.")
-    elif not resolved.get("loss_fn.use_importance_sampling_correction"):
-        text = (
-            "has its KV cache in FP8 in vLLM, so that samples from a slightly different model.\n"
-            f"  Set loss_fn.use_importance_sampling_correction=true, or {other_engine}."
-        )
-        yield resolved.at(MODEL_KEY, text, "warning")
 
 
 def sparse_latent_attention(resolved: ResolvedConfig, vllm: VllmSpec) -> Iterator[Finding]:
-    """Say what vLLM's DeepSeek-V3.2 and GLM-5 need, and that their indexer runs in FP8."""
+    """Say what vLLM's DeepSeek-V3.2 and GLM-5 need."""
     options, other_engine = resolved.model.options, "policy.generation.backend=megatron."
     if not options.indexer:
         return
@@ -406,13 +400,6 @@ def sparse_latent_attention(resolved: ResolvedConfig, vllm: VllmSpec) -> Iterato
             "between its stages.\n  Use 1, and a larger tensor_parallel_size."
         )
         yield resolved.at(PP, text, "unsupported")
-    correction = "loss_fn.use_importance_sampling_correction"
-    if resolved.longest_sequence > options.indexer.top and not resolved.get(correction):
-        text = (
-            f"has an FP8 indexer in vLLM, which past {options.indexer.top} tokens chooses other "
-            f"keys than the trainer's.\n  Set {correction}=true."
-        )
-        yield resolved.at(MODEL_KEY, text, "warning")
 
 
 def cpu_layers(resolved: ResolvedConfig, _vllm: VllmSpec) -> Iterator[Finding]:

@@ -233,7 +233,7 @@ class VllmSpec(EngineSpec):
         elif settings["policy"]["router_replay"]["enabled"] and fields.num_moe_experts:
             arguments["enable_prefix_caching"] = True  # it returns routed experts only with that
         total = settings["policy"]["max_total_sequence_length"]
-        fp8 = Fp8.of(cfg)
+        fp8, longest = Fp8.of(cfg), min(cfg["max_model_len"] or total, total)
         variables = (_fp8_variables(cfg) if fp8 else {}) | (cfg["env_vars"] or {})
         layout = VllmLayout(
             resolved.placement.generation.ranks,
@@ -247,7 +247,7 @@ class VllmSpec(EngineSpec):
             layout=layout,
             colocated=resolved.placement.non_colocated is None,
             dtype=dtype,
-            max_model_len=min(cfg["max_model_len"] or total, total),
+            max_model_len=longest,
             arguments=lora.arguments(resolved, unmerged) | arguments,
             env_vars={
                 name: str(int(value) if isinstance(value, bool) else value)
@@ -258,6 +258,7 @@ class VllmSpec(EngineSpec):
             fp8=fp8,
             unmerged=frozenset(unmerged),
             drafts=bool(speculation),
+            rounds_attention=_how_it_rounds_attention(resolved, longest),
         )
 
     def replica_of(self, rank: int) -> int:
@@ -318,12 +319,9 @@ class VllmSpec(EngineSpec):
     def shrunk(self, resolved: ResolvedConfig, device: str, ranks: int) -> TinyEngine | str:
         if why := why_no_vllm(device) or (device == "cpu" and why_not_on_cpu(resolved.fields)):
             return why
-        if device == "cpu" and resolved.model.family.startswith("qwen3_5"):
-            return "vLLM's Qwen3.5 imports torchvision, which its CPU build comes without"
-        if resolved.model.family == "deepseek_v4":
-            return "vLLM's kernels for DeepSeek-V4 take no tiny model"
-        if device == "cpu" and resolved.model.family.startswith("qwen4"):
-            return "vLLM has Qwen4's kernels only for GPUs"
+        limits = families()[resolved.model.family].vllm_limits
+        if why := limits.no_tiny_model or (device == "cpu" and limits.none_on_cpu):
+            return why
         if resolved.model.options.indexer:
             return "vLLM's kernels for sparse latent attention take no tiny model"
         layout = _cut(self.layout, ranks)
@@ -392,6 +390,17 @@ class VllmSpec(EngineSpec):
             elif mixer:  # a page is as large as a state, also for attention
                 sequence += 4 * mixer.state_values * 4
         return max(min(sequence * sequences, cache_budget(settings)), 2 * sequence)
+
+
+def _how_it_rounds_attention(resolved: ResolvedConfig, longest: int) -> str | None:
+    if resolved.source is None or resolved.get("cluster.device") == "cpu":
+        return None
+    if families()[resolved.model.family].vllm_limits.has_fp8_cache:
+        return "vLLM keeps this family's KV cache in FP8"
+    indexer = resolved.model.options.indexer
+    if indexer and longest > indexer.top:
+        return f"past {indexer.top} tokens, vLLM's FP8 indexer chooses other keys than ours"
+    return None
 
 
 def _fp8_variables(cfg: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from nemo_rl_moe.models import reading
 from nemo_rl_moe.models.layers import Options
 from nemo_rl_moe.models.mixers import CompressedAttention, Compression, KeyChoice
 from nemo_rl_moe.models.mlps import SQRT_SOFTPLUS
-from nemo_rl_moe.models.model import Config, Family, HfConfig, Model, decoder
+from nemo_rl_moe.models.model import Config, Family, HfConfig, Model, VllmLimits, decoder
 from nemo_rl_moe.models.naming import Naming
 from nemo_rl_moe.models.rope import Rotary
 from nemo_rl_moe.models.streams import SinkhornStreams
@@ -238,6 +238,12 @@ FAMILY = Family(
         "moe_intermediate_size": 32,
         "num_nextn_predict_layers": 0,
     },
+    vllm_limits=VllmLimits(
+        no_tiny_model="vLLM's kernels for DeepSeek-V4 take no tiny model",
+        no_fp8_weights="vLLM takes deepseek_v4 in an FP8 format that we do not write",
+        merges_adapters=True,  # its kernels read several weights directly
+        has_fp8_cache=True,
+    ),
     # vLLM needs most of these stated.
     defaults={
         "head_dim": _HEAD_WIDTH,

@@ -3,7 +3,7 @@
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.models import reading
 from nemo_rl_moe.models.families.qwen3_next import DEFAULTS, MTP_NAMES, TINY_MIXERS, mixers
-from nemo_rl_moe.models.model import Config, Family, HfConfig, Model, decoder
+from nemo_rl_moe.models.model import Config, Family, HfConfig, Model, VllmLimits, decoder
 from nemo_rl_moe.models.mtp import Mtp
 from nemo_rl_moe.models.naming import Naming
 
@@ -32,6 +32,9 @@ def text_model(file: Config) -> Config:
     return {name: file[name] for name in shared if name in file} | text
 
 
+VLLM_LIMITS = VllmLimits(
+    none_on_cpu="vLLM's Qwen3.5 imports torchvision, which its CPU build comes without"
+)
 FAMILY = Family(
     describe,
     TINY_MIXERS | {MTP_COUNT: 1},
@@ -41,4 +44,5 @@ FAMILY = Family(
     has_untrained_parts=True,
     exported_type="qwen3_5_text",
     vllm_assumes={"attention_bias": False},
+    vllm_limits=VLLM_LIMITS,
 )

@@ -8,6 +8,7 @@ from nemo_rl_moe.models.families.qwen3_5 import (
     MTP_COUNT,
     MULTIMODAL_RENAMES,
     TEXT_SECTION,
+    VLLM_LIMITS,
     mtp,
     text_model,
 )
@@ -35,4 +36,5 @@ FAMILY = Family(
     has_untrained_parts=True,
     exported_type="qwen3_5_moe_text",
     vllm_assumes={"attention_bias": False},
+    vllm_limits=VLLM_LIMITS,
 )

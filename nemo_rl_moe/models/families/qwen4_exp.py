@@ -24,7 +24,7 @@ from nemo_rl_moe.models.families.qwen3_next import (
 )
 from nemo_rl_moe.models.layers import ATTENTION, RECURRENCE
 from nemo_rl_moe.models.mixers import GatedDeltaNet, KeyChoice
-from nemo_rl_moe.models.model import Config, Family, HfConfig, Model, decoder
+from nemo_rl_moe.models.model import Config, Family, HfConfig, Model, VllmLimits, decoder
 from nemo_rl_moe.models.mtp import StreamsMtp
 from nemo_rl_moe.models.ngrams import NgramEmbedding
 from nemo_rl_moe.models.streams import GatedStreams
@@ -150,4 +150,5 @@ FAMILY = Family(
     as_trained=_as_trained,
     tiny_like=_tiny_like,
     vllm_assumes={"attention_bias": False},
+    vllm_limits=VllmLimits(none_on_cpu="vLLM has Qwen4's kernels only for GPUs"),
 )
