@@ -35,15 +35,12 @@ def assert_matches(policy, model):
 @pytest.mark.rotating(
     core=[
         "qwen3_moe",
-        "granitemoe",
         "deepseek_v3",
         "gpt_oss",
         "qwen3_next",
         "nemotron_h",
         "glm_moe_dsa",
         "gemma4",
-        "qwen4_exp",
-        "deepseek_v4",
     ]
 )
 @pytest.mark.parametrize("name", CONFIGS)

@@ -157,7 +157,7 @@ def test_a_layout_gives_one_ranks_preference_numbers(rig, tiny, tmp_path, sectio
             assert b[name] == pytest.approx(a[name], abs=1e-3)
 
 
-@pytest.mark.rotating(core=["rm-lora"])
+@pytest.mark.rotating
 @pytest.mark.parametrize("lora", [[], LORA], ids=["whole", "lora"])
 @BOTH
 def test_a_run_resumes_exactly_and_in_another_layout(

@@ -211,6 +211,7 @@ def test_a_second_run_on_the_same_folder_is_refused(run, tmp_path):
         )
 
 
+@pytest.mark.rotating
 @pytest.mark.parametrize("higher", [True, False])
 def test_keep_top_k_keeps_the_best_and_the_latest(rig, tmp_path, higher):
     keeping = [
@@ -223,6 +224,7 @@ def test_keep_top_k_keeps_the_best_and_the_latest(rig, tmp_path, higher):
     )
 
 
+@pytest.mark.rotating
 def test_it_saves_by_the_period_at_the_end_and_before_the_time_limit(rig, tmp_path, capsys):
     run = Run(rig, tmp_path, "checkpointing.save_period=3").train(
         "checkpointing.checkpoint_must_save_by=00:00:00:00"
@@ -232,6 +234,7 @@ def test_it_saves_by_the_period_at_the_end_and_before_the_time_limit(rig, tmp_pa
     assert run.train().saved() == ["step_1", "step_3", "step_4"]
 
 
+@pytest.mark.rotating
 def test_without_the_optimizer_it_stores_weights_only_and_says_so_on_resuming(
     rig, tmp_path, capsys
 ):

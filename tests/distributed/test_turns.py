@@ -73,7 +73,7 @@ def test_the_cache_is_kept_between_turns(rig, tiny):
     assert policy.each(probes.holds_a_cache) == [False]
 
 
-@pytest.mark.rotating(core=["False"])
+@pytest.mark.rotating
 @pytest.mark.parametrize("in_flight", [False, True])
 def test_turns_run_ahead_of_training_and_resume(rig, tmp_path, in_flight):
     flight = f"grpo.async_grpo.in_flight_weight_updates={in_flight}"

@@ -80,6 +80,7 @@ def test_an_address_with_no_cluster_is_refused():
                 attach._check_reachable(address)
 
 
+@pytest.mark.rotating
 def test_training_across_nodes_then_losing_one(rig, nodes, temporary, tmp_path):
     """The lost node's rank moves to the other node, and the run goes on as if unbroken."""
     steps = ["grpo.max_num_steps=8", "checkpointing.save_period=2"]

@@ -34,9 +34,11 @@ def run_line(line):
     return run(command, *arguments, *more, status=2 if "cannot start" in line else 0)
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```" in page.read_text()], ids=lambda page: page.name
-)
+WITH_EXAMPLES = [page for page in PAGES if "```" in page.read_text()]
+
+
+@pytest.mark.rotating(core=[each.name for each in WITH_EXAMPLES if each.name != "walkthrough.md"])
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 @pytest.mark.usefixtures("shared_cluster")
 def test_the_examples_work_in_order_from_an_empty_folder(tmp_path, monkeypatch, page):
     monkeypatch.chdir(tmp_path)

@@ -55,6 +55,7 @@ def test_sigkill_in_a_background_save_of_an_asynchronous_run_loses_no_rollout(ri
     assert_close(run.tensors(4), unbroken.tensors(4), atol=0)
 
 
+@pytest.mark.rotating
 def test_a_signal_saves_at_the_steps_end_and_a_second_one_aborts(rig, tmp_path):
     run = Run(rig, tmp_path / "run", *ENDLESS)
     # Ctrl-C in a terminal reaches the whole process group.
@@ -122,6 +123,7 @@ def watching(processes, action):
     return act
 
 
+@pytest.mark.rotating
 def test_a_full_disk_spares_the_earlier_checkpoint(rig, tmp_path, unbroken):
     run, processes = Run(rig, tmp_path), []
     fill = watching(

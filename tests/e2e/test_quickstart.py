@@ -122,6 +122,7 @@ def test_the_student_of_the_distillation_quickstart_learns_what_its_teacher_can(
     assert "KL to the teacher" in page([read_run(tmp_path)])
 
 
+@pytest.mark.rotating
 def test_the_supervised_quickstart_cuts_its_loss_tenfold(rig, tmp_path):
     recipe = read_recipe("quickstart-sft", [f"logger.log_dir={tmp_path}"]).for_command("sft")
     steps = launch(recipe, rig.cluster, quiet=True)

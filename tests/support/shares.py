@@ -11,7 +11,7 @@ from collections import defaultdict
 
 import pytest
 
-SHARES = 6
+SHARES = 12
 CHOICES = ["all", "core", "commit", *(str(share) for share in range(1, SHARES + 1))]
 
 

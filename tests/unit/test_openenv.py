@@ -73,11 +73,13 @@ def test_more_episodes_than_the_server_has_sessions(tmp_path, base_url):
     assert said == ["Guess.", "1", "Not 1.", "7", "Right."]
 
 
+@pytest.mark.rotating
 def test_a_wrong_key_is_named(tmp_path, base_url):
     with pytest.raises(RunError, match=r"the observation has no hint, only .*text"):
         play(tmp_path, [["7"]] * 4, **source(base_url, observation_key="hint"))
 
 
+@pytest.mark.rotating
 def test_a_server_with_its_default_of_one_session_scores_every_episode(tmp_path, default_server):
     stated = source(default_server, observation_key="text", reset_keys=["output"])
     del stated["max_concurrency"]

@@ -226,7 +226,7 @@ def aborted_requests(replica):
     replica.assert_a_rollout_is_right(requests_of(4))
 
 
-@pytest.mark.rotating(core=[f"{NEW}-dp"])
+@pytest.mark.rotating
 @pytest.mark.parametrize(
     ("version", "layout"), [(NEW, "dp"), (OLD, "dp"), (NEW, "tp"), (OLD, "one")]
 )

@@ -27,6 +27,7 @@ def test_embedded_where_ray_hides_no_gpu(tmp_path):
     assert "ok: 2 ranks (DP2 EP2) in bfloat16" in said
 
 
+@pytest.mark.rotating
 def test_on_the_recipes_cluster_across_two_nodes(nodes, tmp_path):  # noqa: F811
     """The driver sees no GPU."""
     layout = ["cluster.num_nodes=2", "cluster.gpus_per_node=1"]
@@ -37,6 +38,7 @@ def test_on_the_recipes_cluster_across_two_nodes(nodes, tmp_path):  # noqa: F811
     assert "Network: between two of the 2 nodes, 64 MiB a rank" in said
 
 
+@pytest.mark.rotating
 def test_a_wait_for_room_on_the_cluster_is_announced(nodes, tmp_path):  # noqa: F811
     eight_ranks = ["rehearse", "grpo-qwen3-235b-16n8g", "--device=cuda"]
     arguments = [*eight_ranks, "cluster.placement_timeout_seconds=1"]
