@@ -61,8 +61,11 @@ class Draw:
         return None if tensor is None else self.normal((self.ROWS, *tensor.shape[1:]), tensor.dtype)
 
 
-def largest_error(found: Any, expected: Any) -> float:
-    """The largest difference of two trees of tensors, as a multiple of what rounding explains."""
+def largest_error(found: Any, expected: Any, limit: float | None = None) -> float:
+    """The largest difference of two trees of tensors, as a multiple of what rounding explains.
+
+    That relative `limit` follows the narrowest type in the trees, unless it is given.
+    """
     ours, theirs = (
         [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
         for tree in (found, expected)
@@ -78,15 +81,15 @@ def largest_error(found: Any, expected: Any) -> float:
             sizes = squares.sqrt() + squares.mean(-1, keepdim=True).sqrt() + squares.mean().sqrt()
             relative = (own.float() - other.float()).abs() / (sizes + 1e-30)
             errors.append(float(relative.nan_to_num(torch.inf).max()))
-    return max(errors) / (2**-5 if is_narrow else 1e-4)
+    return max(errors) / (limit or (2**-5 if is_narrow else 1e-4))
 
 
-def passes(name: str, kind: Hashable, run_both: Callable[[], tuple[Any, Any]]) -> bool:
-    """Whether to use a fused operation. `run_both` gives its results and the plain code's."""
+def passes(name: str, kind: Hashable, measure: Callable[[], float]) -> bool:
+    """Whether to use a fused operation. `measure` gives its `largest_error` on a sample."""
     if not is_on():
         return False
     if (name, kind) not in verdicts:
-        fault = _fault_of(run_both)
+        fault = _fault_of(measure)
         verdicts[name, kind] = fault is None
         if fault:
             logger.warning(
@@ -97,11 +100,11 @@ def passes(name: str, kind: Hashable, run_both: Callable[[], tuple[Any, Any]]) -
     return verdicts[name, kind]
 
 
-def _fault_of(run_both: Callable[[], tuple[Any, Any]]) -> str | None:
+def _fault_of(measure: Callable[[], float]) -> str | None:
     try:
         # The hooks hide the sample from any activation checkpoint around the caller.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
-            error = largest_error(*run_both())
+            error = measure()
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:
@@ -121,8 +124,9 @@ class Fused:
         plain: Callable[..., Any],
         sample: Callable[..., Sequence[Any]],
         kernel: Callable[..., Any] | None,
+        limit: float | None,
     ) -> None:
-        self.name, self.plain, self.sample = plain.__name__, plain, sample
+        self.name, self.plain, self.sample, self.limit = plain.__name__, plain, sample, limit
         if kernel:
             self.kernel = kernel
         OPERATIONS[self.name] = self
@@ -134,16 +138,16 @@ class Fused:
     def __call__(self, *arguments: Any) -> Any:
         if arguments[0].is_cuda:
             kind = arguments[0].device, *map(_kind_of, arguments)
-            if passes(self.name, kind, lambda: self.on_a_sample(*arguments)):
+            if passes(self.name, kind, lambda: self.error_on_a_sample(*arguments)):
                 return self.kernel(*arguments)
         return self.plain(*arguments)
 
     @torch.no_grad()
-    def on_a_sample(self, *arguments: Any) -> tuple[Any, Any]:
-        """Run the kernel and the plain code. Each gives its result, and its arguments after."""
+    def error_on_a_sample(self, *arguments: Any) -> float:
+        """Compare the kernel with the plain code: the results, and what each changed in place."""
         sample = self.sample(Draw(arguments[0].device), *arguments)
         copy = tree_map_only(Tensor, Tensor.clone, sample)
-        return (self.kernel(*copy), copy), (self.plain(*sample), sample)
+        return largest_error((self.kernel(*copy), copy), (self.plain(*sample), sample), self.limit)
 
 
 def _kind_of(argument: Any) -> object:
@@ -154,7 +158,9 @@ def _kind_of(argument: Any) -> object:
 
 
 def fused(
-    sample: Callable[..., Sequence[Any]], kernel: Callable[..., Any] | None = None
+    sample: Callable[..., Sequence[Any]],
+    kernel: Callable[..., Any] | None = None,
+    limit: float | None = None,
 ) -> Callable[[Callable[..., Any]], Fused]:
     """Decorate the plain code of a `Fused` operation."""
-    return lambda plain: Fused(plain, sample, kernel)
+    return lambda plain: Fused(plain, sample, kernel, limit)

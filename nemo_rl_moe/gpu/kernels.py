@@ -237,22 +237,29 @@ def norm_and_rotate(
     per_group = (1,) if slots == 1 else (slots - 2, 1, 1)
     results = tuple(heads.new_empty(tokens, groups * each, width) for each in per_group)
     count, (rows, columns, warps) = tokens * groups * slots, _head_tile(width)
-    heads = _with_dense_groups(heads)
+    heads, strides = _with_strides(heads)
     _norm_and_rotate[(_tiles(count, rows),)](
         *(heads, query_gain, key_gain, _dense(cos), _dense(sin)),
         *(*results, None, None)[:3],
-        *(count, eps, offset, *heads.stride()[:2]),
+        *(count, eps, offset, *strides),
         *(groups, slots, width, 0 if cos is None else cos.shape[-1], rows, columns),
         num_warps=warps,
     )
     return results
 
 
-def _with_dense_groups(heads: Tensor) -> Tensor:
-    """The kernels follow the strides of tokens and groups, and no others."""
-    _, _, slots, width = heads.shape
+def _with_strides(heads: Tensor) -> tuple[Tensor, tuple[int, int]]:
+    """The heads with the strides of their tokens and groups, neither of which follows the length.
+
+    They are copied unless their other dimensions are dense.
+    """
+    _, groups, slots, width = heads.shape
     is_dense = heads.stride(3) == 1 and (slots == 1 or heads.stride(2) == width)
-    return heads if is_dense else heads.contiguous()
+    if not is_dense or (groups > 1 and heads.stride(1) > heads.stride(0)):
+        heads = heads.contiguous()
+    if heads.is_contiguous():  # a dimension of size 1 may then have any stride
+        return heads, (groups * slots * width, slots * width)
+    return heads, (heads.stride(0), heads.stride(1) * (groups > 1))
 
 
 @triton.jit
@@ -347,8 +354,7 @@ def norm_and_rotate_backward(
     programs = _tiles(count, rows * _TILES_A_PROGRAM)
     of_heads, sums, strides = of_query.new_empty(tokens, groups, slots, width), None, (0, 0)
     if heads is not None:
-        heads = _with_dense_groups(heads)
-        strides = heads.stride(0), heads.stride(1)
+        heads, strides = _with_strides(heads)
         sums = heads.new_empty(programs, min(slots, 2), width, dtype=torch.float32)
     _norm_and_rotate_backward[(programs,)](
         *map(_dense, (of_query, of_key, of_value)),

@@ -14,7 +14,7 @@ from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from torch import Tensor
 
 from nemo_rl_moe.mcore.heads import normed_and_rotated
-from nemo_rl_moe.mcore.linear import gpu_linear
+from nemo_rl_moe.mcore.linear import gpu_linear, widened_product
 from nemo_rl_moe.mcore.norms import RMSNorm
 from nemo_rl_moe.mcore.router import Router
 from nemo_rl_moe.moe.swiglu import swiglu
@@ -44,13 +44,29 @@ class GpuRowParallelLinear(_GpuLinear, RowParallelLinear):
 
 
 class GpuRouter(Router):
-    """A router whose GEMMs run on the 16-bit tensor cores, except for float64 logits."""
+    """A router that computes no gradient for frozen weights, and copies no operand to float32."""
 
     def gating(self, input: Tensor) -> Tensor:
         if self.bias is not None:
             return super().gating(input)
-        dtypes = {"fp64": torch.float64, "fp32": torch.float32}
-        return gpu_linear(input, self.weight, dtypes.get(self.config.moe_router_dtype))
+        dtypes = {"fp64": torch.float64, "fp32": torch.float32, None: input.dtype}
+        rows, dtype = input.flatten(0, -2), dtypes[self.config.moe_router_dtype]
+        return _Gating.apply(rows, self.weight, dtype).unflatten(0, input.shape[:-1])
+
+
+class _Gating(torch.autograd.Function):
+    """A router's product. Both passes are in the router's type, as in Megatron."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        return widened_product(rows, weight, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        (rows, weight), (for_rows, for_weight, _) = ctx.saved_tensors, ctx.needs_input_grad
+        of_rows = gradient @ weight.to(gradient.dtype) if for_rows else None
+        return of_rows, gradient.T @ rows.to(gradient.dtype) if for_weight else None, None
 
 
 class GpuMLP(MLP):

@@ -12,13 +12,22 @@ from nemo_rl_moe.gpu.fused import Draw, fused
 from nemo_rl_moe.moe.main_grad import main_grad_taker
 
 
-def gpu_linear(hidden: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def gpu_linear(hidden: Tensor, weight: Tensor, in_float32: bool = False) -> Tensor:
     """Compute `F.linear`. The GEMM of the weight's gradient adds to DDP's buffer, if there is one.
 
-    `dtype` widens the forward pass. For float32, a 16-bit GEMM returns its accumulator, so no
-    operand is copied. The backward pass is in the weight's type, as its results are.
+    With `in_float32` the result is not rounded. The backward pass is in the weight's type.
     """
-    return _Product.apply(hidden.flatten(0, -2), weight, dtype).unflatten(0, hidden.shape[:-1])
+    return _Product.apply(hidden.flatten(0, -2), weight, in_float32).unflatten(0, hidden.shape[:-1])
+
+
+def widened_product(rows: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Compute `rows @ weight.T` in `dtype`.
+
+    For float32, a 16-bit GEMM returns its accumulator, so no operand is copied.
+    """
+    if dtype == torch.float32 != rows.dtype:
+        return torch.mm(rows, weight.T, out_dtype=dtype)
+    return rows.to(dtype) @ weight.to(dtype).T
 
 
 class Float32Head(tensor_parallel.ColumnParallelLinear):
@@ -29,7 +38,7 @@ class Float32Head(tensor_parallel.ColumnParallelLinear):
             input = tensor_parallel.copy_to_tensor_model_parallel_region(input, options["tp_group"])
         if not input.is_cuda:
             return F.linear(input.float(), weight.float())
-        return gpu_linear(input, weight, torch.float32)
+        return gpu_linear(input, weight, in_float32=True)
 
 
 def _sample(draw: Draw, gradient: Tensor, rows: Tensor, total: Tensor) -> list[Tensor]:
@@ -55,12 +64,10 @@ def add_product(gradient: Tensor, rows: Tensor, total: Tensor) -> None:
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, dtype: torch.dtype | None) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, in_float32: bool) -> Tensor:
         ctx.save_for_backward(rows, weight)
         ctx.take = main_grad_taker(weight)
-        if dtype == torch.float32 != rows.dtype:
-            return torch.mm(rows, weight.T, out_dtype=dtype)
-        return rows.to(dtype or rows.dtype) @ weight.to(dtype or rows.dtype).T
+        return widened_product(rows, weight, torch.float32 if in_float32 else rows.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:

@@ -195,13 +195,13 @@ def _varlen_takes(query: Tensor, key: Tensor, value: Tensor, scoring: AttentionO
         return False
     shapes = (heads.shape[1:] for heads in (query, key, value))
     kind = query.device, query.dtype, *shapes, scoring.window > 0, scoring.sinks is None
-    return fused.passes("attention", kind, lambda: _both_on_a_sample(query, key, value, scoring))
+    return fused.passes("attention", kind, lambda: _error_on_a_sample(query, key, value, scoring))
 
 
-def _both_on_a_sample(
+def _error_on_a_sample(
     query: Tensor, key: Tensor, value: Tensor, scoring: AttentionOptions
-) -> tuple[object, object]:
-    """The output and gradients of both ways, for a prompt with two completions."""
+) -> float:
+    """Compare the output and gradients of both ways, for a prompt with two completions."""
     draw = fused.Draw(query.device)
     prompt, first, second = range(13), range(13, 14), range(14, draw.ROWS)
     spans = [Span(prompt, (prompt,)), Span(first, (prompt, first)), Span(second, (prompt, second))]
@@ -216,7 +216,7 @@ def _both_on_a_sample(
             output = run(*heads, scoring)
         return output.detach(), torch.autograd.grad(output, leaves, gradient)
 
-    return results(attention.in_one_call), results(attention.in_blocks)
+    return fused.largest_error(results(attention.in_one_call), results(attention.in_blocks))
 
 
 def attend_under_mask(

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nemo_rl_moe.gpu import fused
+
 Add = Callable[[Tensor], None]  # adds a gradient to the buffer that it is given
 Take = Callable[[Add], None]  # calls an `Add` with a weight's buffer, now or later
 
@@ -21,6 +23,8 @@ def main_grad_taker(weight: Tensor) -> Take | None:
     A `backward` that uses it gives autograd no gradient for the weight.
     """
     marks = vars(weight)
+    if weight.is_cuda and not fused.is_on():
+        return None
     if "deferred_gradients" in marks:
         return marks["deferred_gradients"].append
     return functools.partial(_add_now, weight) if "main_grad" in marks else None
@@ -29,8 +33,9 @@ def main_grad_taker(weight: Tensor) -> Take | None:
 def _add_now(parameter: Tensor, add: Add) -> None:
     marks = vars(parameter)
     add(marks["main_grad"])
-    # With this mark DDP's hook ignores `grad`, although it asserts that there is one.
-    marks["grad_added_to_main_grad"] = True
+    # With these marks DDP's hook ignores `grad`, although it asserts that there is one. Megatron
+    # sets the second on a tied embedding.
+    marks["grad_added_to_main_grad"], marks["zero_out_wgrad"] = True, False
     parameter.grad = parameter.new_empty(()).expand(parameter.shape)
     if "other_gradients" not in marks:
         hook = functools.partial(_add_other, weakref.ref(parameter))

@@ -144,12 +144,12 @@ def estimate_stage(case: Case, stage: int) -> Stage:
     phases: dict[str, dict[str, float]] = {
         GENERATION: case.generation.generation_terms(stage) if case.generates else {},
         FORWARD: {"workspace": max(working - logits, 0), "logits": logits},
-        # A weight's gradient is formed whole before it is added to the buffer. The logits are gone
-        # by then.
+        # The logits are gone when the backward pass reaches the layers. Some weights' gradients, as
+        # the embedding's, are formed whole before they are added to the buffer.
         "training": {
             "activations": kept * in_flight + mtp,
             "logits": head + passing,
-            "workspace": max(max(recomputed + working, mtp_passing) - passing, 0)
+            "workspace": max(recomputed + working - logits, mtp_passing - passing, 0)
             + largest * case.width,
         },
         "update": {"workspace": float32_gradients + fetched_moments},

@@ -47,7 +47,7 @@ def _sample(draw: Draw, logits: Tensor, _targets: Tensor, *more: Any) -> list[An
     return [draw.normal((rows, width), logits.dtype) * 4, targets, *more]
 
 
-@fused(_sample)
+@fused(_sample, limit=2e-5)  # both sides compute in float32, whatever the logits' type
 def softmax_sums(
     logits: Tensor, targets: Tensor, real: int, scale: float, cap: float | None
 ) -> Tensor:

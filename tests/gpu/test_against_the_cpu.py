@@ -23,7 +23,7 @@ RUNS |= {
     "lora-tp": (LORA, Layout(2, tp=2, etp=2)),
     "pp": ([], Layout(2, pp=2)),
 }
-CORE = ["qwen3_moe", "gpt_oss", "qwen3_next", "nemotron_h", "lora-tp"]
+CORE = ["qwen3_moe", "granitemoe", "gpt_oss", "qwen3_next", "nemotron_h", "lora-tp"]
 TOP_KEYS = dict.fromkeys(("deepseek_v32", "glm_moe_dsa", "deepseek_v4"), "index_topk")
 TOP_KEYS |= dict.fromkeys(("qwen4_exp", "qwen4_moe"), "indexer_budget")
 

@@ -74,6 +74,21 @@ def test_a_faulty_kernel_gives_way_with_one_warning(
     assert fused.describe() == "our fused GPU kernels, except for weighted_swiglu"
 
 
+@pytest.mark.parametrize("column", range(4))
+def test_a_hundredth_of_a_nat_fails_the_softmaxs_check(cuda, verdicts, monkeypatch, column):
+    operation = gpu_kernels.operations()["softmax_sums"]
+
+    def slightly_off(*arguments):
+        sums = operation.plain(*arguments)
+        sums[:, column] += 0.01
+        return sums
+
+    monkeypatch.setitem(vars(operation), "kernel", slightly_off)
+    logits = torch.zeros(1, 151936, dtype=torch.bfloat16, device=cuda)
+    operation(logits, torch.zeros(1, dtype=torch.long, device=cuda), 151936, 1.0, None)
+    assert list(verdicts.values()) == [False]
+
+
 def test_faulty_attention_gives_way(cuda, verdicts, monkeypatch, caplog):
     """Here the gradient of a shared prompt's keys loses all but one of its terms."""
     monkeypatch.setattr(

@@ -3,6 +3,7 @@
 `interpret` and `build_only` change Triton for the whole process, so give each its own.
 """
 
+import copy
 import importlib
 import os
 import re
@@ -26,6 +27,10 @@ def operations():
 def _heads(draw, tokens, dtype, groups, slots, width, rotary, has_norm, offset=0.0):
     """The arguments of the forward and of the backward operation."""
     heads = draw.normal((tokens, groups, slots, width), dtype)
+    if groups == 1:  # as Megatron's embedding gives them, with a stride that follows the length
+        heads = heads.view(1, tokens, 1, width).transpose(0, 1)
+    elif slots == 1:  # a part of each head
+        heads = draw.normal((tokens, groups, 1, 3 * width), dtype)[..., width : 2 * width]
     gains = [draw.normal((width,), dtype) if has_norm and slots > n else None for n in (0, 1)]
     cos = sin = None
     if rotary:
@@ -114,15 +119,11 @@ def errors(device, tokens, dtype, sizes):
         if name == "add_product" and device.type == "cpu":  # it is a call of cuBLAS
             continue
         operation = operations()[name]
-        ours, theirs = ([_copy(each) for each in arguments] for _ in range(2))
-        pairs = [((operation.kernel(*ours), ours), (operation.plain(*theirs), theirs))]
-        pairs.append(operation.on_a_sample(*arguments))
-        found[f"{name}, {title}"] = max(fused.largest_error(*pair) for pair in pairs)
+        ours, theirs = (copy.deepcopy(arguments) for _ in range(2))  # with their strides
+        both = (operation.kernel(*ours), ours), (operation.plain(*theirs), theirs)
+        error = fused.largest_error(*both, operation.limit)
+        found[f"{name}, {title}"] = max(error, operation.error_on_a_sample(*arguments))
     return found
-
-
-def _copy(argument):
-    return argument.clone() if isinstance(argument, torch.Tensor) else argument
 
 
 def interpret(folder):

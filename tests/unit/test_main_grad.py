@@ -10,11 +10,11 @@ from nemo_rl_moe.moe.main_grad import deferred
 def with_ddps_hook(weight):
     """Do what Megatron's DDP does with `overlap_grad_reduce`, and return what it sends."""
     weight.main_grad, weight.grad_added_to_main_grad = torch.zeros_like(weight), False
-    sent = []
+    weight.zero_out_wgrad, sent = True, []  # as on a tied embedding
 
     def hook(*_):
         assert weight.grad is not None
-        if not weight.grad_added_to_main_grad:
+        if weight.zero_out_wgrad or not weight.grad_added_to_main_grad:
             weight.main_grad.add_(weight.grad)
         weight.grad = None
         sent.append(weight.main_grad.clone())
