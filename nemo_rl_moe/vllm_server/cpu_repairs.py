@@ -1,4 +1,4 @@
-"""What vLLM's CPU code lacks for weight updates, PP, EP, LoRA and some routers. GPUs need none."""
+"""What vLLM's CPU code lacks for weight updates, PP, EP, LoRA, drafts and some routers."""
 
 from typing import Any
 
@@ -14,6 +14,7 @@ from vllm.model_executor.layers.fused_moe.experts.cpu_moe import (
 from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.models import registry
+from vllm.v1.sample import rejection_sampler
 
 
 def before_building() -> None:
@@ -22,6 +23,15 @@ def before_building() -> None:
     _allow_expert_parallelism()
     _allow_ungrouped_sigmoid_routers()
     _allow_lora_beside_experts()
+    rejection_sampler.expand_batch_to_tokens = _for_each_drafted_token
+
+
+def _for_each_drafted_token(
+    values: Tensor, ends: Tensor, _total: int, replace_from: int = 0, replace_to: int = 0
+) -> Tensor:
+    """Repeat each request's temperature or top-p. The CPU's kernel leaves floats uninitialised."""
+    counts = ends.diff(prepend=ends.new_zeros(1))
+    return values.masked_fill(values == replace_from, replace_to).repeat_interleave(counts)
 
 
 def allow_async_scheduling(config: Any) -> None:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from nemo_rl_moe.spec.layout import Layout
 from tests.distributed.test_export import export
 from tests.distributed.test_layouts import LORA
 from tests.support import official_vllm
@@ -58,6 +59,16 @@ def test_the_drafter_has_the_latest_weights_whether_it_trains_or_not(rig, write,
 def test_the_engines_agree_while_vllm_drafts_for_an_adapter(rig):
     stated = *family("kimi_k2", qk_nope_head_dim=24), *LORA, "policy.generation.top_p=0.9"
     assert_engines_agree(rig.trace(*VLLM, DRAFTS, *stated, BRIEF).metrics)
+
+
+@pytest.mark.rotating
+def test_the_engines_agree_at_another_temperature_while_two_ranks_draft(rig):
+    stated = *family("glm4_moe"), "policy.generation.temperature=0.7"
+    stated += (
+        *vllm_cfg(tensor_parallel_size=2),
+        "policy.generation.vllm_kwargs.async_scheduling=false",
+    )
+    assert_engines_agree(rig.trace(*VLLM, DRAFTS, *stated, BRIEF, layout=Layout(2)).metrics)
 
 
 @pytest.mark.rotating

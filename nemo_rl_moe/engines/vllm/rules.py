@@ -408,6 +408,9 @@ def cpu_layers(resolved: ResolvedConfig, _vllm: VllmSpec) -> Iterator[Finding]:
     other_engine = "policy.generation.backend=megatron."
     if why := why_not_on_cpu(resolved.fields):
         yield resolved.at(MODEL_KEY, f"cannot run: {why}. Set {other_engine}", "unsupported")
+    for key in (f"{section}.enable_prefix_caching" for section in (VLLM_CFG, VLLM_KWARGS)):
+        if spec.has_mamba(resolved) and resolved.stated(key) and resolved.get(key):
+            yield resolved.at(key, "has no effect: vLLM on cpu caches no Mamba states.", "note")
     if isinstance(resolved.model.options.recurrent, GatedDeltaNet) and not resolved.fields.bf16:
         text = f"cannot run a gated delta net in vLLM on cpu. Use bfloat16, or set {other_engine}"
         yield resolved.at("policy.precision", text, "unsupported")

@@ -26,7 +26,7 @@ from nemo_rl_moe.engines.vllm.install import (
 from nemo_rl_moe.models.families import families
 from nemo_rl_moe.models.fp8 import Fp8
 from nemo_rl_moe.models.layers import LayerSpec
-from nemo_rl_moe.models.mixers import Attention, GatedDeltaNet
+from nemo_rl_moe.models.mixers import Attention, GatedDeltaNet, Mamba2
 from nemo_rl_moe.models.modules import module_names
 from nemo_rl_moe.models.sandwich import borrows
 from nemo_rl_moe.spec.capacity import CacheSize, cache_budget
@@ -230,6 +230,8 @@ class VllmSpec(EngineSpec):
         if device == "cpu":
             del arguments["gpu_memory_utilization"]
             arguments["enforce_eager"] = True
+            if has_mamba(resolved):
+                arguments["enable_prefix_caching"] = False
         elif settings["policy"]["router_replay"]["enabled"] and fields.num_moe_experts:
             arguments["enable_prefix_caching"] = True  # it returns routed experts only with that
         total = settings["policy"]["max_total_sequence_length"]
@@ -390,6 +392,11 @@ class VllmSpec(EngineSpec):
             elif mixer:  # a page is as large as a state, also for attention
                 sequence += 4 * mixer.state_values * 4
         return max(min(sequence * sequences, cache_budget(settings)), 2 * sequence)
+
+
+def has_mamba(resolved: ResolvedConfig) -> bool:
+    """On a CPU, Mamba-2's kernel returns none of the states that vLLM's prefix cache keeps."""
+    return bool(resolved.source) and isinstance(resolved.model.options.recurrent, Mamba2)
 
 
 def _how_it_rounds_attention(resolved: ResolvedConfig, longest: int) -> str | None:
