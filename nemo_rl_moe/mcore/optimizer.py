@@ -1,6 +1,7 @@
 """Megatron's DDP, optimizer and learning-rate schedule for one rank's model."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -171,7 +172,9 @@ class PolicyOptimizer:
         hidden = {each: each.grad for each in masters if (each in mtp_masters) != of_mtp}
         for master in hidden:
             master.grad = None
-        norm = self._clip()
+        # A float32 model's master weights are views, which warn when their gradient is None.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            norm = self._clip()
         for master, gradient in hidden.items():
             master.grad = gradient
         return norm

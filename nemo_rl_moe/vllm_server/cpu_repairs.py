@@ -1,5 +1,6 @@
 """What vLLM's CPU code lacks for weight updates, PP, EP, LoRA, drafts and some routers."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -14,7 +15,6 @@ from vllm.model_executor.layers.fused_moe.experts.cpu_moe import (
 from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.models import registry
-from vllm.v1.sample import rejection_sampler
 
 
 def before_building() -> None:
@@ -23,7 +23,10 @@ def before_building() -> None:
     _allow_expert_parallelism()
     _allow_ungrouped_sigmoid_routers()
     _allow_lora_beside_experts()
-    rejection_sampler.expand_batch_to_tokens = _for_each_drafted_token
+    with contextlib.suppress(ImportError):  # the versions that have only Runner V2 lack it
+        from vllm.v1.sample import rejection_sampler
+
+        rejection_sampler.expand_batch_to_tokens = _for_each_drafted_token
 
 
 def _for_each_drafted_token(
