@@ -184,9 +184,14 @@ def norm_of_planted_expert_gradients(worker, norms):
 
 
 def scale_expert_gradients(worker, factor):
-    for param in worker.model.sharded_params:
-        if param.expert:
-            param.tensor.register_hook(lambda gradient: gradient.mul_(factor))
+    def scaled(*arguments, plain=worker.trainer._forward_backward):
+        sums = plain(*arguments)
+        for param in worker.model.sharded_params:
+            if param.expert and param.tensor.requires_grad:
+                param.tensor.main_grad.mul_(factor)
+        return sums
+
+    worker.trainer._forward_backward = scaled
 
 
 def poison_gradient(worker, rank):

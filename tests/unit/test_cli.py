@@ -37,7 +37,7 @@ def test_check_gives_one_document_whatever_the_outcome():
 
 
 def test_notes_are_folded_unless_asked_for():
-    arguments = ["check", "quickstart", *cfg(apply_rope_fusion=True, moe_permute_fusion=True)]
+    arguments = ["check", "quickstart", *cfg(moe_router_fusion=True, moe_permute_fusion=True)]
     assert "2 stated keys have no effect" in run(*arguments).stdout
     assert "rope" not in run(*arguments).stdout
     assert run(*arguments, "--notes").stdout.count("Transformer Engine") == 2
