@@ -69,6 +69,7 @@ def compare_with_plain_modules(policy):
     return set(calls)
 
 
+@pytest.mark.rotating(core=["qwen3_moe", "deepseek_v3", "llama"])
 @pytest.mark.parametrize("name", KERNELS_OF)
 def test_the_kernels_generate_what_the_plain_modules_do(rig, tiny, name):
     dispatcher = ALLTOALL if "experts" in KERNELS_OF[name] else []

@@ -145,6 +145,7 @@ def events_of(rig, *overrides, layout, late_rank=None):
     return policy.each(moe_probes.gather_events)
 
 
+@pytest.mark.rotating(core=["stated1-side-2"])
 @pytest.mark.parametrize(
     ("stated", "weights", "tokens"),
     [

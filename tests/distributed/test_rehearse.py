@@ -156,6 +156,7 @@ def test_a_planted_fault_fails_it(rig, monkeypatch, probe, argument, sign):
     assert re.search(sign, result.output), result.output
 
 
+@pytest.mark.rotating
 def test_lockstep_copies_the_adapters_alone_and_still_sees_a_wrong_update(rig):
     """Copies of a real model's frozen base, before and after each step, would fill the memory."""
     reference = record(rig.recipe(*LORA), rig.cluster)
@@ -191,6 +192,7 @@ def compared(rig, reference, probe, argument):
     )
 
 
+@pytest.mark.rotating
 def test_replay_hides_no_fault_in_the_routers_scores(rig, reference):
     found = compared(rig, reference, faults.scale_router_logits, 1.001)
     assert not found.agrees

@@ -86,6 +86,7 @@ def test_turns_run_ahead_of_training_and_resume(rig, tmp_path, in_flight):
     assert metrics[2]["validation/turns_mean"] > 2
 
 
+@pytest.mark.rotating
 def test_the_report_and_eval_show_every_turn(rig, tmp_path, shared_cluster):
     from nemo_rl_moe.report.page import page  # tests/gpu imports this file without matplotlib
 

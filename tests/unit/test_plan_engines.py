@@ -212,6 +212,7 @@ def test_every_cluster_recipe_fits_in_one_wave_or_in_those_that_the_manual_gives
     assert found == stated
 
 
+@pytest.mark.rotating
 def test_plan_says_when_a_rollout_takes_several_waves():
     # A token has 48 layers x 2 KV heads x 256 values of 2 bytes. A group stores its prompt once.
     group = (512 + 32 * 3584) * 48 * 2 * 256 * 2

@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -103,6 +104,20 @@ def test_count_ops_refuses_a_recipe_that_cannot_run():
     assert "Traceback" not in done.stderr
 
 
+NOT_OFFLINE = {"ray", "datasets", "math_verify", "pyarrow", "matplotlib", "openai"}
+# These come with torch and Transformers, which the offline machine has.
+WITH_TRANSFORMERS = {"torch", "transformers", "huggingface_hub", "jinja2", "numpy", "pyyaml"}
+WITH_TRANSFORMERS |= {"regex", "safetensors", "tokenizers", "typing_extensions"}
+
+
+def test_offline_wheels_has_every_dependency_that_the_report_may_need():
+    project = tomllib.loads((TOOLS.parent / "pyproject.toml").read_text())["project"]
+    needed = {re.match(r"[\w-]+", each)[0] for each in project["dependencies"]}
+    lines = re.findall(r"\$\(DOWNLOAD\) (.*)", (TOOLS.parent / "Makefile").read_text())
+    left = {name.replace("-", "_") for name in needed - set(" ".join(lines).split())}
+    assert left - WITH_TRANSFORMERS == NOT_OFFLINE
+
+
 def report(tmp_path, *options, blocked=()):
     for name in blocked:
         (tmp_path / f"{name}.py").write_text(f"raise ImportError('{name} is not on this machine')")
@@ -132,8 +147,7 @@ def report(tmp_path, *options, blocked=()):
 def test_every_part_of_the_report_passes_without_the_packages_that_an_offline_machine_lacks(
     tmp_path,
 ):
-    blocked = ("ray", "datasets", "math_verify", "pyarrow", "matplotlib")
-    status, verdicts, text = report(tmp_path, "--minutes", "30", blocked=blocked)
+    status, verdicts, text = report(tmp_path, "--minutes", "30", blocked=NOT_OFFLINE)
     assert (status, verdicts) == (0, ["passed"] * 8), text
     for part in (
         "it is not a GPU",
