@@ -9,25 +9,53 @@
 #define LOAD(address, reg) "vmovups " address ", %%ymm" #reg "\n"
 #define FMA(reg, sum) "vfmadd231ps %%ymm" #reg ", %%ymm15, %" #sum "\n"
 
-#define FROM_ROW(count, code) ".if %c[rows] >= " #count "\n" code ".endif\n"
-#define LINE(address, a, b, c) \
-    LOAD(address, 15) FMA(12, a) FROM_ROW(2, FMA(13, b)) FROM_ROW(3, FMA(14, c))
-#define STEP(at)                                                                \
-    LOAD(at "(%[x])", 12)                                                       \
-    FROM_ROW(2, LOAD(at "(%[x],%[k],4)", 13))                                   \
-    FROM_ROW(3, LOAD(at "(%[x],%[k],8)", 14))                                   \
-    LINE(at "(%[w])", 0, 4, 8) LINE(at "(%[w],%[line],4)", 1, 5, 9)             \
-    LINE(at "(%[w],%[line],8)", 2, 6, 10) LINE(at "(%[w],%[third],4)", 3, 7, 11)
-#define FOR_ROWS(ROWS, code)                                                                     \
-    if (rows == ROWS)                                                                            \
-    __asm__(code : SUMS(sum)                                                                     \
-            : [x] "r"(x + whole), [w] "r"(w + whole), [k] "r"(k), [line] "r"(line),              \
-              [third] "r"(3 * line), [rows] "i"(ROWS)                                            \
+/* The dot products read bfloat16 weights in place. One load brings sixteen: a shift makes floats of
+ * the even ones, and a mask makes floats of the odd ones. `widen_row` puts x in the same order. */
+#define WIDENS_WEIGHTS 0
+typedef real w_operand;
+#define SPAN (32 / (idx)sizeof(real))
+static const uint32_t ODD_HALVES[LANES] ALIGNED = {[0 ... LANES - 1] = 0xffff0000};
+
+INLINE void widen_row(float *to, const real *from, idx count) {
+    idx at = 0;
+    for (; at + SPAN <= count; at += SPAN) {
+        AT(to + at) = (vec)((words)AT(from + at) << 16);
+        AT(to + at + LANES) = (vec)((words)AT(from + at) & ODD_HALVES[0]);
+    }
+    widen(to + at, from + at, count - at);
+}
+
+#define WHOLE(address) LOAD(address, 15)
+#define EVEN(address) LOAD(address, 15) "vpslld $16, %%ymm15, %%ymm15\n"
+#define ODD(address) LOAD(address, 15) "vandps %[odd], %%ymm15, %%ymm15\n"
+
+#define FROM_ROW(count, code) ".if .Lrows >= " #count "\n" code ".endif\n"
+#define LINE(read, a, b, c) read FMA(12, a) FROM_ROW(2, FMA(13, b)) FROM_ROW(3, FMA(14, c))
+#define STEP(READ, x_at, w_at)                                                    \
+    LOAD(x_at "(%[x])", 12)                                                       \
+    FROM_ROW(2, LOAD(x_at "(%[x],%[k],4)", 13))                                   \
+    FROM_ROW(3, LOAD(x_at "(%[x],%[k],8)", 14))                                   \
+    LINE(READ(w_at "(%[w])"), 0, 4, 8) LINE(READ(w_at "(%[w],%[line])"), 1, 5, 9) \
+    LINE(READ(w_at "(%[w],%[line],2)"), 2, 6, 10) LINE(READ(w_at "(%[w],%[third])"), 3, 7, 11)
+#if BFLOAT16
+#define ONE_SPAN STEP(EVEN, "0", "0") STEP(ODD, "32", "0")
+#define FOUR_VECTORS ONE_SPAN STEP(EVEN, "64", "32") STEP(ODD, "96", "32")
+#else
+#define ONE_SPAN STEP(WHOLE, "0", "0")
+#define FOUR_VECTORS \
+    ONE_SPAN STEP(WHOLE, "32", "32") STEP(WHOLE, "64", "64") STEP(WHOLE, "96", "96")
+#endif
+/* The number of rows is an assembler symbol, as GCC allows no further operand. */
+#define FOR_ROWS(ROWS, code)                                                                 \
+    if (rows == ROWS)                                                                        \
+    __asm__(".set .Lrows, " #ROWS "\n" code : SUMS(sum)                                      \
+            : [x] "r"(x + whole), [w] "r"(w + whole), [k] "r"(k), [odd] "m"(ODD_HALVES),     \
+              [line] "r"(line * sizeof *w), [third] "r"(3 * line * sizeof *w)                \
             : SCRATCH)
 #define RUN(code) FOR_ROWS(1, code); FOR_ROWS(2, code); FOR_ROWS(3, code)
 
 /* Take the dot products of each row of x with four rows of w, `line` elements apart. */
-INLINE void dots(const int rows, const float *x, const float *w, idx k, idx line, Ahead ahead,
+INLINE void dots(const int rows, const float *x, const w_operand *w, idx k, idx line, Ahead ahead,
                  __m128 *totals) {
     vec sum[12];
     UNROLLED for (int i = 0; i < 12; i++) sum[i] = (vec){0};
@@ -35,14 +63,15 @@ INLINE void dots(const int rows, const float *x, const float *w, idx k, idx line
     for (; whole + 4 * LANES <= k; whole += 4 * LANES) {
         fetch(ahead, whole);
         if (!BFLOAT16) fetch(ahead, whole + 16);
-        RUN(STEP("0") STEP("32") STEP("64") STEP("96"));
+        RUN(FOUR_VECTORS);
     }
-    for (; whole + LANES <= k; whole += LANES) { RUN(STEP("0")); }
+    for (; whole + SPAN <= k; whole += SPAN) { RUN(ONE_SPAN); }
     UNROLLED for (int i = 0; i < rows; i++) {
         totals[i] = four_sums(sum + 4 * i);
         for (idx p = whole; p < k; p++)
-            totals[i] +=
-                x[i * k + p] * _mm_setr_ps(w[p], w[line + p], w[2 * line + p], w[3 * line + p]);
+            totals[i] += x[i * k + p] * _mm_setr_ps(widened(w[p]), widened(w[line + p]),
+                                                    widened(w[2 * line + p]),
+                                                    widened(w[3 * line + p]));
     }
 }
 

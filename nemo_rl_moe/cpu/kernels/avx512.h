@@ -11,8 +11,13 @@
 #endif
 #define SPAN (LANES * PER_WORD)
 
-INLINE void dot_step(const int rows, vec *sum, const operand *x, const operand *w, idx k, idx line,
-                     idx count) {
+/* Without bfloat16 instructions, the dot products read float copies of x and of the weights. */
+#define WIDENS_WEIGHTS WIDENS
+typedef operand w_operand;
+#define widen_row widen
+
+INLINE void dot_step(const int rows, vec *sum, const operand *x, const w_operand *w, idx k,
+                     idx line, idx count) {
     vec lines[4];
     UNROLLED for (int j = 0; j < 4; j++) {
         lines[j] = count == SPAN ? (vec)AT(w + j * line) : FIRST(count, w + j * line);
@@ -27,7 +32,7 @@ INLINE void dot_step(const int rows, vec *sum, const operand *x, const operand *
 }
 
 /* Take the dot products of each row of x with four rows of w, `line` elements apart. */
-INLINE void dots(const int rows, const operand *x, const operand *w, idx k, idx line, Ahead ahead,
+INLINE void dots(const int rows, const operand *x, const w_operand *w, idx k, idx line, Ahead ahead,
                  __m128 *totals) {
     vec sum[4 * DOT_ROWS];
     UNROLLED for (int i = 0; i < 4 * rows; i++) sum[i] = (vec){0};

@@ -13,6 +13,9 @@ INLINE idx block_size(idx total, idx most, idx unit) {
     return blocks ? ((total + blocks - 1) / blocks + unit - 1) / unit * unit : unit;
 }
 
+/* Return `total` / `parts`, rounded up. Older CPUs divide 32 bits much faster than 64. */
+INLINE idx share_of(uint32_t total, uint32_t parts) { return (total + parts - 1) / parts; }
+
 /* Dynamic scheduling: every thread runs the same loops, and claims task numbers from a shared
  * counter. */
 typedef struct { idx *next, seen, drawn; } Turns;
@@ -30,7 +33,7 @@ INLINE int my_turn(Turns *turns) {
 #define COLUMNS 256
 #define MOST_ROWS 192
 
-INLINE void put_dots(const int rows, const operand *x, const operand *w, float *y, idx n, idx k,
+INLINE void put_dots(const int rows, const operand *x, const w_operand *w, float *y, idx n, idx k,
                      idx line, idx apart, Ahead ahead) {
     __m128 totals[DOT_ROWS];
     dots(rows, x, w, k, line, ahead, totals);
@@ -39,21 +42,22 @@ INLINE void put_dots(const int rows, const operand *x, const operand *w, float *
         else UNROLLED for (int j = 0; j < 4; j++) y[i * n + j * apart] = totals[i][j];
 }
 
-/* Multiply x by four lines of w that are `apart` lines apart; 0 repeats one line. Each pass
- * prefetches a share of the next four lines, so that the memory bus never idles. */
+/* Multiply x by four lines of w that are `apart` lines apart; 0 repeats one line. The rows are
+ * shared evenly between the passes, as a pass over a single row would wait for its own sums. Each
+ * pass prefetches a share of the next four lines, so that the memory bus never idles. */
 INLINE void four_lines(const operand *x, const real *w, float *y, idx rows, idx n, idx k, idx apart,
                        float *scratch) {
-    const operand *lines = WIDENS ? (operand *)scratch : (operand *)w;
-    idx line = WIDENS ? k : apart * k, unfetched = 4;
-    for (int j = 0; WIDENS && j < 4; j++) widen(scratch + j * k, w + j * apart * k, k);
+    const w_operand *lines = WIDENS_WEIGHTS ? (w_operand *)scratch : (w_operand *)w;
+    idx line = WIDENS_WEIGHTS ? k : apart * k, unfetched = 4;
+    for (int j = 0; WIDENS_WEIGHTS && j < 4; j++) widen(scratch + j * k, w + j * apart * k, k);
     Ahead ahead = {w + (apart == 1 ? 4 : 1) * k, apart * k, 0};
-    for (; rows > 0; rows -= DOT_ROWS, x += DOT_ROWS * k, y += DOT_ROWS * n) {
-        int passes = least((rows + DOT_ROWS - 1) / DOT_ROWS, 4);
+    for (idx passes = (rows + DOT_ROWS - 1) / DOT_ROWS; passes > 0; passes--) {
+        idx height = share_of(rows, passes);
         ahead.first += ahead.count * ahead.apart;
-        unfetched -= ahead.count = (unfetched + passes - 1) / passes;
+        unfetched -= ahead.count = share_of(unfetched, passes);
         UNROLLED for (int count = 1; count <= DOT_ROWS; count++)
-            if (count == least(rows, DOT_ROWS))
-                put_dots(count, x, lines, y, n, k, line, apart, ahead);
+            if (count == height) put_dots(count, x, lines, y, n, k, line, apart, ahead);
+        rows -= height, x += height * k, y += height * n;
     }
 }
 
@@ -61,9 +65,9 @@ INLINE void four_lines(const operand *x, const real *w, float *y, idx rows, idx 
  * quarters, since the hardware prefetches four long streams fastest. */
 static void forward_block(const real *x, const real *w, float *y, idx rows, idx columns, idx n,
                           idx k) {
-    float scratch[WIDENS ? (4 + rows) * k : 1] ALIGNED;
-    if (WIDENS) widen(scratch + 4 * k, x, rows * k);
-    const operand *left = WIDENS ? (operand *)(scratch + 4 * k) : (operand *)x;
+    float wide_x[WIDENS ? rows * k : 1] ALIGNED, scratch[WIDENS_WEIGHTS ? 4 * k : 1] ALIGNED;
+    for (idx i = 0; WIDENS && i < rows; i++) widen_row(wide_x + i * k, x + i * k, k);
+    const operand *left = WIDENS ? (operand *)wide_x : (operand *)x;
     idx quarter = columns / 4, apart = rows <= 48 ? quarter : 1, step = rows <= 48 ? 1 : 4;
     for (idx j = 0; j < quarter * step; j += step)
         four_lines(left, w + j * k, y + j, rows, n, k, apart, scratch);
