@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 from bench_moe_layer import positive
-from bench_vs_trl import gsm8k_questions
+from bench_vs_trl import gsm8k_rows
 
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.policy.worker import Worker
@@ -35,7 +35,7 @@ def main() -> int:
         f"policy.generation.max_new_tokens={args.tokens}",
     ]
     run = prepare(read_recipe("grpo-granite-1b-a400m-arithmetic", stated + args.overrides), False)
-    questions = gsm8k_questions(None, PROMPTS * args.rounds)
+    questions = [row["question"] for row in gsm8k_rows(None, PROMPTS * args.rounds)]
     chats = [[{"role": "user", "content": text}] for text in questions]
     prompts = run.chat_format.hf.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     requests = [

@@ -14,6 +14,8 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+LORA = LoraConfig(r=8, lora_alpha=32, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"])
+
 
 class Clock(TrainerCallback):
     def __init__(self, model: Any) -> None:
@@ -70,14 +72,18 @@ class Clock(TrainerCallback):
         )
 
 
+def load_model(job: dict[str, Any], experts: str) -> Any:
+    return AutoModelForCausalLM.from_pretrained(
+        job["model"],
+        dtype=getattr(torch, job["trl_precision"]),
+        attn_implementation="sdpa",
+        experts_implementation=experts,
+    )
+
+
 def main(folder: Path) -> None:
     job = json.loads((folder / "job.json").read_text())
-    model = AutoModelForCausalLM.from_pretrained(
-        job["model"],
-        dtype=getattr(torch, job["precision"]),
-        attn_implementation="sdpa",
-        experts_implementation=job["trl_experts"],
-    )
+    model = load_model(job, job["trl_experts"])
     config = GRPOConfig(
         output_dir=str(folder / "trl"),
         use_cpu=True,
@@ -100,7 +106,6 @@ def main(folder: Path) -> None:
         report_to="none",
         disable_tqdm=True,
     )
-    lora = LoraConfig(r=8, lora_alpha=32, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"])
     clock = Clock(model)
     trainer = GRPOTrainer(
         model,
@@ -108,7 +113,7 @@ def main(folder: Path) -> None:
         config,
         Dataset.from_dict({"prompt": job["texts"]}),
         processing_class=AutoTokenizer.from_pretrained(job["model"], padding_side="left"),
-        peft_config=lora if job["lora"] else None,
+        peft_config=LORA if job["lora"] else None,
         callbacks=[clock],
     )
     clock.time(trainer, "_generate", "generation_seconds")

@@ -1,7 +1,7 @@
 """Time whole GRPO steps here and in TRL, in turn.
 
-Both use the same model, prompts, sampling, LoRA, precision and cores. Each side runs in a process
-of its own. Needs the [trl] extra; docs/performance.md has the method and the results.
+Both use the same model, prompts, sampling, LoRA and cores, and each side runs in a process of its
+own. Needs the [trl] extra; docs/performance.md has the method and the results.
 """
 
 import argparse
@@ -39,16 +39,17 @@ class Workload:
     lora: bool
     warm_up: int  # steps that are not counted
     steps: int
-    # TRL's fastest settings among those tried here.
-    trl_experts: str
-    trl_microbatch: int
     precision: str = "float32"
+    trl_precision: str | None = None  # by default the same
+    # TRL's settings. `bench_trl_settings.py` searches for those that are not stated.
+    trl_experts: str | None = None
+    trl_microbatch: int | None = None
 
 
 WORKLOADS = {
-    "short": Workload(2, 8, 8, 5e-5, True, 1, 4, "auto", 16),
-    "gsm8k": Workload(2, 8, 256, 5e-5, True, 0, 2, "auto", 2),
-    "tiny": Workload(16, 16, 3, 1e-3, False, 20, 200, "auto", 256),
+    "short": Workload(2, 8, 8, 5e-5, True, 1, 4),
+    "gsm8k": Workload(2, 8, 256, 5e-5, True, 0, 2),
+    "tiny": Workload(16, 16, 3, 1e-3, False, 20, 200),
 }
 
 
@@ -133,6 +134,18 @@ def run_side(side: str, folder: Path) -> tuple[list[dict[str, float]], int]:
     return json.loads((folder / f"{side}.json").read_text()), peak
 
 
+def with_best_settings(load: Workload, job: dict[str, Any], folder: Path) -> Workload:
+    """Fill in TRL's settings. The search has its own process, so its memory is not TRL's."""
+    if load.trl_experts and load.trl_microbatch:
+        return load
+    (folder / "job.json").write_text(json.dumps(asdict(load) | job))
+    log = folder / "search.log"
+    peak_memory_of([sys.executable, str(TOOLS / "bench_trl_settings.py"), str(folder)], log)
+    print(*(line for line in log.open() if "a microbatch" in line), sep="", file=sys.stderr)
+    experts, microbatch = json.loads((folder / "settings.json").read_text())
+    return replace(load, trl_experts=experts, trl_microbatch=microbatch)
+
+
 def summary(steps: list[dict[str, float]], peak: int, bandwidth: float) -> dict[str, float]:
     mean = {name: statistics.fmean(step[name] for step in steps) for name in steps[0]}
     return mean | {
@@ -144,8 +157,9 @@ def summary(steps: list[dict[str, float]], peak: int, bandwidth: float) -> dict[
 
 def show(result: dict[str, Any]) -> None:
     print(
-        f"{result['workload']}: means of {result['settings']['steps']} steps "
-        f"on {result['cores']} cores, in {result['settings']['precision']}"
+        "{workload}: means of {steps} steps on {cores} cores, in {precision}. TRL runs in "
+        "{trl_precision}, with {trl_experts} experts and {trl_microbatch} sequences a "
+        "microbatch.".format_map(result | result["settings"])
     )
     print(f"{'':28}{'ours':>10}{'TRL':>10}")
     for name in result["ours"]:
@@ -166,6 +180,11 @@ def main() -> None:
     parser.add_argument("--precision", choices=["float32", "bfloat16"])
     parser.add_argument("--steps", type=int, help="that are counted")
     parser.add_argument("--prompts", type=int, help="a step")
+    parser.add_argument(
+        "--trl-precision",
+        choices=["float32", "bfloat16"],
+        help="for a CPU on which torch's bfloat16 is slower than its float32",
+    )
     parser.add_argument("--trl-experts", choices=["auto", "eager", "grouped_mm", "batched_mm"])
     parser.add_argument(
         "--trl-microbatch", type=int, help="sequences in one of TRL's training passes"
@@ -184,9 +203,11 @@ def main() -> None:
         if name in vars(WORKLOADS["tiny"]) and value is not None
     }
     load = replace(WORKLOADS[args.workload], **stated)
+    load = replace(load, trl_precision=load.trl_precision or load.precision)
+    microbatch = stated.get("trl_microbatch", 1)
     if (
-        min(load.steps, load.prompts, load.trl_microbatch) < 1
-        or load.prompts * load.generations % load.trl_microbatch
+        min(load.steps, load.prompts, microbatch) < 1
+        or load.prompts * load.generations % microbatch
     ):
         parser.error(
             "the counts must be positive, and --trl-microbatch must divide a step's sequences"
@@ -194,9 +215,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         model, prompts = model_and_prompts(args, load.prompts * (load.warm_up + load.steps), folder)
-        (folder / "job.json").write_text(
-            json.dumps(asdict(load) | {"model": str(model), "texts": prompts})
-        )
+        job = {"model": str(model), "texts": prompts}
+        load = with_best_settings(load, job, folder)
+        (folder / "job.json").write_text(json.dumps(asdict(load) | job))
         bandwidth, runs = read_bandwidth(), {}
         for side in ("ours", "trl"):
             runs[side] = run_side(side, folder)

@@ -4,12 +4,15 @@ Needs `make vllm` and NEMO_RL_MOE_VLLM_PYTHON; docs/performance.md has the metho
 """
 
 import argparse
+import ctypes.util
 import json
 import math
+import os
 import random
 import statistics
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,10 +28,25 @@ from nemo_rl_moe.trainer.prepare import prepare
 from nemo_rl_moe.types import Request, Sampling, TimeSlice
 
 PROMPTS, SAMPLES = 2, 8
+PACKAGES = {"tcmalloc": "Debian's libtcmalloc-minimal4", "iomp": "intel-openmp beside vLLM"}
 QUESTION = (
     "A baker makes {} rolls an hour and sells {} of them. How many are left after {} hours? "
     "Think step by step."
 )
+
+
+def preloaded(names: list[str]) -> str:
+    """Return vLLM's LD_PRELOAD, with the allocator and the OpenMP that it recommends."""
+    python = Path(os.environ.get("NEMO_RL_MOE_VLLM_PYTHON") or sys.executable)
+    openmp = python.absolute().parents[1] / "lib" / "libiomp5.so"
+    found = {
+        "tcmalloc": ctypes.util.find_library("tcmalloc_minimal"),
+        "iomp": str(openmp) if openmp.is_file() else None,
+    }
+    for name in names:
+        if not found[name]:
+            raise InputError(f"{name} is missing. Install {PACKAGES[name]}, or change --preload.")
+    return ":".join(found[name] for name in names)
 
 
 def recipe_of(args: argparse.Namespace) -> LoadedRecipe:
@@ -38,6 +56,7 @@ def recipe_of(args: argparse.Namespace) -> LoadedRecipe:
         "policy.max_total_sequence_length=512",
         "policy.generation.backend=vllm",
         "policy.generation.vllm_kwargs.enable_lora=false",  # merged, which is its fastest
+        f"policy.generation.vllm_cfg.env_vars.LD_PRELOAD='{preloaded(args.preload)}'",
         "policy.generation.ignore_eos=true",
         f"policy.generation.max_new_tokens={args.tokens}",
     ]
@@ -102,6 +121,9 @@ def main() -> int:
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="bfloat16")
     parser.add_argument("--tokens", type=positive, default=64, help="of each completion")
     parser.add_argument("--rounds", type=positive, default=3, help="after one of warm-up")
+    parser.add_argument(
+        "--preload", nargs="*", choices=PACKAGES, default=list(PACKAGES), help="for vLLM alone"
+    )
     parser.add_argument("--json", action="store_true")
     args = parser.parse_intermixed_args()
     try:

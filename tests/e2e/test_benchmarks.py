@@ -1,6 +1,7 @@
 """The benchmarks run, and their contenders agree. Nothing here is timed."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -73,6 +74,11 @@ def test_both_trainers_take_the_tiny_workload():
         assert 256 < found["completion_tokens"] <= 3 * 256
         assert found["step_seconds"] > found["decode_seconds"] > 0
         assert found["peak_bytes"] > 1e8
+    trials = re.findall(r"(\w+), (\d+) a microbatch: (\S+) s", done.stderr)
+    seconds = {(experts, int(size)): float(time) for experts, size, time in trials}
+    settings = json.loads(done.stdout)["settings"]
+    assert {experts for experts, _ in seconds} == {"auto", "grouped_mm", "eager", "batched_mm"}
+    assert seconds[settings["trl_experts"], settings["trl_microbatch"]] == min(seconds.values())
 
 
 @pytest.mark.slow

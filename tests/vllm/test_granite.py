@@ -81,7 +81,7 @@ def test_three_steps_on_gsm8k_with_two_buckets_of_memory(rig, outside_data, tmp_
 @pytest.mark.rotating
 def test_the_benchmark_times_both_engines():
     download_or_skip("ibm-granite/granite-3.1-1b-a400m-instruct")
-    brief = ["--precision", "float32", "--tokens", 2, "--rounds", 1, "--json"]
+    brief = ["--precision", "float32", "--tokens", 2, "--rounds", 1, "--preload", "iomp", "--json"]
     done = tool("bench_vs_vllm.py", *brief, "policy.hf_config_overrides.num_hidden_layers=1")
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
