@@ -74,7 +74,7 @@ class Path(NamedTuple):
     @property
     def with_loss(self) -> NDArray[np.int64]:
         """The branch's tokens that have loss, counted from its start."""
-        return np.flatnonzero(self.episode.loss_mask[self.own.start : self.own.stop])
+        return self.episode.loss_mask[self.own.start : self.own.stop].nonzero()[0]
 
 
 class GroupRows:

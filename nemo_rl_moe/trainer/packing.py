@@ -55,7 +55,7 @@ def empty_columns(groups: Sequence[TrainGroup]) -> dict[str, NDArray[Any]]:
 
 
 def has_advantage(group: TrainGroup) -> bool:
-    return any(map(np.any, group.advantages))
+    return any(map(np.count_nonzero, group.advantages))
 
 
 def part_of(group: TrainGroup, start: int, stop: int) -> TrainGroup:
@@ -77,10 +77,10 @@ def _split_off_zeros(group: TrainGroup) -> list[TrainGroup]:
 
     Skipping their backward pass must save more tokens than a second copy of the prompt costs.
     """
-    zeros = chosen_of(group, [not np.any(advantage) for advantage in group.advantages])
-    others = chosen_of(group, [bool(np.any(advantage)) for advantage in group.advantages])
-    if group.is_indivisible or not (zeros.episodes and others.episodes):
+    is_zero = [not np.count_nonzero(advantage) for advantage in group.advantages]
+    if group.is_indivisible or all(is_zero) or not any(is_zero):
         return [group]
+    zeros, others = chosen_of(group, is_zero), chosen_of(group, [not each for each in is_zero])
     spared, rest, together = (GroupRows.of(each).length for each in (zeros, others, group))
     return [others, zeros] if spared > 2 * (spared + rest - together) else [group]
 

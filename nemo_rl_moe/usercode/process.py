@@ -3,6 +3,7 @@
 import contextlib
 import os
 import resource
+import select
 import socket
 import struct
 import subprocess
@@ -35,6 +36,7 @@ START_SECONDS = 120.0
 _END_SECONDS = 10.0
 _DESCRIPTORS_WANTED = 1 << 16
 _TICK_SECONDS = 0.1
+_LONGEST_POLL_SECONDS = 3600.0  # `poll` overflows at 25 days
 _SEND_TIMEOUT = struct.pack("ll", 60, 0)  # seconds and microseconds
 
 # The state of a process after a call. A lost one has died or is stuck, and must be ended.
@@ -46,6 +48,9 @@ class Worker:
 
     def __init__(self, setup: Setup, connection: Connection, pid: int) -> None:
         self.setup, self.connection, self.pid = setup, connection, pid
+        # `Connection.poll` builds a selector each time, which takes longer than a quick call.
+        self._answers = select.poll()
+        self._answers.register(connection, select.POLLIN)
 
     def send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # the process has died, which the next read reports
@@ -66,9 +71,9 @@ class Worker:
         `on_tick` is called about ten times a second meanwhile.
         """
         clock, used = Clock(self.pid, self.setup.timeout), 0.0
-        longest_wait = _TICK_SECONDS if on_tick else self.setup.timeout
+        patience = _TICK_SECONDS if on_tick else _LONGEST_POLL_SECONDS
         try:
-            while not self.connection.poll(min(clock.seconds_to_next_sample(used), longest_wait)):
+            while not self._answers.poll(1000 * min(clock.seconds_to_next_sample(used), patience)):
                 if used > self.setup.timeout:
                     return Outcome.timed_out(self.setup.timeout), "lost"
                 if not clock.seconds_to_next_sample(used):
