@@ -388,7 +388,7 @@ def logits_at_peak(case: Case) -> float:
     batch, chunk = case.microbatch, case.settings["policy"]["logprob_chunk_size"]
     sorted_for_cut = case.model.vocab_size * 24 if _cuts(case) else 0
     rows = min(chunk or batch.loss_tokens, batch.loss_tokens)
-    copies = head_rows(case) * (8 if _has_entropy(case) else case.width)
+    copies = head_rows(case) * case.width
     if not _widens_logits(case):
         copies = head_rows(case) * _IN_BLOCKS * case.on_cpu
     return rows * (_saved_by_logits(case) + copies + sorted_for_cut)
@@ -427,11 +427,7 @@ def _saved_by_logits(case: Case) -> int:
         return 4 * case.fields.hidden_size  # its input, in float32
     if not _widens_logits(case):
         return vocabulary_rows(case) * _logit_bytes(case)
-    saved = (9 if _cuts(case) else 4) + 4 * _has_entropy(case)
+    saved = 9 if _cuts(case) else 4
     if case.model.logit_cap:  # which keeps the output layer's result
         saved += _logit_bytes(case)
     return vocabulary_rows(case) * saved
-
-
-def _has_entropy(case: Case) -> bool:
-    return bool(case.settings["loss_fn"]["entropy_coeff"])

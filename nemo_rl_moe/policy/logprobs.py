@@ -4,10 +4,8 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor
@@ -17,7 +15,7 @@ from nemo_rl_moe.algorithms.loss import ChosenLogits
 from nemo_rl_moe.algorithms.sampling import lowest_kept
 from nemo_rl_moe.mcore.model import PolicyModel
 from nemo_rl_moe.mcore.rows import select_rows
-from nemo_rl_moe.policy.chosen_logits import logits_at, over_vocabulary, top_logits
+from nemo_rl_moe.policy.chosen_logits import logits_at, top_logits
 from nemo_rl_moe.policy.packed_batch import PackedBatch
 from nemo_rl_moe.policy.softmax import logprobs_and_entropy
 from nemo_rl_moe.types import SAMPLING_SET, Sampling
@@ -44,11 +42,12 @@ class ModelOutputs:
                 )
                 return torch.stack([logprobs, logprobs, entropies][: 2 + with_entropy])
             logits = model.logits(hidden, sampling.temperature)
-            entropy = [_Entropy.apply(logits)[None]] if with_entropy else []
             cut = _filtered(model, logits, targets, recorded, sampling)
-            filtered = _log_softmax_with(cut, targets, ids)
-            unfiltered = filtered[0] if cut is logits else _log_softmax_at(logits, targets)
-            return torch.cat([filtered[:1], unfiltered[None], *entropy, filtered[1:]])
+            found = logits_at(cut, torch.cat([targets[:, None], ids], dim=1))
+            whole = found if cut is logits else logits_at(logits, targets[:, None])
+            filtered, unfiltered = found[:-2] - found[-2], whole[:1] - whole[-2]
+            entropy = [whole[-1:]] if with_entropy else []
+            return torch.cat([filtered[:1], unfiltered, *entropy, filtered[1:]])
 
         no_ids = batch.targets.new_empty(len(batch.targets), 0)
         columns = (
@@ -99,24 +98,6 @@ class ModelOutputs:
         return batch.for_every_token(own, next(self._calls))
 
 
-class _Entropy(torch.autograd.Function):
-    """The entropy of each row's softmax, with vocab-parallel logits. It saves one copy of them."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor) -> Tensor:
-        logp = logits - over_vocabulary(logits.amax(1, keepdim=True), dist.ReduceOp.MAX)
-        logp.clamp_(min=-1e4)  # the vocabulary's padding, whose product with 0 must stay 0
-        logp -= over_vocabulary(logp.exp().sum(1, keepdim=True)).log()
-        entropy = -over_vocabulary(logp.exp().mul_(logp).sum(1))
-        ctx.save_for_backward(logp, entropy)
-        return entropy
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        logp, entropy = ctx.saved_tensors
-        return (logp + entropy[:, None]).mul_(logp.exp()).mul_(-gradient[:, None])
-
-
 def _filtered(
     model: PolicyModel, logits: Tensor, targets: Tensor, recorded: Tensor, sampling: Sampling
 ) -> Tensor:
@@ -142,16 +123,3 @@ def _outside_the_cut(model: PolicyModel, logits: Tensor, sampling: Sampling) -> 
     whole = model.logits_for_choice(whole)
     floor = lowest_kept(whole, sampling)
     return whole.split(logits.shape[1], dim=1)[model.tp_rank] < floor
-
-
-def _log_softmax_at(logits: Tensor, targets: Tensor) -> Tensor:
-    """The log-softmax of each row at its target. Overwrites `logits`."""
-    return -tensor_parallel.vocab_parallel_cross_entropy(logits, targets)
-
-
-def _log_softmax_with(logits: Tensor, targets: Tensor, ids: Tensor) -> Tensor:
-    """The same as [1 + k, row], at the target and then at `ids`, [row, k]."""
-    if not ids.shape[1]:
-        return _log_softmax_at(logits, targets)[None]
-    found = logits_at(logits, torch.cat([targets[:, None], ids], dim=1))
-    return found[:-2] - found[-2]
