@@ -44,7 +44,7 @@ class GpuRowParallelLinear(_GpuLinear, RowParallelLinear):
 
 
 class GpuRouter(Router):
-    """A router that computes no gradient for frozen weights, and copies no operand to float32."""
+    """A router that skips a frozen weight's gradient, and widens no operand in its forward pass."""
 
     def gating(self, input: Tensor) -> Tensor:
         if self.bias is not None:

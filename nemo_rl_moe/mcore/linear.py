@@ -9,7 +9,7 @@ from megatron.core import tensor_parallel
 from torch import Tensor
 
 from nemo_rl_moe.gpu.fused import Draw, fused
-from nemo_rl_moe.moe.main_grad import main_grad_taker
+from nemo_rl_moe.moe.main_grad import main_grad_of
 
 
 def gpu_linear(hidden: Tensor, weight: Tensor, in_float32: bool = False) -> Tensor:
@@ -66,15 +66,15 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, in_float32: bool) -> Tensor:
         ctx.save_for_backward(rows, weight)
-        ctx.take = main_grad_taker(weight)
+        ctx.main_grad = main_grad_of(weight)
         return widened_product(rows, weight, torch.float32 if in_float32 else rows.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         rows, weight = ctx.saved_tensors
         gradient, of_weight = gradient.to(rows.dtype), None
-        if ctx.take:
-            ctx.take(functools.partial(add_product, gradient, rows))
+        if ctx.main_grad:
+            ctx.main_grad.accumulate(functools.partial(add_product, gradient, rows))
         elif ctx.needs_input_grad[1]:
             of_weight = gradient.T @ rows
         return gradient @ weight if ctx.needs_input_grad[0] else None, of_weight, None

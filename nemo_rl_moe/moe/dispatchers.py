@@ -31,8 +31,8 @@ class TopKDispatcher(MoETokenDispatcher):
 
         A slot is one of `size` destinations: an expert, or under ETP one rank's slice of it.
         """
-        order, inverse, self.counts, token_of_row = sort_keys(slots, size)
-        self.by_slot = Reordering(order, inverse, self.counts)
+        order, inverse, counts, token_of_row = sort_keys(slots, size)
+        self.by_slot = Reordering(order, inverse, counts)
         self.permutation = Permutation(token_of_row, inverse.view_as(slots))
         return self.permutation.permute(hidden), self.by_slot.apply(probs.flatten())
 
@@ -57,7 +57,7 @@ class LocalDispatcher(TopKDispatcher):
         return rows, probs
 
     def dispatch_postprocess(self, rows: Tensor, probs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return rows, self.counts, probs
+        return rows, self.by_slot.counts, probs
 
     def combine_preprocess(self, rows: Tensor) -> Tensor:
         return rows
@@ -85,9 +85,9 @@ class RaggedAllToAllDispatcher(LocalDispatcher):
         self.experts = layer.experts
 
     def token_dispatch(self, rows: Tensor, probs: Tensor) -> tuple[Any, Tensor]:
-        group = self.tp_ep_group
-        self.runs = all_to_all(group, self.counts).view(group.size(), -1)  # [source, local expert]
-        both = torch.stack([self.counts.view_as(self.runs), self.runs])
+        group, counts = self.tp_ep_group, self.by_slot.counts
+        self.runs = all_to_all(group, counts).view(group.size(), -1)  # [source, local expert]
+        both = torch.stack([counts.view_as(self.runs), self.runs])
         self.sent, self.received = (list(map(sum, each)) for each in self.read_sizes(both))
         probs = all_to_all(group, probs, self.received, self.sent)
         travelling = AllToAll(rows, group, self.sent, self.received)
@@ -131,7 +131,7 @@ class FixedShapeDispatcher(TopKDispatcher):
         slots = self.slot_of_expert[self.chosen]
         rows, probs = self.sort(hidden, slots, self.local_experts + 1, probs)
         self.is_unwritten = self.by_slot.apply(slots.flatten())[:, None] == self.local_experts
-        return rows, self.counts[:-1], probs
+        return rows, self.by_slot.counts[:-1], probs
 
     def combine_preprocess(self, rows: Tensor) -> Tensor:
         return self.permutation.unpermute(rows.masked_fill_(self.is_unwritten, 0))
@@ -153,10 +153,12 @@ class AllToAll2DDispatcher(LocalDispatcher):
 
     def token_dispatch(self, rows: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
         rows, self.table = dispatch(
-            rows, self.counts, self.tp_ep_group, self.major_align, self.read_sizes
+            rows, self.by_slot.counts, self.tp_ep_group, self.major_align, self.read_sizes
         )
-        self.counts = self.table.lengths
         return rows, self.table.send(probs)
+
+    def dispatch_postprocess(self, rows: Tensor, probs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return rows, self.table.lengths, probs
 
     def token_combine(self, rows: Tensor) -> Tensor:
         return combine(rows, self.table)[0]

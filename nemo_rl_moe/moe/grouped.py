@@ -1,7 +1,8 @@
 """The grouped GEMM: one matrix product for all local experts, over rows sorted by expert."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from nemo_rl_moe.cpu import kernels, products
 from nemo_rl_moe.gpu.fused import Draw, fused
-from nemo_rl_moe.moe.main_grad import main_grad_taker
+from nemo_rl_moe.moe.main_grad import main_grad_of
 
 _ALIGNMENT_BYTES = 16
 
@@ -21,7 +22,7 @@ def grouped_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     unwritten.
     """
     if _adds_on_the_gpu(rows, weight):
-        return _GpuProduct.apply(rows.contiguous(), weight, ends)
+        return _Product.apply(rows.contiguous(), weight, ends, _ON_A_GPU)
     if not kernels.serves(rows):
         return plain_product(rows, weight, ends)
     counts_fit = (
@@ -89,41 +90,52 @@ def first_columns(result: Tensor, width: int) -> Tensor:
 
 def _native_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     if torch.is_grad_enabled():
-        return _NativeProduct.apply(rows, weight, ends)
+        return _Product.apply(rows, weight, ends, _ON_A_CPU)
     return products.forward(rows, weight, ends)
 
 
-class _NativeProduct(torch.autograd.Function):
-    """The grouped GEMM and its gradients on a CPU, computed by `cpu/products.py`."""
+class _Kernels(NamedTuple):
+    """A device's three grouped GEMMs, with the arguments that they have in `cpu/products.py`."""
+
+    forward: Callable[[Tensor, Tensor, Tensor], Tensor]
+    input_gradient: Callable[[Tensor, Tensor, Tensor], Tensor]
+    add_weight_gradient: Callable[[Tensor, Tensor, Tensor, Tensor], None]
+
+
+class _Product(torch.autograd.Function):
+    """The grouped GEMM, whose weight's gradient goes straight to DDP's buffer if there is one."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, ends: Tensor, gemms: _Kernels) -> Tensor:
         ctx.save_for_backward(rows if weight.requires_grad else None, weight, ends)
-        ctx.take = main_grad_taker(weight)
-        return _native_product(rows, weight, ends)
+        ctx.gemms, ctx.main_grad = gemms, main_grad_of(weight)
+        return gemms.forward(rows, weight, ends)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
         rows, weight, ends = ctx.saved_tensors
-        of_rows = of_weight = None
+        gemms, gradient, of_rows, of_weight = ctx.gemms, gradient.contiguous(), None, None
+
+        def add_gradient(total: Tensor) -> None:
+            gemms.add_weight_gradient(gradient, rows, total, ends)
+
         if ctx.needs_input_grad[0]:
-            of_rows = products.input_gradient(gradient, weight, ends)
-        add = functools.partial(products.add_weight_gradient, gradient, rows, ends=ends)
-        if ctx.take:
-            ctx.take(add)
+            of_rows = gemms.input_gradient(gradient, weight, ends)
+        if ctx.main_grad:
+            ctx.main_grad.accumulate(add_gradient)
         elif ctx.needs_input_grad[1]:
-            add(of_weight := weight.new_zeros(weight.shape))
-        return of_rows, of_weight, None
+            add_gradient(of_weight := weight.new_zeros(weight.shape))
+        return of_rows, of_weight, None, None
 
 
 def _adds_on_the_gpu(rows: Tensor, weight: Tensor) -> bool:
-    """Whether `_GpuProduct` fits: a bfloat16 weight of aligned widths, with a `main_grad`."""
+    """Whether our GPU kernel fits: a bfloat16 weight of aligned widths, with a `main_grad`."""
     return (
         rows.is_cuda
         and torch.is_grad_enabled()
         and rows.dtype == torch.bfloat16
         and len(rows) > 0
-        and main_grad_taker(weight) is not None
+        and main_grad_of(weight) is not None
         and not any(width * rows.element_size() % _ALIGNMENT_BYTES for width in weight.shape[1:])
     )
 
@@ -145,20 +157,9 @@ def add_grouped_product(gradient: Tensor, rows: Tensor, total: Tensor, ends: Ten
     total.add_(_without_garbage(ends, torch._grouped_mm(gradient.T, rows, offs=ends)))
 
 
-class _GpuProduct(torch.autograd.Function):
-    """Torch's grouped GEMM, with a kernel of ours that adds the weight's gradient to DDP's."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, weight, ends)
-        ctx.take = main_grad_taker(weight)
-        return torch._grouped_mm(rows, weight.mT, offs=ends)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        rows, weight, ends = ctx.saved_tensors
-        gradient, of_rows = gradient.contiguous(), None
-        if ctx.needs_input_grad[0]:
-            of_rows = torch._grouped_mm(gradient, weight, offs=ends)
-        ctx.take(lambda to: add_grouped_product(gradient, rows, to, ends))
-        return of_rows, None, None
+_ON_A_CPU = _Kernels(products.forward, products.input_gradient, products.add_weight_gradient)
+_ON_A_GPU = _Kernels(
+    lambda rows, weight, ends: torch._grouped_mm(rows, weight.mT, offs=ends),
+    lambda gradient, weight, ends: torch._grouped_mm(gradient, weight, offs=ends),
+    add_grouped_product,
+)

@@ -13,33 +13,49 @@ from torch import Tensor
 
 from nemo_rl_moe.gpu import fused
 
-Add = Callable[[Tensor], None]  # adds a gradient to the buffer that it is given
-Take = Callable[[Add], None]  # calls an `Add` with a weight's buffer, now or later
+# Computes a weight's gradient, and adds it to the tensor that it is given.
+AddGradient = Callable[[Tensor], None]
 
 
-def main_grad_taker(weight: Tensor) -> Take | None:
-    """Return what takes the gradient of `weight`, or None if DDP has no buffer for it.
+class MainGrad:
+    """DDP's buffer for one weight. A `backward` that uses it gives autograd no gradient."""
 
-    A `backward` that uses it gives autograd no gradient for the weight.
-    """
+    def __init__(self, parameter: Tensor) -> None:
+        self.parameter = parameter
+
+    def accumulate(self, add_gradient: AddGradient) -> None:
+        parameter, marks = self.parameter, vars(self.parameter)
+        add_gradient(marks["main_grad"])
+        # With these marks DDP's hook ignores `grad`, although it asserts that there is one.
+        # Megatron sets the second on a tied embedding.
+        marks["grad_added_to_main_grad"], marks["zero_out_wgrad"] = True, False
+        parameter.grad = parameter.new_empty(()).expand(parameter.shape)
+        if "other_gradients" not in marks:
+            hook = functools.partial(_add_other, weakref.ref(parameter))
+            marks["other_gradients"] = parameter.register_hook(hook)
+
+
+class _DeferredMainGrad(MainGrad):
+    """The same buffer, for which gradients are not computed until `flush`."""
+
+    def __init__(self, parameter: Tensor) -> None:
+        super().__init__(parameter)
+        self.waiting: list[AddGradient] = []
+
+    def accumulate(self, add_gradient: AddGradient) -> None:
+        self.waiting.append(add_gradient)
+
+    def flush(self) -> None:
+        while self.waiting:
+            super().accumulate(self.waiting.pop())
+
+
+def main_grad_of(weight: Tensor) -> MainGrad | None:
+    """Return the buffer of a parameter or of its `deferred` alias, if DDP has one for it."""
     marks = vars(weight)
     if weight.is_cuda and not fused.is_on():
         return None
-    if "deferred_gradients" in marks:
-        return marks["deferred_gradients"].append
-    return functools.partial(_add_now, weight) if "main_grad" in marks else None
-
-
-def _add_now(parameter: Tensor, add: Add) -> None:
-    marks = vars(parameter)
-    add(marks["main_grad"])
-    # With these marks DDP's hook ignores `grad`, although it asserts that there is one. Megatron
-    # sets the second on a tied embedding.
-    marks["grad_added_to_main_grad"], marks["zero_out_wgrad"] = True, False
-    parameter.grad = parameter.new_empty(()).expand(parameter.shape)
-    if "other_gradients" not in marks:
-        hook = functools.partial(_add_other, weakref.ref(parameter))
-        marks["other_gradients"] = parameter.register_hook(hook)
+    return MainGrad(weight) if "main_grad" in marks else marks.get("deferred_main_grad")
 
 
 def _add_other(reference: Callable[[], Any], gradient: Tensor | None) -> None:
@@ -55,24 +71,22 @@ def deferred(parameter: Tensor) -> Tensor:
 
     Called just after a collective starts, it lets that gradient overlap the collective's backward.
     """
-    take = main_grad_taker(parameter)
-    if not (take and torch.is_grad_enabled()):
+    if not (main_grad_of(parameter) and torch.is_grad_enabled()):
         return parameter
-    waiting: list[Add] = []
-    alias = _Deferring.apply(parameter, take, waiting)
-    vars(alias)["deferred_gradients"] = waiting
+    main_grad = _DeferredMainGrad(parameter)
+    alias = _FlushInBackward.apply(parameter, main_grad)
+    vars(alias)["deferred_main_grad"] = main_grad
     return alias
 
 
-class _Deferring(torch.autograd.Function):
+class _FlushInBackward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, parameter: Tensor, take: Take, waiting: list[Add]) -> Tensor:
-        ctx.take, ctx.waiting = take, waiting
+    def forward(ctx: Any, parameter: Tensor, main_grad: _DeferredMainGrad) -> Tensor:
+        ctx.main_grad = main_grad
         ctx.set_materialize_grads(False)
         return parameter.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
-        while ctx.waiting:
-            ctx.take(ctx.waiting.pop())
-        return gradient, None, None
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        ctx.main_grad.flush()
+        return gradient, None

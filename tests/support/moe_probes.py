@@ -86,9 +86,9 @@ def events_around_the_all_to_all(worker, share):
             dist.all_to_all_single(*arguments, **options), lambda: events.append("done")
         )
 
-    def add_now(parameter, add, plain=main_grad._add_now):
-        events.extend(["weight gradient"] * (parameter in experts))
-        plain(parameter, add)
+    def accumulate(buffer, add_gradient, plain=main_grad.MainGrad.accumulate):
+        events.extend(["weight gradient"] * (buffer.parameter in experts))
+        plain(buffer, add_gradient)
 
     def on_forward(_module, _inputs, output):
         events.append("shared")
@@ -96,7 +96,7 @@ def events_around_the_all_to_all(worker, share):
 
     with (
         mock.patch.object(collectives, "dist", mock.Mock(all_to_all_single=exchange)),
-        mock.patch.object(main_grad, "_add_now", add_now),
+        mock.patch.object(main_grad.MainGrad, "accumulate", accumulate),
         layer.shared_experts.register_forward_hook(on_forward),
     ):
         worker.train([share])

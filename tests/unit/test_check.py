@@ -182,7 +182,7 @@ def test_every_finding_comes_at_once_with_its_line(write):
 @pytest.mark.parametrize(
     ("overrides", "reason"),
     [
-        (cfg(apply_rope_fusion=True), "a fused kernel of ours"),
+        (cfg(apply_rope_fusion=True), "our own fused kernels"),
         (cfg(peft__dim=4), "peft.enabled is false"),
         (cfg(moe_aux_loss_coeff=0.1), "moe_router_load_balancing_type is none"),
         (cfg(moe_permute_fusion=True), "switched off"),

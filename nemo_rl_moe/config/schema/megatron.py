@@ -46,7 +46,7 @@ _NO_FLEX = SwitchedOff("it configures the flex dispatcher, in whose place alltoa
 _NO_FUSION = SwitchedOff(
     "it needs Transformer Engine, so it is switched off and our own operations run"
 )
-_FUSED = NoEffect("on a GPU, a fused kernel of ours does this whatever the key says")
+_FUSED = NoEffect("on a GPU, our own fused kernels run where they fit, whatever the key says")
 _NO_INFERENCE_LAYERS = SwitchedOff("generation uses the layers that train")
 _NO_GRAPHS = NoEffect("CUDA graphs are not used")
 _NO_CONVERSION = NoEffect("Hugging Face weights are read directly, without a conversion")
