@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 from pathlib import Path
 
@@ -16,6 +17,9 @@ pytest_plugins = ["pytester", "tests.support.shares", "tests.support.skips"]
 ROOT = Path(__file__).parent.parent
 # Workers import the probes and the test rewards by name.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+
+# At Python's default, scanning the libraries' objects for cycles takes a tenth of the time here.
+gc.set_threshold(100_000)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
