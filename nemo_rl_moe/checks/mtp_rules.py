@@ -27,8 +27,6 @@ def training(resolved: ResolvedConfig) -> Iterator[Finding]:
             f"needs as many multi-token-prediction layers, and the model has {mtp.count}. "
             f"Use {mtp.count}, or set {CFG}.mtp_use_repeated_layer=true.",
         )
-    if fields.num_moe_experts and fields.moe_gradient_scale:
-        yield resolved.at(_KEY, "trains its experts without moe_gradient_scale.", "warning")
 
 
 def _why_not_in_this_run(resolved: ResolvedConfig) -> str | None:

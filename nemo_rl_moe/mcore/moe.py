@@ -1,7 +1,7 @@
 """Set up Megatron's MoE layers with the recipe's dispatcher, sharding and gradient scaling."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -129,28 +129,40 @@ def _own_slices(param: ShardedParam, expert_rows: int, rank: int) -> Iterator[Sh
             yield ShardSlice(shard_slice.name, source, (slice(start - first, stop - first),))
 
 
+def _layer_in_the_name(name: str) -> int:
+    return int(re.findall(r"\.(\d+)\.", name)[0])
+
+
 class LoadScaling:
     """Implements `moe_gradient_scale`, which scales each expert's gradient inversely to its load.
 
     The load is counted over the whole optimizer step, so it does not depend on the layout.
     """
 
-    def __init__(self, sharded_params: Sequence[ShardedParam], experts: int) -> None:
+    def __init__(
+        self,
+        sharded_params: Iterable[ShardedParam],
+        experts: int,
+        layer_of: Callable[[str], int] = _layer_in_the_name,
+        group: Any = None,
+    ) -> None:
+        """`layer_of` takes a tensor's name. `group` has the ranks that count the load, or all."""
+        self.group = group
         # Each expert parameter, with the index layer * experts + expert for each of its rows.
         self.owners: list[tuple[Tensor, Tensor]] = []
         for param in sharded_params:
             is_routed = any(".experts." in each.name for each in param.slices)  # and not a table
-            if is_routed and param.tensor.requires_grad and not param.mtp:
+            if is_routed and param.tensor.requires_grad:
                 owners = torch.zeros(len(param.tensor), dtype=torch.long)
-                for shard_slice in param.slices:
-                    layer, expert = map(int, re.findall(r"\.(\d+)\.", shard_slice.name))
-                    owners[shard_slice.local[:1]] = layer * experts + expert
+                for part in param.slices:
+                    (expert,) = re.findall(r"\.experts\.(\d+)\.", part.name)
+                    owners[part.local[:1]] = layer_of(part.name) * experts + int(expert)
                 self.owners.append((param.tensor, owners.to(param.tensor.device)))
 
     def apply(self, own_load: Tensor) -> None:
         """Scale the gradients, once they have been reduced. own_load [layer, expert]."""
         load = own_load.clone()
-        dist.all_reduce(load)
+        dist.all_reduce(load, group=self.group)
         scales = load_scales(load).flatten().float()
         for parameter, owners in self.owners:
             vars(parameter)["main_grad"].view(len(owners), -1).mul_(scales[owners, None])

@@ -137,6 +137,12 @@ class MtpLayers(nn.Module):
         for layer in self.layers:
             yield from (dataclasses.replace(each, mtp=True) for each in layer.sharded_params())
 
+    def layer_of(self, name: str) -> int:
+        """The number of the block that has this tensor. The model's own layers come first."""
+        prefixes = [prefix for layer in self.layers for prefix in layer.prefixes]
+        (block,) = (n for n, prefix in enumerate(prefixes) if name.startswith(prefix))
+        return self.config.num_layers + block
+
     def embed(self, gpt: Any, tokens: Tensor) -> Tensor:
         """Embed the tokens again, as [token, 1, hidden], split as the hidden states are."""
         table = (

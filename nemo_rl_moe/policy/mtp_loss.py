@@ -27,6 +27,11 @@ from nemo_rl_moe.spec.batching import mtp_chunk_size
 from nemo_rl_moe.types import Totals
 
 
+def stage_group() -> dist.ProcessGroup:
+    """The ranks of this pipeline stage. Together they see all of a step's tokens."""
+    return parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True)
+
+
 class MtpLoss:
     """The MTP loss of one optimizer step, on the last pipeline stage."""
 
@@ -51,7 +56,8 @@ class MtpLoss:
         tallies = [self._empty_tally() for _ in self.totals.mtp_tokens]
 
         def count(batch: PackedBatch, hidden: Tensor) -> None:
-            list(self._depths(batch, hidden, [batch.routing(tally=each) for each in tallies]))
+            routings = [batch.routing(with_routes=False, tally=each) for each in tallies]
+            list(self._depths(batch, hidden, routings))
 
         self.layers.counts_load = True
         try:
@@ -59,9 +65,8 @@ class MtpLoss:
         finally:
             self.layers.counts_load = False
         self.step_loads = [tally.load for tally in tallies]
-        stage = parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True)
         for load in self.step_loads:
-            dist.all_reduce(load, group=stage)
+            dist.all_reduce(load, group=stage_group())
 
     def __call__(self, batch: PackedBatch, hidden: Tensor) -> Tensor:
         """Return a microbatch's share of the loss, given the model's last hidden states."""
@@ -78,6 +83,7 @@ class MtpLoss:
         tokens = max(self.totals.tokens - (index + 1) * self.totals.paths, 1)
         return batch.routing(
             by_sequence=self.model.spec.balancing == "sequence",
+            with_routes=False,  # the rollout recorded none for these layers
             tally=self.tally,
             totals=replace(self.totals, tokens=tokens),
             step_load=self.step_loads[index] if self.step_loads else None,
@@ -98,8 +104,7 @@ class MtpLoss:
             # An indexer counts positions from the first key, and RoPE sees only their differences.
             metadata = model.metadata(batch.tokens, (batch.positions - depth).clamp(min=0), backend)
             weights = routing.weights * (positions >= depth)
-            # The rollout recorded no routes for these layers.
-            routing = replace(routing, tokens=metadata.tokens, weights=weights, rollout=None)
+            routing = replace(routing, tokens=metadata.tokens, weights=weights)
             earlier = select_rows(self._whole_microbatch(batch, hidden), parents)
             hidden, final = self.layers(depth - 1, embedded, earlier, metadata, routing)
             yield final

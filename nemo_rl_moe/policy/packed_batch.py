@@ -231,13 +231,14 @@ class PackedBatch:
     def _tensor(self, array: Any) -> Tensor:
         return torch.from_numpy(array).to(self.model.device)
 
-    def routing(self, by_sequence: bool = False, **more: Any) -> Routing:
+    def routing(self, by_sequence: bool = False, with_routes: bool = True, **more: Any) -> Routing:
         rows, own = self._rows, self._routed
+        routes = rows.routes if with_routes else None
         weights, recorded = self._tensor(np.stack([rows.weights[own], rows.recorded[own]]))
         return Routing(
             weights=weights,
             recorded=recorded,
-            rollout=None if rows.routes is None else self._tensor(rows.routes[own]),
+            rollout=None if routes is None else self._tensor(routes[own]),
             sequences=self._tensor(rows.sequences[own]) if by_sequence else None,
             sequence_count=len(rows.paths),
             **more,

@@ -17,7 +17,7 @@ from nemo_rl_moe.mcore.optimizer import PolicyOptimizer
 from nemo_rl_moe.mcore.router import RouterStats
 from nemo_rl_moe.policy.logprobs import ModelOutputs
 from nemo_rl_moe.policy.memory import MemoryMeter
-from nemo_rl_moe.policy.mtp_loss import MtpLoss
+from nemo_rl_moe.policy.mtp_loss import MtpLoss, stage_group
 from nemo_rl_moe.policy.packed_batch import PackedBatch
 from nemo_rl_moe.policy.passes import Passes
 from nemo_rl_moe.policy.reference import Reference
@@ -57,8 +57,12 @@ class TrainStep:
         if self.spec.needs_reference:
             self.reference = Reference(model)
         self.scaling: LoadScaling | None = None
-        if model.config.num_moe_experts and model.config.moe_gradient_scale:
-            self.scaling = LoadScaling(model.sharded_params, model.config.num_moe_experts)
+        self.mtp_scaling: LoadScaling | None = None
+        if (experts := model.config.num_moe_experts) and model.config.moe_gradient_scale:
+            self.scaling = LoadScaling((p for p in model.sharded_params if not p.mtp), experts)
+            if model.mtp:
+                params, stage = (p for p in model.sharded_params if p.mtp), stage_group()
+                self.mtp_scaling = LoadScaling(params, experts, model.mtp.layer_of, stage)
 
     def train(
         self, steps: Sequence[StepShare], keep_gradients: bool, update: Update | None = None
@@ -130,6 +134,8 @@ class TrainStep:
         with self.memory.phase("update"):
             if self.scaling:
                 self.scaling.apply(tally.load)
+            if self.mtp_scaling and mtp:
+                self.mtp_scaling.apply(mtp.tally.load)
             gradients = self.optimizer.gradients() if keep_gradients else []
             lr = self.optimizer.lr
             norm, skipped = update()

@@ -122,6 +122,29 @@ def test_its_routers_get_the_auxiliary_losses(rig, tiny, tmp_path, kind):
     np.testing.assert_allclose(policy.train([group])[1][name], expected, atol=1e-7, rtol=1e-4)
 
 
+@pytest.mark.rotating
+def test_its_experts_are_scaled_by_the_load_of_transformers_router(rig, tiny, tmp_path):
+    base, group = with_mtp(tiny, "deepseek_v3", tmp_path / "base"), without_advantages()[0]
+    oracle, chosen = Oracle(base), []
+    gate = oracle.mtp.layers[0].mtp_block.mlp.gate
+    gate.register_forward_hook(lambda _, __, output: chosen.append(output[2].flatten()))
+    oracle.losses([group], DEPTHS)
+    load = torch.cat(chosen).bincount(minlength=len(gate.weight)).numpy()
+
+    stated = f"policy.model_name={base}", *MTP, *NO_OTHER_LOSS
+    stated += (*cfg(num_layers_in_first_pipeline_stage=1),)
+    layout = Layout(4, pp=2, ep=2)
+    plain, scaled = (
+        rig.policy(*stated, *cfg(moe_gradient_scale=on), layout=layout).train([group])[1]
+        for on in (False, True)
+    )
+    assert len(set(load)) > 2
+    for expert, own in enumerate(load):
+        name = f"model.layers.3.mlp.experts.{expert}.down_proj.weight"
+        assert plain[name].any() == bool(own)
+        np.testing.assert_allclose(scaled[name], plain[name] * load.mean() / max(own, 1), rtol=1e-5)
+
+
 BALANCED = cfg(moe_router_load_balancing_type="aux_loss", moe_aux_loss_coeff=0.1)
 DEEPSEEK = ["policy.model_name=random:deepseek_v3", *MTP, *cfg(moe_router_bias_update_rate=0.01)]
 NEMOTRON = [*family("nemotron_h", num_nextn_predict_layers=1), *MTP, *DETACHED]
@@ -134,6 +157,7 @@ LAYOUTS = {
     "tp cp": (DEEPSEEK, Layout(4, tp=2, cp=2, ep=2), IN_PART),
     "balanced": ([*DEEPSEEK, *BALANCED], Layout(4, pp=2, ep=2), RECOMPUTED),
     "balanced streams": ([*family("qwen4_moe", ple_layer_ids=[]), *MTP, *BALANCED], Layout(2), []),
+    "scaled": ([*NEMOTRON, *cfg(moe_gradient_scale=True)], Layout(4, tp=2, pp=2, ep=2), RECOMPUTED),
     "sharded": (DEEPSEEK, Layout(2), cfg(moe_shard_expert_weights=True)),
     "engine apart": (DEEPSEEK, Layout(1), apart(1)),
     "detached": (NEMOTRON, Layout(4, pp=2, ep=2), [*RECOMPUTED, *OVERLAPPED]),

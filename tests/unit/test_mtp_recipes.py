@@ -33,7 +33,6 @@ def resolved(*overrides):
         (family("kimi_k2", num_nextn_predict_layers=0), "unsupported", "has no multi-token"),
         (["policy.model_name=random:deepseek_v4"], "unsupported", "Transformers does not define"),
         (cfg(mtp_loss_scaling_factor=0), "warning", "has no effect"),
-        (cfg(moe_gradient_scale=True), "warning", "without moe_gradient_scale"),
     ],
 )
 def test_what_cannot_train_is_named(stated, level, words):
