@@ -79,7 +79,7 @@ def passes(ours: Any, theirs: Any, length: int) -> dict[str, Pass]:
     def by_us(hidden: Any) -> Any:
         segments = Segments([length], hidden.device)
         attention_backend = AttentionBackend(
-            None, lambda _, inputs, mixer: mixer.scan(inputs, segments, None)[0]
+            None, lambda _, inputs, mixer: mixer.scan(inputs, segments, None)[0], None
         )
         resolved = AttentionMetadata(rotation=None, attention_backend=attention_backend)
         return ours(hidden[:, None], packed_seq_params=resolved)[0][:, 0]

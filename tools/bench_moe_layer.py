@@ -161,9 +161,11 @@ def enter(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
 
     spec = spec_of(args, "cuda" if torch.cuda.is_available() else "cpu")
     device = prepare_process(spec, RankInfo(0, Path(), len(os.sched_getaffinity(0))))
-    if device.type == "cpu" and args.recipe != "fp32" and not torch.cpu._is_avx512_bf16_supported():
+    is_emulated = device.type == "cpu" and not torch.cpu._is_avx512_bf16_supported()
+    if is_emulated and args.recipe != "fp32" and {"transformers", "padded"} & set(args.only):
         print(
-            "note: torch's bfloat16 is very slow on this CPU; keep the shape small.",
+            "note: torch's bfloat16 is so slow on this CPU that Transformers' and the padded "
+            "experts may take an hour. `--only megatron` leaves them out.",
             file=sys.stderr,
         )
     free = (

@@ -149,11 +149,13 @@ class Field:
         return Contender(forward, [first, second, self.layer.router.weight], lambda: second.grad)
 
     def dense(self, side: int | None) -> tuple[Callable[[], object], float]:
-        """A large square product, and how many times its FLOPs the layer's six products have."""
-        is_slow = self.device.type == "cpu" and self.spec.fields.bf16
-        is_slow = is_slow and not torch.cpu._is_avx512_bf16_supported()
-        side = side or (256 if is_slow else _DENSE_SIDE[self.device.type])
-        left, right, result = self.first.new_empty(3, side, side).normal_()
+        """A large square product, and how many times its FLOPs the layer's six products have.
+
+        It is in float32 on a CPU where torch's bfloat16 is slower, and so would be no limit.
+        """
+        side = side or _DENSE_SIDE[self.device.type]
+        dtype = torch.float32 if kernels.needs_widening(self.first) else None
+        left, right, result = self.first.new_empty(3, side, side, dtype=dtype).normal_()
         per_expert = self.first[0].numel() + self.second[0].numel()
         weights = per_expert * self.layer.config.moe_router_topk
         return lambda: torch.mm(left, right, out=result), 3 * len(self.tokens) * weights / side**3
