@@ -23,8 +23,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_rl_moe.cluster.guard import LOOPBACK
+from nemo_rl_moe.config import kernel_switches
 from nemo_rl_moe.config.loading import read_recipe
-from nemo_rl_moe.cpu import switches
 from nemo_rl_moe.metrics.throughput import Throughput
 from nemo_rl_moe.planner.case import Case
 from nemo_rl_moe.policy.worker import Worker
@@ -235,7 +235,7 @@ def measure(
     del theirs, steps
     for title, switch in (("Ours", "1"), ("Ours, unfused", "0")):
         _free_memory()
-        with mock.patch.dict(os.environ, {switches.FUSED: switch}):
+        with mock.patch.dict(os.environ, {kernel_switches.FUSED: switch}):
             ours = OurSide(sizes, weights, folder / switch)
             with contextlib.closing(ours.worker):
                 for shape, microbatches in shapes.items():

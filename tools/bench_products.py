@@ -14,7 +14,8 @@ from unittest import mock
 
 import torch
 
-from nemo_rl_moe.cpu import kernels, onednn, products, switches
+from nemo_rl_moe.config import kernel_switches
+from nemo_rl_moe.cpu import kernels, onednn, products
 
 OWNERS = ("ours", "torch")
 
@@ -40,7 +41,7 @@ def arguments() -> argparse.Namespace:
 def milliseconds(run: Callable[[], object], owner: str) -> float:
     """With every product given to `owner`, however small."""
     with (
-        mock.patch.dict(os.environ, {switches.PRODUCTS: owner}),
+        mock.patch.dict(os.environ, {kernel_switches.PRODUCTS: owner}),
         mock.patch.multiple(products, FEW_ROWS=0, LEAST_WORK=0),
     ):
         started = time.perf_counter()

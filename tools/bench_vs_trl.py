@@ -141,7 +141,8 @@ def with_best_settings(load: Workload, job: dict[str, Any], folder: Path) -> Wor
     (folder / "job.json").write_text(json.dumps(asdict(load) | job))
     log = folder / "search.log"
     peak_memory_of([sys.executable, str(TOOLS / "bench_trl_settings.py"), str(folder)], log)
-    print(*(line for line in log.open() if "a microbatch" in line), sep="", file=sys.stderr)
+    trials = [line for line in log.read_text().splitlines() if "a microbatch" in line]
+    print("TRL's estimated step with each setting:", *trials, sep="\n  ", file=sys.stderr)
     experts, microbatch = json.loads((folder / "settings.json").read_text())
     return replace(load, trl_experts=experts, trl_microbatch=microbatch)
 
@@ -204,14 +205,11 @@ def main() -> None:
     }
     load = replace(WORKLOADS[args.workload], **stated)
     load = replace(load, trl_precision=load.trl_precision or load.precision)
-    microbatch = stated.get("trl_microbatch", 1)
-    if (
-        min(load.steps, load.prompts, microbatch) < 1
-        or load.prompts * load.generations % microbatch
-    ):
-        parser.error(
-            "the counts must be positive, and --trl-microbatch must divide a step's sequences"
-        )
+    for name in ("steps", "prompts", "trl_microbatch"):
+        if stated.get(name, 1) < 1:
+            parser.error(f"--{name.replace('_', '-')} must be at least 1")
+    if (sequences := load.prompts * load.generations) % stated.get("trl_microbatch", 1):
+        parser.error(f"--trl-microbatch must divide a step's {sequences} sequences")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         model, prompts = model_and_prompts(args, load.prompts * (load.warm_up + load.steps), folder)

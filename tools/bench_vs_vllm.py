@@ -37,8 +37,9 @@ QUESTION = (
 
 def preloaded(names: list[str]) -> str:
     """Return vLLM's LD_PRELOAD, with the allocator and the OpenMP that it recommends."""
-    python = Path(os.environ.get("NEMO_RL_MOE_VLLM_PYTHON") or sys.executable)
-    openmp = python.absolute().parents[1] / "lib" / "libiomp5.so"
+    if not (python := os.environ.get("NEMO_RL_MOE_VLLM_PYTHON")):
+        raise InputError("Run `make vllm`, and set NEMO_RL_MOE_VLLM_PYTHON to its interpreter.")
+    openmp = Path(python).absolute().parents[1] / "lib" / "libiomp5.so"
     found = {
         "tcmalloc": ctypes.util.find_library("tcmalloc_minimal"),
         "iomp": str(openmp) if openmp.is_file() else None,
@@ -122,7 +123,11 @@ def main() -> int:
     parser.add_argument("--tokens", type=positive, default=64, help="of each completion")
     parser.add_argument("--rounds", type=positive, default=3, help="after one of warm-up")
     parser.add_argument(
-        "--preload", nargs="*", choices=PACKAGES, default=list(PACKAGES), help="for vLLM alone"
+        "--preload",
+        nargs="*",
+        choices=PACKAGES,
+        default=list(PACKAGES),
+        help="into vLLM; both by default, and neither if none is named",
     )
     parser.add_argument("--json", action="store_true")
     args = parser.parse_intermixed_args()
@@ -135,6 +140,7 @@ def main() -> int:
     text = (
         f"Tokens a second in {args.precision}: {speeds['ours']:.1f} ours, {speeds['vllm']:.1f} "
         f"vLLM's; {statistics.median(ratios):.2f}x, from {min(ratios):.2f} to {max(ratios):.2f}.\n"
+        f"vLLM preloads {' and '.join(args.preload) or 'nothing'}.\n"
         f"Ours reads the weights at {found['share_of_bandwidth']:.0%} of the memory's "
         f"{found['bandwidth'] / 1e9:.1f} GB/s, prefill included."
     )

@@ -1,7 +1,8 @@
 """Count the kernels, host syncs and collectives of a recipe's rank 0, on a simulated CUDA device.
 
-The model has its true depth and layout, and narrow widths. With --bytes, it also counts a full
-microbatch's memory traffic. Exit status 1 means a violation of CUDA's or NCCL's rules.
+The model has its true depth and layout, and narrow widths, and the built-in engine generates. With
+--bytes, it also counts a full microbatch's memory traffic.
+Exit status 1 means a violation of CUDA's or NCCL's rules.
 """
 
 import argparse
@@ -43,7 +44,9 @@ Events = dict[str, Counter[str]]
 
 def narrow_spec(name: str, overrides: list[str], divisor: int | None = None) -> PolicySpec:
     """The recipe with very narrow widths, or with its own divided by `divisor`."""
-    recipe = read_recipe(name, [*overrides, "cluster.device=cuda"])
+    recipe = read_recipe(
+        name, [*overrides, "cluster.device=cuda", "policy.generation.backend=megatron"]
+    )
     resolved, folder = ResolvedConfig.of(recipe), None
     require_runnable(resolved)
     if resolved.source is None:
@@ -116,7 +119,8 @@ def count(spec: PolicySpec, folder: Path) -> tuple[dict[str, Events], list[str]]
                 totals.append({kind: events.pop(event, Counter()) for kind, event in KINDS.items()})
             return {kind: totals[2][kind] - totals[1][kind] for kind in KINDS}
 
-        counts = {"decode": of_one_more(generate, 2), "microbatch": of_one_more(train, 1)}
+        counts = {"decode": of_one_more(generate, 2)} if spec.algorithm.generates else {}
+        counts["microbatch"] = of_one_more(train, 1)
         worker.save(folder / "rank_0.safetensors", with_optimizer=True)
         worker.close()
     return counts, sorted(events["violation"])

@@ -6,13 +6,17 @@ holds and loads is derived from the layouts, and the links have the speeds that 
 
 import argparse
 import json
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from nemo_rl_moe.checks.check import require_runnable
 from nemo_rl_moe.config.loading import read_recipe
 from nemo_rl_moe.engines.vllm.spec import VllmSpec, padded_vocabulary
+from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.models.fp8 import BLOCK, SCALES
 from nemo_rl_moe.models.mixers import GroupedQueryAttention
 from nemo_rl_moe.models.tensors import EMBEDDING, HEAD, layer_prefix
@@ -40,6 +44,23 @@ def _ends(spec: PolicySpec, stage: int, stages: int) -> list[str]:
     return list(dict.fromkeys([EMBEDDING] * (stage == 0) + last * (stage == stages - 1)))
 
 
+def _layers(
+    resolved: ResolvedConfig, spec: PolicySpec, sizes: list[int], stage: int
+) -> Iterator[tuple[str, Any]]:
+    """A stage's layers, with their prefixes. The last stage also has the drafter's blocks."""
+    yield from ((layer_prefix(index), resolved.layers[index]) for index in _stage(sizes, stage))
+    if spec.engine.drafts and stage == len(sizes) - 1:
+        yield from zip(spec.model.mtp.prefixes(0), spec.model.mtp_blocks(spec.fields), strict=True)
+
+
+def _of_the_drafter(spec: PolicySpec, is_last_stage: bool) -> dict[str, Box]:
+    """The drafter's weights outside its blocks, which every rank of the last stage has whole."""
+    if not (spec.engine.drafts and is_last_stage):
+        return {}
+    weights = spec.model.mtp.weights(0, spec.fields.hidden_size)
+    return {weight.hf_name: tuple(map(range, weight.shape)) for weight in weights}
+
+
 def held_by(resolved: ResolvedConfig, spec: PolicySpec, rank: int) -> Iterator[tuple[str, Box]]:
     """The parts that a rank of the policy holds."""
     layout, hidden, vocabulary = spec.layout, range(spec.fields.hidden_size), spec.model.vocab_size
@@ -47,8 +68,8 @@ def held_by(resolved: ResolvedConfig, spec: PolicySpec, rank: int) -> Iterator[t
     rows = _share(vocabulary, place % layout.tp, layout.tp, vocabulary + -vocabulary % layout.tp)
     for name in _ends(spec, stage, layout.pp):
         yield name, (hidden,) if name == FINAL_NORM else (rows, hidden)
-    for index in _stage(resolved.stages or [], stage):
-        prefix, layer = layer_prefix(index), resolved.layers[index]
+    yield from _of_the_drafter(spec, stage == layout.pp - 1).items()
+    for prefix, layer in _layers(resolved, spec, resolved.stages or [], stage):
         for weight in (*layer.replicated, *layer.per_head):
             yield prefix + weight.hf_name, tuple(map(range, weight.shape))
         for linear in layer.linears:
@@ -74,8 +95,8 @@ def loaded_by(resolved: ResolvedConfig, spec: PolicySpec, rank: int) -> dict[str
         name: (range(hidden),) if name == FINAL_NORM else (rows, range(hidden))
         for name in _ends(spec, stage, layout.pp)
     }
-    for index in _stage(layout.stages(len(resolved.layers)), stage):
-        prefix, layer = layer_prefix(index), resolved.layers[index]
+    boxes |= _of_the_drafter(spec, stage == layout.pp - 1)
+    for prefix, layer in _layers(resolved, spec, layout.stages(len(resolved.layers)), stage):
         for weight in (*layer.replicated, *layer.per_head):
             boxes[prefix + weight.hf_name] = tuple(map(range, weight.shape))
         for linear in layer.linears:
@@ -120,9 +141,14 @@ def _traffic(route: Route, nodes: list[str]) -> np.ndarray:
 
 
 def count(resolved: ResolvedConfig, device: Device) -> dict[str, float]:
+    require_runnable(resolved)
+    if resolved.source is None:
+        raise InputError("The model's shape is unknown. Set policy.model_name to its folder.")
     spec = PolicySpec.of(resolved, None, None, frozenset())
-    if not isinstance(spec.engine, VllmSpec) or resolved.fields.moe_shard_expert_weights:
-        raise SystemExit("This counts recipes that generate with vLLM, and do not shard experts.")
+    if not (spec.algorithm.generates and isinstance(spec.engine, VllmSpec)):
+        raise InputError("This counts the weights that go to vLLM, and the recipe sends it none.")
+    if resolved.fields.moe_shard_expert_weights:
+        raise InputError("This does not model policy.megatron_cfg.moe_shard_expert_weights.")
     spec = replace(spec, engine=replace(spec.engine, unmerged=frozenset()))
     tensors, transform = tensors_of(spec), transform_of(spec)
     sent, size = as_sent(tensors, transform), spec.engine.layout.replica_size
@@ -152,16 +178,21 @@ def count(resolved: ResolvedConfig, device: Device) -> dict[str, float]:
     }
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipe")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--gpu", default="h100")
-    options = parser.parse_args()
-    resolved = ResolvedConfig.of(read_recipe(options.recipe, options.overrides))
-    found = count(resolved, find_device(options.gpu))
-    print(json.dumps({name: round(float(value), 3) for name, value in found.items()}, indent=2))
+    options = parser.parse_intermixed_args()
+    try:
+        resolved = ResolvedConfig.of(read_recipe(options.recipe, options.overrides))
+        found = count(resolved, find_device(options.gpu))
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    print(json.dumps({name: round(value, 3) for name, value in found.items()}, indent=2))
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -40,6 +40,7 @@ _FOR_ANY_MODEL = (
     *_OF_TRAINING,
     training_rules.other_algorithms,
     training_rules.head,
+    model_rules.kernel_variables,
     data_rules.trackers,
 )
 _ON_POLICY = (

@@ -1,9 +1,10 @@
-"""Rules on the router, recomputation, LoRA and lengths, which need the model's shape."""
+"""Rules on the router, recomputation, LoRA, lengths and kernels. Most need the model's shape."""
 
 import importlib.util
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
 
+from nemo_rl_moe.config import kernel_switches
 from nemo_rl_moe.errors import Finding
 from nemo_rl_moe.models.as_trained import config_as_trained
 from nemo_rl_moe.models.modules import adapted_linears, is_adapted, matches, module_names
@@ -184,6 +185,12 @@ def lengths(resolved: ResolvedConfig) -> Iterator[Finding]:
                 "policy.generation.stop_token_ids",
                 f"names {token}; the model has {model.vocab_size} tokens.",
             )
+
+
+def kernel_variables(resolved: ResolvedConfig) -> Iterator[Finding]:
+    for name, advice in kernel_switches.misspelt(resolved.get(f"{CFG}.env_vars") or {}):
+        key = f"{CFG}.env_vars.{name}"
+        yield resolved.recipe.finding("error", key, f"{key} chooses no kernels. {advice}")
 
 
 def recurrent_kernels(resolved: ResolvedConfig) -> Iterator[Finding]:

@@ -27,7 +27,7 @@ from nemo_rl_moe.cluster.host import (
     name_of,
 )
 from nemo_rl_moe.cluster.workers import Poll
-from nemo_rl_moe.cpu import switches
+from nemo_rl_moe.config import kernel_switches
 from nemo_rl_moe.errors import InputError, RunError, WorkerError
 from nemo_rl_moe.policy.process import gpu_memory, prepare_process, rank_environment
 from nemo_rl_moe.spec.asynchrony import MaxStaleness
@@ -101,11 +101,13 @@ def _open_gpu(_worker: None, spec: PolicySpec, rank_info: RankInfo) -> int | str
     return why_no_cuda() or gpu_memory(spec, rank_info)
 
 
-def _choose_cpu_kernels(_worker: None, spec: PolicySpec, rank_info: RankInfo) -> switches.Choice:
+def _choose_cpu_kernels(
+    _worker: None, spec: PolicySpec, rank_info: RankInfo
+) -> kernel_switches.Choice:
     prepare_process(spec, rank_info)
     from nemo_rl_moe.cpu import products
 
-    switches.check(os.environ)  # a node may have its own values
+    kernel_switches.check(os.environ)  # a node may have its own values
     return products.choice()
 
 
@@ -178,7 +180,7 @@ class Cluster(ABC):
         Ranks that repeat a computation, as TP ranks do in the router, must round alike.
         """
         choices = self.call(_choose_cpu_kernels, [(spec, rank_info) for rank_info in rank_infos])
-        if pins := switches.common_pins(choices):
+        if pins := kernel_switches.common_pins(choices):
             listed = " and ".join(f"{name}={value}" for name, value in pins.items())
             logger.info(f"The nodes would choose different CPU kernels, so all use {listed}.")
             self.call(_pin_cpu_kernels, [(pins,)] * self.ranks)

@@ -15,8 +15,8 @@ from typing import Any
 
 from nemo_rl_moe.cluster import scratch
 from nemo_rl_moe.cluster.actors import Cluster
+from nemo_rl_moe.config import kernel_switches
 from nemo_rl_moe.config.schema.run import ClusterConfig
-from nemo_rl_moe.cpu import switches
 from nemo_rl_moe.errors import InputError, first_line
 from nemo_rl_moe.spec.engine import engine_classes
 from nemo_rl_moe.spec.layout import Placement, Pool
@@ -33,9 +33,9 @@ _FORWARDED = (
     "PYTORCH_CUDA_ALLOC_CONF",
     "CUDA_DEVICE_MAX_CONNECTIONS",
     *(name for engine in engine_classes().values() for name in engine.variables),
-    switches.NATIVE,
-    switches.PRODUCTS,
-    switches.FUSED,
+    kernel_switches.NATIVE,
+    kernel_switches.PRODUCTS,
+    kernel_switches.FUSED,
 )
 _CONNECT_SECONDS = 10
 

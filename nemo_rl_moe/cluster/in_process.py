@@ -15,8 +15,8 @@ from nemo_rl_moe.cluster import scratch
 from nemo_rl_moe.cluster.guard import LOOPBACK
 from nemo_rl_moe.cluster.host import Failure, Host, build, close, cores, name_of
 from nemo_rl_moe.cluster.workers import Poll
+from nemo_rl_moe.config import kernel_switches
 from nemo_rl_moe.config.schema.run import Recipe
-from nemo_rl_moe.cpu import switches
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.policy.process import gpu_memory, rank_environment
 from nemo_rl_moe.spec.policy_spec import PolicySpec
@@ -105,12 +105,11 @@ def open_in_process(device: str) -> Iterator[InProcess]:
 def driver_environment(settings: Recipe) -> Iterator[None]:
     """Set an in-process rank's variables now, before the driver imports torch.
 
-    Every run passes through here, so it also checks the CPU kernels' variables, and tidies up.
+    Every run passes through here, so it also checks the kernels' variables, and tidies up.
     """
     variables: Mapping[str, str] = (
         rank_environment(settings) | LOOPBACK if settings["cluster"]["in_process"] else {}
     )
-    if settings["cluster"]["device"] != "cuda":
-        switches.check({**os.environ, **rank_environment(settings)})
+    kernel_switches.check({**os.environ, **rank_environment(settings)})
     with scratch.no_empty_compile_cache(), scratch.with_variables(variables):
         yield

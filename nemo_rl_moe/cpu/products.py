@@ -16,7 +16,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nemo_rl_moe.cpu import kernels, onednn, switches, torch_products
+from nemo_rl_moe.config import kernel_switches
+from nemo_rl_moe.cpu import kernels, onednn, torch_products
 
 # Up to this many rows, a product is bound by reading the weights. Our kernels read them in place,
 # while oneDNN first copies them into AMX's layout.
@@ -26,7 +27,7 @@ LEAST_WORK = 1 << 22
 
 
 def torch_takes_large_products(dtype: torch.dtype) -> bool:
-    pin = os.environ.get(switches.PRODUCTS) or "auto"
+    pin = os.environ.get(kernel_switches.PRODUCTS) or "auto"
     if pin != "auto":
         return pin == "torch"
     return dtype == torch.bfloat16 and kernels.may_use_bfloat16() and onednn.uses_amx()
@@ -41,18 +42,18 @@ def _is_large(count: int, shape: torch.Size) -> bool:
     return count > FEW_ROWS and count * shape[-2] * shape[-1] >= LEAST_WORK
 
 
-def choice() -> switches.Choice:
+def choice() -> kernel_switches.Choice:
     """Return the kernels that this process would choose, for comparison with other nodes."""
     best = ["0", *kernels.usable_instructions()][-1]
-    return switches.Choice(best, torch_takes_large_products(torch.bfloat16))
+    return kernel_switches.Choice(best, torch_takes_large_products(torch.bfloat16))
 
 
 def name(dtype: torch.dtype) -> str:
     """Describe the kernels in use, for messages. It assumes `kernels.exist(dtype)`."""
     if not torch_takes_large_products(dtype):
         return "our CPU kernels"
-    is_pinned = os.environ.get(switches.PRODUCTS) == "torch"
-    why = f"as {switches.PRODUCTS} asks" if is_pinned else "on AMX"
+    is_pinned = os.environ.get(kernel_switches.PRODUCTS) == "torch"
+    why = f"as {kernel_switches.PRODUCTS} asks" if is_pinned else "on AMX"
     return f"our CPU kernels, with torch's for large products, {why}"
 
 

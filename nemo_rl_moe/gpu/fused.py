@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from nemo_rl_moe.cpu import switches
+from nemo_rl_moe.config import kernel_switches
 from nemo_rl_moe.errors import first_line
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ verdicts: dict[tuple[str, Hashable], bool] = {}  # by an operation's name and ki
 
 
 def is_on() -> bool:
-    return os.environ.get(switches.FUSED) != "0"
+    return os.environ.get(kernel_switches.FUSED) != "0"
 
 
 def describe() -> str:

@@ -162,6 +162,8 @@ def _describe(run: Prepared, built: list[WorkerInfo]) -> None:
         f"Model: {name}; rank 0 holds {first.parameters:,} parameters and trains "
         f"{first.trainable:,}."
     )
+    if first.gpu:
+        logger.info(f"It computes with {first.kernels}.")
     experts = next((each.experts for each in built if each.experts), None)
     if experts is None:
         return

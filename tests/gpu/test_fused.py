@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from nemo_rl_moe.cpu import switches
+from nemo_rl_moe.config import kernel_switches
 from nemo_rl_moe.gpu import fused
 from nemo_rl_moe.moe import swiglu
 from tests.gpu import probes
@@ -100,7 +100,7 @@ def test_faulty_attention_gives_way(cuda, verdicts, monkeypatch, caplog):
 
 
 def test_the_switch_stops_every_kernel(cuda, verdicts, monkeypatch):
-    monkeypatch.setenv(switches.FUSED, "0")
+    monkeypatch.setenv(kernel_switches.FUSED, "0")
     monkeypatch.setitem(vars(swiglu.weighted_swiglu), "kernel", broken)
     swiglu.swiglu(torch.ones(1, 8, device=cuda), None)
     check_against_dense([[33, 1, 17]], cuda, None, torch.bfloat16, (64, 64))

@@ -12,6 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nemo_rl_moe.config.loading import read_recipe
+from nemo_rl_moe.errors import InputError
+from nemo_rl_moe.models.tensors import mtp_shapes
 from nemo_rl_moe.planner.hardware import GPUS
 from nemo_rl_moe.spec.resolved import ResolvedConfig
 from nemo_rl_moe.transfer.buckets import (
@@ -274,3 +276,30 @@ def test_the_bytes_on_the_busiest_link_imply_a_short_update(recipe, seconds):
     found = count(ResolvedConfig.of(read_recipe(recipe)), GPUS["h100"])
     in_rounds = found["seconds_if_each_round_waits_for_its_busiest_link"]
     assert 0 < found["seconds_of_the_busiest_link"] <= in_rounds <= seconds
+
+
+def test_the_count_includes_a_drafters_layer():
+    vllm = ["policy.model_name=random:deepseek_v3", "policy.generation.backend=vllm"]
+    vllm += ["policy.hf_config_overrides.qk_nope_head_dim=24"]
+    drafts = "policy.generation.vllm_kwargs.speculative_config={method: mtp}"
+    drafts = [drafts, "policy.generation.vllm_kwargs.speculative_config.num_speculative_tokens=1"]
+    plain, drafting = (ResolvedConfig.of(read_recipe("quickstart", vllm + d)) for d in ([], drafts))
+    more = count(drafting, GPUS["h100"])["weights_gb"] - count(plain, GPUS["h100"])["weights_gb"]
+    shapes = mtp_shapes(plain.model, plain.fields, 1)
+    assert more * 1e9 == pytest.approx(4 * sum(map(math.prod, shapes.values())))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "overrides", "message"),
+    [
+        ("quickstart-sft", [], "sends it none"),
+        (
+            "grpo-qwen3-30ba3b-4n8g-vllm",
+            ["policy.generation.vllm_cfg.tensor_parallel_size=5"],
+            "= 5",
+        ),
+    ],
+)
+def test_the_count_refuses_a_recipe_that_makes_no_update(recipe, overrides, message):
+    with pytest.raises(InputError, match=message):
+        count(ResolvedConfig.of(read_recipe(recipe, overrides)), GPUS["h100"])

@@ -8,11 +8,13 @@ import pytest
 import torch
 
 from nemo_rl_moe.cluster.in_process import driver_environment
+from nemo_rl_moe.config import kernel_switches
 from nemo_rl_moe.config.keys import with_defaults
-from nemo_rl_moe.cpu import kernels, onednn, ops, products, switches
+from nemo_rl_moe.cpu import kernels, onednn, ops, products
 from nemo_rl_moe.errors import InputError
 from nemo_rl_moe.moe.grouped import grouped_product
 from tests.support.kernel_probes import counting
+from tests.support.rig import findings
 
 pytestmark = pytest.mark.skipif(not kernels.exist(), reason=str(kernels.library()))
 
@@ -35,7 +37,7 @@ CPUS = {
 def pretend(monkeypatch):
     """Report another CPU. The libraries are loaded first, so they are built for the real one."""
     assert kernels.exist(torch.float32) and kernels.exist(BF16)
-    for name in (switches.NATIVE, switches.PRODUCTS):
+    for name in (kernel_switches.NATIVE, kernel_switches.PRODUCTS):
         monkeypatch.delenv(name, raising=False)
 
     def pretend(cpu):
@@ -53,7 +55,7 @@ def pretend(monkeypatch):
 
 @pytest.fixture
 def torch_takes_small_widths(monkeypatch):
-    monkeypatch.setenv(switches.PRODUCTS, "torch")
+    monkeypatch.setenv(kernel_switches.PRODUCTS, "torch")
     monkeypatch.setattr(products, "LEAST_WORK", 0)
 
 
@@ -106,10 +108,10 @@ def test_few_rows_and_small_products_stay_ours_on_amx(pretend):
 @pytest.mark.parametrize(
     ("cpu", "name", "value", "by_torch"),
     [
-        ("AMX", switches.PRODUCTS, "ours", False),
-        ("AMX", switches.PRODUCTS, "auto", True),
-        ("AMX", switches.NATIVE, "avx512", False),
-        ("AVX2", switches.PRODUCTS, "torch", True),
+        ("AMX", kernel_switches.PRODUCTS, "ours", False),
+        ("AMX", kernel_switches.PRODUCTS, "auto", True),
+        ("AMX", kernel_switches.NATIVE, "avx512", False),
+        ("AVX2", kernel_switches.PRODUCTS, "torch", True),
     ],
 )
 def test_a_variable_pins_the_choice(pretend, monkeypatch, cpu, name, value, by_torch):
@@ -125,14 +127,21 @@ def test_switching_onednn_off_brings_our_kernels_back(pretend, monkeypatch):
     assert kernels.needs_widening(torch.zeros(1, dtype=BF16))
 
 
-@pytest.mark.parametrize("name", [switches.NATIVE, switches.PRODUCTS])
-def test_a_misspelt_pin_is_refused_before_a_run_starts(monkeypatch, name):
-    cpu = {"cluster": {"device": "cpu"}}
-    stated = with_defaults(cpu | {"policy": {"megatron_cfg": {"env_vars": {name: "amx"}}}})
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    "name", [kernel_switches.NATIVE, kernel_switches.PRODUCTS, kernel_switches.FUSED]
+)
+def test_a_misspelt_pin_is_refused_before_a_run_starts(monkeypatch, name, device):
+    key = f"policy.megatron_cfg.env_vars.{name}"
+    (found,) = findings("quickstart", f"cluster.device={device}", f"{key}=false")
+    assert key in found.message
+    assert not findings("quickstart", f"{key}={'ours' if name == kernel_switches.PRODUCTS else 0}")
+    cluster = {"cluster": {"device": device}}
+    stated = with_defaults(cluster | {"policy": {"megatron_cfg": {"env_vars": {name: "amx"}}}})
     with pytest.raises(InputError, match=f"{name} is 'amx'"), driver_environment(stated):
         pass
     monkeypatch.setenv(name, "off")
-    with pytest.raises(InputError, match="'off'"), driver_environment(with_defaults(cpu)):
+    with pytest.raises(InputError, match="'off'"), driver_environment(with_defaults(cluster)):
         pass
 
 
@@ -145,7 +154,7 @@ def test_nodes_with_different_cpus_come_to_the_best_common_choice(pretend, monke
         return [pretend(cpu) or products.choice() for cpu in cpus]
 
     alone = choices()
-    for name, value in switches.common_pins(alone).items():
+    for name, value in kernel_switches.common_pins(alone).items():
         monkeypatch.setenv(name, value)
     assert set(choices()) == {alone[1]}
 

@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nemo_rl_moe.cpu import kernels, ops, switches
+from nemo_rl_moe.config import kernel_switches
+from nemo_rl_moe.cpu import kernels, ops
 from nemo_rl_moe.mcore.rope import rotate
 from nemo_rl_moe.moe import mxfp8
 from nemo_rl_moe.moe.experts import RaggedExperts, load_scales
@@ -98,7 +99,7 @@ def instructions(request, monkeypatch):
     if request.param not in kernels.usable_instructions():
         pytest.skip(f"this CPU lacks {request.param}")
     monkeypatch.setenv(kernels.SWITCH, request.param)
-    monkeypatch.setenv(switches.PRODUCTS, "ours")
+    monkeypatch.setenv(kernel_switches.PRODUCTS, "ours")
     kernels.library.cache_clear()
     yield
     kernels.library.cache_clear()

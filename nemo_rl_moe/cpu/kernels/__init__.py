@@ -16,9 +16,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from nemo_rl_moe.cpu import onednn, switches
+from nemo_rl_moe.config import kernel_switches
+from nemo_rl_moe.cpu import onednn
 
-SWITCH = switches.NATIVE
+SWITCH = kernel_switches.NATIVE
 _SOURCE = Path(__file__).with_name("generation.c")  # which includes the others
 _AVX2 = ("-mavx2", "-mfma")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")

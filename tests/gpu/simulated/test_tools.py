@@ -45,6 +45,13 @@ def test_no_shipped_recipe_has_a_violation(name):
         assert found["microbatch"][kind] > found["decode"][kind] / most_batches > 0
 
 
+@pytest.mark.rotating
+def test_a_recipe_for_vllm_is_counted_with_the_built_in_engine():
+    found, expected = (json.loads(count_ops(n).stdout) for n in (f"{FLAGSHIP}-vllm", FLAGSHIP))
+    assert found["microbatch"]["collectives"] == expected["microbatch"]["collectives"]
+    assert found["decode"]["kernels"] > 0
+
+
 def test_the_collectives_are_those_counted_by_hand():
     """A layer exchanges its counts, then three tensors, which its backward pass sends back.
 

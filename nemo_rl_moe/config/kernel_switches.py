@@ -1,6 +1,6 @@
 """The environment variables that choose kernels. The driver reads them without torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from nemo_rl_moe.errors import InputError
@@ -17,14 +17,19 @@ _VALUES = {
 }
 
 
-def check(environment: Mapping[str, str]) -> None:
-    """Refuse a misspelt value, which would pin nothing."""
+def misspelt(environment: Mapping[str, object]) -> Iterator[tuple[str, str]]:
+    """Yield each variable whose value would choose nothing, with the advice for it."""
     for name, allowed in _VALUES.items():
-        if (value := environment.get(name)) and value not in allowed:
-            raise InputError(
-                f"{name} is {value!r}, in the environment or in policy.megatron_cfg.env_vars. "
-                f"Set it to one of {', '.join(allowed)}, or unset it."
-            )
+        if (value := str(environment.get(name, ""))) and value not in allowed:
+            yield name, f"Set it to one of {', '.join(allowed)}, or unset it."
+
+
+def check(environment: Mapping[str, str]) -> None:
+    for name, advice in misspelt(environment):
+        raise InputError(
+            f"{name} is {environment[name]!r}, in the environment or in "
+            f"policy.megatron_cfg.env_vars. {advice}"
+        )
 
 
 class Choice(NamedTuple):
