@@ -133,7 +133,8 @@ def _traffic(spec: PolicySpec, divisor: int, store: Path) -> Counter[str]:
     with device.recording() as events, closing(Worker(spec, RankInfo(0, store, 1))) as worker:
         totals = []
         for microbatches in (1, 1, 2):
-            train(worker, microbatches, (tokens // 8, tokens * 7 // 16))
+            # A completion's last token is only a target, and takes no row.
+            train(worker, microbatches, (tokens // 8, tokens * 7 // 16 + 1))
             totals.append(events.pop("bytes"))
     return totals[2] - totals[1]
 

@@ -221,7 +221,8 @@ def test_a_teacher_on_ranks_of_its_own_gives_the_same_numbers(rig, kind):
 @pytest.mark.rotating(core=["top-k"])
 @pytest.mark.parametrize("kind", ["top-k", "opd"])
 def test_no_rank_holds_the_logits_twice_or_the_whole_vocabulary(rig, tmp_path, kind):
-    vocabulary, tokens = 2003, 4 * 40
+    # opd's softmax splits its rows into blocks only once the logits take megabytes.
+    vocabulary, tokens = 2003 if kind == "top-k" else 64003, 4 * 40
     stated = opd(sums="random:llama")
     stated += [*in_layout(f"{PLACEMENT}.default_teacher_cfg", TP2), "grpo.num_prompts_per_step=1"]
     stated += ["grpo.num_generations_per_prompt=4"]

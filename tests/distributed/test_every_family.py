@@ -28,6 +28,8 @@ SWITCHES = [[], [*TWO_D, *FULL], [*ALLGATHER, *selective("core_attn", "moe_act")
 
 
 def assert_one_ranks_numbers(rig, run, layout, switches=()):
+    if run[0].endswith(":gemma4"):  # its first 15 samples earn nothing, and so have no gradient
+        run = [*run, "grpo.num_prompts_per_step=8"]
     reference, other = rig.reference(*run), rig.trace(*run, *switches, layout=layout)
     assert all(step["train/grad_norm"] > 0.01 for step in reference.metrics)
     assert all(step["train/token_mult_prob_error"] < 1.0001 for step in other.metrics)
