@@ -30,11 +30,10 @@ MEGATRON_SOURCES := .venv/megatron-0.16.1 .venv/megatron-0.21.0
 VLLM_SOURCES := .venv/vllm-0.32.0 .venv/vllm-0.36.0
 UNIT_INPUTS := $(MEGATRON_SOURCES) .venv/llama-cpp-templates
 
-# Ranks wait for one another, so it takes three processes to fill two cores. Idle threads must not
-# spin, and Ray's ranks must not yield to the tests that wait for them.
+# Ranks wait for one another, so it takes three processes to fill two cores. Idle threads must not spin.
 # Unless you name a share, this runs only the core. CI runs a share too.
 test: install $(UNIT_INPUTS)
-	OMP_WAIT_POLICY=PASSIVE RAY_worker_niceness=0 $(MAKE) --jobs 3 --keep-going \
+	OMP_WAIT_POLICY=PASSIVE $(MAKE) --jobs 3 --keep-going \
 		SHARE=$(if $(filter file,$(origin SHARE)),core,$(SHARE)) \
 		test-unit test-distributed-a-m test-distributed-n-z
 
